@@ -1,0 +1,43 @@
+"""Run a notebook cell as a job that survives eviction.
+
+This file is also the package's root inside a bundle, where only `runner` is beside it. It imports
+nothing until a name is used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import Job, job, jobs
+    from .runner.formats import PreemptError
+    from .runner.injob import artifacts_dir, checkpoint, log, loop
+
+__version__ = "0.1.0"
+__all__ = ["Job", "PreemptError", "artifacts_dir", "checkpoint", "job", "jobs", "log", "loop"]
+
+_HOMES = {
+    **dict.fromkeys(("Job", "job", "jobs"), "api"),
+    **dict.fromkeys(("artifacts_dir", "checkpoint", "log", "loop"), "runner.injob"),
+    "PreemptError": "runner.formats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module(f"{__name__}.magics").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module(f"{__name__}.magics").unload(shell)

@@ -1,0 +1,106 @@
+"""NumPy arrays keep their layout, and go on sharing the memory that they shared."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from typing import Any
+
+import numpy
+
+from ..imports import when_imported
+from ..state.memory import Region, Span
+from ..state.packing import SESSION, Packer
+from ..state.reducers import by_reference
+from ..state.registry import content_of, reduces, stored
+from ..state.unpacking import Purpose, Unpacking
+
+_SMALL = 1 << 20
+
+
+def _bounds(array: Any) -> tuple[int, int, int]:
+    """The address of the first element, and the range of addresses that the array covers."""
+    start = low = high = array.__array_interface__["data"][0]
+    for length, stride in zip(array.shape, array.strides):
+        low += min(stride, 0) * (length - 1)
+        high += max(stride, 0) * (length - 1)
+    return start, low, high + array.itemsize
+
+
+def _mapped(array: Any) -> Any:
+    """The `memmap` of a whole file that this array looks into, if there is one."""
+    while isinstance(array, numpy.ndarray):
+        if isinstance(array, numpy.memmap) and isinstance(array.base, mmap.mmap):
+            return array if array.filename and array.mode != "c" else None
+        array = array.base
+    return None
+
+
+@reduces(numpy.ndarray)
+def _array(packer: Packer, array: Any) -> Any:
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        return None
+    if array.dtype.hasobject or not array.size or not array.itemsize:
+        return None
+    start, low, high = _bounds(array)
+    layout = array.shape, array.dtype, array.strides, array.flags.writeable
+    file = _mapped(array)
+    if file is None:
+        return _revive, (Span(low, high - low, array), start - low, *layout)
+    file.flush()
+    path = os.path.relpath(file.filename)
+    path = os.fspath(file.filename) if path.startswith("..") else path
+    packer.note("path", path)
+    return _map_again, (SESSION, path, file.offset + start - _bounds(file)[0], *layout)
+
+
+@stored("numpy.array")
+def _revive(
+    memory: tuple[Region, int], start: int, shape: Any, dtype: Any, strides: Any, writeable: bool
+) -> Any:
+    region, offset = memory
+    array = numpy.ndarray(shape, dtype, region.view, offset + start, strides)
+    if region.users == 1 and array.flags.c_contiguous and array.nbytes < _SMALL:
+        array = array.copy()  # Only an array that owns its memory can be resized.
+    array.flags.writeable = writeable
+    return array
+
+
+@stored("numpy.memmap")
+def _map_again(
+    session: Unpacking, path: str, start: int, shape: Any, dtype: Any, strides: Any, writeable: bool
+) -> Any:
+    if session.purpose is Purpose.PULL:
+        file = numpy.memmap(path, mode="c")
+    else:
+        # Opened through Python, so that a link to the notebook's file is copied before a write.
+        with open(path, "r+b" if writeable else "rb") as opened:
+            file = numpy.memmap(opened, mode="r+" if writeable else "r")
+    array: Any = numpy.ndarray.__new__(numpy.memmap, shape, dtype, file, start, strides)
+    array._mmap, array.filename, array.offset, array.mode = file._mmap, file.filename, start, file.mode  # type: ignore[attr-defined]
+    return array
+
+
+@content_of(numpy.ndarray)
+def _content(array: Any) -> Any:
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        return None
+    if array.dtype.hasobject:
+        return array.shape, array.ravel().tolist()
+    data = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8) if array.nbytes else b""
+    return array.shape, str(array.dtype), memoryview(data)
+
+
+@content_of(numpy.generic)
+def _scalar_content(scalar: Any) -> Any:
+    return str(scalar.dtype), memoryview(scalar.tobytes())
+
+
+def _global_generator(packer: Packer, generator: Any) -> Any:
+    if generator is sys.modules["numpy.random"].mtrand._rand:
+        return by_reference(packer, generator, "numpy.random.mtrand", "_rand")
+    return None
+
+
+when_imported("numpy.random", lambda: reduces(numpy.random.RandomState)(_global_generator))

@@ -1,0 +1,245 @@
+"""One attempt, inside the job's process: its steps, reports, notice, and when to checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from . import adapters, machine, pacing
+from .bundle import Bundle
+from .disk.checkpoints import Checkpoint, Checkpoints
+from .disk.events import EventLog
+from .disk.opened import OpenedFiles
+from .disk.workdir import Workdir
+from .disk.writer import Writer
+from .formats import ATTEMPT, BUNDLE, LEFT_ON_NOTICE, RUN, RunLayout, RunSettings
+from .history import earlier_attempts
+from .secrets import Secrets
+from .state.memory import Part
+from .state.registry import UnsaveableError
+
+Snapshot = tuple[dict[str, list[Part]], dict[str, Any]]  # Packs, and the manifest's details.
+
+_NEVER = sys.maxsize
+_PATIENCE = 60.0  # A checkpoint that is only waiting for its moment is reported after this long.
+_current: Attempt | None = None
+
+
+def current() -> Attempt | None:
+    """This process's attempt. A command's process joins its attempt on first use."""
+    if _current is None and Bundle(Path(os.environ[BUNDLE])).manifest().command:
+        import multiprocessing
+
+        if multiprocessing.parent_process() is None:
+            joined = Attempt()
+            joined.workdir.take_over()
+            joined.install()
+    return _current if _current and _current.pid == os.getpid() else None
+
+
+class Attempt:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.number = int(os.environ[ATTEMPT])
+        self.layout = RunLayout(Path(os.environ[RUN]))
+        self.bundle = Bundle(Path(os.environ[BUNDLE]))
+        self.manifest = self.bundle.manifest()
+        self.settings = RunSettings.read(self.layout.settings, self.bundle.settings)
+        self.secrets = Secrets.from_environment(self.settings.secrets)
+        self.events = EventLog(self.layout.events(self.number), self.secrets)
+        self.checkpoints = Checkpoints(self.layout.checkpoints, [self.bundle.pieces.folder])
+        self.workdir = Workdir(self.layout.work, self.manifest.workdir)
+        self.opened = OpenedFiles(self.layout, self.number, self.workdir)
+        self.writer = Writer(
+            self.layout, self.number, self.checkpoints, self.workdir, self.events,
+            self.settings.keep, self.warn,
+        )
+        self.step = 0
+        self.alarm = _NEVER  # Loops call `boundary` once `step` has reached this.
+        self.gauge = _map_gauge(self.layout.gauge(self.number))
+        self.notice = False
+        self.logged = 0
+        self.saved_step = -1
+        self.total: Callable[[], int | None] = lambda: None
+        self.by_hand: Any = None  # Set once `preempt.loop` has taken charge of checkpoints.
+        self.awaits_loop_by_hand = False
+        self._metrics = EventLog(self.layout.metrics(self.number), self.secrets)
+        self._warned: set[str] = set()
+        self._earlier = earlier_attempts(self.layout, self.number)
+        self._began = time.monotonic()
+        self._due_at = math.inf
+        self._running = False
+        self._put_off: dict[str, _PutOff] = {}
+
+    @property
+    def in_tracked_loop(self) -> bool:
+        return False
+
+    def install(self) -> None:
+        global _current
+        _current = self
+        self.opened.install()
+        adapters.install()
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.events.emit("warning", text=text)
+            print(f"[preempt] {text}", file=sys.__stderr__, flush=True)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        values = {name: _plain(value) for name, value in metrics.items()}
+        self._metrics.emit("metrics", number=self.logged, step=self.step, values=values)
+        self.logged += 1
+
+    def request_checkpoint(self) -> None:
+        self.alarm = 0
+
+    def take_up(self, name: str, checkpoint: Checkpoint) -> None:
+        """Count on from a checkpoint."""
+        self.step = self.saved_step = checkpoint.step
+        self.logged = checkpoint.details["logged"]
+        if changes := machine.changes(checkpoint.details["machine"]):
+            self.warn(f"Since the checkpoint, {changes}. The result may differ in its last bits.")
+        print(f"[preempt] Resuming from step {self.step} (checkpoint {name}).", file=sys.__stderr__)
+
+    def run(self) -> None:
+        """The job's own code is about to run from `step`."""
+        if self._running:
+            return
+        self._running = True
+        self.gauge[0] = self.step
+        self.events.emit("running", step=self.step, logged=self.logged)
+        self._schedule(cost=0.0)
+        if self.saved_step < 0:  # What cannot be saved should be known long before an eviction.
+            self.alarm = self.step + 1
+        threading.Thread(target=self._report, name="preempt", daemon=True).start()
+
+    def catch_notice(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._on_notice)
+            signal.siginterrupt(signal.SIGTERM, False)
+            os.register_at_fork(after_in_child=_forget_notice)
+
+    def _on_notice(self, *_: Any) -> None:
+        self.notice = True
+        self.alarm = 0
+
+    def save(self, place: str, snapshot: Callable[[], Snapshot], block: bool = False) -> None:
+        """Take a checkpoint, if the state allows one here. After a notice, leave."""
+        put_off = self._put_off.get(place)
+        if os.getpid() != self.pid or (put_off and not put_off.try_again(self.notice)):
+            return
+        began = time.monotonic()
+        self.writer.wait()
+        try:
+            mark = self.opened.flush()
+            packs, details = snapshot()
+        except (UnsaveableError, OSError) as error:
+            self._postpone(place, error)
+            return
+        details.update(logged=self.logged, appended=mark, machine=machine.describe())
+        details["origin"] = self.manifest.workdir["origin"]
+        leaving = self.notice
+        self.writer.write(Checkpoint(self.step, details=details), packs, began, block=block or leaving)
+        if leaving and self.writer.saved:
+            self.leave()
+        self.saved_step = self.step
+        self._put_off = {} if not leaving else {place: put_off or _PutOff()}
+        self._schedule(time.monotonic() - began)
+
+    def _postpone(self, place: str, error: Exception) -> None:
+        put_off = self._put_off.setdefault(place, _PutOff())
+        put_off.ready = getattr(error, "ready", None)
+        self.alarm = 0
+        if not put_off.ready or time.monotonic() - put_off.since > _PATIENCE:
+            self.warn(
+                f"No checkpoint can be taken in the loop at {place}: {error}. One is taken as soon "
+                "as that is no longer so. Until then, an eviction goes back to the checkpoint "
+                "before, or to the start."
+            )
+
+    def _schedule(self, cost: float) -> None:
+        every, now = self.settings.every_steps, time.monotonic()
+        if not every:
+            age = now - self._began
+            ran, evictions = self._earlier
+            # The write goes on behind the training, but takes a share of the same machine.
+            cost = max(cost, self.writer.seconds / 2)
+            seconds = self.settings.every_seconds or pacing.interval(cost, age, ran + age, evictions)
+            self._due_at = now + seconds
+        self.alarm = (self.step // every + 1) * every if every else _NEVER
+        if self.notice:
+            self.alarm = 0
+
+    def leave(self) -> NoReturn:
+        """End like a kill would, with no `finally` run: the checkpoint is from inside those blocks."""
+        self.report_progress()
+        print(f"[preempt] Leaving at step {self.step}, on notice.", file=sys.__stderr__, flush=True)
+        os._exit(LEFT_ON_NOTICE)
+
+    def report_progress(self, total: int | None = None) -> None:
+        with contextlib.suppress(RuntimeError):  # The loops changed while they were being counted.
+            total = total or self.total()
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        cpu = round(usage.ru_utime + usage.ru_stime, 2)
+        self.events.emit("progress", step=self.step, total=total, peak_memory=peak, cpu_seconds=cpu)
+
+    def _report(self) -> None:
+        reported, next_report = -1, 0.0
+        while self._running:
+            time.sleep(max(0.005, min(0.2, self._due_at - time.monotonic())))
+            now = time.monotonic()
+            if now >= self._due_at and not self.writer.busy:
+                self._due_at, self.alarm = math.inf, 0
+            if now >= next_report and self.step != reported and self._running:
+                reported, next_report = self.step, now + min(5.0, (now - self._began) / 100)
+                self.report_progress()
+
+    def stop_reporting(self) -> None:
+        self._running = False
+
+
+class _PutOff:
+    """A place where a checkpoint failed. It is tried again after 1, 2, 4, ... iterations."""
+
+    def __init__(self) -> None:
+        self.since = time.monotonic()
+        self.ready: Callable[[], bool] | None = None
+        self._passed = 0
+
+    def try_again(self, urgent: bool) -> bool:
+        self._passed += 1
+        ready = self.ready is not None and (urgent or self.ready())
+        return ready or not self._passed & (self._passed - 1) or not self._passed % 4096
+
+
+def _forget_notice() -> None:
+    with contextlib.suppress(ValueError):  # Forked from a thread.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _map_gauge(path: Path) -> Any:
+    try:
+        with open(path, "r+b") as file:
+            return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+    except (OSError, ValueError):
+        return [0]
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, (int, float, str)) else str(value)

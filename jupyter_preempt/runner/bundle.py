@@ -1,0 +1,54 @@
+"""A bundle on disk: `job.py`, `bundle.json`, and the folders beside them."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .disk.checkpoints import Checkpoints
+from .disk.pieces import Pieces
+from .formats import read_json, write_json
+
+ORIGIN = "origin"  # The name of the checkpoint that `--after` or `--from` starts from.
+
+
+@dataclass
+class Manifest:
+    workdir: dict[str, Any]
+    command: list[str] | None = None  # Set when the job is a command and not a cell.
+    env: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
+    # Entries of `sys.path`: where each goes, and a path that is absolute or in the working folder.
+    sys_path: list[list[str]] = field(default_factory=list)
+    flags: int = 0
+    packs: dict[str, list[list[str]]] = field(default_factory=dict)
+    pack_of: dict[str, str] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    plain: list[str] = field(default_factory=list)  # Variables that are only numbers and text.
+    rebuilt: list[str] = field(default_factory=list)  # Variables that are made on the worker.
+    of_the_machine: list[str] = field(default_factory=list)  # Each attempt has its own value.
+    probes: dict[str, str] = field(default_factory=dict)  # The kernel's answers, as digests.
+    depends_on: dict[str, list[str]] = field(default_factory=dict)  # Each variable's probes.
+    random: dict[str, str] = field(default_factory=dict)  # Digests of the kernel's generators.
+    assigned: list[str] = field(default_factory=list)  # See `variables.assigned_attributes`.
+    called: list[str] = field(default_factory=list)  # See `ambient.capture`.
+    machine: dict[str, Any] = field(default_factory=dict)
+    origin: dict[str, Any] | None = None
+
+
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.program = folder / "job.py"
+        self.files = folder / "files"
+        self.runtime = folder / "runtime"
+        self.settings = folder / "run.json"
+        self.pieces = Pieces(folder / "pieces")
+        self.origin = Checkpoints(folder / ORIGIN)
+
+    def manifest(self) -> Manifest:
+        stored = read_json(self.folder / "bundle.json")
+        return Manifest(**{k: v for k, v in stored.items() if k in Manifest.__dataclass_fields__})
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.folder / "bundle.json", asdict(manifest))

@@ -1,0 +1,87 @@
+"""Which loops are tracked, and which calls may lead to one."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import names
+
+# A short loop over one of these is part of a step, not a series of steps.
+_PARTS_OF_A_MODEL = {
+    *("parameters", "named_parameters", "buffers", "named_buffers", "param_groups"),
+    *("modules", "named_modules", "children", "named_children", "state_dict"),
+}
+_PARTS_OF_A_DICT = {"items", "keys", "values"}
+_LONG_WORK = {"fit", "partial_fit", "train", "backward", "step", "sleep"}
+
+
+class Reach:
+    """Decided by name alone. What a call really reaches is checked when it is made."""
+
+    def __init__(self, trees: Sequence[ast.AST], known: Sequence[Any] = ((), False)) -> None:
+        nodes = [node for tree in trees for node in ast.walk(tree)]
+        functions: list[Any] = [node for node in nodes if self.can_enter(node)]
+        methods = {id(n) for node in nodes if isinstance(node, ast.ClassDef) for n in node.body}
+        callees = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+        called = {names.callee_name(node) for node in nodes if isinstance(node, ast.Call)}
+        passed = {
+            getattr(node, "id", None) or getattr(node, "attr", None)
+            for node in nodes
+            if isinstance(getattr(node, "ctx", None), ast.Load) and id(node) not in callees
+        }
+        self._settled = set(dir(builtins)).union(
+            names.bindings(node for node in nodes if isinstance(node, (ast.alias, ast.ClassDef)))
+        )
+        # A checkpoint's positions depend on these, so a resume starts from what was known then.
+        self.leading: set[str] = set(known[0])
+        self._indirect: bool = known[1]
+        while found := [f for f in functions if f.name not in self.leading and self.leads(f.body)]:
+            self.leading.update(function.name for function in found)
+            self._indirect |= any(
+                function.name in passed
+                or function.name == "__call__"
+                or (id(function) not in methods and function.name not in called)
+                or bool(function.decorator_list)
+                for function in found
+            )
+
+    @property
+    def known(self) -> list[Any]:
+        return [sorted(self.leading), self._indirect]
+
+    def resumable(self, node: ast.AST) -> bool:
+        """Whether this is a call that may run a tracked loop."""
+        if not isinstance(node, ast.Call):
+            return False
+        if names.callee_name(node) in self.leading:
+            return True
+        if isinstance(node.func, ast.Name):
+            return self._indirect and node.func.id not in self._settled
+        return self._indirect and isinstance(node.func, (ast.Subscript, ast.Call))
+
+    def tracked(self, node: ast.AST, nested: bool = False) -> bool:
+        """Whether this is a loop between whose iterations a checkpoint can be taken."""
+        if not isinstance(node, ast.For):
+            return isinstance(node, ast.While)
+        over = {getattr(part, "attr", None) for part in ast.walk(node.iter)}
+        if not (over & _PARTS_OF_A_MODEL or (nested and over & _PARTS_OF_A_DICT)):
+            return True
+        return any(
+            isinstance(part, names.LOOPS)
+            or (isinstance(part, ast.Call) and names.callee_name(part) in _LONG_WORK | self.leading)
+            for part in names.in_scope(node.body)
+        )
+
+    def leads(self, body: Iterable[ast.AST]) -> bool:
+        return any(self.tracked(node) or self.resumable(node) for node in names.in_scope(body))
+
+    @staticmethod
+    def can_enter(node: ast.AST) -> bool:
+        if not isinstance(node, ast.FunctionDef) or names.is_generator(node):
+            return False
+        # Special methods and `forward` are called by Python or by torch, not by the job's code.
+        special = node.name.startswith("__") and node.name.endswith("__")
+        return node.name == "__call__" or not (special or node.name == "forward")

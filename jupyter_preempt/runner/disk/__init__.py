@@ -1,0 +1,1 @@
+"""What the runner keeps on disk: pieces, checkpoints, events and the working directory."""

@@ -1,0 +1,120 @@
+"""Checkpoints on disk: a checksummed manifest each, over shared pieces."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..formats import read_json, write_json
+from .pieces import DamagedError, Pieces
+
+FINAL = "final"
+_NUMBERED = re.compile(r"(\d+)-(\d+)\.json")
+
+
+@dataclass
+class Checkpoint:
+    """A manifest. The final one holds a job's results; the others a place to go on from."""
+
+    step: int
+    bytes: int = 0
+    packs: dict[str, list[list[str]]] = field(default_factory=dict)
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def digests(self) -> set[str]:
+        found = {digest for pack in self.packs.values() for part in pack for digest in part}
+        return found.union(*(entry.get("pieces", ()) for entry in self.files.values()))
+
+
+class SupersededError(Exception):
+    """A newer attempt has started, so this one may change nothing."""
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, spares: Sequence[Path] = ()) -> None:
+        self.folder = folder
+        self.pieces = Pieces(folder / "pieces", spares)
+
+    def names(self) -> list[str]:
+        """Newest first. Whatever a later attempt wrote counts as newer."""
+        matches = (_NUMBERED.fullmatch(path.name) for path in self.folder.glob("*.json"))
+        ordered = sorted((int(m[1]), int(m[2]), m[0]) for m in matches if m)
+        return [name.removesuffix(".json") for _, _, name in reversed(ordered)]
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.json"
+
+    def manifest(self, name: str) -> Checkpoint:
+        try:
+            stored = read_json(self.path(name))
+            if _checksum(stored["checkpoint"]) != stored["sha256"]:
+                raise ValueError("its checksum does not match")
+            return Checkpoint(**stored["checkpoint"])
+        except FileNotFoundError:
+            raise DamagedError("its manifest is missing") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedError(f"its manifest is damaged ({error})") from None
+
+    def verified(self, name: str) -> Checkpoint:
+        checkpoint = self.manifest(name)
+        for digest in checkpoint.digests():
+            self.pieces.locate(digest)
+        return checkpoint
+
+    def whole(self, warn: Callable[[str], object]) -> Iterator[tuple[str, Checkpoint]]:
+        """The checkpoints that verify, newest first."""
+        for name in self.names():
+            try:
+                yield name, self.verified(name)
+            except DamagedError as error:
+                warn(f"Checkpoint {name} is damaged: {error}. Falling back to the one before it.")
+
+    def finished(self) -> bool:
+        try:
+            self.verified(FINAL)
+        except DamagedError:
+            return False
+        return True
+
+    def commit(self, name: str, checkpoint: Checkpoint, fence: Callable[[], None]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.pieces.sync()
+        for digest in checkpoint.digests():
+            self.pieces.locate(digest)
+        content = asdict(checkpoint)
+        fence()
+        write_json(self.path(name), {"sha256": _checksum(content), "checkpoint": content})
+
+    def lend(self, name: str, folder: Path, new_name: str) -> None:
+        """Make a checkpoint available in another folder, where it outlives this one."""
+        checkpoint = self.verified(name)
+        borrower = Checkpoints(folder)
+        self.pieces.lend(checkpoint.digests(), borrower.pieces.folder)
+        borrower.commit(new_name, checkpoint, fence=lambda: None)
+
+    def prune(self, keep: int, fence: Callable[[], None]) -> None:
+        """Keep the newest `keep` whole checkpoints and the final one, and drop unused pieces."""
+        present = list(self.pieces.folder.iterdir()) if self.pieces.folder.exists() else []
+        kept: dict[str, Checkpoint] = {}
+        for name, checkpoint in self.whole(warn=lambda text: None):
+            kept[name] = checkpoint
+            if len(kept) == keep:
+                break
+        with contextlib.suppress(DamagedError):
+            kept[FINAL] = self.manifest(FINAL)
+        used = set().union(*(checkpoint.digests() for checkpoint in kept.values()))
+        manifests = [self.path(name) for name in self.names() if name not in kept]
+        for path in manifests + [piece for piece in present if piece.name not in used]:
+            fence()
+            path.unlink(missing_ok=True)

@@ -1,0 +1,105 @@
+"""Watches the files that the job opens for writing, so that a resume repeats no line in them."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from ..formats import RunLayout
+from .events import EventLog, read_events
+from .workdir import Workdir
+
+_open = io.open
+_JOURNAL = "appends.jsonl"
+
+
+class OpenedFiles:
+    """Files in the working directory are saved whole with each checkpoint.
+
+    A file elsewhere may have other writers, so it is never replaced. Each append to it is noted
+    first, and a resume takes back exactly the bytes that this job appended after the checkpoint.
+    """
+
+    def __init__(self, layout: RunLayout, attempt: int, workdir: Workdir) -> None:
+        self._layout = layout
+        self._attempt = attempt
+        self._workdir = workdir
+        self._journal = EventLog(layout.attempt(attempt) / _JOURNAL)
+        self._appends = 0
+        self._writing: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
+
+    def install(self) -> None:
+        builtins.open = io.open = self.open  # type: ignore[assignment]
+
+    def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+        if isinstance(file, int) or not set(mode) & set("wax+"):
+            return _open(file, mode, *args, **kwargs)  # type: ignore[no-any-return]
+        path = os.fsdecode(file)
+        if "x" not in mode:
+            self._workdir.claim(path, keep_content="w" not in mode)
+        opened: IO[Any] = _open(file, mode, *args, **kwargs)
+        if "a" in mode and os.path.isfile(path) and not self._workdir.contains(path):
+            self._note_appends(opened, os.path.realpath(path))
+        self._writing.add(opened)
+        return opened
+
+    def _note_appends(self, opened: IO[Any], path: str) -> None:
+        buffered = getattr(opened, "buffer", opened)
+        raw = getattr(buffered, "raw", buffered)
+        descriptor = raw.fileno()
+
+        def write(data: bytes) -> int:
+            self._appends += 1
+            start, size = os.fstat(descriptor).st_size, memoryview(data).nbytes
+            self._journal.emit("append", number=self._appends, path=path, start=start, bytes=size)
+            return os.write(descriptor, data)
+
+        raw.write = write
+
+    def flush(self) -> list[int]:
+        """Flush every file, and return a mark for `take_back`."""
+        for file in list(self._writing):
+            with contextlib.suppress(ValueError):  # Closed.
+                file.flush()
+        return [self._attempt, self._appends]
+
+    def move_to_ends(self) -> None:
+        for file in list(self._writing):
+            with contextlib.suppress(ValueError, OSError):
+                file.seek(0, os.SEEK_END)
+
+    def take_back(self, mark: list[int], warn: Callable[[str], object]) -> None:
+        """Remove what this job has appended to outside files since `mark`."""
+        self.flush()
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for attempt in self._layout.attempt_numbers():
+            for event in read_events(self._layout.attempt(attempt) / _JOURNAL)[0]:
+                if event["event"] == "taken-back":
+                    spans[event["path"]] = [
+                        span for span in spans.get(event["path"], []) if span[0] < event["start"]
+                    ]
+                elif [attempt, event["number"]] > mark:
+                    spans.setdefault(event["path"], []).append((event["start"], event["bytes"]))
+        for path, ours in spans.items():
+            if not ours or not os.path.isfile(path):
+                continue
+            start = end = ours[0][0]
+            for offset, size in ours:
+                if offset <= end:
+                    end = offset + size
+            size = Path(path).stat().st_size
+            if size > end:
+                warn(
+                    f"Something else also writes to {path}, so the lines that this job added "
+                    "after its last checkpoint stay, and will appear twice. Give the job a file "
+                    "of its own."
+                )
+            elif size > start:
+                os.truncate(path, start)
+            self._journal.emit("taken-back", path=path, start=start)

@@ -1,0 +1,63 @@
+"""Asks Linux whether memory has been written to, so that unchanged data need not be read.
+
+A framework's own version counters miss writes through `.data` or `.numpy()`; page tables do not.
+This uses userfaultfd's asynchronous write protection (Linux 6.7), which needs no privilege and no
+handler: the first write to a page just clears a bit. Without it every page counts as written.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import mmap
+import os
+import platform
+import struct
+import sys
+
+PAGE = mmap.PAGESIZE
+
+_SYSCALL = {"x86_64": 323, "aarch64": 282}
+_USER_MODE_ONLY = 1
+_API, _REGISTER, _WRITEPROTECT = 0xC018AA3F, 0xC020AA00, 0xC018AA06
+_FEATURES = 1 << 13 | 1 << 15  # WP_UNPOPULATED, WP_ASYNC
+# The top byte of a pagemap entry. Bit 1 is "write-protected". Bit 5 marks file and shared pages,
+# which another process can change unseen.
+_UNTOUCHED = bytes(top for top in range(256) if top & 0x02 and not top & 0x20)
+
+
+class PageWatch:
+    def __init__(self) -> None:
+        self._faults = self._pagemap = -1
+        number = _SYSCALL.get(platform.machine())
+        if sys.platform != "linux" or number is None:
+            return
+        faults = ctypes.CDLL(None).syscall(number, os.O_CLOEXEC | _USER_MODE_ONLY)
+        if faults < 0:
+            return
+        try:
+            fcntl.ioctl(faults, _API, struct.pack("QQQ", 0xAA, _FEATURES, 0))
+            self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+            self._faults = faults
+        except OSError:
+            os.close(faults)
+
+    @property
+    def available(self) -> bool:
+        return self._faults >= 0
+
+    def watch(self, start: int, end: int) -> bool:
+        """Start watching whole pages. False where that is not possible."""
+        if not self.available or end <= start:
+            return False
+        try:
+            fcntl.ioctl(self._faults, _REGISTER, struct.pack("QQQQ", start, end - start, 2, 0))
+            fcntl.ioctl(self._faults, _WRITEPROTECT, struct.pack("QQQ", start, end - start, 1))
+        except OSError:
+            return False
+        return True
+
+    def untouched(self, start: int, end: int) -> bool:
+        size = (end - start) // PAGE * 8
+        entries = os.pread(self._pagemap, size, start // PAGE * 8)
+        return len(entries) == size and not entries[7::8].translate(None, _UNTOUCHED)

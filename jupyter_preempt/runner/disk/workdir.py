@@ -1,0 +1,192 @@
+"""The job's working directory: laid out from the bundle, saved with checkpoints, put back."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..formats import read_json, write_json
+from .pieces import Pieces
+
+ARTIFACTS = "artifacts"
+FIGURES = "figures"
+_SETTLED_NS = 2_000_000_000  # A newer file could be written again without its times changing.
+
+Entry = dict[str, Any]
+_Stamp = tuple[int, int, int, int]
+
+
+class Workdir:
+    """A mirror of the notebook's folder.
+
+    Files that the job names are copies from the bundle. Where the notebook's folder is visible,
+    its other entries are symbolic links, so that a path which the job computes is found too.
+    """
+
+    def __init__(self, root: Path, plan: dict[str, Any]) -> None:
+        self.root = root
+        self.cwd = root / plan["cwd"]
+        self.artifacts = self.cwd / ARTIFACTS
+        self._plan = plan
+        self._layout_file = root.with_suffix(".json")
+        self._original: dict[str, _Stamp] = {}
+        self._saved: dict[str, tuple[_Stamp, Entry]] = {}
+
+    def lay_out(self, files: Path) -> list[str]:
+        """Build the folder afresh. Returns the large inputs that changed since the submit."""
+        self._layout_file.unlink(missing_ok=True)
+        for leftover in self.root.parent.glob(f".{self.root.name}-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        if self.root.exists():
+            # An older attempt that is still alive goes on writing into the renamed folder.
+            aside = self.root.with_name(f".{self.root.name}-{uuid.uuid4().hex}")
+            self.root.rename(aside)
+            shutil.rmtree(aside, ignore_errors=True)
+        if files.exists():
+            shutil.copytree(files, self.root)
+        self.artifacts.mkdir(parents=True, exist_ok=True)
+        origin = Path(self._plan["origin"])
+        for folder in self._plan["shared"]:
+            (self.root / folder).mkdir(parents=True, exist_ok=True)
+        for folder in self._plan["shared"]:
+            if os.access(origin / folder, os.R_OK):
+                for entry in (origin / folder).iterdir():
+                    link = self.root / folder / entry.name
+                    if not os.path.lexists(link):
+                        link.symlink_to(entry)
+        self._original = {name: _stamp(status) for name, status in self._scan()}
+        write_json(self._layout_file, {"files": self._original})
+        return [
+            name
+            for name, stamp in self._plan["in_place"].items()
+            if not (origin / name).exists() or size_and_time(origin / name) != stamp
+        ]
+
+    def take_over(self) -> bool:
+        """Go on in the folder as another process laid it out. False if none has."""
+        if not (self._layout_file.exists() and self.root.exists()):
+            return False
+        stamps = read_json(self._layout_file)["files"]
+        self._original = {name: tuple(stamp) for name, stamp in stamps.items()}
+        return True
+
+    def rebased(self, entries: dict[str, Entry], origin: str) -> dict[str, Entry]:
+        """Another job's files, named from this job's root, which is the same or further up."""
+        return {
+            os.path.relpath(os.path.join(origin, name), self._plan["origin"]): entry
+            for name, entry in entries.items()
+        }
+
+    def claim(self, path: str, keep_content: bool) -> None:
+        """Before a write: turn a link to the notebook's file into a file of the job's own."""
+        if os.path.islink(path) and os.path.isfile(path):
+            name = os.path.relpath(os.path.abspath(path), self.root)
+            if name in self._original and self.contains(os.path.dirname(os.path.abspath(path))):
+                target = os.readlink(path)
+                os.unlink(path)
+                if keep_content:
+                    shutil.copyfile(target, path)
+
+    def contains(self, path: str) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.root)
+
+    def snapshot(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:
+        """What differs from the layout. New content is copied to `spool`, for `store` to finish."""
+        entries: dict[str, Entry] = {name: {"kind": "removed"} for name in self._original}
+        for name, status in self._scan():
+            entries.pop(name, None)
+            stamp = _stamp(status)
+            if self._original.get(name) == stamp:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                entries[name] = {"kind": "folder"}
+            elif stat.S_ISLNK(status.st_mode):
+                entries[name] = {"kind": "link", "target": os.readlink(self.root / name)}
+            elif stat.S_ISREG(status.st_mode):
+                saved_stamp, entry = self._saved.pop(name, (None, {}))
+                stored = "pieces" in entry and all(map(pieces.holds, entry["pieces"]))
+                if saved_stamp != stamp or not stored:
+                    try:
+                        entry = self._set_aside(name, status, spool)
+                    except FileNotFoundError:  # A library's thread removed its temporary file.
+                        continue
+                if time.time_ns() - status.st_ctime_ns > _SETTLED_NS:
+                    self._saved[name] = stamp, entry
+                entries[name] = entry
+        return entries
+
+    def _set_aside(self, name: str, status: os.stat_result, spool: Path | None) -> Entry:
+        source = self.root / name
+        if spool:
+            spool.mkdir(exist_ok=True)
+            source = Path(shutil.copyfile(source, spool / uuid.uuid4().hex))
+        mode, size = stat.S_IMODE(status.st_mode), source.stat().st_size
+        return {"kind": "file", "mode": mode, "bytes": size, "from": source}
+
+    @staticmethod
+    def store(entries: dict[str, Entry], pieces: Pieces) -> None:
+        for entry in entries.values():
+            if "from" in entry:
+                entry["pieces"] = pieces.put_file(entry["from"])
+                del entry["from"]
+
+    def restore(self, entries: dict[str, Entry], pieces: Pieces, exactly: bool = True) -> None:
+        """Put saved files back. `exactly` also removes what was not there at the time."""
+        for name, status in reversed(list(self._scan())):
+            kind = entries.get(name, {}).get("kind")
+            stray = exactly and kind is None and name not in self._original
+            if stray or kind not in (None, _kind(status)) or kind == "link":
+                if stat.S_ISDIR(status.st_mode):
+                    shutil.rmtree(self.root / name)
+                else:
+                    os.unlink(self.root / name)
+        for name, entry in sorted(entries.items()):
+            path = self.root / name
+            if entry["kind"] == "folder":
+                path.mkdir(parents=True, exist_ok=True)
+            elif entry["kind"] == "link":
+                path.symlink_to(entry["target"])
+            elif entry["kind"] == "file":
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # Written in place: a handle that is already open must see the content.
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+                    for digest in entry["pieces"]:
+                        file.write(pieces.read([digest]))
+                path.chmod(entry["mode"])
+
+    def _scan(self, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+        try:
+            entries = list(os.scandir(self.root / prefix))
+        except FileNotFoundError:
+            return
+        for entry in entries:
+            if entry.name == "__pycache__":
+                continue
+            try:
+                status = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            yield prefix + entry.name, status
+            if stat.S_ISDIR(status.st_mode):
+                yield from self._scan(f"{prefix}{entry.name}/")
+
+
+def size_and_time(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _kind(status: os.stat_result) -> str:
+    return {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "file")
+
+
+def _stamp(status: os.stat_result) -> _Stamp:
+    if stat.S_ISDIR(status.st_mode):
+        return 0, 0, 0, 0
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,69 @@
+"""A `with` block that has a loop in it, and how it is entered again on resume."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ..state.packing import ATOMS, Packer
+from ..state.registry import from_notebook, reduces, stored, type_name
+from .iterators import is_library_generator
+
+# Entering these a second time is known to change nothing that is saved.
+_HARMLESS = ("torch.", "io.", "contextlib.", "tqdm.", "thread.", "threading.", "concurrent.", "numpy.", "warnings.", "multiprocessing.", "sqlite3.")
+_GeneratorBlock = contextlib._GeneratorContextManager
+
+
+@stored("block.block")
+class Block:
+    """The notebook's own managers are saved as they are, and go on from there.
+
+    A library's manager may keep its effect in the process, as `torch.no_grad` does. It is entered
+    again, and then gets back the values that it remembered from its first entry.
+    """
+
+    def __init__(self, manager: Any, place: str) -> None:
+        self.manager = manager
+        self.place = place
+        self.call: Any = None
+        self.entered = False
+        self.binds = True
+        self.name = type_name(manager)
+        self.own = from_notebook(type(manager))
+        if type(manager) is _GeneratorBlock:
+            self.own = not is_library_generator(manager.gen)
+            self.name = f"{manager.func.__module__}.{manager.func.__name__}"
+            self.call = None if self.own else (manager.func, manager.args, manager.kwds)
+
+    def __enter__(self) -> Any:
+        if not self.entered:
+            if not hasattr(type(self.manager), "__exit__"):
+                raise TypeError(f"{type_name(self.manager)!r} object is not a context manager")
+            value = type(self.manager).__enter__(self.manager)
+            self.entered = True
+            return value
+        self.binds = self.call is not None
+        if self.own:
+            return None
+        if self.call:
+            self.manager = _GeneratorBlock(*self.call)
+        attributes = getattr(self.manager, "__dict__", {})
+        remembered = {name: value for name, value in attributes.items() if type(value) in ATOMS}
+        value = type(self.manager).__enter__(self.manager)
+        attributes.update(remembered)
+        return value
+
+    def __exit__(self, *error: Any) -> Any:
+        return type(self.manager).__exit__(self.manager, *error)
+
+
+@reduces(Block)
+def _block(packer: Packer, block: Block) -> Any:
+    if not block.own and not block.name.startswith(_HARMLESS):
+        packer.note(
+            "warning",
+            f"The `with` block at {block.place} ({block.name}) is entered again on resume. If "
+            "entering it changes your variables, the result will differ: open it inside the loop.",
+        )
+    state = {**vars(block), "manager": None if block.call else block.manager}
+    return object.__new__, (Block,), state

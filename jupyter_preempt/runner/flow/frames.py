@@ -1,0 +1,302 @@
+"""The saveable state of a running cell, function or generator, and of its loops."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, MethodType
+from typing import Any, Protocol
+
+from ..code import scopes
+from ..code.reach import Reach
+from ..code.rewrite import Plan
+from ..code.sources import SOURCES, Source
+from ..state.packing import SESSION
+from ..state.reducers import Onward
+from ..state.registry import from_notebook, stored
+from ..state.unpacking import Unpacking
+from .iterators import DONE, finished, iterate
+
+
+class Tracker(Protocol):
+    """What frames need of the session."""
+
+    home: dict[str, Any]
+    reach: Reach
+    stack: list[Frame]
+    waiting: list[Frame]  # Restored frames that are yet to be entered, outermost first.
+    step: int
+    alarm: int  # `boundary` is called once `step` has reached this.
+    gauge: Any
+
+    def boundary(self) -> None: ...
+    def arrive(self) -> None: ...
+    def exhausted(self, loop: Loop) -> None: ...
+
+
+tracker: Tracker  # Set while a job runs.
+# Each takes a library's wrapper, and returns the function inside and a maker of its context.
+UNWRAPPERS: list[Callable[[FunctionType], Any]] = []
+
+
+@stored("frame.loop")
+class Loop:
+    def __init__(self, iterable: Any, first_step: int) -> None:
+        self.iterator: Any = None if iterable is DONE else iterate(iterable)
+        sources = _sources(iterable)
+        self.length = min(filter(None, map(_length, sources)), default=None)
+        self.range = sources[0] if len(sources) == 1 and type(sources[0]) is range else None
+        self.begun = 0
+        self.first_step = first_step
+        self.last_step = first_step  # The step at which the current iteration began.
+        self.opened = time.time()
+
+
+def _sources(iterable: Any) -> list[Any]:
+    """What a loop runs over, behind `enumerate`, `zip` and progress bars."""
+    kind = type(iterable)
+    if kind in (enumerate, zip, type(iter(range(0)))):
+        inner = [part for part in iterable.__reduce__()[1] if type(part) is not int]
+    elif kind is Onward:
+        inner = [iterable.iterator]
+    elif "tqdm" in kind.__module__ and hasattr(iterable, "iterable"):
+        inner = [iterable.iterable]
+    else:
+        return [iterable]
+    return [source for part in inner for source in _sources(part)]
+
+
+def _length(iterable: Any) -> int | None:
+    try:
+        return int(len(iterable) if hasattr(iterable, "__len__") else iterable.__length_hint__())
+    except Exception:  # Only the progress bar depends on it.
+        return None
+
+
+class Frame:
+    """Rewritten code reaches this as `F`; `code.rewrite` shows how each method is used."""
+
+    __slots__ = ("at", "cells", "go", "namespace", "outline", "slots", "ticks")
+
+    def __init__(
+        self, outline: Plan, namespace: dict[str, Any], cells: dict[str, CellType], ticks: bool = True
+    ) -> None:
+        self.outline = outline
+        self.namespace = namespace
+        self.cells = cells
+        self.ticks = ticks  # A generator's loops are not places to take a checkpoint.
+        self.slots: dict[str, Any] = {}
+        self.at = ""  # The key of the site where it is, while a checkpoint could be taken.
+        self.go = 0
+
+    def seek(self, key: str) -> None:
+        self.at = key
+        self.go = self.outline.sites[key].number
+
+    def drop(self, keys: tuple[str, ...]) -> None:
+        for key in keys:
+            self.slots.pop(key, None)
+
+    def open(self, key: str, iterable: Any = DONE) -> None:
+        self.slots[key] = Loop(iterable, tracker.step)
+
+    def _arrives(self, key: str) -> bool:
+        if self.at != key:
+            return False
+        self.go = 0
+        if self.ticks and not tracker.waiting:
+            tracker.arrive()
+        return True
+
+    def _iteration_done(self, key: str, loop: Loop) -> None:
+        run = tracker
+        if run.step == loop.last_step:  # No inner loop has counted steps meanwhile.
+            run.gauge[0] = run.step = run.step + 1
+        if run.step >= run.alarm:
+            self.at = key
+            run.boundary()
+
+    def items(self, key: str, end: int) -> Iterator[Any]:
+        if self.go >= end:  # On the way to a site in the `else`.
+            return
+        loop, ticks = self.slots[key], self.ticks
+        if self.go and not self._arrives(key):
+            yield None
+            if ticks:
+                self._iteration_done(key, loop)
+        # A list, so that this generator keeps no reference to the item.
+        while (box := [next(loop.iterator, DONE)])[0] is not DONE:
+            loop.begun += 1
+            loop.last_step = tracker.step
+            yield box.pop()
+            if ticks:
+                self._iteration_done(key, loop)
+        loop.iterator = finished()  # Some iterators start over when asked again.
+        self.ended(key)
+
+    def turn(self, key: str) -> bool:
+        """Called before each test of a `while`. True when the test is to be skipped."""
+        if self.go and not self._arrives(key):
+            return True
+        loop = self.slots[key]
+        if loop.iterator and self.ticks:  # For a `while`, it says that an iteration is under way.
+            loop.iterator = None
+            self._iteration_done(key, loop)
+        return False
+
+    def began(self, key: str) -> bool:
+        loop = self.slots[key]
+        loop.iterator = True
+        loop.begun += 1
+        loop.last_step = tracker.step
+        return True
+
+    def ended(self, key: str) -> bool:
+        if self.ticks:
+            self.at = key
+            tracker.exhausted(self.slots[key])
+        return False
+
+    def pause(self, key: str, item: Any) -> Any:
+        self.at, self.go = key, 0
+        return item
+
+    def plan(self, key: str, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        self.at = key
+        return functools.partial(resumable(function), *args, **keywords)
+
+    def reenter(self, key: str) -> Any:
+        self.go = 0
+        return tracker.waiting.pop(0).run()
+
+    def start(self) -> Any:
+        source = self.outline.source
+        twin = scopes.twin(source, self.slots["free"], tracker.reach if self.ticks else None)
+        closure = tuple(_cell(self.cells, name) for name in twin.code.co_freevars)
+        return FunctionType(twin.code, self.namespace, source.name, None, closure)(self)
+
+    def run(self) -> Any:
+        tracker.stack.append(self)
+        try:
+            if "context" in self.slots:
+                with self.slots["context"]():
+                    return self.start()
+            return self.start()
+        finally:
+            tracker.stack.pop()
+
+    def reduce_generator(self) -> Any:
+        source = tuple(self.outline.source)
+        home = self.namespace if self.namespace is tracker.home else None
+        cells = (*self.cells.items(),)  # A new tuple: the generator may be reached through it.
+        arguments = SESSION, source, self.slots["free"], home, cells
+        return _revive_generator, arguments, (SESSION, self.at, self.slots), None, None, _suspend
+
+
+def _cell(cells: dict[str, CellType], name: str) -> CellType:
+    if name not in cells:
+        cells[name] = CellType()
+    return cells[name]
+
+
+def frame_for(
+    source: Source,
+    free: frozenset[str],
+    namespace: dict[str, Any],
+    cells: dict[str, CellType],
+    ticks: bool,
+) -> Frame:
+    twin = scopes.twin(source, free, tracker.reach if ticks else None)
+    frame = Frame(twin.plan, namespace, cells, ticks)
+    frame.slots["free"] = free
+    return frame
+
+
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def bind(function: FunctionType, twin: scopes.Twin, args: Any, keywords: Any) -> dict[str, Any]:
+    binder = FunctionType(twin.binder, {}, function.__name__, function.__defaults__)
+    binder.__kwdefaults__ = function.__kwdefaults__
+    return dict(zip(twin.parameters, binder(*args, **keywords)))
+
+
+def unwrap(callee: Any) -> tuple[FunctionType, tuple[Any, ...], dict[str, Any], Any] | None:
+    """The notebook function behind a callable, with what it is given and the context it runs in."""
+    args: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
+    context = None
+    while True:
+        kind = type(callee)
+        if kind is MethodType:
+            args, callee = (callee.__self__, *args), callee.__func__
+        elif kind is functools.partial:
+            args, keywords = (*callee.args, *args), {**callee.keywords, **keywords}
+            callee = callee.func
+        elif kind is not FunctionType:
+            if not from_notebook(kind) or type(kind.__call__) is not FunctionType:
+                return None
+            callee = callee.__call__
+        elif callee.__globals__ is tracker.home:
+            return callee, args, keywords, context
+        else:
+            inner = next(filter(None, (open_up(callee) for open_up in UNWRAPPERS)), None)
+            if inner is None or context:
+                return None
+            callee, context = inner
+
+
+@functools.lru_cache(maxsize=None)
+def _has_sites(source: Source, free: frozenset[str], reach: Reach) -> bool:
+    return source.name in reach.leading and reach.can_enter(source.node()) and bool(scopes.twin(source, free, reach).plan.sites)
+
+
+def resumable(callee: Any) -> Any:
+    """A callable that does the same, through the function's tracked twin if it has one."""
+    found = unwrap(callee)
+    source = SOURCES.of(found[0].__code__) if found else None
+    if not found or not source:
+        return callee
+    function, first, defaults, context = found
+    free = frozenset(function.__code__.co_freevars)
+    if not _has_sites(source, free, tracker.reach):
+        return callee
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        twin = scopes.twin(source, free, tracker.reach)
+        given = bind(function, twin, (*first, *args), {**defaults, **keywords})
+        cells = {**closure_of(function), **{name: CellType(v) for name, v in given.items()}}
+        frame = frame_for(source, free, function.__globals__, cells, ticks=True)
+        frame.slots["implicit"] = len(first), tuple(defaults)
+        if context:
+            frame.slots["context"] = context
+        return frame.run()
+
+    return call
+
+
+@stored("frame.generator")
+def _revive_generator(
+    session: Unpacking, source: Any, free: frozenset[str], home: Any, cells: Any
+) -> Any:
+    if session.handles is None:  # Not in a job.
+        return finished()
+    adopted = SOURCES.adopt(Source(*source))
+    frame = frame_for(adopted, free, home or session.home, dict(cells), ticks=False)
+    generator = frame.start()
+    session.revived["frame", id(generator)] = frame, generator
+    return generator
+
+
+@stored("frame.suspend")
+def _suspend(generator: Any, saved: tuple[Unpacking, str, dict[str, Any]]) -> None:
+    session, key, slots = saved
+    frame, _ = session.revived.pop(("frame", id(generator)), (None, None))
+    if frame:
+        frame.slots = slots
+        if key:
+            # Running up to its `yield` enters the `with` and `try` blocks around that again.
+            frame.seek(key)
+            session.later(functools.partial(next, generator))

@@ -1,0 +1,319 @@
+"""Makes iterators that can be saved out of those that cannot."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import hashlib
+import inspect
+import io
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from types import GeneratorType
+from typing import Any
+
+from ..code.syntax import FRAME
+from ..state import rng
+from ..state.handles import Handles
+from ..state.memento import Memento
+from ..state.packing import ATOMS, SESSION, Packer
+from ..state.reducers import Onward
+from ..state.registry import CONTENTS, UnsaveableError, content_of, lookup, reduces, stored, type_name
+from ..state.unpacking import Unpacking
+
+DONE = object()
+_MOST_DRAWS = 8192
+_PLAIN = frozenset({list, tuple, range, dict, str, bytes, set, enumerate, zip, type({}.items())})
+
+handles: Handles | None = None  # Set while a job runs.
+_transparent: set[Any] = set()  # The functions and types that gave an iterator which needs no tape.
+
+
+def glimpse(item: Any, depth: int = 3) -> Any:
+    """Enough of an item to notice that it has become another one."""
+    if type(item) in ATOMS:
+        return repr(item)[:80]
+    if isinstance(item, (list, tuple, dict)) and depth:
+        parts = item.values() if isinstance(item, dict) else item
+        return [glimpse(part, depth - 1) for part in itertools.islice(parts, 8)]
+    content = lookup(CONTENTS, type(item))
+    if content and not getattr(item, "requires_grad", False) and getattr(item, "nbytes", 0) < 1 << 26:
+        data = [part for part in content(item) or () if isinstance(part, memoryview)]
+        return [hashlib.sha256(part[: 1 << 16]).hexdigest()[:16] for part in data]
+    return None
+
+
+@stored("iterator.samples")
+class Samples:
+    """Counts an iterator's items and remembers the 1st, 2nd, 4th and so on, to check a replay."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.seen: dict[int, Any] = {}
+
+    def add(self, item: Any) -> None:
+        self.count += 1
+        if not self.count & (self.count - 1):
+            self.seen[self.count] = glimpse(item)
+
+    def check(self, replayed: Samples, what: str, warn: Callable[[str], object]) -> None:
+        if (replayed.count, replayed.seen) != (self.count, self.seen):
+            warn(
+                f"{what} gave other items when it was run forward to the checkpoint, so the result "
+                "may differ from that of an uninterrupted run. It depends on something that is not "
+                "saved, such as an unseeded generator, the clock, or a file that has changed."
+            )
+
+
+@stored("iterator.tape")
+class Tape:
+    """An iterator of a library's, which can be sought only by making it again and running it.
+
+    The loop's body draws from the same random generators between items. So the tape notes the state
+    that a generator had whenever an item drew from it, and a replay sets that state first.
+    """
+
+    def __init__(self, call: functools.partial[Any], global_draws: float = float("inf")) -> None:
+        self.call = call
+        self.birth = Memento.around([call.args, call.keywords, getattr(call.func, "__self__", None)])
+        self.birth_random = rng.capture()
+        self.global_draws = global_draws  # Items after this many leave the global generators alone.
+        self.draws: dict[int, dict[Any, Any]] = {}
+        self.samples = Samples()
+        self.spoiled = ""
+        self.iterator: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.spoiled:
+            raise UnsaveableError(self.spoiled)
+        return {**vars(self), "iterator": None}
+
+    def _streams(self, number: int) -> dict[Any, Any]:
+        own = dict(enumerate(map(rng.stream_of, self.birth.generators())))
+        return {**own, **rng.global_streams()} if number < self.global_draws else own
+
+    def items(self) -> Generator[Any, Any, Any]:
+        last: dict[Any, Any] = {}
+        sent = None
+        streams = self._streams(self.samples.count)
+        while True:
+            number = self.samples.count
+            if number == self.global_draws:
+                streams = self._streams(number)
+            before = {name: stream.get() for name, stream in streams.items()}
+            try:
+                item = next(self.iterator) if sent is None else self.iterator.send(sent)
+            except StopIteration as stop:
+                return stop.value
+            for name, state in before.items():
+                after = streams[name].get()
+                if after != state:
+                    if last.get(name) != state and not self.spoiled:
+                        self.draws.setdefault(number, {})[name] = state
+                    last[name] = after
+            if len(self.draws) > _MOST_DRAWS:
+                self._spoil(f"has shared a random generator with the loop for over {_MOST_DRAWS} items")
+            self.samples.add(item)
+            sent = yield item
+            if sent is not None:
+                self._spoil("has been sent values")
+
+    def _spoil(self, reason: str) -> None:
+        self.spoiled = f"holds a library's iterator that {reason}"
+        self.draws = {}
+
+    def seek(self, warn: Callable[[str], object]) -> None:
+        replayed = Samples()
+        with self.birth.revisited():
+            rng.restore(self.birth_random)
+            self.iterator = self.call()
+            for number in range(self.samples.count):
+                for name, state in self.draws.get(number, {}).items():
+                    self._streams(0)[name].set(state)
+                item = next(self.iterator, DONE)
+                if item is DONE:
+                    break
+                replayed.add(item)
+        name = getattr(self.call.func, "__qualname__", "")
+        name = type_name(self.call.args[0]) if self.call.func is iter else f"{name}()"
+        self.samples.check(replayed, f"The iterator of {name}", warn)
+
+    def play(self, iterator: Any) -> Iterator[Any]:
+        self.iterator = iterator
+        return self.items()
+
+
+def is_library_generator(value: Any) -> bool:
+    if type(value) is not GeneratorType:
+        return False
+    code = value.gi_code
+    return code is not Tape.items.__code__ and code.co_varnames[:1] != (FRAME,)
+
+
+@stored("iterator.replay")
+def _replay(session: Unpacking, tape: Tape) -> Iterator[Any]:
+    session.later(lambda: tape.iterator is None and tape.seek(session.warn))
+    return tape.items()
+
+
+@stored("iterator.finished")
+def finished() -> Iterator[Any]:
+    generator = (item for item in range(0))
+    generator.close()
+    return generator
+
+
+@reduces(GeneratorType)
+def _generator(packer: Packer, generator: Any) -> Any:
+    if generator.gi_frame is None:
+        return finished, ()
+    if is_library_generator(generator):
+        how = "has not been started" if is_fresh(generator) else "has already been advanced"
+        raise UnsaveableError(f"is or holds a generator that {how}")
+    variables = generator.gi_frame.f_locals
+    if FRAME in variables:
+        return variables[FRAME].reduce_generator()
+    return _replay, (SESSION, variables["self"])
+
+
+@content_of(GeneratorType)
+def _generator_content(generator: Any) -> Any:
+    return ("generator",)  # One that was rewritten has nothing else in common with its original.
+
+
+def is_fresh(generator: Any) -> bool:
+    return inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
+
+
+def tape_for(call: functools.partial[Any]) -> Tape | None:
+    """A tape for the iterator that `call` may be about to make."""
+    given = (*call.args, *call.keywords.values(), getattr(call.func, "__self__", None))
+    # An iterator among the arguments will have moved on by the time of a replay.
+    if _maker(call) in _transparent or any(hasattr(type(part), "__next__") for part in given):
+        return None
+    return Tape(call)
+
+
+def _maker(call: functools.partial[Any]) -> Any:
+    if call.func is iter:
+        return type(call.args[0])
+    function = getattr(call.func, "__func__", call.func)
+    return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))
+
+
+def taped(result: Any, call: functools.partial[Any], tape: Tape | None, any_kind: bool) -> Any:
+    """`result`, behind its tape if it needs one. The tape is a generator, whatever it wraps."""
+    if tape is None:
+        return result
+    if is_library_generator(result):
+        return tape.play(result) if is_fresh(result) else result
+    if hasattr(type(result), "__next__") and handles and handles.is_foreign(result):
+        return tape.play(result) if any_kind else result
+    _transparent.add(_maker(call))
+    return result
+
+
+def iterate(iterable: Any) -> Iterator[Any]:
+    """`iter(iterable)`, in a form that can be saved wherever that is possible."""
+    if type(iterable) in _PLAIN:
+        return iter(iterable)
+    if type(iterable) is io.TextIOWrapper:
+        return iter(iterable.readline, "")  # Iterating a text file disables its `tell()`.
+    call = functools.partial(iter, iterable)
+    tape = tape_for(call)
+    return taped(call(), call, tape, any_kind=True)  # type: ignore[no-any-return]
+
+
+def onward(iterable: Any) -> Iterator[Any]:
+    """For a consumer that will itself call `iter()` on what it is given."""
+    iterator = iterate(iterable)
+    return Onward(iterator) if hasattr(iterator, "__dict__") else iterator
+
+
+# Python 3.14 cannot pickle the iterators of itertools, so the common ones are stood in for.
+@stored("iterator.count")
+class _Count(Iterator[Any]):
+    def __init__(self, start: Any = 0, step: Any = 1) -> None:
+        self.value, self.step = start, step
+
+    def __next__(self) -> Any:
+        value, self.value = self.value, self.value + self.step
+        return value
+
+
+@stored("iterator.cycle")
+class _Cycle(Iterator[Any]):
+    def __init__(self, iterable: Any, /) -> None:
+        self.iterator: Any = iterate(iterable)
+        self.saved: list[Any] = []
+        self.index = -1
+
+    def __next__(self) -> Any:
+        item = DONE if self.iterator is None else next(self.iterator, DONE)
+        if item is not DONE:
+            self.saved.append(item)
+            return item
+        self.iterator = None
+        if not self.saved:
+            raise StopIteration
+        self.index = (self.index + 1) % len(self.saved)
+        return self.saved[self.index]
+
+
+@stored("iterator.chain")
+class _Chain(Iterator[Any]):
+    def __init__(self, *iterables: Any) -> None:
+        self.waiting = list(iterables)
+        self.iterator: Iterator[Any] = iter(())
+
+    def __next__(self) -> Any:
+        while (item := next(self.iterator, DONE)) is DONE:
+            if not self.waiting:
+                raise StopIteration
+            self.iterator = iterate(self.waiting.pop(0))
+        return item
+
+
+@stored("iterator.slice")
+class _Slice(Iterator[Any]):
+    def __init__(self, iterable: Any, /, *bounds: Any) -> None:
+        itertools.islice((), *bounds)  # Raises what the real one would.
+        wanted = slice(*bounds)
+        self.iterator = iterate(iterable)
+        self.wanted, self.stop, self.step = wanted.start or 0, wanted.stop, wanted.step or 1
+        self.taken = 0
+
+    def __next__(self) -> Any:
+        while self.taken < self.wanted:
+            next(self.iterator)
+            self.taken += 1
+        if self.stop is not None and self.taken >= self.stop:
+            raise StopIteration
+        item = next(self.iterator)
+        self.taken += 1
+        self.wanted += self.step
+        if self.stop is not None:
+            self.wanted = min(self.wanted, self.stop)
+        return item
+
+
+def _consumer(function: Any, which: slice) -> Callable[..., Any]:
+    def call(*args: Any, **keywords: Any) -> Any:
+        given = list(args)
+        given[which] = map(onward, given[which])
+        return function(*given, **keywords)
+
+    return call
+
+
+# What is called in place of each of these, by id since a callee need not be hashable.
+STAND_INS: dict[int, Callable[..., Any]] = {
+    id(iter): lambda *args: iterate(*args) if len(args) == 1 else iter(*args),
+    id(itertools.count): _Count,
+    id(itertools.cycle): _Cycle,
+    id(itertools.chain): _Chain,
+    id(itertools.islice): _Slice,
+    **{id(f): _consumer(f, slice(None)) for f in (zip, itertools.zip_longest)},
+    **{id(f): _consumer(f, slice(0, 1)) for f in (enumerate, csv.reader, csv.DictReader)},
+    **{id(f): _consumer(f, slice(1, None)) for f in (map, filter)},
+}

@@ -1,0 +1,68 @@
+"""What rewritten code reaches as `RT`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import CellType, FunctionType, GeneratorType
+from typing import Any
+
+from .. import injob
+from ..code.sources import FIRST_ITERABLE, SOURCES, Source
+from ..code.watching import Use
+from . import frames, iterators
+from .blocks import Block
+
+__all__ = ["Block", "delegate", "generator", "generator_expression", "made", "plan"]
+
+
+class _Iterating(functools.partial):  # type: ignore[type-arg]
+    """A call whose result is going to be iterated."""
+
+    tape: iterators.Tape | None = None
+    use = 0
+
+
+def plan(use: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    if use == Use.KEPT:
+        return functools.partial(function, *args, **keywords)
+    if function is injob.loop and args:  # The loop is tracked already, with all of its state.
+        return functools.partial(lambda: args[0])
+    if id(function) in iterators.STAND_INS:
+        return functools.partial(iterators.STAND_INS[id(function)], *args, **keywords)
+    call = _Iterating(function, *args, **keywords)
+    call.use = use
+    call.tape = iterators.tape_for(functools.partial(function, *args, **keywords))
+    return call
+
+
+def made(call: Any, result: Any, _: None) -> Any:
+    if type(call) is _Iterating and call.tape:
+        any_kind = call.use == Use.LOOPED_OVER or type(result).__module__ == "itertools"
+        result = iterators.taped(result, call.tape.call, call.tape, any_kind)
+    handles = iterators.handles
+    if handles and type(result) not in handles.ordinary:
+        handles.made(result, call)
+    return result
+
+
+def generator(variables: FunctionType) -> Any:
+    """Start the generator function that is calling. `variables` closes over all that it sees."""
+    code = sys._getframe(1).f_code
+    source = SOURCES.of(code)
+    assert source, code
+    cells = frames.closure_of(variables)
+    free = frozenset(cells) - frozenset(code.co_cellvars)
+    return frames.frame_for(source, free, variables.__globals__, cells, ticks=False).start()
+
+
+def generator_expression(source: tuple[Any, ...], variables: FunctionType, first: Any) -> Any:
+    cells = frames.closure_of(variables)
+    free = frozenset(cells)
+    cells[FIRST_ITERABLE] = CellType(iterators.onward(first))
+    return frames.frame_for(Source(*source), free, variables.__globals__, cells, ticks=False).start()
+
+
+def delegate(iterable: Any) -> Any:
+    own = type(iterable) is GeneratorType
+    return iterable if own else iterators.onward(iterable)

@@ -1,0 +1,186 @@
+"""Runs the sections of `job.py` that come before the cell. They reach this as `_job`."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import os
+import sys
+import time
+from types import CodeType
+from typing import Any
+
+from .bundle import Bundle, Manifest
+from .code import program, scopes, syntax, watching
+from .code.program import Role, Section
+from .code.sources import SOURCES, Source
+from .disk.workdir import Workdir
+from .flow import runtime
+from .formats import PreemptError
+from .shell import Shell
+from .state import ambient, rng, variables
+from .state.fingerprint import fingerprint
+from .state.packing import Packing
+from .state.unpacking import Unpacker, Unpacking
+
+
+class Prelude:
+    def __init__(
+        self, bundle: Bundle, manifest: Manifest, workdir: Workdir, unpacking: Unpacking
+    ) -> None:
+        self._bundle = bundle
+        self._manifest = manifest
+        self._workdir = workdir
+        self._unpacking = unpacking
+        self._home = unpacking.home
+        self._loaded: dict[str, Any] = {}
+        self._before_rebuild: dict[str, Any] | None = None
+        self._differing: set[str] = set()
+        self._timers: list[float] = []
+        self._loop: Any = None
+        self._random_before_rebuild: dict[str, Any] = {}
+        self.shell = Shell()
+        self.trees: list[ast.AST] = []
+        self.cell_source: Source
+        self.cell: list[ast.stmt] = []
+
+    def run(self) -> None:
+        setattr(builtins, syntax.RUNTIME, runtime)
+        builtins._job = self  # type: ignore[attr-defined]
+        SOURCES.prepare = watching.prepare
+        self._home["get_ipython"] = self.shell.get
+        self._extend_path()
+        os.chdir(self._workdir.cwd)
+        text = self._unpacking.secrets.reveal(self._bundle.program.read_text(encoding="utf-8"))
+        for section in program.read(text):
+            if section.role is Role.REBUILD and self._before_rebuild is None:
+                continue
+            source, body = self._parse(section)
+            if section.role is Role.CELL:
+                self.cell_source, self.cell = source, body
+            else:
+                self.execute(scopes.compile_top_level(body, source))
+        self._loaded.clear()
+
+    def _extend_path(self) -> None:
+        def entries(place: str) -> list[str]:
+            return [str(self._workdir.root / p) for at, p in self._manifest.sys_path if at == place]
+
+        packages = [index for index, entry in enumerate(sys.path) if entry.endswith("-packages")]
+        middle = min(packages, default=len(sys.path))
+        sys.path[middle:middle] = entries("before packages")
+        sys.path[:] = [*entries("first"), *sys.path, *entries("last")]
+
+    def _parse(self, section: Section) -> tuple[Source, list[ast.stmt]]:
+        label = section.label
+        if label != "<job>":
+            label = SOURCES.show(label, section.line, section.text)
+        source = Source(label, section.line, section.text, "", "", self._manifest.flags)
+        self.trees += SOURCES.add(label, section.line, section.text, source.flags)
+        body = [watching.prepare(n, source) for n in syntax.parse_at(section.text, section.line)]
+        for node in body if section.role is not Role.CELL else ():
+            if isinstance(node, ast.Assign):
+                node.value = watching.watched(node.value, source, watching.Use.ITERATED)
+        return source, body
+
+    def execute(self, code: CodeType) -> None:
+        result = eval(code, self._home)
+        if code.co_flags & inspect.CO_COROUTINE:
+            import asyncio
+
+            self._loop = self._loop or asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+            self._loop.run_until_complete(result)
+
+    def _pack(self, key: str) -> Any:
+        if key not in self._loaded:
+            pack = self._manifest.packs[key]
+            self._loaded[key] = Unpacker(self._unpacking, self._bundle.pieces, pack).load()
+        return self._loaded[key]
+
+    def _fingerprint(self, value: Any) -> str:
+        return fingerprint(value, Packing(self._home, self._unpacking.secrets))
+
+    def load(self, *names: str) -> None:
+        """Bind variables to the values that the kernel had."""
+        for name in names:
+            source = self._before_rebuild or self._pack(self._manifest.pack_of[name])
+            variables.bind(self._home, name, source[name])
+        self._unpacking.finish()
+
+    def random(self, key: str) -> None:
+        """Set the random generators to a state that was recorded in the kernel."""
+        rng.restore(self._pack(f"random {key}"))
+
+    def settings(self) -> None:
+        ambient.restore(self._pack("settings"))
+
+    def cd(self, folder: str) -> None:
+        os.chdir(self._workdir.root / folder)
+
+    def check(self, *names: str) -> None:
+        """Stop unless these replayed variables are what they were in the kernel."""
+        for name in names:
+            if self._fingerprint(self._home[name]) == self._manifest.fingerprints[name]:
+                continue
+            probes = self._probe(self._manifest.depends_on.get(name, ()))
+            if not probes:
+                raise PreemptError(
+                    f"`{name}` was rebuilt on the worker, but is not what it is in the kernel. The "
+                    "statements that made it depend on something else too: a file that has changed, "
+                    "the clock, or a random state from before the extension was loaded. Run its "
+                    f"cells again and resubmit, or pass --send {name}."
+                )
+            self._unpacking.warn(f"`{name}` differs from the kernel's, because {probes[0]} does.")
+
+    def _probe(self, expressions: Any) -> list[str]:
+        """Those of the questions about the machine whose answers are not the kernel's."""
+        return [e for e in expressions if answer(e, self._home) != self._manifest.probes[e]]
+
+    def begin_rebuild(self, *names: str) -> None:
+        """The sections up to `end_rebuild` run if the machine differs for any of these."""
+        self._differing = {n for n in names if self._probe(self._manifest.depends_on[n])}
+        if self._differing:
+            self._before_rebuild = dict(self._home)
+            self._random_before_rebuild = rng.capture()
+
+    def end_rebuild(self) -> None:
+        if self._before_rebuild is not None:
+            rebuilt = {name: self._home[name] for name in self._differing}
+            for name in set(self._home) - set(self._before_rebuild):
+                del self._home[name]
+            self._home.update(self._before_rebuild, **rebuilt)
+            self._before_rebuild = None
+            rng.restore(self._random_before_rebuild)
+            self.check(*sorted(rebuilt))
+
+    def kept_as_sent(self, *names: str) -> None:
+        """These depend on the machine, but making them again would repeat a training run."""
+        for name in names:
+            for probe in self._probe(self._manifest.depends_on[name])[:1]:
+                self._unpacking.warn(
+                    f"`{name}` was made where {probe} gave another answer than here. It is used as "
+                    "it was in the kernel."
+                )
+
+    def tic(self) -> None:
+        self._timers.append(time.monotonic())
+
+    def toc(self) -> None:
+        if self._timers:  # Not when the job has resumed in between.
+            print(f"Wall time: {time.monotonic() - self._timers.pop():.3g} s")
+
+    def result(self, value: Any) -> None:
+        """The value of the cell's last line."""
+        if value is not None:
+            builtins.display(value)  # type: ignore[attr-defined]
+
+
+def answer(probe: str, namespace: dict[str, Any]) -> str:
+    """A digest of what an expression such as `os.cpu_count()` gives here."""
+    try:
+        value = repr(eval(probe, namespace))
+    except Exception as error:  # `os.environ["X"]` may be missing, which is an answer too.
+        value = type(error).__name__
+    return fingerprint(value, Packing(namespace))

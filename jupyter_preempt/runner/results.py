@@ -1,0 +1,74 @@
+"""A job's final variables: one pack for each group that shares memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .disk.checkpoints import Checkpoint
+from .disk.pieces import Pieces
+from .state import groups
+from .state.definitions import global_reads
+from .state.fingerprint import fingerprint
+from .state.memory import Part
+from .state.packing import Packer, Packing
+from .state.registry import UnsaveableError, type_name
+from .state.unpacking import Unpacker, Unpacking
+
+
+def pack(
+    variables: Mapping[str, Any], packing: Packing, before: Mapping[str, str]
+) -> tuple[dict[str, list[Part]], dict[str, Any]]:
+    """The packs, and the details that say what is in them. `before` has the kernel's fingerprints."""
+    packing = dataclasses.replace(packing, lenient=True)
+    trial = dataclasses.replace(packing, trial=True)
+    alone, incomplete = {}, {}
+    for name, value in variables.items():
+        try:
+            alone[name] = Packer(trial).add(value)
+        except UnsaveableError as error:
+            incomplete[name] = f"it {error}"
+            continue
+        if missing := alone[name].found.get("missing"):
+            incomplete[name] = f"the {type_name(missing[0])} in it could not be saved"
+    packs, members, needs = {}, {}, {}
+    for number, group in enumerate(groups.groups_of(groups.memory_of(alone))):
+        key = f"group {number}"
+        packer = Packer(packing).add({name: variables[name] for name in group})
+        packs[key], members[key] = packer.parts(), group
+        sources = packer.found.get("source", ())
+        needs[key] = sorted({r.name for s in sources for r in global_reads(s) if r.name in alone})
+    changed = [
+        name
+        for name in alone
+        if name not in before or fingerprint(variables[name], packing) != before[name]
+    ]
+    return packs, {"groups": members, "needs": needs, "changed": changed, "incomplete": incomplete}
+
+
+def names_in(final: Checkpoint) -> list[str]:
+    return [name for group in final.details.get("groups", {}).values() for name in group]
+
+
+def load(
+    final: Checkpoint, pieces: Pieces, wanted: Iterable[str], unpacking: Unpacking
+) -> dict[str, Any]:
+    """The variables asked for and those that share memory with them.
+
+    What their functions read, and the namespace lacks, is put into the namespace.
+    """
+    key_of = {name: key for key, group in final.details.get("groups", {}).items() for name in group}
+    asked = list(dict.fromkeys(key_of[name] for name in wanted))
+    loaded: dict[str, dict[str, Any]] = {}
+    waiting, needed = list(asked), []
+    while waiting:
+        key = waiting.pop(0)
+        if key not in loaded:
+            loaded[key] = Unpacker(unpacking, pieces, final.packs[key]).load()
+            missing = [name for name in final.details["needs"][key] if name not in unpacking.home]
+            needed += missing
+            waiting += [key_of[name] for name in missing]
+    for name in needed:
+        unpacking.home.setdefault(name, loaded[key_of[name]][name])
+    return {name: value for key in asked for name, value in loaded[key].items()}

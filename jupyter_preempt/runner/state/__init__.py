@@ -1,0 +1,1 @@
+"""Turns live objects into bytes and back."""

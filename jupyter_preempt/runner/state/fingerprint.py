@@ -1,0 +1,80 @@
+"""A digest of a value that is the same in every process which holds an equal value."""
+
+from __future__ import annotations
+
+import hashlib
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..code.sources import SOURCES
+from . import registry
+from .definitions import class_source
+from .packing import ATOMS, SESSION, Packer, Packing, is_flat
+from .registry import UnsaveableError
+
+
+class Fingerprint:
+    """Unlike a pickle, it ignores memory layout, devices and the order of sets."""
+
+    def __init__(self, value: Any, packing: Packing) -> None:
+        self.partial = False  # Some part could be told only by its type.
+        self._packer = Packer(Packing(packing.home, trial=True))
+        self._secrets = packing.secrets
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self.digest = self._of(value)
+
+    def _of(self, root: Any) -> str:
+        digest = hashlib.sha256()
+        stack = [root]
+        while stack:
+            value = stack.pop()
+            kind = type(value)
+            if kind is memoryview:
+                digest.update(value)
+            elif kind in ATOMS or (kind in (list, tuple) and is_flat(value)):
+                digest.update(self._secrets.hide(ascii(value)).encode() + b";")
+            elif id(value) in self._seen:
+                digest.update(b"again %d;" % self._seen[id(value)][0])
+            else:
+                if kind not in (tuple, frozenset) and kind.__name__ not in ("dtype", "device"):
+                    self._seen[id(value)] = len(self._seen), value
+                digest.update(kind.__name__.encode() + b"(")
+                parts = self._parts(value)
+                stack += [len(parts), *reversed(parts)]
+        return digest.hexdigest()[:32]
+
+    def _parts(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if value is SESSION or value is self._packer.packing.home:
+            return []
+        if kind in (list, tuple):
+            return list(value)
+        if kind is dict:
+            return [list(value), list(value.values())]
+        if kind is bytearray:
+            return [bytes(value)]
+        if isinstance(value, (set, frozenset)):
+            each = (ascii(i) if type(i) in ATOMS else Fingerprint(i, self._packer.packing).digest for i in value)
+            return [sorted(each)]
+        if isinstance(value, ModuleType):
+            return [value.__name__]
+        if isinstance(value, type):
+            source = class_source(value) if registry.from_notebook(value) else None
+            return [value.__name__, source and source.text]
+        if isinstance(value, FunctionType):
+            source = SOURCES.of(value.__code__) if registry.from_notebook(value) else None
+            own = [source.text, value.__defaults__, value.__closure__] if source else []
+            return [value.__name__, *own]
+        content = registry.lookup(registry.CONTENTS, kind)
+        try:
+            reduced = (content and content(value)) or self._packer.reduce(value)
+        except UnsaveableError:
+            self.partial = True
+            return []
+        if isinstance(reduced, str):
+            return [reduced]
+        return [list(part) if n in (3, 4) and hasattr(part, "__next__") else part for n, part in enumerate(reduced)]
+
+
+def fingerprint(value: Any, packing: Packing) -> str:
+    return Fingerprint(value, packing).digest

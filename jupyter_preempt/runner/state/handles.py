@@ -1,0 +1,138 @@
+"""Objects that cannot be saved, such as connections and pools, and how each is made again."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import re
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from . import memento
+from .groups import can_change
+from .packing import SESSION, Packer, Packing, why_unsaveable
+from .reducers import Missing
+from .registry import REDUCERS, from_notebook, lookup, stored, type_name
+from .unpacking import Purpose, Unpacking
+
+# These hold nothing that a result depends on, so making them again is not worth a warning.
+_STATELESS = re.compile(
+    r"(concurrent|multiprocessing|requests|httpx|urllib3|tensorboardX|joblib)\..*|.*SummaryWriter"
+)
+
+
+class Handles:
+    def __init__(self, home: dict[str, Any]) -> None:
+        self._packing = Packing(home, handles=self)
+        self._entries: dict[int, tuple[Callable[[], Any], Any]] = {}
+        self._rebuilt: dict[memento.Path, Any] = {}
+        self.ordinary: set[type] = set()
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._entries
+
+    def _add(self, value: Any, how: Any) -> None:
+        key, entries = id(value), self._entries
+        reference: Callable[[], Any]
+        try:
+            reference = weakref.ref(value, lambda _: entries.pop(key, None))
+        except TypeError:
+            reference = functools.partial(lambda kept: kept, value)
+        entries[key] = reference, how
+
+    def is_foreign(self, value: Any) -> bool:
+        """Whether this is a library's object that cannot be saved."""
+        kind = type(value)
+        if kind in self.ordinary or id(value) in self:
+            return False
+        own = from_notebook(kind) or kind.__module__.startswith(("builtins", "jupyter_preempt"))
+        if own or lookup(REDUCERS, kind) or not why_unsaveable(value, self._packing):
+            self.ordinary.add(kind)
+            return False
+        return True
+
+    def made(self, value: Any, call: functools.partial[Any]) -> None:
+        """`call` gave `value`, and may be made again in its place."""
+        if self.is_foreign(value) and _can_be_remade(value) and not _opens_for_writing(call):
+            self._add(value, (call.func, call.args, call.keywords))
+
+    def adopt(self, variables: Iterable[str]) -> None:
+        """These variables are rebuilt before every attempt, with whatever handles they hold."""
+        for name in variables:
+            if name in self._packing.home:
+                self._adopt(self._packing.home[name], ((False, name),), set())
+
+    def _adopt(self, value: Any, path: memento.Path, seen: set[int]) -> None:
+        if id(value) in seen or not why_unsaveable(value, self._packing):
+            return
+        seen.add(id(value))
+        # Whatever may hold training state is saved, and only the handle inside it is rebuilt.
+        holds_state = from_notebook(type(value)) or hasattr(type(value), "state_dict")
+        if holds_state or isinstance(value, (list, tuple, dict)):
+            for step, child in memento.children(value):
+                self._adopt(child, (*path, step), seen)
+        elif _can_be_remade(value):
+            self._rebuilt[path] = value
+            self._add(value, path)
+
+    def reduce(self, packer: Packer, value: Any) -> Any:
+        how = self._entries[id(value)][1]
+        packer.note("handle", value)
+        if callable(how[0]):
+            return _make_again, (SESSION, type_name(value), *how)
+        return _find_rebuilt, (SESSION, type_name(value), how)
+
+    @staticmethod
+    def worth_a_warning(value: Any) -> bool:
+        return not _STATELESS.fullmatch(type_name(value))
+
+    @staticmethod
+    def links(packer: Packer) -> list[tuple[Any, memento.Path, Any]]:
+        """Where a handle refers to something in the pack. `relink` makes it do so again."""
+        found = []
+        saved = packer.objects() if "handle" in packer.found else {}
+        for handle in packer.found.get("handle", ()):
+            skipped: list[memento.Path] = []
+            for path, holder in memento.reachable(handle):
+                if any(path[: len(inside)] == inside for inside in skipped):
+                    continue
+                for step, child in memento.children(holder):
+                    if id(child) in saved and can_change(child) and not isinstance(holder, tuple):
+                        skipped.append((*path, step))
+                        found.append((handle, (*path, step), child))
+        return found
+
+    @staticmethod
+    def relink(links: list[tuple[Any, memento.Path, Any]]) -> None:
+        for handle, path, value in links:
+            memento.replace(memento.follow(handle, path[:-1]), path[-1], value)
+
+
+def _can_be_remade(value: Any) -> bool:
+    # A new iterator would start over, and a new stream or folder would be empty.
+    lost = (io.IOBase, tempfile.TemporaryDirectory)
+    return not (hasattr(type(value), "__next__") or isinstance(value, lost) or "tempfile" in type_name(value))
+
+
+def _opens_for_writing(call: functools.partial[Any]) -> bool:
+    given = [*call.args, *call.keywords.values()]
+    modes = [a for a in given if isinstance(a, str) and re.fullmatch(r"[wxa][-+bt]*(:\w+)?|r\+b?", a)]
+    return bool(modes) and any(isinstance(a, (str, os.PathLike)) and os.path.exists(a) for a in given)
+
+
+@stored("handle.make")
+def _make_again(session: Unpacking, kind: str, function: Any, args: Any, keywords: Any) -> Any:
+    if session.purpose is Purpose.PULL:
+        return Missing(kind)
+    value = function(*args, **keywords)
+    session.handles._add(value, (function, args, keywords))
+    return value
+
+
+@stored("handle.rebuilt")
+def _find_rebuilt(session: Unpacking, kind: str, path: memento.Path) -> Any:
+    rebuilt = session.handles._rebuilt if session.handles else {}
+    return rebuilt[path] if path in rebuilt else Missing(kind)

@@ -1,0 +1,206 @@
+"""Pickles a graph of objects into a *pack*, without copying its arrays.
+
+A pack is a list of parts: a JSON index, the pickle, all small buffers together, then one part for
+each large buffer.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import json
+import operator
+import pickle
+import sys
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..secrets import Secrets
+from . import memory, registry
+from .memory import OWN_PART, Blob, Part, Span
+from .registry import UnsaveableError
+
+SESSION = object()  # Among a reducer's arguments, stands for the `Unpacking` that will read them.
+ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_LONG = 64
+
+
+@dataclass
+class Packing:
+    """What stays the same from one pack to the next."""
+
+    home: dict[str, Any]
+    secrets: Secrets = field(default_factory=Secrets)
+    # Objects that the reader will have already, by id, with their variable's name.
+    named: dict[int, str] = field(default_factory=dict)
+    handles: Any = None
+    lenient: bool = False  # Put a placeholder where a part cannot be saved.
+    trial: bool = False  # The pack will be thrown away.
+    backpropagates: bool = False
+    blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
+
+
+def is_flat(items: Any) -> bool:
+    """Whether a sequence holds only atoms, or only tuples of atoms."""
+    kinds = set(map(type, items))
+    if kinds == {tuple}:
+        return all(type(atom) in ATOMS for item in items for atom in item)
+    return kinds <= ATOMS
+
+
+class Packer(pickle.Pickler):
+    def __init__(self, packing: Packing) -> None:
+        registry.load_tables()
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, protocol=4)
+        self.packing = packing
+        self.spans: list[Span] = []
+        self.found: dict[str, list[Any]] = {}
+        self.flat: dict[int, tuple[int, Any, Blob]] = {}
+        self._span_numbers: dict[int, int] = {}
+        self._reducers: dict[type, Any] = {}
+        self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
+        self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
+        self._fixed[id(SESSION)] = ("session", "")
+        self._fixed[id(packing.home)] = ("home", "")
+        for name in ("__stdout__", "__stderr__", "stdin", "stdout", "stderr"):
+            self._fixed[id(getattr(sys, name))] = ("stream", name.strip("_"))
+
+    def note(self, kind: str, value: Any) -> None:
+        """Tell the caller about something met on the way."""
+        self.found.setdefault(kind, []).append(value)
+
+    def add(self, value: Any) -> Packer:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.dump(value)
+        except UnsaveableError:
+            raise
+        except RecursionError:
+            raise UnsaveableError("is nested too deeply") from None
+        except Exception as error:  # A user's `__getstate__` can raise anything.
+            raise UnsaveableError(f"cannot be pickled ({error})") from None
+        return self
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _NUMBERS:
+            return None
+        if kind is str or kind is bytes:
+            if len(value) >= OWN_PART and (blob := self._blob(value)):
+                return blob
+            secrets = self.packing.secrets
+            if secrets:
+                hidden = secrets.hide(value) if kind is str else secrets.hide_bytes(value)
+                return None if hidden == value else ("secret", hidden)
+            return None
+        if fixed := self._fixed.get(id(value)):
+            if fixed[0] == "variable":
+                self.note("variable", fixed[1])
+            return fixed
+        if kind is Span:
+            if id(value) not in self._span_numbers:
+                self._span_numbers[id(value)] = len(self.spans)
+                self.spans.append(value)
+            return "span", self._span_numbers[id(value)]
+        if (kind is list or kind is tuple) and len(value) >= _LONG:
+            return self._blob(value)
+        return None
+
+    def _blob(self, value: Any) -> Any:
+        """A long flat sequence is pickled by itself, and only again once it has changed."""
+        if id(value) not in self.flat:
+            then, blob = self.packing.blobs.get(id(value), (None, None))
+            is_list = type(value) is list
+            same = then is value or (
+                is_list
+                and type(then) is list
+                and len(then) == len(value)
+                and all(map(operator.is_, then, value))
+            )
+            if blob is None or not same:
+                if not (isinstance(value, (str, bytes)) or is_flat(value)):
+                    return None
+                blob = Blob(pickle.dumps(value, 4))
+                if any(secret in blob.data for secret in self.packing.secrets.encoded):
+                    return None
+                if len(blob.data) >= OWN_PART:
+                    self.packing.blobs[id(value)] = value[:], blob
+            self.flat[id(value)] = len(self.flat), value, blob
+        return "blob", self.flat[id(value)][0]
+
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            return self.reduce(value)
+        except UnsaveableError:
+            if not self.packing.lenient or isinstance(value, type):
+                raise
+            self.note("missing", value)
+            return registry.resolve("builtin.missing"), (registry.type_name(value),)
+
+    def reduce(self, value: Any) -> Any:
+        kind = type(value)
+        handles = self.packing.handles
+        if handles is not None and id(value) in handles:
+            return handles.reduce(self, value)
+        if kind not in self._reducers:
+            self._reducers[kind] = registry.lookup(registry.REDUCERS, kind)
+            self.note("type", kind)
+        reducer = self._reducers[kind]
+        reduced = reducer(self, value) if reducer else None
+        return reduce_plainly(value) if reduced is None else reduced
+
+    def parts(self) -> list[Part]:
+        small = bytearray()
+        large: list[Part] = []
+
+        def place(part: Part) -> list[int]:
+            size = memory.size_of([part])
+            if size >= OWN_PART:
+                large.append(part)
+                return [2 + len(large), 0, size]
+            small.extend(memory.data_of(part))
+            return [2, len(small) - size, size]
+
+        regions, spans = [], [[0, 0]] * len(self.spans)
+        for number, (region, allocator, members) in enumerate(memory.merge(self.spans)):
+            regions.append([*place(region), memory.alignment_of(region), allocator, len(members)])
+            for index in members:
+                spans[index] = [number, self.spans[index].address - region.address]
+        blobs = [place(blob) for _, _, blob in self.flat.values()]
+        index_part = json.dumps({"regions": regions, "spans": spans, "blobs": blobs}).encode()
+        return [Blob(index_part), Blob(self._stream.getvalue()), Blob(bytes(small)), *large]
+
+    def size(self) -> int:
+        parts: list[Part] = [region for region, _, _ in memory.merge(self.spans)]
+        parts += [blob for _, _, blob in self.flat.values()]
+        return self._stream.tell() + memory.size_of(parts)
+
+    def objects(self) -> dict[int, Any]:
+        """Everything that was pickled, by id."""
+        found = {key: value for key, (_, value) in self.memo.copy().items()}
+        found.update({key: value for key, (_, value, _) in self.flat.items()})
+        return found
+
+
+def reduce_plainly(value: Any) -> Any:
+    """What pickle would do."""
+    try:
+        custom = copyreg.dispatch_table.get(type(value))
+        return custom(value) if custom else value.__reduce_ex__(4)
+    except Exception:
+        raise UnsaveableError(
+            f"holds a {registry.type_name(value)}, which cannot be pickled"
+        ) from None
+
+
+def why_unsaveable(value: Any, packing: Packing) -> str | None:
+    trial = Packing(packing.home, named=packing.named, handles=packing.handles, trial=True)
+    try:
+        Packer(trial).add(value)
+    except UnsaveableError as error:
+        return str(error)
+    return None

@@ -1,0 +1,217 @@
+"""Standard-library objects that pickle refuses, or brings back as something else."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import importlib
+import itertools
+import os
+import queue
+import random
+import sys
+import tempfile
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from .packing import Packer, reduce_plainly
+from .registry import UnsaveableError, reduces, stored, type_name
+
+
+@stored("builtin.missing")
+class Missing:
+    """Stands where an object could not be saved."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+
+    def __repr__(self) -> str:
+        return f"<{self.what}, which could not be saved>"
+
+    def __reduce__(self) -> Any:
+        return Missing, (self.what,)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"this {self.what} could not be saved, so it has no `{name}`")
+
+
+@stored("builtin.global")
+def module_global(module: str, path: str = "") -> Any:
+    found = importlib.import_module(module)
+    return functools.reduce(getattr, filter(None, path.split(".")), found)
+
+
+def by_reference(packer: Packer, value: Any, module: str, path: str) -> Any:
+    """Reduce something that a library keeps, and that the reader's library has one of too."""
+    packer.note("by reference", value)
+    return module_global, (module, path)
+
+
+@reduces(types.ModuleType)
+def _module(packer: Packer, module: types.ModuleType) -> Any:
+    if sys.modules.get(module.__name__) is not module:
+        raise UnsaveableError(f"holds the module {module.__name__}, which cannot be imported")
+    packer.note("module", module.__name__)
+    return module_global, (module.__name__,)
+
+
+@reduces(random.Random)
+def _random(packer: Packer, generator: random.Random) -> Any:
+    if generator is random._inst:  # type: ignore[attr-defined]
+        return by_reference(packer, generator, "random", "_inst")
+    return (random.SystemRandom, ()) if type(generator) is random.SystemRandom else None
+
+
+@reduces(type(os.environ))
+def _environment(packer: Packer, environment: Any) -> Any:
+    return by_reference(packer, environment, "os", "environ" if environment is os.environ else "environb")
+
+
+@reduces(type(dataclasses.MISSING), type(dataclasses._FIELD))  # type: ignore[attr-defined]
+def _dataclass_marker(packer: Packer, marker: Any) -> Any:
+    return by_reference(packer, marker, "dataclasses", getattr(marker, "name", "MISSING"))
+
+
+@stored("builtin.new")
+def _new(kind: str, *arguments: Any) -> Any:
+    makers: dict[str, Any] = {
+        "mappingproxy": types.MappingProxyType,
+        "lock": threading.Lock,
+        "RLock": threading.RLock,
+        "_local": threading.local,
+        "ref": weakref.ref,
+        "dead ref": lambda: weakref.ref(set()),
+        "view": lambda mapping, name: getattr(mapping, name)(),
+    }
+    return makers[kind](*arguments)
+
+
+@reduces(types.MethodType)
+def _method(packer: Packer, method: types.MethodType) -> Any:
+    # Pickle would look the method up by name, which misses one that was attached to the instance.
+    if isinstance(method.__func__, types.FunctionType):
+        return _bind, (method.__self__, method.__func__)
+    return None
+
+
+@stored("builtin.bind")
+def _bind(instance: Any, function: Any) -> types.MethodType:
+    return types.MethodType(function, instance)
+
+
+@reduces(types.MappingProxyType)
+def _mapping_proxy(packer: Packer, proxy: Any) -> Any:
+    return _new, ("mappingproxy", gc.get_referents(proxy)[0])
+
+
+@reduces(type(threading.Lock()), type(threading.RLock()))
+def _lock(packer: Packer, lock: Any) -> Any:
+    return _new, (type(lock).__name__,)
+
+
+@reduces(threading.local)
+def _thread_local(packer: Packer, local: Any) -> Any:
+    return (_new, ("_local",), dict(vars(local))) if type(local) is threading.local else None
+
+
+@reduces(weakref.ref)
+def _weak(packer: Packer, reference: Any) -> Any:
+    target = reference()
+    if isinstance(reference, weakref.WeakMethod):
+        return (weakref.WeakMethod, (target,)) if target else (_new, ("dead ref",))
+    return _new, ("dead ref",) if target is None else ("ref", target)
+
+
+@reduces(weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+def _weak_mapping(packer: Packer, mapping: Any) -> Any:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+@reduces(queue.Queue)
+def _queue(packer: Packer, waiting: queue.Queue[Any]) -> Any:
+    if threading.active_count() > 1 and waiting.not_empty._waiters:  # type: ignore[attr-defined]
+        raise UnsaveableError("holds a queue that another thread is waiting on")
+    return None
+
+
+@reduces(threading.Thread, tempfile.TemporaryDirectory, contextlib.ExitStack, weakref.finalize)
+def _refuse(packer: Packer, value: Any) -> NoReturn:
+    raise UnsaveableError(f"holds a {type_name(value)}, which does not outlive its process")
+
+
+@reduces(property)
+def _property(packer: Packer, value: property) -> Any:
+    return type(value), (value.fget, value.fset, value.fdel, value.__doc__)
+
+
+@reduces(staticmethod, classmethod)
+def _wrapped_method(packer: Packer, value: Any) -> Any:
+    return type(value), (value.__func__,)
+
+
+@reduces(type(functools.lru_cache(len)))
+def _cached(packer: Packer, function: Any) -> Any:
+    if function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
+        return None
+    return _cache_again, (function.__wrapped__, function.cache_parameters())
+
+
+@stored("builtin.cache")
+def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+@reduces(type({}.keys()), type({}.values()), type({}.items()))
+def _dict_view(packer: Packer, view: Any) -> Any:
+    return _new, ("view", gc.get_referents(view)[0], type(view).__name__.rpartition("_")[2])
+
+
+@reduces(type(iter({}.values())), type(iter({}.items())))
+def _dict_iterator(packer: Packer, iterator: Any) -> Any:
+    # Pickle would copy the remaining values, and miss what the loop stores in the dict later.
+    left = iterator.__length_hint__()
+    if not left:
+        return iter, ((),)
+    view = "values" if type(iterator) is type(iter({}.values())) else "items"
+    return _dict_iterator_again, (gc.get_referents(iterator)[0], view, left)
+
+
+@stored("builtin.dict-iterator")
+def _dict_iterator_again(mapping: dict[Any, Any], view: str, left: int) -> Iterator[Any]:
+    iterator: Iterator[Any] = iter(getattr(dict, view)(mapping))
+    for _ in range(len(mapping) - left):
+        next(iterator)
+    return iterator
+
+
+@stored("builtin.onward")
+class Onward:
+    """An iterator on which `iter()` does nothing. Many written by hand rewind instead."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+
+    def __iter__(self) -> Onward:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.iterator)
+
+
+_WRAPPERS = [kind for kind in vars(itertools).values() if hasattr(kind, "__next__")]
+
+
+@reduces(enumerate, zip, map, filter, *_WRAPPERS)
+def _wrapper(packer: Packer, iterator: Any) -> Any:
+    # Their constructors call `iter()` on the iterators inside.
+    make, arguments, *rest = reduce_plainly(iterator)
+    safe = [
+        Onward(part) if hasattr(part, "__next__") and hasattr(part, "__dict__") and type(part) is not Onward else part
+        for part in arguments
+    ]
+    return make, tuple(safe), *rest

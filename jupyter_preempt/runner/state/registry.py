@@ -1,0 +1,102 @@
+"""The tables through which parts of the runner teach the pickler about their objects."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# The runner's module for each prefix of a stored name, and the library that it adapts, if any.
+_MODULES = {
+    "builtin": ("state.reducers", "builtins"),
+    "code": ("state.definitions", "builtins"),
+    "file": ("state.files", "builtins"),
+    "handle": ("state.handles", "builtins"),
+    "memento": ("state.memento", "builtins"),
+    "iterator": ("flow.iterators", "builtins"),
+    "frame": ("flow.frames", "builtins"),
+    "block": ("flow.blocks", "builtins"),
+    "numpy": ("adapters.numpy_state", "numpy"),
+    "torch": ("adapters.torch_state", "torch"),
+    "loader": ("adapters.torch_loader", "torch"),
+    "tqdm": ("adapters.tqdm_bars", "tqdm"),
+    "sqlite": ("adapters.sqlite_state", "sqlite3"),
+}
+
+STORED: dict[int, str] = {}
+_BY_NAME: dict[str, Any] = {}
+REDUCERS: dict[type, Callable[[Any, Any], Any]] = {}
+CONTENTS: dict[type, Callable[[Any], Any]] = {}
+# Each looks over a finished pack of a running job, and raises UnsaveableError to put it off.
+VETOES: list[Callable[[Any], None]] = []
+
+
+class UnsaveableError(Exception):
+    """The message completes "it ...". `ready` says when another try is worth making."""
+
+    def __init__(self, reason: str, ready: Callable[[], bool] | None = None) -> None:
+        super().__init__(reason)
+        self.ready = ready
+
+
+def stored(name: str) -> Callable[[T], T]:
+    """Pickles refer to this function or class by `name`, which is part of the stored format."""
+
+    def register(target: T) -> T:
+        STORED[id(target)] = name
+        _BY_NAME[name] = target
+        return target
+
+    return register
+
+
+def _entry(table: dict[type, Any], kinds: tuple[type, ...]) -> Callable[[T], T]:
+    def register(function: T) -> T:
+        table.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def reduces(*kinds: type) -> Callable[[T], T]:
+    """Register `function(packer, value)` as the `__reduce__` of these types and their subclasses."""
+    return _entry(REDUCERS, kinds)
+
+
+def content_of(*kinds: type) -> Callable[[T], T]:
+    """Register `function(value)`, which gives what counts when two such values are compared."""
+    return _entry(CONTENTS, kinds)
+
+
+def lookup(table: dict[type, T], kind: type) -> T | None:
+    return next((table[base] for base in kind.__mro__ if base in table), None)
+
+
+def _import(module: str) -> None:
+    name = f"{__package__.rpartition('.')[0]}.{module}"
+    if name not in sys.modules:
+        importlib.import_module(name)
+
+
+def load_tables() -> None:
+    for module, library in _MODULES.values():
+        if library in sys.modules:
+            _import(module)
+
+
+def resolve(name: str) -> Any:
+    _import(_MODULES[name.partition(".")[0]][0])
+    return _BY_NAME[name]
+
+
+def type_name(value: Any) -> str:
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0].lstrip("_")
+    return kind.__name__ if package in ("builtins", "main__") else f"{package}.{kind.__name__}"
+
+
+def from_notebook(kind: Any) -> bool:
+    return getattr(kind, "__module__", None) == "__main__"

@@ -1,0 +1,128 @@
+"""Random generators: the global ones of Python, NumPy and torch, and those that are objects."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import pickle
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ..imports import when_imported
+
+
+class Stream(NamedTuple):
+    """States are plain values: they compare with `==`, and unpickle without their library."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _python(generator: random.Random) -> Stream:
+    def get() -> Any:
+        version, words, gauss = random.Random.getstate(generator)
+        return version, array.array("I", words).tobytes(), gauss
+
+    def restore(state: Any) -> None:
+        random.Random.setstate(generator, (state[0], tuple(array.array("I", state[1])), state[2]))
+
+    return Stream(get, restore)
+
+
+def _freeze(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _freeze(value) for key, value in state.items()}
+    return (state.dtype.str, state.tobytes()) if hasattr(state, "ndim") and state.ndim else state
+
+
+def _thaw(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _thaw(value) for key, value in state.items()}
+    if isinstance(state, tuple):
+        return sys.modules["numpy"].frombuffer(state[1], state[0]).copy()
+    return state
+
+
+def _numpy(generator: Any) -> Stream:
+    if hasattr(generator, "get_state"):
+        return Stream(
+            lambda: _freeze(generator.get_state(legacy=False)),
+            lambda state: generator.set_state(_thaw(state)),
+        )
+    bits = generator.bit_generator
+    return Stream(lambda: _freeze(bits.state), lambda state: setattr(bits, "state", _thaw(state)))
+
+
+def _torch(generator: Any) -> Stream:
+    torch = sys.modules["torch"]
+
+    def get() -> bytes:
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+
+    return Stream(get, lambda s: generator.set_state(torch.frombuffer(bytearray(s), dtype=torch.uint8)))
+
+
+def _cuda() -> Stream:
+    torch = sys.modules["torch"]
+
+    def restore(states: list[bytes]) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            for generator, state in zip(torch.cuda.default_generators, states):
+                _torch(generator).set(state)
+
+    return Stream(lambda: [_torch(g).get() for g in torch.cuda.default_generators], restore)
+
+
+def stream_of(value: Any) -> Stream | None:
+    """The stream of a generator object, or None for any other value."""
+    if isinstance(value, random.Random):
+        return None if isinstance(value, random.SystemRandom) else _python(value)
+    kind = type(value)
+    if kind.__name__ not in ("Generator", "RandomState"):
+        return None
+    maker = {"numpy": _numpy, "torch": _torch}.get(kind.__module__.partition(".")[0])
+    return maker(value) if maker else None
+
+
+_GLOBAL: dict[str, tuple[str, Callable[[], Stream]]] = {
+    "python": ("random", lambda: _python(random._inst)),  # type: ignore[attr-defined]
+    "numpy": ("numpy.random", lambda: _numpy(sys.modules["numpy.random"].mtrand._rand)),
+    "torch": ("torch", lambda: _torch(sys.modules["torch"].default_generator)),
+    "cuda": ("torch", _cuda),
+}
+
+
+@functools.lru_cache(maxsize=None)
+def _global(name: str) -> Stream:
+    return _GLOBAL[name][1]()
+
+
+def global_streams() -> dict[str, Stream]:
+    """Those of the libraries that are loaded."""
+    streams = {n: _global(n) for n, (module, _) in _GLOBAL.items() if n != "cuda" and module in sys.modules}
+    if "torch" in streams and sys.modules["torch"].cuda.is_initialized():
+        streams["cuda"] = _global("cuda")
+    return streams
+
+
+def capture() -> dict[str, Any]:
+    return {name: stream.get() for name, stream in global_streams().items()}
+
+
+def restore(states: Mapping[str, Any]) -> None:
+    """Set the global generators. One whose library is not loaded yet is set when it is."""
+    for name, state in states.items():
+        when_imported(_GLOBAL[name][0], functools.partial(_set_global, name, state))
+
+
+def _set_global(name: str, state: Any) -> None:
+    _global(name).set(state)
+
+
+def encode(states: Mapping[str, Any]) -> bytes:
+    return pickle.dumps(dict(states), 4)

@@ -1,0 +1,96 @@
+"""Reads packs."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from ..disk.pieces import Pieces
+from ..secrets import Secrets
+from . import memory, registry
+
+
+class Purpose(Enum):
+    START = "a job takes the values that it starts from"
+    RESUME = "a job goes on from its own checkpoint"
+    EDIT = "a job goes on from another's checkpoint, with edited code"
+    PULL = "a user looks at results: nothing is opened, started or run"
+
+
+@dataclass
+class Unpacking:
+    """What the packs that are read together share."""
+
+    home: dict[str, Any]
+    purpose: Purpose
+    secrets: Secrets = field(default_factory=Secrets)
+    handles: Any = None
+    warn: Callable[[str], object] = print
+    # Where a notebook function or class that is defined already may be found.
+    definitions: Sequence[dict[str, Any]] = ()
+    revived: dict[Any, Any] = field(default_factory=dict)
+    _later: list[Callable[[], object]] = field(default_factory=list)
+
+    def later(self, action: Callable[[], object]) -> None:
+        """Run `action` in `finish`, when the graph is whole and its variables are bound."""
+        if self.purpose is not Purpose.PULL:
+            self._later.append(action)
+
+    def finish(self) -> None:
+        while self._later:
+            self._later.pop(0)()
+
+
+class Unpacker(pickle.Unpickler):
+    def __init__(self, unpacking: Unpacking, pieces: Pieces, pack: Sequence[Sequence[str]]) -> None:
+        super().__init__(io.BytesIO(pieces.read(pack[1])))
+        self._unpacking = unpacking
+        self._pieces = pieces
+        self._pack = pack
+        self._index = json.loads(pieces.read(pack[0]))
+        self._small = memoryview(pieces.read(pack[2]))
+        self._regions: dict[int, memory.Region] = {}
+        self._blobs: dict[int, Any] = {}
+
+    def persistent_load(self, reference: tuple[str, Any]) -> Any:
+        kind, key = reference
+        session = self._unpacking
+        if kind == "stored":
+            return registry.resolve(key)
+        if kind == "span":
+            number, offset = self._index["spans"][key]
+            return self._region(number), offset
+        if kind == "blob":
+            if key not in self._blobs:
+                part, start, size = self._index["blobs"][key]
+                data = self._small[start : start + size] if part == 2 else self._read(part)
+                self._blobs[key] = pickle.loads(data)
+            return self._blobs[key]
+        if kind == "secret":
+            text = session.secrets.reveal(os.fsdecode(key))
+            return text if isinstance(key, str) else os.fsencode(text)
+        if kind == "variable":
+            return session.home[key]
+        if kind == "stream":
+            return getattr(sys, key)
+        return {"session": session, "home": session.home}[kind]
+
+    def _read(self, part: int) -> bytes:
+        return self._pieces.read(self._pack[part])
+
+    def _region(self, number: int) -> memory.Region:
+        if number not in self._regions:
+            part, start, size, alignment, allocator, users = self._index["regions"][number]
+            region = self._regions[number] = memory.allocate(size, alignment, allocator, users)
+            if part == 2:
+                region.view[:] = self._small[start : start + size]
+            else:
+                self._pieces.read_into(self._pack[part], region.view)
+        return self._regions[number]

@@ -1,0 +1,95 @@
+"""The job's variables: the notebook's globals, and `module:attribute` for state kept in modules."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..code.sources import nested_code
+from .groups import can_change
+from .registry import from_notebook
+
+
+def globals_of(home: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in home.items()
+        if not name.startswith("_preempt_") and name != "get_ipython" and not _is_special(name)
+    }
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def assigned_attributes(trees: Iterable[ast.AST]) -> set[str]:
+    """Every `a.b.c` that this code assigns to."""
+    targets = (
+        ast.unparse(node)
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    )
+    return {target for target in targets if all(map(str.isidentifier, target.split(".")))}
+
+
+def module_state(
+    home: Mapping[str, Any], assigned: Iterable[str], local_modules: Iterable[str]
+) -> dict[str, Any]:
+    """What the code sets on modules and library classes, and what local modules can change."""
+    state = {}
+    for target in sorted(assigned):
+        first, _, path = target.partition(".")
+        root = home.get(first)
+        if isinstance(root, type) and not from_notebook(root) and "<" not in root.__qualname__:
+            root, path = sys.modules.get(root.__module__), f"{root.__qualname__}.{path}"
+        if isinstance(root, ModuleType) and root.__name__ != "sys":
+            with contextlib.suppress(Exception):  # A library's property may raise anything.
+                state[f"{root.__name__}:{path}"] = functools.reduce(getattr, path.split("."), root)
+    for name in local_modules:
+        module = sys.modules.get(name)
+        rebound = _rebound_in(module) if module else set()
+        for attribute, value in vars(module).items() if module else ():
+            changes = can_change(value) and type(value).__module__ not in ("typing", "__future__")
+            if not _is_special(attribute) and (attribute in rebound or changes):
+                state[f"{name}:{attribute}"] = value
+    return state
+
+
+def _rebound_in(module: ModuleType) -> set[str]:
+    own = [v for v in vars(module).values() if getattr(v, "__module__", None) == module.__name__]
+    own += [member for cls in own if isinstance(cls, type) for member in vars(cls).values()]
+    return {name for f in own if isinstance(f, FunctionType) for name in _stores(f.__code__)}
+
+
+@functools.lru_cache(maxsize=None)
+def _stores(code: Any) -> set[str]:
+    steps = (step for part in (code, *nested_code(code)) for step in dis.get_instructions(part))
+    return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+
+
+def modules_under(folder: str) -> list[str]:
+    prefix = os.path.join(folder, "")
+    files = {n: vars(m).get("__file__") for n, m in list(sys.modules.items()) if type(m) is ModuleType}
+    return [
+        name
+        for name, file in files.items()
+        if isinstance(file, str) and file.startswith(prefix) and "-packages" not in file and name != "__main__"
+    ]
+
+
+def bind(home: dict[str, Any], name: str, value: Any) -> None:
+    module, _, path = name.rpartition(":")
+    if not module:
+        home[name] = value
+        return
+    *parents, attribute = path.split(".")
+    setattr(functools.reduce(getattr, parents, importlib.import_module(module)), attribute, value)
