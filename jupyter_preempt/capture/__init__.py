@@ -1,0 +1,1 @@
+"""Turns a cell and its kernel into a bundle."""

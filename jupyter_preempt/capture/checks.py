@@ -1,0 +1,175 @@
+"""What is wrong with a cell, or will not resume well, as far as its text shows."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..model.suggest import did_you_mean
+from ..runner.code import edits, names, scopes
+from ..runner.code.reach import Reach
+from ..runner.code.rewrite import Plan
+from ..runner.code.sources import Source, where
+from ..runner.formats import PreemptError
+from . import modules
+
+PROVIDED = {*dir(builtins), "display", "get_ipython", "_job", "_exit_code", "__builtins__", "__class__"}
+_SEEN_THROUGH = {"staticmethod", "classmethod", "no_grad", "enable_grad", "inference_mode", "wraps"}
+
+
+def _guarded(tree: Iterable[ast.AST], variables: Mapping[str, Any], assigned: set[str]) -> set[tuple[int, int]]:
+    """The positions of code whose NameError is caught, or that a setting has switched off."""
+    skipped: list[ast.AST] = []
+    for node in (part for top in tree for part in ast.walk(top)):
+        if isinstance(node, ast.Try):
+            caught = " ".join(ast.unparse(h.type) if h.type else "Exception" for h in node.handlers)
+            if any(name in caught for name in ("NameError", "Exception", "ImportError", "ModuleNot")):
+                skipped += node.body
+        elif isinstance(node, (ast.If, ast.IfExp)):
+            arms: list[Any] = [a if isinstance(a, list) else [a] for a in (node.body, node.orelse)]
+            read = names.read_names([node.test])
+            if read & {"globals", "locals", "dir", "vars"}:
+                skipped += [node]
+            elif edits.is_pure(node.test) and not read & assigned:
+                with contextlib.suppress(Exception):  # The test is the user's code.
+                    known = {name: variables[name] for name in read if name not in PROVIDED}
+                    skipped += arms[bool(eval(ast.unparse(node.test), known))]
+    parts: Iterator[Any] = (part for node in skipped for part in ast.walk(node))
+    return {(part.lineno, part.col_offset) for part in parts if hasattr(part, "lineno")}
+
+
+def refuse_undefined(
+    code: Sequence[tuple[str, Sequence[ast.AST]]], variables: Mapping[str, Any], defined: set[str]
+) -> list[str]:
+    """`code` has labels and trees. Returns notes for the names that may never be read."""
+    nodes = [part for _, tree in code for top in tree for part in ast.walk(top)]
+    mentioned = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    assigned = {name for _, tree in code for name in names.bindings(tree)}
+    by_functions = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    known = {*variables, *defined, *PROVIDED, *by_functions}
+    notes = []
+    for label, tree in code:
+        missing = [r for r in names.reads(tree) if r.name not in known and r.certain]
+        missing = [r for r in missing if not (r.within and r.name in assigned)]
+        guarded = _guarded(tree, variables, assigned | by_functions) if missing else set()
+        for read in missing:
+            in_loop = any(
+                read.name in names.bindings([loop]) and read.node in ast.walk(loop) and _conditional(loop, read)
+                for loop in names.in_scope(tree)
+                if isinstance(loop, names.LOOPS)
+            )
+            if in_loop or (read.node.lineno, read.node.col_offset) in guarded:
+                continue
+            text = f"`{read.name}` ({where(label, read.node.lineno)}) is not defined."
+            text += did_you_mean(read.name, [*variables, *assigned])
+            method = read.within[1] if len(read.within) > 1 else ""
+            if method and method not in {*mentioned, "forward"} and not method.startswith("__"):
+                notes.append(f"{text} The job fails if `{method}` is called.")
+            else:
+                raise PreemptError(f"{text}\nRun the cell that defines it first. Nothing was queued.")
+    return notes
+
+
+def _conditional(loop: ast.AST, read: names.Read) -> bool:
+    """A read under a condition may come after an earlier iteration's assignment."""
+    branches = (ast.If, ast.IfExp, ast.BoolOp)
+    return any(isinstance(n, branches) and read.node in ast.walk(n) for n in ast.walk(loop))
+
+
+def refuse_missing_modules(label: str, body: Sequence[ast.stmt]) -> None:
+    for node in body:
+        if "sys.path" in ast.unparse(node) or "get_ipython" in ast.unparse(node):
+            return  # The cell may be making the module available.
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for top in (name.partition(".")[0] for name in modules.imported_by([node])):
+                if top not in sys.modules and modules.find(top) is None:
+                    raise PreemptError(
+                        f"No module named `{top}` ({where(label, node.lineno)}). Install it in this "
+                        "kernel's environment, or name another interpreter with --python."
+                    )
+
+
+def function_plan(source: Source, reach: Reach) -> Plan:
+    free = frozenset(names.declared(source.node().body, ast.Nonlocal))
+    return scopes.twin(source, free, reach).plan
+
+
+def resume_notes(
+    cell: Plan, functions: Sequence[Source], reach: Reach, variables: Mapping[str, Any]
+) -> list[str]:
+    """Where the job cannot go on from the middle, with the line."""
+    notes, plans, loops = [], [cell], 0
+    by_name = {source.name: source for source in functions if source.name in reach.leading}
+    own = {source.name for source in functions}
+    for plan in plans:
+        entered = {(site.node.lineno, site.node.col_offset) for site in plan.sites.values()}
+        loops += sum(isinstance(site.node, names.LOOPS) for site in plan.sites.values())
+        for site in plan.sites.values():
+            called = names.callee_name(site.node) if isinstance(site.node, ast.Call) else None
+            targets = [called] if called in by_name or called in reach.leading else list(by_name) if called else []
+            for source in filter(None, (by_name.pop(name, None) for name in targets if name)):
+                if not reach.can_enter(source.node()):
+                    continue
+                decorators = {ast.unparse(d).partition("(")[0].rpartition(".")[2] for d in source.node().decorator_list}
+                if hiding := decorators - _SEEN_THROUGH - own:
+                    notes.append(_unreachable(f"`{source.name}` at {where(source.label, source.line)}", f"is behind @{min(hiding)}"))
+                else:
+                    plans.append(function_plan(source, reach))
+        notes += _out_of_reach(plan, entered, reach)
+        notes += _set_order(plan, variables)
+    if not loops:
+        return [
+            *notes,
+            "This cell has no loop that can be resumed, so after an eviction it runs again from its start.",
+        ]
+    return notes
+
+
+def _unreachable(what: str, why: str) -> str:
+    return (
+        f"No checkpoint can be taken inside {what}: it {why}. After an eviction there, the job goes "
+        "back to the checkpoint before it."
+    )
+
+
+def _out_of_reach(plan: Plan, entered: set[tuple[int, int]], reach: Reach) -> Iterator[str]:
+    for node in names.in_scope(plan.written):
+        if (getattr(node, "lineno", 0), getattr(node, "col_offset", 0)) in entered:
+            continue
+        place = where(plan.source.label, getattr(node, "lineno", 0))
+        if isinstance(node, ast.AsyncFor):
+            yield _unreachable(f"the loop at {place}", "is an `async for`")
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in reach.leading:
+            yield _unreachable(
+                f"the call to `{node.func.id}` at {place}",
+                "is not in a plain statement (assign its result to a variable first)",
+            )
+        elif isinstance(node, (ast.ExceptHandler, ast.AsyncWith, ast.Try)):
+            body = node.finalbody if isinstance(node, ast.Try) else node.body
+            for loop in [part for part in names.in_scope(body) if reach.tracked(part, nested=True)][:1]:
+                what = f"the loop at {where(plan.source.label, getattr(loop, 'lineno', 0))}"
+                yield _unreachable(what, "is in an `except`, `finally` or `async with` block")
+
+
+def _set_order(plan: Plan, variables: Mapping[str, Any]) -> Iterator[str]:
+    nodes = list(names.in_scope(plan.written))
+    sets = {name for name, value in variables.items() if isinstance(value, set)} if not plan.source.path else set()
+    for node in nodes:
+        if isinstance(node, ast.Assign) and (
+            isinstance(node.value, (ast.Set, ast.SetComp)) or ast.unparse(node.value).startswith("set(")
+        ):
+            sets.update(names.bindings(node.targets))
+    for node in nodes:
+        used: Any = getattr(node, "iter", None)
+        if isinstance(node, ast.Call) and names.callee_name(node) in ("list", "tuple", "iter", "enumerate", "pop"):
+            used = node.func.value if isinstance(node.func, ast.Attribute) else next(iter(node.args), None)
+        if isinstance(used, ast.Name) and used.id in sets:
+            sets.remove(used.id)
+            yield (
+                f"{where(plan.source.label, used.lineno)} depends on the order of the set "
+                f"`{used.id}`, which can differ after a resume. Use sorted({used.id}), or a dict."
+            )

@@ -1,0 +1,68 @@
+"""Captures a command line or a shell script."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from ..model.spec import Spec
+from ..runner.bundle import Manifest
+from ..runner.code.program import Role, Section
+from ..runner.formats import PreemptError
+from ..runner.secrets import Secrets
+from .credentials import Credentials
+from .draft import Draft, file_items, refuse_if_too_large
+from .files import Files, named_in
+from .modules import imported_by
+
+
+def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
+    if shutil.which(command[0]) is None and not spec.setup:
+        raise PreemptError(
+            f"Cannot run `{command[0]}`: it is not on the PATH, and is not an executable file. Give "
+            "its path, or start it with its interpreter, as in `python train.py`."
+        )
+    cwd = Path.cwd()
+    credentials = Credentials(spec.secret)
+    env = credentials.sift(spec.env)
+    credentials.scan_text(" ".join(command))
+    for flag, value in zip(command, command[1:], strict=False):
+        credentials.scan_value(flag.lstrip("-").replace("-", "_") if flag.startswith("-") else "", value)
+    files = Files(cwd, store)
+    for pattern in spec.include:
+        files.include(pattern)
+    files.find({*command, *(word for part in command for word in re.split(r"[\s=;<>|&'\"]+", part))}, [cwd])
+    uses_loop = _follow_scripts(files, cwd) or any("preempt.loop(" in part for part in command)
+    items = file_items(files)
+    refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
+    notes = credentials.note()
+    if not uses_loop:
+        notes.append(
+            "After an eviction this command runs again from its start, with the files that it had "
+            "written. To resume a Python loop in it, wrap the loop in preempt.loop()."
+        )
+    shown = "\n".join(f"# {row}" for row in shlex.join(command).split("\n"))
+    sections = [Section(Role.STEPS, f"# This job is the command in bundle.json:\n{shown}")]
+    manifest = Manifest(files.plan(), command=command, env=env)
+    return Draft(manifest, files, Secrets(credentials.values), sections, items=items, notes=notes)
+
+
+def _follow_scripts(files: Files, cwd: Path) -> bool:
+    """Take along the modules and files that its scripts name. True if one uses `preempt.loop`."""
+    read: set[Path] = set()
+    uses_loop = False
+    while scripts := {path for path in files.copied.values() if path.suffix == ".py"} - read:
+        read |= scripts
+        for script in scripts:
+            with contextlib.suppress(SyntaxError, ValueError):
+                tree = ast.parse(script.read_bytes())
+                imported = {name.partition(".")[0] for name in imported_by([tree])}
+                uses_loop |= "jupyter_preempt" in imported and "loop(" in ast.unparse(tree)
+                beside = [os.path.relpath(script.parent / name, cwd) for name in imported]
+                files.find([*named_in([tree]), *beside, *(f"{path}.py" for path in beside)], [cwd])
+    return uses_loop

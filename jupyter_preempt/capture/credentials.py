@@ -1,0 +1,103 @@
+"""Recognises credentials, so that they become secrets and stay out of the bundle."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from ..runner.code import names
+from ..runner.formats import PreemptError
+
+_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY|PRIVATE_KEY)($|_(?!(FILE|PATH|DIR|URL|IDS?|LIMIT)$))",
+    re.IGNORECASE,
+)
+# Each with the variable that its service's library looks in.
+_SHAPES = {
+    "HF_TOKEN": r"hf_[A-Za-z0-9]{16,}",
+    "GITHUB_TOKEN": r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}",
+    "AWS_ACCESS_KEY_ID": r"AKIA[A-Z0-9]{16}",
+    "API_KEY": r"sk-[\w-]{20,}",
+}
+_SHAPE = re.compile(r"\b(?:" + "|".join(f"(?P<{n}>{shape})" for n, shape in _SHAPES.items()) + ")")
+_LOGIN = {"huggingface_hub": "HF_TOKEN", "wandb": "WANDB_API_KEY"}
+
+
+def is_credential(name: str, value: str, shortest: int = 6) -> bool:
+    """`pad_token = "<pad>"` and `TOKEN_FILE=/etc/token` are not."""
+    opaque = len(value) >= shortest and not re.search(r"\s|^[<\[/~]", value)
+    return bool(_SHAPE.search(value) or (opaque and _NAME.search(name)))
+
+
+class Credentials:
+    def __init__(self, asked: Iterable[str]) -> None:
+        self.values: dict[str, str] = {}
+        self.recognised: list[str] = []
+        for name in asked:
+            if name not in os.environ:
+                raise PreemptError(
+                    f"--secret {name.partition('=')[0]}: no environment variable has that name. Set "
+                    "it first, for example with `os.environ[NAME] = getpass.getpass()`, and pass "
+                    "the name alone."
+                )
+            self.values[name] = os.environ[name]
+
+    def _add(self, name: str, value: str, is_variable: bool = False) -> None:
+        if self.values.get(name) == value or (value in self.values.values() and not is_variable):
+            return
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        while name in self.values or (not is_variable and os.environ.get(name, value) != value):
+            name += "_2"
+        self.values[name] = value
+        self.recognised.append(name)
+
+    def sift(self, environment: Mapping[str, str | None]) -> dict[str, str | None]:
+        """Take the credentials out of some environment variables, and return the others."""
+        for name, value in environment.items():
+            if value and is_credential(name, value):
+                self._add(name, value, is_variable=True)
+        return {n: v for n, v in environment.items() if n not in self.values or v != self.values[n]}
+
+    def scan_text(self, text: str) -> None:
+        for found in _SHAPE.finditer(text):
+            self._add(found.lastgroup or "SECRET", found[0])
+        for name, value in re.findall(r"(\w+)=['\"]?([^\s'\"{}$()\[\]]+)", text):
+            if name.isupper() and is_credential(name, value, shortest=12):
+                self._add(name, value)
+
+    def scan_code(self, nodes: Iterable[ast.AST], logins_only: bool = False) -> None:
+        for node in (part for tree in nodes for part in ast.walk(tree)):
+            named: list[tuple[str, ast.expr | None]] = []
+            if isinstance(node, ast.Call) and names.callee_name(node) == "login":
+                variable = _LOGIN.get(names.root_name(node.func) or "", "LOGIN_TOKEN")
+                keys = [w.value for w in node.keywords if w.arg in ("key", "token", "password")]
+                named = [(variable, part) for part in (*node.args[:1], *keys)]
+            elif logins_only:
+                continue
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                self.scan_text(node.value)
+            elif isinstance(node, ast.keyword):
+                named = [(node.arg or "", node.value)]
+            elif isinstance(node, ast.Assign):
+                named = [(re.sub(r".*\W(?=\w)|\W+$", "", ast.unparse(t)), node.value) for t in node.targets]
+            for name, part in named:
+                self.scan_value(name, getattr(part, "value", None) if isinstance(part, ast.Constant) else None)
+
+    def scan_value(self, name: object, value: object) -> None:
+        if isinstance(value, dict) and len(value) < 200:
+            for key, item in value.items():
+                if isinstance(item, str):
+                    self.scan_value(key, item)
+        elif isinstance(value, str) and len(value) < 4096:
+            self.scan_text(value)
+            if not _SHAPE.search(value) and is_credential(str(name), value, shortest=12):
+                self._add(str(name).upper(), value)
+
+    def note(self) -> list[str]:
+        if not self.recognised:
+            return []
+        return [
+            f"Treated as secret, and kept out of the bundle and the log: {', '.join(self.recognised)}."
+        ]

@@ -1,0 +1,132 @@
+"""Chooses the files that travel, and the shape of the job's working directory."""
+
+from __future__ import annotations
+
+import ast
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..runner.disk.workdir import ARTIFACTS, FIGURES, size_and_time
+from ..runner.formats import PreemptError
+
+LARGEST_COPY = 128 << 20  # Of one file or folder that the code names. Larger ones stay in place.
+_MOST_FILES = 2000
+
+
+def named_in(nodes: Iterable[ast.AST]) -> set[str]:
+    """Every string in this code that could be a path. An f-string becomes a pattern."""
+    found = set()
+    for node in (part for tree in nodes for part in ast.walk(tree)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            found |= {node.value, *node.value.split()[:50]}
+        elif isinstance(node, ast.JoinedStr):
+            parts = [str(p.value) if isinstance(p, ast.Constant) else "*" for p in node.values]
+            found.add("".join(parts))
+    return found
+
+
+class Files:
+    def __init__(self, cwd: Path, private: Path) -> None:
+        self.cwd = cwd
+        self._private = private  # The store, which a job must not take along.
+        self.copied: dict[Path, Path] = {}  # By the place that each has in the mirror.
+        self.in_place: set[Path] = set()
+        self._folders: set[Path] = set()
+        self._shared = {cwd, *(cwd / n for n in (ARTIFACTS, FIGURES) if (cwd / n).is_dir())}
+
+    def visit(self, folder: Path) -> None:
+        """The job needs to see all that is in this folder."""
+        self._shared.add(folder)
+
+    def copy(self, path: Path) -> None:
+        self.copied[path] = path
+        self._shared.add(path.parent)
+
+    def include(self, pattern: str) -> None:
+        path = self.cwd / os.path.expanduser(pattern)
+        found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
+        if not found:
+            raise PreemptError(f"--include {pattern}: there is no such file or folder in {self.cwd}.")
+        for source in (Path(os.path.abspath(match)) for match in found):
+            # The code can only reach a file from elsewhere by a relative path if it is put here.
+            is_near = source.is_relative_to(self.cwd) or not os.path.isabs(os.path.expanduser(pattern))
+            place = source if is_near else self.cwd / source.name
+            for file in self._files_under(source):
+                self.copied[place / file.relative_to(source)] = file
+            self._shared.add(place.parent)
+
+    def find(self, texts: Iterable[str], cwds: Iterable[Path]) -> None:
+        """Take along whatever these strings name, as relative paths."""
+        texts = [t for t in texts if 0 < len(t) < 1024 and "\0" not in t and not os.path.isabs(t)]
+        for cwd in cwds:
+            here = {*os.listdir(cwd), ".", ".."} if os.access(cwd, os.R_OK) else set()
+            for text in texts:
+                first = text.partition("/")[0]
+                if first in here and os.path.exists(cwd / text):
+                    self._take(Path(os.path.abspath(cwd / text)), cwd)
+                elif "*" in text and re.search(r"\w", text) and (first in here or "*" in first) and " " not in first:
+                    matches = glob.iglob(os.path.join(glob.escape(str(cwd)), re.sub(r"\*+", "*", text)))
+                    self._take_all([Path(os.path.abspath(m)) for m in itertools.islice(matches, _MOST_FILES + 1)])
+                if first in here and "/" in text:  # The job may be about to write there.
+                    folder = Path(os.path.abspath(cwd / os.path.dirname(text.partition("*")[0])))
+                    if folder.is_dir() and not folder.is_relative_to(self._private):
+                        self._open_up(folder)
+
+    def _take(self, path: Path, cwd: Path) -> None:
+        if cwd.is_relative_to(path):
+            self._shared.add(path)
+        elif not path.is_relative_to(self._private) and path not in self._folders:
+            files = list(itertools.islice(self._files_under(path), _MOST_FILES + 1))
+            if _is_small(files):
+                self.copied.update({file: file for file in files})
+                self._shared.add(path.parent)
+                if path.is_dir():
+                    self._folders.add(path)
+            else:
+                self.in_place.add(path)
+                self._open_up(path if path.is_dir() else path.parent)
+
+    def _take_all(self, paths: list[Path]) -> None:
+        files = [path for path in paths if path.is_file() and path.suffix != ".ipynb"]
+        for file in files if _is_small(files) else ():
+            self.copy(file)
+
+    def _open_up(self, folder: Path) -> None:
+        """Make it a real folder in the mirror, so that what the job adds to it is an artifact."""
+        if os.access(folder, os.R_OK):
+            with os.scandir(folder) as entries:
+                few = len(list(itertools.islice(entries, _MOST_FILES + 1))) <= _MOST_FILES
+            self._shared.add(folder if few else folder.parent)
+
+    def _files_under(self, path: Path) -> Iterator[Path]:
+        if path.is_file() and os.access(path, os.R_OK):
+            yield path
+        for folder, inner, files in os.walk(path):
+            inner[:] = [n for n in inner if n != "__pycache__" and Path(folder, n) != self._private]
+            if any(Path(folder, name).is_symlink() for name in inner):
+                self._shared.add(Path(folder))
+            yield from (file for name in sorted(files) if (file := Path(folder, name)).is_file())
+
+    @property
+    def root(self) -> Path:
+        return Path(os.path.commonpath([*self._shared, *(path.parent for path in self.copied)]))
+
+    def plan(self) -> dict[str, Any]:
+        """The description that `Workdir` lays the folder out from."""
+        root = self.root
+        shared = {f for folder in self._shared for f in (folder, *folder.parents) if f.is_relative_to(root)}
+        return {
+            "origin": str(root),
+            "cwd": os.path.relpath(self.cwd, root),
+            "shared": sorted(os.path.relpath(folder, root) for folder in shared | self._folders),
+            "in_place": {os.path.relpath(p, root): size_and_time(p) for p in sorted(self.in_place) if p.is_file()},
+        }
+
+
+def _is_small(files: list[Path]) -> bool:
+    return len(files) <= _MOST_FILES and sum(file.stat().st_size for file in files) <= LARGEST_COPY

@@ -1,0 +1,143 @@
+"""How a new cell relates to earlier jobs: stale variables, `--after` and `--from`."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..model.records import JobRecord
+from ..runner.bundle import Manifest
+from ..runner.code import edits
+from ..runner.code.reach import Reach
+from ..runner.code.rewrite import Plan, rewrite
+from ..runner.code.sources import Source
+from ..runner.disk.checkpoints import Checkpoint
+from ..runner.formats import PreemptError
+from ..runner.state.fingerprint import fingerprint
+from .checks import function_plan
+from .effects import is_trainable
+from .history import History
+from .values import Values
+
+
+@dataclass
+class EarlierJob:
+    record: JobRecord
+    changes: set[str]  # What it has changed if it has finished; else what it seems to change.
+    manifest: Manifest
+    work: Path  # Its working directory.
+    variables: set[str] = field(default_factory=set)  # What it can hand on.
+    checkpoints: list[tuple[str, Checkpoint]] = field(default_factory=list)  # Newest first.
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+
+def digest(nodes: Iterable[ast.AST]) -> str:
+    return hashlib.sha256("\n".join(map(ast.unparse, nodes)).encode()).hexdigest()[:16]
+
+
+def origins(history: History, wanted: Iterable[str]) -> dict[str, str]:
+    """For each name, a digest of the statement that made it, by which another kernel knows it."""
+    return {name: digest(b.nodes) for name in wanted if (b := history.binder(name))}
+
+
+def made_since(history: History, job: JobRecord, name: str) -> bool:
+    """Whether the kernel's `name` is newer than what that job started from."""
+    binder = history.binder(name)
+    if binder is None:
+        return False
+    if job.id in history.submits:
+        return binder.index >= history.submits[job.id]
+    return bool(binder.cell.pulled) or job.cell.origins.get(name, "") != digest(binder.nodes) and name in job.cell.origins
+
+
+def refuse_stale(
+    reads: set[str], jobs: Sequence[EarlierJob], history: History, values: Values, name: str | None
+) -> list[str]:
+    """Raise if the cell would run on a value that an unpulled job has moved on from."""
+    notes, settled = [], set()
+    for job in jobs:
+        record, here = job.record, job.record.id in history.submits
+        stale = {n for n in job.changes - settled if not made_since(history, record, n)}
+        settled |= job.changes
+        if not here:  # Another kernel's job counts if this one made the value the same way.
+            stale = {n for n in stale if n in record.cell.origins or n not in values.variables}
+        for variable in stale & set(record.pulled) & set(values.variables) if here else ():
+            if fingerprint(values.variables[variable], values.packing) != job.manifest.fingerprints.get(variable):
+                stale.remove(variable)
+        models = [n for n in stale - reads if is_trainable(values.variables.get(n))]
+        memory = values.memory([*models, *reads]) if models else {}
+        held = {m for m in models for n in reads if memory[m] & memory.get(n, set())}
+        used = sorted(stale & reads | held, key=lambda n: (not is_trainable(values.variables.get(n)), n))
+        if not used:
+            continue
+        listed = ", ".join(f"`{variable}`" for variable in used)
+        absent = [variable for variable in used if variable not in values.variables]
+        if not here and not absent and (name == job.name or set(used) <= set(record.pulled)):
+            notes.append(
+                f"This job starts from the kernel's {listed}, not from what job {job.name} "
+                f"({record.id}) made of it. To go on from that, pass --after {record.id}."
+            )
+            continue
+        raise PreemptError(
+            f"This cell reads {listed}, which job {job.name} changes. This kernel does not have the "
+            f"job's result.\nPass --after {record.id} to start from that result, or run "
+            f"`%preempt pull {record.id}` first."
+            + ("" if absent else f"\nTo start from what the kernel has, pass --send {' --send '.join(used)}.")
+        )
+    return notes
+
+
+def refuse_split_sharing(
+    replaced: set[str], needed: set[str], values: Values, job: EarlierJob, option: str
+) -> None:
+    """A kernel value that points into a replaced one would go on pointing at the kernel's."""
+    changing = [name for name in replaced & job.changes if is_trainable(values.variables.get(name))]
+    memory = values.memory([*changing, *(needed - replaced)]) if changing else {}
+    for name in sorted(needed - replaced):
+        for other in changing:
+            if is_trainable(values.variables.get(name)) or id(values.variables[other]) in memory.get(name, ()):
+                if memory.get(name, set()) & memory[other]:
+                    raise PreemptError(
+                        f"`{name}` was made from this kernel's `{other}`, but with {option} the job "
+                        f"uses the `{other}` of job {job.name}. Create `{name}` inside the submitted "
+                        f"cell{' after the loop' if option == '--from' else ''}."
+                    )
+
+
+def fitting_checkpoint(
+    job: EarlierJob, body: list[ast.stmt], source: Source, trees: list[ast.AST], functions: Mapping[str, Source]
+) -> tuple[str, Checkpoint]:
+    """The newest of a job's checkpoints that the edited code can go on from."""
+    reasons = []
+    for name, checkpoint in job.checkpoints:
+        details: dict[str, Any] = checkpoint.details
+        if "frames" not in details:
+            continue
+        reach = Reach(trees, details["reach"])
+        try:
+            for old in details["frames"]:
+                plan: Plan | None = rewrite(body, source, reach) if not old["scope"] else None
+                if old["scope"] in functions:
+                    plan = function_plan(functions[old["scope"]], reach)
+                if plan:
+                    edits.fit(old, plan)
+        except edits.MisfitError as error:
+            reasons.append(str(error))
+        else:
+            return name, checkpoint
+    if not reasons:
+        raise PreemptError(
+            f"Job {job.name} has no checkpoint to go on from. Submit the cell without --from"
+            + (f", or with --after {job.record.id}." if job.record.state == "succeeded" else ".")
+        )
+    raise PreemptError(
+        f"This cell cannot go on from the checkpoint of job {job.name}: {reasons[0]}.\nUndo that "
+        f"edit, or use --after {job.record.id} to run a new cell on the job's final variables."
+    )

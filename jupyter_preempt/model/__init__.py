@@ -1,0 +1,1 @@
+"""Jobs, their options and their states, and the pure rules between them."""

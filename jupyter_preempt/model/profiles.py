@@ -1,0 +1,93 @@
+"""Profiles, from `jupyter_preempt.toml`."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jupyter_core.paths import jupyter_config_path
+
+from ..runner.formats import PreemptError
+from .spec import overlay, parse_options
+from .suggest import did_you_mean
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE = "jupyter_preempt.toml"
+
+
+@dataclass(frozen=True)
+class Profiles:
+    default: str
+    options: dict[str, dict[str, Any]]
+
+    def choose(self, name: str | None) -> tuple[str, dict[str, Any]]:
+        name = name or self.default
+        if name in self.options:
+            return name, self.options[name]
+        if "," in name:
+            raise PreemptError(f"--on {name}: falling back between profiles is not available in this release. Name one.")
+        if name == "slurm":
+            raise PreemptError("There is no profile `slurm`, because `sbatch` is not on the PATH. Run this on the cluster.")
+        raise PreemptError(
+            f"There is no profile `{name}`.{did_you_mean(name, self.options)} The profiles are: "
+            f"{', '.join(self.options)}. Add others in {FILE}."
+        )
+
+
+def config_files() -> list[Path]:
+    """Later ones win."""
+    folders = [*reversed(jupyter_config_path())]
+    # A kernel starts in its notebook's folder, and `%cd` does not move the notebook.
+    notebook = os.environ.get("JPY_SESSION_NAME", "")
+    folders += [os.path.dirname(notebook)] if os.path.isabs(notebook) else []
+    files = [path for folder in (*folders, os.getcwd()) if (path := Path(folder, FILE)).is_file()]
+    if named := os.environ.get("JUPYTER_PREEMPT_CONFIG"):
+        if not os.path.isfile(os.path.expanduser(named)):
+            raise PreemptError(f"JUPYTER_PREEMPT_CONFIG names {named}, which is not a file. Create it, or unset the variable.")
+        files.append(Path(named).expanduser())
+    return files
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError:
+        raise PreemptError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise PreemptError(f"Cannot read {path}: {error}. Text values need straight quotes, as in mem = \"16G\".") from None
+
+
+def load_profiles() -> Profiles:
+    default = "local"
+    options: dict[str, dict[str, Any]] = {"local": {"backend": "local"}}
+    if shutil.which("sbatch"):
+        options["slurm"] = {"backend": "slurm"}
+    for path in config_files():
+        content = _read(path)
+        for key in content.keys() - {"default", "profiles"}:
+            hint = did_you_mean(key, ["default", "profiles"]) or " Options go under [profiles.NAME]."
+            raise PreemptError(f"`{key}` in {path} is not a setting.{hint}")
+        default, tables = content.get("default", default), content.get("profiles", {})
+        if not isinstance(default, str):
+            raise PreemptError(f"`default` in {path} must be the name of a profile, in quotes.")
+        if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+            raise PreemptError(f"In {path}, give each profile a heading of its own: [profiles.NAME].")
+        for name, table in tables.items():
+            parsed = parse_options(table, profile=f"profile `{name}` of {path}")
+            options[name] = overlay(options.get(name, {"backend": "slurm"} if name == "slurm" else {}), parsed)
+    for name, profile in options.items():
+        if "backend" not in profile:
+            raise PreemptError(f'Profile `{name}` names no backend. Add backend = "local" or backend = "slurm".')
+    return Profiles(default, options)

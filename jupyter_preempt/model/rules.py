@@ -1,0 +1,235 @@
+"""Decides what to do about a job next. Pure: the supervisor looks, asks this, and acts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from ..runner import formats
+from . import records
+from .attempts import Attempt
+from .records import JobRecord
+from .units import format_duration
+
+SAME_STEP_DEATHS = 5
+FRUITLESS_STARTS = 20
+CANCEL_GRACE = 10.0  # Seconds that a cancelled job gets to save before it is killed.
+LOST_REQUEST = 10.0  # A request that a killed supervisor had under way may still arrive this late.
+
+
+class Cause(Enum):
+    """Why a launch ended, as far as its backend knows."""
+
+    UNKNOWN = "unknown"
+    EXITED = "exited"
+    TAKEN_AWAY = "taken away"
+    CANCELLED = "cancelled"
+    OUT_OF_MEMORY = "out of memory"
+
+
+@dataclass(frozen=True)
+class Pending:
+    handle: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Running:
+    handle: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    cause: Cause
+    output: str = ""  # The end of what the launch printed outside any attempt.
+
+
+@dataclass(frozen=True)
+class Absent:
+    """The backend answered, and has never heard of this launch."""
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    reason: str
+
+
+Observation = Pending | Running | Ended | Absent | Unreachable
+
+
+@dataclass(frozen=True)
+class Show:
+    state: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Start:
+    pass
+
+
+@dataclass(frozen=True)
+class Close:
+    """The open launch is over. With a `state`, so is the job."""
+
+    outcome: str
+    state: str | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Take the worker away, to end the job in `state`."""
+
+    state: str
+    message: str
+    force: bool
+
+
+@dataclass(frozen=True)
+class Kill:
+    """A drill's notice has run out."""
+
+
+Action = Show | Start | Close | Stop | Kill
+
+
+@dataclass(frozen=True)
+class Facts:
+    attempts: Sequence[Attempt]
+    finished: bool  # The final checkpoint is there.
+    seen: Observation | None  # None when no launch is open.
+    parent_state: str | None = None  # None when it has been removed.
+
+
+def next_action(job: JobRecord, facts: Facts, now: float) -> Action:
+    launch = job.launch
+    if launch is None:
+        return _between_launches(job, facts, now)
+    own = [attempt for attempt in facts.attempts if attempt.launch == launch.tag]
+    match facts.seen:
+        case Ended() as ended:
+            return _after_end(job, facts, own, ended)
+        case Absent() if own:
+            return _after_end(job, facts, own, Ended(Cause.UNKNOWN))
+        case Absent() if now - launch.made > LOST_REQUEST:
+            return Close("lost")
+        case Pending() | Running():
+            return _while_open(job, facts, own, now)
+        case Unreachable(reason):
+            # Silence is not death: a second attempt would race the first.
+            return Show(job.state, reason)
+    return Show(job.state, job.message)
+
+
+def _recent(job: JobRecord, facts: Facts) -> list[Attempt]:
+    return [attempt for attempt in facts.attempts if attempt.number > job.settled_attempts]
+
+
+def _between_launches(job: JobRecord, facts: Facts, now: float) -> Action:
+    if facts.finished:
+        return Show(records.SUCCEEDED)
+    if job.ending:
+        return Show(job.ending.state, job.ending.message)
+    if job.awaits_parent and facts.parent_state != records.SUCCEEDED:
+        if facts.parent_state and facts.parent_state not in records.ENDED:
+            return Show(records.QUEUED, f"Waiting for job {job.parent}.")
+        return Show(
+            records.STOPPED,
+            f"Job {job.parent}, which this one comes after, is {facts.parent_state or 'removed'}. "
+            "Once that job has succeeded, resume this one.",
+        )
+    if reason := limit_reached(job, _recent(job, facts)):
+        return Show(records.STOPPED, reason)
+    silent = _launches_without_attempt(job, facts)
+    if silent >= FRUITLESS_STARTS:
+        return Show(records.STOPPED, f"The job was started {silent} times and never began to run.")
+    if silent > 2 and now - job.launches[-1].made < min(2.0 ** (silent - 3), 60):
+        return Show(job.state, job.message)
+    return Start()
+
+
+def _launches_without_attempt(job: JobRecord, facts: Facts) -> int:
+    began = {attempt.launch for attempt in facts.attempts}
+    recent = job.launches[job.settled_launches :]
+    return next((n for n, launch in enumerate(reversed(recent)) if launch.tag in began), len(recent))
+
+
+def _while_open(job: JobRecord, facts: Facts, own: list[Attempt], now: float) -> Action:
+    if job.ending:
+        signalled = job.ending.signalled
+        if signalled is None or now - signalled > CANCEL_GRACE:
+            return Stop(job.ending.state, job.ending.message, force=signalled is not None)
+        return Show(job.state, "Stopping.")
+    current = own[-1] if own else None
+    waiting = facts.seen if isinstance(facts.seen, Pending) else None
+    if current and waiting:  # The scheduler has requeued it by itself.
+        if facts.finished:
+            return Stop(records.SUCCEEDED, "", force=False)
+        if reason := limit_reached(job, _recent(job, facts)):
+            return Stop(records.STOPPED, reason, force=False)
+    if current and not waiting and current.exit is None:
+        if any(drill.attempt == current.number and now >= drill.kill_at for drill in job.drills):
+            return Kill()
+        if current.running:
+            return Show(records.RUNNING)
+    if current and not waiting and current.exit in (formats.SUCCEEDED, formats.FAILED, formats.MAX_TIME):
+        return Show(job.state)
+    restarted = len(_recent(job, facts)) > (1 if current and current.exit is None and not waiting else 0)
+    first = records.QUEUED if waiting else records.STARTING
+    return Show(records.RECOVERING if restarted else first, waiting.reason if waiting else "")
+
+
+def _after_end(job: JobRecord, facts: Facts, own: list[Attempt], ended: Ended) -> Action:
+    last = own[-1] if own else None
+    if facts.finished:
+        return Close(formats.SUCCEEDED, records.SUCCEEDED)
+    if job.ending:
+        outcome = records.CANCELLED if job.ending.state == records.CANCELLED else formats.EVICTED
+        return Close(outcome, job.ending.state, job.ending.message)
+    if ended.cause is Cause.OUT_OF_MEMORY:
+        message = "The job ran out of memory. Resume it with a larger --mem."
+        return Close(formats.FAILED, records.FAILED, message)
+    if last and last.exit == formats.FAILED:
+        return Close(formats.FAILED, records.FAILED, last.error or "The job failed.")
+    drilled = last is not None and any(drill.attempt == last.number for drill in job.drills)
+    if ended.cause is Cause.CANCELLED and not drilled:
+        return Close(records.CANCELLED, records.CANCELLED, "Cancelled through the scheduler.")
+    if last is None and ended.cause is Cause.EXITED:
+        message = f"The job could not be started:\n{ended.output or 'it printed nothing'}"
+        return Close(formats.FAILED, records.FAILED, message)
+    return Close(formats.EVICTED)
+
+
+def limit_reached(job: JobRecord, attempts: Sequence[Attempt]) -> str | None:
+    """Why a job whose attempts have all ended should not be started again."""
+    if attempts and attempts[-1].exit == formats.MAX_TIME:
+        return (
+            f"Stopped at --max-time {format_duration(job.spec.max_time or 0)}. "
+            f"`preempt resume {job.id}` goes on from its last checkpoint."
+        )
+    evicted = [attempt for attempt in attempts if attempt.exit != formats.TIME_LIMIT]
+    if job.spec.max_restarts is not None and len(evicted) > job.spec.max_restarts:
+        return f"Stopped at --max-restarts {job.spec.max_restarts}. `preempt resume {job.id}` goes on."
+    drilled = {drill.attempt for drill in job.drills}
+    unasked = [attempt for attempt in attempts if attempt.number not in drilled]
+    deaths = unasked[-SAME_STEP_DEATHS:]
+    steps = {attempt.step if attempt.exit in (None, formats.KILLED) else None for attempt in deaths}
+    if len(deaths) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps:
+        code = deaths[-1].code
+        return (
+            f"The job keeps dying at the same step: it was killed {SAME_STEP_DEATHS} times in a row "
+            f"after step {steps.pop()}{f', by signal {-code}' if code and code < 0 else ''}. That "
+            "looks like a crash or a lack of memory, not like evictions. See its log, then resume "
+            "it, or mend the cell and use --from."
+        )
+    recent = unasked[-FRUITLESS_STARTS:]
+    if len(recent) == FRUITLESS_STARTS and all(
+        attempt.saved_step in (None, attempt.resumed_at) for attempt in recent
+    ):
+        return (
+            f"The job has not advanced: its last {FRUITLESS_STARTS} attempts each ended before a new "
+            "checkpoint. Resume it with a longer --time or a shorter --every."
+        )
+    return None

@@ -1,0 +1,206 @@
+"""What a job asks for. The same options come from profiles, the magic and the command line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from ..runner.formats import PreemptError, RunSettings
+from .suggest import did_you_mean
+from .units import parse_duration, parse_size
+
+
+class Stored(BaseModel):
+    """Fields that a later release adds are kept when this one rewrites a file."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Gpus(Stored):
+    count: int
+    type: str | None = None
+
+
+class Every(Stored):
+    steps: int | None = None
+    seconds: float | None = None
+
+
+class Spec(Stored):
+    """Sizes are bytes and times are seconds."""
+
+    backend: str = "local"
+    host: str | None = None
+    workdir: str | None = None
+    setup: list[str] = []
+    gpus: Gpus | None = None
+    cpus: int | None = None
+    mem: int | None = None
+    disk: int | None = None
+    nodes: int = 1
+    time: float | None = None
+    max_time: float | None = None
+    partition: str | None = None
+    constraint: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    python: str | None = None
+    every: Every = Every()
+    keep: int = 3
+    max_restarts: int | None = None
+    max_bundle: int = 2 << 30
+    send: list[str] = []
+    replay: list[str] = []
+    include: list[str] = []
+    env: dict[str, str] = {}
+    secret: list[str] = []
+
+    def run_settings(self, secrets: list[str]) -> RunSettings:
+        every = self.every
+        return RunSettings(every.steps, every.seconds, self.keep, self.time, self.max_time, self.env, secrets)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, (bool, list, dict)) or not str(value).strip() or re.search(r"[\0\n\r]", str(value)):
+        raise ValueError("write one line of text")
+    return str(value).strip()
+
+
+def _count(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not re.fullmatch(r"[0-9]{1,12}", str(value).strip()) or int(value) < least:
+            raise ValueError(f"write a whole number, {least} or more")
+        return int(value)
+
+    return parse
+
+
+def _gpus(value: Any) -> Gpus | None:
+    found = re.fullmatch(r"(?:([\w.+-]+):)?([0-9]{1,4})", str(value).strip())
+    if not found:
+        raise ValueError("write a count, or a type and a count, such as 1 or a100:2")
+    return Gpus(count=int(found[2]), type=found[1]) if int(found[2]) else None
+
+
+def _every(value: Any) -> Every:
+    try:
+        steps = str(value).strip().isdecimal()
+        return Every(steps=_count(1)(value)) if steps else Every(seconds=parse_duration(str(value)))
+    except ValueError:
+        raise ValueError("write a number of steps, such as 250, or a time, such as 5m") from None
+
+
+def _listed(value: Any) -> list[str]:
+    return [_text(item) for item in (value if isinstance(value, (list, tuple)) else [value])]
+
+
+def _names(value: Any) -> list[str]:
+    return [name.strip() for item in _listed(value) for name in item.split(",") if name.strip()]
+
+
+def _lines(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError('write a list of shell lines, such as ["module load cuda"]')
+    return [line for item in items for line in item.replace("\r\n", "\n").split("\n") if line.strip()]
+
+
+def _environment(value: Any) -> dict[str, str]:
+    if isinstance(value, dict):
+        value = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in value.items()]
+    items = [str(item) for item in (value if isinstance(value, (list, tuple)) else [value])]
+    if not all(re.match(r"[A-Za-z_]\w*=[^\0]*\Z", item, re.ASCII) for item in items):
+        raise ValueError("write NAME=VALUE")
+    return dict(item.split("=", 1) for item in items)
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    metavar: str
+    parse: Callable[[Any], Any]
+    help: str
+    repeats: bool = False
+    at_capture: bool = False  # It shapes the bundle, so `resume` cannot change it.
+
+    @property
+    def field(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def _size(value: Any) -> int:
+    return parse_size(str(value))
+
+
+def _duration(value: Any) -> float:
+    return parse_duration(str(value))
+
+
+OPTIONS = (
+    Option("gpus", "[TYPE:]N", _gpus, "GPUs."),
+    Option("cpus", "N", _count(1), "CPU cores."),
+    Option("mem", "SIZE", _size, "Memory, such as 16G."),
+    Option("disk", "SIZE", _size, "Scratch disk, such as 100G."),
+    Option("nodes", "N", _count(1), "Nodes. Only 1 so far."),
+    Option("time", "TIME", _duration, "The limit of one attempt, such as 2h. The job goes on in the next."),
+    Option("max-time", "TIME", _duration, "The limit of all attempts together. The job then stops."),
+    Option("partition", "NAME", _text, "Slurm partition."),
+    Option("constraint", "FEATURES", _text, "Slurm node features."),
+    Option("account", "NAME", _text, "Slurm account."),
+    Option("qos", "NAME", _text, "Slurm quality of service."),
+    Option("python", "PATH", _text, "The worker's interpreter. By default, this one."),
+    Option("every", "STEPS|TIME", _every, "Checkpoint interval, such as 250 or 5m."),
+    Option("keep", "N", _count(1), "How many checkpoints to keep (3)."),
+    Option("max-restarts", "N", _count(0), "Stop after this many restarts."),
+    Option("env", "K=V", _environment, "Set an environment variable.", repeats=True),
+    Option("secret", "NAME", _names, "Pass on an environment variable as a secret.", repeats=True),
+    Option("send", "NAME", _names, "Send this variable by value.", repeats=True, at_capture=True),
+    Option("replay", "NAME", _names, "Make this variable on the worker.", repeats=True, at_capture=True),
+    Option("include", "PATH", _listed, "Add files to the bundle.", repeats=True, at_capture=True),
+    Option("max-bundle", "SIZE", _size, "The largest bundle to accept (2G).", at_capture=True),
+)
+PROFILE_ONLY = (
+    Option("backend", "", _text, ""),
+    Option("host", "", _text, ""),
+    Option("workdir", "", _text, ""),
+    Option("setup", "", _lines, ""),
+)
+BACKEND_OWN = ("partition", "constraint", "account", "qos")
+# The public contract has these, and this release does not.
+NOT_YET = ("image", "requirements", "data", "watch", "sweep", "max-cost", "rehearse")
+
+
+def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[str, Any]:
+    """Typed values by field name. `profile` says where they are from, if not from a command."""
+    known = {option.name: option for option in (*OPTIONS, *(PROFILE_ONLY if profile else ()))}
+    parsed = {}
+    for key, value in given.items():
+        name = key.replace("_", "-")
+        what = f"`{key}` in {profile}" if profile else f"--{name}"
+        if name in NOT_YET:
+            raise PreemptError(f"{what} is not available in this release. Leave it out.")
+        if name not in known:
+            raise PreemptError(f"{what} is not an option.{did_you_mean(name, known)}")
+        try:
+            parsed[known[name].field] = known[name].parse(value)
+        except ValueError as error:
+            shown = "" if name in ("env", "secret") else f" `{value}`"  # It may hold a credential.
+            raise PreemptError(f"Cannot read{shown} for {what}: {error}.") from None
+    return parsed
+
+
+def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Environment variables, secrets and files add up."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if key == "env":
+                value = {**merged.get(key, {}), **value}
+            elif key in ("secret", "include"):
+                value = list(dict.fromkeys([*merged.get(key, ()), *value]))
+            merged[key] = value
+    return merged
