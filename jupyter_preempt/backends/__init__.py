@@ -1,0 +1,22 @@
+"""Where jobs run. Backends register in the entry-point group `jupyter_preempt.backends`."""
+
+from __future__ import annotations
+
+import functools
+from importlib.metadata import entry_points
+
+from ..model.suggest import did_you_mean
+from ..runner.formats import PreemptError
+from .base import Backend
+
+
+@functools.cache
+def backend_named(name: str) -> Backend:
+    registered = entry_points(group="jupyter_preempt.backends")
+    if name not in registered.names:
+        raise PreemptError(
+            f"There is no backend `{name}`.{did_you_mean(name, registered.names)} This release has: "
+            f"{', '.join(sorted(registered.names))}."
+        )
+    backend: Backend = registered[name].load()()
+    return backend

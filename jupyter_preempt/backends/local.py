@@ -1,0 +1,95 @@
+"""Runs jobs on this machine, each in a session of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import socket
+import subprocess
+from collections.abc import Sequence
+
+import psutil
+
+from ..model.rules import Absent, Cause, Ended, Observation, Running, Unreachable
+from ..model.spec import Spec
+from .base import Backend, RefusedError, Target
+
+
+class LocalBackend(Backend):
+    def __init__(self) -> None:
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def check(self, spec: Spec, environment: dict[str, str]) -> list[str]:
+        asked = [f"--{name}" for name in ("gpus", "cpus", "mem", "disk") if getattr(spec, name)]
+        if not asked:
+            return []
+        return [f"The local backend does not reserve or limit {', '.join(asked)}: the job shares this machine."]
+
+    def submit(self, target: Target) -> str:
+        command = target.command
+        if setup := target.job.spec.setup:
+            command = ["bash", "-lc", "\n".join(["set -e", *setup, f"exec {shlex.join(command)}"])]
+        target.output.parent.mkdir(exist_ok=True)
+        try:
+            with open(target.output, "ab") as output:
+                child = subprocess.Popen(
+                    command,
+                    cwd=target.folder,
+                    env=target.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise RefusedError(f"Cannot start {command[0]}: {error.strerror}.") from None
+        self._children[target.launch.tag] = child
+        return f"{socket.gethostname()}:{child.pid}"
+
+    def _process(self, target: Target) -> psutil.Process | None:
+        """A PID may have been given to another process since, so the tag has to be there too."""
+        handle = target.launch.handle
+        for pid in [int(handle.rpartition(":")[2])] if handle else psutil.pids():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                process = psutil.Process(pid)
+                if os.getsid(pid) != pid or process.status() == psutil.STATUS_ZOMBIE:
+                    continue
+                words = process.cmdline()
+                # A process has no command line for an instant while it calls `exec` or exits.
+                if (handle and not words) or any(target.launch.tag in word for word in words):
+                    return process
+        return None
+
+    def poll(self, targets: Sequence[Target]) -> list[Observation]:
+        return [self._observe(target) for target in targets]
+
+    def _observe(self, target: Target) -> Observation:
+        handle, here = target.launch.handle, socket.gethostname()
+        host = handle.rpartition(":")[0] if handle else here
+        if host != here:
+            return Unreachable(f"The job was started on {host}, and can be followed only from there.")
+        child = self._children.get(target.launch.tag)
+        if child and child.poll() is None:
+            return Running(f"{here}:{child.pid}")
+        if process := self._process(target):
+            return Running(f"{here}:{process.pid}")
+        if handle is None:
+            return Absent()
+        output = target.output_tail()
+        status = self._children.pop(target.launch.tag).returncode if child else None
+        exited = bool(output) if status is None else status >= 0
+        return Ended(Cause.EXITED if exited else Cause.TAKEN_AWAY, output)
+
+    def cancel(self, target: Target, force: bool) -> None:
+        self.evict(target, notice=not force)
+
+    def evict(self, target: Target, notice: bool) -> None:
+        on_this_host = (target.launch.handle or "").rpartition(":")[0] == socket.gethostname()
+        process = self._process(target) if on_this_host else None
+        with contextlib.suppress(ProcessLookupError):
+            if process and notice:
+                os.kill(process.pid, signal.SIGTERM)
+            elif process:
+                os.killpg(process.pid, signal.SIGKILL)

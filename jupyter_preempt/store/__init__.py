@@ -1,0 +1,1 @@
+"""Keeps job records on disk."""

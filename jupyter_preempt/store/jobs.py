@@ -1,0 +1,191 @@
+"""The jobs of one user: a folder each, under `JUPYTER_PREEMPT_HOME`."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from jupyter_core.paths import jupyter_data_dir
+
+from ..model.records import JobRecord
+from ..model.suggest import did_you_mean
+from ..runner.bundle import Bundle
+from ..runner.disk.checkpoints import Checkpoints
+from ..runner.formats import PreemptError, RunLayout, read_json, sync_folder, write_json
+
+_RECORD = "job.json"
+# A POSIX lock is the process's, so threads have to take turns by other means.
+_THREADS = threading.RLock()
+
+
+class NoSuchJobError(PreemptError):
+    pass
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """A POSIX lock: it works on NFS, and ends with the process that holds it."""
+    with _THREADS, open(path, "a") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
+
+
+@dataclass(frozen=True)
+class Private:
+    """What a job is given that no record, script or log may hold."""
+
+    secrets: dict[str, str]
+    environment: dict[str, str]  # The submitting process's, which the job inherits.
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.layout = RunLayout(path)
+        self.bundle = Bundle(path / "bundle")
+        self.checkpoints = Checkpoints(self.layout.checkpoints, [self.bundle.pieces.folder])
+
+
+class Store:
+    def __init__(self, home: Path | None = None) -> None:
+        given = home or os.environ.get("JUPYTER_PREEMPT_HOME") or Path(jupyter_data_dir(), "preempt")
+        self.home = Path(given).expanduser().resolve()
+        self.active_folder = self.home / "active"
+
+    def prepare(self) -> None:
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for name in ("jobs", "active", "secrets", "staging", "supervisors"):
+                (self.home / name).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise PreemptError(
+                f"Cannot use {self.home} for jobs: {error.strerror}. Point JUPYTER_PREEMPT_HOME at "
+                "a folder that you can write to."
+            ) from None
+
+    def folder(self, job_id: str) -> JobFolder:
+        return JobFolder(self.home / "jobs" / job_id)
+
+    def private_file(self, job_id: str) -> Path:
+        return self.home / "secrets" / f"{job_id}.json"
+
+    def private(self, job_id: str) -> Private:
+        try:
+            stored = read_json(self.private_file(job_id))
+        except FileNotFoundError:
+            return Private({}, dict(os.environ))
+        return Private(stored["secrets"], stored["environment"])
+
+    def set_private(self, job_id: str, private: Private) -> None:
+        write_json(self.private_file(job_id), vars(private), mode=0o600)
+
+    def create(self, record: JobRecord, private: Private, fill: Callable[[JobFolder], None]) -> None:
+        """The job appears whole or not at all."""
+        self.prepare()
+        staged = self.home / "staging" / record.id
+        try:
+            staged.mkdir()
+            fill(JobFolder(staged))
+            write_json(staged / _RECORD, record.model_dump(mode="json"))
+            self.set_private(record.id, private)
+            with locked(self.home / "lock"):
+                self._mark(record)
+                staged.rename(self.folder(record.id).path)
+            sync_folder(self.home / "jobs")
+        except BaseException as error:
+            shutil.rmtree(staged, ignore_errors=True)
+            if not self.folder(record.id).path.exists():
+                self.private_file(record.id).unlink(missing_ok=True)
+            if isinstance(error, OSError):
+                raise PreemptError(f"Cannot write the job to {self.home}: {error}. Nothing was queued.") from None
+            raise
+
+    def read(self, job_id: str) -> JobRecord:
+        path = self.folder(job_id).path / _RECORD
+        try:
+            return JobRecord.model_validate(read_json(path))
+        except (FileNotFoundError, NotADirectoryError):
+            raise NoSuchJobError(f"Job {job_id} has been removed.") from None
+        except ValueError:
+            raise PreemptError(
+                f"{path} is damaged. The job's checkpoints are still there, and "
+                f"`python {path.parent}/bundle/job.py --run {path.parent}` resumes it by hand."
+            ) from None
+
+    @contextlib.contextmanager
+    def holding(self, job_id: str) -> Iterator[JobRecord]:
+        """The job's record, which nobody else changes meanwhile. Use `write` inside."""
+        self.read(job_id)
+        with locked(self.folder(job_id).path / "lock"):
+            yield self.read(job_id)
+
+    def write(self, record: JobRecord) -> JobRecord:
+        if record.active:
+            self._mark(record)
+        write_json(self.folder(record.id).path / _RECORD, record.model_dump(mode="json"))
+        if not record.active:
+            self.unmark(record.id)
+        return record
+
+    def _mark(self, record: JobRecord) -> None:
+        """Comes before the record, so that no crash leaves an active job that nobody looks at."""
+        (self.active_folder / record.id).touch()
+        os.utime(self.active_folder)  # Wakes the supervisor.
+
+    def unmark(self, job_id: str) -> None:
+        (self.active_folder / job_id).unlink(missing_ok=True)
+
+    def drop_if_orphaned(self, job_id: str) -> None:
+        """Remove the marker of a job whose submit was cut off."""
+        with locked(self.home / "lock"):
+            if not self.folder(job_id).path.exists():
+                self.unmark(job_id)
+
+    def active_ids(self) -> list[str]:
+        return _listing(self.active_folder)
+
+    def all(self, unreadable: Callable[[str], object] = lambda text: None) -> list[JobRecord]:
+        """Newest first."""
+        found = []
+        for job_id in _listing(self.home / "jobs"):
+            try:
+                found.append(self.read(job_id))
+            except NoSuchJobError:
+                continue
+            except PreemptError as error:
+                unreadable(str(error))
+        return sorted(found, key=lambda record: record.created, reverse=True)
+
+    def find(self, reference: str) -> JobRecord:
+        """By name (the newest job of that name), else by id or the start of one."""
+        records = self.all()
+        if named := [record for record in records if record.name == reference]:
+            return named[0]
+        ids = [job_id for job_id in _listing(self.home / "jobs") if reference and job_id.startswith(reference)]
+        if len(ids) == 1:
+            return self.read(ids[0])
+        if ids:
+            raise PreemptError(f"`{reference}` fits several jobs: {', '.join(ids[:8])}. Give more of the id.")
+        hint = did_you_mean(reference, [name for r in records for name in (r.name, r.id)])
+        raise NoSuchJobError(f"There is no job `{reference}`.{hint} `preempt list` shows them all.")
+
+    def remove(self, job_id: str) -> None:
+        aside = self.home / "staging" / uuid.uuid4().hex
+        self.folder(job_id).path.rename(aside)
+        self.private_file(job_id).unlink(missing_ok=True)
+        self.unmark(job_id)
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,62 @@
+"""Which process supervises on each host. A home folder may be shared by many hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from typing import Any
+from urllib.parse import quote
+
+import psutil
+
+from ..runner.formats import read_json, write_json
+from .jobs import Store, locked
+
+TERM = 120.0  # Longer than any one call to a backend.
+
+
+def process_mark(pid: int) -> str | None:
+    """A PID together with its start, which a later process with that PID does not have."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        # Counted from boot, since the wall clock may be set meanwhile.
+        return f"{pid}:{process.create_time() - psutil.boot_time():.1f}"
+    except psutil.Error:
+        return None
+
+
+class Lease:
+    def __init__(self, store: Store, host: str | None = None) -> None:
+        self._host = host or socket.gethostname()
+        self._path = store.home / "supervisors" / f"{quote(self._host, safe='')}.json"
+
+    def _read(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return read_json(self._path)
+        return None
+
+    def holder(self) -> int | None:
+        """The PID of the live supervisor, if there is one."""
+        lease = self._read()
+        if lease is None or lease["expires"] < time.time():
+            return None
+        dead = self._host == socket.gethostname() and process_mark(lease["pid"]) != lease["process"]
+        return None if dead else int(lease["pid"])
+
+    def take(self) -> bool:
+        """Take the lease or renew it. False if another process has it."""
+        with locked(self._path.with_suffix(".lock")):
+            pid = os.getpid()
+            if self.holder() not in (None, pid):
+                return False
+            write_json(self._path, {"pid": pid, "process": process_mark(pid), "expires": time.time() + TERM})
+            return True
+
+    def release(self) -> None:
+        with locked(self._path.with_suffix(".lock")):
+            if self.holder() == os.getpid():
+                self._path.unlink()

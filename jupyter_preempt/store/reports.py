@@ -1,0 +1,61 @@
+"""Reads what a job's runner has reported. Each event file is read once, as it grows."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import threading
+from typing import Any
+
+from ..model.attempts import Attempt
+from ..runner.disk.checkpoints import FINAL, Checkpoint
+from ..runner.disk.events import read_events
+from ..runner.disk.pieces import DamagedError
+from .jobs import JobFolder
+
+
+class Reports:
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+        self._attempts: dict[int, tuple[Attempt, int]] = {}
+        self._lock = threading.Lock()
+
+    def attempts(self) -> list[Attempt]:
+        layout = self._folder.layout
+        with self._lock:
+            for number in layout.attempt_numbers():
+                attempt, offset = self._attempts.get(number, (Attempt(number), 0))
+                # An attempt that has ended, or that two others have followed, says no more.
+                if attempt.exit is None and number + 2 not in self._attempts:
+                    events, offset = read_events(layout.events(number), offset)
+                    for event in events:
+                        attempt.apply(event)
+                    with contextlib.suppress(OSError, struct.error):
+                        (step,) = struct.unpack("q", layout.gauge(number).read_bytes())
+                        attempt.step = max(step, attempt.step or 0) if step >= 0 else attempt.step
+                self._attempts[number] = attempt, offset
+            return [attempt for attempt, _ in self._attempts.values()]
+
+    def final(self) -> Checkpoint | None:
+        with contextlib.suppress(DamagedError):
+            return self._folder.checkpoints.manifest(FINAL)
+        return None
+
+    def safe(self) -> Checkpoint | None:
+        """The newest committed checkpoint. Its pieces were verified when it was committed."""
+        checkpoints = self._folder.checkpoints
+        for name in (FINAL, *checkpoints.names()):
+            with contextlib.suppress(DamagedError):
+                return checkpoints.manifest(name)
+        return None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """What an evicted attempt logged after its last checkpoint is logged again by the next."""
+        rows: dict[int, dict[str, Any]] = {}
+        for attempt in self.attempts():
+            if attempt.running:
+                rows = {number: row for number, row in rows.items() if number < attempt.logged_before}
+            for event in read_events(self._folder.layout.metrics(attempt.number))[0]:
+                if isinstance(event.get("number"), int) and isinstance(event.get("values"), dict):
+                    rows[event["number"]] = {"step": event.get("step"), **event["values"]}
+        return [rows[number] for number in sorted(rows)]

@@ -1,0 +1,1 @@
+"""Reconciles what should run with what runs."""

@@ -1,0 +1,9 @@
+import logging
+import sys
+from pathlib import Path
+
+from ..store.jobs import Store
+from .daemon import supervise
+
+logging.basicConfig(format="%(asctime)s %(process)d %(message)s")
+supervise(Store(Path(sys.argv[1])))
