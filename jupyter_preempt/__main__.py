@@ -1,0 +1,3 @@
+from .commands.tree import main
+
+main()

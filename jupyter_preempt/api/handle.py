@@ -1,0 +1,111 @@
+"""`Job`: the public handle on a job."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..model.records import JobRecord
+from ..model.spec import parse_options
+from ..runner.formats import PreemptError
+from ..store.jobs import Store
+from ..store.reports import Reports
+from ..supervisor.daemon import ensure_running
+from . import control, pull, status
+from .logs import LogReader, last_lines
+
+
+class Job:
+    """A submitted job. Get one from `%%preempt_submit`, `preempt.job(ref)` or `preempt.jobs()`."""
+
+    def __init__(self, store: Store, record: JobRecord) -> None:
+        self._store = store
+        self._id = record.id
+        self._name = record.name
+        self._folder = store.folder(record.id)
+        self._reports = Reports(self._folder)
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def state(self) -> str:
+        """queued, starting, running, recovering, succeeded, failed, cancelled or stopped."""
+        return self._record().state
+
+    def wait(self, timeout: float | None = None) -> str:
+        """Block until the job has ended, and return its state. Raises TimeoutError."""
+        record = control.wait_until(self._store, self._id, lambda job: not job.active, timeout)
+        if record.active:
+            raise TimeoutError(f"Job {self._name} is still {record.state} after {timeout:g} s.")
+        return record.state
+
+    def logs(self) -> str:
+        """The output of all attempts so far."""
+        return "".join(LogReader(self._folder.layout).read())
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict for each call of `preempt.log`, with its `step`. None is there twice."""
+        return self._reports.metrics()
+
+    def pull(self, *names: str) -> dict[str, Any]:
+        """The named final variables and those that share memory with them.
+
+        With no names, all that the job changed. The job's files are written to the working
+        directory. This unpickles what the worker wrote.
+        """
+        pulled = pull.pull(self._store, self._id, names, None, Path.cwd())
+        for note in pulled.notes:
+            print(f"Note: {status.plain_text(note)}", file=sys.stderr)
+        return pulled.variables
+
+    def cancel(self) -> None:
+        """End the job, after a last checkpoint. It can be resumed."""
+        control.cancel(self._store, self._id)
+
+    def resume(self, *, on: str | None = None, **options: Any) -> None:
+        """Go on from the last safe checkpoint, as in `resume(on="slurm", mem="32G")`."""
+        for note in control.resume(self._store, self._id, on, parse_options(options)):
+            print(f"Note: {note}", file=sys.stderr)
+
+    def _record(self) -> JobRecord:
+        record = self._store.read(self._id)
+        if record.active:
+            ensure_running(self._store)
+        return record
+
+    def _status(self) -> dict[str, Any]:
+        return status.describe(self._record(), self._folder, self._reports)
+
+    def _last_lines(self, count: int) -> list[str]:
+        return last_lines(self._folder.layout, count)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other._folder.path == self._folder.path
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __repr__(self) -> str:
+        try:
+            return f"<{status.headline(self._status())}>"
+        except PreemptError as error:
+            return f"<{error}>"
+
+
+def job(ref: str) -> Job:
+    """The newest job of this name, or else the job whose id begins with `ref`."""
+    store = Store()
+    return Job(store, store.find(str(ref)))
+
+
+def jobs() -> list[Job]:
+    """All jobs, newest first."""
+    store = Store()
+    return [Job(store, record) for record in store.all(lambda text: print(text, file=sys.stderr))]

@@ -1,0 +1,57 @@
+"""Reads a job's output."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+from collections.abc import Iterator
+
+from ..runner.formats import PreemptError, RunLayout
+from .status import plain_text
+
+
+class LogReader:
+    """Each call of `read` gives what has been written since the last."""
+
+    def __init__(self, layout: RunLayout, attempt: int | None = None) -> None:
+        numbers = layout.attempt_numbers()
+        if attempt is not None and attempt not in numbers:
+            known = f"Its attempts are 1 to {numbers[-1]}." if numbers else "It has not started."
+            raise PreemptError(f"The job has no attempt {attempt}. {known}")
+        self._layout = layout
+        self._only = attempt
+        self._number = attempt or 1
+        self._offset = 0
+        self._mid_line = False
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self) -> Iterator[str]:
+        while True:
+            more = self._only is None and self._layout.attempt(self._number + 1).exists()
+            with contextlib.suppress(FileNotFoundError), open(self._layout.log(self._number), "rb") as file:
+                file.seek(self._offset)
+                while data := file.read(1 << 20):
+                    self._offset += len(data)
+                    self._mid_line = not data.endswith(b"\n")
+                    yield plain_text(self._decoder.decode(data))
+            if not more:
+                return
+            self._number, self._offset = self._number + 1, 0
+            self._decoder.reset()
+            yield "\n" * self._mid_line + f"--- attempt {self._number} ---\n"
+            self._mid_line = False
+
+
+def last_lines(layout: RunLayout, count: int) -> list[str]:
+    """As a terminal would show them: a progress bar is its last state."""
+    lines: list[str] = []
+    for number in reversed(layout.attempt_numbers()[-3:]):
+        with contextlib.suppress(FileNotFoundError), open(layout.log(number), "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - (16 << 10)))
+            rows = plain_text(file.read().decode(errors="replace")).split("\n")
+            shown = [row.rstrip("\r").rpartition("\r")[2].rstrip() for row in rows]
+            lines = [row for row in shown if row] + lines
+        if len(lines) >= count:
+            break
+    return lines[-count:]

@@ -1,0 +1,102 @@
+"""A job's state as `show --json` gives it, and as text."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..model import records
+from ..model.attempts import Attempt
+from ..model.records import JobRecord
+from ..model.units import format_duration, format_size
+from ..runner import formats
+from ..store.jobs import JobFolder
+from ..store.reports import Reports
+
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def plain_text(text: str) -> str:
+    """Without the codes that would steer a terminal. What comes from a worker is only text."""
+    return _CONTROL.sub("", text.encode(errors="replace").decode())
+
+
+def _reason(job: JobRecord, attempt: Attempt, last_of_launch: bool) -> str | None:
+    launch = next((launch for launch in job.launches if launch.tag == attempt.launch), None)
+    ended = launch.ended if launch else None
+    if attempt.exit in (formats.SUCCEEDED, formats.FAILED, formats.TIME_LIMIT, formats.MAX_TIME):
+        return attempt.exit
+    if last_of_launch and ended in (records.CANCELLED, formats.FAILED, formats.SUCCEEDED):
+        return ended
+    if last_of_launch and not ended and (job.ending or not attempt.exit):
+        return None
+    return formats.EVICTED
+
+
+def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, Any]:
+    attempts, checkpoint = reports.attempts(), reports.safe()
+    last_of = {attempt.launch: attempt for attempt in attempts}
+    safe = checkpoint and {"step": checkpoint.step, "bytes": checkpoint.bytes}
+    saving = attempts[-1].saving if attempts and job.state == records.RUNNING else None
+    steps = [attempt.step for attempt in attempts if attempt.step is not None]
+    totals = [attempt.total for attempt in attempts if attempt.total]
+    step = checkpoint.step if checkpoint and job.state == records.SUCCEEDED else steps[-1] if steps else 0
+    return {
+        "id": job.id,
+        "name": job.name,
+        "state": job.state,
+        "message": job.message,
+        "backend": job.spec.backend,
+        "profile": job.profile,
+        "dir": str(folder.path),
+        "created": job.created,
+        "attempts": [
+            {
+                "number": attempt.number,
+                "host": attempt.host,
+                "reason": _reason(job, attempt, last_of[attempt.launch] is attempt),
+                "first_step": attempt.resumed_at,
+                "last_step": attempt.step,
+                "seconds": round(attempt.seconds, 1),
+            }
+            for attempt in attempts
+        ],
+        "progress": {"step": step, "total": max(step, totals[-1]) if totals else None},
+        "checkpoint": {"latest": {"step": saving[0], "bytes": saving[1]} if saving else safe, "safe": safe},
+        "notes": job.notes,
+        "warnings": list(dict.fromkeys(text for attempt in attempts for text in attempt.warnings)),
+    }
+
+
+def progress_text(status: dict[str, Any]) -> str:
+    step, total = status["progress"]["step"], status["progress"]["total"]
+    return f"{step}/{total}" if total else str(step)
+
+
+def evictions(status: dict[str, Any]) -> int:
+    return sum(attempt["reason"] == formats.EVICTED for attempt in status["attempts"])
+
+
+def checkpoint_text(status: dict[str, Any]) -> str:
+    safe = status["checkpoint"]["safe"]
+    return f"step {safe['step']} ({format_size(safe['bytes'])})" if safe else "none yet"
+
+
+def headline(status: dict[str, Any]) -> str:
+    text = f"Job {status['name']} ({status['id']}) on {status['profile']}: {status['state']}"
+    return plain_text(text + (f", step {progress_text(status)}" if status["progress"]["step"] else ""))
+
+
+def as_text(status: dict[str, Any]) -> str:
+    lines = [headline(status), *status["message"].splitlines()]
+    lines += [f"  safe checkpoint  {checkpoint_text(status)}", f"  folder           {status['dir']}"]
+    for attempt in status["attempts"]:
+        first, last = attempt["first_step"], attempt["last_step"]
+        steps = "" if first is None else f", steps {first} to {last}"
+        lines.append(
+            f"  attempt {attempt['number']:<8} {attempt['reason'] or 'under way'} on {attempt['host']}"
+            f", {format_duration(attempt['seconds'])}{steps}"
+        )
+    lines += [f"Note: {text}" for text in status["notes"]]
+    lines += [f"Warning: {text}" for text in status["warnings"]]
+    return plain_text("\n".join(lines))

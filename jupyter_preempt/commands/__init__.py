@@ -1,0 +1,1 @@
+"""The one command tree behind `preempt` and `%preempt`."""

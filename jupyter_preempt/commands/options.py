@@ -1,0 +1,80 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+
+from ..api.submit import Order
+from ..capture.recorder import Recorder
+from ..model.spec import NOT_YET, OPTIONS, parse_options
+from ..model.units import parse_duration
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who runs the command: a kernel, with its session and perhaps a cell, or a terminal."""
+
+    session: Recorder | None = None
+    cell: str = ""
+
+
+pass_caller = click.make_pass_decorator(Caller, ensure=True)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg]
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            text = str(value)
+            return float(text) if text.replace(".", "", 1).isdecimal() else parse_duration(text)
+        except ValueError:
+            self.fail(f"`{value}` is neither a number of seconds nor a time such as 5m.", param, ctx)
+
+
+def _apply(function: F, decorators: list[Callable[[F], F]]) -> F:
+    for decorator in reversed(decorators):
+        function = decorator(function)
+    return function
+
+
+def job_options(at_capture: bool) -> Callable[[F], F]:
+    decorators: list[Any] = [click.option("--on", "profile", metavar="PROFILE", help="Where to run it.")]
+    decorators += [
+        click.option(f"--{option.name}", metavar=option.metavar, help=option.help, multiple=option.repeats)
+        for option in OPTIONS
+        if at_capture or not option.at_capture
+    ]
+    decorators += [click.option(f"--{name}", hidden=True, is_flag=name == "rehearse") for name in NOT_YET]
+    return lambda function: _apply(function, decorators)
+
+
+def submit_options(function: F) -> F:
+    return _apply(
+        function,
+        [
+            click.option("--name", help="What to call the job."),
+            job_options(at_capture=True),
+            click.option("--after", metavar="JOB", help="Start from that job's final variables."),
+            click.option("--from", "edit_of", metavar="JOB", help="Go on from its last safe checkpoint."),
+            click.option("--shell", is_flag=True, help="The code is a shell script."),
+            click.option("--wait", is_flag=True, help="Show the job's output until it ends, then pull."),
+            click.option("--dry-run", is_flag=True, help="Explain what would be sent, and queue nothing."),
+        ],
+    )
+
+
+def parsed(given: dict[str, Any]) -> dict[str, Any]:
+    return parse_options({key: value for key, value in given.items() if value not in (None, (), False)})
+
+
+def order_from(given: dict[str, Any]) -> Order:
+    own = {key: given.pop(key) for key in ("name", "profile", "after", "edit_of")}
+    return Order(parsed(given), **own)

@@ -1,0 +1,29 @@
+"""How commands print."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..api.status import plain_text
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    print(plain_text(text), end=end, flush=True)
+
+
+def note(texts: Iterable[str]) -> None:
+    for text in texts:
+        print(plain_text(f"Note: {text}"), file=sys.stderr, flush=True)
+
+
+def say_json(content: Any) -> None:
+    print(json.dumps(content, indent=2), flush=True)
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [heading, *rows]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(heading))]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

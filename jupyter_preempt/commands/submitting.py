@@ -1,0 +1,90 @@
+"""`submit`, and the options of `%%preempt_submit`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import api
+from ..api import status
+from ..api import submit as submitting
+from ..api.submit import Submission
+from ..model import records
+from ..model.units import format_size
+from ..runner.formats import PreemptError
+from .acting import pull_for
+from .looking import follow
+from .options import Caller, json_option, order_from, pass_caller, submit_options
+from .output import note, say, say_json, table
+
+
+def _explain(submission: Submission) -> None:
+    record, draft = submission.record, submission.captured.draft
+    say(f"Job {record.name} would run on {record.profile}. Nothing was queued.\n\n--- job.py ---")
+    say(draft.program)
+    rows = [(i.name, i.kind, "-" if i.bytes is None else format_size(i.bytes), i.how) for i in draft.items]
+    say(table(("NAME", "TYPE", "SIZE", "TRAVELS"), rows) if rows else "It needs no variables or files.")
+    for text in record.notes:
+        say(f"Note: {text}")
+
+
+def _carry_out(caller: Caller, submission: Submission, wait: bool, dry_run: bool) -> api.Job | None:
+    if dry_run:
+        _explain(submission)
+        return None
+    note(submission.record.notes)
+    job, is_new = submission.queue()
+    if not is_new:
+        note([f"This is job {job.id}, which is still {job.state}. For a second run, give another --name."])
+    if wait:
+        try:
+            follow(job)
+        except KeyboardInterrupt:
+            note([f"No longer waiting. Job {job.name} goes on; `preempt cancel {job.id}` would end it."])
+            if caller.session:
+                # The cells after this one expect its results, so they must not run.
+                raise PreemptError(f"Interrupted. Fetch the results later with `%preempt pull {job.id}`.") from None
+            raise click.exceptions.Exit(130) from None
+        now = job._status()
+        if now["state"] != records.SUCCEEDED:
+            raise PreemptError(status.plain_text(f"{status.headline(now)}\n{now['message']}".strip()))
+        pull_for(caller, job, ())
+    return job
+
+
+@click.command("%%preempt_submit")
+@submit_options
+@pass_caller
+def submit_cell(caller: Caller, shell: bool, wait: bool, dry_run: bool, **given: Any) -> api.Job | None:
+    """Run this cell as a job that survives eviction."""
+    assert caller.session
+    order = order_from(given)
+    if shell:
+        submission = submitting.prepare_command(order, ["bash", "-c", caller.cell], "job")
+    else:
+        submission = submitting.prepare_cell(order, caller.cell, caller.session)
+    return _carry_out(caller, submission, wait, dry_run)
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True, metavar="NOTEBOOK.ipynb | -- COMMAND...")
+@submit_options
+@json_option
+@pass_caller
+def submit(
+    caller: Caller, words: tuple[str, ...], shell: bool, wait: bool, dry_run: bool, as_json: bool, **given: Any
+) -> None:
+    """Submit a notebook, from top to bottom, or a command."""
+    order = order_from(given)
+    if as_json and (wait or dry_run):
+        raise PreemptError("--json describes the job once it is queued, so it goes with neither --wait nor --dry-run.")
+    if shell:
+        submission = submitting.prepare_command(order, ["bash", "-c", " ".join(words)], "job")
+    elif len(words) == 1 and words[0].endswith(".ipynb"):
+        submission = submitting.prepare_notebook(order, Path(words[0]))
+    else:
+        submission = submitting.prepare_command(order, list(words))
+    if job := _carry_out(caller, submission, wait, dry_run):
+        say_json(job._status()) if as_json else say(status.headline(job._status()))

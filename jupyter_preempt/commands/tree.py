@@ -1,0 +1,72 @@
+"""The command tree, and how its errors reach a terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..model.suggest import did_you_mean
+from ..runner.formats import PreemptError
+from . import acting, looking, submitting
+from .demo import demo
+from .options import Caller
+
+
+class _Tree(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            ctx.fail(f"There is no command `{args[0]}`.{did_you_mean(args[0], self.commands)}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Tree, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+@click.pass_context
+def preempt(context: click.Context) -> None:
+    """Jobs that survive eviction. JOB is a name, an id, or the start of an id."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+for _command in (
+    *(demo, submitting.submit, looking.list_jobs, looking.show, looking.logs, looking.wait),
+    *(acting.pull, acting.export, acting.cancel, acting.resume, acting.evict, acting.rm),
+):
+    preempt.add_command(_command)
+
+
+class UsageError(PreemptError):
+    pass
+
+
+def run(command: click.Command, words: Sequence[str], name: str, caller: Caller) -> Any:
+    """What the command returns, or its exit status. Anything the user can mend is a PreemptError."""
+    try:
+        with command.make_context(name, list(words), obj=caller) as context:
+            return command.invoke(context)
+    except click.exceptions.Exit as leaving:
+        return leaving.exit_code
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else name
+        raise UsageError(f"{error.format_message()}\nSee `{path} --help`.") from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise PreemptError(f"{error.filename or 'A file'}: {error.strerror or error}.") from None
+
+
+def main() -> None:
+    try:
+        sys.exit(run(preempt, sys.argv[1:], "preempt", Caller()))
+    except PreemptError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As in `preempt logs JOB | head`.
+        os._exit(0)

@@ -1,0 +1,75 @@
+"""`%%preempt_submit`, `%%preempt_setup` and `%preempt`. Loading them imports almost nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from .capture import recorder
+from .runner.formats import PreemptError
+
+_JOB_TYPE = ("jupyter_preempt.api.handle", "Job")
+
+
+@magics_class
+class PreemptMagics(Magics):
+    def __init__(self, shell: Any, session: recorder.Recorder) -> None:
+        super().__init__(shell)
+        self._session = session
+
+    def _run(self, name: str, line: str, cell: str = "") -> Any:
+        from .commands import line as magic_line
+        from .commands import submitting, tree
+        from .commands.options import Caller
+
+        command = tree.preempt if name == "%preempt" else submitting.submit_cell
+        words = magic_line.split(line, self._session.shell.user_ns)
+        return tree.run(command, words, name, Caller(self._session, cell))
+
+    @no_var_expand
+    @cell_magic
+    def preempt_submit(self, line: str, cell: str) -> Any:
+        """Run this cell as a job that survives eviction. `%preempt submit --help` lists the options."""
+        return self._run("%%preempt_submit", line, cell) or None
+
+    @no_var_expand
+    @cell_magic
+    def preempt_setup(self, line: str, cell: str) -> None:
+        """Record this cell to run on the worker before the job, without running it here."""
+        from .capture import translate
+
+        if line.strip() and not line.strip().startswith("#"):
+            raise PreemptError("%%preempt_setup takes no options. Put the code on the lines below it.")
+        session = self._session
+        text = translate.for_job(cell, f"<cell {session.number}>", first_line=2)
+        cell_id = session.running[-1].id if session.running else None
+        session.add(recorder.Cell(session.number, text, cell_id, [session.now()], setup=True, first_line=2))
+
+    @no_var_expand
+    @line_magic
+    def preempt(self, line: str) -> None:
+        """The `preempt` command. `%preempt --help` lists what it does."""
+        if self._run("%preempt", line):
+            # `wait` has said why. The cells after it expect the job to have succeeded.
+            raise PreemptError("The job has not succeeded.")
+
+
+def _show_card(job: Any) -> Any:
+    from .widgets.card import mime_bundle
+
+    return mime_bundle(job)
+
+
+def load(shell: Any) -> None:
+    if recorder.active is None or recorder.active.shell is not shell:
+        recorder.active = recorder.Recorder(shell)
+    recorder.active.start()
+    shell.register_magics(PreemptMagics(shell, recorder.active))
+    if hasattr(shell, "kernel"):
+        shell.display_formatter.mimebundle_formatter.for_type_by_name(*_JOB_TYPE, _show_card)
+
+
+def unload(shell: Any) -> None:
+    if recorder.active:
+        recorder.active.stop()
