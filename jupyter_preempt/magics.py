@@ -40,11 +40,15 @@ class PreemptMagics(Magics):
         from .capture import translate
 
         if line.strip() and not line.strip().startswith("#"):
-            raise PreemptError("%%preempt_setup takes no options. Put the code on the lines below it.")
+            raise PreemptError(
+                "%%preempt_setup takes no options. Put the code on the lines below it."
+            )
         session = self._session
         text = translate.for_job(cell, f"<cell {session.number}>", first_line=2)
         cell_id = session.running[-1].id if session.running else None
-        session.add(recorder.Cell(session.number, text, cell_id, [session.now()], setup=True, first_line=2))
+        session.add(
+            recorder.Cell(session.number, text, cell_id, [session.now()], setup=True, first_line=2)
+        )
 
     @no_var_expand
     @line_magic

@@ -57,19 +57,26 @@ def evict(store: Store, job_id: str, notice: float) -> int:
     reports = Reports(store.folder(job_id))
 
     def on_worker(job: JobRecord) -> int | None:
-        last = [*reports.attempts()[-1:]]
-        live = last and job.launch and job.launch.handle and last[0].launch == job.launch.tag and not last[0].exit
-        return last[0].number if live else None
+        if not (job.launch and job.launch.handle):
+            return None
+        own = [attempt for attempt in reports.attempts() if attempt.launch == job.launch.tag]
+        return own[-1].number if own and not own[-1].exit else None
 
     wait_until(store, job_id, lambda job: not job.active or bool(on_worker(job)), timeout=15)
     with store.holding(job_id) as job:
         number = on_worker(job)
         if number is None or job.launch is None:
-            raise PreemptError(f"Job {job.name} has no worker to take away: its state is {job.state}.")
+            raise PreemptError(
+                f"Job {job.name} has no worker to take away: its state is {job.state}."
+            )
         drill = Drill(attempt=number, launch=job.launch.tag, kill_at=time.time() + notice)
         job = store.write(changed(job, drills=[*job.drills, drill]))
         backend_named(job.spec.backend).evict(target_of(store, job), notice=notice > 0)
-    gone = lambda job: not job.launch or job.launch.tag != drill.launch or on_worker(job) not in (None, number)  # noqa: E731
+
+    def gone(job: JobRecord) -> bool:
+        same_launch = job.launch is not None and job.launch.tag == drill.launch
+        return not same_launch or on_worker(job) not in (None, number)
+
     wait_until(store, job_id, gone, timeout=notice + 60)
     return number
 
@@ -79,29 +86,48 @@ def resume(store: Store, job_id: str, profile: str | None, options: Mapping[str,
     folder = store.folder(job_id)
     with store.holding(job_id) as job:
         if job.active:
-            raise PreemptError(f"Job {job.name} is {job.state} already. To change its options, cancel it first.")
+            raise PreemptError(
+                f"Job {job.name} is {job.state} already. To change its options, cancel it first."
+            )
         if folder.checkpoints.finished():
-            raise PreemptError(f"Job {job.name} has finished. To run more, edit its cell and submit it with --from {job.id}.")
+            raise PreemptError(
+                f"Job {job.name} has finished. To run more, edit its cell and submit it with "
+                f"--from {job.id}."
+            )
         kept = {name: getattr(job.spec, name) for name in job.spec.model_fields_set}
         if profile:
             profile, there = placement.resolve(profile, {})
             moved = {name: getattr(there, name) for name in there.model_fields_set}
-            kept = overlay({name: value for name, value in kept.items() if name not in _PLACE}, moved)
+            kept = overlay(
+                {name: value for name, value in kept.items() if name not in _PLACE}, moved
+            )
         spec = Spec(**overlay(kept, options))
         attempts = Reports(folder).attempts()
         spec, notes = _with_time_left(spec, sum(a.seconds for a in attempts), "max_time" in options)
 
         private = store.private(job_id)
-        credentials = Credentials(name for name in spec.secret if name not in private.secrets or name in options.get("secret", ()))
+        credentials = Credentials(
+            name
+            for name in spec.secret
+            if name not in private.secrets or name in options.get("secret", ())
+        )
         env = credentials.sift(spec.env)
         secrets = {**private.secrets, **credentials.values}
-        spec = changed(spec, env={name: Secrets(secrets).hide(value or "") for name, value in env.items()})
+        spec = changed(
+            spec, env={name: Secrets(secrets).hide(value or "") for name, value in env.items()}
+        )
         # Another backend needs this shell's variables, such as where Slurm's commands are.
-        environment = {**private.environment, **placement.inherited_environment()} if profile else private.environment
+        environment = (
+            {**private.environment, **placement.inherited_environment()}
+            if profile
+            else private.environment
+        )
         notes += placement.check(profile or job.profile, spec, environment)
 
         store.set_private(job_id, Private(secrets, environment))
-        folder.checkpoints.path(FINAL).unlink(missing_ok=True)  # Damaged, or this would have refused.
+        folder.checkpoints.path(FINAL).unlink(
+            missing_ok=True
+        )  # Damaged, or this would have refused.
         spec.run_settings(sorted(secrets)).write(folder.layout.settings)
         store.write(
             changed(
@@ -111,7 +137,9 @@ def resume(store: Store, job_id: str, profile: str | None, options: Mapping[str,
                 ending=None,
                 spec=spec,
                 profile=profile or job.profile,
-                python=placement.interpreter(spec) if spec.python != job.spec.python else job.python,
+                python=placement.interpreter(spec)
+                if spec.python != job.spec.python
+                else job.python,
                 host=socket.gethostname(),
                 settled_attempts=len(attempts),
                 settled_launches=len(job.launches),
@@ -129,20 +157,32 @@ def _with_time_left(spec: Spec, used: float, asked: bool) -> tuple[Spec, list[st
             f"--max-time counts all attempts, and the job has run for {format_duration(used)} "
             "already. Give a longer time."
         )
-    note = f"The job has used up its --max-time, and is given {format_duration(spec.max_time)} more."
+    note = (
+        f"The job has used up its --max-time, and is given {format_duration(spec.max_time)} more."
+    )
     return changed(spec, max_time=used + spec.max_time), [note]
 
 
 def remove(store: Store, job_id: str, force: bool) -> None:
     job = store.read(job_id)
-    waiting = [other.name for other in store.all() if other.parent == job_id and other.awaits_parent and other.active]
+    waiting = [
+        other.name
+        for other in store.all()
+        if other.parent == job_id and other.awaits_parent and other.active
+    ]
     if waiting and not force:
-        raise PreemptError(f"Job {waiting[0]} is waiting for the results of {job.name}. Cancel it first, or pass --force.")
+        raise PreemptError(
+            f"Job {waiting[0]} is waiting for the results of {job.name}. Cancel it first, or pass "
+            "--force."
+        )
     if job.active and force:
         cancel(store, job_id)
     with store.holding(job_id) as job:
         if job.active:
-            raise PreemptError(f"Job {job.name} is {job.state}. Cancel it first{'' if force else ', or pass --force'}.")
+            raise PreemptError(
+                f"Job {job.name} is {job.state}. Cancel it "
+                f"first{'' if force else ', or pass --force'}."
+            )
         store.remove(job_id)
 
 
@@ -152,8 +192,16 @@ def export(store: Store, job_id: str, target: Path) -> list[str]:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise PreemptError(f"{target} exists and is not an empty folder. Choose another place.")
     if job.awaits_parent and not (job.parent and store.folder(job.parent).checkpoints.finished()):
-        raise PreemptError(f"Job {job.name} starts from the results of job {job.parent}. Export it once that has succeeded.")
-    shutil.copytree(folder.bundle.folder, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+        raise PreemptError(
+            f"Job {job.name} starts from the results of job {job.parent}. Export it once that has "
+            "succeeded."
+        )
+    shutil.copytree(
+        folder.bundle.folder,
+        target,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
     if job.awaits_parent and job.parent:
         store.folder(job.parent).checkpoints.lend(FINAL, target / ORIGIN, ORIGIN)
     secrets = sorted(store.private(job_id).secrets)

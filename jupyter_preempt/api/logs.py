@@ -29,7 +29,10 @@ class LogReader:
     def read(self) -> Iterator[str]:
         while True:
             more = self._only is None and self._layout.attempt(self._number + 1).exists()
-            with contextlib.suppress(FileNotFoundError), open(self._layout.log(self._number), "rb") as file:
+            with (
+                contextlib.suppress(FileNotFoundError),
+                open(self._layout.log(self._number), "rb") as file,
+            ):
                 file.seek(self._offset)
                 while data := file.read(1 << 20):
                     self._offset += len(data)

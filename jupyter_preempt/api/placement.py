@@ -18,7 +18,9 @@ _NOT_INHERITED = ("JPY_", "JUPYTERHUB_", "JUPYTER_TOKEN", "CLICOLOR", "FORCE_COL
 
 
 def inherited_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)
+    }
 
 
 def resolve(profile: str | None, options: Mapping[str, Any]) -> tuple[str, Spec]:
@@ -32,11 +34,13 @@ def check(profile: str, spec: Spec, environment: dict[str, str]) -> list[str]:
     for option in BACKEND_OWN:
         if getattr(spec, option) and option not in backend.options:
             raise PreemptError(
-                f"--{option} means nothing to profile `{profile}`, whose backend is {spec.backend}. "
-                "Leave it out, or choose a Slurm profile with --on."
+                f"--{option} means nothing to profile `{profile}`, whose backend is "
+                f"{spec.backend}. Leave it out, or choose a Slurm profile with --on."
             )
     if spec.nodes > 1:
-        raise PreemptError("Jobs on several nodes are not available in this release. Leave out --nodes.")
+        raise PreemptError(
+            "Jobs on several nodes are not available in this release. Leave out --nodes."
+        )
     return backend.check(spec, environment)
 
 
@@ -48,5 +52,8 @@ def interpreter(spec: Spec) -> str:
         return os.path.abspath(path) if os.sep in path else path
     found = shutil.which(path)
     if found is None:
-        raise PreemptError(f"--python {spec.python}: there is no such program. Give the path of a Python 3.9 or later.")
+        raise PreemptError(
+            f"--python {spec.python}: there is no such program. Give the path of a Python 3.9 or "
+            "later."
+        )
     return os.path.abspath(found)

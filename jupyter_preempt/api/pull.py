@@ -38,7 +38,10 @@ def _final(job: JobRecord, folder: JobFolder) -> Checkpoint:
     if job.state != records.SUCCEEDED:
         advice = f"Wait for it with `preempt wait {job.id}`."
         if not job.active:
-            advice = f"Go on with `preempt resume {job.id}`, or edit its cell and submit it with --from {job.id}."
+            advice = (
+                f"Go on with `preempt resume {job.id}`, or edit its cell and submit it "
+                f"with --from {job.id}."
+            )
         raise PreemptError(f"Job {job.name} has no results yet: its state is {job.state}. {advice}")
     try:
         return folder.checkpoints.verified(FINAL)
@@ -49,7 +52,9 @@ def _final(job: JobRecord, folder: JobFolder) -> Checkpoint:
         ) from None
 
 
-def pull(store: Store, job_id: str, names: Sequence[str], home: dict[str, Any] | None, into: Path) -> Pulled:
+def pull(
+    store: Store, job_id: str, names: Sequence[str], home: dict[str, Any] | None, into: Path
+) -> Pulled:
     """Load variables, and write the artifacts under `into`.
 
     The functions and classes among them get `home` as their globals, which gains what they need and
@@ -66,7 +71,9 @@ def pull(store: Store, job_id: str, names: Sequence[str], home: dict[str, Any] |
                 if name in incomplete
                 else f"Job {job.name} has no variable `{name}`.{did_you_mean(name, known)}"
             )
-    wanted = names or [n for n in final.details.get("changed", ()) if n in known and not n.startswith("_")]
+    wanted = names or [
+        n for n in final.details.get("changed", ()) if n in known and not n.startswith("_")
+    ]
     if recorder.active:
         History.of(recorder.active)  # So that classes which the kernel has already are recognised.
     unpacking = Unpacking(
@@ -75,8 +82,11 @@ def pull(store: Store, job_id: str, names: Sequence[str], home: dict[str, Any] |
         Secrets(store.private(job_id).secrets),
         definitions=[recorder.active.shell.user_ns] if recorder.active else [],
     )
-    pulled = Pulled(files=list(_write_artifacts(job, folder, final, into, notes := [])), notes=notes)
-    search = [os.path.join(folder.bundle.files, path) for _, path in folder.bundle.manifest().sys_path]
+    pulled = Pulled()
+    pulled.files += _write_artifacts(job, folder, final, into, pulled.notes)
+    search = [
+        os.path.join(folder.bundle.files, path) for _, path in folder.bundle.manifest().sys_path
+    ]
     added = [path for path in search if path not in sys.path]
     sys.path += added  # The job's own modules, in case they are not beside this notebook.
     try:
@@ -85,13 +95,17 @@ def pull(store: Store, job_id: str, names: Sequence[str], home: dict[str, Any] |
         raise
     except Exception as error:  # Unpickling runs the code of any library.
         raise PreemptError(
-            f"Cannot load the results of job {job.name} here: {type(error).__name__}: {error}. Use an "
-            "environment with the job's libraries, or pull other variables by name."
+            f"Cannot load the results of job {job.name} here: {type(error).__name__}: {error}. "
+            "Use an environment with the job's libraries, or pull other variables by name."
         ) from None
     finally:
         sys.path[:] = [path for path in sys.path if path not in added]
     pulled.variables = {name: value for name, value in loaded.items() if ":" not in name}
-    pulled.notes += [f"`{n}` is not whole: {incomplete[n]}." for n in incomplete if n in pulled.variables or not names]
+    pulled.notes += [
+        f"`{n}` is not whole: {incomplete[n]}."
+        for n in incomplete
+        if n in pulled.variables or not names
+    ]
     with store.holding(job_id) as job:
         store.write(changed(job, pulled=sorted({*job.pulled, *pulled.variables})))
     return pulled
@@ -99,25 +113,34 @@ def pull(store: Store, job_id: str, names: Sequence[str], home: dict[str, Any] |
 
 def _inside(folder: Path, name: str) -> Path:
     if os.path.isabs(name) or ".." in Path(name).parts or "\0" in name:
-        raise PreemptError(f"The job's results name a file outside its folder ({name!r}). Nothing more is pulled.")
+        raise PreemptError(
+            f"The job's results name a file outside its folder ({name!r}). Nothing more is pulled."
+        )
     return folder / name
 
 
-def _write_artifacts(job: JobRecord, folder: JobFolder, final: Checkpoint, into: Path, notes: list[str]) -> Iterator[Path]:
+def _write_artifacts(
+    job: JobRecord, folder: JobFolder, final: Checkpoint, into: Path, notes: list[str]
+) -> Iterator[Path]:
     cwd, pieces = folder.bundle.manifest().workdir["cwd"], folder.checkpoints.pieces
     for name, entry in sorted(final.files.items()):
         if entry["kind"] != "file":
             continue
         original = _inside(folder.bundle.files, name)
         relative = os.path.relpath(name, cwd)
-        path = _inside(into, os.path.join(f"preempt-{job.id}", name) if relative.startswith("../") else relative)
+        path = _inside(
+            into,
+            os.path.join(f"preempt-{job.id}", name) if relative.startswith("../") else relative,
+        )
         digest = hashlib.sha256()
         for piece in entry["pieces"]:
             digest.update(pieces.read([piece]))
         present = file_digest(path) if path.is_file() else None
         if present != digest.hexdigest():
             # The cell would have replaced the file that it was given, but not one made since.
-            if os.path.lexists(path) and not (original.is_file() and present == file_digest(original)):
+            if os.path.lexists(path) and not (
+                original.is_file() and present == file_digest(original)
+            ):
                 notes.append(f"{path.name} was here already, and is now {_move_aside(path).name}.")
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, entry["mode"] & 0o777 | 0o600) as file:
@@ -138,7 +161,9 @@ def write_variables(pulled: Pulled, folder: Path) -> list[Path]:
         try:
             data = cloudpickle.dumps(value)
         except Exception as error:  # A user's `__getstate__` can raise anything.
-            pulled.notes.append(f"`{name}` cannot be written as a file ({error}). Pull it in a notebook.")
+            pulled.notes.append(
+                f"`{name}` cannot be written as a file ({error}). Pull it in a notebook."
+            )
             continue
         path = _inside(folder, f"{name}.pkl")
         folder.mkdir(parents=True, exist_ok=True)

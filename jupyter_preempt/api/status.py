@@ -13,7 +13,10 @@ from ..runner import formats
 from ..store.jobs import JobFolder
 from ..store.reports import Reports
 
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(
+    r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)"
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
 
 
 def plain_text(text: str) -> str:
@@ -40,7 +43,13 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, A
     saving = attempts[-1].saving if attempts and job.state == records.RUNNING else None
     steps = [attempt.step for attempt in attempts if attempt.step is not None]
     totals = [attempt.total for attempt in attempts if attempt.total]
-    step = checkpoint.step if checkpoint and job.state == records.SUCCEEDED else steps[-1] if steps else 0
+    step = (
+        checkpoint.step
+        if checkpoint and job.state == records.SUCCEEDED
+        else steps[-1]
+        if steps
+        else 0
+    )
     return {
         "id": job.id,
         "name": job.name,
@@ -62,7 +71,10 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, A
             for attempt in attempts
         ],
         "progress": {"step": step, "total": max(step, totals[-1]) if totals else None},
-        "checkpoint": {"latest": {"step": saving[0], "bytes": saving[1]} if saving else safe, "safe": safe},
+        "checkpoint": {
+            "latest": {"step": saving[0], "bytes": saving[1]} if saving else safe,
+            "safe": safe,
+        },
         "notes": job.notes,
         "warnings": list(dict.fromkeys(text for attempt in attempts for text in attempt.warnings)),
     }
@@ -84,18 +96,23 @@ def checkpoint_text(status: dict[str, Any]) -> str:
 
 def headline(status: dict[str, Any]) -> str:
     text = f"Job {status['name']} ({status['id']}) on {status['profile']}: {status['state']}"
-    return plain_text(text + (f", step {progress_text(status)}" if status["progress"]["step"] else ""))
+    return plain_text(
+        text + (f", step {progress_text(status)}" if status["progress"]["step"] else "")
+    )
 
 
 def as_text(status: dict[str, Any]) -> str:
     lines = [headline(status), *status["message"].splitlines()]
-    lines += [f"  safe checkpoint  {checkpoint_text(status)}", f"  folder           {status['dir']}"]
+    lines += [
+        f"  safe checkpoint  {checkpoint_text(status)}",
+        f"  folder           {status['dir']}",
+    ]
     for attempt in status["attempts"]:
         first, last = attempt["first_step"], attempt["last_step"]
         steps = "" if first is None else f", steps {first} to {last}"
         lines.append(
-            f"  attempt {attempt['number']:<8} {attempt['reason'] or 'under way'} on {attempt['host']}"
-            f", {format_duration(attempt['seconds'])}{steps}"
+            f"  attempt {attempt['number']:<8} {attempt['reason'] or 'under way'} on "
+            f"{attempt['host']}, {format_duration(attempt['seconds'])}{steps}"
         )
     lines += [f"Note: {text}" for text in status["notes"]]
     lines += [f"Warning: {text}" for text in status["warnings"]]

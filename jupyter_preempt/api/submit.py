@@ -54,12 +54,17 @@ class Submission:
     def queue(self) -> tuple[Job, bool]:
         """The job, and False if it is an identical one that was active already."""
         store, record, draft = self.store, self.record, self.captured.draft
-        twin = next((j for j in store.all() if j.active and not j.ending and j.identity == record.identity), None)
+        twin = next(
+            (j for j in store.all() if j.active and not j.ending and j.identity == record.identity),
+            None,
+        )
         if twin is None:
             private = Private(draft.secrets.values, placement.inherited_environment())
             store.create(record, private, self._fill)
         if recorder.active:
-            recorder.active.add(recorder.Cell(recorder.active.number, "", submitted=(twin or record).id))
+            recorder.active.add(
+                recorder.Cell(recorder.active.number, "", submitted=(twin or record).id)
+            )
         ensure_running(store)
         return Job(store, twin or record), twin is None
 
@@ -89,12 +94,14 @@ def _earlier(store: Store, record: JobRecord) -> EarlierJob:
 def _with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:
     if record.active:
         raise PreemptError(
-            f"Job {record.name} is still {record.state}. Cancel it first, which saves a checkpoint: "
-            f"`%preempt cancel {record.id}`."
+            f"Job {record.name} is still {record.state}. Cancel it first, which saves a "
+            f"checkpoint: `%preempt cancel {record.id}`."
         )
     job = _earlier(store, record)
     job.checkpoints = list(store.folder(record.id).checkpoints.whole(warn=print))
-    job.variables |= {name for _, found in job.checkpoints for name in found.details.get("variables", ())}
+    job.variables |= {
+        name for _, found in job.checkpoints for name in found.details.get("variables", ())
+    }
     return job
 
 
@@ -130,12 +137,16 @@ class _Preparation:
         self.order = order
         self.store = Store()
         self.name = order.name if order.name is not None else default_name
-        if not self.name.strip() or re.search(r"[\x00-\x1f\x7f]", self.name) or len(self.name) > 200:
+        if (
+            not self.name.strip()
+            or re.search(r"[\x00-\x1f\x7f]", self.name)
+            or len(self.name) > 200
+        ):
             raise PreemptError("--name needs one line of text, of at most 200 characters.")
         if order.after and order.edit_of:
             raise PreemptError(
-                "Choose one of --after (a new cell on a job's final variables) and --from (an edited "
-                "cell on its last checkpoint)."
+                "Choose one of --after (a new cell on a job's final variables) and --from (an "
+                "edited cell on its last checkpoint)."
             )
         self.profile, self.spec = placement.resolve(order.profile, order.options)
         self.python = placement.interpreter(self.spec)
@@ -149,20 +160,40 @@ class _Preparation:
         self.parent = after or edit_of
         unpulled = _unpulled(store, kernel, self.parent) if kernel.live else []
         inherited = store.private(self.parent.record.id).secrets if self.parent else {}
-        request = Request(text, label, first_line, self.spec, store.home, order.name, unpulled, after, edit_of, inherited)
+        request = Request(
+            text,
+            label,
+            first_line,
+            self.spec,
+            store.home,
+            order.name,
+            unpulled,
+            after,
+            edit_of,
+            inherited,
+        )
         return self.finish(cell_capture.capture_cell(kernel, request))
 
     def command(self, words: list[str]) -> Submission:
         if self.order.after or self.order.edit_of or self.spec.send or self.spec.replay:
-            raise PreemptError("--after, --from, --send and --replay are about a cell's variables, and a command has none.")
-        return self.finish(Captured(capture_command(words, self.spec, self.store.home), CellFacts()))
+            raise PreemptError(
+                "--after, --from, --send and --replay are about a cell's variables, and a "
+                "command has none."
+            )
+        return self.finish(
+            Captured(capture_command(words, self.spec, self.store.home), CellFacts())
+        )
 
     def finish(self, captured: Captured) -> Submission:
         draft = captured.draft
         hide = draft.secrets.hide
         spec: Spec = changed(
             self.spec,
-            env={name: hide(value) for name, value in self.spec.env.items() if name not in draft.secrets.values},
+            env={
+                name: hide(value)
+                for name, value in self.spec.env.items()
+                if name not in draft.secrets.values
+            },
         )
         parent = self.parent.record.id if self.parent else None
         same = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
@@ -187,7 +218,9 @@ class _Preparation:
 
 def prepare_cell(order: Order, text: str, session: recorder.Recorder) -> Submission:
     shell = session.shell
-    kernel = Kernel(shell.user_ns, shell.user_ns_hidden, History.of(session), session.now(), live=True)
+    kernel = Kernel(
+        shell.user_ns, shell.user_ns_hidden, History.of(session), session.now(), live=True
+    )
     preparation = _Preparation(order, Path(_notebook()).stem or "job")
     return preparation.cell(kernel, text, f"<cell {session.number}>", first_line=2)
 

@@ -15,8 +15,8 @@ def backend_named(name: str) -> Backend:
     registered = entry_points(group="jupyter_preempt.backends")
     if name not in registered.names:
         raise PreemptError(
-            f"There is no backend `{name}`.{did_you_mean(name, registered.names)} This release has: "
-            f"{', '.join(sorted(registered.names))}."
+            f"There is no backend `{name}`.{did_you_mean(name, registered.names)} This release "
+            f"has: {', '.join(sorted(registered.names))}."
         )
     backend: Backend = registered[name].load()()
     return backend

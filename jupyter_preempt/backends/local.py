@@ -25,7 +25,10 @@ class LocalBackend(Backend):
         asked = [f"--{name}" for name in ("gpus", "cpus", "mem", "disk") if getattr(spec, name)]
         if not asked:
             return []
-        return [f"The local backend does not reserve or limit {', '.join(asked)}: the job shares this machine."]
+        return [
+            f"The local backend does not reserve or limit {', '.join(asked)}: the job shares this "
+            "machine."
+        ]
 
     def submit(self, target: Target) -> str:
         command = target.command
@@ -69,7 +72,9 @@ class LocalBackend(Backend):
         handle, here = target.launch.handle, socket.gethostname()
         host = handle.rpartition(":")[0] if handle else here
         if host != here:
-            return Unreachable(f"The job was started on {host}, and can be followed only from there.")
+            return Unreachable(
+                f"The job was started on {host}, and can be followed only from there."
+            )
         child = self._children.get(target.launch.tag)
         if child and child.poll() is None:
             return Running(f"{here}:{child.pid}")

@@ -104,7 +104,9 @@ class _Capture:
         self._parent = request.after or request.edit_of
         self._text = translate.for_job(request.text, request.label, request.first_line)
         self._body = parse_at(self._text, request.first_line)
-        self._source = Source(request.label, request.first_line, self._text, "", "", kernel.history.flags)
+        self._source = Source(
+            request.label, request.first_line, self._text, "", "", kernel.history.flags
+        )
         self._variables = {
             name: value
             for name, value in variables.globals_of(kernel.namespace).items()
@@ -119,12 +121,20 @@ class _Capture:
         spec, request = self._spec, self._request
         for name in (*spec.send, *spec.replay):
             if name not in self._variables:
-                raise PreemptError(f"There is no variable `{name}` to send or replay.{did_you_mean(name, self._variables)}")
+                raise PreemptError(
+                    f"There is no variable `{name}` to send or "
+                    f"replay.{did_you_mean(name, self._variables)}"
+                )
         if both := set(spec.send) & set(spec.replay):
             raise PreemptError(f"`{min(both)}` is given to both --send and --replay. Choose one.")
         needs = self._needs()
         planner = Planner(
-            self._history, self._analysis, self._values, spec.send, spec.replay, min(LARGE, spec.max_bundle)
+            self._history,
+            self._analysis,
+            self._values,
+            spec.send,
+            spec.replay,
+            min(LARGE, spec.max_bundle),
         )
         travel = planner.plan(needs, self._setups)
         modules = LocalModules(self._imports(travel))
@@ -189,11 +199,22 @@ class _Capture:
         code = [(request.label, self._body), *((s.label, s.nodes) for s in self._setups)]
         code += [(s.label, [s.node()]) for s in self._sources(travel) if "." not in s.path]
         reads = {name for name, certain in needs.items() if certain}
-        reads |= {r.name for i in self._inspections(travel) for _, r in i.reads} - {*names.bindings(self._body)}
+        reads |= {r.name for i in self._inspections(travel) for _, r in i.reads} - {
+            *names.bindings(self._body)
+        }
         reads -= {*self._spec.send, *(self._parent.variables if self._parent else ())}
-        others = [job for job in request.unpulled if job.record.cell.code != lineage.digest(self._body)]
-        self._notes += lineage.refuse_stale(reads, others, self._history, self._values, request.name)
-        stars = [star_names(n) for _, tree in code for n in names.in_scope(tree) if isinstance(n, ast.ImportFrom)]
+        others = [
+            job for job in request.unpulled if job.record.cell.code != lineage.digest(self._body)
+        ]
+        self._notes += lineage.refuse_stale(
+            reads, others, self._history, self._values, request.name
+        )
+        stars = [
+            star_names(n)
+            for _, tree in code
+            for n in names.in_scope(tree)
+            if isinstance(n, ast.ImportFrom)
+        ]
         if None not in stars:
             defined.update(name for star in stars for name in star or ())
             self._notes += checks.refuse_undefined(code, self._variables, defined)
@@ -206,7 +227,9 @@ class _Capture:
         listing.write(files.root, self._kernel.now)
         credentials, env = self._credentials(travel)
         secrets = Secrets(credentials.values)
-        packing = Packing(self._kernel.namespace, secrets, named=self._values.named(travel.replayed))
+        packing = Packing(
+            self._kernel.namespace, secrets, named=self._values.named(travel.replayed)
+        )
         manifest = Manifest(files.plan(), env=env, flags=self._history.flags)
         cell = Section(Role.CELL, self._text, self._request.label, self._request.first_line)
         draft = Draft(manifest, files, secrets, [*listing.sections, cell])
@@ -218,7 +241,9 @@ class _Capture:
             draft.packs[f"group {number}"] = packer.parts()
             manifest.pack_of.update(dict.fromkeys(group, f"group {number}"))
             self._notes += packer.found.get("warning", [])
-        total = sum(map(size_of, draft.packs.values())) + sum(i.bytes or 0 for i in file_items(files))
+        total = sum(map(size_of, draft.packs.values())) + sum(
+            i.bytes or 0 for i in file_items(files)
+        )
         refuse_if_too_large(total, self._spec.max_bundle, draft.items)
         settings = ambient.capture(self._history.called) if self._kernel.live else {}
         draft.packs["settings"] = Packer(packing).add(settings).parts()
@@ -227,7 +252,10 @@ class _Capture:
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         self._describe(manifest, travel, packing)
         manifest.sys_path = [
-            [place, os.path.relpath(path, files.root) if path.is_relative_to(files.root) else str(path)]
+            [
+                place,
+                os.path.relpath(path, files.root) if path.is_relative_to(files.root) else str(path),
+            ]
             for place, path in modules.search_path(files.cwd)
             if self._kernel.live or path == files.cwd
         ]
@@ -251,12 +279,17 @@ class _Capture:
                 )
         manifest.plain = [name for name in manifest.fingerprints if is_plain(self._variables[name])]
         manifest.rebuilt = sorted(travel.main.made | {n for s in self._setups for n in s.binds})
-        manifest.of_the_machine = sorted(set(travel.of_the_machine) - set(self._facts(travel).changes))
+        manifest.of_the_machine = sorted(
+            set(travel.of_the_machine) - set(self._facts(travel).changes)
+        )
         manifest.depends_on = travel.depends_on
         for probe in sorted({probe for probes in travel.depends_on.values() for probe in probes}):
             manifest.probes[probe] = answer(probe, self._kernel.namespace)
         manifest.random = {n: fingerprint(s, packing) for n, s in self._kernel.now.random.items()}
-        manifest.assigned, manifest.called = sorted(self._history.assigned), ambient.setters_among(self._history.called)
+        manifest.assigned, manifest.called = (
+            sorted(self._history.assigned),
+            ambient.setters_among(self._history.called),
+        )
         manifest.machine = machine.describe() if self._kernel.live else {}
 
     def _facts(self, travel: Travel) -> CellFacts:
@@ -267,7 +300,11 @@ class _Capture:
             for group in groups.groups_of(self._values.memory(needed, travel.replayed)):
                 if changes.intersection(group):
                     changes.update(name for name in group if is_trainable(self._variables[name]))
-        changes -= set(names.bindings(n for n in ast.walk(ast.Module(self._body, [])) if isinstance(n, ast.alias)))
+        changes -= set(
+            names.bindings(
+                n for n in ast.walk(ast.Module(self._body, [])) if isinstance(n, ast.alias)
+            )
+        )
         changes = {n for n in changes if not isinstance(self._variables.get(n), type(sys))}
         if self._parent:
             changes |= self._parent.changes
@@ -279,8 +316,14 @@ class _Capture:
 
     def _files(self, travel: Travel, modules: LocalModules) -> Files:
         files = Files(Path(self._kernel.now.cwd), self._request.store)
-        cwds = {files.cwd, *(Path(s.run.cwd) for s in self._statements(travel) if s.run and s.run.cwd)}
-        for folder in (*cwds, *([Path(self._parent.manifest.workdir["origin"])] if self._parent else ())):
+        cwds = {
+            files.cwd,
+            *(Path(s.run.cwd) for s in self._statements(travel) if s.run and s.run.cwd),
+        }
+        for folder in (
+            *cwds,
+            *([Path(self._parent.manifest.workdir["origin"])] if self._parent else ()),
+        ):
             files.visit(folder)
         for pattern in self._spec.include:
             files.include(pattern)
@@ -299,26 +342,45 @@ class _Capture:
         credentials, trees = Credentials(self._spec.secret), self._trees(travel)
         credentials.values = {**self._request.inherited_secrets, **credentials.values}
         original = psutil.Process().environ()
-        texts = [statement.text for statement in self._history.statements if "env" in statement.text]
+        texts = [
+            statement.text for statement in self._history.statements if "env" in statement.text
+        ]
         typed = set(re.findall(r"\w+", "\n".join(texts)))
-        changed = {n: os.environ.get(n) for n in sorted({*os.environ, *original}) if os.environ.get(n) != original.get(n)}
+        changed = {
+            n: os.environ.get(n)
+            for n in sorted({*os.environ, *original})
+            if os.environ.get(n) != original.get(n)
+        }
         env = credentials.sift({**changed, **self._spec.env})
-        credentials.sift({name: os.environ[name] for name in sorted((named_in(trees) | typed) & os.environ.keys())})
+        credentials.sift(
+            {
+                name: os.environ[name]
+                for name in sorted((named_in(trees) | typed) & os.environ.keys())
+            }
+        )
         credentials.scan_code(trees)
         logins = [s for s in self._history.statements if "login" in s.text]
         credentials.scan_code([node for s in logins for node in s.nodes], logins_only=True)
         for name in sorted(travel.main.from_kernel):
             value = self._variables[name]
-            credentials.scan_value(name, vars(value) if is_plain(value) and hasattr(value, "__dict__") else value)
-        return credentials, {name: v for name, v in env.items() if name in typed or name in self._spec.env}
+            credentials.scan_value(
+                name, vars(value) if is_plain(value) and hasattr(value, "__dict__") else value
+            )
+        return credentials, {
+            name: v for name, v in env.items() if name in typed or name in self._spec.env
+        }
 
     def _items(self, travel: Travel, listing: Listing) -> list[Item]:
         items = []
         sent = sorted(travel.main.from_kernel - set(listing.imported))
-        mates = {n: g for g in groups.groups_of(self._values.memory(sent, travel.replayed)) for n in g}
+        mates = {
+            n: g for g in groups.groups_of(self._values.memory(sent, travel.replayed)) for n in g
+        }
         for name in sent:
             value, inspection = self._variables[name], self._values.inspect(name, travel.replayed)
-            is_source = inspection.sources and type_name(value) in ("function", "type") or isinstance(value, type)
+            is_source = (
+                inspection.sources and type_name(value) in ("function", "type")
+            ) or isinstance(value, type)
             how = "as source" if is_source else "by value"
             if others := [other for other in mates[name] if other != name]:
                 how += f", together with {', '.join(others)}"
@@ -329,7 +391,9 @@ class _Capture:
         for name in sorted(travel.main.made):
             reason = travel.replayed.get(name)
             kind = type_name(self._variables[name]) if reason else ""
-            items.append(Item(name, kind, None, f"by replay: {reason}" if reason else "by %%preempt_setup"))
+            items.append(
+                Item(name, kind, None, f"by replay: {reason}" if reason else "by %%preempt_setup")
+            )
         return items
 
     def _functions(self, travel: Travel) -> dict[str, Source]:
@@ -348,7 +412,9 @@ class _Capture:
     def _resume_notes(self, travel: Travel) -> list[str]:
         reach = Reach(self._trees(travel))
         plan = rewrite(self._prepared(), self._source, reach)
-        return checks.resume_notes(plan, list(self._functions(travel).values()), reach, self._variables)
+        return checks.resume_notes(
+            plan, list(self._functions(travel).values()), reach, self._variables
+        )
 
     def _relate(self, captured: Captured, travel: Travel) -> None:
         """Say in the manifest how the job starts from its parent."""
@@ -357,9 +423,13 @@ class _Capture:
             return
         needed = travel.main.from_kernel | travel.main.made
         if self._request.after:
-            newer = {n for n in self._variables if lineage.made_since(self._history, parent.record, n)}
+            newer = {
+                n for n in self._variables if lineage.made_since(self._history, parent.record, n)
+            }
             newer = {n for n in newer if not self._was_pulled(n)} | set(self._spec.send)
-            lineage.refuse_split_sharing(parent.variables - newer, needed, self._values, parent, "--after")
+            lineage.refuse_split_sharing(
+                parent.variables - newer, needed, self._values, parent, "--after"
+            )
             manifest.origin = {
                 "kind": "after",
                 "folder": parent.manifest.workdir["origin"],
@@ -378,12 +448,19 @@ class _Capture:
         saved, before = set(checkpoint.details["variables"]), parent.manifest.fingerprints
         lineage.refuse_split_sharing(saved, needed, self._values, parent, "--from")
         manifest.origin = {"kind": "from", "fingerprints": before, "work": str(parent.work)}
-        differing = [n for n in sorted(saved & before.keys()) if manifest.fingerprints.get(n, before[n]) != before[n]]
+        differing = [
+            n
+            for n in sorted(saved & before.keys())
+            if manifest.fingerprints.get(n, before[n]) != before[n]
+        ]
         ignored = [
             name
             for name in differing
-            if (name not in manifest.plain or name in parent.changes)
-            and not callable(self._variables[name]) or is_trainable(self._variables[name]) and not isinstance(self._variables[name], type)
+            if (
+                (name not in manifest.plain or name in parent.changes)
+                and not callable(self._variables[name])
+            )
+            or (is_trainable(self._variables[name]) and not isinstance(self._variables[name], type))
         ]
         self._notes.append(f"Going on from step {checkpoint.step} of job {parent.name}.")
         if ignored:
@@ -393,7 +470,11 @@ class _Capture:
 
     def _was_pulled(self, name: str) -> bool:
         binder = self._history.binder(name)
-        return bool(binder and binder.cell.pulled and not self._analysis.changers(name, binder.index + 1, sys.maxsize))
+        return bool(
+            binder
+            and binder.cell.pulled
+            and not self._analysis.changers(name, binder.index + 1, sys.maxsize)
+        )
 
     def _reseeded(self, parent: EarlierJob) -> list[str]:
         """The generators that go on from the kernel's state and not from the parent's last one."""
@@ -401,7 +482,9 @@ class _Capture:
         if start is None:
             return []
         since = self._history.statements[start:]
-        return sorted({name for s in since if s.run and self._analysis.of(s).seeds for name in s.run.drew})
+        return sorted(
+            {name for s in since if s.run and self._analysis.of(s).seeds for name in s.run.drew}
+        )
 
 
 def _current_setups(history: History) -> list[Statement]:
@@ -410,7 +493,9 @@ def _current_setups(history: History) -> list[Statement]:
     current = []
     for index, setup in enumerate(setups):
         later = setups[index + 1 :]
-        again = any(s.text == setup.text or (s.cell.id and s.cell.id == setup.cell.id) for s in later)
+        again = any(
+            s.text == setup.text or (s.cell.id and s.cell.id == setup.cell.id) for s in later
+        )
         outdated = setup.binds and all(history.binder(name) is not setup for name in setup.binds)
         if not (again or outdated):
             current.append(setup)

@@ -17,17 +17,29 @@ from ..runner.code.sources import Source, where
 from ..runner.formats import PreemptError
 from . import modules
 
-PROVIDED = {*dir(builtins), "display", "get_ipython", "_job", "_exit_code", "__builtins__", "__class__"}
+PROVIDED = {
+    *dir(builtins),
+    "display",
+    "get_ipython",
+    "_job",
+    "_exit_code",
+    "__builtins__",
+    "__class__",
+}
 _SEEN_THROUGH = {"staticmethod", "classmethod", "no_grad", "enable_grad", "inference_mode", "wraps"}
 
 
-def _guarded(tree: Iterable[ast.AST], variables: Mapping[str, Any], assigned: set[str]) -> set[tuple[int, int]]:
+def _guarded(
+    tree: Iterable[ast.AST], variables: Mapping[str, Any], assigned: set[str]
+) -> set[tuple[int, int]]:
     """The positions of code whose NameError is caught, or that a setting has switched off."""
     skipped: list[ast.AST] = []
     for node in (part for top in tree for part in ast.walk(top)):
         if isinstance(node, ast.Try):
             caught = " ".join(ast.unparse(h.type) if h.type else "Exception" for h in node.handlers)
-            if any(name in caught for name in ("NameError", "Exception", "ImportError", "ModuleNot")):
+            if any(
+                name in caught for name in ("NameError", "Exception", "ImportError", "ModuleNot")
+            ):
                 skipped += node.body
         elif isinstance(node, (ast.If, ast.IfExp)):
             arms: list[Any] = [a if isinstance(a, list) else [a] for a in (node.body, node.orelse)]
@@ -58,7 +70,9 @@ def refuse_undefined(
         guarded = _guarded(tree, variables, assigned | by_functions) if missing else set()
         for read in missing:
             in_loop = any(
-                read.name in names.bindings([loop]) and read.node in ast.walk(loop) and _conditional(loop, read)
+                read.name in names.bindings([loop])
+                and read.node in ast.walk(loop)
+                and _conditional(loop, read)
                 for loop in names.in_scope(tree)
                 if isinstance(loop, names.LOOPS)
             )
@@ -70,7 +84,9 @@ def refuse_undefined(
             if method and method not in {*mentioned, "forward"} and not method.startswith("__"):
                 notes.append(f"{text} The job fails if `{method}` is called.")
             else:
-                raise PreemptError(f"{text}\nRun the cell that defines it first. Nothing was queued.")
+                raise PreemptError(
+                    f"{text}\nRun the cell that defines it first. Nothing was queued."
+                )
     return notes
 
 
@@ -88,8 +104,8 @@ def refuse_missing_modules(label: str, body: Sequence[ast.stmt]) -> None:
             for top in (name.partition(".")[0] for name in modules.imported_by([node])):
                 if top not in sys.modules and modules.find(top) is None:
                     raise PreemptError(
-                        f"No module named `{top}` ({where(label, node.lineno)}). Install it in this "
-                        "kernel's environment, or name another interpreter with --python."
+                        f"No module named `{top}` ({where(label, node.lineno)}). Install it in "
+                        "this kernel's environment, or name another interpreter with --python."
                     )
 
 
@@ -110,13 +126,27 @@ def resume_notes(
         loops += sum(isinstance(site.node, names.LOOPS) for site in plan.sites.values())
         for site in plan.sites.values():
             called = names.callee_name(site.node) if isinstance(site.node, ast.Call) else None
-            targets = [called] if called in by_name or called in reach.leading else list(by_name) if called else []
+            targets = (
+                [called]
+                if called in by_name or called in reach.leading
+                else list(by_name)
+                if called
+                else []
+            )
             for source in filter(None, (by_name.pop(name, None) for name in targets if name)):
                 if not reach.can_enter(source.node()):
                     continue
-                decorators = {ast.unparse(d).partition("(")[0].rpartition(".")[2] for d in source.node().decorator_list}
+                decorators = {
+                    ast.unparse(d).partition("(")[0].rpartition(".")[2]
+                    for d in source.node().decorator_list
+                }
                 if hiding := decorators - _SEEN_THROUGH - own:
-                    notes.append(_unreachable(f"`{source.name}` at {where(source.label, source.line)}", f"is behind @{min(hiding)}"))
+                    notes.append(
+                        _unreachable(
+                            f"`{source.name}` at {where(source.label, source.line)}",
+                            f"is behind @{min(hiding)}",
+                        )
+                    )
                 else:
                     plans.append(function_plan(source, reach))
         notes += _out_of_reach(plan, entered, reach)
@@ -124,15 +154,16 @@ def resume_notes(
     if not loops:
         return [
             *notes,
-            "This cell has no loop that can be resumed, so after an eviction it runs again from its start.",
+            "This cell has no loop that can be resumed, so after an eviction it runs again from "
+            "its start.",
         ]
     return notes
 
 
 def _unreachable(what: str, why: str) -> str:
     return (
-        f"No checkpoint can be taken inside {what}: it {why}. After an eviction there, the job goes "
-        "back to the checkpoint before it."
+        f"No checkpoint can be taken inside {what}: it {why}. After an eviction there, the job "
+        "goes back to the checkpoint before it."
     )
 
 
@@ -143,30 +174,51 @@ def _out_of_reach(plan: Plan, entered: set[tuple[int, int]], reach: Reach) -> It
         place = where(plan.source.label, getattr(node, "lineno", 0))
         if isinstance(node, ast.AsyncFor):
             yield _unreachable(f"the loop at {place}", "is an `async for`")
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in reach.leading:
+        elif (
+            isinstance(node, ast.Call)
+            and isinstance(node.func, ast.Name)
+            and node.func.id in reach.leading
+        ):
             yield _unreachable(
                 f"the call to `{node.func.id}` at {place}",
                 "is not in a plain statement (assign its result to a variable first)",
             )
         elif isinstance(node, (ast.ExceptHandler, ast.AsyncWith, ast.Try)):
             body = node.finalbody if isinstance(node, ast.Try) else node.body
-            for loop in [part for part in names.in_scope(body) if reach.tracked(part, nested=True)][:1]:
+            for loop in [part for part in names.in_scope(body) if reach.tracked(part, nested=True)][
+                :1
+            ]:
                 what = f"the loop at {where(plan.source.label, getattr(loop, 'lineno', 0))}"
                 yield _unreachable(what, "is in an `except`, `finally` or `async with` block")
 
 
 def _set_order(plan: Plan, variables: Mapping[str, Any]) -> Iterator[str]:
     nodes = list(names.in_scope(plan.written))
-    sets = {name for name, value in variables.items() if isinstance(value, set)} if not plan.source.path else set()
+    sets = (
+        {name for name, value in variables.items() if isinstance(value, set)}
+        if not plan.source.path
+        else set()
+    )
     for node in nodes:
         if isinstance(node, ast.Assign) and (
-            isinstance(node.value, (ast.Set, ast.SetComp)) or ast.unparse(node.value).startswith("set(")
+            isinstance(node.value, (ast.Set, ast.SetComp))
+            or ast.unparse(node.value).startswith("set(")
         ):
             sets.update(names.bindings(node.targets))
     for node in nodes:
         used: Any = getattr(node, "iter", None)
-        if isinstance(node, ast.Call) and names.callee_name(node) in ("list", "tuple", "iter", "enumerate", "pop"):
-            used = node.func.value if isinstance(node.func, ast.Attribute) else next(iter(node.args), None)
+        if isinstance(node, ast.Call) and names.callee_name(node) in (
+            "list",
+            "tuple",
+            "iter",
+            "enumerate",
+            "pop",
+        ):
+            used = (
+                node.func.value
+                if isinstance(node.func, ast.Attribute)
+                else next(iter(node.args), None)
+            )
         if isinstance(used, ast.Name) and used.id in sets:
             sets.remove(used.id)
             yield (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -24,19 +25,23 @@ from .modules import imported_by
 def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     if shutil.which(command[0]) is None and not spec.setup:
         raise PreemptError(
-            f"Cannot run `{command[0]}`: it is not on the PATH, and is not an executable file. Give "
-            "its path, or start it with its interpreter, as in `python train.py`."
+            f"Cannot run `{command[0]}`: it is not on the PATH, and is not an executable file. "
+            "Give its path, or start it with its interpreter, as in `python train.py`."
         )
     cwd = Path.cwd()
     credentials = Credentials(spec.secret)
     env = credentials.sift(spec.env)
     credentials.scan_text(" ".join(command))
-    for flag, value in zip(command, command[1:], strict=False):
-        credentials.scan_value(flag.lstrip("-").replace("-", "_") if flag.startswith("-") else "", value)
+    for flag, value in itertools.pairwise(command):
+        credentials.scan_value(
+            flag.lstrip("-").replace("-", "_") if flag.startswith("-") else "", value
+        )
     files = Files(cwd, store)
     for pattern in spec.include:
         files.include(pattern)
-    files.find({*command, *(word for part in command for word in re.split(r"[\s=;<>|&'\"]+", part))}, [cwd])
+    files.find(
+        {*command, *(word for part in command for word in re.split(r"[\s=;<>|&'\"]+", part))}, [cwd]
+    )
     uses_loop = _follow_scripts(files, cwd) or any("preempt.loop(" in part for part in command)
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)

@@ -38,9 +38,9 @@ class Credentials:
         for name in asked:
             if name not in os.environ:
                 raise PreemptError(
-                    f"--secret {name.partition('=')[0]}: no environment variable has that name. Set "
-                    "it first, for example with `os.environ[NAME] = getpass.getpass()`, and pass "
-                    "the name alone."
+                    f"--secret {name.partition('=')[0]}: no environment variable has that name. "
+                    "Set it first, for example with `os.environ[NAME] = getpass.getpass()`, and "
+                    "pass the name alone."
                 )
             self.values[name] = os.environ[name]
 
@@ -81,9 +81,14 @@ class Credentials:
             elif isinstance(node, ast.keyword):
                 named = [(node.arg or "", node.value)]
             elif isinstance(node, ast.Assign):
-                named = [(re.sub(r".*\W(?=\w)|\W+$", "", ast.unparse(t)), node.value) for t in node.targets]
+                named = [
+                    (re.sub(r".*\W(?=\w)|\W+$", "", ast.unparse(t)), node.value)
+                    for t in node.targets
+                ]
             for name, part in named:
-                self.scan_value(name, getattr(part, "value", None) if isinstance(part, ast.Constant) else None)
+                self.scan_value(
+                    name, getattr(part, "value", None) if isinstance(part, ast.Constant) else None
+                )
 
     def scan_value(self, name: object, value: object) -> None:
         if isinstance(value, dict) and len(value) < 200:
@@ -99,5 +104,6 @@ class Credentials:
         if not self.recognised:
             return []
         return [
-            f"Treated as secret, and kept out of the bundle and the log: {', '.join(self.recognised)}."
+            "Treated as secret, and kept out of the bundle and the log: "
+            f"{', '.join(self.recognised)}."
         ]

@@ -57,7 +57,9 @@ class Draft:
             [manifest.random] if self.seeded else [],
             [[str(place), file_digest(file)] for place, file in sorted(self.files.copied.items())],
         ]
-        return hashlib.sha256(self.secrets.hide(json.dumps(parts, sort_keys=True)).encode()).hexdigest()
+        return hashlib.sha256(
+            self.secrets.hide(json.dumps(parts, sort_keys=True)).encode()
+        ).hexdigest()
 
     def write(self, folder: Path) -> None:
         bundle = Bundle(folder)
@@ -99,9 +101,17 @@ def file_items(files: Files) -> list[Item]:
         depth = parts.count("..") + 1
         name = os.path.join(*parts[:depth]) + "/" * (len(parts) > depth)
         sizes[name] = sizes.get(name, 0) + source.stat().st_size
-    copied = [Item(n, "folder" if n.endswith("/") else "file", size, "copied") for n, size in sorted(sizes.items())]
+    copied = [
+        Item(n, "folder" if n.endswith("/") else "file", size, "copied")
+        for n, size in sorted(sizes.items())
+    ]
     return copied + [
-        Item(os.path.relpath(path, files.cwd), "folder" if path.is_dir() else "file", None, "too large to copy: read in place")
+        Item(
+            os.path.relpath(path, files.cwd),
+            "folder" if path.is_dir() else "file",
+            None,
+            "too large to copy: read in place",
+        )
         for path in sorted(files.in_place)
         if path not in files.copied
     ]
@@ -109,10 +119,12 @@ def file_items(files: Files) -> list[Item]:
 
 def refuse_if_too_large(total: int, limit: int, items: list[Item]) -> None:
     if total > limit:
-        largest = sorted((item for item in items if item.bytes), key=lambda item: -(item.bytes or 0))[:3]
+        largest = sorted(
+            (item for item in items if item.bytes), key=lambda item: -(item.bytes or 0)
+        )[:3]
         listed = ", ".join(f"`{item.name}` ({format_size(item.bytes or 0)})" for item in largest)
         raise PreemptError(
-            f"The bundle would be {format_size(total)}, over the limit of {format_size(limit)}. Its "
-            f"largest values: {listed}.\nMake them on the worker with --replay NAME or in a "
+            f"The bundle would be {format_size(total)}, over the limit of {format_size(limit)}. "
+            f"Its largest values: {listed}.\nMake them on the worker with --replay NAME or in a "
             "%%preempt_setup cell, or raise the limit with --max-bundle."
         )

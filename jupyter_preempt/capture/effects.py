@@ -52,7 +52,9 @@ class Effects:
 def is_trainable(value: Any) -> bool:
     kind = type(value)
     trained = any(hasattr(kind, name) for name in ("parameters", "fit", "zero_grad"))
-    return trained or (kind.__module__.startswith("torch") and getattr(value, "requires_grad", False))
+    return trained or (
+        kind.__module__.startswith("torch") and getattr(value, "requires_grad", False)
+    )
 
 
 class Analysis:
@@ -81,7 +83,9 @@ class Analysis:
         direct |= {name for name in ran if rng.stream_of(self._namespace.get(name))}
         held = self._held_by(direct | effects.mutates, at)
         if effects.trains:  # A trainer holds its data too, but changes only the model.
-            held = {name for name in held | ran if is_trainable(self._namespace.get(name))} & (held | walk.handed_on)
+            held = {name for name in held | ran if is_trainable(self._namespace.get(name))} & (
+                held | walk.handed_on
+            )
         effects.mutates = {
             name
             for name in direct | effects.mutates | held
@@ -98,7 +102,9 @@ class Analysis:
             binder = self._history.binder(name, before)
             for inner in _aliases(binder.nodes).get(name, set()) - found if binder else ():
                 assert binder
-                if (rebound := self._history.binder(inner, at)) is None or rebound.index < binder.index:
+                if (
+                    rebound := self._history.binder(inner, at)
+                ) is None or rebound.index < binder.index:
                     found.add(inner)
                     waiting.append((inner, binder.index))
         return found
@@ -112,7 +118,10 @@ class Analysis:
             if name in statement.binds
             or (
                 not (statement.is_import or statement.is_definition)
-                and (name in self.of(statement).rebinds or (changes and name in self.of(statement).mutates))
+                and (
+                    name in self.of(statement).rebinds
+                    or (changes and name in self.of(statement).mutates)
+                )
             )
         ]
 
@@ -150,9 +159,18 @@ def _holds(node: ast.AST) -> set[str]:
         parts = [generator.iter for generator in node.generators]
     elif isinstance(node, ast.Call):
         name = names.callee_name(node)
-        if name[:1].isupper() or name in ("list", "zip", "enumerate", "chain", "filter", "from_numpy"):
+        if name[:1].isupper() or name in (
+            "list",
+            "zip",
+            "enumerate",
+            "chain",
+            "filter",
+            "from_numpy",
+        ):
             parts = [*node.args, *node.keywords]
-        elif re.fullmatch(r"(named_)?(parameters|modules|children|buffers)|items|values|view|numpy", name):
+        elif re.fullmatch(
+            r"(named_)?(parameters|modules|children|buffers)|items|values|view|numpy", name
+        ):
             parts = [node.func]
     return set().union(*map(_holds, parts))
 
@@ -161,7 +179,11 @@ def _aliases(nodes: Iterable[ast.AST]) -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
     for node in names.in_scope(nodes):
         if isinstance(node, (ast.Assign, ast.For)):
-            targets, value = (node.targets, node.value) if isinstance(node, ast.Assign) else ([node.target], node.iter)
+            targets, value = (
+                (node.targets, node.value)
+                if isinstance(node, ast.Assign)
+                else ([node.target], node.iter)
+            )
             for name in names.bindings(targets):
                 found.setdefault(name, set()).update(_holds(value) - {name})
     return found
@@ -186,20 +208,24 @@ class _Walk:
     def _methods(self, name: str) -> list[Any]:
         earlier = (s.nodes[0] for s in self._history.statements[: self._at] if s.is_definition)
         classes = [n for n in (*earlier, *self._own.values()) if isinstance(n, ast.ClassDef)]
-        return [m for c in classes for m in c.body if isinstance(m, ast.FunctionDef) and m.name == name]
+        return [
+            m for c in classes for m in c.body if isinstance(m, ast.FunctionDef) and m.name == name
+        ]
 
     def scope(self, nodes: Sequence[ast.AST]) -> set[str]:
         """The names of this scope whose objects it changes."""
         changed: set[str] = set()
         discarded = {id(n.value) for n in names.in_scope(nodes) if isinstance(n, ast.Expr)}
         for node in names.in_scope([*nodes, *translate.hidden_code(nodes)]):
-            if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+            if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(
+                node.ctx, ast.Load
+            ):
                 changed |= _holds(node)
             elif isinstance(node, ast.AugAssign):
                 changed |= _holds(node.target)
-            elif isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ"):
-                self.effects.probes.add(ast.unparse(node))
-            elif isinstance(node, ast.Compare) and ast.unparse(node).endswith("environ"):
+            elif (
+                isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ")
+            ) or (isinstance(node, ast.Compare) and ast.unparse(node).endswith("environ")):
                 self.effects.probes.add(ast.unparse(node))
             elif isinstance(node, ast.Call):
                 changed |= self._call(node, id(node) in discarded)
@@ -228,7 +254,9 @@ class _Walk:
             changed = self.scope(node.body)
             self.effects.through_functions |= {r.name for r in names.reads([node]) if r.within}
             self.effects.mutates |= changed - names.local_names(node)
-            self.effects.rebinds |= names.declared(node.body, ast.Global) & {*names.bindings(node.body)}
+            self.effects.rebinds |= names.declared(node.body, ast.Global) & {
+                *names.bindings(node.body)
+            }
             self._changed_parameters[id(node)] = changed & set(names.parameters(node))
         return self._changed_parameters[id(node)]
 
@@ -242,13 +270,23 @@ class _Walk:
         own = [node for node in own if isinstance(node, names.FUNCTIONS)]
         changed: set[str] = set()
         for function in own:
-            given = dict(zip(names.parameters(function), [receiver, *call.args] if receiver else call.args))
+            given = dict(
+                zip(
+                    names.parameters(function),
+                    [receiver, *call.args] if receiver else call.args,
+                    strict=False,
+                )
+            )
             given.update({word.arg: word.value for word in call.keywords if word.arg})
-            changed = changed.union(*(_holds(given[p]) for p in self._function(function) if p in given))
+            changed = changed.union(
+                *(_holds(given[p]) for p in self._function(function) if p in given)
+            )
         if own and not receiver:
             return changed
         self.handed_on = self.handed_on.union(*map(_holds, [*call.args, *call.keywords]))
-        holder = self._history.binder(names.root_name(receiver) or "", self._at) if receiver else None
+        holder = (
+            self._history.binder(names.root_name(receiver) or "", self._at) if receiver else None
+        )
         is_trainer = name == "train" and "trainer" in ast.unparse(receiver or call.func).lower()
         self.effects.trains |= name in _TRAINS or is_trainer or (name == "train" and not receiver)
         changed = changed.union(*(_holds(w) for w in call.keywords if w.arg in ("out", "file")))
@@ -257,6 +295,10 @@ class _Walk:
             loosely = self._loosely and discarded and not own and not _ONLY_LOOKS.fullmatch(name)
             if _CHANGES_SELF.fullmatch(name) or is_trainer or in_place or loosely:
                 changed |= _holds(receiver)
-        if call.args and _CHANGES_FIRST.fullmatch(name) and (name == "shuffle" or not receiver or (holder and holder.is_import)):
+        if (
+            call.args
+            and _CHANGES_FIRST.fullmatch(name)
+            and (name == "shuffle" or not receiver or (holder and holder.is_import))
+        ):
             changed |= _holds(call.args[0])
         return changed

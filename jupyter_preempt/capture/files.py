@@ -51,10 +51,14 @@ class Files:
         path = self.cwd / os.path.expanduser(pattern)
         found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
         if not found:
-            raise PreemptError(f"--include {pattern}: there is no such file or folder in {self.cwd}.")
+            raise PreemptError(
+                f"--include {pattern}: there is no such file or folder in {self.cwd}."
+            )
         for source in (Path(os.path.abspath(match)) for match in found):
             # The code can only reach a file from elsewhere by a relative path if it is put here.
-            is_near = source.is_relative_to(self.cwd) or not os.path.isabs(os.path.expanduser(pattern))
+            is_near = source.is_relative_to(self.cwd) or not os.path.isabs(
+                os.path.expanduser(pattern)
+            )
             place = source if is_near else self.cwd / source.name
             for file in self._files_under(source):
                 self.copied[place / file.relative_to(source)] = file
@@ -69,9 +73,21 @@ class Files:
                 first = text.partition("/")[0]
                 if first in here and os.path.exists(cwd / text):
                     self._take(Path(os.path.abspath(cwd / text)), cwd)
-                elif "*" in text and re.search(r"\w", text) and (first in here or "*" in first) and " " not in first:
-                    matches = glob.iglob(os.path.join(glob.escape(str(cwd)), re.sub(r"\*+", "*", text)))
-                    self._take_all([Path(os.path.abspath(m)) for m in itertools.islice(matches, _MOST_FILES + 1)])
+                elif (
+                    "*" in text
+                    and re.search(r"\w", text)
+                    and (first in here or "*" in first)
+                    and " " not in first
+                ):
+                    matches = glob.iglob(
+                        os.path.join(glob.escape(str(cwd)), re.sub(r"\*+", "*", text))
+                    )
+                    self._take_all(
+                        [
+                            Path(os.path.abspath(m))
+                            for m in itertools.islice(matches, _MOST_FILES + 1)
+                        ]
+                    )
                 if first in here and "/" in text:  # The job may be about to write there.
                     folder = Path(os.path.abspath(cwd / os.path.dirname(text.partition("*")[0])))
                     if folder.is_dir() and not folder.is_relative_to(self._private):
@@ -119,12 +135,21 @@ class Files:
     def plan(self) -> dict[str, Any]:
         """The description that `Workdir` lays the folder out from."""
         root = self.root
-        shared = {f for folder in self._shared for f in (folder, *folder.parents) if f.is_relative_to(root)}
+        shared = {
+            f
+            for folder in self._shared
+            for f in (folder, *folder.parents)
+            if f.is_relative_to(root)
+        }
         return {
             "origin": str(root),
             "cwd": os.path.relpath(self.cwd, root),
             "shared": sorted(os.path.relpath(folder, root) for folder in shared | self._folders),
-            "in_place": {os.path.relpath(p, root): size_and_time(p) for p in sorted(self.in_place) if p.is_file()},
+            "in_place": {
+                os.path.relpath(p, root): size_and_time(p)
+                for p in sorted(self.in_place)
+                if p.is_file()
+            },
         }
 
 

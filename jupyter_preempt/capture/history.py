@@ -48,7 +48,9 @@ class Statement:
 
     @property
     def is_import(self) -> bool:
-        return bool(self.nodes) and all(isinstance(n, (ast.Import, ast.ImportFrom)) for n in self.nodes)
+        return bool(self.nodes) and all(
+            isinstance(n, (ast.Import, ast.ImportFrom)) for n in self.nodes
+        )
 
     @property
     def is_definition(self) -> bool:
@@ -62,7 +64,9 @@ class Statement:
 class History:
     def __init__(self) -> None:
         self.statements: list[Statement] = []
-        self.submits: dict[str, int] = {}  # For each job, the index of the first statement after it.
+        self.submits: dict[
+            str, int
+        ] = {}  # For each job, the index of the first statement after it.
         self.assigned: set[str] = set()
         self.called: set[str] = set()
         self.flags = 0
@@ -98,7 +102,7 @@ class History:
             return
         if cell.setup:
             nodes = parse_at(cell.text, cell.first_line)
-            self._add(cell, cell.first_line, cell.text, nodes, cell.runs and cell.runs[0] or None)
+            self._add(cell, cell.first_line, cell.text, nodes, (cell.runs and cell.runs[0]) or None)
             return
         wrapped = cell.text.lstrip().startswith("%%")
         if wrapped and cell.runs is not None and not cell.text.lstrip().startswith("%%time"):
@@ -119,16 +123,28 @@ class History:
             first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             own = _segment(rows, first, node)
             if "'time'" in own:
-                own = translate.inline_timing(own).removeprefix("_job.tic(); ").removesuffix("; _job.toc()")
+                own = (
+                    translate.inline_timing(own)
+                    .removeprefix("_job.tic(); ")
+                    .removesuffix("; _job.toc()")
+                )
             line = first + cell.first_line - 1
             self._add(cell, line, own, parse_at(own, line), run)
 
     def _add(
-        self, cell: Cell, line: int, text: str, nodes: list[ast.stmt], run: Run | None, binds: list[str] | None = None
+        self,
+        cell: Cell,
+        line: int,
+        text: str,
+        nodes: list[ast.stmt],
+        run: Run | None,
+        binds: list[str] | None = None,
     ) -> None:
         statement = Statement(len(self.statements), cell, line, text, nodes, run, binds or [])
         if statement.failed and not statement.cell.text.lstrip().startswith("%%"):
-            simple = all(not hasattr(node, "body") or isinstance(node, names.DEFINITIONS) for node in nodes)
+            simple = all(
+                not hasattr(node, "body") or isinstance(node, names.DEFINITIONS) for node in nodes
+            )
             if simple and not any(isinstance(node, ast.Expr) for node in nodes):
                 return  # It bound nothing. A call or a loop may have done part of its work.
         statement.binds += names.bindings(nodes)
@@ -154,7 +170,9 @@ def star_names(node: ast.ImportFrom) -> list[str] | None:
     module = sys.modules.get(node.module or "")
     if module is None:
         return None
-    return list(getattr(module, "__all__", None) or (n for n in vars(module) if not n.startswith("_")))
+    return list(
+        getattr(module, "__all__", None) or (n for n in vars(module) if not n.startswith("_"))
+    )
 
 
 def _share(run: Run, position: int) -> Run:

@@ -54,14 +54,16 @@ def made_since(history: History, job: JobRecord, name: str) -> bool:
         return False
     if job.id in history.submits:
         return binder.index >= history.submits[job.id]
-    return bool(binder.cell.pulled) or job.cell.origins.get(name, "") != digest(binder.nodes) and name in job.cell.origins
+    made_differently = job.cell.origins.get(name) not in (None, digest(binder.nodes))
+    return bool(binder.cell.pulled) or made_differently
 
 
 def refuse_stale(
     reads: set[str], jobs: Sequence[EarlierJob], history: History, values: Values, name: str | None
 ) -> list[str]:
     """Raise if the cell would run on a value that an unpulled job has moved on from."""
-    notes, settled = [], set()
+    notes: list[str] = []
+    settled: set[str] = set()
     for job in jobs:
         record, here = job.record, job.record.id in history.submits
         stale = {n for n in job.changes - settled if not made_since(history, record, n)}
@@ -69,12 +71,16 @@ def refuse_stale(
         if not here:  # Another kernel's job counts if this one made the value the same way.
             stale = {n for n in stale if n in record.cell.origins or n not in values.variables}
         for variable in stale & set(record.pulled) & set(values.variables) if here else ():
-            if fingerprint(values.variables[variable], values.packing) != job.manifest.fingerprints.get(variable):
+            if fingerprint(
+                values.variables[variable], values.packing
+            ) != job.manifest.fingerprints.get(variable):
                 stale.remove(variable)
         models = [n for n in stale - reads if is_trainable(values.variables.get(n))]
         memory = values.memory([*models, *reads]) if models else {}
         held = {m for m in models for n in reads if memory[m] & memory.get(n, set())}
-        used = sorted(stale & reads | held, key=lambda n: (not is_trainable(values.variables.get(n)), n))
+        used = sorted(
+            stale & reads | held, key=lambda n: (not is_trainable(values.variables.get(n)), n)
+        )
         if not used:
             continue
         listed = ", ".join(f"`{variable}`" for variable in used)
@@ -86,10 +92,14 @@ def refuse_stale(
             )
             continue
         raise PreemptError(
-            f"This cell reads {listed}, which job {job.name} changes. This kernel does not have the "
-            f"job's result.\nPass --after {record.id} to start from that result, or run "
+            f"This cell reads {listed}, which job {job.name} changes. This kernel does not have "
+            f"the job's result.\nPass --after {record.id} to start from that result, or run "
             f"`%preempt pull {record.id}` first."
-            + ("" if absent else f"\nTo start from what the kernel has, pass --send {' --send '.join(used)}.")
+            + (
+                ""
+                if absent
+                else f"\nTo start from what the kernel has, pass --send {' --send '.join(used)}."
+            )
         )
     return notes
 
@@ -101,18 +111,23 @@ def refuse_split_sharing(
     changing = [name for name in replaced & job.changes if is_trainable(values.variables.get(name))]
     memory = values.memory([*changing, *(needed - replaced)]) if changing else {}
     for name in sorted(needed - replaced):
+        own = memory.get(name, set())
         for other in changing:
-            if is_trainable(values.variables.get(name)) or id(values.variables[other]) in memory.get(name, ()):
-                if memory.get(name, set()) & memory[other]:
-                    raise PreemptError(
-                        f"`{name}` was made from this kernel's `{other}`, but with {option} the job "
-                        f"uses the `{other}` of job {job.name}. Create `{name}` inside the submitted "
-                        f"cell{' after the loop' if option == '--from' else ''}."
-                    )
+            holds = is_trainable(values.variables.get(name)) or id(values.variables[other]) in own
+            if holds and own & memory[other]:
+                raise PreemptError(
+                    f"`{name}` was made from this kernel's `{other}`, but with {option} the job "
+                    f"uses the `{other}` of job {job.name}. Create `{name}` inside the submitted "
+                    f"cell{' after the loop' if option == '--from' else ''}."
+                )
 
 
 def fitting_checkpoint(
-    job: EarlierJob, body: list[ast.stmt], source: Source, trees: list[ast.AST], functions: Mapping[str, Source]
+    job: EarlierJob,
+    body: list[ast.stmt],
+    source: Source,
+    trees: list[ast.AST],
+    functions: Mapping[str, Source],
 ) -> tuple[str, Checkpoint]:
     """The newest of a job's checkpoints that the edited code can go on from."""
     reasons = []

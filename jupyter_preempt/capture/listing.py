@@ -26,7 +26,9 @@ from .values import Values
 class Listing:
     """Imports and definitions are written out for the reader. The packs have them too, and win."""
 
-    def __init__(self, history: History, analysis: Analysis, values: Values, travel: Travel) -> None:
+    def __init__(
+        self, history: History, analysis: Analysis, values: Values, travel: Travel
+    ) -> None:
         self._history = history
         self._analysis = analysis
         self._values = values
@@ -61,7 +63,12 @@ class Listing:
             inputs |= effects.through_functions if _runs_notebook_code(binder, value) else set()
             present = [other for other in inputs - {name} if self._history.binder(other)]
             older = all(self._age(other)[0] < binder.index for other in present)
-            if older and not effects.probes and name not in inputs and all(map(self._place, present)):
+            if (
+                older
+                and not effects.probes
+                and name not in inputs
+                and all(map(self._place, present))
+            ):
                 self.defined[name] = binder
                 return True
         return is_constant(value) and name not in self._travel.depends_on
@@ -75,7 +82,9 @@ class Listing:
             text = f"{self.sections.pop().text}\n{text}"
         self.sections.append(Section(role, text))
 
-    def _call(self, function: str, arguments: Iterable[str], role: Role = Role.STEPS, why: str = "") -> None:
+    def _call(
+        self, function: str, arguments: Iterable[str], role: Role = Role.STEPS, why: str = ""
+    ) -> None:
         if listed := ", ".join(map(repr, sorted(arguments))):
             self._step(f"_job.{function}({listed}){why and f'  # {why}'}", role)
 
@@ -97,7 +106,7 @@ class Listing:
             self._step(line)
         self._bound |= set(self.imported)
         self._step("_job.settings()  # Such as torch's default dtype, and the set-up of logging.")
-        for name, binder in sorted(self.defined.items(), key=lambda item: item[1].index):
+        for binder in sorted(self.defined.values(), key=lambda statement: statement.index):
             inputs = {read.name for read in binder.reads if not read.within}
             inputs |= self._analysis.of(binder).through_functions & self._constants()
             self._load(inputs & self._constants())
@@ -116,7 +125,9 @@ class Listing:
 
     def _constants(self) -> set[str]:
         variables = self._values.variables
-        return {n for n in variables if is_constant(variables[n]) and n not in self._travel.replayed}
+        return {
+            n for n in variables if is_constant(variables[n]) and n not in self._travel.replayed
+        }
 
     def _replay(self, chosen: Slice, role: Role, root: Path, now: Run) -> None:
         steps = Role.STEPS if role is Role.EARLIER else role
@@ -128,7 +139,11 @@ class Listing:
                 cwd = run.cwd
                 self._step(f"_job.cd({os.path.relpath(cwd, root)!r})", steps)
             if run and statement.cell.setup:
-                self._set_random(self._since_setup(run, statement.index), f"before setup {statement.index}", steps)
+                self._set_random(
+                    self._since_setup(run, statement.index),
+                    f"before setup {statement.index}",
+                    steps,
+                )
                 self._last_setup = statement
             elif run:
                 drawn = {name: run.random[name] for name in run.drew if name in run.random}
@@ -156,7 +171,9 @@ def _runs_notebook_code(binder: Statement, value: Any) -> bool:
     )
     node: Any = binder.nodes[0]
     evaluated = names.in_scope([node, *(node.body if isinstance(node, ast.ClassDef) else ())])
-    return hooked or bool(node.decorator_list) or any(isinstance(part, ast.Call) for part in evaluated)
+    return (
+        hooked or bool(node.decorator_list) or any(isinstance(part, ast.Call) for part in evaluated)
+    )
 
 
 def _import_line(name: str, value: Any, binder: Statement | None) -> str | None:
@@ -173,6 +190,10 @@ def _import_line(name: str, value: Any, binder: Statement | None) -> str | None:
                 found = getattr(sys.modules.get(node.module or ""), wanted.name, node)
                 if names.bindings([wanted]) == [name] and found is value:
                     return ast.unparse(ast.ImportFrom(node.module, [wanted], 0))
-    if isinstance(value, ModuleType) and name.isidentifier() and sys.modules.get(value.__name__) is value:
+    if (
+        isinstance(value, ModuleType)
+        and name.isidentifier()
+        and sys.modules.get(value.__name__) is value
+    ):
         return f"import {value.__name__} as {name}"
     return None

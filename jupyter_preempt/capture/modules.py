@@ -109,7 +109,9 @@ def _files_of(location: Path) -> Iterator[Path]:
         inner[:] = sorted(name for name in inner if name.isidentifier() and name != "__pycache__")
         has_code = any(name.endswith(".py") for name in files)
         for path in (Path(folder, name) for name in sorted(files)):
-            is_data = is_package and has_code and path.is_file() and path.stat().st_size < _SMALL_DATA
+            is_data = (
+                is_package and has_code and path.is_file() and path.stat().st_size < _SMALL_DATA
+            )
             if (path.suffix in (".py", ".so") and path.is_file()) or is_data:
                 yield path
 
@@ -117,14 +119,22 @@ def _files_of(location: Path) -> Iterator[Path]:
 def _differs(namespace: dict[str, object], file: str) -> bool:
     own = [v for v in namespace.values() if getattr(v, "__module__", None) == namespace["__name__"]]
     own += [member for cls in own if isinstance(cls, type) for member in vars(cls).values()]
-    live = [f.__code__ for f in own if isinstance(f, FunctionType) and f.__code__.co_filename == file]
+    live = [
+        f.__code__ for f in own if isinstance(f, FunctionType) and f.__code__.co_filename == file
+    ]
     try:
-        on_disk = list(nested_code(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
+        on_disk = list(
+            nested_code(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True))
+        )
     except (SyntaxError, ValueError):
         return True
     moved = [code for code in live if code not in on_disk]
     return any(
-        all(signature(code) != signature(other) for other in on_disk if other.co_name == code.co_name)
+        all(
+            signature(code) != signature(other)
+            for other in on_disk
+            if other.co_name == code.co_name
+        )
         for code in moved
     ) or _constants_differ(namespace, file)
 
@@ -135,7 +145,10 @@ def _constants_differ(namespace: dict[str, object], file: str) -> bool:
     if not isinstance(cached, str) or not os.path.exists(cached):
         return False
     header, status = Path(cached).read_bytes()[:16], os.stat(file)
-    if header[4:8] != bytes(4) or int.from_bytes(header[8:12], "little") == int(status.st_mtime) & 0xFFFFFFFF:
+    if (
+        header[4:8] != bytes(4)
+        or int.from_bytes(header[8:12], "little") == int(status.st_mtime) & 0xFFFFFFFF
+    ):
         return False
     for node in ast.parse(Path(file).read_bytes()).body:
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):

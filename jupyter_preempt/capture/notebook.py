@@ -9,7 +9,11 @@ from pathlib import Path
 from ..runner.formats import PreemptError
 
 # In a job, the cells under these magics simply run in their turn.
-_OURS = re.compile(r"^[ \t]*(%%preempt_(submit|setup)|%preempt|%(re)?load_ext +jupyter_preempt|%%time|%%capture)\b.*", re.MULTILINE)
+_OURS = re.compile(
+    r"^[ \t]*(%%preempt_(submit|setup)|%preempt|%(re)?load_ext +jupyter_preempt"
+    r"|%%time|%%capture)\b.*",
+    re.MULTILINE,
+)
 
 
 def notebook_as_cell(path: Path) -> str:
@@ -25,6 +29,9 @@ def notebook_as_cell(path: Path) -> str:
     for number, text in enumerate(texts, 1):
         text = _OURS.sub("", text.replace("\r\n", "\n"))
         if magic := re.match(r"\s*(%%\w+)", text):
-            raise PreemptError(f"Code cell {number} of {path} uses {magic[1]}, which cannot run in a job. Write it as plain Python.")
+            raise PreemptError(
+                f"Code cell {number} of {path} uses {magic[1]}, which cannot run in a job. Write "
+                "it as plain Python."
+            )
         parts.append(f"# Code cell {number}\n{text.strip(chr(10))}")
     return "\n\n".join(parts)

@@ -47,7 +47,9 @@ class Recorder:
     _number: int = 0
 
     def start(self) -> None:
-        earlier = list(self.shell.history_manager.input_hist_raw) if self.shell.history_manager else []
+        earlier = (
+            list(self.shell.history_manager.input_hist_raw) if self.shell.history_manager else []
+        )
         self.cells += [Cell(n, text) for n, text in enumerate(earlier) if text and n > self._number]
         self._number = max(self._number, len(earlier) - 1)
         self.shell.events.register("pre_run_cell", self._before)

@@ -21,7 +21,9 @@ class CannotReplayError(Exception):
 class Slice:
     """Variables are taken from the kernel where it still has the value that is wanted."""
 
-    def __init__(self, history: History, analysis: Analysis, values: Values, replayed: Set[str]) -> None:
+    def __init__(
+        self, history: History, analysis: Analysis, values: Values, replayed: Set[str]
+    ) -> None:
         self._history = history
         self._analysis = analysis
         self._values = values
@@ -77,7 +79,11 @@ class Slice:
         for source in inspection.sources:
             wanted |= names.read_names(translate.hidden_code([source.node()]))
             value = self._values.variables.get(source.path)
-            if isinstance(value, type) and from_notebook(value) and id(value) in inspection.packer.objects():
+            if (
+                isinstance(value, type)
+                and from_notebook(value)
+                and id(value) in inspection.packer.objects()
+            ):
                 wanted.add(source.path)
         self._waiting += [(other, at, False) for other in sorted(wanted)]
 
@@ -94,7 +100,9 @@ class Slice:
         self.statements.add(statement)
         index = statement.index
         direct = {read.name for read in statement.reads if not read.within}
-        possible = effects.through_functions | names.read_names(translate.hidden_code(statement.nodes))
+        possible = effects.through_functions | names.read_names(
+            translate.hidden_code(statement.nodes)
+        )
         if not statement.is_definition:
             possible |= {read.name for read in statement.reads}
         self._waiting += [(name, index, True) for name in sorted(direct)]
@@ -107,17 +115,27 @@ class Slice:
     def _sets_random_state_for(self, statement: Statement) -> list[Statement]:
         """Where no state was recorded: the statements back to the last seed or recorded state."""
         run = statement.run
-        if statement.cell.setup or not _may_draw(statement) or (run and (run.random or not run.drew)):
+        if (
+            statement.cell.setup
+            or not _may_draw(statement)
+            or (run and (run.random or not run.drew))
+        ):
             return []
         found = []
         for earlier in reversed(self._history.statements[: statement.index]):
             effects = self._analysis.of(earlier)
             if effects.trains or earlier.failed or (run and earlier.cell is not statement.cell):
                 return []
-            if effects.seeds or (_may_draw(earlier) and earlier.binds) or (earlier.run and earlier.run.random):
+            if (
+                effects.seeds
+                or (_may_draw(earlier) and earlier.binds)
+                or (earlier.run and earlier.run.random)
+            ):
                 found.append(earlier)
             if effects.seeds or (earlier.run and earlier.run.random):
-                return [] if self._analysis.of(statement).seeds else found + self._other_seeds(earlier)
+                return (
+                    [] if self._analysis.of(statement).seeds else found + self._other_seeds(earlier)
+                )
         return []
 
     def _other_seeds(self, seed: Statement) -> list[Statement]:
@@ -129,11 +147,23 @@ def _may_draw(statement: Statement) -> bool:
     """Whether it makes a model or calls something random, going by the names of what it calls."""
     if statement.is_definition:
         return False
-    called = [names.callee_name(n) for n in names.in_scope(statement.nodes) if isinstance(n, ast.Call)]
+    called = [
+        names.callee_name(n) for n in names.in_scope(statement.nodes) if isinstance(n, ast.Call)
+    ]
     return any(name not in _NEVER_RANDOM for name in called)
 
 
 _NEVER_RANDOM = {
-    *("is_available", "device", "device_count", "cpu_count", "getenv", "get", "print", "len", "int"),
+    *(
+        "is_available",
+        "device",
+        "device_count",
+        "cpu_count",
+        "getenv",
+        "get",
+        "print",
+        "len",
+        "int",
+    ),
     *("float", "str", "min", "max", "range", "open", "connect", "Lock", "Path", "join", "to"),
 }

@@ -27,7 +27,7 @@ def to_python(text: str) -> str:
         text = "\n" * wrapper[0].count("\n") + text[wrapper.end() :]
     blank = re.match(r"(\s*\n)?", text)
     assert blank
-    return "\n" * blank[0].count("\n") + TransformerManager().transform_cell(text).rstrip()  # type: ignore[no-untyped-call]
+    return "\n" * blank[0].count("\n") + TransformerManager().transform_cell(text).rstrip()
 
 
 def magic_call(node: ast.AST) -> tuple[str, str] | None:
@@ -53,7 +53,9 @@ def inline_timing(text: str) -> str:
         if name == "time" and line.strip():
             row = rows[node.lineno - 1].encode()
             inner = ast.parse(line.strip()).body
-            statement = row[node.col_offset : node.value.col_offset].decode() + ast.unparse(inner[0])
+            statement = row[node.col_offset : node.value.col_offset].decode() + ast.unparse(
+                inner[0]
+            )
             if len(inner) > 1 or hasattr(inner[0], "body"):
                 statement = line.strip()
             else:
@@ -72,7 +74,9 @@ def hidden_code(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
                 texts += [given, *re.findall(r"@(\w+)", given)] if isinstance(given, str) else []
         for text in texts:
             with contextlib.suppress(SyntaxError):
-                yield from parse_at(f"f'''{{{text}}}'''" if name not in ("", "time") else text.strip(), 1)
+                yield from parse_at(
+                    f"f'''{{{text}}}'''" if name not in ("", "time") else text.strip(), 1
+                )
 
 
 def for_job(text: str, label: str, first_line: int) -> str:

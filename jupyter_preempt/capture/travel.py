@@ -17,7 +17,9 @@ from .slicing import CannotReplayError, Slice
 from .values import Values, is_plain
 
 LARGE = 512 << 20  # Above this, a value that the worker can read from a file is not sent.
-_READS_FILES = re.compile(r"open|load\w*|read\w*|from_?(file|txt)|genfromtxt|imread|\w*(Folder|File)")
+_READS_FILES = re.compile(
+    r"open|load\w*|read\w*|from_?(file|txt)|genfromtxt|imread|\w*(Folder|File)"
+)
 
 
 @dataclass
@@ -108,7 +110,9 @@ class Planner:
 
     def _better_replayed(self, name: str, size: int) -> str | None:
         is_setting = name in self._taint and is_plain(self._values.variables[name])
-        if not (is_setting or size > self._large) or self._why_not_replayable(name, self._taint if is_setting else ()):
+        if not (is_setting or size > self._large) or self._why_not_replayable(
+            name, self._taint if is_setting else ()
+        ):
             return None
         if is_setting:
             statements = self._alone(name, self._taint).statements
@@ -117,8 +121,12 @@ class Planner:
                 self._of_the_machine.append(name)
                 return "it depends on the machine"
             return None
-        nodes = [part for s in self._sources_of(name) for node in s.nodes for part in ast.walk(node)]
-        reads = any(isinstance(n, ast.Call) and _READS_FILES.fullmatch(names.callee_name(n)) for n in nodes)
+        nodes = [
+            part for s in self._sources_of(name) for node in s.nodes for part in ast.walk(node)
+        ]
+        reads = any(
+            isinstance(n, ast.Call) and _READS_FILES.fullmatch(names.callee_name(n)) for n in nodes
+        )
         return "it is large, and the worker can read it" if reads else None
 
     def _sources_of(self, name: str) -> set[Statement]:
@@ -132,7 +140,8 @@ class Planner:
             more = {
                 other
                 for other in found.from_kernel - self._send
-                if is_code(self._values.variables[other]) or self._values.inspect(other).size > self._large
+                if is_code(self._values.variables[other])
+                or self._values.inspect(other).size > self._large
                 if self._history.binder(other)
             }
             if not more:
@@ -182,7 +191,11 @@ class Planner:
             own = memory[name].difference(*(memory.get(other, ()) for other in inputs))
             for other in sent:
                 if own & memory[other]:
-                    reason = "--send forbids that" if other in self._send else self._why_not_replayable(other)
+                    reason = (
+                        "--send forbids that"
+                        if other in self._send
+                        else self._why_not_replayable(other)
+                    )
                     if reason:
                         raise PreemptError(
                             f"`{other}` shares memory with `{name}`, which is made again on the "

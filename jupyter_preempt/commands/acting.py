@@ -36,7 +36,16 @@ def pull_for(caller: Caller, job: api.Job, names: Sequence[str], as_json: bool =
         more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
         lines = [f"Variables: {', '.join(pulled.variables)}"] * bool(pulled.variables)
         lines += [f"Files: {', '.join(shown[:20])}{more}"] * bool(shown)
-        say("\n  ".join([f"Pulled from job {job.name}:" if lines else f"Job {job.name} left nothing to pull.", *lines]))
+        say(
+            "\n  ".join(
+                [
+                    f"Pulled from job {job.name}:"
+                    if lines
+                    else f"Job {job.name} left nothing to pull.",
+                    *lines,
+                ]
+            )
+        )
     note(pulled.notes)
 
 
@@ -82,7 +91,13 @@ def resume(job: str, profile: str | None, **given: Any) -> None:
 
 @click.command()
 @click.argument("job")
-@click.option("--notice", type=Seconds(), default=0, metavar="S", help="Send SIGTERM this long before SIGKILL.")
+@click.option(
+    "--notice",
+    type=Seconds(),
+    default=0,
+    metavar="S",
+    help="Send SIGTERM this long before SIGKILL.",
+)
 def evict(job: str, notice: float) -> None:
     """Take a job's worker away for real, as a drill."""
     found = api.job(job)

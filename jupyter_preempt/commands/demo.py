@@ -37,12 +37,17 @@ def _evict_at(job: api.Job, share: float, notice: float) -> None:
     def far_enough(record: records.JobRecord) -> bool:
         now = job._status()
         progress, working = now["progress"], now["state"] == records.RUNNING
-        return not record.active or (working and progress["step"] >= share * (progress["total"] or 1e9))
+        return not record.active or (
+            working and progress["step"] >= share * (progress["total"] or 1e9)
+        )
 
     control.wait_until(job._store, job.id, far_enough, timeout=None)
     number = control.evict(job._store, job.id, notice)
     step = job._status()["attempts"][number - 1]["last_step"]
-    say(f"   Evicted at step {step}, " + ("with notice (SIGTERM)." if notice else "with no notice (SIGKILL)."))
+    say(
+        f"   Evicted at step {step}, "
+        + ("with notice (SIGTERM)." if notice else "with no notice (SIGKILL).")
+    )
 
 
 @click.command()
@@ -68,6 +73,8 @@ def demo() -> None:
     say(f"   It resumed by itself, from step {' and from step '.join(starts)}.")
     say(f"   Loss {result['losses'][-1]!r}, accuracy {result['accuracy']:.1%}.")
     if (result["weights"], result["losses"]) != (plain["weights"], plain["losses"]):
-        raise PreemptError(f"The results differ. Please report this, with {Path(job._status()['dir'])}.")
+        raise PreemptError(
+            f"The results differ. Please report this, with {Path(job._status()['dir'])}."
+        )
     say(f"3. The same result, bit for bit: every weight, and all {len(plain['losses'])} losses.")
     say("   `preempt show demo` and `preempt logs demo` have the details.")

@@ -43,4 +43,6 @@ def _fill(field: str, namespace: dict[str, Any]) -> str:
         return str(eval(f"f'''{field}'''", namespace))
     except Exception as error:  # The expression is the user's.
         hint = did_you_mean(error.name or "", namespace) if isinstance(error, NameError) else ""
-        raise PreemptError(f"Cannot fill in {field}: {error}.{hint} For a brace itself, write it twice.") from None
+        raise PreemptError(
+            f"Cannot fill in {field}: {error}.{hint} For a brace itself, write it twice."
+        ) from None

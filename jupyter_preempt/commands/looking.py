@@ -84,5 +84,16 @@ def wait(job: str, timeout: float | None, as_json: bool) -> None:
     if as_json:
         say_json(now)
     else:
-        say("\n".join(filter(None, [status.headline(now), now["message"], *(f"Warning: {w}" for w in now["warnings"])])))
+        say(
+            "\n".join(
+                filter(
+                    None,
+                    [
+                        status.headline(now),
+                        now["message"],
+                        *(f"Warning: {w}" for w in now["warnings"]),
+                    ],
+                )
+            )
+        )
     raise click.exceptions.Exit(code)

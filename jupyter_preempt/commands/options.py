@@ -31,12 +31,16 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 class Seconds(click.ParamType):  # type: ignore[type-arg]
     name = "seconds"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
         try:
             text = str(value)
             return float(text) if text.replace(".", "", 1).isdecimal() else parse_duration(text)
         except ValueError:
-            self.fail(f"`{value}` is neither a number of seconds nor a time such as 5m.", param, ctx)
+            self.fail(
+                f"`{value}` is neither a number of seconds nor a time such as 5m.", param, ctx
+            )
 
 
 def _apply(function: F, decorators: list[Callable[[F], F]]) -> F:
@@ -46,13 +50,19 @@ def _apply(function: F, decorators: list[Callable[[F], F]]) -> F:
 
 
 def job_options(at_capture: bool) -> Callable[[F], F]:
-    decorators: list[Any] = [click.option("--on", "profile", metavar="PROFILE", help="Where to run it.")]
+    decorators: list[Any] = [
+        click.option("--on", "profile", metavar="PROFILE", help="Where to run it.")
+    ]
     decorators += [
-        click.option(f"--{option.name}", metavar=option.metavar, help=option.help, multiple=option.repeats)
+        click.option(
+            f"--{option.name}", metavar=option.metavar, help=option.help, multiple=option.repeats
+        )
         for option in OPTIONS
         if at_capture or not option.at_capture
     ]
-    decorators += [click.option(f"--{name}", hidden=True, is_flag=name == "rehearse") for name in NOT_YET]
+    decorators += [
+        click.option(f"--{name}", hidden=True, is_flag=name == "rehearse") for name in NOT_YET
+    ]
     return lambda function: _apply(function, decorators)
 
 
@@ -63,16 +73,24 @@ def submit_options(function: F) -> F:
             click.option("--name", help="What to call the job."),
             job_options(at_capture=True),
             click.option("--after", metavar="JOB", help="Start from that job's final variables."),
-            click.option("--from", "edit_of", metavar="JOB", help="Go on from its last safe checkpoint."),
+            click.option(
+                "--from", "edit_of", metavar="JOB", help="Go on from its last safe checkpoint."
+            ),
             click.option("--shell", is_flag=True, help="The code is a shell script."),
-            click.option("--wait", is_flag=True, help="Show the job's output until it ends, then pull."),
-            click.option("--dry-run", is_flag=True, help="Explain what would be sent, and queue nothing."),
+            click.option(
+                "--wait", is_flag=True, help="Show the job's output until it ends, then pull."
+            ),
+            click.option(
+                "--dry-run", is_flag=True, help="Explain what would be sent, and queue nothing."
+            ),
         ],
     )
 
 
 def parsed(given: dict[str, Any]) -> dict[str, Any]:
-    return parse_options({key: value for key, value in given.items() if value not in (None, (), False)})
+    return parse_options(
+        {key: value for key, value in given.items() if value not in (None, (), False)}
+    )
 
 
 def order_from(given: dict[str, Any]) -> Order:

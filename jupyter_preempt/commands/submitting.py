@@ -24,8 +24,15 @@ def _explain(submission: Submission) -> None:
     record, draft = submission.record, submission.captured.draft
     say(f"Job {record.name} would run on {record.profile}. Nothing was queued.\n\n--- job.py ---")
     say(draft.program)
-    rows = [(i.name, i.kind, "-" if i.bytes is None else format_size(i.bytes), i.how) for i in draft.items]
-    say(table(("NAME", "TYPE", "SIZE", "TRAVELS"), rows) if rows else "It needs no variables or files.")
+    rows = [
+        (i.name, i.kind, "-" if i.bytes is None else format_size(i.bytes), i.how)
+        for i in draft.items
+    ]
+    say(
+        table(("NAME", "TYPE", "SIZE", "TRAVELS"), rows)
+        if rows
+        else "It needs no variables or files."
+    )
     for text in record.notes:
         say(f"Note: {text}")
 
@@ -37,19 +44,33 @@ def _carry_out(caller: Caller, submission: Submission, wait: bool, dry_run: bool
     note(submission.record.notes)
     job, is_new = submission.queue()
     if not is_new:
-        note([f"This is job {job.id}, which is still {job.state}. For a second run, give another --name."])
+        note(
+            [
+                f"This is job {job.id}, which is still {job.state}. For a second run, give "
+                "another --name."
+            ]
+        )
     if wait:
         try:
             follow(job)
         except KeyboardInterrupt:
-            note([f"No longer waiting. Job {job.name} goes on; `preempt cancel {job.id}` would end it."])
+            note(
+                [
+                    f"No longer waiting. Job {job.name} goes on; `preempt cancel {job.id}` would "
+                    "end it."
+                ]
+            )
             if caller.session:
                 # The cells after this one expect its results, so they must not run.
-                raise PreemptError(f"Interrupted. Fetch the results later with `%preempt pull {job.id}`.") from None
+                raise PreemptError(
+                    f"Interrupted. Fetch the results later with `%preempt pull {job.id}`."
+                ) from None
             raise click.exceptions.Exit(130) from None
         now = job._status()
         if now["state"] != records.SUCCEEDED:
-            raise PreemptError(status.plain_text(f"{status.headline(now)}\n{now['message']}".strip()))
+            raise PreemptError(
+                status.plain_text(f"{status.headline(now)}\n{now['message']}".strip())
+            )
         pull_for(caller, job, ())
     return job
 
@@ -57,7 +78,9 @@ def _carry_out(caller: Caller, submission: Submission, wait: bool, dry_run: bool
 @click.command("%%preempt_submit")
 @submit_options
 @pass_caller
-def submit_cell(caller: Caller, shell: bool, wait: bool, dry_run: bool, **given: Any) -> api.Job | None:
+def submit_cell(
+    caller: Caller, /, shell: bool, wait: bool, dry_run: bool, **given: Any
+) -> api.Job | None:
     """Run this cell as a job that survives eviction."""
     assert caller.session
     order = order_from(given)
@@ -74,12 +97,22 @@ def submit_cell(caller: Caller, shell: bool, wait: bool, dry_run: bool, **given:
 @json_option
 @pass_caller
 def submit(
-    caller: Caller, words: tuple[str, ...], shell: bool, wait: bool, dry_run: bool, as_json: bool, **given: Any
+    caller: Caller,
+    /,
+    words: tuple[str, ...],
+    shell: bool,
+    wait: bool,
+    dry_run: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Submit a notebook, from top to bottom, or a command."""
     order = order_from(given)
     if as_json and (wait or dry_run):
-        raise PreemptError("--json describes the job once it is queued, so it goes with neither --wait nor --dry-run.")
+        raise PreemptError(
+            "--json describes the job once it is queued, so it goes with neither --wait nor "
+            "--dry-run."
+        )
     if shell:
         submission = submitting.prepare_command(order, ["bash", "-c", " ".join(words)], "job")
     elif len(words) == 1 and words[0].endswith(".ipynb"):

@@ -24,7 +24,9 @@ class _Tree(click.Group):
         return super().resolve_command(ctx, args)
 
 
-@click.group(cls=_Tree, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Tree, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__)
 @click.pass_context
 def preempt(context: click.Context) -> None:

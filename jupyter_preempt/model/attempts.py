@@ -44,7 +44,11 @@ class Attempt:
         match event.get("event"):
             case "start":
                 self.started = event["time"]
-                self.launch, self.host, self.pid = get("launch", str), get("host", str), get("pid", int)
+                self.launch, self.host, self.pid = (
+                    get("launch", str),
+                    get("host", str),
+                    get("pid", int),
+                )
             case "process":
                 self.is_command = bool(event.get("command"))
             case "running":

@@ -34,9 +34,15 @@ class Profiles:
         if name in self.options:
             return name, self.options[name]
         if "," in name:
-            raise PreemptError(f"--on {name}: falling back between profiles is not available in this release. Name one.")
+            raise PreemptError(
+                f"--on {name}: falling back between profiles is not available in this release. "
+                "Name one."
+            )
         if name == "slurm":
-            raise PreemptError("There is no profile `slurm`, because `sbatch` is not on the PATH. Run this on the cluster.")
+            raise PreemptError(
+                "There is no profile `slurm`, because `sbatch` is not on the PATH. Run this on "
+                "the cluster."
+            )
         raise PreemptError(
             f"There is no profile `{name}`.{did_you_mean(name, self.options)} The profiles are: "
             f"{', '.join(self.options)}. Add others in {FILE}."
@@ -52,7 +58,10 @@ def config_files() -> list[Path]:
     files = [path for folder in (*folders, os.getcwd()) if (path := Path(folder, FILE)).is_file()]
     if named := os.environ.get("JUPYTER_PREEMPT_CONFIG"):
         if not os.path.isfile(os.path.expanduser(named)):
-            raise PreemptError(f"JUPYTER_PREEMPT_CONFIG names {named}, which is not a file. Create it, or unset the variable.")
+            raise PreemptError(
+                f"JUPYTER_PREEMPT_CONFIG names {named}, which is not a file. Create it, or unset "
+                "the variable."
+            )
         files.append(Path(named).expanduser())
     return files
 
@@ -66,7 +75,9 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise PreemptError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
-        raise PreemptError(f"Cannot read {path}: {error}. Text values need straight quotes, as in mem = \"16G\".") from None
+        raise PreemptError(
+            f'Cannot read {path}: {error}. Text values need straight quotes, as in mem = "16G".'
+        ) from None
 
 
 def load_profiles() -> Profiles:
@@ -77,17 +88,25 @@ def load_profiles() -> Profiles:
     for path in config_files():
         content = _read(path)
         for key in content.keys() - {"default", "profiles"}:
-            hint = did_you_mean(key, ["default", "profiles"]) or " Options go under [profiles.NAME]."
+            hint = (
+                did_you_mean(key, ["default", "profiles"]) or " Options go under [profiles.NAME]."
+            )
             raise PreemptError(f"`{key}` in {path} is not a setting.{hint}")
         default, tables = content.get("default", default), content.get("profiles", {})
         if not isinstance(default, str):
             raise PreemptError(f"`default` in {path} must be the name of a profile, in quotes.")
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
-            raise PreemptError(f"In {path}, give each profile a heading of its own: [profiles.NAME].")
+            raise PreemptError(
+                f"In {path}, give each profile a heading of its own: [profiles.NAME]."
+            )
         for name, table in tables.items():
             parsed = parse_options(table, profile=f"profile `{name}` of {path}")
-            options[name] = overlay(options.get(name, {"backend": "slurm"} if name == "slurm" else {}), parsed)
+            options[name] = overlay(
+                options.get(name, {"backend": "slurm"} if name == "slurm" else {}), parsed
+            )
     for name, profile in options.items():
         if "backend" not in profile:
-            raise PreemptError(f'Profile `{name}` names no backend. Add backend = "local" or backend = "slurm".')
+            raise PreemptError(
+                f'Profile `{name}` names no backend. Add backend = "local" or backend = "slurm".'
+            )
     return Profiles(default, options)

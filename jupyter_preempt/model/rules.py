@@ -153,7 +153,9 @@ def _between_launches(job: JobRecord, facts: Facts, now: float) -> Action:
 def _launches_without_attempt(job: JobRecord, facts: Facts) -> int:
     began = {attempt.launch for attempt in facts.attempts}
     recent = job.launches[job.settled_launches :]
-    return next((n for n, launch in enumerate(reversed(recent)) if launch.tag in began), len(recent))
+    return next(
+        (n for n, launch in enumerate(reversed(recent)) if launch.tag in began), len(recent)
+    )
 
 
 def _while_open(job: JobRecord, facts: Facts, own: list[Attempt], now: float) -> Action:
@@ -174,9 +176,15 @@ def _while_open(job: JobRecord, facts: Facts, own: list[Attempt], now: float) ->
             return Kill()
         if current.running:
             return Show(records.RUNNING)
-    if current and not waiting and current.exit in (formats.SUCCEEDED, formats.FAILED, formats.MAX_TIME):
+    if (
+        current
+        and not waiting
+        and current.exit in (formats.SUCCEEDED, formats.FAILED, formats.MAX_TIME)
+    ):
         return Show(job.state)
-    restarted = len(_recent(job, facts)) > (1 if current and current.exit is None and not waiting else 0)
+    restarted = len(_recent(job, facts)) > (
+        1 if current and current.exit is None and not waiting else 0
+    )
     first = records.QUEUED if waiting else records.STARTING
     return Show(records.RECOVERING if restarted else first, waiting.reason if waiting else "")
 
@@ -211,7 +219,9 @@ def limit_reached(job: JobRecord, attempts: Sequence[Attempt]) -> str | None:
         )
     evicted = [attempt for attempt in attempts if attempt.exit != formats.TIME_LIMIT]
     if job.spec.max_restarts is not None and len(evicted) > job.spec.max_restarts:
-        return f"Stopped at --max-restarts {job.spec.max_restarts}. `preempt resume {job.id}` goes on."
+        return (
+            f"Stopped at --max-restarts {job.spec.max_restarts}. `preempt resume {job.id}` goes on."
+        )
     drilled = {drill.attempt for drill in job.drills}
     unasked = [attempt for attempt in attempts if attempt.number not in drilled]
     deaths = unasked[-SAME_STEP_DEATHS:]
@@ -219,17 +229,17 @@ def limit_reached(job: JobRecord, attempts: Sequence[Attempt]) -> str | None:
     if len(deaths) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps:
         code = deaths[-1].code
         return (
-            f"The job keeps dying at the same step: it was killed {SAME_STEP_DEATHS} times in a row "
-            f"after step {steps.pop()}{f', by signal {-code}' if code and code < 0 else ''}. That "
-            "looks like a crash or a lack of memory, not like evictions. See its log, then resume "
-            "it, or mend the cell and use --from."
+            f"The job keeps dying at the same step: it was killed {SAME_STEP_DEATHS} times in a "
+            f"row after step {steps.pop()}{f', by signal {-code}' if code and code < 0 else ''}. "
+            "That looks like a crash or a lack of memory, not like evictions. See its log, then "
+            "resume it, or mend the cell and use --from."
         )
     recent = unasked[-FRUITLESS_STARTS:]
     if len(recent) == FRUITLESS_STARTS and all(
         attempt.saved_step in (None, attempt.resumed_at) for attempt in recent
     ):
         return (
-            f"The job has not advanced: its last {FRUITLESS_STARTS} attempts each ended before a new "
-            "checkpoint. Resume it with a longer --time or a shorter --every."
+            f"The job has not advanced: its last {FRUITLESS_STARTS} attempts each ended before a "
+            "new checkpoint. Resume it with a longer --time or a shorter --every."
         )
     return None

@@ -61,11 +61,17 @@ class Spec(Stored):
 
     def run_settings(self, secrets: list[str]) -> RunSettings:
         every = self.every
-        return RunSettings(every.steps, every.seconds, self.keep, self.time, self.max_time, self.env, secrets)
+        return RunSettings(
+            every.steps, every.seconds, self.keep, self.time, self.max_time, self.env, secrets
+        )
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, (bool, list, dict)) or not str(value).strip() or re.search(r"[\0\n\r]", str(value)):
+    if (
+        isinstance(value, (bool, list, dict))
+        or not str(value).strip()
+        or re.search(r"[\0\n\r]", str(value))
+    ):
         raise ValueError("write one line of text")
     return str(value).strip()
 
@@ -106,7 +112,9 @@ def _lines(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError('write a list of shell lines, such as ["module load cuda"]')
-    return [line for item in items for line in item.replace("\r\n", "\n").split("\n") if line.strip()]
+    return [
+        line for item in items for line in item.replace("\r\n", "\n").split("\n") if line.strip()
+    ]
 
 
 def _environment(value: Any) -> dict[str, str]:
@@ -146,8 +154,15 @@ OPTIONS = (
     Option("mem", "SIZE", _size, "Memory, such as 16G."),
     Option("disk", "SIZE", _size, "Scratch disk, such as 100G."),
     Option("nodes", "N", _count(1), "Nodes. Only 1 so far."),
-    Option("time", "TIME", _duration, "The limit of one attempt, such as 2h. The job goes on in the next."),
-    Option("max-time", "TIME", _duration, "The limit of all attempts together. The job then stops."),
+    Option(
+        "time",
+        "TIME",
+        _duration,
+        "The limit of one attempt, such as 2h. The job goes on in the next.",
+    ),
+    Option(
+        "max-time", "TIME", _duration, "The limit of all attempts together. The job then stops."
+    ),
     Option("partition", "NAME", _text, "Slurm partition."),
     Option("constraint", "FEATURES", _text, "Slurm node features."),
     Option("account", "NAME", _text, "Slurm account."),
@@ -159,7 +174,9 @@ OPTIONS = (
     Option("env", "K=V", _environment, "Set an environment variable.", repeats=True),
     Option("secret", "NAME", _names, "Pass on an environment variable as a secret.", repeats=True),
     Option("send", "NAME", _names, "Send this variable by value.", repeats=True, at_capture=True),
-    Option("replay", "NAME", _names, "Make this variable on the worker.", repeats=True, at_capture=True),
+    Option(
+        "replay", "NAME", _names, "Make this variable on the worker.", repeats=True, at_capture=True
+    ),
     Option("include", "PATH", _listed, "Add files to the bundle.", repeats=True, at_capture=True),
     Option("max-bundle", "SIZE", _size, "The largest bundle to accept (2G).", at_capture=True),
 )

@@ -24,11 +24,16 @@ def parse_duration(text: str) -> float:
     """Seconds. `30:00` is refused: it is minutes to Slurm and hours to most people."""
     text, seconds = text.strip().lower(), 0.0
     if clock := _CLOCK.fullmatch(text):
-        seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), _SECONDS.values(), strict=True))
+        seconds = sum(
+            int(part or 0) * unit
+            for part, unit in zip(clock.groups(), _SECONDS.values(), strict=True)
+        )
     elif re.fullmatch(f"(?:{_SPAN})+", text, re.ASCII):
         seconds = sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_SPAN, text))
     if not seconds:
-        raise ValueError("write a time above zero with its unit, such as 2h, 90m, 1h30m or 02:00:00")
+        raise ValueError(
+            "write a time above zero with its unit, such as 2h, 90m, 1h30m or 02:00:00"
+        )
     return seconds
 
 
@@ -41,7 +46,8 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    parts, left = [], max(0, round(seconds))
+    parts: list[str] = []
+    left = max(0, round(seconds))
     for unit, length in _SECONDS.items():
         count, left = divmod(left, length)
         if count or parts:

@@ -61,8 +61,13 @@ class Attempt:
         self.workdir = Workdir(self.layout.work, self.manifest.workdir)
         self.opened = OpenedFiles(self.layout, self.number, self.workdir)
         self.writer = Writer(
-            self.layout, self.number, self.checkpoints, self.workdir, self.events,
-            self.settings.keep, self.warn,
+            self.layout,
+            self.number,
+            self.checkpoints,
+            self.workdir,
+            self.events,
+            self.settings.keep,
+            self.warn,
         )
         self.step = 0
         self.alarm = _NEVER  # Loops call `boundary` once `step` has reached this.
@@ -151,7 +156,9 @@ class Attempt:
         details.update(logged=self.logged, appended=mark, machine=machine.describe())
         details["origin"] = self.manifest.workdir["origin"]
         leaving = self.notice
-        self.writer.write(Checkpoint(self.step, details=details), packs, began, block=block or leaving)
+        self.writer.write(
+            Checkpoint(self.step, details=details), packs, began, block=block or leaving
+        )
         if leaving and self.writer.saved:
             self.leave()
         self.saved_step = self.step
@@ -176,7 +183,9 @@ class Attempt:
             ran, evictions = self._earlier
             # The write goes on behind the training, but takes a share of the same machine.
             cost = max(cost, self.writer.seconds / 2)
-            seconds = self.settings.every_seconds or pacing.interval(cost, age, ran + age, evictions)
+            seconds = self.settings.every_seconds or pacing.interval(
+                cost, age, ran + age, evictions
+            )
             self._due_at = now + seconds
         self.alarm = (self.step // every + 1) * every if every else _NEVER
         if self.notice:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from .attempt import Attempt, Snapshot
 from .carry import update_in_place
+from .disk.checkpoints import Checkpoint
 from .flow.iterators import DONE, Samples
 from .formats import PreemptError
 from .state import rng
@@ -68,7 +69,7 @@ def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> It
         return iterable
     caller = sys._getframe(2)
     place = f"{caller.f_code.co_filename.strip('<>')}, line {caller.f_lineno}"
-    return attempt.by_hand.run(iterable, state, place)  # type: ignore[no-any-return]
+    return attempt.by_hand.run(iterable, state, place)
 
 
 class _Loops:
@@ -77,6 +78,7 @@ class _Loops:
         self._packing = Packing(vars(sys.modules["__main__"]), attempt.secrets)
         self._finished: dict[str, list[Part]] = {}
         found = attempt.checkpoints.whole(attempt.warn)
+        self._resume: Checkpoint | None
         self._name, self._resume = next((f for f in found if "by hand" in f[1].details), ("", None))
         self.open = False
 
@@ -84,10 +86,16 @@ class _Loops:
         assert self._resume
         attempt = self._attempt
         # The program has defined its classes again, and its objects must keep those.
-        unpacking = Unpacking(self._packing.home, Purpose.RESUME, attempt.secrets, warn=attempt.warn)
-        saved, samples, random = Unpacker(unpacking, attempt.checkpoints.pieces, self._resume.packs[key]).load()
+        unpacking = Unpacking(
+            self._packing.home, Purpose.RESUME, attempt.secrets, warn=attempt.warn
+        )
+        saved, samples, random = Unpacker(
+            unpacking, attempt.checkpoints.pieces, self._resume.packs[key]
+        ).load()
         if set(saved) != set(state):
-            raise PreemptError(f"The checkpoint has {sorted(saved)}, but preempt.loop() was given {sorted(state)}.")
+            raise PreemptError(
+                f"The checkpoint has {sorted(saved)}, but preempt.loop() was given {sorted(state)}."
+            )
         return samples, functools.partial(self._apply, state, saved, random)
 
     @staticmethod
@@ -104,7 +112,9 @@ class _Loops:
         attempt, resume, key = self._attempt, self._resume, f"loop {len(self._finished)}"
         if resume and resume.details["by hand"] != key:
             self._unpack(key, state)[1]()
-            self._finished[key] = [Blob(attempt.checkpoints.pieces.read(p)) for p in resume.packs[key]]
+            self._finished[key] = [
+                Blob(attempt.checkpoints.pieces.read(p)) for p in resume.packs[key]
+            ]
             return
         samples, iterator = Samples(), iter(iterable)
 
@@ -124,7 +134,9 @@ class _Loops:
             self._resume = None
         attempt.catch_notice()
         attempt.run()
-        total = attempt.step - samples.count + len(iterable) if hasattr(iterable, "__len__") else None  # type: ignore[arg-type]
+        total = (
+            attempt.step - samples.count + len(iterable) if isinstance(iterable, Sized) else None
+        )
         attempt.total = lambda: total
         if not resume:  # So that a resume knows what the files were before the loop.
             attempt.save(place, snapshot, block=True)
@@ -140,4 +152,6 @@ class _Loops:
             self.open = False
             attempt.writer.wait()
             attempt.report_progress()
-            self._finished[key] = [Blob(bytes(data_of(part))) for part in self._pack(state, samples)]
+            self._finished[key] = [
+                Blob(bytes(data_of(part))) for part in self._pack(state, samples)
+            ]

@@ -16,12 +16,12 @@ from .flow.frames import Frame, Loop
 from .formats import PreemptError
 from .state.definitions import is_constant
 
-_KEEP = object()
+_KEEP: Any = object()
 
 
 def define_early(plan: Plan, site: Site, home: dict[str, Any]) -> list[ast.stmt]:
     """Run the cell's definitions, so that saved objects get the new classes. Returns the rest."""
-    waiting = []
+    waiting: list[ast.stmt] = []
     for node in edits.behind(plan, site)[0]:
         if isinstance(node, edits.REDEFINITIONS):
             try:
@@ -47,7 +47,9 @@ def update_in_place(old: Any, new: Any) -> Any:
 
 
 class Carry:
-    def __init__(self, home: dict[str, Any], changed: set[str], warn: Callable[[str], object]) -> None:
+    def __init__(
+        self, home: dict[str, Any], changed: set[str], warn: Callable[[str], object]
+    ) -> None:
         self._home = home
         self._changed_globals = changed
         self._warn = warn
@@ -65,7 +67,9 @@ class Carry:
                 changed = (self._changed_globals - set(callee.cells)) | given
 
     def _evaluate(self, node: ast.expr, frame: Frame) -> Any:
-        return eval(compile(ast.Expression(node), frame.outline.source.label, "eval"), self._scope(frame))
+        return eval(
+            compile(ast.Expression(node), frame.outline.source.label, "eval"), self._scope(frame)
+        )
 
     def _scope(self, frame: Frame) -> dict[str, Any]:
         scope = {**self._home, syntax.FRAME: frame}
@@ -80,13 +84,17 @@ class Carry:
         else:
             self._home[name] = value
 
-    def _redo_settings(self, frame: Frame, site: Site, old: dict[str, Any], changed: set[str]) -> None:
+    def _redo_settings(
+        self, frame: Frame, site: Site, old: dict[str, Any], changed: set[str]
+    ) -> None:
         plan, known = frame.outline, dict(old["done"])
         for node in edits.behind(plan, site)[0]:
             stale = sorted({r.name for r in names.reads([node]) if not r.within} & changed)
             edited = edits.digest(node) not in known
             nested_definition = plan.source.path and isinstance(node, edits.REDEFINITIONS)
-            if (edits.is_setting(node, plan) and (edited or stale)) or (nested_definition and edited):
+            if (edits.is_setting(node, plan) and (edited or stale)) or (
+                nested_definition and edited
+            ):
                 scope = self._scope(frame)
                 before = dict(scope)
                 exec(scopes.compile_top_level([node], plan.source), scope)
@@ -108,17 +116,27 @@ class Carry:
         if edits.digest(iterable) == old_header and not stale:
             return
         if not edits.range_in(iterable):
-            self._warn(f"The loop at {site.place} goes on over what it began with, although `{stale[0]}` has changed.")
+            self._warn(
+                f"The loop at {site.place} goes on over what it began with, although `{stale[0]}` "
+                "has changed."
+            )
             return
         old: Loop = frame.slots[site.key]
         new = Loop(self._evaluate(iterable, frame), old.first_step)
-        if old.range is None or new.range is None or (old.range.start, old.range.step) != (new.range.start, new.range.step):
+        if (
+            old.range is None
+            or new.range is None
+            or (old.range.start, old.range.step) != (new.range.start, new.range.step)
+        ):
             raise PreemptError(
-                f"The loop at {site.place} ran over {old.range} and now runs over {new.range}. Only "
-                "the end of a range can change with --from."
+                f"The loop at {site.place} ran over {old.range} and now runs over {new.range}. "
+                "Only the end of a range can change with --from."
             )
         if len(new.range) < old.begun:
-            self._warn(f"The loop at {site.place} has already run {old.begun} times, more than it now asks for.")
+            self._warn(
+                f"The loop at {site.place} has already run {old.begun} times, more than it now "
+                "asks for."
+            )
         for _ in range(old.begun):
             next(new.iterator, None)
         old.iterator, old.length, old.range = new.iterator, new.length, new.range
@@ -141,9 +159,14 @@ class Carry:
                 whole = getattr(node, "value", node) if key != "**" else node
                 if not edits.is_pure(whole):
                     return set()
-                spread, fresh = self._evaluate(whole, frame), bool(names.read_names([whole]) & changed)
+                spread, fresh = (
+                    self._evaluate(whole, frame),
+                    bool(names.read_names([whole]) & changed),
+                )
                 if key == "**":
-                    keywords.update({k: v if fresh and is_constant(v) else _KEEP for k, v in spread.items()})
+                    keywords.update(
+                        {k: v if fresh and is_constant(v) else _KEEP for k, v in spread.items()}
+                    )
                 else:
                     args += [v if fresh and is_constant(v) else _KEEP for v in spread]
             elif key.isdecimal():
@@ -159,13 +182,23 @@ class Carry:
 
         def default(node: ast.expr | None) -> Any:
             with contextlib.suppress(NameError):
-                if node and edits.is_pure(node) and is_constant(found := self._evaluate(node, callee)):
+                if (
+                    node
+                    and edits.is_pure(node)
+                    and is_constant(found := self._evaluate(node, callee))
+                ):
                     return found
             return _KEEP
 
         function = FunctionType(twin.binder, {}, source.name, tuple(map(default, spec.defaults)))
-        function.__kwdefaults__ = {a.arg: default(d) for a, d in zip(spec.kwonlyargs, spec.kw_defaults)}
-        scope, rebound, changed = self._scope(callee), set(names.bindings(callee.outline.written)), set()
+        function.__kwdefaults__ = {
+            a.arg: default(d) for a, d in zip(spec.kwonlyargs, spec.kw_defaults)
+        }
+        scope, rebound, changed = (
+            self._scope(callee),
+            set(names.bindings(callee.outline.written)),
+            set(),
+        )
         for name, new in frames.bind(function, twin, args, keywords).items():
             now = scope.get(name, _KEEP) if name in callee.cells else _KEEP
             if spec.vararg and name == spec.vararg.arg:

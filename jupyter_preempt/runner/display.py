@@ -50,7 +50,9 @@ def display(*values: Any, display_id: Any = None, **options: Any) -> _Handle | N
             value.savefig(_next_picture(), bbox_inches="tight")
         elif hasattr(type(value), "_repr_png_") and isinstance(data := value._repr_png_(), bytes):
             _next_picture().write_bytes(data)
-        elif type(value).__module__.startswith("IPython") and isinstance(getattr(value, "data", None), str):
+        elif type(value).__module__.startswith("IPython") and isinstance(
+            getattr(value, "data", None), str
+        ):
             print(value.data)
         else:
             print(repr(value))
@@ -66,4 +68,6 @@ def install(cwd: Path) -> None:
     _folder = cwd / FIGURES
     builtins.display = display  # type: ignore[attr-defined]
     replacements = {"display": display, "clear_output": clear_output}
-    when_imported("IPython.display", lambda: vars(sys.modules["IPython.display"]).update(replacements))
+    when_imported(
+        "IPython.display", lambda: vars(sys.modules["IPython.display"]).update(replacements)
+    )

@@ -34,13 +34,17 @@ from .secrets import Secrets
 GRACE_AT_LIMIT = 120.0  # How long a job at its time limit gets to finish its step and save.
 _GRACE_AFTER_FINAL = 30.0
 _HEARTBEAT = 10.0
-_WORKER = "import sys; sys.path[0] = sys.argv.pop(); import jupyter_preempt.runner.worker as w; w.main()"
+_WORKER = (
+    "import sys; sys.path[0] = sys.argv.pop(); import jupyter_preempt.runner.worker as w; w.main()"
+)
 
 
 def start(program: str) -> NoReturn:
     parser = argparse.ArgumentParser(description="Run this job, or resume it.")
     parser.add_argument("--run", type=Path, help="the folder for checkpoints and logs (./run)")
-    parser.add_argument("--secrets", type=Path, help="a file of secrets; else they come from the environment")
+    parser.add_argument(
+        "--secrets", type=Path, help="a file of secrets; else they come from the environment"
+    )
     parser.add_argument("--launch", help="a tag for this start; output then goes to the log alone")
     options = parser.parse_args()
     bundle = Bundle(Path(program).resolve().parent)
@@ -123,13 +127,18 @@ class Guard:
             formats.ATTEMPT: str(self._number),
             formats.SCRATCH: str(scratch),
         }
-        env = {name: self._secrets.reveal(value) for name, value in given.items() if value is not None}
+        env = {
+            name: self._secrets.reveal(value) for name, value in given.items() if value is not None
+        }
         command, cwd = [sys.executable, "-c", _WORKER, str(self._bundle.runtime)], self._layout.root
         if self._manifest.command:
             # A command may keep checkpoints of its own, so its files stay as it left them.
             if not self._workdir.take_over():
                 self._workdir.lay_out(self._bundle.files)
-            command, cwd = list(map(self._secrets.reveal, self._manifest.command)), self._workdir.cwd
+            command, cwd = (
+                list(map(self._secrets.reveal, self._manifest.command)),
+                self._workdir.cwd,
+            )
             paths = [env.get("PYTHONPATH"), str(self._bundle.runtime)]
             env.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PWD=str(cwd))
         self._child = subprocess.Popen(
@@ -163,7 +172,9 @@ class Guard:
         began = beat = time.monotonic()
         limits = self._limits()
         while child.poll() is None:
-            if select.select(pipes, [], [], 0.1 if pipes else 0.005)[0] and not self._pump(pipes[0]):
+            if select.select(pipes, [], [], 0.1 if pipes else 0.005)[0] and not self._pump(
+                pipes[0]
+            ):
                 pipes = []
             now = time.monotonic()
             if limits and now - began >= limits[0][0] and not self._notice:
@@ -179,7 +190,11 @@ class Guard:
             if now >= self._kill_at:
                 child.kill()
         deadline = time.monotonic() + 1
-        while select.select(pipes, [], [], 0)[0] and time.monotonic() < deadline and self._pump(pipes[0]):
+        while (
+            select.select(pipes, [], [], 0)[0]
+            and time.monotonic() < deadline
+            and self._pump(pipes[0])
+        ):
             pass
         self._write(self._held)
         return child.returncode
@@ -224,7 +239,9 @@ class Guard:
             self._events.emit("warning", text=text)
 
         keep = self._settings.keep
-        writer = Writer(self._layout, self._number, self._checkpoints, self._workdir, self._events, keep, warn)
+        writer = Writer(
+            self._layout, self._number, self._checkpoints, self._workdir, self._events, keep, warn
+        )
         (step,) = struct.unpack("q", self._layout.gauge(self._number).read_bytes())
         writer.finish(Checkpoint(max(step, 0)), {}, give_up=lambda: bool(self._notice))
 

@@ -12,7 +12,7 @@ from typing import Any
 _LIBRARIES = ("torch", "numpy", "scipy", "sklearn", "pandas", "jax", "tensorflow", "transformers")
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _processor() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
         for line in info:

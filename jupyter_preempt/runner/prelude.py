@@ -127,10 +127,10 @@ class Prelude:
             probes = self._probe(self._manifest.depends_on.get(name, ()))
             if not probes:
                 raise PreemptError(
-                    f"`{name}` was rebuilt on the worker, but is not what it is in the kernel. The "
-                    "statements that made it depend on something else too: a file that has changed, "
-                    "the clock, or a random state from before the extension was loaded. Run its "
-                    f"cells again and resubmit, or pass --send {name}."
+                    f"`{name}` was rebuilt on the worker, but is not what it is in the kernel. "
+                    "The statements that made it depend on something else too: a file that has "
+                    "changed, the clock, or a random state from before the extension was loaded. "
+                    f"Run its cells again and resubmit, or pass --send {name}."
                 )
             self._unpacking.warn(f"`{name}` differs from the kernel's, because {probes[0]} does.")
 

@@ -40,7 +40,9 @@ class Session(Attempt):
         self._handles = Handles(home)
         self._packing = Packing(home, self.secrets, handles=self._handles)
         self._snapshots = snapshot.Snapshots(self._packing)
-        self._prelude = Prelude(self.bundle, self.manifest, self.workdir, self._unpacking(Purpose.START))
+        self._prelude = Prelude(
+            self.bundle, self.manifest, self.workdir, self._unpacking(Purpose.START)
+        )
         self._prelude.shell.on_kill = lambda: self.notice and self.leave()
         self._resumed: dict[str, Any] | None = None
         self._longest_loop = -1
@@ -53,7 +55,9 @@ class Session(Attempt):
     def start(self) -> None:
         name, checkpoint = next(self.checkpoints.whole(self.warn), ("", None))
         for changed in self.workdir.lay_out(self.bundle.files):
-            self.warn(f"{changed} was too large to copy, and has changed since the job was submitted.")
+            self.warn(
+                f"{changed} was too large to copy, and has changed since the job was submitted."
+            )
         self.install()
         display.install(self.workdir.cwd)
         if checkpoint is None:
@@ -70,7 +74,9 @@ class Session(Attempt):
         if checkpoint and "by hand" not in checkpoint.details:
             code = self._restore(name, checkpoint, self.checkpoints, Purpose.RESUME)
         elif origin.get("kind") == "from":
-            code = self._restore(ORIGIN, self.bundle.origin.verified(ORIGIN), self.bundle.origin, Purpose.EDIT)
+            code = self._restore(
+                ORIGIN, self.bundle.origin.verified(ORIGIN), self.bundle.origin, Purpose.EDIT
+            )
         else:
             if origin:
                 self._inherit(origin)
@@ -102,7 +108,9 @@ class Session(Attempt):
         final, pieces = self.bundle.origin.verified(ORIGIN), self.bundle.origin.pieces
         unpacking = self._unpacking(Purpose.START)
         if final.files:
-            self.workdir.restore(self.workdir.rebased(final.files, origin["folder"]), pieces, exactly=False)
+            self.workdir.restore(
+                self.workdir.rebased(final.files, origin["folder"]), pieces, exactly=False
+            )
         known = results.names_in(final)
         wanted = [n for n in known if n in final.details["changed"] or n in origin["missing"]]
         wanted = [name for name in wanted if name not in origin["newer"]]
@@ -112,18 +120,30 @@ class Session(Attempt):
         unpacking.finish()
         if "random" in final.packs:
             states = Unpacker(unpacking, pieces, final.packs["random"]).load()
-            rng.restore({name: state for name, state in states.items() if name not in origin["reseeded"]})
+            rng.restore(
+                {name: state for name, state in states.items() if name not in origin["reseeded"]}
+            )
 
-    def _restore(self, name: str, checkpoint: Checkpoint, store: Checkpoints, purpose: Purpose) -> Any:
+    def _restore(
+        self, name: str, checkpoint: Checkpoint, store: Checkpoints, purpose: Purpose
+    ) -> Any:
         details, edited = checkpoint.details, purpose is Purpose.EDIT
         code = self._compile(details["reach"])
         cell = self.stack[0]
         unpacking = self._unpacking(purpose)
         self.opened.take_back([self.number, 0] if edited else details["appended"], self.warn)
-        self.workdir.restore(self.workdir.rebased(checkpoint.files, details["origin"]), store.pieces)
+        self.workdir.restore(
+            self.workdir.rebased(checkpoint.files, details["origin"]), store.pieces
+        )
         self._resumed = Unpacker(unpacking, store.pieces, checkpoint.packs["process"]).load()
         self._process.prepare(self._resumed)
-        late = carry.define_early(cell.outline, edits.fit(details["frames"][0], cell.outline), self.home) if edited else []
+        late = (
+            carry.define_early(
+                cell.outline, edits.fit(details["frames"][0], cell.outline), self.home
+            )
+            if edited
+            else []
+        )
         newest = {source.path: source for source in SOURCES}
         unpacker = Unpacker(unpacking, store.pieces, checkpoint.packs["state"])
         saved, saved_frames, _figures = unpacker.load()
@@ -141,7 +161,11 @@ class Session(Attempt):
             frame = cell
             if depth:
                 source = Source(*source)
-                source = newest[source.path] if edited and source.path in newest else SOURCES.adopt(source)
+                source = (
+                    newest[source.path]
+                    if edited and source.path in newest
+                    else SOURCES.adopt(source)
+                )
                 frame = frames.frame_for(source, slots["free"], self.home, cells, ticks=True)
             frame.slots = slots
             frame.seek(edits.fit(details["frames"][depth], frame.outline).key if edited else at)
@@ -165,7 +189,9 @@ class Session(Attempt):
             new = self.home.get(name)
             if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
                 del saved[name]
-            elif name in self.manifest.plain and self.manifest.fingerprints[name] != before.get(name):
+            elif name in self.manifest.plain and self.manifest.fingerprints[name] != before.get(
+                name
+            ):
                 if fingerprint(value, self._packing) == before.get(name):  # The job left it alone.
                     saved[name] = carry.update_in_place(value, new)
                     changed.add(name)
@@ -177,7 +203,9 @@ class Session(Attempt):
         local = variables.modules_under(str(self.workdir.root))
         found = variables.globals_of(self.home)
         found.update(variables.module_state(self.home, self._assigned, local))
-        return {name: value for name, value in found.items() if name not in self.manifest.of_the_machine}
+        return {
+            name: value for name, value in found.items() if name not in self.manifest.of_the_machine
+        }
 
     def arrive(self) -> None:
         assert self._resumed
@@ -188,7 +216,9 @@ class Session(Attempt):
         self.run()
 
     def _loops(self) -> list[Loop]:
-        return [v for frame in list(self.stack) for v in list(frame.slots.values()) if type(v) is Loop]
+        return [
+            v for frame in list(self.stack) for v in list(frame.slots.values()) if type(v) is Loop
+        ]
 
     @property
     def in_tracked_loop(self) -> bool:
@@ -209,7 +239,9 @@ class Session(Attempt):
         if not (main and steps and self._loops()[0] is loop) or self._saved_at == self._position():
             return
         node = self.stack[-1].outline.sites[self.stack[-1].at].node
-        if isinstance(node, ast.For) or edits.is_pure(node.test):  # A resume evaluates the test again.
+        if isinstance(node, ast.For) or edits.is_pure(
+            node.test
+        ):  # A resume evaluates the test again.
             self._longest_loop = max(steps, self._longest_loop)
             self.boundary()
 
@@ -237,7 +269,8 @@ class Session(Attempt):
             each = (outer.last_step - outer.first_step) / (outer.begun - 1)
         else:
             each = math.prod(loop.length or math.nan for loop in loops[1:])
-        return None if math.isnan(each) else max(self.step, outer.first_step + round(each * outer.length))
+        total = outer.first_step + each * (outer.length or 0)
+        return None if math.isnan(total) else max(self.step, round(total))
 
     def finish(self) -> None:
         """Save the results. The job has succeeded once this returns."""
@@ -251,7 +284,11 @@ class Session(Attempt):
         packs, details = results.pack(found, self._packing, self.manifest.fingerprints)
         if self.manifest.origin and self.manifest.origin["kind"] == "after":
             inherited = self.bundle.origin.manifest(ORIGIN).details.get("changed", [])
-            details["changed"] += [n for n in inherited if n in found and n not in details["changed"]]
+            details["changed"] += [
+                n for n in inherited if n in found and n not in details["changed"]
+            ]
         packs["random"] = Packer(self._packing).add(rng.capture()).parts()
-        if not self.writer.finish(Checkpoint(self.step, details=details), packs, lambda: self.notice):
+        if not self.writer.finish(
+            Checkpoint(self.step, details=details), packs, lambda: self.notice
+        ):
             self.leave()

@@ -15,7 +15,21 @@ from .formats import PreemptError
 
 # These are about the notebook's display or its tools, and mean nothing in a job.
 IGNORED = {"matplotlib", "config", "load_ext", "reload_ext", "autoreload", "precision", "xmode"}
-SUPPORTED = {"time", "env", "set_env", "cd", "pwd", "sx", "pip", "ls", "mkdir", "rm", "cp", "mv", "cat"}
+SUPPORTED = {
+    "time",
+    "env",
+    "set_env",
+    "cd",
+    "pwd",
+    "sx",
+    "pip",
+    "ls",
+    "mkdir",
+    "rm",
+    "cp",
+    "mv",
+    "cat",
+}
 _FIELD = re.compile(r"\{\{|\}\}|\$\$|\{([^{}]+)\}|\$([A-Za-z_][\w.]*)(?=(?:[^']*'[^']*')*[^']*$)")
 
 
@@ -28,7 +42,9 @@ def _expand(command: str, frame: FrameType) -> str:
     def fill(found: re.Match[str]) -> str:
         if not (found[1] or found[2]):
             return found[0][0]
-        return str(eval(f"f'''{{{found[1] or found[2]}}}'''", frame.f_globals, dict(frame.f_locals)))
+        return str(
+            eval(f"f'''{{{found[1] or found[2]}}}'''", frame.f_globals, dict(frame.f_locals))
+        )
 
     try:
         return _FIELD.sub(fill, command)

@@ -81,10 +81,14 @@ class Snapshots:
         self._packing = packing
         self._left_out: dict[tuple[str, ...], set[tuple[int, str]]] = {}
 
-    def take(self, variables: dict[str, Any], stack: Sequence[Frame]) -> tuple[list[Part], list[str]]:
+    def take(
+        self, variables: dict[str, Any], stack: Sequence[Frame]
+    ) -> tuple[list[Part], list[str]]:
         """A pack of the variables and frames, and the warnings that go with it."""
         if "asyncio" in sys.modules and _other_tasks():
-            raise UnsaveableError("other asyncio tasks are running", ready=lambda: not _other_tasks())
+            raise UnsaveableError(
+                "other asyncio tasks are running", ready=lambda: not _other_tasks()
+            )
         position = tuple(frame.at for frame in stack)
         try:
             packer = self._pack(variables, stack, self._left_out.get(position, set()))
@@ -97,8 +101,8 @@ class Snapshots:
             except UnsaveableError as error:
                 raise UnsaveableError(f"a variable {error}", error.ready) from None
         warnings = packer.found.get("warning", []) + [
-            f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If the "
-            "loop changes it in a way that matters, the result will differ: give it "
+            f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If "
+            "the loop changes it in a way that matters, the result will differ: give it "
             "`__getstate__` and `__setstate__`, or make it inside the loop."
             for handle in packer.found.get("handle", ())
             if Handles.worth_a_warning(handle)
@@ -125,7 +129,9 @@ class Snapshots:
 
     def _spent(self, variables: dict[str, Any], stack: Sequence[Frame]) -> set[tuple[int, str]]:
         """The variables that cannot be saved but will not be read again. Raises for any other."""
-        by_functions = {read.name for source in SOURCES for read in global_reads(source) if read.within}
+        by_functions = {
+            read.name for source in SOURCES for read in global_reads(source) if read.within
+        }
         spent = set()
         for depth, frame in enumerate(stack):
             site = frame.outline.sites[frame.at]
@@ -139,7 +145,11 @@ class Snapshots:
             for key, value in frame.slots.items():
                 if reason := why_unsaveable(value, self._packing):
                     loop = frame.outline.sites.get(key)
-                    what = f"the iterator at {loop.place}" if loop else f"a `{key.split()[0]}` around it"
+                    what = (
+                        f"the iterator at {loop.place}"
+                        if loop
+                        else f"a `{key.split()[0]}` around it"
+                    )
                     raise UnsaveableError(f"{what} {reason}")
         return spent
 

@@ -28,7 +28,10 @@ def _definitions() -> dict[str, Any]:
     home = vars(notebook)
     bundle = Bundle(Path(os.environ[formats.BUNDLE]))
     layout = formats.RunLayout(Path(os.environ[formats.RUN]))
-    manifest, settings = bundle.manifest(), formats.RunSettings.read(layout.settings, bundle.settings)
+    manifest, settings = (
+        bundle.manifest(),
+        formats.RunSettings.read(layout.settings, bundle.settings),
+    )
     secrets = Secrets.from_environment(settings.secrets)
     frames.tracker = SimpleNamespace(step=0, home=home)  # All that a generator asks of it.
     unpacking = Unpacking(home, Purpose.START, secrets, Handles(home), warn=lambda text: None)

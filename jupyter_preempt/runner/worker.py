@@ -49,5 +49,7 @@ def _report(error: BaseException, session: Session) -> None:
     place = where(in_cells[-1].filename, in_cells[-1].lineno or 0) if in_cells else None
     ours = isinstance(error, PreemptError)
     message = str(error) if ours else "".join(report.format_exception_only()).strip()
-    print(f"[preempt] {message}" if ours else "".join(report.format()).rstrip(), file=sys.__stderr__)
+    print(
+        f"[preempt] {message}" if ours else "".join(report.format()).rstrip(), file=sys.__stderr__
+    )
     session.events.emit("error", message=message, place=place)

@@ -55,7 +55,9 @@ class JobFolder:
 
 class Store:
     def __init__(self, home: Path | None = None) -> None:
-        given = home or os.environ.get("JUPYTER_PREEMPT_HOME") or Path(jupyter_data_dir(), "preempt")
+        given = (
+            home or os.environ.get("JUPYTER_PREEMPT_HOME") or Path(jupyter_data_dir(), "preempt")
+        )
         self.home = Path(given).expanduser().resolve()
         self.active_folder = self.home / "active"
 
@@ -86,7 +88,9 @@ class Store:
     def set_private(self, job_id: str, private: Private) -> None:
         write_json(self.private_file(job_id), vars(private), mode=0o600)
 
-    def create(self, record: JobRecord, private: Private, fill: Callable[[JobFolder], None]) -> None:
+    def create(
+        self, record: JobRecord, private: Private, fill: Callable[[JobFolder], None]
+    ) -> None:
         """The job appears whole or not at all."""
         self.prepare()
         staged = self.home / "staging" / record.id
@@ -104,7 +108,9 @@ class Store:
             if not self.folder(record.id).path.exists():
                 self.private_file(record.id).unlink(missing_ok=True)
             if isinstance(error, OSError):
-                raise PreemptError(f"Cannot write the job to {self.home}: {error}. Nothing was queued.") from None
+                raise PreemptError(
+                    f"Cannot write the job to {self.home}: {error}. Nothing was queued."
+                ) from None
             raise
 
     def read(self, job_id: str) -> JobRecord:
@@ -168,11 +174,17 @@ class Store:
         records = self.all()
         if named := [record for record in records if record.name == reference]:
             return named[0]
-        ids = [job_id for job_id in _listing(self.home / "jobs") if reference and job_id.startswith(reference)]
+        ids = [
+            job_id
+            for job_id in _listing(self.home / "jobs")
+            if reference and job_id.startswith(reference)
+        ]
         if len(ids) == 1:
             return self.read(ids[0])
         if ids:
-            raise PreemptError(f"`{reference}` fits several jobs: {', '.join(ids[:8])}. Give more of the id.")
+            raise PreemptError(
+                f"`{reference}` fits several jobs: {', '.join(ids[:8])}. Give more of the id."
+            )
         hint = did_you_mean(reference, [name for r in records for name in (r.name, r.id)])
         raise NoSuchJobError(f"There is no job `{reference}`.{hint} `preempt list` shows them all.")
 

@@ -53,7 +53,10 @@ class Lease:
             pid = os.getpid()
             if self.holder() not in (None, pid):
                 return False
-            write_json(self._path, {"pid": pid, "process": process_mark(pid), "expires": time.time() + TERM})
+            write_json(
+                self._path,
+                {"pid": pid, "process": process_mark(pid), "expires": time.time() + TERM},
+            )
             return True
 
     def release(self) -> None:

@@ -54,7 +54,9 @@ class Reports:
         rows: dict[int, dict[str, Any]] = {}
         for attempt in self.attempts():
             if attempt.running:
-                rows = {number: row for number, row in rows.items() if number < attempt.logged_before}
+                rows = {
+                    number: row for number, row in rows.items() if number < attempt.logged_before
+                }
             for event in read_events(self._folder.layout.metrics(attempt.number))[0]:
                 if isinstance(event.get("number"), int) and isinstance(event.get("values"), dict):
                     rows[event["number"]] = {"step": event.get("step"), **event["values"]}

@@ -85,8 +85,12 @@ class Reconciler:
             return {}
         backend, pace, now = backend_named(name), self._paces[name], time.monotonic()
         news = [
-            (job.launches, job.ending, [d.kill_at < time.time() for d in job.drills[-1:]])
-            + tuple((a.number, a.running, a.exit) for a in self._reports[job.id].attempts()[-1:])
+            (
+                job.launches,
+                job.ending,
+                [drill.kill_at < time.time() for drill in job.drills[-1:]],
+                [(a.number, a.running, a.exit) for a in self._reports[job.id].attempts()[-1:]],
+            )
             for job in jobs
         ]
         is_new = news != pace.news
@@ -105,7 +109,11 @@ class Reconciler:
             if not job.active:
                 self._store.unmark(job.id)
             elif job.launch == polled.launch:
-                if job.launch and not job.launch.handle and isinstance(seen, rules.Pending | rules.Running):
+                if (
+                    job.launch
+                    and not job.launch.handle
+                    and isinstance(seen, rules.Pending | rules.Running)
+                ):
                     job = self._store.write(job.with_launch(handle=seen.handle))
                 job = self._act(job, self._decide(job, seen))
                 if polled.launch and job.active and not job.launch:
@@ -154,9 +162,15 @@ class Reconciler:
         job = write(changed(job, launches=[*job.launches, launch], awaits_parent=False, message=""))
         try:
             handle = backend_named(job.spec.backend).submit(target_of(self._store, job))
-        except NoAnswerError as error:  # It may have been accepted. The next poll looks for its tag.
+        except (
+            NoAnswerError
+        ) as error:  # It may have been accepted. The next poll looks for its tag.
             job = job.with_launch(made=time.time())
             return write(changed(job, message=str(error)))
         except RefusedError as error:
-            return write(changed(job.with_launch(ended=records.FAILED), state=records.FAILED, message=str(error)))
+            return write(
+                changed(
+                    job.with_launch(ended=records.FAILED), state=records.FAILED, message=str(error)
+                )
+            )
         return write(job.with_launch(handle=handle))

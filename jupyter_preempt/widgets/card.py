@@ -42,19 +42,26 @@ def render(now: dict[str, Any], log: list[str]) -> str:
         messages.append(f"Fetch the results with: %preempt pull {now['id']}")
     return "".join(
         [
-            f'<div class="preempt-card tex2jax_ignore mathjax_ignore" style="border:1px solid var(--jp-border-color2,#ddd);'
+            '<div class="preempt-card tex2jax_ignore mathjax_ignore" '
+            'style="border:1px solid var(--jp-border-color2,#ddd);'
             f"border-left:4px solid {colour};border-radius:4px;padding:8px 12px;max-width:760px;"
             'line-height:1.5;color:var(--jp-ui-font-color1,#222)">',
-            f'<b>{_text(now["name"])}</b> <span role="status" style="background:{colour};color:#fff;'
+            f"<b>{_text(now['name'])}</b> "
+            f'<span role="status" style="background:{colour};color:#fff;'
             f'border-radius:9px;padding:1px 8px;margin:0 6px">{_text(now["state"])}</span>',
             f'<span style="{_DIM}">{_text(now["id"])} on {_text(now["profile"])}</span>',
             f'<div role="progressbar" aria-valuenow="{share * 100:.0f}" style="{_SHADE};height:6px;'
             f'border-radius:3px;margin:8px 0 4px"><div style="background:{colour};height:6px;'
             f'border-radius:3px;width:{share:.1%}"></div></div>',
             f'<div style="{_DIM}">{_text(" · ".join(facts))}</div>',
-            *(f'<div style="white-space:pre-wrap;margin-top:4px">{_text(m)}</div>' for m in messages if m),
+            *(
+                f'<div style="white-space:pre-wrap;margin-top:4px">{_text(m)}</div>'
+                for m in messages
+                if m
+            ),
             f'<pre style="{_SHADE};margin:6px 0 0;padding:6px 8px;border-radius:3px;line-height:1.35;'
-            f'font-size:12px;white-space:pre;overflow-x:auto">{_text(chr(10).join(log))}</pre>' * bool(log),
+            f'font-size:12px;white-space:pre;overflow-x:auto">{_text(chr(10).join(log))}</pre>'
+            * bool(log),
             "</div>",
         ]
     )

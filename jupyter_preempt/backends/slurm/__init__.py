@@ -14,8 +14,18 @@ from ..base import Backend, NoAnswerError, RefusedError, Target
 from . import script
 
 _TIMEOUT = 60
-_NO_ANSWER = re.compile(r"timed out|Unable to contact|Connection refused|temporarily|Zero Bytes", re.IGNORECASE)
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
+_NO_ANSWER = re.compile(
+    r"timed out|Unable to contact|Connection refused|temporarily|Zero Bytes", re.IGNORECASE
+)
+_WAITING = {
+    "PENDING",
+    "CONFIGURING",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "REQUEUE_FED",
+    "SPECIAL_EXIT",
+    "RESV_DEL_HOLD",
+}
 _ENDED = {
     "COMPLETED": Cause.EXITED,
     "FAILED": Cause.EXITED,
@@ -42,7 +52,9 @@ def _run(command: list[str], environment: dict[str, str], text: str = "") -> str
     except subprocess.TimeoutExpired:
         raise NoAnswerError(f"`{command[0]}` did not answer in {_TIMEOUT} s.") from None
     if done.returncode:
-        said = "; ".join(line.removeprefix(f"{command[0]}: error: ") for line in done.stderr.strip().splitlines())
+        said = "; ".join(
+            line.removeprefix(f"{command[0]}: error: ") for line in done.stderr.strip().splitlines()
+        )
         if _NO_ANSWER.search(said):
             raise NoAnswerError(f"Slurm does not answer: {said}")
         raise RefusedError(f"Slurm refused: {said}")
@@ -56,13 +68,15 @@ class SlurmBackend(Backend):
     def check(self, spec: Spec, environment: dict[str, str]) -> list[str]:
         if spec.host:
             raise RefusedError(
-                f"Reaching Slurm through `host = \"{spec.host}\"` is not available in this release. "
+                f'Reaching Slurm through `host = "{spec.host}"` is not available in this release. '
                 "Run the notebook on the cluster, and leave `host` out."
             )
         try:
             _run(["sbatch", "--test-only", *script.resources(spec), "--wrap=true"], environment)
         except RefusedError as error:
-            raise RefusedError(f"{error}\nCheck the job's resources against `sinfo -a`. Nothing was queued.") from None
+            raise RefusedError(
+                f"{error}\nCheck the job's resources against `sinfo -a`. Nothing was queued."
+            ) from None
         except NoAnswerError as error:
             return [f"{error} The job is submitted once it does."]
         return []
@@ -71,7 +85,9 @@ class SlurmBackend(Backend):
         target.output.parent.mkdir(exist_ok=True)
         path = target.output.with_suffix(".sh")
         path.write_text(script.batch_script(target), encoding="utf-8")
-        said = _run(["sbatch", "--parsable", *script.arguments(target), str(path)], target.environment)
+        said = _run(
+            ["sbatch", "--parsable", *script.arguments(target), str(path)], target.environment
+        )
         found = re.search(r"^(\d+)(;\S+)?\s*\Z", said, re.MULTILINE)
         if not found:
             raise NoAnswerError(f"sbatch gave no job id: {said.strip()}")
@@ -84,9 +100,19 @@ class SlurmBackend(Backend):
         seen: dict[str, Observation] = {}
         for members in clusters.values():
             # Hidden partitions need --all. A name can hold anything, so it is not asked for.
-            command = ["squeue", "--all", "--noheader", "--states=all", f"--user={os.getuid()}", "--format=%A|%T|%k|%r"]
+            command = [
+                "squeue",
+                "--all",
+                "--noheader",
+                "--states=all",
+                f"--user={os.getuid()}",
+                "--format=%A|%T|%k|%r",
+            ]
             try:
-                rows = [line.split("|", 3) for line in _run(command, members[0].environment).splitlines()]
+                rows = [
+                    line.split("|", 3)
+                    for line in _run(command, members[0].environment).splitlines()
+                ]
             except (NoAnswerError, RefusedError) as error:
                 seen.update({target.launch.tag: Unreachable(str(error)) for target in members})
             else:
@@ -110,7 +136,9 @@ def _observe(target: Target, queue: list[list[str]]) -> Observation:
             if state in _ENDED:
                 return Ended(_ENDED[state], target.output_tail())
             if state in _WAITING:
-                return Pending(job_id, "" if reason == "None" else f"Slurm is waiting for: {reason}.")
+                return Pending(
+                    job_id, "" if reason == "None" else f"Slurm is waiting for: {reason}."
+                )
             return Running(job_id)
     if handle is None and not target.output.exists():
         return Absent()

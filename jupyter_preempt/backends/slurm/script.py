@@ -18,13 +18,17 @@ def clean_environment(environment: dict[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if not (name.startswith(("SQUEUE_", "SCANCEL_")) or name in ("SBATCH_WAIT", "SBATCH_ARRAY_INX"))
+        if not (
+            name.startswith(("SQUEUE_", "SCANCEL_")) or name in ("SBATCH_WAIT", "SBATCH_ARRAY_INX")
+        )
         and not (inside_job and _INHERITED.fullmatch(name))
     }
 
 
 def resources(spec: Spec) -> list[str]:
-    gpus = spec.gpus and ":".join(str(part) for part in ("gpu", spec.gpus.type, spec.gpus.count) if part)
+    gpus = spec.gpus and ":".join(
+        str(part) for part in ("gpu", spec.gpus.type, spec.gpus.count) if part
+    )
     options = {
         "nodes": spec.nodes,
         "ntasks": 1,

@@ -78,7 +78,12 @@ def _map_again(
         with open(path, "r+b" if writeable else "rb") as opened:
             file = numpy.memmap(opened, mode="r+" if writeable else "r")
     array: Any = numpy.ndarray.__new__(numpy.memmap, shape, dtype, file, start, strides)
-    array._mmap, array.filename, array.offset, array.mode = file._mmap, file.filename, start, file.mode  # type: ignore[attr-defined]
+    array._mmap, array.filename, array.offset, array.mode = (
+        file._mmap,
+        file.filename,
+        start,
+        file.mode,
+    )
     return array
 
 

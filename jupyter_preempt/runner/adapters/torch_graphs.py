@@ -37,7 +37,7 @@ def cut_off(tensor: Any) -> Any:
         return leaf.clone()
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _saved_fields(kind: type) -> list[str]:
     fields = [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
     return [name for name in fields if hasattr(kind, name)]
@@ -49,7 +49,7 @@ def _usable_nodes(root: Any, usable: set[Any]) -> set[Any]:
     while waiting:
         node = waiting.popleft()
         try:
-            for name in _saved_fields(type(node)):
+            for name in _saved_fields(node.__class__):
                 getattr(node, name)
         except RuntimeError:  # Freed by a backward pass, or changed since by an optimizer.
             return set()
@@ -76,7 +76,9 @@ class _Veto:
         still_open = not self._used and any(node in usable for node in self._watched)
         if not still_open:
             dropped_unused = bool(self._watched) and not self._used
-            self._watch([] if dropped_unused else [t.grad_fn for t in graphs if t.grad_fn in usable])
+            self._watch(
+                [] if dropped_unused else [t.grad_fn for t in graphs if t.grad_fn in usable]
+            )
         if self._watched:
             raise UnsaveableError(
                 "holds a tensor whose autograd graph is still needed", ready=lambda: self._used

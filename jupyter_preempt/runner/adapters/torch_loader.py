@@ -30,7 +30,6 @@ from ..state.packing import SESSION, Packer
 from ..state.registry import UnsaveableError, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
 
-
 _Base: Any = dataloader._BaseDataLoaderIter
 _Single: Any = dataloader._SingleProcessDataLoaderIter
 _Multi: Any = dataloader._MultiProcessingDataLoaderIter
@@ -98,11 +97,15 @@ class _Epochs:
 
     def collect_worker_states(self) -> None:
         if self.worker_states[0] != self.epoch:
-            paths = [Path(f"{self.reports}-{n}-{self.epoch}") for n in range(self.loader.num_workers)]
+            paths = [
+                Path(f"{self.reports}-{n}-{self.epoch}") for n in range(self.loader.num_workers)
+            ]
             deadline = time.monotonic() + 10
             while not all(path.exists() for path in paths):
                 if time.monotonic() > deadline:
-                    raise UnsaveableError("holds a DataLoader whose workers do not report their state")
+                    raise UnsaveableError(
+                        "holds a DataLoader whose workers do not report their state"
+                    )
                 time.sleep(0.002)
             self.worker_states = self.epoch, [path.read_bytes() for path in paths]
 
@@ -118,9 +121,9 @@ def _multi(packer: Packer, iterator: Any) -> Any:
     if epochs is None and iterator._persistent_workers:  # It ran in the kernel, unwatched.
         packer.note(
             "warning",
-            "A DataLoader with persistent_workers=True has been used in this kernel. The job starts "
-            "new workers, whose random numbers differ from those that the running ones would give. "
-            "Create the DataLoader again to get the same result here and in the job.",
+            "A DataLoader with persistent_workers=True has been used in this kernel. The job "
+            "starts new workers, whose random numbers differ from those that the running ones "
+            "would give. Create the DataLoader again to get the same result here and in the job.",
         )
         return type(None), ()
     if epochs is None:
@@ -162,7 +165,7 @@ def _worker_main(reports: str, epoch: int, states: list[bytes] | None, *argument
 
     def at_epoch_start(kind: Any, dataset: Any, collates: bool, collate: Any, drop: bool) -> Any:
         nonlocal epoch, started
-        number = data.get_worker_info().id  # type: ignore[union-attr]
+        number = data.get_worker_info().id
         if started:
             Path(f"{reports}-{number}-{epoch}").unlink(missing_ok=True)
             epoch += 1
@@ -178,7 +181,7 @@ def _worker_main(reports: str, epoch: int, states: list[bytes] | None, *argument
         started = True
         return create_fetcher(kind, dataset, collates, collate, drop)
 
-    dataloader._DatasetKind.create_fetcher = staticmethod(at_epoch_start)  # type: ignore[method-assign,assignment]
+    dataloader._DatasetKind.create_fetcher = staticmethod(at_epoch_start)
     _worker_loop(*arguments)
 
 
@@ -222,7 +225,9 @@ def install() -> None:
             self._preempt_epochs = _Epochs(loader)
         epochs = self._preempt_epochs
         epochs.reports = os.path.join(os.environ[SCRATCH], uuid.uuid4().hex)
-        _utils.worker._worker_loop = functools.partial(_worker_main, epochs.reports, *epochs.worker_states)
+        _utils.worker._worker_loop = functools.partial(
+            _worker_main, epochs.reports, *epochs.worker_states
+        )
         try:
             multi_init(self, loader)
         finally:
@@ -243,4 +248,4 @@ def install() -> None:
 
     _Base._sampler_iter = property(lambda self: vars(self)["_sampler_iter"], set_sampler)
     _Base.__init__, _Multi.__init__, _Multi.__next__ = init_base, init_multi, next_multi
-    _utils.fetch._IterableDatasetFetcher.__init__ = init_fetcher  # type: ignore[method-assign]
+    _utils.fetch._IterableDatasetFetcher.__init__ = init_fetcher

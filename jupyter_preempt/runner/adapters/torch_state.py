@@ -76,7 +76,9 @@ def _revive_storage(
         if session.purpose is not Purpose.PULL:
             session.warn("Tensors that were on a GPU are on the CPU now: this worker has no GPU.")
         return storage
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).to(device).untyped_storage()
+    return (
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).to(device).untyped_storage()
+    )
 
 
 @reduces(torch.Tensor)
@@ -149,7 +151,14 @@ def _storage_content(storage: Any) -> Any:
 @reduces(torch.optim.Optimizer)
 def _optimizer(packer: Packer, optimizer: Any) -> Any:
     # Its own `__getstate__` drops hooks, and whatever a subclass such as LBFGS keeps.
-    return copyreg.__newobj__, (type(optimizer),), dict(vars(optimizer)), None, None, _set_attributes  # type: ignore[attr-defined]
+    return (
+        copyreg.__newobj__,  # type: ignore[attr-defined]
+        (type(optimizer),),
+        dict(vars(optimizer)),
+        None,
+        None,
+        _set_attributes,
+    )
 
 
 @stored("torch.optimizer-state")

@@ -39,10 +39,16 @@ def is_pure(node: ast.AST) -> bool:
 
 def is_setting(node: ast.stmt, plan: Plan) -> bool:
     """Whether this gives a name its only value, as `epochs = 10` does."""
-    if not isinstance(node, (ast.Assign, ast.AnnAssign)) or not node.value or not is_pure(node.value):
+    if (
+        not isinstance(node, (ast.Assign, ast.AnnAssign))
+        or not node.value
+        or not is_pure(node.value)
+    ):
         return False
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    if any(isinstance(part, (ast.Attribute, ast.Subscript)) for t in targets for part in ast.walk(t)):
+    if any(
+        isinstance(part, (ast.Attribute, ast.Subscript)) for t in targets for part in ast.walk(t)
+    ):
         return False
     counts = Counter(names.bindings(plan.written))
     return all(counts[name] == 1 for name in names.bindings(targets))
@@ -135,13 +141,17 @@ def fit(old: dict[str, Any], plan: Plan) -> Site:
     site = plan.sites.get(old["at"])
     if site is None or list(site.inside) != old["inside"]:
         what = old["at"].rpartition(" #")[0].replace("loop ", "").replace("call ", "call to ")
-        raise MisfitError(f"it was taken in the `{what}` at {old['place']}, which is no longer there")
+        raise MisfitError(
+            f"it was taken in the `{what}` at {old['place']}, which is no longer there"
+        )
     new = outline(plan, site)
     done, _ = behind(plan, site)
     for node in done:
         if digest(node) in dict(old["done"]):
             continue
-        reset = [n for n in names.bindings([node]) if n in old["bound"] and _is_changed_in_place(n, plan)]
+        reset = [
+            n for n in names.bindings([node]) if n in old["bound"] and _is_changed_in_place(n, plan)
+        ]
         if not _is_harmless(node, plan) or (reset and is_setting(node, plan)):
             raise MisfitError(
                 f"{where(plan.source.label, node.lineno)} is new or edited, but comes before the "
@@ -161,5 +171,7 @@ def fit(old: dict[str, Any], plan: Plan) -> Site:
         given = {**arguments_of(site.node), "callee": site.node.func}
         edited = [part for key, part in given.items() if digest(part) != old["arguments"].get(key)]
         if not all(map(is_pure, edited)) or site.node.func in edited:
-            raise MisfitError(f"the call at {site.place} is given something that would have to be made anew")
+            raise MisfitError(
+                f"the call at {site.place} is given something that would have to be made anew"
+            )
     return site

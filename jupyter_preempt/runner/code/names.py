@@ -60,7 +60,8 @@ def _binds(node: ast.AST) -> str | None:
 
 def bindings(nodes: Iterable[ast.AST]) -> list[str]:
     """The names that this code may assign or delete in its own scope, once for each place."""
-    found, private = [], set()
+    found: list[str] = []
+    private: set[int] = set()
     for node in in_scope(nodes):
         if isinstance(node, ast.comprehension):
             private.update(map(id, ast.walk(node.target)))
@@ -71,7 +72,7 @@ def bindings(nodes: Iterable[ast.AST]) -> list[str]:
 
 
 def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
-    return {name for node in in_scope(nodes) if isinstance(node, kind) for name in node.names}  # type: ignore[attr-defined]
+    return {name for node in in_scope(nodes) if isinstance(node, kind) for name in node.names}
 
 
 def local_names(node: Function) -> set[str]:

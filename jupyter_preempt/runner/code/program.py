@@ -9,7 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 HEADER = '''\
-"""A jupyter-preempt job. `python job.py` runs it; after an interruption, the same command resumes."""
+"""A jupyter-preempt job. `python job.py` runs it; the same command resumes it."""
 
 import os
 import sys
@@ -71,6 +71,11 @@ def read(text: str) -> list[Section]:
         elif found:
             found[-1][1].append(row.removeprefix(_QUOTED))
     return [
-        Section(Role(m["role"]), "\n".join(rows).rstrip("\n"), f"<{m['label'] or 'job'}>", int(m["line"] or 1))
+        Section(
+            Role(m["role"]),
+            "\n".join(rows).rstrip("\n"),
+            f"<{m['label'] or 'job'}>",
+            int(m["line"] or 1),
+        )
         for m, rows in found
     ]

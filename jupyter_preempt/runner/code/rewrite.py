@@ -192,7 +192,9 @@ class _Rewriter:
         # What a step makes for itself is not worth the cost of recording.
         if makes_iterator or not self._in_step:
             node = copy.copy(node)
-            node.value = watched(node.value, self.plan.source, Use.ITERATED if iterating else Use.KEPT)
+            node.value = watched(
+                node.value, self.plan.source, Use.ITERATED if iterating else Use.KEPT
+            )
         return node
 
     def _handler(self, handler: ast.ExceptHandler) -> ast.ExceptHandler:

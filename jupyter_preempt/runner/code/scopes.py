@@ -25,7 +25,7 @@ def compile_cell(body: list[ast.stmt], source: Source, reach: Reach) -> tuple[Pl
 def compile_top_level(body: list[ast.stmt], source: Source) -> CodeType:
     module = ast.fix_missing_locations(ast.Module(body, []))
     flags = source.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return compile(module, source.label, "exec", flags, dont_inherit=True)  # type: ignore[no-any-return]
+    return compile(module, source.label, "exec", flags, dont_inherit=True)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Twin:
     parameters: tuple[str, ...]
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def twin(source: Source, free: frozenset[str], reach: Reach | None) -> Twin:
     node = source.node()
     parameters, local = names.parameters(node), names.local_names(node)
@@ -46,7 +46,11 @@ def twin(source: Source, free: frozenset[str], reach: Reach | None) -> Twin:
     shared = local | names.declared(node.body, ast.Nonlocal)
     body = [_Unscoped(parameters[:1]).visit(prepare(part, source)) for part in node.body]
     plan = rewrite(body, source, reach)
-    declarations = [kind(sorted(found)) for kind, found in ((ast.Global, outer), (ast.Nonlocal, shared)) if found]
+    declarations = [
+        kind(sorted(found))
+        for kind, found in ((ast.Global, outer), (ast.Nonlocal, shared))
+        if found
+    ]
     node.body, node.args = declarations + plan.body, no_arguments()
     node.args.args = [ast.arg(FRAME)]
     code = compile_alone(node, source, free | {mangled(name, source.owner) for name in local})
@@ -87,7 +91,11 @@ def path_to(plan: Plan, site: Site) -> Iterator[tuple[list[ast.stmt], int]]:
         node = block[index]
         if node is site.statement:
             return
-        blocks = [getattr(part, name, ()) for part in (node, *getattr(node, "cases", ())) for name in ("body", "orelse")]
+        blocks = [
+            getattr(part, name, ())
+            for part in (node, *getattr(node, "cases", ()))
+            for name in ("body", "orelse")
+        ]
         block = next(b for b in blocks if any(site.statement in ast.walk(part) for part in b))
 
 

@@ -1,7 +1,6 @@
 """Finds the source of the notebook's functions and classes, and compiles one again from it."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -56,7 +55,7 @@ def _as_function(node: ast.GeneratorExp) -> ast.FunctionDef:
         body = ast.For(generator.target, generator.iter, [body], [])
     function: Any = parse_at(f"def genexpr({FIRST_ITERABLE}): pass", node.lineno)[0]
     function.body = [ast.copy_location(body, node)]
-    return ast.fix_missing_locations(function)  # type: ignore[no-any-return]
+    return ast.fix_missing_locations(function)
 
 
 class Sources:
@@ -113,7 +112,10 @@ class Sources:
                 name, text = "<lambda>", ast.unparse(node)
             else:
                 last = node.end_lineno or first
-                name, text = node.name, "\n".join(rows[first - around.line : last - around.line + 1])
+                name, text = (
+                    node.name,
+                    "\n".join(rows[first - around.line : last - around.line + 1]),
+                )
             path = f"{around.path}.{name}".lstrip(".")
             known = self._by_name.setdefault(name, [])
             source = around._replace(line=first, text=text, path=path)
@@ -137,14 +139,19 @@ class Sources:
     def _search(self, code: CodeType) -> Source | None:
         candidates = self.named(code.co_name)
         candidates.sort(key=lambda source: source.line != code.co_firstlineno)
-        here = [s for s in candidates if (s.label, s.line) == (code.co_filename, code.co_firstlineno)]
+        here = [
+            s for s in candidates if (s.label, s.line) == (code.co_filename, code.co_firstlineno)
+        ]
         if len(here) == 1:
             return here[0]
         # A kernel's file names say nothing about cells, so there the compiled code decides.
         wanted = signature(code)
         for source in here + candidates:
             try:
-                if not source.is_class and signature(self._plain(source, code.co_freevars)) == wanted:
+                if (
+                    not source.is_class
+                    and signature(self._plain(source, code.co_freevars)) == wanted
+                ):
                     return source
             except SyntaxError:  # Its `nonlocal` names are not this code's.
                 continue

@@ -49,7 +49,7 @@ def statements(template: str, at: ast.AST, **parts: Any) -> list[Any]:
         if "lineno" in node._attributes:
             node.lineno = node.end_lineno = line  # type: ignore[attr-defined]
             node.col_offset = node.end_col_offset = column  # type: ignore[attr-defined]
-    return _Fill(parts).visit(tree).body  # type: ignore[no-any-return]
+    return _Fill(parts).visit(tree).body
 
 
 def expression(template: str, at: ast.AST, **parts: Any) -> Any:

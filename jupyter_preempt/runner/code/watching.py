@@ -41,7 +41,7 @@ def watched(node: ast.expr, around: Source, use: Use) -> ast.expr:
     inner = Use.LOOPED_OVER if consumes else Use.ITERATED
     plan.args += [watched(part, around, inner) if use else part for part in node.args]
     plan.keywords = node.keywords
-    return expression("RT.made((P := plan), P(), (P := None))", node, plan=plan)  # type: ignore[no-any-return]
+    return expression("RT.made((P := plan), P(), (P := None))", node, plan=plan)
 
 
 def _generator_expression(node: ast.GeneratorExp, around: Source) -> ast.expr:
@@ -54,7 +54,7 @@ def _generator_expression(node: ast.GeneratorExp, around: Source) -> ast.expr:
     if "_preempt_" in text:
         return node
     source = around._replace(line=node.lineno, text=text, path="<genexpr>")
-    return expression(  # type: ignore[no-any-return]
+    return expression(
         "RT.generator_expression(source, cells, first)",
         node,
         source=tuple(source),
@@ -67,7 +67,7 @@ def _cells(variables: set[str], at: ast.AST) -> ast.expr:
     """A lambda that is never called. Its closure holds the cells of these variables."""
     node = expression("lambda: ()", at)
     node.body.elts = [ast.copy_location(ast.Name(v, ast.Load()), at) for v in sorted(variables)]
-    return node  # type: ignore[no-any-return]
+    return node
 
 
 def is_suspendable(node: ast.FunctionDef) -> bool:

@@ -22,10 +22,10 @@ class EventLog:
     def emit(self, event: str, **fields: Any) -> None:
         record = {"format": FORMAT, "event": event, "time": time.time(), **self._hide(fields)}
         line = b"\n" * self._torn + json.dumps(record).encode() + b"\n"
-        self._torn = True
-        # A full disk loses a report; it must not end the job.
-        with contextlib.suppress(OSError):
+        try:
             self._torn = os.write(self._descriptor, line) < len(line)
+        except OSError:  # A full disk loses a report; it must not end the job.
+            self._torn = True
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, dict):

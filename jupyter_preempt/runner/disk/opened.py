@@ -39,7 +39,7 @@ class OpenedFiles:
 
     def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
         if isinstance(file, int) or not set(mode) & set("wax+"):
-            return _open(file, mode, *args, **kwargs)  # type: ignore[no-any-return]
+            return _open(file, mode, *args, **kwargs)
         path = os.fsdecode(file)
         if "x" not in mode:
             self._workdir.claim(path, keep_content="w" not in mode)
@@ -50,7 +50,7 @@ class OpenedFiles:
         return opened
 
     def _note_appends(self, opened: IO[Any], path: str) -> None:
-        buffered = getattr(opened, "buffer", opened)
+        buffered: Any = getattr(opened, "buffer", opened)
         raw = getattr(buffered, "raw", buffered)
         descriptor = raw.fileno()
 

@@ -50,7 +50,9 @@ class Staging:
         self._seen: dict[tuple[int, int], _Seen] = {}
         self.copied = 0
 
-    def stage(self, packs: Sequence[list[Part]], copy: bool) -> tuple[list[list[list[Chunk]]], bool]:
+    def stage(
+        self, packs: Sequence[list[Part]], copy: bool
+    ) -> tuple[list[list[list[Chunk]]], bool]:
         """Chunks for each part of each pack, and whether they are safe from further training."""
         earlier, self._seen = self._seen, {}
         pending: list[tuple[Chunk, int, int]] = []

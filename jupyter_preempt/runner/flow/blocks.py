@@ -10,7 +10,19 @@ from ..state.registry import from_notebook, reduces, stored, type_name
 from .iterators import is_library_generator
 
 # Entering these a second time is known to change nothing that is saved.
-_HARMLESS = ("torch.", "io.", "contextlib.", "tqdm.", "thread.", "threading.", "concurrent.", "numpy.", "warnings.", "multiprocessing.", "sqlite3.")
+_HARMLESS = (
+    "torch.",
+    "io.",
+    "contextlib.",
+    "tqdm.",
+    "thread.",
+    "threading.",
+    "concurrent.",
+    "numpy.",
+    "warnings.",
+    "multiprocessing.",
+    "sqlite3.",
+)
 _GeneratorBlock = contextlib._GeneratorContextManager
 
 

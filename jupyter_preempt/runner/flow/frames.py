@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from ..code import scopes
 from ..code.reach import Reach
@@ -35,7 +35,7 @@ class Tracker(Protocol):
     def exhausted(self, loop: Loop) -> None: ...
 
 
-tracker: Tracker  # Set while a job runs.
+tracker = cast(Tracker, None)  # Set while a job runs.
 # Each takes a library's wrapper, and returns the function inside and a maker of its context.
 UNWRAPPERS: list[Callable[[FunctionType], Any]] = []
 
@@ -80,7 +80,11 @@ class Frame:
     __slots__ = ("at", "cells", "go", "namespace", "outline", "slots", "ticks")
 
     def __init__(
-        self, outline: Plan, namespace: dict[str, Any], cells: dict[str, CellType], ticks: bool = True
+        self,
+        outline: Plan,
+        namespace: dict[str, Any],
+        cells: dict[str, CellType],
+        ticks: bool = True,
     ) -> None:
         self.outline = outline
         self.namespace = namespace
@@ -248,9 +252,13 @@ def unwrap(callee: Any) -> tuple[FunctionType, tuple[Any, ...], dict[str, Any], 
             callee, context = inner
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _has_sites(source: Source, free: frozenset[str], reach: Reach) -> bool:
-    return source.name in reach.leading and reach.can_enter(source.node()) and bool(scopes.twin(source, free, reach).plan.sites)
+    return (
+        source.name in reach.leading
+        and reach.can_enter(source.node())
+        and bool(scopes.twin(source, free, reach).plan.sites)
+    )
 
 
 def resumable(callee: Any) -> Any:

@@ -18,7 +18,15 @@ from ..state.handles import Handles
 from ..state.memento import Memento
 from ..state.packing import ATOMS, SESSION, Packer
 from ..state.reducers import Onward
-from ..state.registry import CONTENTS, UnsaveableError, content_of, lookup, reduces, stored, type_name
+from ..state.registry import (
+    CONTENTS,
+    UnsaveableError,
+    content_of,
+    lookup,
+    reduces,
+    stored,
+    type_name,
+)
 from ..state.unpacking import Unpacking
 
 DONE = object()
@@ -37,7 +45,11 @@ def glimpse(item: Any, depth: int = 3) -> Any:
         parts = item.values() if isinstance(item, dict) else item
         return [glimpse(part, depth - 1) for part in itertools.islice(parts, 8)]
     content = lookup(CONTENTS, type(item))
-    if content and not getattr(item, "requires_grad", False) and getattr(item, "nbytes", 0) < 1 << 26:
+    if (
+        content
+        and not getattr(item, "requires_grad", False)
+        and getattr(item, "nbytes", 0) < 1 << 26
+    ):
         data = [part for part in content(item) or () if isinstance(part, memoryview)]
         return [hashlib.sha256(part[: 1 << 16]).hexdigest()[:16] for part in data]
     return None
@@ -75,7 +87,9 @@ class Tape:
 
     def __init__(self, call: functools.partial[Any], global_draws: float = float("inf")) -> None:
         self.call = call
-        self.birth = Memento.around([call.args, call.keywords, getattr(call.func, "__self__", None)])
+        self.birth = Memento.around(
+            [call.args, call.keywords, getattr(call.func, "__self__", None)]
+        )
         self.birth_random = rng.capture()
         self.global_draws = global_draws  # Items after this many leave the global generators alone.
         self.draws: dict[int, dict[Any, Any]] = {}
@@ -112,7 +126,9 @@ class Tape:
                         self.draws.setdefault(number, {})[name] = state
                     last[name] = after
             if len(self.draws) > _MOST_DRAWS:
-                self._spoil(f"has shared a random generator with the loop for over {_MOST_DRAWS} items")
+                self._spoil(
+                    f"has shared a random generator with the loop for over {_MOST_DRAWS} items"
+                )
             self.samples.add(item)
             sent = yield item
             if sent is not None:
@@ -152,7 +168,7 @@ def is_library_generator(value: Any) -> bool:
 
 @stored("iterator.replay")
 def _replay(session: Unpacking, tape: Tape) -> Iterator[Any]:
-    session.later(lambda: tape.iterator is None and tape.seek(session.warn))
+    session.later(lambda: tape.seek(session.warn) if tape.iterator is None else None)
     return tape.items()
 
 
@@ -221,7 +237,7 @@ def iterate(iterable: Any) -> Iterator[Any]:
         return iter(iterable.readline, "")  # Iterating a text file disables its `tell()`.
     call = functools.partial(iter, iterable)
     tape = tape_for(call)
-    return taped(call(), call, tape, any_kind=True)  # type: ignore[no-any-return]
+    return taped(call(), call, tape, any_kind=True)
 
 
 def onward(iterable: Any) -> Iterator[Any]:

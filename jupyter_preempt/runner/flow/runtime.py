@@ -60,7 +60,9 @@ def generator_expression(source: tuple[Any, ...], variables: FunctionType, first
     cells = frames.closure_of(variables)
     free = frozenset(cells)
     cells[FIRST_ITERABLE] = CellType(iterators.onward(first))
-    return frames.frame_for(Source(*source), free, variables.__globals__, cells, ticks=False).start()
+    return frames.frame_for(
+        Source(*source), free, variables.__globals__, cells, ticks=False
+    ).start()
 
 
 def delegate(iterable: Any) -> Any:

@@ -90,7 +90,9 @@ def _logging_set(module: Any, state: dict[str, Any]) -> None:
             old.close()
         for (kind, target), threshold, *form in handlers:
             handler: logging.Handler = (
-                logging.FileHandler(target) if kind == "file" else logging.StreamHandler(getattr(sys, target))
+                logging.FileHandler(target)
+                if kind == "file"
+                else logging.StreamHandler(getattr(sys, target))
             )
             handler.setLevel(threshold)
             handler.setFormatter(logging.Formatter(*form))
@@ -99,15 +101,23 @@ def _logging_set(module: Any, state: dict[str, Any]) -> None:
 
 def _filters_get(module: Any) -> list[tuple[Any, ...]]:
     return [
-        (action, getattr(text, "pattern", text), kind.__name__, getattr(where, "pattern", where), line)
+        (
+            action,
+            getattr(text, "pattern", text),
+            kind.__name__,
+            getattr(where, "pattern", where),
+            line,
+        )
         for action, text, kind, where, line in warnings.filters
-        if kind.__module__ == "builtins"
+        if isinstance(kind, type) and kind.__module__ == "builtins"
     ]
 
 
 def _filters_set(module: Any, state: list[tuple[Any, ...]]) -> None:
     for action, text, kind, where, line in reversed(state):
-        warnings.filterwarnings(action, text or "", getattr(sys.modules["builtins"], kind), where or "", line)
+        warnings.filterwarnings(
+            action, text or "", getattr(sys.modules["builtins"], kind), where or "", line
+        )
 
 
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
@@ -136,7 +146,9 @@ def setters_among(called: set[str]) -> list[str]:
 
 def capture(called: set[str]) -> dict[str, Any]:
     """`called` has the names of the functions that the code calls."""
-    state = {name: get(sys.modules[name]) for name, (get, _) in _SETTINGS.items() if name in sys.modules}
+    state = {
+        name: get(sys.modules[name]) for name, (get, _) in _SETTINGS.items() if name in sys.modules
+    }
     for setter, (module, getter) in _ON_REQUEST.items():
         if setter in called and module in sys.modules:
             with contextlib.suppress(AttributeError, RuntimeError):

@@ -59,7 +59,7 @@ def is_code(value: Any) -> bool:
     return isinstance(value, (ModuleType, FunctionType, type))
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def global_reads(source: Source) -> tuple[names.Read, ...]:
     return tuple(names.reads([source.node()]))
 
@@ -122,7 +122,10 @@ def _function(packer: Packer, function: FunctionType) -> Any:
                 place = source.path
         else:
             used = {name for part in (code, *nested_code(code)) for name in part.co_names}
-            recipe, taken = _bytecode(code), {n: namespace[n] for n in sorted(used) if n in namespace}
+            recipe, taken = (
+                _bytecode(code),
+                {n: namespace[n] for n in sorted(used) if n in namespace},
+            )
     # The tuple of cells is a new one, so that a function can be reached again through its cells.
     cells = (*(function.__closure__ or ()),)
     arguments = SESSION, _identity(function), origin, recipe, place, code.co_freevars, cells
@@ -133,7 +136,7 @@ def _bytecode(code: CodeType) -> tuple[Any, ...]:
     return "bytecode", sys.implementation.cache_tag, marshal.dumps(code)
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _module_code(module: str) -> list[CodeType]:
     loader = getattr(importlib.import_module(module), "__loader__", None)
     code = loader.get_code(module) if loader and hasattr(loader, "get_code") else None
@@ -151,7 +154,12 @@ def _namesakes(module: str, name: str, arguments: tuple[str, ...]) -> list[CodeT
 def _library_code(module: str, code: CodeType) -> tuple[Any, ...] | None:
     arguments = code.co_varnames[: code.co_argcount]
     with contextlib.suppress(ValueError, ImportError, OSError):
-        return "library", code.co_name, arguments, _namesakes(module, code.co_name, arguments).index(code)
+        return (
+            "library",
+            code.co_name,
+            arguments,
+            _namesakes(module, code.co_name, arguments).index(code),
+        )
     return None
 
 
@@ -166,7 +174,7 @@ def _revive_function(
     cells: tuple[CellType, ...],
 ) -> FunctionType:
     if not cells and identity in session.revived:
-        return session.revived[identity]  # type: ignore[no-any-return]
+        return session.revived[identity]
     kind, *details = recipe
     if kind == "source":
         source = Source(*details)
@@ -174,10 +182,10 @@ def _revive_function(
             found = _find(namespace, source.path)
             known = SOURCES.of(found.__code__) if isinstance(found, FunctionType) else None
             if known and _same_text(known, source):
-                return found  # type: ignore[no-any-return]
+                return found
             if known and session.purpose is Purpose.EDIT:
                 session.revived["edited", id(found)] = True
-                return found  # type: ignore[no-any-return]
+                return found
         code = SOURCES.compile(SOURCES.adopt(source), free)
     elif kind == "library":
         code = _namesakes(origin, *details[:2])[details[2]]
@@ -201,7 +209,7 @@ def _namespace(session: Unpacking, origin: str) -> dict[str, Any]:
         return session.home
     if origin.startswith("private "):
         fresh = {"__name__": "__main__", "__builtins__": __builtins__}
-        return session.revived.setdefault(origin, fresh)  # type: ignore[no-any-return]
+        return session.revived.setdefault(origin, fresh)
     return vars(importlib.import_module(origin))
 
 
@@ -211,7 +219,9 @@ def _same_text(one: Source, other: Source) -> bool:
 
 def _keeps_its_own(session: Unpacking, namespace: Any) -> bool:
     """A pull changes no function or class that the user has already."""
-    return session.purpose is Purpose.PULL and not any(namespace is v for v in session.revived.values())
+    return session.purpose is Purpose.PULL and not any(
+        namespace is v for v in session.revived.values()
+    )
 
 
 @stored("code.function-state")
@@ -262,7 +272,10 @@ def _made(source: Source, cls: type) -> bool:
         return True
     direct = [part for part in node.body if not isinstance(part, (ast.If, ast.For, ast.Try))]
     required = written.intersection(names.bindings(direct))
-    return required <= members and fields | set(getattr(cls, "__members__", ())) <= {*written, *names.bindings(node.body)}
+    return required <= members and fields | set(getattr(cls, "__members__", ())) <= {
+        *written,
+        *names.bindings(node.body),
+    }
 
 
 def _assignments(source: Source) -> dict[str, ast.expr]:
@@ -285,7 +298,7 @@ def _literals_match(source: Source, cls: type) -> bool:
 
 def _class_state(cls: type) -> dict[str, Any]:
     """What running the class statement again would not give: its data, and later patches."""
-    state = {}
+    state: dict[str, Any] = {}
     plain = type(cls) in (type, abc.ABCMeta)
     for name, value in vars(cls).items():
         if isinstance(value, FunctionType):
@@ -427,7 +440,13 @@ def _class_by_value(packer: Packer, cls: type) -> Any:
         kind, body = "class", (type(cls), vars(cls).get("__slots__"))
     else:
         raise UnsaveableError(f"holds the class {cls.__qualname__}, whose source cannot be found")
-    generated = ("__dict__", "__weakref__", "__slots__", "_abc_impl", *(body[1] or () if kind == "class" else ()))
+    generated = (
+        "__dict__",
+        "__weakref__",
+        "__slots__",
+        "_abc_impl",
+        *(body[1] or () if kind == "class" else ()),
+    )
     state = {n: v for n, v in vars(cls).items() if kind == "class" and n not in generated}
     arguments = SESSION, _identity(cls), kind, cls.__module__, cls.__qualname__, cls.__bases__, body
     return _new_class, arguments, (SESSION, state, {}, "home"), None, None, _set_class_state
@@ -439,9 +458,9 @@ def _new_class(
 ) -> Any:
     if identity not in session.revived:
         name = path.rpartition(".")[2]
-        cls: Any
         if kind == "namedtuple":
-            cls = collections.namedtuple(name, body[0], defaults=body[1], rename=True)  # type: ignore[misc]
+            make: Any = collections.namedtuple
+            cls = make(name, body[0], defaults=body[1], rename=True)
         elif kind == "enum":
             cls = bases[-1](name, body, type=bases[0] if len(bases) > 1 else None)
         else:

@@ -42,12 +42,14 @@ def _file(packer: Packer, file: Any) -> Any:
     if not _is_at(raw, path) and os.path.islink(link):  # The working directory has changed since.
         path = os.path.relpath(os.readlink(link))
     if not _is_at(raw, path):
-        raise UnsaveableError(f"holds the open file {name}, which has been moved or deleted")
+        raise UnsaveableError(f"holds the open file {path}, which has been moved or deleted")
     try:
         file.flush()
         position = file.tell() if file.seekable() else None
     except OSError as error:
-        raise UnsaveableError(f"holds the open file {name}, whose position is unknown ({error})") from None
+        raise UnsaveableError(
+            f"holds the open file {path}, whose position is unknown ({error})"
+        ) from None
     options: dict[str, Any] = {"buffering": 0} if file is raw else {}
     if isinstance(file, io.TextIOWrapper):
         options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
@@ -74,7 +76,7 @@ def _reopen(
     if session.purpose is Purpose.PULL:
         return ClosedFile(path)
     replaces = bool(set(mode) & set("wx"))
-    file = builtins.open(path, ("r+b" if "b" in mode else "r+") if replaces else mode, **options)
+    file = builtins.open(path, ("r+b" if "b" in mode else "r+") if replaces else mode, **options)  # noqa: SIM115
     if position is not None and "a" not in mode:
         if replaces and session.purpose is Purpose.RESUME and os.path.isfile(path):
             file.truncate(size)

@@ -54,7 +54,10 @@ class Fingerprint:
         if kind is bytearray:
             return [bytes(value)]
         if isinstance(value, (set, frozenset)):
-            each = (ascii(i) if type(i) in ATOMS else Fingerprint(i, self._packer.packing).digest for i in value)
+            each = (
+                ascii(i) if type(i) in ATOMS else Fingerprint(i, self._packer.packing).digest
+                for i in value
+            )
             return [sorted(each)]
         if isinstance(value, ModuleType):
             return [value.__name__]
@@ -73,7 +76,10 @@ class Fingerprint:
             return []
         if isinstance(reduced, str):
             return [reduced]
-        return [list(part) if n in (3, 4) and hasattr(part, "__next__") else part for n, part in enumerate(reduced)]
+        return [
+            list(part) if n in (3, 4) and hasattr(part, "__next__") else part
+            for n, part in enumerate(reduced)
+        ]
 
 
 def fingerprint(value: Any, packing: Packing) -> str:

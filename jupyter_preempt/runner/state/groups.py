@@ -29,7 +29,11 @@ def can_change(value: Any) -> bool:
             return not isinstance(value.cell_contents, type)
         except ValueError:
             return True
-    if kind in ATOMS or isinstance(value, _UNCHANGING) or _UNCHANGING_NAMES.fullmatch(kind.__name__):
+    if (
+        kind in ATOMS
+        or isinstance(value, _UNCHANGING)
+        or _UNCHANGING_NAMES.fullmatch(kind.__name__)
+    ):
         return False
     return not (kind.__module__ == "numpy" and "ndarray" not in str(kind.__mro__))
 

@@ -49,7 +49,8 @@ class Handles:
         if kind in self.ordinary or id(value) in self:
             return False
         own = from_notebook(kind) or kind.__module__.startswith(("builtins", "jupyter_preempt"))
-        if own or lookup(REDUCERS, kind) or not why_unsaveable(value, self._packing):
+        has_reducer = lookup(REDUCERS, kind) is not None
+        if own or has_reducer or not why_unsaveable(value, self._packing):
             self.ordinary.add(kind)
             return False
         return True
@@ -114,13 +115,21 @@ class Handles:
 def _can_be_remade(value: Any) -> bool:
     # A new iterator would start over, and a new stream or folder would be empty.
     lost = (io.IOBase, tempfile.TemporaryDirectory)
-    return not (hasattr(type(value), "__next__") or isinstance(value, lost) or "tempfile" in type_name(value))
+    return not (
+        hasattr(type(value), "__next__")
+        or isinstance(value, lost)
+        or "tempfile" in type_name(value)
+    )
 
 
 def _opens_for_writing(call: functools.partial[Any]) -> bool:
     given = [*call.args, *call.keywords.values()]
-    modes = [a for a in given if isinstance(a, str) and re.fullmatch(r"[wxa][-+bt]*(:\w+)?|r\+b?", a)]
-    return bool(modes) and any(isinstance(a, (str, os.PathLike)) and os.path.exists(a) for a in given)
+    modes = [
+        a for a in given if isinstance(a, str) and re.fullmatch(r"[wxa][-+bt]*(:\w+)?|r\+b?", a)
+    ]
+    return bool(modes) and any(
+        isinstance(a, (str, os.PathLike)) and os.path.exists(a) for a in given
+    )
 
 
 @stored("handle.make")

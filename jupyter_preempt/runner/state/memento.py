@@ -125,9 +125,9 @@ class Memento:
 
 def portable(root: Any) -> dict[Path, tuple[str, Any]]:
     """As much of a memento as another process can apply to its own copy of `root`."""
-    states = {}
+    states: dict[Path, tuple[str, Any]] = {}
     for path, value in reachable(root):
-        kind, state = _take(value) or ("", None)
+        kind, state = _take(value) or ("", {})
         if kind == "attributes":
             # Generators are included whole, since one may have been made on first use.
             own = {k: v for k, v in state.items() if type(v) in ATOMS or rng.stream_of(v)}

@@ -75,7 +75,11 @@ def merge(spans: Sequence[Span]) -> list[tuple[Live, str, list[int]]]:
         region.owners.append(span.owner)
         members.append(index)
     return [
-        (region, max(spans[i].allocator if spans[i].size == region.size else "" for i in members), members)
+        (
+            region,
+            max(spans[i].allocator if spans[i].size == region.size else "" for i in members),
+            members,
+        )
         for region, members in sorted(regions, key=lambda entry: min(entry[1]))
     ]
 

@@ -62,14 +62,16 @@ def _module(packer: Packer, module: types.ModuleType) -> Any:
 
 @reduces(random.Random)
 def _random(packer: Packer, generator: random.Random) -> Any:
-    if generator is random._inst:  # type: ignore[attr-defined]
+    if generator is random._inst:
         return by_reference(packer, generator, "random", "_inst")
     return (random.SystemRandom, ()) if type(generator) is random.SystemRandom else None
 
 
 @reduces(type(os.environ))
 def _environment(packer: Packer, environment: Any) -> Any:
-    return by_reference(packer, environment, "os", "environ" if environment is os.environ else "environb")
+    return by_reference(
+        packer, environment, "os", "environ" if environment is os.environ else "environb"
+    )
 
 
 @reduces(type(dataclasses.MISSING), type(dataclasses._FIELD))  # type: ignore[attr-defined]
@@ -211,7 +213,9 @@ def _wrapper(packer: Packer, iterator: Any) -> Any:
     # Their constructors call `iter()` on the iterators inside.
     make, arguments, *rest = reduce_plainly(iterator)
     safe = [
-        Onward(part) if hasattr(part, "__next__") and hasattr(part, "__dict__") and type(part) is not Onward else part
+        Onward(part)
+        if hasattr(part, "__next__") and hasattr(part, "__dict__") and type(part) is not Onward
+        else part
         for part in arguments
     ]
     return make, tuple(safe), *rest

@@ -63,7 +63,9 @@ def _torch(generator: Any) -> Stream:
         state = generator.get_state()
         return ctypes.string_at(state.data_ptr(), state.numel())
 
-    return Stream(get, lambda s: generator.set_state(torch.frombuffer(bytearray(s), dtype=torch.uint8)))
+    return Stream(
+        get, lambda s: generator.set_state(torch.frombuffer(bytearray(s), dtype=torch.uint8))
+    )
 
 
 def _cuda() -> Stream:
@@ -90,21 +92,23 @@ def stream_of(value: Any) -> Stream | None:
 
 
 _GLOBAL: dict[str, tuple[str, Callable[[], Stream]]] = {
-    "python": ("random", lambda: _python(random._inst)),  # type: ignore[attr-defined]
+    "python": ("random", lambda: _python(random._inst)),
     "numpy": ("numpy.random", lambda: _numpy(sys.modules["numpy.random"].mtrand._rand)),
     "torch": ("torch", lambda: _torch(sys.modules["torch"].default_generator)),
     "cuda": ("torch", _cuda),
 }
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _global(name: str) -> Stream:
     return _GLOBAL[name][1]()
 
 
 def global_streams() -> dict[str, Stream]:
     """Those of the libraries that are loaded."""
-    streams = {n: _global(n) for n, (module, _) in _GLOBAL.items() if n != "cuda" and module in sys.modules}
+    streams = {
+        n: _global(n) for n, (module, _) in _GLOBAL.items() if n != "cuda" and module in sys.modules
+    }
     if "torch" in streams and sys.modules["torch"].cuda.is_initialized():
         streams["cuda"] = _global("cuda")
     return streams

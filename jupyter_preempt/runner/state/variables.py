@@ -50,7 +50,8 @@ def module_state(
         first, _, path = target.partition(".")
         root = home.get(first)
         if isinstance(root, type) and not from_notebook(root) and "<" not in root.__qualname__:
-            root, path = sys.modules.get(root.__module__), f"{root.__qualname__}.{path}"
+            path = f"{root.__qualname__}.{path}"
+            root = sys.modules.get(root.__module__)
         if isinstance(root, ModuleType) and root.__name__ != "sys":
             with contextlib.suppress(Exception):  # A library's property may raise anything.
                 state[f"{root.__name__}:{path}"] = functools.reduce(getattr, path.split("."), root)
@@ -70,7 +71,7 @@ def _rebound_in(module: ModuleType) -> set[str]:
     return {name for f in own if isinstance(f, FunctionType) for name in _stores(f.__code__)}
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _stores(code: Any) -> set[str]:
     steps = (step for part in (code, *nested_code(code)) for step in dis.get_instructions(part))
     return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
@@ -78,11 +79,16 @@ def _stores(code: Any) -> set[str]:
 
 def modules_under(folder: str) -> list[str]:
     prefix = os.path.join(folder, "")
-    files = {n: vars(m).get("__file__") for n, m in list(sys.modules.items()) if type(m) is ModuleType}
+    files = {
+        n: vars(m).get("__file__") for n, m in list(sys.modules.items()) if type(m) is ModuleType
+    }
     return [
         name
         for name, file in files.items()
-        if isinstance(file, str) and file.startswith(prefix) and "-packages" not in file and name != "__main__"
+        if isinstance(file, str)
+        and file.startswith(prefix)
+        and "-packages" not in file
+        and name != "__main__"
     ]
 
 
