@@ -1,0 +1,99 @@
+"""Runs a command where nothing that it starts can reach the rest of the machine.
+
+    sudo python tests/rigs/confine.py python -m pytest -m confined
+
+Slurm signals processes when it cleans up after a job. So it gets PID, mount, host-name and network
+namespaces of its own, and runs as a user who exists only in them. Root is needed to make those.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+UID = 61_234
+USER = "researcher"
+_NAMESPACES = ["--pid", "--fork", "--mount-proc", "--kill-child", "--net", "--uts", "--ipc"]
+_INSIDE = "--inside"
+
+
+def why_not_confined():
+    if os.getuid() != UID:
+        return "this is not the cluster's own user"
+    first = Path("/proc/1/cmdline").read_text().split("\0")
+    if _INSIDE not in first or not first[1].endswith(Path(__file__).name):
+        return "this is not a PID namespace of the tests' own"
+    if {name for _, name in socket.if_nameindex()} & {"inner", "outer"} != {"inner", "outer"}:
+        return "this is not a network namespace of the tests' own"
+    return None
+
+
+def _run(*words):
+    subprocess.run(list(map(str, words)), check=True, close_fds=False)
+
+
+def _make_readable(paths):
+    """An interpreter may be under /root. Cover what is private, and put back only what is needed."""
+    opened = {path: os.open(path, os.O_PATH) for path in paths}
+    for path in sorted(paths):
+        for parent in reversed(path.parents):
+            if parent.exists() and not parent.stat().st_mode & 0o001:
+                _run("mount", "-t", "tmpfs", "-o", "mode=755", "cover", parent)
+        if not path.exists():
+            path.mkdir(parents=True)
+            os.set_inheritable(opened[path], True)
+            _run("mount", "--no-canonicalize", "--bind", f"/proc/self/fd/{opened[path]}", path)
+
+
+def _first_process(home, command):
+    assert os.getpid() == 1
+    socket.sethostname("login")
+    # Slurm resolves names with AI_ADDRCONFIG, which wants an address besides loopback.
+    _run("ip", "link", "add", "inner", "type", "veth", "peer", "name", "outer")
+    _run("ip", "address", "add", "192.0.2.1/24", "dev", "inner")
+    for link in ("lo", "inner", "outer"):
+        _run("ip", "link", "set", link, "up")
+    for name, line in {
+        "passwd": f"{USER}:x:{UID}:{UID}::{home}:/bin/bash",
+        "group": f"{USER}:x:{UID}:",
+        "hosts": "127.0.0.1 login",
+    }.items():
+        copy = Path(home, f".{name}")
+        copy.write_text(f"{Path('/etc', name).read_text()}\n{line}\n")
+        _run("mount", "--bind", copy, f"/etc/{name}")
+    _make_readable({Path(path).resolve() for path in (sys.prefix, sys.base_prefix, ".")})
+    os.chown(home, UID, UID)
+    path = [os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin"]
+    kept = {name: os.environ[name] for name in os.environ if name.startswith(("CI", "OPENBLAS"))}
+    own = {"HOME": home, "TMPDIR": home, "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
+    child = subprocess.Popen(
+        command,
+        env={**kept, **own, "PATH": ":".join(path), "PYTEST_ADDOPTS": "-p no:cacheprovider"},
+        cwd=os.getcwd(),
+        user=UID,
+        group=UID,
+        extra_groups=[],
+    )
+    while (ended := os.wait())[0] != child.pid:  # Orphans come to the first process.
+        pass
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def main(words):
+    if words[0] == _INSIDE:
+        os.umask(0o022)
+        return _first_process(words[1], words[2:])
+    home = tempfile.mkdtemp(prefix="confined-", dir="/tmp")
+    try:
+        return subprocess.call(
+            ["unshare", *_NAMESPACES, sys.executable, __file__, _INSIDE, home, *words]
+        )
+    finally:
+        shutil.rmtree(home)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

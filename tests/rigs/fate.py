@@ -1,0 +1,26 @@
+"""Lets a test choose the instant at which a job gets a real signal. Jobs import this as `fate`.
+
+`FATE` has one entry for each attempt: `7` is SIGKILL at the attempt's seventh `tick()`, and `7n` is
+SIGTERM there. A last entry of `...` repeats the one before it. Outside a job, nothing happens.
+"""
+
+import os
+import signal
+
+_ticks = 0
+
+
+def _plan():
+    entries = os.environ.get("FATE", "").split()
+    attempt = int(os.environ.get("JUPYTER_PREEMPT_ATTEMPT", 0))
+    if entries[-1:] == ["..."]:
+        return entries[min(attempt, len(entries) - 1) - 1] if attempt else ""
+    return entries[attempt - 1] if 0 < attempt <= len(entries) else ""
+
+
+def tick():
+    global _ticks
+    _ticks += 1
+    entry = _plan()
+    if entry and _ticks == int(entry.rstrip("n")):
+        os.kill(os.getpid(), signal.SIGTERM if entry.endswith("n") else signal.SIGKILL)

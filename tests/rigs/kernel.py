@@ -1,0 +1,85 @@
+"""A real ipykernel, driven as a notebook would drive it."""
+
+import ast
+import os
+import re
+import textwrap
+import uuid
+from dataclasses import dataclass, field
+
+from jupyter_client.manager import start_new_kernel
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    error: str = ""  # As the notebook shows it.
+    shown: list = field(default_factory=list)
+
+
+class Kernel:
+    def __init__(self, cwd, env=None, load=True):
+        env = {**os.environ, **(env or {})}
+        self.manager, self.client = start_new_kernel(cwd=str(cwd), env=env)
+        if load:
+            self.run("%load_ext jupyter_preempt")
+
+    def send(self, code, history=True):
+        content = {"code": textwrap.dedent(code).strip("\n"), "silent": False}
+        content.update(store_history=history, allow_stdin=False, stop_on_error=False)
+        message = self.client.session.msg(
+            "execute_request", content, metadata={"cellId": uuid.uuid4().hex}
+        )
+        self.client.shell_channel.send(message)
+        return message["header"]["msg_id"]
+
+    def collect(self, request, stop_at=None):
+        reply = Reply()
+        while not (stop_at and stop_at in reply.text):
+            message = self.client.get_iopub_msg(timeout=200)
+            kind, content = message["msg_type"], message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if kind == "stream":
+                reply.text += content["text"]
+            elif kind == "error":
+                reply.error = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+            elif kind in ("execute_result", "display_data"):
+                reply.shown.append(content["data"])
+            elif kind == "status" and content["execution_state"] == "idle":
+                break
+        return reply
+
+    def run(self, *cells):
+        for cell in cells:
+            reply = self.collect(self.send(cell))
+            assert not reply.error, f"{reply.text}\n{reply.error}"
+        return reply
+
+    def fails(self, cell):
+        reply = self.collect(self.send(cell))
+        assert reply.error, reply
+        return reply.error
+
+    def refuses(self, cell):
+        """The message of an error of ours, which must come with no traceback."""
+        error = self.fails(cell)
+        assert "Traceback" not in error, error
+        return error
+
+    def value(self, expression):
+        reply = self.collect(self.send(f"print(repr({expression}))", history=False))
+        assert not reply.error, reply.error
+        return ast.literal_eval(reply.text)
+
+    def submit(self, cell, options=""):
+        return self.run(submitting(cell, options))
+
+    def shut_down(self):
+        if self.manager.has_kernel:
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=True)
+
+
+def submitting(cell, options=""):
+    return f"%%preempt_submit {options}\n{textwrap.dedent(cell).strip(chr(10))}"

@@ -1,0 +1,36 @@
+"""The `preempt` command, as a user would run it."""
+
+import json
+import subprocess
+import sys
+
+from rigs.waiting import until
+
+
+def preempt(*words, status=0, **options):
+    command = [sys.executable, "-m", "jupyter_preempt", *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr if status else done.stdout
+
+
+def show(reference):
+    return json.loads(preempt("show", reference, "--json"))
+
+
+def reaches(job, step=1, attempt=1, timeout=90):
+    """Wait until that attempt, or a later one, is running and has got this far."""
+
+    def there():
+        now = job._status()
+        assert now["state"] not in ("failed", "succeeded", "stopped"), f"{now}\n{job.logs()}"
+        last = now["attempts"][attempt - 1 :][-1:]
+        return now["state"] == "running" and last and (last[0]["last_step"] or 0) >= step
+
+    until(there, timeout, lambda: f"{job._status()}\n{job.logs()}")
+
+
+def succeeds(job, timeout=200):
+    assert job.wait(timeout) == "succeeded", f"{job._status()}\n{job.logs()}"
+    return job

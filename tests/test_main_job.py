@@ -1,0 +1,36 @@
+import os
+import random
+import signal
+
+import jupyter_preempt as preempt
+from jupyter_preempt.runner.disk.events import read_events
+from rigs import digits, terminal
+
+
+def test_a_notebook_cell_survives_five_kills_with_no_kernel(backend, new_kernel):
+    kernel = new_kernel()
+    kernel.run(*digits.CELLS)
+    kernel.submit(digits.TRAINING, "--name digits")
+    kernel.run(digits.TRAINING)  # The submit has left the kernel's own state as it was.
+    uninterrupted = kernel.value(f"({digits.BITS})")
+    kernel.run("%preempt rm --force digits", *digits.CELLS)
+    kernel.submit(digits.TRAINING, "--name digits")
+    kernel.shut_down()
+
+    job = preempt.job("digits")
+    moments = sorted(random.Random(backend).sample(range(digits.STEPS * 3 // 4), 5))
+    for attempt, step in enumerate(moments, 1):
+        terminal.reaches(job, step, attempt)
+        start = read_events(job._folder.layout.events(attempt))[0][0]
+        os.killpg(os.getpgid(start["pid"]), signal.SIGKILL)
+    terminal.succeeds(job)
+
+    status = terminal.show("digits")
+    assert status["backend"] == backend
+    assert [attempt["reason"] for attempt in status["attempts"]] == ["evicted"] * 5 + ["succeeded"]
+    assert status["attempts"][-1]["first_step"] > digits.STEPS // 10
+    assert status["warnings"] == []
+    tomorrow = new_kernel()
+    tomorrow.run("%preempt pull digits model losses")
+    assert tomorrow.value(f"({digits.BITS})") == uninterrupted
+    assert tomorrow.value("tuple(model(__import__('torch').zeros(1, 64)).shape)") == (1, 10)
