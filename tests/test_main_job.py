@@ -2,9 +2,10 @@ import os
 import random
 import signal
 
+from rigs import digits, terminal
+
 import jupyter_preempt as preempt
 from jupyter_preempt.runner.disk.events import read_events
-from rigs import digits, terminal
 
 
 def test_a_notebook_cell_survives_five_kills_with_no_kernel(backend, new_kernel):

@@ -7,7 +7,7 @@ import builtins
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..model.suggest import did_you_mean
 from ..runner.code import edits, names, scopes
@@ -27,6 +27,12 @@ PROVIDED = {
     "__class__",
 }
 _SEEN_THROUGH = {"staticmethod", "classmethod", "no_grad", "enable_grad", "inference_mode", "wraps"}
+
+
+class Code(NamedTuple):
+    label: str
+    tree: Sequence[ast.AST]
+    only: set[str] | None = None  # For a definition that has run: the globals that it still reads.
 
 
 def _guarded(
@@ -55,17 +61,18 @@ def _guarded(
 
 
 def refuse_undefined(
-    code: Sequence[tuple[str, Sequence[ast.AST]]], variables: Mapping[str, Any], defined: set[str]
+    code: Sequence[Code], variables: Mapping[str, Any], defined: set[str]
 ) -> list[str]:
-    """`code` has labels and trees. Returns notes for the names that may never be read."""
-    nodes = [part for _, tree in code for top in tree for part in ast.walk(top)]
+    """Returns notes for the names that may never be read."""
+    nodes = [part for piece in code for top in piece.tree for part in ast.walk(top)]
     mentioned = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
-    assigned = {name for _, tree in code for name in names.bindings(tree)}
+    assigned = {name for piece in code for name in names.bindings(piece.tree)}
     by_functions = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
     known = {*variables, *defined, *PROVIDED, *by_functions}
     notes = []
-    for label, tree in code:
+    for label, tree, only in code:
         missing = [r for r in names.reads(tree) if r.name not in known and r.certain]
+        missing = [r for r in missing if only is None or (r.within and r.name in only)]
         missing = [r for r in missing if not (r.within and r.name in assigned)]
         guarded = _guarded(tree, variables, assigned | by_functions) if missing else set()
         for read in missing:

@@ -17,8 +17,9 @@ from ..runner.code.program import Role, Section
 from ..runner.formats import PreemptError
 from ..runner.secrets import Secrets
 from .credentials import Credentials
-from .draft import Draft, file_items, refuse_if_too_large
+from .draft import Draft
 from .files import Files, named_in
+from .items import file_items, in_place_notes, refuse_if_too_large
 from .modules import imported_by
 
 
@@ -45,7 +46,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     uses_loop = _follow_scripts(files, cwd) or any("preempt.loop(" in part for part in command)
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
-    notes = credentials.note()
+    notes = credentials.note() + in_place_notes(files)
     if not uses_loop:
         notes.append(
             "After an eviction this command runs again from its start, with the files that it had "

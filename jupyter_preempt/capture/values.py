@@ -35,7 +35,13 @@ class Inspection:
     @property
     def reads(self) -> list[tuple[Source, names.Read]]:
         """The globals that the notebook's functions and classes in it read when they are used."""
-        return [(s, read) for s in self.sources for read in global_reads(s) if read.within]
+        closures = dict(self.noted("closure"))
+        return [
+            (source, read)
+            for source in self.sources
+            for read in global_reads(source)
+            if read.within and read.name not in closures.get(source, ())
+        ]
 
 
 class Values:

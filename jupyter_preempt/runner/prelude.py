@@ -58,6 +58,10 @@ class Prelude:
                 continue
             source, body = self._parse(section)
             if section.role is Role.CELL:
+                if isinstance(body[-1], ast.Expr) and not section.text.endswith(";"):
+                    body[-1:] = syntax.statements(
+                        f"{syntax.RESULT} = value", body[-1], value=body[-1].value
+                    )
                 self.cell_source, self.cell = source, body
             else:
                 self.execute(scopes.compile_top_level(body, source))
@@ -170,11 +174,6 @@ class Prelude:
     def toc(self) -> None:
         if self._timers:  # Not when the job has resumed in between.
             print(f"Wall time: {time.monotonic() - self._timers.pop():.3g} s")
-
-    def result(self, value: Any) -> None:
-        """The value of the cell's last line."""
-        if value is not None:
-            builtins.display(value)  # type: ignore[attr-defined]
 
 
 def answer(probe: str, namespace: dict[str, Any]) -> str:

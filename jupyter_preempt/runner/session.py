@@ -44,6 +44,7 @@ class Session(Attempt):
             self.bundle, self.manifest, self.workdir, self._unpacking(Purpose.START)
         )
         self._prelude.shell.on_kill = lambda: self.notice and self.leave()
+        self._assigned: set[str] = set()
         self._resumed: dict[str, Any] | None = None
         self._longest_loop = -1
         self._saved_at: tuple[Any, ...] = ()
@@ -88,6 +89,8 @@ class Session(Attempt):
             else:
                 self.awaits_loop_by_hand = True
         self._prelude.execute(code)
+        if (result := self.home.pop(syntax.RESULT, None)) is not None:
+            display.display(result)
 
     def _nodes(self) -> list[ast.AST]:
         return [node for tree in self._trees() for node in ast.walk(tree)]

@@ -8,6 +8,10 @@ import uuid
 from dataclasses import dataclass, field
 
 from jupyter_client.manager import start_new_kernel
+from rigs.bundles import SHOW, result_in
+from rigs.terminal import succeeds
+
+import jupyter_preempt as preempt
 
 
 @dataclass
@@ -22,10 +26,10 @@ class Kernel:
         env = {**os.environ, **(env or {})}
         self.manager, self.client = start_new_kernel(cwd=str(cwd), env=env)
         if load:
-            self.run("%load_ext jupyter_preempt")
+            self.run("%load_ext jupyter_preempt\nfrom fate import tick")
 
     def send(self, code, history=True):
-        content = {"code": textwrap.dedent(code).strip("\n"), "silent": False}
+        content = {"code": _tidy(code), "silent": False}
         content.update(store_history=history, allow_stdin=False, stop_on_error=False)
         message = self.client.session.msg(
             "execute_request", content, metadata={"cellId": uuid.uuid4().hex}
@@ -68,12 +72,24 @@ class Kernel:
         return error
 
     def value(self, expression):
-        reply = self.collect(self.send(f"print(repr({expression}))", history=False))
+        reply = self.collect(self.send(f"print(repr(({expression})))", history=False))
         assert not reply.error, reply.error
         return ast.literal_eval(reply.text)
 
     def submit(self, cell, options=""):
         return self.run(submitting(cell, options))
+
+    def finish(self, cell, options="", fate=""):
+        """Submit the cell, and return its job once that has succeeded."""
+        self.submit(f"{_tidy(cell)}{SHOW}", f"--every 1 --env 'FATE={fate}' {options}")
+        return succeeds(preempt.jobs()[0])
+
+    def assert_same(self, cell, options="", fate=""):
+        """The job leaves in `result` what the cell does when it is then run here."""
+        job = self.finish(cell, options, fate)
+        assert result_in(job.logs()) == result_in(self.run(_tidy(cell) + SHOW).text)
+        assert not fate or "Resuming from" in job.logs()
+        return job
 
     def shut_down(self):
         if self.manager.has_kernel:
@@ -81,5 +97,9 @@ class Kernel:
             self.manager.shutdown_kernel(now=True)
 
 
+def _tidy(cell):
+    return textwrap.dedent(cell).strip("\n")
+
+
 def submitting(cell, options=""):
-    return f"%%preempt_submit {options}\n{textwrap.dedent(cell).strip(chr(10))}"
+    return f"%%preempt_submit {options}\n{_tidy(cell)}"

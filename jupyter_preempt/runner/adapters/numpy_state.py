@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import mmap
 import os
-import sys
 from typing import Any
 
 import numpy
+import numpy.random
 
-from ..imports import when_imported
 from ..state.memory import Region, Span
 from ..state.packing import SESSION, Packer
 from ..state.reducers import by_reference
@@ -103,9 +102,9 @@ def _scalar_content(scalar: Any) -> Any:
 
 
 def _global_generator(packer: Packer, generator: Any) -> Any:
-    if generator is sys.modules["numpy.random"].mtrand._rand:
+    if generator is numpy.random.mtrand._rand:
         return by_reference(packer, generator, "numpy.random.mtrand", "_rand")
     return None
 
 
-when_imported("numpy.random", lambda: reduces(numpy.random.RandomState)(_global_generator))
+reduces(numpy.random.RandomState)(_global_generator)

@@ -8,6 +8,7 @@ from typing import Any
 RUNTIME = "_preempt_"  # The `flow.runtime` module, reachable as a builtin.
 FRAME = "_preempt_frame_"
 PLANNED = "_preempt_call_"
+RESULT = "_preempt_result_"  # The value of the cell's last line.
 ITEM = "_preempt_item_"
 
 _SHORT = {"RT": RUNTIME, "F": FRAME, "P": PLANNED, "V": ITEM}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..code.sources import SOURCES
 from . import registry
-from .definitions import class_source
+from .classes import class_source
 from .packing import ATOMS, SESSION, Packer, Packing, is_flat
 from .registry import UnsaveableError
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 _MODULES = {
     "builtin": ("state.reducers", "builtins"),
     "code": ("state.definitions", "builtins"),
+    "class": ("state.classes", "builtins"),
     "file": ("state.files", "builtins"),
     "handle": ("state.handles", "builtins"),
     "memento": ("state.memento", "builtins"),

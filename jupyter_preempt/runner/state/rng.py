@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-import pickle
+import importlib
 import random
 import sys
 from collections.abc import Callable, Mapping
@@ -106,6 +106,9 @@ def _global(name: str) -> Stream:
 
 def global_streams() -> dict[str, Stream]:
     """Those of the libraries that are loaded."""
+    if "numpy" in sys.modules and "numpy.random" not in sys.modules:
+        # NumPy 2 loads it at the first draw, too late to note the state before that draw.
+        importlib.import_module("numpy.random")
     streams = {
         n: _global(n) for n, (module, _) in _GLOBAL.items() if n != "cuda" and module in sys.modules
     }
@@ -126,7 +129,3 @@ def restore(states: Mapping[str, Any]) -> None:
 
 def _set_global(name: str, state: Any) -> None:
     _global(name).set(state)
-
-
-def encode(states: Mapping[str, Any]) -> bytes:
-    return pickle.dumps(dict(states), 4)

@@ -1,0 +1,64 @@
+"""All the code and values that a job has, once it is settled how each variable travels."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from ..runner.code.sources import Source, Sources
+from ..runner.code.syntax import parse_at
+from ..runner.code.watching import prepare
+from ..runner.state import groups
+from .history import History
+from .modules import imported_by
+from .travel import Travel
+from .values import Values
+
+
+class Contents:
+    def __init__(self, cell: Source, history: History, values: Values, travel: Travel) -> None:
+        self.cell = cell
+        self.history = history
+        self.values = values
+        self.travel = travel
+        self.body = parse_at(cell.text, cell.line)
+        self.needed = travel.main.from_kernel | travel.main.made
+        replayed = travel.main.statements | (travel.rebuild.statements if travel.rebuild else set())
+        self.statements = sorted(replayed, key=lambda statement: statement.index)
+        self.inspections = [
+            values.inspect(name, travel.replayed)
+            for name in sorted(self.needed & values.variables.keys())
+        ]
+        self.sources = list(dict.fromkeys(s for found in self.inspections for s in found.sources))
+        self.trees: list[ast.AST] = [
+            *self.body,
+            *(node for statement in self.statements for node in statement.nodes),
+            *(source.node() for source in self.sources),
+        ]
+
+    def imports(self) -> set[str]:
+        found = imported_by(self.trees)
+        for inspection in self.inspections:
+            found.update(inspection.noted("module"))
+            found.update(kind.__module__ for kind in inspection.noted("type"))
+        for name in self.travel.main.from_kernel:
+            binder = self.history.binder(name)
+            found |= imported_by(binder.nodes) if binder and binder.is_import else set()
+        return {name for name in found if isinstance(name, str)}
+
+    def functions(self) -> dict[str, Source]:
+        """The job's functions and methods by path. The cell's own win."""
+        found = Sources()
+        for source in self.sources:
+            found.learn(source)
+        for statement in self.statements:
+            found.add(statement.label, statement.line, statement.text, self.cell.flags)
+        found.add(self.cell.label, self.cell.line, self.cell.text, self.cell.flags)
+        return {source.path: source for source in found if not source.is_class}
+
+    def prepared_body(self) -> list[ast.stmt]:
+        """The cell as the runner will see it."""
+        return [prepare(node, self.cell) for node in parse_at(self.cell.text, self.cell.line)]
+
+    def groups(self, names: Sequence[str]) -> list[list[str]]:
+        return groups.groups_of(self.values.memory(names, self.travel.replayed))

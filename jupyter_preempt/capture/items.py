@@ -1,0 +1,95 @@
+"""What is in a bundle, item by item, with its size and how it travels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+
+from ..model.units import format_size
+from ..runner.formats import PreemptError
+from ..runner.state.registry import type_name
+from .contents import Contents
+from .files import Files
+
+
+@dataclass(frozen=True)
+class Item:
+    """A line of `--dry-run`."""
+
+    name: str
+    kind: str
+    bytes: int | None
+    how: str
+
+
+def variable_items(contents: Contents, imported: Iterable[str]) -> list[Item]:
+    items, travel, values = [], contents.travel, contents.values
+    sent = sorted(travel.main.from_kernel - set(imported))
+    mates = {name: group for group in contents.groups(sent) for name in group}
+    for name in sent:
+        value, inspection = values.variables[name], values.inspect(name, travel.replayed)
+        is_source = inspection.sources and isinstance(value, type | FunctionType)
+        how = "as source" if is_source else "by value"
+        if others := [other for other in mates[name] if other != name]:
+            how += f", together with {', '.join(others)}"
+        if name in travel.rebuilt:
+            how += f"; replayed if {' or '.join(travel.depends_on[name])} differs on the worker"
+        kind = "class" if isinstance(value, type) else type_name(value)
+        items.append(Item(name, kind, inspection.size, how))
+    for name in sorted(travel.main.made):
+        if reason := travel.replayed.get(name):
+            items.append(
+                Item(name, type_name(values.variables[name]), None, f"by replay: {reason}")
+            )
+        else:
+            items.append(Item(name, "", None, "by %%preempt_setup"))
+    return items
+
+
+def in_place_notes(files: Files) -> list[str]:
+    return [
+        f"{item.name} is too large to copy, so the job reads it where it is. Leave it as it is "
+        "until the job has ended."
+        for item in file_items(files)
+        if item.bytes is None
+    ]
+
+
+def file_items(files: Files) -> list[Item]:
+    """One line for each top-level entry."""
+    sizes: dict[str, int] = {}
+    for place, source in files.copied.items():
+        parts = Path(os.path.relpath(place, files.cwd)).parts
+        depth = parts.count("..") + 1
+        name = os.path.join(*parts[:depth]) + "/" * (len(parts) > depth)
+        sizes[name] = sizes.get(name, 0) + source.stat().st_size
+    copied = [
+        Item(n, "folder" if n.endswith("/") else "file", size, "copied")
+        for n, size in sorted(sizes.items())
+    ]
+    return copied + [
+        Item(
+            os.path.relpath(path, files.cwd),
+            "folder" if path.is_dir() else "file",
+            None,
+            "too large to copy: read in place",
+        )
+        for path in sorted(files.in_place)
+        if path not in files.copied
+    ]
+
+
+def refuse_if_too_large(total: int, limit: int, items: list[Item]) -> None:
+    if total > limit:
+        largest = sorted(
+            (item for item in items if item.bytes), key=lambda item: -(item.bytes or 0)
+        )[:3]
+        listed = ", ".join(f"`{item.name}` ({format_size(item.bytes or 0)})" for item in largest)
+        raise PreemptError(
+            f"The bundle would be {format_size(total)}, over the limit of {format_size(limit)}. "
+            f"Its largest values: {listed}.\nMake them on the worker with --replay NAME or in a "
+            "%%preempt_setup cell, or raise the limit with --max-bundle."
+        )

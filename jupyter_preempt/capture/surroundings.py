@@ -1,0 +1,57 @@
+"""What a cell needs besides variables: files, environment variables and secrets."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import psutil
+
+from ..model.spec import Spec
+from .contents import Contents
+from .credentials import Credentials
+from .files import Files, named_in
+from .modules import LocalModules
+from .values import is_plain
+
+
+def gather_files(
+    files: Files, contents: Contents, modules: LocalModules, include: Iterable[str]
+) -> None:
+    cwds = {files.cwd, *(Path(s.run.cwd) for s in contents.statements if s.run and s.run.cwd)}
+    for folder in cwds:
+        files.visit(folder)
+    for pattern in include:
+        files.include(pattern)
+    for file in modules.files:
+        files.copy(file)
+    texts = named_in([*contents.trees, *modules.trees])
+    for inspection in contents.inspections:
+        held = list(inspection.packer.objects().values())
+        held += [item for value in held if type(value) in (list, tuple) for item in value[:1]]
+        texts.update(str(value) for value in held if isinstance(value, str | Path))
+    files.find(texts, sorted(cwds))
+
+
+def environment(
+    contents: Contents, spec: Spec, inherited: Mapping[str, str]
+) -> tuple[Credentials, dict[str, str | None]]:
+    """The secrets, and the other environment variables that the user has set."""
+    credentials, statements = Credentials(spec.secret), contents.history.statements
+    credentials.values = {**inherited, **credentials.values}
+    now, original = os.environ, psutil.Process().environ()
+    changed = {n: now.get(n) for n in sorted({*now, *original}) if now.get(n) != original.get(n)}
+    env = credentials.sift({**changed, **spec.env})
+    typed = set(re.findall(r"\w+", "\n".join(s.text for s in statements if "env" in s.text)))
+    credentials.sift({n: now[n] for n in sorted((named_in(contents.trees) | typed) & now.keys())})
+    credentials.scan_code(contents.trees)
+    logins = [node for s in statements if "login" in s.text for node in s.nodes]
+    credentials.scan_code(logins, logins_only=True)
+    for name in sorted(contents.travel.main.from_kernel):
+        value = contents.values.variables[name]
+        credentials.scan_value(
+            name, getattr(value, "__dict__", value) if is_plain(value) else value
+        )
+    return credentials, {n: value for n, value in env.items() if n in typed or n in spec.env}

@@ -1,0 +1,273 @@
+"""Classes in a pack. One from the notebook is made again by running its statement."""
+
+from __future__ import annotations
+
+import abc
+import ast
+import collections
+import enum
+import weakref
+from types import FunctionType, new_class
+from typing import Any
+
+from ..code import names
+from ..code.sources import SOURCES, Source
+from ..code.syntax import expression
+from .definitions import (
+    find_in,
+    global_reads,
+    globals_for,
+    identity_of,
+    is_constant,
+    is_importable,
+    keeps_its_own,
+    namespace_for,
+    same_text,
+)
+from .packing import SESSION, Packer
+from .registry import UnsaveableError, from_notebook, reduces, stored
+from .unpacking import Purpose, Unpacking
+
+_EMPTY = object()
+_CLASS_SOURCES: weakref.WeakKeyDictionary[type, Source] = weakref.WeakKeyDictionary()
+
+
+def _functions_in(value: Any, depth: int = 4) -> list[FunctionType]:
+    """The notebook functions that a class attribute is or wraps."""
+    inner = [getattr(value, part, None) for part in ("__func__", "fget", "func", "__wrapped__")]
+    own = [value] if isinstance(value, FunctionType) and from_notebook(value) else []
+    if depth and isinstance(value, (FunctionType, property, staticmethod, classmethod)):
+        return own + [f for part in inner if part for f in _functions_in(part, depth - 1)]
+    return own
+
+
+def class_source(cls: type) -> Source | None:
+    """The statement that made a notebook class, which may since have been run again, edited."""
+    if cls not in _CLASS_SOURCES:
+        candidates = [s for s in SOURCES.named(cls.__name__) if s.path == cls.__qualname__]
+        fitting = [source for source in candidates if source.is_class and _made(source, cls)]
+        if not fitting:
+            return None
+        _CLASS_SOURCES[cls] = max(fitting, key=lambda source: _literals_match(source, cls))
+    return _CLASS_SOURCES[cls]
+
+
+def _made(source: Source, cls: type) -> bool:
+    node = source.node()
+    defined = {ast.dump(part) for part in ast.walk(node) if isinstance(part, names.FUNCTIONS)}
+    for function in (f for value in vars(cls).values() for f in _functions_in(value)):
+        own = SOURCES.of(function.__code__)
+        if own and own.path.startswith(f"{source.path}.") and ast.dump(own.node()) not in defined:
+            return False
+    fields = set(getattr(cls, "__annotations__", ()) if "__dataclass_fields__" in vars(cls) else ())
+    written = {n for n in names.bindings(node.body) if not n.startswith("_") or n.endswith("__")}
+    members = {*vars(cls), *getattr(cls, "__annotations__", ()), *getattr(cls, "__members__", ())}
+    if type(cls) not in (type, abc.ABCMeta, enum.EnumMeta):  # A metaclass can hide anything.
+        return True
+    direct = [part for part in node.body if not isinstance(part, (ast.If, ast.For, ast.Try))]
+    required = written.intersection(names.bindings(direct))
+    return required <= members and fields | set(getattr(cls, "__members__", ())) <= {
+        *written,
+        *names.bindings(node.body),
+    }
+
+
+def _assignments(source: Source) -> dict[str, ast.expr]:
+    return {
+        name: part.value
+        for part in source.node().body
+        if isinstance(part, (ast.Assign, ast.AnnAssign)) and part.value
+        for name in names.bindings([part])
+    }
+
+
+def _literals_match(source: Source, cls: type) -> bool:
+    for name, value in _assignments(source).items():
+        live = getattr(cls, name, None)
+        live = live.value if isinstance(live, enum.Enum) else live
+        if isinstance(value, ast.Constant) and is_constant(live) and live != value.value:
+            return False
+    return True
+
+
+def _class_state(cls: type) -> dict[str, Any]:
+    """What running the class statement again would not give: its data, and later patches."""
+    state: dict[str, Any] = {}
+    plain = type(cls) in (type, abc.ABCMeta)
+    for name, value in vars(cls).items():
+        if isinstance(value, FunctionType):
+            source = SOURCES.of(value.__code__)
+            own = source and source.path == f"{cls.__qualname__}.{name}"
+            patched = source and not value.__qualname__.startswith(f"{cls.__qualname__}.")
+            if patched or (own and (value.__defaults__ or value.__kwdefaults__ or vars(value))):
+                state[name] = value
+        elif plain and not (
+            (name.startswith("__") and name.endswith("__"))
+            or name in ("_abc_impl", "_is_protocol", "_field_defaults")
+            or hasattr(type(value), "__get__")
+            or (isinstance(value, type) and value.__qualname__ == f"{cls.__qualname__}.{name}")
+        ):
+            state[name] = value
+    if "__dataclass_fields__" in vars(cls):
+        defaults = getattr(cls.__init__, "__defaults__", None) or ()  # type: ignore[misc]
+        state["__init__.defaults"] = {i: v for i, v in enumerate(defaults) if is_constant(v)}
+    return state
+
+
+@reduces(type)
+def _class(packer: Packer, cls: type) -> Any:
+    if not from_notebook(cls) and "<locals>" not in cls.__qualname__:
+        packer.note("module", cls.__module__)
+        if cls in (type(None), type(...), type(NotImplemented)) or is_importable(cls):
+            return NotImplemented
+    home = packer.packing.home
+    source = class_source(cls) if from_notebook(cls) else None
+    if source is None:
+        return _class_by_value(packer, cls)
+    methods = [f for value in vars(cls).values() for f in _functions_in(value)]
+    namespace = next((f.__globals__ for f in methods if SOURCES.of(f.__code__)), home)
+    origin = "home" if namespace is home else f"private {identity_of(namespace)}"
+    wanted = global_reads(source)
+    hooks = [vars(base).get("__init_subclass__") for base in cls.__mro__[1:]]
+    hooks += vars(type(cls)).values() if from_notebook(type(cls)) else ()
+    inputs = _inputs([read.name for read in wanted if not read.within], hooks, namespace)
+    inputs.pop(cls.__name__, None)
+    taken = globals_for(packer, namespace, source, [r.name for r in wanted if r.within])
+    bases = vars(cls).get("__orig_bases__", cls.__bases__)
+    bound = find_in(namespace, source.path) is cls
+    return (
+        _revive_class,
+        (SESSION, identity_of(cls), origin, tuple(source), bound, bases, inputs),
+        (SESSION, _class_state(cls), taken, origin),
+        None,
+        None,
+        _set_class_state,
+    )
+
+
+def _inputs(wanted: list[str], hooks: list[Any], namespace: dict[str, Any]) -> dict[str, Any]:
+    """What a class statement reads, itself or through the notebook functions that it may call."""
+    inputs: dict[str, Any] = {}
+    while wanted or hooks:
+        if hooks:
+            sources = [SOURCES.of(function.__code__) for function in _functions_in(hooks.pop())]
+            wanted += [read.name for source in sources if source for read in global_reads(source)]
+        elif (name := wanted.pop()) in namespace and name not in inputs:
+            inputs[name] = namespace[name]
+            hooks.append(namespace[name])
+    return inputs
+
+
+@stored("class.source")
+def _revive_class(
+    session: Unpacking,
+    identity: Any,
+    origin: str,
+    details: tuple[Any, ...],
+    bound: bool,
+    bases: tuple[Any, ...],
+    inputs: dict[str, Any],
+) -> Any:
+    if identity in session.revived:
+        return session.revived[identity]
+    source = Source(*details)
+    for namespace in (session.home, *session.definitions) if bound else ():
+        found = find_in(namespace, source.path)
+        known = class_source(found) if isinstance(found, type) and from_notebook(found) else None
+        if known and session.purpose is Purpose.EDIT:
+            old, new = _assignments(source), _assignments(known)
+            edited = {n for n in new if n not in old or ast.dump(old[n]) != ast.dump(new[n])}
+            session.revived["edited", id(found)] = edited | {"__init__.defaults"}
+            return found
+        if known and same_text(known, source):
+            return found
+    source = SOURCES.adopt(source)
+    node = SOURCES.prepare(source.node(), source)
+    # A decorator that lists the class somewhere has done so already, and is given a copy.
+    scope = {n: v.copy() if type(v) in (list, dict, set) else v for n, v in inputs.items()}
+    scope["_preempt_bases_"] = tuple(base for base in bases if base is not object)
+    node.bases = [expression("*_preempt_bases_,", node).elts[0]]
+    module = ast.fix_missing_locations(ast.Module([node], []))
+    namespace = namespace_for(session, origin)
+    # The statement runs among the values that it read, and leaves the namespace as it was.
+    before = {name: namespace[name] for name in (*scope, node.name) if name in namespace}
+    namespace.update(scope)
+    try:
+        exec(compile(module, source.label, "exec", source.flags, dont_inherit=True), namespace)
+        cls = namespace[node.name]
+    finally:
+        for name in (*scope, node.name):
+            namespace.pop(name, None)
+        namespace.update(before)
+    cls.__qualname__ = source.path
+    _CLASS_SOURCES[cls] = source
+    session.revived[identity] = cls
+    return cls
+
+
+@stored("class.state")
+def _set_class_state(cls: type, saved: tuple[Any, ...]) -> None:
+    session, state, taken, origin = saved
+    if keeps_its_own(session, cls):
+        return
+    for name, value in taken.items():
+        namespace_for(session, origin).setdefault(name, value)
+    for name, value in state.items():
+        if name in session.revived.get(("edited", id(cls)), ()):
+            continue
+        if name == "__init__.defaults":
+            init: Any = cls.__init__  # type: ignore[misc]
+            if value:
+                init.__defaults__ = tuple(value.get(*pair) for pair in enumerate(init.__defaults__))
+        elif vars(cls).get(name, _EMPTY) is not value:
+            setattr(cls, name, value)
+
+
+def _class_by_value(packer: Packer, cls: type) -> Any:
+    """A class that was made inside a function, or by a call."""
+    shape: Any = cls
+    if cls.__bases__ == (tuple,) and hasattr(cls, "_fields"):
+        kind, body = "namedtuple", (shape._fields, shape.__new__.__defaults__)
+    elif isinstance(cls, enum.EnumMeta) and not any(map(_functions_in, vars(cls).values())):
+        kind, body = "enum", [(name, member.value) for name, member in shape.__members__.items()]  # type: ignore[assignment]
+    elif type(cls) in (type, abc.ABCMeta) and cls.__flags__ & 1 << 9:  # Py_TPFLAGS_HEAPTYPE
+        kind, body = "class", (type(cls), vars(cls).get("__slots__"))
+    else:
+        raise UnsaveableError(f"holds the class {cls.__qualname__}, whose source cannot be found")
+    generated = (
+        "__dict__",
+        "__weakref__",
+        "__slots__",
+        "_abc_impl",
+        *(body[1] or () if kind == "class" else ()),
+    )
+    state = {n: v for n, v in vars(cls).items() if kind == "class" and n not in generated}
+    arguments = (
+        SESSION,
+        identity_of(cls),
+        kind,
+        cls.__module__,
+        cls.__qualname__,
+        cls.__bases__,
+        body,
+    )
+    return _new_class, arguments, (SESSION, state, {}, "home"), None, None, _set_class_state
+
+
+@stored("class.new")
+def _new_class(
+    session: Unpacking, identity: Any, kind: str, module: str, path: str, bases: Any, body: Any
+) -> Any:
+    if identity not in session.revived:
+        name = path.rpartition(".")[2]
+        if kind == "namedtuple":
+            make: Any = collections.namedtuple
+            cls = make(name, body[0], defaults=body[1], rename=True)
+        elif kind == "enum":
+            cls = bases[-1](name, body, type=bases[0] if len(bases) > 1 else None)
+        else:
+            slots = {} if body[1] is None else {"__slots__": body[1]}
+            cls = new_class(name, bases, {"metaclass": body[0]}, lambda scope: scope.update(slots))
+        cls.__module__, cls.__qualname__ = module, path
+        session.revived[identity] = cls
+    return session.revived[identity]
