@@ -14,6 +14,7 @@ from jupyter_preempt.store.leases import Lease
 pytest.register_assert_rewrite("rigs")
 
 from rigs.bundles import Cells  # noqa: E402
+from rigs.jobs import Gated  # noqa: E402
 from rigs.kernel import Kernel  # noqa: E402
 from rigs.slurm import Cluster  # noqa: E402
 
@@ -52,7 +53,7 @@ def _end_jobs(store):
         if record.active:
             control.cancel(store, record.id)
     shutil.rmtree(store.active_folder, ignore_errors=True)  # The supervisor leaves at that.
-    if pid := Lease(store).holder():
+    if (pid := Lease(store).holder()) not in (None, os.getpid()):
         with contextlib.suppress(psutil.NoSuchProcess):
             psutil.Process(pid).kill()
 
@@ -83,6 +84,11 @@ def backend(request, folder):
 @pytest.fixture
 def cells(tmp_path):
     return Cells(tmp_path)
+
+
+@pytest.fixture
+def gated(tmp_path):
+    return Gated(tmp_path / "gate")
 
 
 @pytest.fixture

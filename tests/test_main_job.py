@@ -11,10 +11,9 @@ from jupyter_preempt.runner.disk.events import read_events
 def test_a_notebook_cell_survives_five_kills_with_no_kernel(backend, new_kernel):
     kernel = new_kernel()
     kernel.run(*digits.CELLS)
-    kernel.submit(digits.TRAINING, "--name digits")
-    kernel.run(digits.TRAINING)  # The submit has left the kernel's own state as it was.
+    kernel.run(digits.TRAINING)
     uninterrupted = kernel.value(f"({digits.BITS})")
-    kernel.run("%preempt rm --force digits", *digits.CELLS)
+    kernel.run(*digits.CELLS)
     kernel.submit(digits.TRAINING, "--name digits")
     kernel.shut_down()
 

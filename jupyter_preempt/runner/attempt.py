@@ -44,6 +44,7 @@ def current() -> Attempt | None:
             joined = Attempt()
             joined.workdir.take_over()
             joined.install()
+            joined.opened.adopt()
     return _current if _current and _current.pid == os.getpid() else None
 
 

@@ -1,63 +1,27 @@
 """What every backend must do."""
 
 import os
-import random
 import signal
 
 import pytest
 from rigs import terminal
+from rigs.jobs import queue
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
-from jupyter_preempt.api import submit
-from jupyter_preempt.model.spec import parse_options
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.store.leases import Lease
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-# It runs until the test lets it end, and then as many steps as it had by then, rounded up.
-GATED = """
-import os, random, time
-import jupyter_preempt as preempt
-random.seed(3)
-draws = []
-while len(draws) % 50 or not os.path.exists({gate!r}):
-    draws.append(random.random()); preempt.log(count=len(draws)); time.sleep(0.01)
-"""
 
-
-def queue(code, name="job", **options):
-    order = submit.Order(parse_options(options), name=name)
-    return submit.prepare_text(order, code, "<cell 1>").queue()[0]
-
-
-@pytest.fixture
-def gate(tmp_path):
-    return tmp_path / "gate"
-
-
-@pytest.fixture
-def gated(gate):
-    return GATED.format(gate=str(gate))
-
-
-def assert_exact(job, gate):
-    gate.touch()
-    draws = terminal.succeeds(job).pull("draws")["draws"]
-    generator = random.Random(3)
-    assert draws == [generator.random() for _ in draws]
-    assert [row["count"] for row in job.metrics()] == list(range(1, len(draws) + 1))
-    return job._status()["attempts"]
-
-
-def test_evictions_with_and_without_notice(gated, gate):
-    job = queue(gated, every=20)
+def test_evictions_with_and_without_notice(gated):
+    job = gated.queue(every=20)
     terminal.reaches(job, 30)
     terminal.preempt("evict", job.id)
     terminal.reaches(job, 30, attempt=2)
     terminal.preempt("evict", job.id, "--notice", "20")
-    first, second, third = assert_exact(job, gate)
+    first, second, third = gated.assert_exact(job)
     assert [attempt["reason"] for attempt in (first, second, third)] == [
         "evicted",
         "evicted",
@@ -67,7 +31,8 @@ def test_evictions_with_and_without_notice(gated, gate):
     assert third["first_step"] == second["last_step"]
 
 
-def test_a_notice_that_runs_out_ends_in_a_kill(gate):
+def test_a_notice_that_runs_out_ends_in_a_kill(tmp_path):
+    gate = tmp_path / "gate"
     job = queue(
         f"import os, time\nfor i in range(3):\n    time.sleep(0 if i < 1 or os.path.exists({str(gate)!r}) else 100)"
     )
@@ -81,14 +46,14 @@ def test_a_notice_that_runs_out_ends_in_a_kill(gate):
     ]
 
 
-def test_a_cancel_is_not_an_eviction_and_resume_goes_on(gated, gate):
-    job = queue(gated, every="1h")
+def test_a_cancel_is_not_an_eviction_and_resume_goes_on(gated):
+    job = gated.queue(every="1h")
     terminal.reaches(job, 10)
     assert "cancelled" in terminal.preempt("cancel", job.id)
     terminal.preempt("wait", job.id, status=1)
     assert [attempt["reason"] for attempt in job._status()["attempts"]] == ["cancelled"]
     terminal.preempt("resume", job.id, "--every", "5")
-    first, second = assert_exact(job, gate)
+    first, second = gated.assert_exact(job)
     assert second["first_step"] == first["last_step"]
 
 
@@ -109,28 +74,28 @@ def test_a_job_that_keeps_dying_at_one_step_stops_and_says_so():
     assert "after step 6, by signal 11" in job._status()["message"]
 
 
-def test_max_time_stops_a_job_that_can_be_resumed(gated, gate):
-    job = queue(gated, max_time="2s")
+def test_max_time_stops_a_job_that_can_be_resumed(gated):
+    job = gated.queue(max_time="2s")
     assert job.wait(60) == "stopped"
     assert "--max-time 2s" in job._status()["message"]
     job.resume(max_time="1h")
-    first, second = assert_exact(job, gate)
+    first, second = gated.assert_exact(job)
     assert (first["reason"], second["first_step"]) == ("max-time", first["last_step"])
 
 
-def test_at_its_time_limit_a_job_goes_on_in_a_new_attempt(gated, gate):
-    job = queue(gated, time="2s")
+def test_at_its_time_limit_a_job_goes_on_in_a_new_attempt(gated):
+    job = gated.queue(time="2s")
     terminal.reaches(job, attempt=2)
-    first, second, *_ = assert_exact(job, gate)
+    first, second, *_ = gated.assert_exact(job)
     assert (first["reason"], second["first_step"]) == ("time-limit", first["last_step"])
 
 
-def test_a_killed_supervisor_neither_loses_nor_doubles_a_job(gated, gate):
-    job = queue(gated)
+def test_a_killed_supervisor_neither_loses_nor_doubles_a_job(gated):
+    job = gated.queue()
     terminal.reaches(job, 5)
     os.kill(Lease(Store()).holder(), signal.SIGKILL)
     terminal.preempt("evict", job.id)
-    assert len(assert_exact(job, gate)) == 2
+    assert len(gated.assert_exact(job)) == 2
 
 
 def test_names_and_paths_stay_text(tmp_path, monkeypatch, folder):

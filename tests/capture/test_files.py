@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def test_modules_paths_and_files_travel_in_the_bundle(kernel, folder, tmp_path):
         [sys.executable, tmp_path / "exported/job.py"],
         capture_output=True,
         text=True,
-        env={"PYTHONPATH": sys.path[-1], "FATE": ""},
+        env={"PYTHONPATH": os.environ["PYTHONPATH"]},
     )
     while by_hand.returncode == 75:
         by_hand = subprocess.run(by_hand.args, capture_output=True, text=True)

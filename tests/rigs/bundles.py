@@ -91,14 +91,14 @@ class Cells:
         assert done.returncode == 0, done.stderr
         return result_in(done.stdout)
 
-    def assert_exact(self, code, fate="1n ...", python=sys.executable, warns=None, **options):
+    def assert_exact(self, code, fate="1n ...", python=sys.executable, **options):
         """By default the job is evicted after every single step."""
         job = self.bundle(code, python=python, **options)
         assert result_in(job.finish(fate)) == self.plainly(code, python)
         assert job.resumed_at, f"it never resumed, so this shows nothing:\n{job.output}"
         if fate == "1n ...":
             assert len(job.resumed_at) > 1
-        assert [warns in text for text in job.warnings[:1]] == [True] if warns else not job.warnings
+        assert not job.warnings
         return job
 
 

@@ -388,13 +388,9 @@ def test_state_that_cannot_be_saved_is_reported_at_the_first_checkpoint(cells):
 
 def test_an_iterator_that_replays_differently_is_reported(cells):
     job = cells.bundle("""
-        import heapq, time
-        result = []
-        for item in heapq.merge([1, 2, 3], [4], key=lambda item: item):
-            result.append(item)
-        import glob
+        import glob, os
+        result = 0
         for name in "abc": open(name + ".txt", "w").close()
-        import os
         for name in glob.iglob("*.txt"):
             tick(); os.remove(name)
     """)

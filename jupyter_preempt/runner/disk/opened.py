@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import gc
 import io
 import os
 import weakref
@@ -37,6 +38,14 @@ class OpenedFiles:
     def install(self) -> None:
         builtins.open = io.open = self.open  # type: ignore[assignment]
 
+    def adopt(self) -> None:
+        """A script may have opened its files before it first calls on the runner."""
+        for file in gc.get_objects():
+            if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(ValueError, AttributeError):  # Closed, or not a file.
+                    if file.writable() and isinstance(file.name, str) and os.path.isfile(file.name):
+                        self._watch(file, file.name, file.mode)
+
     def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
         if isinstance(file, int) or not set(mode) & set("wax+"):
             return _open(file, mode, *args, **kwargs)
@@ -44,10 +53,13 @@ class OpenedFiles:
         if "x" not in mode:
             self._workdir.claim(path, keep_content="w" not in mode)
         opened: IO[Any] = _open(file, mode, *args, **kwargs)
+        self._watch(opened, path, mode)
+        return opened
+
+    def _watch(self, opened: IO[Any], path: str, mode: str) -> None:
         if "a" in mode and os.path.isfile(path) and not self._workdir.contains(path):
             self._note_appends(opened, os.path.realpath(path))
         self._writing.add(opened)
-        return opened
 
     def _note_appends(self, opened: IO[Any], path: str) -> None:
         buffered: Any = getattr(opened, "buffer", opened)

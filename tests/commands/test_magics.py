@@ -1,0 +1,47 @@
+from rigs import terminal
+from rigs.kernel import submitting
+
+import jupyter_preempt as preempt
+
+
+def test_running_a_cell_again_shows_its_job_and_queues_no_twin(kernel, gated):
+    kernel.run("rate = 1")
+    cell = f"{gated.code}\nprint(rate)"
+    kernel.submit(cell)
+    (job,) = preempt.jobs()
+    again = kernel.submit(cell)
+    assert f"This is job {job.id}" in again.text
+    assert job.id in again.shown[0]["text/plain"]
+    assert preempt.jobs() == [job]
+    kernel.run("rate = 2")
+    kernel.submit(cell)
+    assert len(preempt.jobs()) == 2
+
+
+def test_interrupting_wait_leaves_the_job_running(kernel, gated):
+    request = kernel.send(submitting(f"print('begun')\n{gated.code}", "--wait"))
+    kernel.collect(request, stop_at="begun")
+    kernel.manager.interrupt_kernel()
+    assert "Fetch the results later" in kernel.collect(request).error
+    assert len(gated.assert_exact(preempt.jobs()[0])) == 1
+
+
+def test_wait_pulls_and_options_take_variables(kernel):
+    kernel.run("total, label = 0, 'two words'")
+    kernel.submit("for i in range(4):\n    total += i", "--wait --name {label}-{1 + 1}")
+    assert kernel.value("total, _.name, _.state") == (6, "two words-2", "succeeded")
+    assert "two words-2" in kernel.run("%preempt list").text
+
+
+def test_mistakes_on_the_line_have_no_traceback(kernel):
+    kernel.run("label = 'a'")
+    assert "--name" in kernel.refuses(submitting("x = 1", "--nmae a"))
+    assert "Did you mean `label`?" in kernel.refuses(submitting("x = 1", "--name {lable}"))
+    assert "not closed" in kernel.refuses(submitting("x = 1", "--name Ada's"))
+    assert "There is no job" in kernel.refuses("%preempt show nothing")
+    assert preempt.jobs() == []
+
+
+def test_a_shell_cell(kernel):
+    kernel.submit('echo "$A" $((1 + 2))', "--shell --env A=sum")
+    assert terminal.succeeds(preempt.jobs()[0]).logs() == "sum 3\n"

@@ -1,0 +1,41 @@
+"""Jobs that need no kernel, and one that runs for as long as a test needs it to."""
+
+import random
+
+from rigs import terminal
+
+from jupyter_preempt.api import submit
+from jupyter_preempt.model.spec import parse_options
+
+# It runs until the test lets it end, and then as many steps as it had by then, rounded up.
+_GATED = """
+import os, random, time
+import jupyter_preempt as preempt
+random.seed(3)
+draws = []
+while len(draws) % 50 or not os.path.exists({gate!r}):
+    draws.append(random.random()); preempt.log(count=len(draws)); time.sleep(0.01)
+"""
+
+
+def queue(code, name="job", on=None, **options):
+    order = submit.Order(parse_options(options), name=name, profile=on)
+    return submit.prepare_text(order, code, "<cell 1>").queue()[0]
+
+
+class Gated:
+    def __init__(self, gate):
+        self.gate = gate
+        self.code = _GATED.format(gate=str(gate))
+
+    def queue(self, **options):
+        return queue(self.code, **options)
+
+    def assert_exact(self, job):
+        """Let the job end, and return its attempts."""
+        self.gate.touch()
+        draws = terminal.succeeds(job).pull("draws")["draws"]
+        generator = random.Random(3)
+        assert draws and draws == [generator.random() for _ in draws]
+        assert [row["count"] for row in job.metrics()] == list(range(1, len(draws) + 1))
+        return job._status()["attempts"]
