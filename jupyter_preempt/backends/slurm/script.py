@@ -52,12 +52,16 @@ def arguments(target: Target) -> list[str]:
         f"--job-name={target.job.name}",
         f"--comment={comment(target)}",
         f"--chdir={target.folder}",
-        # Relative, since Slurm would expand a `%` in the folder's name.
-        f"--output={target.output.relative_to(target.folder)}",
+        f"--output={_literal(str(target.output))}",
         "--open-mode=append",
         "--export=ALL",
         "--requeue",
     ]
+
+
+def _literal(path: str) -> str:
+    """Slurm expands `%j` in an output path, unless the path has a backslash, which it drops."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def comment(target: Target) -> str:
