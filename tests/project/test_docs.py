@@ -1,0 +1,35 @@
+import re
+from pathlib import Path
+
+from jupyter_preempt.commands.tree import preempt
+from jupyter_preempt.model.profiles import load_profiles
+from jupyter_preempt.model.spec import OPTIONS, PROFILE_ONLY
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_every_command_option_and_key_is_in_the_reference():
+    commands, profiles = ((ROOT / f"docs/{n}.md").read_text() for n in ("commands", "profiles"))
+    assert [name for name in preempt.commands if f"`{name}" not in commands] == []
+    assert [option.name for option in OPTIONS if f"`--{option.name}" not in commands] == []
+    assert [key.name for key in PROFILE_ONLY if f"`{key.name}`" not in profiles] == []
+
+
+def test_links_lead_somewhere():
+    links = [(p, link) for p in PAGES for link in re.findall(r"\]\(([^)]+)\)", p.read_text())]
+    assert links
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        text = (page.parent / (name or page.name)).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+        assert not anchor or anchor in anchors, f"{page.name}: {link}"
+
+
+def test_the_profiles_shown_can_be_read(folder):
+    shown = [t for p in PAGES for t in re.findall(r"```toml\n(.*?)```", p.read_text(), re.DOTALL)]
+    assert shown
+    for text in shown:
+        (folder / "jupyter_preempt.toml").write_text(text)
+        assert set(re.findall(r"\[profiles\.(\w+)", text)) <= set(load_profiles().options)
