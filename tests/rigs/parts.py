@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,3 +12,10 @@ def missing(reason):
 
 def program(name):
     return shutil.which(name) or missing(f"`{name}` is not installed")
+
+
+def tool(name):
+    """A program that scripts/test-tools has installed, or else one on the PATH."""
+    return next(map(str, Path(__file__).parents[2].glob(f".tools/*/bin/{name}")), "") or program(
+        name
+    )
