@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("rigs")
 from rigs.bundles import Cells  # noqa: E402
 from rigs.jobs import Gated  # noqa: E402
 from rigs.kernel import Kernel  # noqa: E402
+from rigs.login import Login  # noqa: E402
 from rigs.slurm import Cluster  # noqa: E402
 
 
@@ -72,12 +73,48 @@ def cluster(running_cluster, folder, monkeypatch):
     running_cluster.clear()
 
 
-@pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.confined)])
+@pytest.fixture
+def own_cluster(tmp_path, folder, monkeypatch):
+    """Starts a cluster with other settings, or one that the test may break."""
+    with contextlib.ExitStack() as stack:
+
+        def start(kind=Cluster, **settings):
+            cluster = stack.enter_context(kind(tmp_path / "slurm", **settings))
+            monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+            stack.callback(cluster.run, "scancel", "--me", check=False)
+            stack.callback(_end_jobs, Store())
+            return cluster
+
+        yield start
+
+
+@pytest.fixture
+def login(cluster, tmp_path, folder, monkeypatch):
+    """The cluster's login node, as `cluster` in the SSH config of a laptop that has no Slurm."""
+    monkeypatch.setenv("SLURM_CONF", "/dev/null")
+    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    with Login(tmp_path, cluster) as server:
+        (folder / "jupyter_preempt.toml").write_text(
+            'default = "far"\n[profiles.far]\nbackend = "slurm"\nhost = "cluster"\n'
+        )
+        yield server
+        _end_jobs(Store())
+
+
+@pytest.fixture(
+    params=["local", *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "far"))]
+)
 def backend(request, folder):
-    """Each backend in turn is the default profile."""
+    """Each way to run a job is the default profile in turn. Add a new backend here."""
+    if request.param == "far":
+        request.getfixturevalue("login")
+        return "slurm"
     if request.param == "slurm":
         request.getfixturevalue("cluster")
-    (folder / "jupyter_preempt.toml").write_text(f'default = "{request.param}"')
+    (folder / "jupyter_preempt.toml").write_text(
+        f'default = "{request.param}"\n[profiles.{request.param}]\n'
+    )
     return request.param
 
 

@@ -1,32 +1,25 @@
-"""Cancel, evict, resume, remove and export."""
+"""Wait, cancel, evict, remove and export."""
 
 from __future__ import annotations
 
 import dataclasses
 import shutil
-import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..backends import backend_named
-from ..capture.credentials import Credentials
+from ..environments import wanted
 from ..model import records, rules
 from ..model.records import Drill, Ending, JobRecord, changed
-from ..model.spec import BACKEND_OWN, Spec, overlay
-from ..model.units import format_duration
 from ..runner.bundle import ORIGIN
 from ..runner.disk.checkpoints import FINAL
 from ..runner.formats import PreemptError
-from ..runner.secrets import Secrets
-from ..store.jobs import Private, Store
+from ..store.jobs import Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
-from ..supervisor.reconcile import target_of
-from . import placement
-
-_PLACE = {"backend", "host", "workdir", "setup", *BACKEND_OWN}
+from ..supervisor.targets import bring_home, link_to, target_of, write_settings
+from ..sync import jobs as sync
 
 
 def wait_until(
@@ -71,7 +64,9 @@ def evict(store: Store, job_id: str, notice: float) -> int:
             )
         drill = Drill(attempt=number, launch=job.launch.tag, kill_at=time.time() + notice)
         job = store.write(changed(job, drills=[*job.drills, drill]))
-        backend_named(job.spec.backend).evict(target_of(store, job), notice=notice > 0)
+        write_settings(store, job)
+        worker = reports.attempts()[-1].worker
+        backend_named(job.spec.backend).evict(target_of(store, job), worker, notice=notice > 0)
 
     def gone(job: JobRecord) -> bool:
         same_launch = job.launch is not None and job.launch.tag == drill.launch
@@ -81,86 +76,19 @@ def evict(store: Store, job_id: str, notice: float) -> int:
     return number
 
 
-def resume(store: Store, job_id: str, profile: str | None, options: Mapping[str, Any]) -> list[str]:
-    """Returns what the user should know."""
-    folder = store.folder(job_id)
-    with store.holding(job_id) as job:
-        if job.active:
-            raise PreemptError(
-                f"Job {job.name} is {job.state} already. To change its options, cancel it first."
-            )
-        if folder.checkpoints.finished():
-            raise PreemptError(
-                f"Job {job.name} has finished. To run more, edit its cell and submit it with "
-                f"--from {job.id}."
-            )
-        kept = {name: getattr(job.spec, name) for name in job.spec.model_fields_set}
-        if profile:
-            profile, there = placement.resolve(profile, {})
-            moved = {name: getattr(there, name) for name in there.model_fields_set}
-            kept = overlay(
-                {name: value for name, value in kept.items() if name not in _PLACE}, moved
-            )
-        spec = Spec(**overlay(kept, options))
-        attempts = Reports(folder).attempts()
-        spec, notes = _with_time_left(spec, sum(a.seconds for a in attempts), "max_time" in options)
+def see_off(store: Store, job_id: str, tell: Callable[[str], object]) -> None:
+    """Wait until a job for another machine is there, so that this one can be shut."""
+    job = store.read(job_id)
+    if job.spec.host and not job.awaits_parent:
 
-        private = store.private(job_id)
-        credentials = Credentials(
-            name
-            for name in spec.secret
-            if name not in private.secrets or name in options.get("secret", ())
-        )
-        env = credentials.sift(spec.env)
-        secrets = {**private.secrets, **credentials.values}
-        spec = changed(
-            spec, env={name: Secrets(secrets).hide(value or "") for name, value in env.items()}
-        )
-        # Another backend needs this shell's variables, such as where Slurm's commands are.
-        environment = (
-            {**private.environment, **placement.inherited_environment()}
-            if profile
-            else private.environment
-        )
-        notes += placement.check(profile or job.profile, spec, environment)
+        def settled(job: JobRecord) -> bool:
+            return not job.active or bool(job.message or (job.launch and job.launch.handle))
 
-        store.set_private(job_id, Private(secrets, environment))
-        folder.checkpoints.path(FINAL).unlink(
-            missing_ok=True
-        )  # Damaged, or this would have refused.
-        spec.run_settings(sorted(secrets)).write(folder.layout.settings)
-        store.write(
-            changed(
-                job,
-                state=records.QUEUED,
-                message="",
-                ending=None,
-                spec=spec,
-                profile=profile or job.profile,
-                python=placement.interpreter(spec)
-                if spec.python != job.spec.python
-                else job.python,
-                host=socket.gethostname(),
-                settled_attempts=len(attempts),
-                settled_launches=len(job.launches),
+        job = wait_until(store, job_id, settled, timeout=None)
+        if job.active and not (job.launch and job.launch.handle):
+            tell(
+                f"The job has not reached {job.spec.host} yet, so leave this machine on. {job.message}"
             )
-        )
-    ensure_running(store)
-    return notes
-
-
-def _with_time_left(spec: Spec, used: float, asked: bool) -> tuple[Spec, list[str]]:
-    if spec.max_time is None or spec.max_time - used > min(60, spec.max_time / 10):
-        return spec, []
-    if asked:
-        raise PreemptError(
-            f"--max-time counts all attempts, and the job has run for {format_duration(used)} "
-            "already. Give a longer time."
-        )
-    note = (
-        f"The job has used up its --max-time, and is given {format_duration(spec.max_time)} more."
-    )
-    return changed(spec, max_time=used + spec.max_time), [note]
 
 
 def remove(store: Store, job_id: str, force: bool) -> None:
@@ -183,14 +111,25 @@ def remove(store: Store, job_id: str, force: bool) -> None:
                 f"Job {job.name} is {job.state}. Cancel it "
                 f"first{'' if force else ', or pass --force'}."
             )
+        for site in filter(None, [job.worker.site, *job.earlier_sites]):
+            try:
+                sync.remove_job(link_to(store, site, store.private(job_id).environment), job_id)
+            except PreemptError as error:
+                if not force:
+                    raise PreemptError(
+                        f"Job {job.name} has files in {site.folder(job_id)}. {error} With --force, "
+                        "it is removed here and they stay."
+                    ) from None
         store.remove(job_id)
 
 
-def export(store: Store, job_id: str, target: Path) -> list[str]:
-    """Copy the job's bundle. Returns the names of the secrets that it needs."""
+def export(store: Store, job_id: str, target: Path) -> tuple[list[str], list[str] | None]:
+    """Copy the job's bundle. Returns the secrets that it needs, and the command that submits it."""
     job, folder = store.read(job_id), store.folder(job_id)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise PreemptError(f"{target} exists and is not an empty folder. Choose another place.")
+    if job.awaits_parent and job.parent and store.folder(job.parent).path.exists():
+        bring_home(store, store.read(job.parent), FINAL)
     if job.awaits_parent and not (job.parent and store.folder(job.parent).checkpoints.finished()):
         raise PreemptError(
             f"Job {job.name} starts from the results of job {job.parent}. Export it once that has "
@@ -206,6 +145,10 @@ def export(store: Store, job_id: str, target: Path) -> list[str]:
         store.folder(job.parent).checkpoints.lend(FINAL, target / ORIGIN, ORIGIN)
     secrets = sorted(store.private(job_id).secrets)
     # Nothing would start a run by hand again after its time limit.
-    settings = dataclasses.replace(job.spec.run_settings(secrets), time=None, max_time=None)
+    settings = dataclasses.replace(
+        job.run_settings(secrets), time=None, max_time=None, launch=None, settled=0, drilled=[]
+    )
     settings.write(target / folder.bundle.settings.name)
-    return secrets
+    if pins := wanted.from_imports(folder.bundle.manifest().imports, gpu=False).requirements:
+        (target / "requirements.txt").write_text(pins)
+    return secrets, backend_named(job.spec.backend).export(job, target)

@@ -13,7 +13,13 @@ from ..store.jobs import Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
 from . import control, pull, status
+from .freshness import catch_up
 from .logs import LogReader, last_lines
+from .resume import resume
+
+
+def _tell(text: str) -> None:
+    print(f"Note: {status.plain_text(text)}", file=sys.stderr)
 
 
 class Job:
@@ -41,6 +47,7 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> str:
         """Block until the job has ended, and return its state. Raises TimeoutError."""
+        catch_up(self._store, [self._store.read(self._id)])
         record = control.wait_until(self._store, self._id, lambda job: not job.active, timeout)
         if record.active:
             raise TimeoutError(f"Job {self._name} is still {record.state} after {timeout:g} s.")
@@ -62,7 +69,7 @@ class Job:
         """
         pulled = pull.pull(self._store, self._id, names, None, Path.cwd())
         for note in pulled.notes:
-            print(f"Note: {status.plain_text(note)}", file=sys.stderr)
+            _tell(note)
         return pulled.variables
 
     def cancel(self) -> None:
@@ -71,8 +78,7 @@ class Job:
 
     def resume(self, *, on: str | None = None, **options: Any) -> None:
         """Go on from the last safe checkpoint, as in `resume(on="slurm", mem="32G")`."""
-        for note in control.resume(self._store, self._id, on, parse_options(options)):
-            print(f"Note: {note}", file=sys.stderr)
+        resume(self._store, self._id, on, parse_options(options), _tell)
 
     def _record(self) -> JobRecord:
         record = self._store.read(self._id)
@@ -102,10 +108,14 @@ class Job:
 def job(ref: str) -> Job:
     """The newest job of this name, or else the job whose id begins with `ref`."""
     store = Store()
-    return Job(store, store.find(str(ref)))
+    record = store.find(str(ref))
+    catch_up(store, [record])
+    return Job(store, record)
 
 
 def jobs() -> list[Job]:
     """All jobs, newest first."""
     store = Store()
-    return [Job(store, record) for record in store.all(lambda text: print(text, file=sys.stderr))]
+    found = store.all(lambda text: print(text, file=sys.stderr))
+    catch_up(store, found)
+    return [Job(store, record) for record in found]

@@ -25,6 +25,8 @@ from ..runner.formats import PreemptError, replacing
 from ..runner.secrets import Secrets
 from ..runner.state.unpacking import Purpose, Unpacking
 from ..store.jobs import JobFolder, Store
+from ..supervisor.targets import bring_home
+from .freshness import catch_up
 
 
 @dataclass
@@ -60,7 +62,10 @@ def pull(
     The functions and classes among them get `home` as their globals, which gains what they need and
     it lacks. With no `home`, they get a namespace of their own.
     """
+    catch_up(store, [store.read(job_id)])
     job, folder = store.read(job_id), store.folder(job_id)
+    if job.state == records.SUCCEEDED:
+        bring_home(store, job, FINAL)
     final = _final(job, folder)
     known = [name for name in results.names_in(final) if ":" not in name]
     incomplete: dict[str, str] = final.details.get("incomplete", {})

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+import time
 from typing import Any
 
 from ..model import records
-from ..model.attempts import Attempt
 from ..model.records import JobRecord
 from ..model.units import format_duration, format_size
 from ..runner import formats
+from ..runner.history import AttemptReport
 from ..store.jobs import JobFolder
 from ..store.reports import Reports
 
@@ -24,7 +25,7 @@ def plain_text(text: str) -> str:
     return _CONTROL.sub("", text.encode(errors="replace").decode())
 
 
-def _reason(job: JobRecord, attempt: Attempt, last_of_launch: bool) -> str | None:
+def _reason(job: JobRecord, attempt: AttemptReport, last_of_launch: bool) -> str | None:
     launch = next((launch for launch in job.launches if launch.tag == attempt.launch), None)
     ended = launch.ended if launch else None
     if attempt.exit in (formats.SUCCEEDED, formats.FAILED, formats.TIME_LIMIT, formats.MAX_TIME):
@@ -34,6 +35,29 @@ def _reason(job: JobRecord, attempt: Attempt, last_of_launch: bool) -> str | Non
     if last_of_launch and not ended and (job.ending or not attempt.exit):
         return None
     return formats.EVICTED
+
+
+def _queue(job: JobRecord) -> dict[str, Any] | None:
+    if not (queue := job.queue):
+        return None
+    left = queue.ends and max(0, round(queue.ends - time.time()))
+    return {
+        **queue.model_dump(include={"id", "reason", "position", "expected_start"}),
+        "time_left": left,
+    }
+
+
+def queue_text(status: dict[str, Any]) -> str:
+    if not (queue := status["queue"]):
+        return ""
+    parts = [f"{status['backend'].title()} job {queue['id']}"]
+    if queue["position"]:
+        parts.append(f"number {queue['position']} in line")
+    if queue["expected_start"] and (wait := queue["expected_start"] - time.time()) > 0:
+        parts.append(f"expected to start in {format_duration(wait)}")
+    if queue["time_left"] is not None:
+        parts.append(f"{format_duration(queue['time_left'])} left in this attempt")
+    return ", ".join(parts)
 
 
 def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, Any]:
@@ -70,6 +94,7 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, A
             }
             for attempt in attempts
         ],
+        "queue": _queue(job),
         "progress": {"step": step, "total": max(step, totals[-1]) if totals else None},
         "checkpoint": {
             "latest": {"step": saving[0], "bytes": saving[1]} if saving else safe,
@@ -103,6 +128,7 @@ def headline(status: dict[str, Any]) -> str:
 
 def as_text(status: dict[str, Any]) -> str:
     lines = [headline(status), *status["message"].splitlines()]
+    lines += [f"  queue            {queue_text(status)}"] * bool(status["queue"])
     lines += [
         f"  safe checkpoint  {checkpoint_text(status)}",
         f"  folder           {status['dir']}",

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..backends import backend_named
 from ..capture import cell as cell_capture
 from ..capture import recorder
 from ..capture.cell import Captured, Kernel, Request
@@ -20,7 +21,7 @@ from ..capture.history import History
 from ..capture.lineage import EarlierJob
 from ..capture.notebook import notebook_as_cell
 from ..model import records
-from ..model.records import CellFacts, JobRecord, changed
+from ..model.records import CellFacts, JobRecord, Launch, changed
 from ..model.spec import Spec
 from ..runner import results
 from ..runner.bundle import ORIGIN
@@ -28,8 +29,11 @@ from ..runner.formats import PreemptError
 from ..store.jobs import JobFolder, Private, Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
-from . import placement
+from ..supervisor.targets import bring_home, target_of
+from . import control, placement
+from .freshness import catch_up
 from .handle import Job
+from .provision import Provision, Tell
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,19 @@ class Submission:
     store: Store
     record: JobRecord
     captured: Captured
+    provision: Provision
 
-    def queue(self) -> tuple[Job, bool]:
+    def script(self) -> str | None:
+        """What the backend would be given. The paths of what is yet to be built are left open."""
+        record = (
+            changed(self.record, python="ENVIRONMENT/bin/python")
+            if self.provision.packages
+            else self.record
+        )
+        target = target_of(self.store, record, Launch(tag=f"{record.id}-LAUNCH", made=0))
+        return backend_named(record.spec.backend).script(target)
+
+    def queue(self, tell: Tell = print) -> tuple[Job, bool]:
         """The job, and False if it is an identical one that was active already."""
         store, record, draft = self.store, self.record, self.captured.draft
         twin = next(
@@ -59,6 +74,8 @@ class Submission:
             None,
         )
         if twin is None:
+            python, worker = self.provision.carry_out(tell)
+            self.record = record = changed(record, python=python, worker=worker)
             private = Private(draft.secrets.values, placement.inherited_environment())
             store.create(record, private, self._fill)
         if recorder.active:
@@ -66,12 +83,13 @@ class Submission:
                 recorder.Cell(recorder.active.number, "", submitted=(twin or record).id)
             )
         ensure_running(store)
+        control.see_off(store, (twin or record).id, tell)
         return Job(store, twin or record), twin is None
 
     def _fill(self, folder: JobFolder) -> None:
         draft = self.captured.draft
         draft.write(folder.bundle.folder)
-        self.record.spec.run_settings(sorted(draft.secrets.values)).write(folder.layout.settings)
+        self.record.run_settings(sorted(draft.secrets.values)).write(folder.layout.settings)
         if self.captured.checkpoint and self.record.parent:
             parent = self.store.folder(self.record.parent).checkpoints
             parent.lend(self.captured.checkpoint, folder.bundle.origin.folder, ORIGIN)
@@ -98,7 +116,9 @@ def _with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:
             f"checkpoint: `%preempt cancel {record.id}`."
         )
     job = _earlier(store, record)
-    job.checkpoints = list(store.folder(record.id).checkpoints.whole(warn=print))
+    checkpoints = store.folder(record.id).checkpoints
+    bring_home(store, record, *checkpoints.names())
+    job.checkpoints = list(checkpoints.whole(warn=print))
     job.variables |= {
         name for _, found in job.checkpoints for name in found.details.get("variables", ())
     }
@@ -149,12 +169,14 @@ class _Preparation:
                 "edited cell on its last checkpoint)."
             )
         self.profile, self.spec = placement.resolve(order.profile, order.options)
-        self.python = placement.interpreter(self.spec)
-        self.notes = placement.check(self.profile, self.spec, placement.inherited_environment())
+        self.environment = placement.inherited_environment()
+        self.notes = placement.check(self.store, self.profile, self.spec, self.environment)
         self.parent: EarlierJob | None = None
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
         store, order = self.store, self.order
+        if order.after or order.edit_of:
+            catch_up(store, [store.find(order.after or order.edit_of or "")])
         after = _to_wait_for(store, store.find(order.after)) if order.after else None
         edit_of = _with_checkpoints(store, store.find(order.edit_of)) if order.edit_of else None
         self.parent = after or edit_of
@@ -197,6 +219,17 @@ class _Preparation:
         )
         parent = self.parent.record.id if self.parent else None
         same = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
+        provision = Provision(self.store, spec, draft.manifest, self.environment)
+        if (
+            self.order.after
+            and self.parent
+            and self.parent.record.active
+            and spec.backend != "local"
+        ):
+            self.notes.append(
+                f"The supervisor on {socket.gethostname()} queues this job once the other has "
+                "succeeded. If it is not running then, the next `preempt` command does."
+            )
         record = JobRecord(
             id=uuid.uuid4().hex[:8],
             name=self.name,
@@ -206,14 +239,15 @@ class _Preparation:
             notebook=_notebook(),
             profile=self.profile,
             spec=spec,
-            python=self.python,
+            python=provision.python,
+            worker=provision.worker,
             identity=hashlib.sha256(repr(same).encode()).hexdigest(),
             cell=captured.facts,
-            notes=[*self.notes, *draft.notes],
+            notes=[*self.notes, *provision.notes, *draft.notes],
             parent=parent,
             awaits_parent=bool(self.order.after),
         )
-        return Submission(self.store, record, captured)
+        return Submission(self.store, record, captured, provision)
 
 
 def prepare_cell(order: Order, text: str, session: recorder.Recorder) -> Submission:

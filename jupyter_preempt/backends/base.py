@@ -7,18 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..model.inventory import Inventory
 from ..model.records import JobRecord, Launch
 from ..model.rules import Observation
 from ..model.spec import Spec
-from ..runner.formats import PreemptError
-
-
-class RefusedError(PreemptError):
-    """The backend has answered no. Asking again will not help."""
-
-
-class NoAnswerError(PreemptError):
-    """The backend did not answer. What was asked may or may not have happened."""
+from ..sync.link import Link
+from ..transport import Transport
 
 
 @dataclass(frozen=True)
@@ -27,14 +21,31 @@ class Target:
 
     job: JobRecord
     launch: Launch
-    folder: Path
-    secrets: Path
+    folder: Path  # Here. With a site, it mirrors the folder that the worker uses.
+    secrets: dict[str, str]
+    secrets_file: Path
     environment: dict[str, str]
+    transport: Transport
+
+    @property
+    def link(self) -> Link | None:
+        site = self.job.worker.site
+        return Link(self.transport, site) if site else None
+
+    @property
+    def worker_folder(self) -> Path:
+        site = self.job.worker.site
+        return Path(site.folder(self.job.id)) if site else self.folder
+
+    @property
+    def worker_secrets(self) -> Path:
+        site = self.job.worker.site
+        return Path(site.secrets(self.job.id)) if site else self.secrets_file
 
     @property
     def command(self) -> list[str]:
-        program = str(self.folder / "bundle" / "job.py")
-        options = ["--run", str(self.folder), "--secrets", str(self.secrets)]
+        program = str(self.worker_folder / "bundle" / "job.py")
+        options = ["--run", str(self.worker_folder), "--secrets", str(self.worker_secrets)]
         return [self.job.python, program, *options, "--launch", self.launch.tag]
 
     @property
@@ -54,8 +65,12 @@ class Backend(abc.ABC):
     poll_seconds: tuple[float, float] = (0.0, 0.0)  # After a change, and when nothing happens.
 
     @abc.abstractmethod
-    def check(self, spec: Spec, environment: dict[str, str]) -> list[str]:
+    def check(self, spec: Spec, transport: Transport) -> list[str]:
         """Raise if the job could never run here. Returns what the user should know."""
+
+    @abc.abstractmethod
+    def inspect(self, transport: Transport) -> Inventory:
+        """What there is, and what is free."""
 
     @abc.abstractmethod
     def submit(self, target: Target) -> str:
@@ -63,12 +78,24 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def poll(self, targets: Sequence[Target]) -> list[Observation]:
-        """One observation for each. A launch with no handle yet is looked for by its tag."""
+        """One observation for each. They share a transport.
+
+        A launch with no handle yet is looked for by its tag. Afterwards, the reports in each job's
+        folder are at least as new as its observation.
+        """
 
     @abc.abstractmethod
     def cancel(self, target: Target, force: bool) -> None:
         """End the launch for good: with notice, or at once."""
 
     @abc.abstractmethod
-    def evict(self, target: Target, notice: bool) -> None:
-        """Send the running attempt a notice, or kill it."""
+    def evict(self, target: Target, worker: str | None, notice: bool) -> None:
+        """Send an attempt a notice, or kill it. `worker` is what the attempt has reported."""
+
+    def script(self, target: Target) -> str | None:
+        """What `submit` would hand over, for `--dry-run`."""
+        return None
+
+    def export(self, job: JobRecord, folder: Path) -> list[str] | None:
+        """Add what submits an exported bundle by hand, and return the command to run there."""
+        return None

@@ -12,16 +12,18 @@ from collections.abc import Sequence
 
 import psutil
 
+from ..model.inventory import Inventory, Node, Partition
 from ..model.rules import Absent, Cause, Ended, Observation, Running, Unreachable
 from ..model.spec import Spec
-from .base import Backend, RefusedError, Target
+from ..transport import RefusedError, Transport
+from .base import Backend, Target
 
 
 class LocalBackend(Backend):
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def check(self, spec: Spec, environment: dict[str, str]) -> list[str]:
+    def check(self, spec: Spec, transport: Transport) -> list[str]:
         asked = [f"--{name}" for name in ("gpus", "cpus", "mem", "disk") if getattr(spec, name)]
         if not asked:
             return []
@@ -29,6 +31,12 @@ class LocalBackend(Backend):
             f"The local backend does not reserve or limit {', '.join(asked)}: the job shares this "
             "machine."
         ]
+
+    def inspect(self, transport: Transport) -> Inventory:
+        cpus = psutil.cpu_count() or 1
+        free = max(0, cpus - round(os.getloadavg()[0]))
+        node = Node(socket.gethostname(), True, cpus, free, psutil.virtual_memory().total)
+        return Inventory([Partition("local", [node], default=True)])
 
     def submit(self, target: Target) -> str:
         command = target.command
@@ -88,9 +96,9 @@ class LocalBackend(Backend):
         return Ended(Cause.EXITED if exited else Cause.TAKEN_AWAY, output)
 
     def cancel(self, target: Target, force: bool) -> None:
-        self.evict(target, notice=not force)
+        self.evict(target, None, notice=not force)
 
-    def evict(self, target: Target, notice: bool) -> None:
+    def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         on_this_host = (target.launch.handle or "").rpartition(":")[0] == socket.gethostname()
         process = self._process(target) if on_this_host else None
         with contextlib.suppress(ProcessLookupError):

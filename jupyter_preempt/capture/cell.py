@@ -37,10 +37,10 @@ from .draft import Draft
 from .effects import Analysis, is_trainable
 from .files import Files, named_in
 from .history import History, Statement, star_names
-from .items import file_items, in_place_notes, refuse_if_too_large, variable_items
+from .items import data_places, file_items, in_place_notes, refuse_if_too_large, variable_items
 from .lineage import EarlierJob
 from .listing import Listing
-from .modules import LocalModules
+from .modules import LocalModules, imported_by
 from .recorder import Run
 from .travel import LARGE, Planner, Travel
 from .values import Values, is_plain
@@ -198,7 +198,8 @@ class _Capture:
         if None not in stars:
             defined.update(name for star in stars for name in star or ())
             self._notes += checks.refuse_undefined(code, self._variables, defined)
-        if not (self._spec.python or self._spec.setup or self._setups):
+        spec = self._spec
+        if not (spec.python or spec.requirements or spec.image or spec.setup or self._setups):
             checks.refuse_missing_modules(self._source.label, self._body)
 
     def _assemble(self, contents: Contents, modules: LocalModules) -> Captured:
@@ -207,12 +208,17 @@ class _Capture:
         if self._parent:
             files.visit(Path(self._parent.manifest.workdir["origin"]))
         surroundings.gather_files(files, contents, modules, spec.include)
+        files.leave_to_data(data_places(spec))
         listing = Listing(self._history, self._analysis, self._values, travel)
         listing.write(files.root, kernel.now)
         credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(travel.replayed))
         manifest = Manifest(files.plan(), env=env, flags=self._history.flags)
+        imports = {
+            name.partition(".")[0] for name in contents.imports() | imported_by(modules.trees)
+        }
+        manifest.imports = sorted(imports - modules.locations.keys())
         cell = Section(Role.CELL, self._source.text, self._source.label, self._source.line)
         draft = Draft(manifest, files, secrets, [*listing.sections, cell])
         draft.items = variable_items(contents, listing.imported) + file_items(files)
@@ -242,7 +248,7 @@ class _Capture:
             for place, path in modules.search_path(files.cwd)
             if kernel.live or path == files.cwd
         ]
-        self._notes += credentials.note() + in_place_notes(files)
+        self._notes += credentials.note() + in_place_notes(files, spec)
         return Captured(draft, facts)
 
     def _describe(self, manifest: Manifest, travel: Travel, packing: Packing) -> None:

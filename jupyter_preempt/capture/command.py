@@ -14,22 +14,27 @@ from pathlib import Path
 from ..model.spec import Spec
 from ..runner.bundle import Manifest
 from ..runner.code.program import Role, Section
+from ..runner.disk.workdir import ARTIFACTS
 from ..runner.formats import PreemptError
 from ..runner.secrets import Secrets
 from .credentials import Credentials
 from .draft import Draft
 from .files import Files, named_in
-from .items import file_items, in_place_notes, refuse_if_too_large
+from .items import data_places, file_items, in_place_notes, refuse_if_too_large
 from .modules import imported_by
+
+_PROJECT_SCRIPT = "lib/install_env.sh"
 
 
 def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
-    if shutil.which(command[0]) is None and not spec.setup:
+    cwd = Path.cwd()
+    is_project = (cwd / _PROJECT_SCRIPT).is_file() and (cwd / "code").is_dir()
+    elsewhere = spec.setup or spec.host or spec.image or spec.requirements or is_project
+    if shutil.which(command[0]) is None and not elsewhere:
         raise PreemptError(
             f"Cannot run `{command[0]}`: it is not on the PATH, and is not an executable file. "
             "Give its path, or start it with its interpreter, as in `python train.py`."
         )
-    cwd = Path.cwd()
     credentials = Credentials(spec.secret)
     env = credentials.sift(spec.env)
     credentials.scan_text(" ".join(command))
@@ -40,13 +45,22 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     files = Files(cwd, store)
     for pattern in spec.include:
         files.include(pattern)
+    if is_project:
+        for name in ("code", "lib", ARTIFACTS):
+            if (cwd / name).is_dir():
+                files.include(name)
+        files.find(["data", "requirements.txt"], [cwd])
     files.find(
         {*command, *(word for part in command for word in re.split(r"[\s=;<>|&'\"]+", part))}, [cwd]
     )
-    uses_loop = _follow_scripts(files, cwd) or any("preempt.loop(" in part for part in command)
+    imports, uses_loop = _follow_scripts(files, cwd)
+    uses_loop |= any("preempt.loop(" in part for part in command)
+    files.leave_to_data(data_places(spec))
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
-    notes = credentials.note() + in_place_notes(files)
+    notes = credentials.note() + in_place_notes(files, spec)
+    prepare = _PROJECT_SCRIPT if is_project and "install_env.sh" not in " ".join(command) else None
+    notes += [f"{prepare} is sourced before the command, in each attempt."] * bool(prepare)
     if not uses_loop:
         notes.append(
             "After an eviction this command runs again from its start, with the files that it had "
@@ -54,12 +68,16 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
         )
     shown = "\n".join(f"# {row}" for row in shlex.join(command).split("\n"))
     sections = [Section(Role.STEPS, f"# This job is the command in bundle.json:\n{shown}")]
-    manifest = Manifest(files.plan(), command=command, env=env)
+    manifest = Manifest(files.plan(), command=command, prepare=prepare, imports=imports, env=env)
     return Draft(manifest, files, Secrets(credentials.values), sections, items=items, notes=notes)
 
 
-def _follow_scripts(files: Files, cwd: Path) -> bool:
-    """Take along the modules and files that its scripts name. True if one uses `preempt.loop`."""
+def _follow_scripts(files: Files, cwd: Path) -> tuple[list[str], bool]:
+    """Take along the modules and files that its scripts name.
+
+    Returns the other modules that they import, and whether one of them uses `preempt.loop`.
+    """
+    imports: set[str] = set()
     read: set[Path] = set()
     uses_loop = False
     while scripts := {path for path in files.copied.values() if path.suffix == ".py"} - read:
@@ -68,7 +86,14 @@ def _follow_scripts(files: Files, cwd: Path) -> bool:
             with contextlib.suppress(SyntaxError, ValueError):
                 tree = ast.parse(script.read_bytes())
                 imported = {name.partition(".")[0] for name in imported_by([tree])}
+                imports |= imported
                 uses_loop |= "jupyter_preempt" in imported and "loop(" in ast.unparse(tree)
                 beside = [os.path.relpath(script.parent / name, cwd) for name in imported]
                 files.find([*named_in([tree]), *beside, *(f"{path}.py" for path in beside)], [cwd])
-    return uses_loop
+    own = {
+        part.removesuffix(".py")
+        for path in files.copied
+        for part in path.relative_to(files.root).parts
+        if path.suffix == ".py"
+    }
+    return sorted(imports - own), uses_loop

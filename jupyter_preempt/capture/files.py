@@ -128,6 +128,14 @@ class Files:
                 self._shared.add(Path(folder))
             yield from (file for name in sorted(files) if (file := Path(folder, name)).is_file())
 
+    def leave_to_data(self, places: Iterable[str]) -> None:
+        """These come by `--data`, whatever is there now."""
+        for place in (self.cwd / name for name in places):
+            self.copied = {p: s for p, s in self.copied.items() if not p.is_relative_to(place)}
+            for paths in (self.in_place, self._folders, self._shared):
+                paths -= {path for path in paths if path.is_relative_to(place)}
+            self._shared.add(place.parent)
+
     @property
     def root(self) -> Path:
         return Path(os.path.commonpath([*self._shared, *(path.parent for path in self.copied)]))
@@ -145,6 +153,7 @@ class Files:
             "origin": str(root),
             "cwd": os.path.relpath(self.cwd, root),
             "shared": sorted(os.path.relpath(folder, root) for folder in shared | self._folders),
+            "large": [os.path.relpath(path, root) for path in sorted(self.in_place)],
             "in_place": {
                 os.path.relpath(p, root): size_and_time(p)
                 for p in sorted(self.in_place)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 
+from ..model.sources import Source
+from ..model.spec import Spec
 from ..model.units import format_size
 from ..runner.formats import PreemptError
 from ..runner.state.registry import type_name
@@ -49,12 +51,16 @@ def variable_items(contents: Contents, imported: Iterable[str]) -> list[Item]:
     return items
 
 
-def in_place_notes(files: Files) -> list[str]:
+def data_places(spec: Spec) -> list[str]:
+    return [Source.parse(text).place for text in spec.data]
+
+
+def in_place_notes(files: Files, spec: Spec) -> list[str]:
     return [
         f"{item.name} is too large to copy, so the job reads it where it is. Leave it as it is "
         "until the job has ended."
         for item in file_items(files)
-        if item.bytes is None
+        if item.bytes is None and not spec.host
     ]
 
 
@@ -75,7 +81,7 @@ def file_items(files: Files) -> list[Item]:
             os.path.relpath(path, files.cwd),
             "folder" if path.is_dir() else "file",
             None,
-            "too large to copy: read in place",
+            "too large to copy: read in place, or from a cached copy",
         )
         for path in sorted(files.in_place)
         if path not in files.copied

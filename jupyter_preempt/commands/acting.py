@@ -13,6 +13,7 @@ import click
 from .. import api
 from ..api import control, status
 from ..api import pull as pulling
+from ..api import resume as resuming
 from ..capture.recorder import Cell
 from .options import Caller, Seconds, job_options, json_option, parsed, pass_caller
 from .output import note, say, say_json
@@ -65,8 +66,10 @@ def pull(caller: Caller, job: str, names: tuple[str, ...], as_json: bool) -> Non
 def export(job: str, folder: Path) -> None:
     """Copy a job's bundle, which runs without jupyter-preempt."""
     found = api.job(job)
-    secrets = control.export(found._store, found.id, folder.expanduser())
+    secrets, command = control.export(found._store, found.id, folder.expanduser())
     say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(folder / 'job.py'))}")
+    if command:
+        say(f"Or submit it with: cd {shlex.quote(str(folder))} && {shlex.join(command)}")
     note([f"It needs these secrets in its environment: {', '.join(secrets)}."] * bool(secrets))
 
 
@@ -85,7 +88,7 @@ def cancel(jobs: tuple[str, ...]) -> None:
 def resume(job: str, profile: str | None, **given: Any) -> None:
     """Go on from a job's last safe checkpoint, perhaps with other resources."""
     found = api.job(job)
-    note(control.resume(found._store, found.id, profile, parsed(given)))
+    resuming.resume(found._store, found.id, profile, parsed(given), lambda text: note([text]))
     say(status.headline(found._status()))
 
 

@@ -12,6 +12,7 @@ from ..api import status
 from ..api import submit as submitting
 from ..api.submit import Submission
 from ..model import records
+from ..model.sources import Source
 from ..model.units import format_size
 from ..runner.formats import PreemptError
 from .acting import pull_for
@@ -24,9 +25,16 @@ def _explain(submission: Submission) -> None:
     record, draft = submission.record, submission.captured.draft
     say(f"Job {record.name} would run on {record.profile}. Nothing was queued.\n\n--- job.py ---")
     say(draft.program)
+    if script := submission.script():
+        say(f"--- batch script ---\n{script}")
+    if packages := submission.provision.packages:
+        say(f"--- packages ---\n{packages.conda or packages.requirements}")
     rows = [
         (i.name, i.kind, "-" if i.bytes is None else format_size(i.bytes), i.how)
         for i in draft.items
+    ]
+    rows += [
+        (s.place, "data", "-", f"from {s.origin}") for s in map(Source.parse, record.spec.data)
     ]
     say(
         table(("NAME", "TYPE", "SIZE", "TRAVELS"), rows)
@@ -42,7 +50,7 @@ def _carry_out(caller: Caller, submission: Submission, wait: bool, dry_run: bool
         _explain(submission)
         return None
     note(submission.record.notes)
-    job, is_new = submission.queue()
+    job, is_new = submission.queue(lambda text: note([text]))
     if not is_new:
         note(
             [

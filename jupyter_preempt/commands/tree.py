@@ -12,7 +12,7 @@ import click
 from .. import __version__
 from ..model.suggest import did_you_mean
 from ..runner.formats import PreemptError
-from . import acting, looking, submitting
+from . import acting, clusters, looking, submitting
 from .demo import demo
 from .options import Caller
 
@@ -38,6 +38,7 @@ def preempt(context: click.Context) -> None:
 for _command in (
     *(demo, submitting.submit, looking.list_jobs, looking.show, looking.logs, looking.wait),
     *(acting.pull, acting.export, acting.cancel, acting.resume, acting.evict, acting.rm),
+    *(clusters.init, clusters.nodes),
 ):
     preempt.add_command(_command)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import shutil
 import sys
@@ -15,6 +14,7 @@ from jupyter_core.paths import jupyter_config_path
 from ..runner.formats import PreemptError
 from .spec import overlay, parse_options
 from .suggest import did_you_mean
+from .typed import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -41,7 +41,7 @@ class Profiles:
         if name == "slurm":
             raise PreemptError(
                 "There is no profile `slurm`, because `sbatch` is not on the PATH. Run this on "
-                "the cluster."
+                "the cluster, or reach it with `preempt init --host LOGIN_NODE`."
             )
         raise PreemptError(
             f"There is no profile `{name}`.{did_you_mean(name, self.options)} The profiles are: "
@@ -68,13 +68,8 @@ def config_files() -> list[Path]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError:
-        raise PreemptError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
         raise PreemptError(
             f'Cannot read {path}: {error}. Text values need straight quotes, as in mem = "16G".'
         ) from None
@@ -100,6 +95,9 @@ def load_profiles() -> Profiles:
                 f"In {path}, give each profile a heading of its own: [profiles.NAME]."
             )
         for name, table in tables.items():
+            for key in ("template", "requirements"):
+                if isinstance(table.get(key), str):
+                    table[key] = str(path.parent / os.path.expanduser(table[key]))
             parsed = parse_options(table, profile=f"profile `{name}` of {path}")
             options[name] = overlay(
                 options.get(name, {"backend": "slurm"} if name == "slurm" else {}), parsed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from ..runner.formats import RunSettings
 from .spec import Spec, Stored
 
 QUEUED = "queued"
@@ -57,6 +58,42 @@ class CellFacts(Stored):
     origins: dict[str, str] = {}
 
 
+class Site(Stored):
+    """Where a job's folder is, when its workers do not see the store."""
+
+    host: str | None = None
+    control_socket: str | None = None
+    root: str
+    setup: list[str] = []
+
+    def folder(self, job_id: str) -> str:
+        return f"{self.root}/jobs/{job_id}"
+
+    def secrets(self, job_id: str) -> str:
+        return f"{self.root}/secrets/{job_id}.json"
+
+
+class Worker(Stored):
+    """What was made ready for the job. Paths are the worker's."""
+
+    site: Site | None = None
+    template: str | None = None  # The text, as it was at the submit.
+    image: str | None = None
+    bin: str | None = None
+    inputs: dict[str, str] = {}
+    fingerprints: dict[str, str | None] = {}
+
+
+class Queue(Stored):
+    """The scheduler's view of the open launch."""
+
+    id: str
+    reason: str | None = None  # Set while it waits.
+    position: int | None = None
+    expected_start: int | None = None
+    ends: int | None = None
+
+
 class JobRecord(Stored):
     id: str
     name: str
@@ -67,6 +104,8 @@ class JobRecord(Stored):
     profile: str
     spec: Spec
     python: str
+    worker: Worker = Worker()
+    earlier_sites: list[Site] = []  # They have files of the job's until it is removed.
     identity: str
     cell: CellFacts = CellFacts()
     notes: list[str] = []
@@ -75,6 +114,8 @@ class JobRecord(Stored):
     state: str = QUEUED
     message: str = ""
     launches: list[Launch] = []
+    queue: Queue | None = None
+    needs_login: bool = False
     ending: Ending | None = None
     drills: list[Drill] = []
     # What had been before the last `resume`, and counts towards no limit of restarts.
@@ -90,6 +131,30 @@ class JobRecord(Stored):
     def launch(self) -> Launch | None:
         """The one that is open."""
         return self.launches[-1] if self.launches and not self.launches[-1].ended else None
+
+    def run_settings(self, secrets: list[str]) -> RunSettings:
+        spec, worker = self.spec, self.worker
+        return RunSettings(
+            every_steps=spec.every.steps,
+            every_seconds=spec.every.seconds,
+            keep=spec.keep,
+            time=spec.time,
+            max_time=spec.max_time,
+            env=spec.env,
+            secrets=secrets,
+            launch=self.launch.tag if self.launch else None,
+            settled=self.settled_attempts,
+            drilled=[drill.attempt for drill in self.drills],
+            max_restarts=spec.max_restarts,
+            gpus=spec.gpus.count if spec.gpus else 0,
+            scratch=spec.scratch,
+            away=bool(spec.host),
+            inputs=worker.inputs,
+            fingerprints=worker.fingerprints,
+            image=worker.image,
+            image_python=spec.python,
+            bin=worker.bin,
+        )
 
     def with_launch(self, **fields: Any) -> JobRecord:
         return changed(self, launches=[*self.launches[:-1], changed(self.launches[-1], **fields)])

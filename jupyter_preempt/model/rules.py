@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from ..runner import formats
+from ..runner import formats, limits
+from ..runner.history import AttemptReport
+from ..runner.limits import FRUITLESS_STARTS, SAME_STEP_DEATHS, Limit
 from . import records
-from .attempts import Attempt
-from .records import JobRecord
+from .records import JobRecord, Queue
 from .units import format_duration
 
-SAME_STEP_DEATHS = 5
-FRUITLESS_STARTS = 20
 CANCEL_GRACE = 10.0  # Seconds that a cancelled job gets to save before it is killed.
 LOST_REQUEST = 10.0  # A request that a killed supervisor had under way may still arrive this late.
 
@@ -32,11 +31,14 @@ class Cause(Enum):
 class Pending:
     handle: str
     reason: str = ""
+    queue: Queue | None = None
 
 
 @dataclass(frozen=True)
 class Running:
     handle: str
+    paused: str = ""  # Why, if it is.
+    queue: Queue | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Absent:
 @dataclass(frozen=True)
 class Unreachable:
     reason: str
+    needs_login: bool = False
 
 
 Observation = Pending | Running | Ended | Absent | Unreachable
@@ -91,13 +94,15 @@ class Stop:
 class Kill:
     """A drill's notice has run out."""
 
+    worker: str | None
+
 
 Action = Show | Start | Close | Stop | Kill
 
 
 @dataclass(frozen=True)
 class Facts:
-    attempts: Sequence[Attempt]
+    attempts: Sequence[AttemptReport]
     finished: bool  # The final checkpoint is there.
     seen: Observation | None  # None when no launch is open.
     parent_state: str | None = None  # None when it has been removed.
@@ -123,7 +128,7 @@ def next_action(job: JobRecord, facts: Facts, now: float) -> Action:
     return Show(job.state, job.message)
 
 
-def _recent(job: JobRecord, facts: Facts) -> list[Attempt]:
+def _recent(job: JobRecord, facts: Facts) -> list[AttemptReport]:
     return [attempt for attempt in facts.attempts if attempt.number > job.settled_attempts]
 
 
@@ -158,7 +163,7 @@ def _launches_without_attempt(job: JobRecord, facts: Facts) -> int:
     )
 
 
-def _while_open(job: JobRecord, facts: Facts, own: list[Attempt], now: float) -> Action:
+def _while_open(job: JobRecord, facts: Facts, own: list[AttemptReport], now: float) -> Action:
     if job.ending:
         signalled = job.ending.signalled
         if signalled is None or now - signalled > CANCEL_GRACE:
@@ -166,14 +171,22 @@ def _while_open(job: JobRecord, facts: Facts, own: list[Attempt], now: float) ->
         return Show(job.state, "Stopping.")
     current = own[-1] if own else None
     waiting = facts.seen if isinstance(facts.seen, Pending) else None
-    if current and waiting:  # The scheduler has requeued it by itself.
+    if current and waiting:  # The scheduler is about to start it again by itself.
         if facts.finished:
             return Stop(records.SUCCEEDED, "", force=False)
+        if current.exit == formats.FAILED:
+            return Stop(records.FAILED, current.error or "The job failed.", force=False)
         if reason := limit_reached(job, _recent(job, facts)):
             return Stop(records.STOPPED, reason, force=False)
+    if isinstance(facts.seen, Running):
+        if facts.seen.paused:
+            return Show(records.RECOVERING, facts.seen.paused)
+        queue = facts.seen.queue
+        if current and current.worker and queue and current.worker.partition(".")[0] != queue.id:
+            current = None  # It was killed, and its successor has not reported yet.
     if current and not waiting and current.exit is None:
         if any(drill.attempt == current.number and now >= drill.kill_at for drill in job.drills):
-            return Kill()
+            return Kill(current.worker)
         if current.running:
             return Show(records.RUNNING)
     if (
@@ -189,7 +202,7 @@ def _while_open(job: JobRecord, facts: Facts, own: list[Attempt], now: float) ->
     return Show(records.RECOVERING if restarted else first, waiting.reason if waiting else "")
 
 
-def _after_end(job: JobRecord, facts: Facts, own: list[Attempt], ended: Ended) -> Action:
+def _after_end(job: JobRecord, facts: Facts, own: list[AttemptReport], ended: Ended) -> Action:
     last = own[-1] if own else None
     if facts.finished:
         return Close(formats.SUCCEEDED, records.SUCCEEDED)
@@ -197,12 +210,10 @@ def _after_end(job: JobRecord, facts: Facts, own: list[Attempt], ended: Ended) -
         outcome = records.CANCELLED if job.ending.state == records.CANCELLED else formats.EVICTED
         return Close(outcome, job.ending.state, job.ending.message)
     if ended.cause is Cause.OUT_OF_MEMORY:
-        message = "The job ran out of memory. Resume it with a larger --mem."
-        return Close(formats.FAILED, records.FAILED, message)
+        return Close(formats.FAILED, records.FAILED, formats.OUT_OF_MEMORY)
     if last and last.exit == formats.FAILED:
         return Close(formats.FAILED, records.FAILED, last.error or "The job failed.")
-    drilled = last is not None and any(drill.attempt == last.number for drill in job.drills)
-    if ended.cause is Cause.CANCELLED and not drilled:
+    if ended.cause is Cause.CANCELLED:
         return Close(records.CANCELLED, records.CANCELLED, "Cancelled through the scheduler.")
     if last is None and ended.cause is Cause.EXITED:
         message = f"The job could not be started:\n{ended.output or 'it printed nothing'}"
@@ -210,36 +221,31 @@ def _after_end(job: JobRecord, facts: Facts, own: list[Attempt], ended: Ended) -
     return Close(formats.EVICTED)
 
 
-def limit_reached(job: JobRecord, attempts: Sequence[Attempt]) -> str | None:
+def limit_reached(job: JobRecord, attempts: Sequence[AttemptReport]) -> str | None:
     """Why a job whose attempts have all ended should not be started again."""
-    if attempts and attempts[-1].exit == formats.MAX_TIME:
-        return (
-            f"Stopped at --max-time {format_duration(job.spec.max_time or 0)}. "
-            f"`preempt resume {job.id}` goes on from its last checkpoint."
-        )
-    evicted = [attempt for attempt in attempts if attempt.exit != formats.TIME_LIMIT]
-    if job.spec.max_restarts is not None and len(evicted) > job.spec.max_restarts:
-        return (
-            f"Stopped at --max-restarts {job.spec.max_restarts}. `preempt resume {job.id}` goes on."
-        )
     drilled = {drill.attempt for drill in job.drills}
-    unasked = [attempt for attempt in attempts if attempt.number not in drilled]
-    deaths = unasked[-SAME_STEP_DEATHS:]
-    steps = {attempt.step if attempt.exit in (None, formats.KILLED) else None for attempt in deaths}
-    if len(deaths) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps:
-        code = deaths[-1].code
-        return (
-            f"The job keeps dying at the same step: it was killed {SAME_STEP_DEATHS} times in a "
-            f"row after step {steps.pop()}{f', by signal {-code}' if code and code < 0 else ''}. "
-            "That looks like a crash or a lack of memory, not like evictions. See its log, then "
-            "resume it, or mend the cell and use --from."
-        )
-    recent = unasked[-FRUITLESS_STARTS:]
-    if len(recent) == FRUITLESS_STARTS and all(
-        attempt.saved_step in (None, attempt.resumed_at) for attempt in recent
-    ):
-        return (
-            f"The job has not advanced: its last {FRUITLESS_STARTS} attempts each ended before a "
-            "new checkpoint. Resume it with a longer --time or a shorter --every."
-        )
+    match limits.reached(attempts, job.spec.max_restarts, drilled):
+        case Limit.MAX_TIME:
+            return (
+                f"Stopped at --max-time {format_duration(job.spec.max_time or 0)}. "
+                f"`preempt resume {job.id}` goes on from its last checkpoint."
+            )
+        case Limit.MAX_RESTARTS:
+            return (
+                f"Stopped at --max-restarts {job.spec.max_restarts}. "
+                f"`preempt resume {job.id}` goes on."
+            )
+        case Limit.SAME_STEP:
+            last = next(a for a in reversed(attempts) if a.number not in drilled)
+            signal = f", by signal {-last.code}" if last.code and last.code < 0 else ""
+            return (
+                f"The job keeps dying at the same step: it was killed {SAME_STEP_DEATHS} times in a "
+                f"row after step {last.step}{signal}. That looks like a crash or a lack of memory, "
+                "not like evictions. See its log, then resume it, or mend the cell and use --from."
+            )
+        case Limit.FRUITLESS:
+            return (
+                f"The job has not advanced: its last {FRUITLESS_STARTS} attempts each ended before a "
+                "new checkpoint. Resume it with a longer --time or a shorter --every."
+            )
     return None

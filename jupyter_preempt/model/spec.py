@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ..runner.formats import PreemptError, RunSettings
+from ..runner.formats import AUTO, PreemptError
+from .sources import Source
 from .suggest import did_you_mean
 from .units import parse_duration, parse_size
 
@@ -36,7 +38,10 @@ class Spec(Stored):
     backend: str = "local"
     host: str | None = None
     workdir: str | None = None
+    control_socket: str | None = None
     setup: list[str] = []
+    template: str | None = None
+    scratch: str | None = None
     gpus: Gpus | None = None
     cpus: int | None = None
     mem: int | None = None
@@ -48,7 +53,11 @@ class Spec(Stored):
     constraint: str | None = None
     account: str | None = None
     qos: str | None = None
+    sbatch: list[str] = []
+    image: str | None = None
     python: str | None = None
+    requirements: str | None = None
+    data: list[str] = []
     every: Every = Every()
     keep: int = 3
     max_restarts: int | None = None
@@ -58,12 +67,6 @@ class Spec(Stored):
     include: list[str] = []
     env: dict[str, str] = {}
     secret: list[str] = []
-
-    def run_settings(self, secrets: list[str]) -> RunSettings:
-        every = self.every
-        return RunSettings(
-            every.steps, every.seconds, self.keep, self.time, self.max_time, self.env, secrets
-        )
 
 
 def _text(value: Any) -> str:
@@ -117,6 +120,28 @@ def _lines(value: Any) -> list[str]:
     ]
 
 
+def _switch_or_path(value: Any) -> str | None:
+    return (AUTO if value else None) if isinstance(value, bool) else _text(value)
+
+
+def _host(value: Any) -> str:
+    if not re.fullmatch(r"[^\s-]\S*", _text(value)):
+        raise ValueError("write what you would give to ssh, such as login.example.org or me@login")
+    return _text(value)
+
+
+def _file(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(_text(value)))
+
+
+def _image(value: Any) -> str:
+    return _file(value) if os.path.exists(_text(value)) else _text(value)
+
+
+def _data(value: Any) -> list[str]:
+    return [Source.parse(text).absolute() for text in _listed(value)]
+
+
 def _environment(value: Any) -> dict[str, str]:
     if isinstance(value, dict):
         value = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in value.items()]
@@ -167,6 +192,23 @@ OPTIONS = (
     Option("constraint", "FEATURES", _text, "Slurm node features."),
     Option("account", "NAME", _text, "Slurm account."),
     Option("qos", "NAME", _text, "Slurm quality of service."),
+    Option(
+        "sbatch",
+        "OPTION",
+        _listed,
+        "Any other sbatch option, as in --sbatch=--exclusive.",
+        repeats=True,
+    ),
+    Option("image", "IMAGE", _image, "Run in this Apptainer image: a file, or docker://NAME."),
+    Option("requirements", "FILE", _file, "Build an environment from pip's or conda's file."),
+    Option(
+        "data",
+        "SOURCE[:PATH]",
+        _data,
+        "A large input, kept outside the bundle.",
+        repeats=True,
+        at_capture=True,
+    ),
     Option("python", "PATH", _text, "The worker's interpreter. By default, this one."),
     Option("every", "STEPS|TIME", _every, "Checkpoint interval, such as 250 or 5m."),
     Option("keep", "N", _count(1), "How many checkpoints to keep (3)."),
@@ -182,13 +224,26 @@ OPTIONS = (
 )
 PROFILE_ONLY = (
     Option("backend", "", _text, ""),
-    Option("host", "", _text, ""),
+    Option("host", "", _host, ""),
+    Option("control-socket", "", _switch_or_path, ""),
+    Option("template", "", _file, ""),
+    Option("scratch", "", _switch_or_path, ""),
     Option("workdir", "", _text, ""),
     Option("setup", "", _lines, ""),
 )
-BACKEND_OWN = ("partition", "constraint", "account", "qos")
+BACKEND_OWN = (
+    "partition",
+    "constraint",
+    "account",
+    "qos",
+    "sbatch",
+    "image",
+    "template",
+    "host",
+    "workdir",
+)
 # The public contract has these, and this release does not.
-NOT_YET = ("image", "requirements", "data", "watch", "sweep", "max-cost", "rehearse")
+NOT_YET = ("watch", "sweep", "max-cost", "rehearse")
 
 
 def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[str, Any]:
@@ -205,7 +260,9 @@ def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[
         try:
             parsed[known[name].field] = known[name].parse(value)
         except ValueError as error:
-            shown = "" if name in ("env", "secret") else f" `{value}`"  # It may hold a credential.
+            shown = (
+                "" if name in ("env", "secret", "data") else f" `{value}`"
+            )  # It may hold a credential.
             raise PreemptError(f"Cannot read{shown} for {what}: {error}.") from None
     return parsed
 
@@ -217,7 +274,7 @@ def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in layer.items():
             if key == "env":
                 value = {**merged.get(key, {}), **value}
-            elif key in ("secret", "include"):
+            elif key in ("secret", "include", "data", "sbatch"):
                 value = list(dict.fromkeys([*merged.get(key, ()), *value]))
             merged[key] = value
     return merged

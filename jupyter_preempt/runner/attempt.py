@@ -59,7 +59,7 @@ class Attempt:
         self.secrets = Secrets.from_environment(self.settings.secrets)
         self.events = EventLog(self.layout.events(self.number), self.secrets)
         self.checkpoints = Checkpoints(self.layout.checkpoints, [self.bundle.pieces.folder])
-        self.workdir = Workdir(self.layout.work, self.manifest.workdir)
+        self.workdir = Workdir.current(self.layout, self.manifest, self.settings)
         self.opened = OpenedFiles(self.layout, self.number, self.workdir)
         self.writer = Writer(
             self.layout,

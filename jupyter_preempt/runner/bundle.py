@@ -17,6 +17,8 @@ ORIGIN = "origin"  # The name of the checkpoint that `--after` or `--from` start
 class Manifest:
     workdir: dict[str, Any]
     command: list[str] | None = None  # Set when the job is a command and not a cell.
+    prepare: str | None = None  # A project's script, sourced before the command.
+    imports: list[str] = field(default_factory=list)  # Top-level modules that are not the user's.
     env: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
     # Entries of `sys.path`: where each goes, and a path that is absolute or in the working folder.
     sys_path: list[list[str]] = field(default_factory=list)

@@ -75,7 +75,9 @@ def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> It
 class _Loops:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._packing = Packing(vars(sys.modules["__main__"]), attempt.secrets)
+        self._packing = Packing(
+            vars(sys.modules["__main__"]), attempt.secrets, work=str(attempt.workdir.root)
+        )
         self._finished: dict[str, list[Part]] = {}
         found = attempt.checkpoints.whole(attempt.warn)
         self._resume: Checkpoint | None
@@ -87,7 +89,11 @@ class _Loops:
         attempt = self._attempt
         # The program has defined its classes again, and its objects must keep those.
         unpacking = Unpacking(
-            self._packing.home, Purpose.RESUME, attempt.secrets, warn=attempt.warn
+            self._packing.home,
+            Purpose.RESUME,
+            attempt.secrets,
+            warn=attempt.warn,
+            work=self._packing.work,
         )
         saved, samples, random = Unpacker(
             unpacking, attempt.checkpoints.pieces, self._resume.packs[key]

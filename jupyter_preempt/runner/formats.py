@@ -27,6 +27,10 @@ BUNDLE = "JUPYTER_PREEMPT_BUNDLE"
 RUN = "JUPYTER_PREEMPT_RUN"
 ATTEMPT = "JUPYTER_PREEMPT_ATTEMPT"
 SCRATCH = "JUPYTER_PREEMPT_SCRATCH"
+STAGE = "JUPYTER_PREEMPT_STAGE"  # Set when the job runs on its node's own disk.
+
+AUTO = "auto"  # For a profile's key that takes a path, or `true`.
+OUT_OF_MEMORY = "The job ran out of memory. Resume it with a larger --mem."
 
 LEFT_ON_NOTICE = 75  # EX_TEMPFAIL: the exit status of an attempt that should be started again.
 
@@ -96,6 +100,18 @@ class RunSettings:
     max_time: float | None = None
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)
+    launch: str | None = None  # The only one that may start attempts.
+    settled: int = 0  # The attempts before the last resume, which count towards no limit.
+    drilled: list[int] = field(default_factory=list)
+    max_restarts: int | None = None
+    gpus: int = 0
+    scratch: str | None = None
+    away: bool = False  # The notebook's folder is on another machine.
+    inputs: dict[str, str] = field(default_factory=dict)  # By their place in the working folder.
+    fingerprints: dict[str, str | None] = field(default_factory=dict)  # Of those given by --data.
+    image: str | None = None
+    image_python: str | None = None
+    bin: str | None = None  # A folder to put first on the PATH.
 
     @classmethod
     def read(cls, *paths: Path) -> RunSettings:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import ctypes
 import math
 import os
 import select
@@ -22,21 +21,22 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from . import formats
+from . import formats, process
 from .bundle import Bundle
+from .disk import inputs
 from .disk.checkpoints import FINAL, Checkpoint, Checkpoints
 from .disk.events import EventLog, read_events
+from .disk.scratch import Scratch, choose_folder
 from .disk.workdir import Workdir
 from .formats import PreemptError, RunLayout, RunSettings, read_json
 from .history import earlier_attempts
+from .output import Output
 from .secrets import Secrets
+from .slurm.chain import Chain
 
 GRACE_AT_LIMIT = 120.0  # How long a job at its time limit gets to finish its step and save.
 _GRACE_AFTER_FINAL = 30.0
 _HEARTBEAT = 10.0
-_WORKER = (
-    "import sys; sys.path[0] = sys.argv.pop(); import jupyter_preempt.runner.worker as w; w.main()"
-)
 
 
 def start(program: str) -> NoReturn:
@@ -53,33 +53,56 @@ def start(program: str) -> NoReturn:
         if Checkpoints(layout.checkpoints, [bundle.pieces.folder]).finished():
             print("This job has finished already.")
             sys.exit(0)
+        settings = RunSettings.read(layout.settings, bundle.settings)
+        chain = Chain.join(layout, settings, options.launch)
+        if chain and (why := chain.refusal()):
+            print(f"The job does not go on: {why}.")
+            sys.exit(0)
         if options.secrets:
             os.environ.update(read_json(options.secrets)["secrets"])
-        sys.exit(Guard(bundle, layout, options.launch).run())
+        sys.exit(Guard(bundle, layout, settings, options.launch, chain).run())
     except PreemptError as error:
         sys.exit(str(error))
 
 
 class Guard:
-    def __init__(self, bundle: Bundle, layout: RunLayout, launch: str | None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        layout: RunLayout,
+        settings: RunSettings,
+        launch: str | None,
+        chain: Chain | None,
+    ) -> None:
         self._bundle = bundle
         self._layout = layout
-        self._echo = launch is None
+        self._settings = settings
+        self._by_hand = launch is None
+        self._chain = chain
         self._manifest = bundle.manifest()
-        self._settings = RunSettings.read(layout.settings, bundle.settings)
-        self._secrets = Secrets.from_environment(self._settings.secrets)
-        self._workdir = Workdir(layout.work, self._manifest.workdir)
+        self._secrets = Secrets.from_environment(settings.secrets)
+        self._workdir = Workdir.of(layout, self._manifest, settings, None)
+        self._scratch: Scratch | None = None
         self._checkpoints = Checkpoints(layout.checkpoints, [bundle.pieces.folder])
         self._notice = ""
         self._child: subprocess.Popen[bytes] | None = None
         self._kill_at = math.inf
-        self._held = b""
+        self._began = time.monotonic()
+        self._paused = 0.0
+        self._continued = False
+        self._warned: set[str] = set()
+        self._oom_kills = process.oom_kills()
         signal.signal(signal.SIGTERM, lambda *_: self._give_notice(formats.EVICTED))
         signal.signal(signal.SIGINT, lambda *_: self._give_notice(formats.EVICTED))
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_continued", True))
         self._number = self._claim_number()
+        self._used = earlier_attempts(layout, self._number)[0] if settings.max_time else 0.0
         self._events = EventLog(layout.events(self._number), self._secrets)
-        self._events.emit("start", host=socket.gethostname(), pid=os.getpid(), launch=launch)
-        self._log = os.open(layout.log(self._number), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        worker = chain.worker if chain else None
+        self._events.emit(
+            "start", host=socket.gethostname(), pid=os.getpid(), launch=launch, worker=worker
+        )
+        self._output = Output(layout.log(self._number), self._secrets, echo=self._by_hand)
 
     def _claim_number(self) -> int:
         """Making the folder is also what stops older attempts from writing."""
@@ -91,28 +114,65 @@ class Guard:
                     shutil.rmtree(self._layout.attempt(number - 1) / name, ignore_errors=True)
                 return number
 
+    def _superseded(self) -> bool:
+        return self._layout.attempt(self._number + 1).exists()
+
     def _give_notice(self, reason: str) -> None:
         self._notice = self._notice or reason
-        if self._child:
-            self._child.terminate()
+        if self._child and self._child.returncode is None:
+            process.give_notice(self._child.pid)
 
     def run(self) -> int:
+        if self._chain:
+            self._chain.keep(lambda: bool(self._notice), self._warn)
         try:
             code = self._watch(self._spawn())
-        except OSError as error:
+        except (OSError, PreemptError) as error:
             self._fail(f"The job could not be started: {error}.")
             code = 1
-        reason = self._conclude(code)
+        reason = self._conclude(code) if self._leave_scratch(code) else self._notice
         shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
         self._events.emit("exit", reason=reason, code=code)
-        if not self._echo and os.getpgrp() == os.getpid():  # What the job left running.
+        if self._chain and not self._superseded():
+            self._chain.leave()
+        if not self._by_hand and os.getpgrp() == os.getpid():  # What the job left running.
             os.killpg(0, signal.SIGTERM)
         return {formats.SUCCEEDED: 0, formats.FAILED: 1}.get(reason, formats.LEFT_ON_NOTICE)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
+        manifest, settings, layout = self._manifest, self._settings, self._layout
+        layout.gauge(self._number).write_bytes(struct.pack("q", -1))
+        inputs.check(layout, settings, self._warn)
+        # A command may keep checkpoints of its own, so its files stay as it left them.
+        if manifest.command and not self._workdir.take_over():
+            self._workdir.lay_out(self._bundle.files)
+        workdir, stage = self._workdir, None
+        if settings.scratch:
+            stage = choose_folder(settings.scratch, layout, self._warn)
+            self._scratch = Scratch(stage, self._bundle, layout, settings, workdir, self._warn)
+            self._scratch.stage_in()
+            workdir = self._scratch.workdir
+        visible = [layout.root, self._bundle.folder, stage or "", *workdir.inputs.values()]
+        visible += [] if settings.away else [manifest.workdir["origin"]]
+        cwd = workdir.cwd if manifest.command else layout.root
+        starter = process.Starter(
+            manifest, settings, cwd, self._environment(workdir, stage), visible
+        )
+        starter.require_gpu()
+        command = list(map(self._secrets.reveal, manifest.command or ()))
+        self._child = starter.start(command or starter.worker(self._bundle.runtime))
+        self._events.emit("process", pid=self._child.pid, command=bool(command))
+        if self._notice:
+            self._give_notice(self._notice)
+        if self._scratch:
+            self._scratch.start(
+                lambda: not self._superseded() and (bool(command) or self._step() >= 0)
+            )
+        return self._child
+
+    def _environment(self, workdir: Workdir, stage: Path | None) -> dict[str, str]:
         scratch = self._layout.attempt(self._number) / "scratch"
         scratch.mkdir()
-        self._layout.gauge(self._number).write_bytes(struct.pack("q", -1))
         given = {
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # The order of sets of text.
             **os.environ,
@@ -120,101 +180,88 @@ class Guard:
             "MPLBACKEND": f"module://{__package__}.adapters.figures",
             **self._manifest.env,
             **self._settings.env,
-            "ARTIFACTS_DIR": str(self._workdir.artifacts),
+            "ARTIFACTS_DIR": str(workdir.artifacts),
             "PERSISTENT_ARTIFACTS_DIR": str(self._workdir.artifacts),
             formats.BUNDLE: str(self._bundle.folder),
             formats.RUN: str(self._layout.root),
             formats.ATTEMPT: str(self._number),
             formats.SCRATCH: str(scratch),
+            formats.STAGE: str(stage) if stage else None,
         }
         env = {
             name: self._secrets.reveal(value) for name, value in given.items() if value is not None
         }
-        command, cwd = [sys.executable, "-c", _WORKER, str(self._bundle.runtime)], self._layout.root
+        if self._settings.bin:
+            env["PATH"] = os.pathsep.join([self._settings.bin, env.get("PATH", os.defpath)])
         if self._manifest.command:
-            # A command may keep checkpoints of its own, so its files stay as it left them.
-            if not self._workdir.take_over():
-                self._workdir.lay_out(self._bundle.files)
-            command, cwd = (
-                list(map(self._secrets.reveal, self._manifest.command)),
-                self._workdir.cwd,
-            )
             paths = [env.get("PYTHONPATH"), str(self._bundle.runtime)]
-            env.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PWD=str(cwd))
-        self._child = subprocess.Popen(
-            command,
-            cwd=cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            preexec_fn=_die_with_parent,
-        )
-        self._events.emit("process", pid=self._child.pid, command=bool(self._manifest.command))
-        if self._notice:
-            self._child.terminate()
-        return self._child
+            env.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PWD=str(workdir.cwd))
+        return env
 
-    def _limits(self) -> list[tuple[float, str]]:
-        limits = []
-        if self._settings.time:
-            # A scheduler enforces this one too, so the job is asked to leave ahead of it.
-            ahead = min(GRACE_AT_LIMIT, self._settings.time / 10)
-            limits.append((self._settings.time - ahead, formats.TIME_LIMIT))
-        if self._settings.max_time:
-            used, _ = earlier_attempts(self._layout, self._number)
-            limits.append((self._settings.max_time - used, formats.MAX_TIME))
-        return sorted(limits)
+    def _limit(self) -> tuple[float, str]:
+        """When the job is asked to leave, and why: ahead of a limit that a scheduler enforces."""
+        settings, limits = self._settings, [(math.inf, "")]
+        ends = [(self._began + settings.time, settings.time)] if settings.time else []
+        ends += [self._chain.time_limit] if self._chain and self._chain.time_limit else []
+        limits += [(at - min(GRACE_AT_LIMIT, span / 10), formats.TIME_LIMIT) for at, span in ends]
+        if settings.max_time:
+            limits.append((self._began + settings.max_time - self._used, formats.MAX_TIME))
+        at, reason = min(limits)
+        return at + self._paused, reason
 
     def _watch(self, child: subprocess.Popen[bytes]) -> int:
         assert child.stdout
         pipes = [child.stdout.fileno()]
-        began = beat = time.monotonic()
-        limits = self._limits()
-        while child.poll() is None:
-            if select.select(pipes, [], [], 0.1 if pipes else 0.005)[0] and not self._pump(
-                pipes[0]
-            ):
-                pipes = []
-            now = time.monotonic()
-            if limits and now - began >= limits[0][0] and not self._notice:
-                self._give_notice(limits[0][1])
+        beat = now = time.monotonic()
+        # A shell dies of a notice at once, while the program that it started is still saving.
+        while child.poll() is None or (pipes and self._notice and self._manifest.command):
+            if select.select(pipes, [], [], 0.1 if pipes else 0.005)[0]:
+                pipes = pipes if self._output.pump(pipes[0]) else []
+            before, now = now, time.monotonic()
+            if (
+                self._continued and now - before > 1
+            ):  # Time spent suspended counts towards no limit.
+                self._paused += now - before
+                self._events.emit("paused", seconds=now - before)
+            self._continued = False
+            at, reason = self._limit()
+            if now >= at and not self._notice:
+                self._give_notice(reason)
                 self._kill_at = now + GRACE_AT_LIMIT
-            if now - beat >= min(_HEARTBEAT, max(1.0, (now - began) / 30)):
+            if now - beat >= min(_HEARTBEAT, max(1.0, (now - self._began) / 30)):
                 beat = now
                 self._events.emit("heartbeat")
-                if self._layout.attempt(self._number + 1).exists():
+                if self._superseded():
                     self._notice, self._kill_at = formats.SUPERSEDED, now
                 elif self._kill_at == math.inf and self._checkpoints.path(FINAL).exists():
                     self._kill_at = now + _GRACE_AFTER_FINAL  # A thread of the job's never ends.
             if now >= self._kill_at:
                 child.kill()
-        deadline = time.monotonic() + 1
-        while (
-            select.select(pipes, [], [], 0)[0]
-            and time.monotonic() < deadline
-            and self._pump(pipes[0])
-        ):
-            pass
-        self._write(self._held)
+                break
+        child.wait()
+        self._output.drain(pipes)
         return child.returncode
 
-    def _pump(self, pipe: int) -> bool:
-        data = os.read(pipe, 1 << 16)
-        text = self._secrets.hide_bytes(self._held + data)
-        cut = len(text) - self._secrets.unfinished(text)
-        self._held = text[cut:]
-        self._write(text[:cut])
-        return bool(data)
+    def _leave_scratch(self, code: int) -> bool:
+        """False if a notice came while the node still had the only copy of a command's files."""
+        if self._scratch is None or self._superseded():
+            return True
+        while not self._scratch.finish(killed=code < 0) and self._manifest.command:
+            if self._notice:
+                return False
+            time.sleep(5)
+        self._scratch.remove()
+        return True
 
-    def _write(self, data: bytes) -> None:
-        for descriptor in (self._log, 1) if self._echo else (self._log,):
-            with contextlib.suppress(OSError):  # A full disk loses output; the job goes on.
-                os.write(descriptor, data)
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._events.emit("warning", text=text)
+            self._output.say(text)
 
     def _fail(self, message: str) -> None:
         self._events.emit("error", message=message)
-        self._write(self._secrets.hide(f"[preempt] {message}\n").encode(errors="replace"))
+        self._output.say(message)
 
     def _conclude(self, code: int) -> str:
         if self._manifest.command and code == 0 and not self._notice:
@@ -225,27 +272,23 @@ class Guard:
             # An error after a notice is put down to it: the signal may have ended a subprocess.
             return self._notice or formats.EVICTED
         if code < 0 or (self._manifest.command and code - 128 in (signal.SIGKILL, signal.SIGTERM)):
-            return formats.KILLED
+            if process.oom_kills() == self._oom_kills:
+                return formats.KILLED
+            self._fail(formats.OUT_OF_MEMORY)
         events, _ = read_events(self._layout.events(self._number))
         if not any(event.get("event") == "error" for event in events):
             what = "command" if self._manifest.command else "job's process"
             self._fail(f"The {what} exited with status {code}.")
         return formats.FAILED
 
+    def _step(self) -> int:
+        return int(struct.unpack("q", self._layout.gauge(self._number).read_bytes())[0])
+
     def _save_files(self) -> None:
         from .disk.writer import Writer
 
-        def warn(text: str) -> None:
-            self._events.emit("warning", text=text)
-
-        keep = self._settings.keep
+        layout, keep = self._layout, self._settings.keep
         writer = Writer(
-            self._layout, self._number, self._checkpoints, self._workdir, self._events, keep, warn
+            layout, self._number, self._checkpoints, self._workdir, self._events, keep, self._warn
         )
-        (step,) = struct.unpack("q", self._layout.gauge(self._number).read_bytes())
-        writer.finish(Checkpoint(max(step, 0)), {}, give_up=lambda: bool(self._notice))
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        writer.finish(Checkpoint(max(self._step(), 0)), {}, give_up=lambda: bool(self._notice))

@@ -16,7 +16,9 @@ from .bundle import ORIGIN
 from .code import edits, names, scopes, syntax
 from .code.reach import Reach
 from .code.sources import SOURCES, Source
+from .disk import scratch
 from .disk.checkpoints import Checkpoint, Checkpoints
+from .disk.workdir import Workdir
 from .flow import frames, iterators
 from .flow.frames import Frame, Loop
 from .prelude import Prelude
@@ -38,7 +40,9 @@ class Session(Attempt):
         self.reach = Reach([])
         self.total = self._total
         self._handles = Handles(home)
-        self._packing = Packing(home, self.secrets, handles=self._handles)
+        self._packing = Packing(
+            home, self.secrets, handles=self._handles, work=str(self.workdir.root)
+        )
         self._snapshots = snapshot.Snapshots(self._packing)
         self._prelude = Prelude(
             self.bundle, self.manifest, self.workdir, self._unpacking(Purpose.START)
@@ -51,7 +55,9 @@ class Session(Attempt):
         frames.tracker = self
 
     def _unpacking(self, purpose: Purpose) -> Unpacking:
-        return Unpacking(self.home, purpose, self.secrets, self._handles, self.warn)
+        return Unpacking(
+            self.home, purpose, self.secrets, self._handles, self.warn, work=str(self.workdir.root)
+        )
 
     def start(self) -> None:
         name, checkpoint = next(self.checkpoints.whole(self.warn), ("", None))
@@ -283,6 +289,9 @@ class Session(Attempt):
         self.report_progress(total=self.step)
         self.opened.flush()
         os.chdir(self.workdir.cwd)
+        if self.workdir.root != self.layout.work:
+            lasting = Workdir.of(self.layout, self.manifest, self.settings, None)
+            scratch.gather(self.layout, lasting, self.workdir)
         found = self._variables()
         packs, details = results.pack(found, self._packing, self.manifest.fingerprints)
         if self.manifest.origin and self.manifest.origin["kind"] == "after":

@@ -35,7 +35,7 @@ def _definitions() -> dict[str, Any]:
     secrets = Secrets.from_environment(settings.secrets)
     frames.tracker = SimpleNamespace(step=0, home=home)  # All that a generator asks of it.
     unpacking = Unpacking(home, Purpose.START, secrets, Handles(home), warn=lambda text: None)
-    prelude = Prelude(bundle, manifest, Workdir(layout.work, manifest.workdir), unpacking)
+    prelude = Prelude(bundle, manifest, Workdir.current(layout, manifest, settings), unpacking)
     cwd = os.getcwd()
     prelude.run()
     os.chdir(cwd)

@@ -22,7 +22,7 @@ from ..runner.formats import PreemptError, RunLayout, read_json, sync_folder, wr
 
 _RECORD = "job.json"
 # A POSIX lock is the process's, so threads have to take turns by other means.
-_THREADS = threading.RLock()
+_THREADS: dict[Path, threading.RLock] = {}
 
 
 class NoSuchJobError(PreemptError):
@@ -32,7 +32,7 @@ class NoSuchJobError(PreemptError):
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """A POSIX lock: it works on NFS, and ends with the process that holds it."""
-    with _THREADS, open(path, "a") as file:
+    with _THREADS.setdefault(path, threading.RLock()), open(path, "a") as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
         yield
 
@@ -113,6 +113,13 @@ class Store:
                 ) from None
             raise
 
+    def stamp(self, job_id: str) -> object:
+        """Differs whenever the record does."""
+        with contextlib.suppress(OSError):
+            status = os.stat(f"{self.home}/jobs/{job_id}/{_RECORD}")
+            return status.st_ino, status.st_mtime_ns, status.st_size
+        return object()
+
     def read(self, job_id: str) -> JobRecord:
         path = self.folder(job_id).path / _RECORD
         try:
@@ -143,7 +150,11 @@ class Store:
     def _mark(self, record: JobRecord) -> None:
         """Comes before the record, so that no crash leaves an active job that nobody looks at."""
         (self.active_folder / record.id).touch()
-        os.utime(self.active_folder)  # Wakes the supervisor.
+        self.wake()
+
+    def wake(self) -> None:
+        """Have the supervisor look at once."""
+        os.utime(self.active_folder)
 
     def unmark(self, job_id: str) -> None:
         (self.active_folder / job_id).unlink(missing_ok=True)
@@ -192,6 +203,7 @@ class Store:
         aside = self.home / "staging" / uuid.uuid4().hex
         self.folder(job_id).path.rename(aside)
         self.private_file(job_id).unlink(missing_ok=True)
+        self.private_file(job_id).with_suffix(".env").unlink(missing_ok=True)
         self.unmark(job_id)
         shutil.rmtree(aside, ignore_errors=True)
 

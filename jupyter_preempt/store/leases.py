@@ -33,6 +33,8 @@ class Lease:
     def __init__(self, store: Store, host: str | None = None) -> None:
         self._host = host or socket.gethostname()
         self._path = store.home / "supervisors" / f"{quote(self._host, safe='')}.json"
+        # While this file exists, somebody is waiting for the supervisor to look at every job.
+        self.request = self._path.with_suffix(".request")
 
     def _read(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError):

@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 import threading
 from typing import Any
 
-from ..model.attempts import Attempt
 from ..runner.disk.checkpoints import FINAL, Checkpoint
 from ..runner.disk.events import read_events
 from ..runner.disk.pieces import DamagedError
+from ..runner.history import AttemptReport
 from .jobs import JobFolder
 
 
 class Reports:
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._attempts: dict[int, tuple[Attempt, int]] = {}
+        self._attempts: dict[int, AttemptReport] = {}
         self._lock = threading.Lock()
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[AttemptReport]:
         layout = self._folder.layout
         with self._lock:
             for number in layout.attempt_numbers():
-                attempt, offset = self._attempts.get(number, (Attempt(number), 0))
+                attempt = self._attempts.setdefault(number, AttemptReport(number))
                 # An attempt that has ended, or that two others have followed, says no more.
                 if attempt.exit is None and number + 2 not in self._attempts:
-                    events, offset = read_events(layout.events(number), offset)
-                    for event in events:
-                        attempt.apply(event)
-                    with contextlib.suppress(OSError, struct.error):
-                        (step,) = struct.unpack("q", layout.gauge(number).read_bytes())
-                        attempt.step = max(step, attempt.step or 0) if step >= 0 else attempt.step
-                self._attempts[number] = attempt, offset
-            return [attempt for attempt, _ in self._attempts.values()]
+                    attempt.update(layout)
+            return list(self._attempts.values())
 
     def final(self) -> Checkpoint | None:
         with contextlib.suppress(DamagedError):

@@ -15,7 +15,9 @@ from .reconcile import Reconciler
 
 IDLE_EXIT = 60.0
 _PASS = 0.2
-_GLANCE = 0.02
+_LONGEST_PAUSE = 10.0
+_SHARE_OF_A_CORE = 0.01  # For passes that nobody has asked for.
+_GLANCE = 0.03
 _started: dict[Path, float] = {}
 
 
@@ -41,27 +43,42 @@ def ensure_running(store: Store) -> None:
 
 
 def supervise(store: Store) -> None:
-    lease, reconciler = Lease(store), Reconciler(store)
+    lease, reconciler = Lease(store), Reconciler(store, threads=True)
     if not lease.take():
         return
     busy = renewed = time.monotonic()
     while store.active_folder.exists():
-        stamp = _stamp(store)
-        if reconciler.run_once():
+        stamp, asked, cpu = _stamp(store), lease.request.exists(), time.process_time()
+        if asked:
+            _let_finish(reconciler, 10)
+        if reconciler.run_once(urgent=asked):
             busy = time.monotonic()
+        _let_finish(reconciler, 10 if asked else 1)
+        if asked:
+            lease.request.unlink(missing_ok=True)
         now = time.monotonic()
         if now - busy > IDLE_EXIT:
             lease.release()
             # A job that arrived just now saw the lease, and has started no other supervisor.
-            if not reconciler.run_once() or not lease.take():
+            if not store.active_ids() or not lease.take():
+                return
+            if not reconciler.run_once():  # They are another host's.
+                lease.release()
                 return
         if now - renewed > TERM / 12:
             with contextlib.suppress(OSError):  # On a full disk, go on: no other could take it.
                 if not lease.take():
                     return
             renewed = now
-        while time.monotonic() - now < _PASS and _stamp(store) == stamp:
+        pause = min(_LONGEST_PAUSE, max(_PASS, (time.process_time() - cpu) / _SHARE_OF_A_CORE))
+        while time.monotonic() - now < pause and _stamp(store) == stamp:
             time.sleep(_GLANCE)
+
+
+def _let_finish(reconciler: Reconciler, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while reconciler.busy and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _stamp(store: Store) -> int:

@@ -4,173 +4,156 @@ from __future__ import annotations
 
 import logging
 import socket
+import threading
 import time
-import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..backends import backend_named
-from ..backends.base import NoAnswerError, RefusedError, Target
-from ..model import records, rules
-from ..model.records import Ending, JobRecord, Launch, changed
-from ..runner.bundle import ORIGIN
-from ..runner.disk.checkpoints import FINAL
+from ..model import rules
+from ..model.records import JobRecord
 from ..runner.formats import PreemptError
 from ..store.jobs import NoSuchJobError, Store
 from ..store.leases import Lease
 from ..store.reports import Reports
+from ..sync import jobs as sync
+from ..transport import LoginNeededError, NoAnswerError, RefusedError
+from .pace import Pace
+from .steps import Steps
+from .targets import link_of, target_of
 
 log = logging.getLogger(__name__)
-
-
-def target_of(store: Store, job: JobRecord) -> Target:
-    assert job.launch
-    folder, private = store.folder(job.id).path, store.private_file(job.id)
-    return Target(job, job.launch, folder, private, store.private(job.id).environment)
+_REPORTS_SECONDS = (1.0, 10.0)
 
 
 @dataclass
-class _Pace:
-    """Spaces out the polls of one backend."""
+class _Watched:
+    stamp: object
+    job: JobRecord
+    reports: Reports
+    cluster: object  # Jobs with the same one are polled together.
 
-    polled: float = 0.0
-    changed: float = 0.0
-    news: object = None
+
+@dataclass
+class _Cluster:
+    polls: Pace
+    fetches: Pace = field(default_factory=lambda: Pace(*_REPORTS_SECONDS))
+    thread: threading.Thread | None = None
 
 
 class Reconciler:
-    def __init__(self, store: Store) -> None:
+    """With `threads`, each cluster has its own, so that a slow one holds up no other."""
+
+    def __init__(self, store: Store, threads: bool = False) -> None:
         self._store = store
-        self._reports: dict[str, Reports] = {}
-        self._paces: dict[str, _Pace] = defaultdict(_Pace)
+        self._threads = threads
+        self._watched: dict[str, _Watched] = {}
+        self._clusters: dict[object, _Cluster] = {}
         self._complaints: dict[str, str] = {}
 
-    def run_once(self) -> bool:
-        """False when there is nothing to supervise."""
-        by_backend = defaultdict(list)
-        for job_id in self._store.active_ids():
-            try:
-                job = self._store.read(job_id)
-            except NoSuchJobError:
-                self._store.drop_if_orphaned(job_id)
-            except PreemptError as error:
-                self._complain(job_id, error)
-            else:
-                if job.host == socket.gethostname() or not Lease(self._store, job.host).holder():
-                    by_backend[job.spec.backend].append(job)
-        ids = {job.id for jobs in by_backend.values() for job in jobs}
-        self._reports = {i: self._reports.get(i) or Reports(self._store.folder(i)) for i in ids}
-        for backend, jobs in by_backend.items():
-            try:
-                seen = self._poll(backend, [job for job in jobs if job.launch])
-            except Exception as error:  # One backend's trouble must not stop the other jobs.
-                self._complain(backend, error)
-                continue
-            for job in jobs:
+    @property
+    def busy(self) -> bool:
+        return any(c.thread and c.thread.is_alive() for c in self._clusters.values())
+
+    def run_once(self, urgent: bool = False) -> bool:
+        """False when there is nothing to supervise. `urgent` polls however recent the last poll is."""
+        groups = defaultdict(list)
+        for watched in self._look():
+            groups[watched.cluster].append(watched)
+        for key, members in groups.items():
+            if key not in self._clusters:
                 try:
-                    if job.launch is None or job.id in seen:
-                        self._advance(job, seen.get(job.id))
-                except Exception as error:  # Nor one job's, such as a full disk.
-                    self._complain(job.id, error)
-        return bool(by_backend)
+                    seconds = backend_named(members[0].job.spec.backend).poll_seconds
+                except PreemptError as error:
+                    self._complain(str(key), error)
+                    continue
+                self._clusters[key] = _Cluster(Pace(*seconds))
+            cluster = self._clusters[key]
+            if not self._threads:
+                self._reconcile(cluster, members, urgent)
+            elif not (cluster.thread and cluster.thread.is_alive()):
+                arguments = cluster, members, urgent
+                cluster.thread = threading.Thread(
+                    target=self._reconcile, args=arguments, daemon=True
+                )
+                cluster.thread.start()
+        return bool(groups) or self.busy
+
+    def _look(self) -> list[_Watched]:
+        """The jobs that are this host's to look after. A record is read again once it changes."""
+        store, before, self._watched = self._store, self._watched, {}
+        for job_id in store.active_ids():
+            try:
+                stamp, known = store.stamp(job_id), before.get(job_id)
+                if not known or known.stamp != stamp:
+                    job, conf = (
+                        store.read(job_id),
+                        store.private(job_id).environment.get("SLURM_CONF"),
+                    )
+                    site = job.worker.site and job.worker.site.model_dump_json()
+                    reports = known.reports if known else Reports(store.folder(job_id))
+                    known = _Watched(stamp, job, reports, (job.spec.backend, site, conf))
+                self._watched[job_id] = known
+            except NoSuchJobError:
+                store.drop_if_orphaned(job_id)
+            except (PreemptError, OSError, ValueError) as error:
+                self._complain(job_id, error)
+        hosts = {watched.job.host for watched in self._watched.values()} - {socket.gethostname()}
+        served = {host for host in hosts if Lease(store, host).holder()}
+        return [watched for watched in self._watched.values() if watched.job.host not in served]
 
     def _complain(self, about: str, error: Exception) -> None:
         if self._complaints.get(about) != repr(error):
             self._complaints[about] = repr(error)
             log.error("%s: %s", about, error, exc_info=not isinstance(error, PreemptError))
 
-    def _poll(self, name: str, jobs: list[JobRecord]) -> dict[str, rules.Observation]:
-        """Nothing, if it is too soon. The runner's own events say when to look again sooner."""
-        if not jobs:
-            return {}
-        backend, pace, now = backend_named(name), self._paces[name], time.monotonic()
-        news = [
-            (
-                job.launches,
-                job.ending,
-                [drill.kill_at < time.time() for drill in job.drills[-1:]],
-                [(a.number, a.running, a.exit) for a in self._reports[job.id].attempts()[-1:]],
-            )
-            for job in jobs
-        ]
-        is_new = news != pace.news
-        if is_new:
-            pace.changed = now
-        soonest, latest = backend.poll_seconds
-        wait = soonest / 4 if is_new else min(latest, max(soonest, (now - pace.changed) / 4))
-        if now - pace.polled < wait:
-            return {}
-        pace.polled, pace.news = now, news
-        observations = backend.poll([target_of(self._store, job) for job in jobs])
-        return {job.id: seen for job, seen in zip(jobs, observations, strict=True)}
-
-    def _advance(self, polled: JobRecord, seen: rules.Observation | None) -> None:
-        with self._store.holding(polled.id) as job:
-            if not job.active:
-                self._store.unmark(job.id)
-            elif job.launch == polled.launch:
-                if (
-                    job.launch
-                    and not job.launch.handle
-                    and isinstance(seen, rules.Pending | rules.Running)
-                ):
-                    job = self._store.write(job.with_launch(handle=seen.handle))
-                job = self._act(job, self._decide(job, seen))
-                if polled.launch and job.active and not job.launch:
-                    self._act(job, self._decide(job, None))
-
-    def _decide(self, job: JobRecord, seen: rules.Observation | None) -> rules.Action:
-        reports, parent_state = self._reports[job.id], None
-        if job.awaits_parent and job.parent:
-            try:
-                parent_state = self._store.read(job.parent).state
-            except NoSuchJobError:
-                parent_state = None
-        facts = rules.Facts(reports.attempts(), reports.final() is not None, seen, parent_state)
-        return rules.next_action(job, facts, time.time())
-
-    def _act(self, job: JobRecord, action: rules.Action) -> JobRecord:
-        write, backend = self._store.write, backend_named(job.spec.backend)
-        match action:
-            case rules.Show(state, message) if (state, message) != (job.state, job.message):
-                return write(changed(job, state=state, message=message))
-            case rules.Close(outcome, state, message):
-                began = len(self._reports[job.id].attempts()) > job.settled_attempts
-                state = state or (records.RECOVERING if began else job.state)
-                return write(changed(job.with_launch(ended=outcome), state=state, message=message))
-            case rules.Start():
-                return self._start(job)
-            case rules.Stop(state, message, force):
-                ending = job.ending or Ending(state=state, message=message, asked=time.time())
-                job = write(changed(job, ending=ending))
-                backend.cancel(target_of(self._store, job), force)
-                return write(changed(job, ending=changed(ending, signalled=time.time())))
-            case rules.Kill():
-                backend.evict(target_of(self._store, job), notice=False)
-        return job
-
-    def _start(self, job: JobRecord) -> JobRecord:
-        write = self._store.write
-        if job.awaits_parent and job.parent:
-            try:
-                origin = self._store.folder(job.id).bundle.origin.folder
-                self._store.folder(job.parent).checkpoints.lend(FINAL, origin, ORIGIN)
-            except PreemptError as error:
-                message = f"Cannot take the results of job {job.parent}: {error}."
-                return write(changed(job, state=records.FAILED, message=message))
-        launch = Launch(tag=f"{job.id}-{uuid.uuid4().hex[:8]}", made=time.time())
-        job = write(changed(job, launches=[*job.launches, launch], awaits_parent=False, message=""))
+    def _reconcile(self, cluster: _Cluster, members: list[_Watched], urgent: bool) -> None:
+        seen: dict[str, rules.Observation] = {}
+        for watched in members:  # New jobs first: they need not wait for a poll.
+            if not watched.job.launch:
+                self._advance(watched, None)
+        launched = [watched for watched in members if watched.job.launch]
         try:
-            handle = backend_named(job.spec.backend).submit(target_of(self._store, job))
-        except (
-            NoAnswerError
-        ) as error:  # It may have been accepted. The next poll looks for its tag.
-            job = job.with_launch(made=time.time())
-            return write(changed(job, message=str(error)))
-        except RefusedError as error:
-            return write(
-                changed(
-                    job.with_launch(ended=records.FAILED), state=records.FAILED, message=str(error)
-                )
-            )
-        return write(job.with_launch(handle=handle))
+            seen = self._poll(cluster, launched, urgent) if launched else {}
+        except (NoAnswerError, RefusedError) as error:
+            silence = rules.Unreachable(str(error), isinstance(error, LoginNeededError))
+            seen = {watched.job.id: silence for watched in launched}
+        except Exception as error:  # One backend's trouble must not stop the other jobs.
+            self._complain(str(members[0].cluster), error)
+        for watched in launched:
+            if watched.job.id in seen:
+                self._advance(watched, seen[watched.job.id])
+
+    def _advance(self, watched: _Watched, seen: rules.Observation | None) -> None:
+        try:
+            Steps(self._store, watched.reports).advance(watched.job, seen)
+        except Exception as error:  # Nor one job's, such as a full disk.
+            self._complain(watched.job.id, error)
+
+    def _poll(
+        self, cluster: _Cluster, members: list[_Watched], urgent: bool
+    ) -> dict[str, rules.Observation]:
+        """Nothing, if it is too soon. The runner's own events say when to look again sooner."""
+        jobs, now = [watched.job for watched in members], time.monotonic()
+        news = [_news(watched) for watched in members]
+        fetch_is_due = cluster.fetches.is_due(news, now)
+        if cluster.polls.is_due(news, now) or urgent:
+            with cluster.polls.calling(), cluster.fetches.calling():
+                targets = [target_of(self._store, job) for job in jobs]
+                observations = backend_named(jobs[0].spec.backend).poll(targets)
+            return {job.id: seen for job, seen in zip(jobs, observations, strict=True)}
+        if fetch_is_due and (link := link_of(self._store, jobs[0])):
+            with cluster.fetches.calling():
+                sync.fetch_reports(link, [self._store.folder(job.id).path for job in jobs])
+        return {}
+
+
+def _news(watched: _Watched) -> object:
+    job = watched.job
+    return (
+        job.launch,
+        job.ending,
+        bool(job.queue and job.queue.reason),
+        [drill.kill_at < time.time() for drill in job.drills[-1:]],
+        [(a.number, a.running, a.exit) for a in watched.reports.attempts()[-1:]],
+    )

@@ -37,6 +37,7 @@ def render(now: dict[str, Any], log: list[str]) -> str:
     count = status.evictions(now)
     facts = [f"step {status.progress_text(now)}", f"safe checkpoint: {status.checkpoint_text(now)}"]
     facts += [f"{count} eviction{'s' * (count != 1)}"] * bool(count)
+    facts += filter(None, [status.queue_text(now)])
     messages = [now["message"], *now["warnings"][-3:]]
     if now["state"] == records.SUCCEEDED:
         messages.append(f"Fetch the results with: %preempt pull {now['id']}")

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from rigs import terminal
-from rigs.jobs import queue
+from rigs.jobs import configure, queue
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
@@ -107,9 +107,8 @@ def test_names_and_paths_stay_text(tmp_path, monkeypatch, folder):
     assert not list(tmp_path.rglob("pwned"))
 
 
-def test_a_setup_line_that_fails_fails_the_job(folder, backend):
-    with open(folder / "jupyter_preempt.toml", "a") as config:
-        config.write(f'\n[profiles.{backend}]\nsetup = ["export A=1", "no-such-module load"]')
+def test_a_setup_line_that_fails_fails_the_job():
+    configure('setup = ["export A=1", "no-such-module load"]')
     job = queue("x = 1")
     assert job.wait(60) == "failed"
     assert "no-such-module: command not found" in job._status()["message"]

@@ -25,7 +25,7 @@ class Bundle:
     def __init__(self, folder, code, python=sys.executable, **options):
         submission = submit.prepare_text(submit.Order(parse_options(options)), code, "<cell 1>")
         submission.captured.draft.write(folder)
-        submission.record.spec.run_settings([]).write(folder / "run.json")
+        submission.record.run_settings([]).write(folder / "run.json")
         self.notes = submission.record.notes
         self.command = [python, str(folder / "job.py")]
         self.run = folder / "run"

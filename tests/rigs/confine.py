@@ -64,6 +64,10 @@ def _first_process(home, command):
         copy = Path(home, f".{name}")
         copy.write_text(f"{Path('/etc', name).read_text()}\n{line}\n")
         _run("mount", "--bind", copy, f"/etc/{name}")
+    # So that a test's sshd can have one-time codes.
+    Path(home, "pam.d").mkdir()
+    os.chown(Path(home, "pam.d"), UID, UID)
+    _run("mount", "--bind", Path(home, "pam.d"), "/etc/pam.d")
     _make_readable({Path(path).resolve() for path in (sys.prefix, sys.base_prefix, ".")})
     os.chown(home, UID, UID)
     path = [os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin"]

@@ -18,6 +18,16 @@ while len(draws) % 50 or not os.path.exists({gate!r}):
 """
 
 
+def configure(*lines):
+    """Add to the last profile in the notebook's folder."""
+    with open("jupyter_preempt.toml", "a") as config:
+        config.write("".join(f"{line}\n" for line in lines))
+
+
+def command(*words, **options):
+    return submit.prepare_command(submit.Order(parse_options(options)), list(words)).queue()[0]
+
+
 def queue(code, name="job", on=None, **options):
     order = submit.Order(parse_options(options), name=name, profile=on)
     return submit.prepare_text(order, code, "<cell 1>").queue()[0]

@@ -28,9 +28,9 @@ class Kernel:
         if load:
             self.run("%load_ext jupyter_preempt\nfrom fate import tick")
 
-    def send(self, code, history=True):
+    def send(self, code, history=True, stdin=False):
         content = {"code": _tidy(code), "silent": False}
-        content.update(store_history=history, allow_stdin=False, stop_on_error=False)
+        content.update(store_history=history, allow_stdin=stdin, stop_on_error=False)
         message = self.client.session.msg(
             "execute_request", content, metadata={"cellId": uuid.uuid4().hex}
         )
@@ -59,6 +59,15 @@ class Kernel:
             reply = self.collect(self.send(cell))
             assert not reply.error, f"{reply.text}\n{reply.error}"
         return reply
+
+    def answering(self, cell, *answers):
+        """Run a cell that asks for these. Returns its reply, and each question with whether it hid."""
+        request, questions = self.send(cell, stdin=True), []
+        for answer in answers:
+            asked = self.client.get_stdin_msg(timeout=60)["content"]
+            questions.append((asked["prompt"], asked["password"]))
+            self.client.input(answer)
+        return self.collect(request), questions
 
     def fails(self, cell):
         reply = self.collect(self.send(cell))

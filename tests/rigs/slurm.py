@@ -1,15 +1,19 @@
 """A real Slurm cluster of two nodes, with partitions that preempt as real sites' do."""
 
+import contextlib
 import os
 import subprocess
 
+import psutil
 from rigs import confine, parts
+from rigs.ports import free_port
 from rigs.waiting import until
 
 NODES = ("node1", "node2")
 _CONF = """\
 ClusterName=test
 SlurmctldHost=login(127.0.0.1)
+SlurmctldPort={ports[0]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
@@ -20,7 +24,7 @@ SlurmctldPidFile={root}/slurmctld.pid
 SlurmdPidFile={root}/%n.pid
 ProctrackType=proctrack/pgid
 TaskPlugin=task/none
-JobAcctGatherType=jobacct_gather/none
+GresTypes=gpu
 MpiDefault=none
 MailProg=/bin/true
 SlurmdParameters=config_overrides
@@ -28,19 +32,24 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
-PreemptMode=REQUEUE
+PreemptMode=SUSPEND,GANG
 ReturnToService=2
 KillWait=3
-NodeName=node1 NodeHostname=login NodeAddr=127.0.0.1 Port=6821 CPUs=2 RealMemory=8000 Features=old
-NodeName=node2 NodeHostname=login NodeAddr=127.0.0.1 Port=6822 CPUs=2 RealMemory=8000 Features=new
+NodeName=node1 NodeHostname=login NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=8000 Features=old
+NodeName=node2 NodeHostname=login NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=8000 Features=new Gres=gpu:a100:2
 PartitionName=normal Nodes=ALL Default=YES PriorityTier=10 PreemptMode=OFF
 PartitionName=scavenger Nodes=ALL PreemptMode=REQUEUE GraceTime=10
 PartitionName=testpreempt Nodes=ALL PreemptMode=CANCEL Hidden=YES MaxTime=8:00:00
+PartitionName=pausing Nodes=ALL PreemptMode=SUSPEND
+PartitionName=short Nodes=ALL PriorityTier=10 PreemptMode=OFF MaxTime=1
 """
 
 
 class Cluster:
-    def __init__(self, root):
+    """`settings` replace the values of keys in the config, or are added to it."""
+
+    def __init__(self, root, **settings):
+        self._settings = settings
         if reason := confine.why_not_confined():
             parts.missing(f"Slurm is not started, because {reason}")
         self.root = root
@@ -49,7 +58,16 @@ class Cluster:
 
     def __enter__(self):
         root = self.root
-        self.conf.write_text(_CONF.format(root=root, user=confine.USER))
+        root.mkdir(exist_ok=True)
+        text = _CONF.format(root=root, user=confine.USER, ports=[free_port() for _ in range(3)])
+        lines = [line for line in text.splitlines() if line.split("=")[0] not in self._settings]
+        self.conf.write_text(
+            "\n".join([*(f"{k}={v}" for k, v in self._settings.items()), *lines, ""])
+        )
+        # Slurm counts and hands out GPUs that are no more than device files.
+        for number, device in enumerate(("null", "zero")):
+            (root / f"gpu{number}").symlink_to(f"/dev/{device}")
+        (root / "gres.conf").write_text(f"NodeName=node2 Name=gpu Type=a100 File={root}/gpu[0-1]\n")
         (root / "key").write_bytes(os.urandom(64))
         (root / "key").chmod(0o600)
         files = {
@@ -63,12 +81,16 @@ class Cluster:
         )
         until((root / "munge.socket").exists, what=self.logs)
         (root / "state").mkdir()
+        self._before_controller()
         self.start("slurmctld")
         for node in NODES:
             (root / f"spool-{node}").mkdir()
             self.start(node)
         self.clear()
         return self
+
+    def _before_controller(self):
+        pass
 
     def __exit__(self, *error):
         for name in reversed(list(self._daemons)):
@@ -98,6 +120,21 @@ class Cluster:
         daemon.terminate()
         daemon.wait()
 
+    def pull_the_plug(self, node):
+        """Kill the node's daemon and all that it has started, with no word to the controller."""
+        daemon = self._daemons.pop(node)
+        doomed = [psutil.Process(daemon.pid)]
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                env = process.environ()
+                if (env.get("SLURMD_NODENAME"), env.get("SLURM_CONF")) == (node, str(self.conf)):
+                    doomed += [process, *(p for p in process.parents() if p.name() == "slurmstepd")]
+        for action in (psutil.Process.suspend, psutil.Process.kill):
+            for process in doomed:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    action(process)
+        daemon.wait()
+
     def logs(self):
         return "\n".join(f"{p.name}:\n{p.read_text()[-2000:]}" for p in self.root.glob("*.log"))
 
@@ -108,6 +145,9 @@ class Cluster:
 
     def queue(self, form="%A"):
         return self.run("squeue", "--all", "--noheader", f"--format={form}").splitlines()
+
+    def in_state(self, state):
+        return [row.split()[0] for row in self.queue("%A %T") if row.split()[1] == state]
 
     def take_all_nodes(self, seconds):
         """Submit a job of higher priority that needs the whole cluster."""
@@ -123,3 +163,51 @@ class Cluster:
             return states == ["idle"] * len(NODES)
 
         until(idle, what=self.logs)
+
+
+class ClusterWithAccounting(Cluster):
+    """With slurmdbd on MariaDB. Jobs need an account, and preemption goes by QOS."""
+
+    def __init__(self, root):
+        self._ports = free_port(), free_port()
+        super().__init__(
+            root,
+            AccountingStorageType="accounting_storage/slurmdbd",
+            AccountingStorageHost="127.0.0.1",
+            AccountingStoragePort=self._ports[0],
+            AccountingStoragePass=root / "munge.socket",
+            AccountingStorageEnforce="associations,limits,qos",
+            PreemptType="preempt/qos",
+            PreemptMode="REQUEUE",
+        )
+
+    def _before_controller(self):
+        root, (own, database) = self.root, self._ports
+        self.conf.write_text(self.conf.read_text().replace("PreemptMode=SUSPEND", ""))
+        files = ["--no-defaults", f"--datadir={root}/data", "--innodb-log-file-size=8M"]
+        self.run(parts.program("mariadb-install-db"), *files)
+        address = ["--bind-address=127.0.0.1", f"--port={database}", f"--socket={root}/sql"]
+        self._start("mariadbd", "mariadbd", *files, *address, "--skip-grant-tables")
+        until((root / "sql").exists, what=self.logs)
+        settings = {
+            "AuthInfo": f"socket={root}/munge.socket",
+            "DbdHost": "login",
+            "DbdPort": own,
+            "SlurmUser": confine.USER,
+            "PidFile": root / "slurmdbd.pid",
+            "StorageType": "accounting_storage/mysql",
+            "StorageHost": "127.0.0.1",
+            "StoragePort": database,
+        }
+        (root / "slurmdbd.conf").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
+        (root / "slurmdbd.conf").chmod(0o600)
+        self.start("slurmdbd")
+        until(lambda: self.run("sacctmgr", "-n", "show", "qos", check=False), what=self.logs)
+        for line in (
+            "add cluster test",
+            "add qos spot MaxWall=04:00:00 MaxSubmitJobsPerUser=8",
+            "modify qos normal set Preempt=spot",
+            "add account lab",
+            f"add user {confine.USER} account=lab qos=normal,spot defaultqos=normal",
+        ):
+            self.run("sacctmgr", "--immediate", *line.split())

@@ -1,85 +1,197 @@
-"""The `sbatch` options and the batch script for a job."""
+"""A job's batch script."""
 
 from __future__ import annotations
 
 import math
 import re
 import shlex
+from collections.abc import Sequence
+from pathlib import Path
 
+from ...model.records import JobRecord
 from ...model.spec import Spec
+from ...model.suggest import did_you_mean
+from ...model.typed import read_text
+from ...runner.slurm import chain, endings
+from ...transport import RefusedError
 from ..base import Target
 
-# A Jupyter server that is itself a Slurm job would hand its own allocation down through these.
-_INHERITED = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$|CLUSTERS$|JWT$).*|SRUN_.*|PMIX?_.*|SLURMD_.*")
+EXPORTED = "job.sbatch"
+_FIELD = re.compile(r"\{\{ *(\w+) *\}\}")
+_FIELDS = ("directives", "setup", "command")
+_HAS_AN_OPTION = {
+    **{
+        name: name for name in ("time", "partition", "constraint", "account", "qos", "mem", "nodes")
+    },
+    "t": "time",
+    "p": "partition",
+    "C": "constraint",
+    "A": "account",
+    "q": "qos",
+    "N": "nodes",
+    "cpus-per-task": "cpus",
+    "c": "cpus",
+    "job-name": "name",
+    "J": "name",
+    "tmp": "disk",
+}
+# With these, a job could not be followed, or would not run exactly once.
+_NOT_PASSED = {
+    *("array", "a", "chdir", "D", "clusters", "M", "error", "e", "output", "o", "hold", "H"),
+    *("ntasks", "n", "ntasks-per-node", "wait", "W", "export", "export-file", "open-mode"),
+    *("wrap", "test-only", "parsable", "quiet", "Q", "kill-on-invalid-dep", "help", "h"),
+}
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 
 
-def clean_environment(environment: dict[str, str]) -> dict[str, str]:
-    inside_job = "SLURM_JOB_ID" in environment
-    return {
-        name: value
-        for name, value in environment.items()
-        if not (
-            name.startswith(("SQUEUE_", "SCANCEL_")) or name in ("SBATCH_WAIT", "SBATCH_ARRAY_INX")
-        )
-        and not (inside_job and _INHERITED.fullmatch(name))
-    }
-
-
-def resources(spec: Spec) -> list[str]:
-    gpus = spec.gpus and ":".join(
-        str(part) for part in ("gpu", spec.gpus.type, spec.gpus.count) if part
-    )
+def _resources(spec: Spec) -> dict[str, object]:
+    gpus = spec.gpus and ":".join(str(p) for p in ("gpu", spec.gpus.type, spec.gpus.count) if p)
+    minutes = spec.time and math.ceil(spec.time / 60)
     options = {
+        "partition": spec.partition,
+        "account": spec.account,
+        "qos": spec.qos,
+        "constraint": spec.constraint,
         "nodes": spec.nodes,
         "ntasks": 1,
         "cpus-per-task": spec.cpus,
         "gres": gpus,
         "mem": spec.mem and f"{math.ceil(spec.mem / 2**20)}M",
         "tmp": spec.disk and f"{math.ceil(spec.disk / 2**20)}M",
-        "time": spec.time and math.ceil(spec.time / 60),
-        "partition": spec.partition,
-        "constraint": spec.constraint,
-        "account": spec.account,
-        "qos": spec.qos,
+        "time": minutes and f"{minutes // 60:02}:{minutes % 60:02}:00",
     }
-    return [f"--{name}={value}" for name, value in options.items() if value]
+    return {name: value for name, value in options.items() if value}
 
 
-def arguments(target: Target) -> list[str]:
-    """On the command line, where nothing needs quoting and `SBATCH_*` variables do not win."""
-    return [
-        *resources(target.job.spec),
-        f"--job-name={target.job.name}",
-        f"--comment={comment(target)}",
-        f"--chdir={target.folder}",
-        f"--output={_literal(str(target.output))}",
-        "--open-mode=append",
-        "--export=ALL",
-        "--requeue",
+def unset_overrides(spec: Spec) -> str:
+    """`SBATCH_*` variables win over a script's directives. A site's defaults for the rest stay."""
+    passed = [word[2:].partition("=")[0] for word in _passed_through(spec) if word.startswith("--")]
+    names = [_VARIABLES.get(n, n.upper().replace("-", "_")) for n in (*_resources(spec), *passed)]
+    names += [
+        "JOB_NAME",
+        "OUTPUT",
+        "ERROR",
+        "OPEN_MODE",
+        "EXPORT",
+        "NO_REQUEUE",
+        "WAIT",
+        "ARRAY_INX",
     ]
+    return "unset " + " ".join(f"SBATCH_{name}" for name in names if name.isidentifier())
+
+
+def _passed_through(spec: Spec) -> list[str]:
+    words = []
+    for text in spec.sbatch:
+        found = re.fullmatch(r"(?:--([\w-]+)|-(\w))[= ]?(.*)", text)
+        if not found:
+            raise RefusedError(
+                f"Cannot read --sbatch {text}. Write one option, as in --sbatch=--exclusive."
+            )
+        name, value = found[1] or found[2], found[3].strip()
+        if name in _HAS_AN_OPTION:
+            raise RefusedError(f"Use --{_HAS_AN_OPTION[name]} in place of --sbatch {text}.")
+        if name in _NOT_PASSED:
+            raise RefusedError(
+                f"--sbatch {text} would break the job's recovery or its logs. Leave it out."
+            )
+        words.append(f"--{name}{'=' * bool(value)}{value}" if found[1] else f"-{name}{value}")
+    return words
+
+
+def _directive(word: str) -> str:
+    """sbatch reads quotes as a shell does, but a backslash escapes inside either kind."""
+    name, equals, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
+    if not re.fullmatch(r"[\w@%+=:,./-]*", value):
+        value = '"{}"'.format(re.sub(r'(["\\])', r"\\\1", value))
+    return f"#SBATCH {name}{equals}{value}"
+
+
+def read_template(spec: Spec) -> str | None:
+    if not spec.template:
+        return None
+    text = read_text(Path(spec.template))
+    used = _FIELD.findall(text)
+    for name in set(used) - set(_FIELDS):
+        raise RefusedError(
+            f"{spec.template} has the field `{name}`.{did_you_mean(name, _FIELDS)} The fields are: "
+            f"{', '.join(_FIELDS)}."
+        )
+    head = [line for line in _FIELD.split(text)[0].splitlines() if line.strip()]
+    if (
+        [name for name in used if name != "setup"] != ["directives", "command"]
+        or used[0] != "directives"
+        or not text.startswith("#!")
+        or not all(line.lstrip().startswith("#") for line in head)
+    ):
+        raise RefusedError(
+            f"{spec.template} must begin with #!/bin/bash, have {{{{directives}}}} before its first "
+            "command, and have {{command}} once."
+        )
+    return text
+
+
+def _render(spec: Spec, template: str | None, own: Sequence[str], command: Sequence[str]) -> str:
+    resources = [f"--{name}={value}" for name, value in _resources(spec).items()]
+    words = [*own[:1], *resources, *own[1:], *_passed_through(spec)]
+    greeting = f'echo "{endings.greeting("$SLURM_JOB_ID")} $SLURMD_NODENAME"'
+    setup = [greeting, *(["set -e", *spec.setup] if spec.setup else [])]
+    # `module` is a function that only a login shell has.
+    template = (
+        template or f"#!/bin/bash{' -l' * bool(spec.setup)}\n" + "{{directives}}\n\n{{command}}\n"
+    )
+    first = [] if "setup" in _FIELD.findall(template) else [*setup, ""]
+    fields = {"directives": map(_directive, words), "setup": setup, "command": [*first, *command]}
+    return _FIELD.sub(lambda found: "\n".join(fields[found[1]]), template)
+
+
+def _for_job(
+    job: JobRecord, places: Sequence[str], variables: Sequence[str], command: Sequence[str]
+) -> str:
+    own = [f"--job-name={job.name}", *places, "--open-mode=append", "--export=ALL", "--requeue"]
+    # Since Slurm 22.05, srun does not inherit --cpus-per-task.
+    srun = [
+        "srun",
+        "--export=ALL",
+        *([f"--cpus-per-task={job.spec.cpus}"] if job.spec.cpus else []),
+    ]
+    lines = [
+        "# The job queues this script once more, to take over if it is evicted.",
+        *(f"export {variable}" for variable in variables),
+        "trap : TERM  # Stay while the job saves.",
+        "# A preemption's notice reaches job steps only, so the job runs as one.",
+        " \\\n  ".join([shlex.join(srun), *command]) + " || exit",
+    ]
+    return _render(job.spec, job.worker.template, own, lines)
+
+
+def environment_file(target: Target) -> Path:
+    return target.worker_secrets.with_suffix(".env")
+
+
+def for_launch(target: Target) -> str:
+    output = target.worker_folder / target.output.relative_to(target.folder)
+    paths = {chain.SCRIPT: output.with_suffix(".sh"), chain.ENVIRONMENT: environment_file(target)}
+    words = target.command
+    return _for_job(
+        target.job,
+        [f"--chdir={target.worker_folder}", f"--output={_literal(str(output))}"],
+        [f"{name}={shlex.quote(str(path))}" for name, path in paths.items()],
+        [shlex.join(words[n : n + 2]) for n in range(0, len(words), 2)],
+    )
+
+
+def for_export(job: JobRecord) -> str:
+    """To be submitted from the bundle's folder, wherever that has been copied to."""
+    command = f'{shlex.quote(job.python)} "$SLURM_SUBMIT_DIR/job.py"'
+    variable = f'{chain.SCRIPT}="$SLURM_SUBMIT_DIR/{EXPORTED}"'
+    return _for_job(job, [f"--output={Path(EXPORTED).with_suffix('.log')}"], [variable], [command])
+
+
+def for_trial(spec: Spec) -> str:
+    return _render(spec, read_template(spec), [], ["true"])
 
 
 def _literal(path: str) -> str:
     """Slurm expands `%j` in an output path, unless the path has a backslash, which it drops."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
-
-
-def comment(target: Target) -> str:
-    return f"preempt:{target.launch.tag}"
-
-
-def batch_script(target: Target) -> str:
-    spec = target.job.spec
-    # Since Slurm 22.05, srun does not inherit --cpus-per-task.
-    cpus = [f"--cpus-per-task={spec.cpus}"] if spec.cpus else []
-    return "\n".join(
-        [
-            # `module` is a function that only a login shell has.
-            "#!/bin/bash -l" if spec.setup else "#!/bin/bash",
-            "set -e",
-            *spec.setup,
-            "# A preemption's notice reaches job steps only, not this shell.",
-            f"exec {shlex.join(['srun', '--ntasks=1', *cpus, *target.command])}",
-            "",
-        ]
-    )

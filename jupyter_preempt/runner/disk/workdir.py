@@ -9,17 +9,22 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..formats import read_json, write_json
+from ..formats import STAGE, RunLayout, RunSettings, read_json, write_json
 from .pieces import Pieces
+
+if TYPE_CHECKING:
+    from ..bundle import Manifest
 
 ARTIFACTS = "artifacts"
 FIGURES = "figures"
 _SETTLED_NS = 2_000_000_000  # A newer file could be written again without its times changing.
 
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+
 Entry = dict[str, Any]
-_Stamp = tuple[int, int, int, int]
+Stamp = tuple[int, int, int, int]
 
 
 class Workdir:
@@ -29,14 +34,34 @@ class Workdir:
     its other entries are symbolic links, so that a path which the job computes is found too.
     """
 
-    def __init__(self, root: Path, plan: dict[str, Any]) -> None:
+    @classmethod
+    def of(
+        cls, layout: RunLayout, manifest: Manifest, settings: RunSettings, stage: Path | None
+    ) -> Workdir:
+        """The one in the run's folder, or the one in a scratch folder, `stage`."""
+        if stage is None:
+            return cls(layout.work, manifest.workdir, settings.inputs, settings.away)
+        staged = {name: str(stage / "data" / str(n)) for n, name in enumerate(settings.inputs)}
+        return cls(stage / layout.work.name, manifest.workdir, staged, settings.away)
+
+    @classmethod
+    def current(cls, layout: RunLayout, manifest: Manifest, settings: RunSettings) -> Workdir:
+        """The one that the guard has chosen for this process."""
+        stage = os.environ.get(STAGE)
+        return cls.of(layout, manifest, settings, Path(stage) if stage else None)
+
+    def __init__(
+        self, root: Path, plan: dict[str, Any], inputs: dict[str, str], away: bool
+    ) -> None:
+        self.inputs = inputs
+        self._away = away
         self.root = root
         self.cwd = root / plan["cwd"]
         self.artifacts = self.cwd / ARTIFACTS
         self._plan = plan
         self._layout_file = root.with_suffix(".json")
-        self._original: dict[str, _Stamp] = {}
-        self._saved: dict[str, tuple[_Stamp, Entry]] = {}
+        self._original: dict[str, Stamp] = {}
+        self._saved: dict[str, tuple[Stamp, Entry]] = {}
 
     def lay_out(self, files: Path) -> list[str]:
         """Build the folder afresh. Returns the large inputs that changed since the submit."""
@@ -51,22 +76,34 @@ class Workdir:
         if files.exists():
             shutil.copytree(files, self.root)
         self.artifacts.mkdir(parents=True, exist_ok=True)
-        origin = Path(self._plan["origin"])
-        for folder in self._plan["shared"]:
-            (self.root / folder).mkdir(parents=True, exist_ok=True)
-        for folder in self._plan["shared"]:
-            if os.access(origin / folder, os.R_OK):
-                for entry in (origin / folder).iterdir():
-                    link = self.root / folder / entry.name
-                    if not os.path.lexists(link):
-                        link.symlink_to(entry)
-        self._original = {name: _stamp(status) for name, status in self._scan()}
+        origin, shared = Path(self._plan["origin"]), [self.root / f for f in self._plan["shared"]]
+        for folder in shared:
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, source in sorted(self.inputs.items(), reverse=True):
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            _link(self.root / name, Path(source))
+        # A folder of that name on another machine is not the notebook's.
+        for folder in () if self._away else shared:
+            _link(folder, origin / folder.relative_to(self.root), deep=False)
+        self._original = {name: stamp_of(status) for name, status in self.scan()}
         write_json(self._layout_file, {"files": self._original})
         return [
             name
             for name, stamp in self._plan["in_place"].items()
-            if not (origin / name).exists() or size_and_time(origin / name) != stamp
+            if not self._away
+            and (not (origin / name).exists() or size_and_time(origin / name) != stamp)
         ]
+
+    def discard_layout(self) -> None:
+        if self._layout_file.exists():
+            shutil.rmtree(self.root, ignore_errors=True)
+            self._layout_file.unlink()
+
+    def changes(self) -> tuple[list[str], list[str]]:
+        """What has been written since the layout, parents first, and what has been removed."""
+        found = {name: stamp_of(status) for name, status in self.scan()}
+        written = [name for name, stamp in found.items() if self._original.get(name) != stamp]
+        return written, sorted(self._original.keys() - found.keys())
 
     def take_over(self) -> bool:
         """Go on in the folder as another process laid it out. False if none has."""
@@ -99,9 +136,9 @@ class Workdir:
     def snapshot(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:
         """What differs from the layout. New content is copied to `spool`, for `store` to finish."""
         entries: dict[str, Entry] = {name: {"kind": "removed"} for name in self._original}
-        for name, status in self._scan():
+        for name, status in self.scan():
             entries.pop(name, None)
-            stamp = _stamp(status)
+            stamp = stamp_of(status)
             if self._original.get(name) == stamp:
                 continue
             if stat.S_ISDIR(status.st_mode):
@@ -138,7 +175,7 @@ class Workdir:
 
     def restore(self, entries: dict[str, Entry], pieces: Pieces, exactly: bool = True) -> None:
         """Put saved files back. `exactly` also removes what was not there at the time."""
-        for name, status in reversed(list(self._scan())):
+        for name, status in reversed(list(self.scan())):
             kind = entries.get(name, {}).get("kind")
             stray = exactly and kind is None and name not in self._original
             if stray or kind not in (None, _kind(status)) or kind == "link":
@@ -160,11 +197,13 @@ class Workdir:
                         file.write(pieces.read([digest]))
                 path.chmod(entry["mode"])
 
-    def _scan(self, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    def scan(self, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
         try:
             entries = list(os.scandir(self.root / prefix))
         except FileNotFoundError:
             return
+        if prefix and any(entry.name in _ENVIRONMENT_MARKS for entry in entries):
+            return  # Gigabytes that the job can install again, and that work in no other place.
         for entry in entries:
             if entry.name == "__pycache__":
                 continue
@@ -174,7 +213,17 @@ class Workdir:
                 continue
             yield prefix + entry.name, status
             if stat.S_ISDIR(status.st_mode):
-                yield from self._scan(f"{prefix}{entry.name}/")
+                yield from self.scan(f"{prefix}{entry.name}/")
+
+
+def _link(place: Path, source: Path, deep: bool = True) -> None:
+    """Make `source` appear at `place`. Where that is a folder already, its entries are linked."""
+    if not os.path.lexists(place):
+        place.symlink_to(source)
+    elif place.is_dir() and not place.is_symlink() and os.access(f"{source}/.", os.R_OK):
+        for entry in source.iterdir():
+            if deep or not os.path.lexists(place / entry.name):
+                _link(place / entry.name, entry)
 
 
 def size_and_time(path: Path) -> list[int]:
@@ -186,7 +235,7 @@ def _kind(status: os.stat_result) -> str:
     return {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "file")
 
 
-def _stamp(status: os.stat_result) -> _Stamp:
+def stamp_of(status: os.stat_result) -> Stamp:
     if stat.S_ISDIR(status.st_mode):
         return 0, 0, 0, 0
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -14,6 +14,7 @@ import pickle
 import sys
 import warnings
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from ..secrets import Secrets
@@ -25,6 +26,7 @@ SESSION = object()  # Among a reducer's arguments, stands for the `Unpacking` th
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LONG = 64
+WORK = "\0work\0"
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Packing:
     lenient: bool = False  # Put a placeholder where a part cannot be saved.
     trial: bool = False  # The pack will be thrown away.
     backpropagates: bool = False
+    work: str | None = None  # The working directory, which may be elsewhere when this is read.
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
 
 
@@ -95,7 +98,10 @@ class Packer(pickle.Pickler):
             secrets = self.packing.secrets
             if secrets:
                 hidden = secrets.hide(value) if kind is str else secrets.hide_bytes(value)
-                return None if hidden == value else ("secret", hidden)
+                if hidden != value:
+                    return "secret", hidden
+            if kind is str and self.packing.work and self.packing.work in value:
+                return "path", value.replace(self.packing.work, WORK)
             return None
         if fixed := self._fixed.get(id(value)):
             if fixed[0] == "variable":
@@ -146,6 +152,8 @@ class Packer(pickle.Pickler):
         handles = self.packing.handles
         if handles is not None and id(value) in handles:
             return handles.reduce(self, value)
+        if isinstance(value, PurePath) and self.packing.work and self.packing.work in str(value):
+            return kind, (str(value),)  # Pickle would take it apart.
         if kind not in self._reducers:
             self._reducers[kind] = registry.lookup(registry.REDUCERS, kind)
             self.note("type", kind)
@@ -171,7 +179,9 @@ class Packer(pickle.Pickler):
             for index in members:
                 spans[index] = [number, self.spans[index].address - region.address]
         blobs = [place(blob) for _, _, blob in self.flat.values()]
-        index_part = json.dumps({"regions": regions, "spans": spans, "blobs": blobs}).encode()
+        index_part = json.dumps(
+            {"regions": regions, "spans": spans, "blobs": blobs, "work": self.packing.work}
+        ).encode()
         return [Blob(index_part), Blob(self._stream.getvalue()), Blob(bytes(small)), *large]
 
     def size(self) -> int:

@@ -15,6 +15,7 @@ from typing import Any
 from ..disk.pieces import Pieces
 from ..secrets import Secrets
 from . import memory, registry
+from .packing import WORK
 
 
 class Purpose(Enum):
@@ -35,6 +36,7 @@ class Unpacking:
     warn: Callable[[str], object] = print
     # Where a notebook function or class that is defined already may be found.
     definitions: Sequence[dict[str, Any]] = ()
+    work: str | None = None  # Paths into the writer's working directory are moved to this one.
     revived: dict[Any, Any] = field(default_factory=dict)
     _later: list[Callable[[], object]] = field(default_factory=list)
 
@@ -71,16 +73,26 @@ class Unpacker(pickle.Unpickler):
             if key not in self._blobs:
                 part, start, size = self._index["blobs"][key]
                 data = self._small[start : start + size] if part == 2 else self._read(part)
-                self._blobs[key] = pickle.loads(data)
+                self._blobs[key] = self._moved(pickle.loads(data))
             return self._blobs[key]
         if kind == "secret":
             text = session.secrets.reveal(os.fsdecode(key))
             return text if isinstance(key, str) else os.fsencode(text)
+        if kind == "path":
+            return key.replace(WORK, session.work or self._index["work"])
         if kind == "variable":
             return session.home[key]
         if kind == "stream":
             return getattr(sys, key)
         return {"session": session, "home": session.home}[kind]
+
+    def _moved(self, flat: Any) -> Any:
+        old, new = self._index.get("work"), self._unpacking.work
+        if not (old and new) or old == new:
+            return flat
+        if type(flat) in (list, tuple):
+            return type(flat)(map(self._moved, flat))
+        return flat.replace(old, new) if type(flat) is str else flat
 
     def _read(self, part: int) -> bytes:
         return self._pieces.read(self._pack[part])

@@ -1,0 +1,123 @@
+"""Refuses a request that could never run, and says what would."""
+
+from __future__ import annotations
+
+import re
+
+from ...model.inventory import Inventory, Node, Partition
+from ...model.spec import Spec
+from ...model.suggest import did_you_mean
+from ...model.units import format_duration, format_size
+from ...runner.slurm.clients import seconds
+from ...transport import NoAnswerError, RefusedError, Transport
+from . import inventory, script
+from .calls import call
+
+
+def check(spec: Spec, transport: Transport) -> list[str]:
+    trial = script.for_trial(spec)
+    try:
+        try:
+            said = call(
+                transport, ["sbatch", "--test-only"], script.unset_overrides(spec), trial
+            ).err
+        except RefusedError as error:
+            return _explain(spec, str(error), inventory.read(transport))
+        chosen = (
+            spec.partition.split(",") if spec.partition else re.findall(r"in partition (\S+)", said)
+        )
+        return _check_time(spec, chosen, inventory.partition_settings(transport))
+    except NoAnswerError as error:
+        return [f"{error} The job is submitted once it does, by the supervisor."]
+
+
+def _check_time(spec: Spec, chosen: list[str], partitions: list[dict[str, str]]) -> list[str]:
+    """Unless the site enforces limits at submit, Slurm accepts such a job and never starts it."""
+    limits = {p["PartitionName"]: seconds(p.get("MaxTime", "")) for p in partitions}
+    own = [p for p in partitions if p["PartitionName"] in chosen]
+    if not own:
+        return []
+    name = own[0]["PartitionName"]
+    if spec.time:
+        enough = [other for other, limit in limits.items() if not limit or limit >= spec.time]
+        if set(enough).isdisjoint(chosen):
+            others = f", or use the partition {' or '.join(enough)}" if enough else ""
+            raise RefusedError(
+                f"--time {format_duration(spec.time)} is above the limit of partition {name}, "
+                f"{format_duration(limits[name] or 0)}. Leave it out, and the job goes on in a new "
+                f"attempt whenever that is reached{others}. --max-time limits the total."
+            )
+    elif (default := seconds(own[0].get("DefaultTime", ""))) and default != limits[name]:
+        return [
+            f"Each attempt gets partition {name}'s default of {format_duration(default)}. "
+            "--time sets that."
+        ]
+    return []
+
+
+def _has_features(node: Node, constraint: str | None) -> bool:
+    """Only `a|b` and `a&b` are worked out. Any other form counts as met."""
+    if not constraint or re.search(r"[^\w.+|&,-]", constraint):
+        return True
+    return any(set(re.split("[&,]", way)) <= set(node.features) for way in constraint.split("|"))
+
+
+def _fits(spec: Spec, node: Node) -> bool:
+    gpus = spec.gpus
+    return (
+        node.cpus >= (spec.cpus or 0)
+        and node.mem >= (spec.mem or 0)
+        and node.disk >= (spec.disk or 0)
+        and (
+            not gpus or sum(g.total for g in node.gpus if gpus.type in (None, g.type)) >= gpus.count
+        )
+        and _has_features(node, spec.constraint)
+    )
+
+
+def _shapes(spec: Spec, partition: Partition) -> list[str]:
+    """Each kind of node, as the options that would take all of it."""
+    shapes = []
+    for node in sorted(partition.nodes, key=lambda n: (-sum(g.total for g in n.gpus), -n.mem)):
+        words = [f"--gpus {g.type + ':' if g.type else ''}{g.total}" for g in node.gpus]
+        words += [f"--cpus {node.cpus}", f"--mem {node.mem >> 20}M"]
+        words += [f"with {format_size(node.disk)} of --disk"] * bool(spec.disk)
+        words += [f"(features: {', '.join(node.features)})"] * bool(node.features)
+        shapes.append(f"  {' '.join(words)}")
+    return list(dict.fromkeys(shapes))[:8]
+
+
+def _explain(spec: Spec, refusal: str, cluster: Inventory) -> list[str]:
+    partitions = {partition.name: partition for partition in cluster.partitions}
+    names = (
+        spec.partition.split(",")
+        if spec.partition
+        else [n for n, p in partitions.items() if p.default]
+    )
+    for name in names:
+        if name not in partitions:
+            raise RefusedError(
+                f"There is no partition `{name}`.{did_you_mean(name, partitions)} The partitions "
+                f"are: {', '.join(partitions)}."
+            )
+    fitting = [node for name in names for node in partitions[name].nodes if _fits(spec, node)]
+    # A trial fails for nodes that are only drained, where the real job would wait for them.
+    if fitting and not any(node.up for node in fitting) and "not available" in refusal:
+        return ["The nodes that fit this job are down or drained. It waits for them."]
+    lines = [refusal]
+    if not fitting:
+        for name in names:
+            lines += [f"No node of partition {name} has all that. Its nodes allow at most:"]
+            lines += _shapes(spec, partitions[name])
+        if others := [
+            n for n, p in partitions.items() if any(_fits(spec, node) for node in p.nodes)
+        ]:
+            lines.append(f"It would fit in the partition {' or '.join(others)}.")
+    if re.search("account|qos|policy", refusal, re.IGNORECASE) and cluster.accounts:
+        lines.append(f"Your accounts: {', '.join(cluster.accounts)}. Your QOS:")
+        for qos in cluster.qos:
+            limits = [f"--time {format_duration(qos.max_time)}" if qos.max_time else "", qos.limits]
+            lines.append(f"  {qos.name}: {'; '.join(filter(None, limits)) or 'no limits'}")
+    raise RefusedError(
+        "\n".join([*lines, "`preempt nodes` shows what there is. Nothing was queued."])
+    )

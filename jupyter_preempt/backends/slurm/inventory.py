@@ -1,0 +1,111 @@
+"""Reads a cluster's partitions, nodes and limits."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import defaultdict
+
+from ...model.inventory import GpuCount, Inventory, Node, Partition, Qos
+from ...runner.slurm.clients import seconds
+from ...transport import NoAnswerError, RefusedError, Transport
+from .calls import call
+
+_NODE_FIELDS = (
+    "NodeList:|,PartitionName:|,StateLong:|,CPUsState:|,Memory:|,Disk:|,Gres:|,GresUsed:|,Features:"
+)
+_TAKES_JOBS = re.compile(r"(idle|mixed|allocated|completing|planned)[~#%!+-]?")
+
+
+def partition_settings(transport: Transport) -> list[dict[str, str]]:
+    lines = call(
+        transport, ["scontrol", "--all", "--oneliner", "show", "partition"]
+    ).out.splitlines()
+    found = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
+    return [settings for settings in found if "PartitionName" in settings]
+
+
+def read(transport: Transport) -> Inventory:
+    lines = call(transport, ["sinfo", "--all", "--noheader", "--Node", f"--Format={_NODE_FIELDS}"])
+    nodes = defaultdict(list)
+    for line in lines.out.splitlines():
+        if len(fields := [field.strip() for field in line.split("|", 8)]) == 9:
+            nodes[fields[1]].append(_node(fields))
+    said = call(transport, ["scontrol", "show", "config"]).out
+    config = dict(re.findall(r"^(\w+) *= *(.*)", said, re.MULTILINE))
+    inventory, preemptible = Inventory([]), set[str]()
+    if "slurmdbd" in config.get("AccountingStorageType", ""):
+        with contextlib.suppress(RefusedError, NoAnswerError):
+            inventory, preemptible = _accounting(
+                transport, config.get("PreemptType") == "preempt/qos"
+            )
+    every = partition_settings(transport)
+    for settings in every:
+        name, tier = settings["PartitionName"], int(settings.get("PriorityTier", 0))
+        above = [o["PartitionName"] for o in every if int(o.get("PriorityTier", 0)) > tier]
+        if config.get("PreemptType") == "preempt/partition_prio":
+            wanted = {node.name for other in above for node in nodes[other]}
+            exposed = any(node.name in wanted for node in nodes[name])
+        else:
+            exposed = set(settings.get("AllowQos", "ALL").split(",")) <= preemptible
+        mode = re.search("REQUEUE|CANCEL|SUSPEND", settings.get("PreemptMode", ""))
+        inventory.partitions.append(
+            Partition(
+                name,
+                nodes[name],
+                default=settings.get("Default") == "YES",
+                hidden=settings.get("Hidden") == "YES",
+                up=settings.get("State") == "UP",
+                max_time=seconds(settings.get("MaxTime", "")),
+                default_time=seconds(settings.get("DefaultTime", "")),
+                preemption=mode[0].lower() if mode and exposed else None,
+                grace=int(settings.get("GraceTime", 0)),
+            )
+        )
+    return inventory
+
+
+def _node(fields: list[str]) -> Node:
+    name, _, state, cpus, mem, disk, gres, used, features = fields
+    up, (_, idle, _, total) = bool(_TAKES_JOBS.fullmatch(state)), map(int, cpus.split("/"))
+    in_use = _gpus(used)
+    gpus = [
+        GpuCount(kind, n, max(0, n - in_use[kind]) * up) for kind, n in _gpus(gres).items() if n
+    ]
+    listed = [] if features == "(null)" else features.split(",")
+    return Node(name, up, total, idle, int(mem) << 20, int(disk) << 20, gpus, listed)
+
+
+def _gpus(gres: str) -> dict[str | None, int]:
+    """From such as `gpu:a100:2(S:0-1),gpu:(null):0(IDX:N/A),shard:8`."""
+    counts: dict[str | None, int] = defaultdict(int)
+    for item in re.sub(r"\(.*?\)", "", gres).split(","):
+        if found := re.fullmatch(r"gpu:(?:(.*):)?(\d+)", item):
+            counts[found[1] or None] += int(found[2])
+    return counts
+
+
+def _accounting(transport: Transport, by_qos: bool) -> tuple[Inventory, set[str]]:
+    """The user's accounts and QOS, and every QOS that can be preempted."""
+
+    def table(*words: str) -> list[list[str]]:
+        said = call(transport, ["sacctmgr", "--noheader", "--parsable2", "show", *words]).out
+        return [line.split("|") for line in said.splitlines() if "|" in line]
+
+    user = call(transport, ["id", "-un"]).out.strip()
+    own = table("assoc", f"user={user}", "format=Account,QOS")
+    every = table("qos", "format=Name,Preempt,MaxWall,MaxTRES,MaxTRESPU,MaxJobsPU,MaxSubmitPU")
+    preemptible = {name for row in every for name in row[1].split(",") if name and by_qos}
+    allowed = {name for _, names in own for name in names.split(",")}
+    labels = ("{} a job", "{} a user", "{} running", "{} submitted")
+    qos = [
+        Qos(
+            name,
+            seconds(wall),
+            "; ".join(label.format(v) for label, v in zip(labels, limits, strict=False) if v),
+            name in preemptible,
+        )
+        for name, _, wall, *limits in every
+        if name in allowed
+    ]
+    return Inventory([], qos, sorted({account for account, _ in own})), preemptible

@@ -1,0 +1,143 @@
+"""One look at the queue, and what it says about each launch."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...model.records import Queue
+from ...model.rules import Absent, Cause, Ended, Observation, Pending, Running
+from ...runner.disk.events import read_events
+from ...runner.slurm import endings
+from ...transport import Transport
+from ..base import Target
+from .calls import call
+from .reasons import in_plain_words
+
+_WAITING = {
+    *("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"),
+    "RESV_DEL_HOLD",
+}
+_NOT_IN_LINE = re.compile(r"Dependency|JobHeld|BeginTime|Limit|held")
+_CAUSES = {endings.CANCELLED: Cause.CANCELLED, endings.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY}
+_NO_LOG = "It wrote no log, so its node may not see the job's folder. Set `workdir` in the profile."
+_TAG = re.compile(r"/launches/((\w+)-\w+)\.sh")
+
+
+class Row(NamedTuple):
+    """A name can hold anything, so it is not asked for."""
+
+    id: str
+    state: str
+    partitions: str
+    priority: str
+    start: str
+    end: str
+    limit: str
+    reason: str
+    command: str  # The batch script's path, which has the launch's tag in it.
+
+
+class Snapshot:
+    @classmethod
+    def take(cls, transport: Transport, everyone: bool) -> Snapshot:
+        # Hidden partitions need --all.
+        words = [
+            "squeue",
+            "--all",
+            "--noheader",
+            "--states=all",
+            "--format=%A|%T|%P|%Q|%S|%e|%l|%r|%o",
+        ]
+        lines = call(transport, words if everyone else [*words, "--me"]).out.splitlines()
+        rows = (line.split("|", len(Row._fields) - 1) for line in lines)
+        whole = [Row(*row) for row in rows if len(row) == len(Row._fields) and row[0].isdecimal()]
+        return cls(whole, everyone)
+
+    def __init__(self, rows: Sequence[Row], everyone: bool) -> None:
+        self._rows = {row.id: row for row in rows}
+        self._of_job: dict[str, list[tuple[str, Row]]] = defaultdict(list)
+        self._lines: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for row in rows:
+            if found := _TAG.search(row.command):
+                self._of_job[found[2]].append((found[1], row))
+            if everyone and row.state == "PENDING" and not _NOT_IN_LINE.search(row.reason):
+                for partition in row.partitions.split(","):
+                    self._lines[partition].append(_rank(row))
+        for line in self._lines.values():
+            line.sort()
+
+    def _own(self, target: Target) -> list[Row]:
+        """Oldest first. A site's wrapper may hide the script's path, so the handle counts too."""
+        ids = {row.id for tag, row in self._of_job[target.job.id] if tag == target.launch.tag}
+        ids.update((target.launch.handle or "").split(","))
+        return [self._rows[job] for job in sorted(ids & self._rows.keys(), key=int)]
+
+    def observe(self, target: Target) -> Observation:
+        own = self._own(target)
+        live = [row for row in own if row.state not in endings.STATES]
+        handle = ",".join(row.id for row in live)
+        for row in reversed(live):
+            if row.state not in _WAITING:
+                ends = None if row.limit == "UNLIMITED" else _time(row.end)
+                suspended = row.state in ("SUSPENDED", "STOPPED")
+                reason = (
+                    "Suspended for a job of higher priority. It goes on after that." * suspended
+                )
+                return Running(handle, reason, Queue(id=row.id, ends=None if suspended else ends))
+
+        journal = read_events(target.output.with_suffix(".jsonl"))[0]
+        follows = {
+            str(e.get("job")): str(e.get("after")) for e in journal if e.get("event") == "successor"
+        }
+        known = [*(row.id for row in own), *follows, *(target.launch.handle or "").split(",")]
+        log = endings.read_log(target.output)
+        known += re.findall(endings.greeting(r"(\d+)"), log)
+        if not (known := [job for job in known if job.isdecimal()]):
+            return Absent()
+        last = live[0].id if live else max(known, key=int)
+        if not live and self._state(last) not in (None, *endings.STATES):
+            return Pending(last)  # A successor that only the journal knows to be this launch's.
+        whys = [str(event.get("why")) for event in journal if event.get("event") == "end"]
+        for job in (follows.get(last), None if live else last):
+            whys += filter(None, [job and endings.ending(job, self._state(job), log)])
+        if whys:
+            return Ended(_CAUSES.get(whys[0], Cause.UNKNOWN), target.output_tail())
+        return self._pending(handle, live[0]) if live else self._ended(last, log)
+
+    def _state(self, job: str) -> str | None:
+        return self._rows[job].state if job in self._rows else None
+
+    def _pending(self, handle: str, row: Row) -> Pending:
+        lines = [self._lines[name] for name in row.partitions.split(",") if self._lines[name]]
+        places = [bisect.bisect_left(line, _rank(row)) + 1 for line in lines]
+        position = min(places) if places and not _NOT_IN_LINE.search(row.reason) else None
+        queue = Queue(
+            id=row.id, reason=row.reason, position=position, expected_start=_time(row.start)
+        )
+        return Pending(handle, in_plain_words(row.reason), queue)
+
+    def _ended(self, job: str, log: str) -> Ended:
+        said = log.rpartition(endings.greeting(job))[2]
+        said = said.partition("\n")[2].strip()[-2000:] if said != log else log.strip()[-2000:]
+        state = self._state(job)
+        if state in ("COMPLETED", "FAILED") or (not state and said and " DUE TO " not in said):
+            return Ended(Cause.EXITED, said if log else _NO_LOG)
+        return Ended(Cause.TAKEN_AWAY)
+
+    def strays(self, target: Target, seen: Observation) -> list[str]:
+        """The successor of a launch that has ended, and an earlier launch whose sbatch came late."""
+        rows = [row for tag, row in self._of_job[target.job.id] if tag != target.launch.tag]
+        rows += self._own(target) if isinstance(seen, Ended) else []
+        return [row.id for row in rows if row.state in _WAITING]
+
+
+def _rank(row: Row) -> tuple[int, int]:
+    return -int(row.priority) if row.priority.isdecimal() else 0, int(row.id)
+
+
+def _time(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None

@@ -1,0 +1,34 @@
+"""Why a job waits, in plain words."""
+
+from __future__ import annotations
+
+import re
+
+_REASONS = {
+    r"None|Dependency|Prolog|Cleaning|WaitingForScheduling": "",
+    r"Priority": "Waiting behind jobs of higher priority",
+    r"Resources": "Waiting for a node with enough free resources",
+    r"BeginTime": "Slurm holds it back for a moment, or until the start time that it was given",
+    r"JobHeldUser": "You have put it on hold. `scontrol release` lets it go",
+    r"JobHeldAdmin": "An administrator has put it on hold",
+    r"launch.failed.*": "A node failed to start it. `scontrol release` lets it try again",
+    r".*Reserv.*": "The nodes are reserved for a while. A shorter --time may fit before that",
+    r"ReqNodeNotAvail.*|NodeDown|Nodes.required.*": "The nodes that it needs are down, drained or taken",
+    r"PartitionDown|PartitionInactive": "Its partition takes no jobs at present",
+    r"PartitionTimeLimit|.*MaxWall.*": "It will not start: its --time is above the limit",
+    r"PartitionNodeLimit|PartitionConfig|BadConstraints|.*Per(Job|Node).*": (
+        "It will not start: it asks for more than one job may have"
+    ),
+    r"QOSMin.*": "It will not start: it asks for less than its QOS demands",
+    r"Invalid(Account|QOS)|.*NotAllowed": "It will not start: its account or QOS is not allowed here",
+    r".*(Minutes|Billing|Usage).*": "Your allocation of time is used up",
+    r"(QOS|Assoc).*Grp.*": "Your group is at its limit, until one of its other jobs ends",
+    r"(QOS|Assoc).*": "You are at your limit, until one of your other jobs ends",
+    r"Licenses": "Waiting for a licence",
+}
+
+
+def in_plain_words(reason: str) -> str:
+    text = next((t for pattern, t in _REASONS.items() if re.fullmatch(pattern, reason)), "Waiting")
+    code = re.split(r"[, ]", reason)[0]
+    return text and (f"{text} ({code})." if code[:1].isupper() and code != "Nodes" else f"{text}.")

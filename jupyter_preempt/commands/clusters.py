@@ -1,0 +1,78 @@
+"""`nodes` and `init`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+import click
+
+from ..api import clusters
+from ..model.inventory import Partition
+from ..model.units import format_duration, format_size
+from .options import json_option
+from .output import say, say_json, table
+
+
+def _limit(seconds: int | None) -> str:
+    return format_duration(seconds) if seconds else "none"
+
+
+def _row(partition: Partition) -> tuple[str, ...]:
+    nodes, free, total = partition.nodes, Counter[str](), Counter[str]()
+    for gpus in (gpus for node in nodes for gpus in node.gpus):
+        free[gpus.type or "gpu"] += gpus.free
+        total[gpus.type or "gpu"] += gpus.total
+    flags = {"default": partition.default, "hidden": partition.hidden, "down": not partition.up}
+    marks = ", ".join(name for name, holds in flags.items() if holds)
+    notice = f"{format_duration(partition.grace)} notice" if partition.grace else "no notice"
+    return (
+        partition.name + (f" ({marks})" if marks else ""),
+        f"{partition.preemption}, {notice}" if partition.preemption else "no",
+        _limit(partition.max_time),
+        f"{sum(node.up for node in nodes)}/{len(nodes)}",
+        f"{sum(node.cpus_free for node in nodes)}/{sum(node.cpus for node in nodes)}",
+        ", ".join(f"{kind} {free[kind]}/{count}" for kind, count in total.items()) or "-",
+        format_size(max((node.mem for node in nodes), default=0)),
+        ", ".join(sorted({feature for node in nodes for feature in node.features})),
+    )
+
+
+@click.command()
+@click.argument("profile", required=False)
+@json_option
+def nodes(profile: str | None, as_json: bool) -> None:
+    """Show a cluster's partitions, their limits, and what is free."""
+    name, found = clusters.inventory(profile)
+    if as_json:
+        say_json({"profile": name, **dataclasses.asdict(found)})
+        return
+    heading = (
+        "PARTITION",
+        "PREEMPTIBLE",
+        "TIME LIMIT",
+        "NODES UP",
+        "CPUS FREE",
+        "GPUS FREE",
+        "MEMORY",
+    )
+    say(table((*heading, "FEATURES"), map(_row, found.partitions)))
+    if found.accounts:
+        rows = [
+            (q.name, "yes" if q.preemptible else "no", _limit(q.max_time), q.limits)
+            for q in found.qos
+        ]
+        say(f"\n{table(('QOS', 'PREEMPTIBLE', 'TIME LIMIT', 'OTHER LIMITS'), rows)}")
+        say(f"\nYour accounts: {', '.join(found.accounts)}")
+
+
+@click.command()
+@click.option(
+    "--host", help="The login node, as you would give it to ssh. Leave it out on the cluster."
+)
+@click.option("--control-socket", is_flag=True, help="Use OpenSSH's open connection to it.")
+def init(host: str | None, control_socket: bool) -> None:
+    """Write a profile for each preemptible partition of a Slurm cluster, and for its default one."""
+    path, names = clusters.add_profiles(clusters.working_profiles(host, control_socket))
+    say(f"{path} has these profiles for the cluster: {', '.join(names)}.")
+    say(f"Try one with: preempt submit --on {names[0]} --wait -- hostname")

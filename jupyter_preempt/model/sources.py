@@ -1,0 +1,47 @@
+"""`--data SOURCE[:PATH]`."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: str
+    place: str  # Where the job finds it, from its working directory.
+
+    @classmethod
+    def parse(cls, text: str) -> Source:
+        """Raises ValueError."""
+        scheme, rest = re.fullmatch(r"(\w+://[^/]*)?(.*)", text).groups("")  # type: ignore[union-attr]
+        if scheme and not is_url(scheme):
+            raise ValueError("write a path, or an http or https address")
+        if "@" in scheme:
+            raise ValueError("a password in an address would be stored. Download the file first")
+        origin, colon, place = rest.rpartition(":")
+        if not colon or os.path.exists(text):
+            origin, place = rest, ""
+        if not place:
+            place = os.path.normpath(urlsplit(scheme + origin).path if scheme else origin)
+            place = place if _is_inside(place) else os.path.basename(place)
+        if not (origin and _is_inside(place)):
+            raise ValueError(
+                "write SOURCE:PATH, where PATH is inside the job's folder, as in /x/y:data"
+            )
+        return cls(scheme + origin, os.path.normpath(place))
+
+    def absolute(self) -> str:
+        """The same source, for a command that runs in another folder."""
+        is_here = not is_url(self.origin) and os.path.exists(self.origin)
+        return f"{os.path.abspath(self.origin) if is_here else self.origin}:{self.place}"
+
+
+def _is_inside(path: str) -> bool:
+    return os.path.normpath(path).split("/")[0] not in ("", ".", "..", "~")

@@ -1,0 +1,52 @@
+"""Large inputs that stay outside the bundle."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..formats import PreemptError, RunLayout, RunSettings, read_json, write_json
+
+
+def files_under(source: Path) -> Iterator[Path]:
+    """In a fixed order, through links."""
+    if source.is_file():
+        yield source
+    for folder, inner, names in os.walk(source, followlinks=True):
+        here = Path(folder).resolve()
+        inner[:] = sorted(n for n in inner if not here.is_relative_to(Path(folder, n).resolve()))
+        yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
+
+
+def fingerprint(source: Path) -> str:
+    """Of names, sizes and times. Reading terabytes at each attempt would cost too much."""
+    digest = hashlib.sha256()
+    for path in files_under(source):
+        status = path.stat()
+        entry = str(path.relative_to(source)), status.st_size, int(status.st_mtime)
+        digest.update(ascii(entry).encode())
+    return digest.hexdigest()
+
+
+def check(layout: RunLayout, settings: RunSettings, warn: Callable[[str], object]) -> None:
+    """What was not fingerprinted at submit is compared with how the first attempt found it."""
+    record = layout.root / "inputs.json"
+    known = read_json(record)["inputs"] if record.exists() else {}
+    for name, source in settings.inputs.items():
+        if not os.path.exists(source):
+            raise PreemptError(
+                f"This worker cannot see {source}, which the job reads as {name}. Put it on a "
+                "file system that the nodes share"
+            )
+        if name in settings.fingerprints:
+            now = fingerprint(Path(source))
+            if now != (settings.fingerprints[name] or known.setdefault(name, now)):
+                warn(f"--data {source} has changed since the job began. The result may differ.")
+    if known:
+        write_json(record, {"inputs": known})
+
+
+def short_digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,0 +1,140 @@
+"""The job's process: its command line, and the signals that end it."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import ctypes
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from .bundle import Manifest
+from .formats import PreemptError, RunSettings
+
+_WORKER = (
+    "import sys; sys.path[0] = sys.argv.pop(); import jupyter_preempt.runner.worker as w; w.main()"
+)
+# The script is sourced, so that its modules and its venv hold. It may end with `exit 0`.
+_AFTER_SCRIPT = """job=("$@"); set --; folder=$PWD
+trap '[ $? = 0 ] && cd "$folder" && exec "${job[@]}"' EXIT
+source "$0"
+"""
+_SEES_GPU = {
+    "torch": "torch.cuda.is_available()",
+    "jax": "jax.default_backend() != 'cpu'",
+    "tensorflow": "tensorflow.config.list_physical_devices('GPU')",
+}
+_NO_GPU = 42
+_SHELLS = ("bash", "sh", "dash", "zsh")
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+class Starter:
+    """Starts programs the way that the job's own is: in its image, after its project's script."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        settings: RunSettings,
+        cwd: Path,
+        env: dict[str, str],
+        visible: Iterable[object],
+    ) -> None:
+        self._manifest = manifest
+        self._settings = settings
+        self._cwd = cwd
+        self._env = env
+        self._prefix = _container(settings, cwd, visible) if settings.image else []
+        if manifest.prepare:
+            self._prefix += ["bash", "-c", _AFTER_SCRIPT, manifest.prepare]
+        self._python = (settings.image_python or "python3") if settings.image else sys.executable
+
+    def worker(self, runtime: Path) -> list[str]:
+        return [self._python, "-c", _WORKER, str(runtime)]
+
+    def start(self, command: list[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [*self._prefix, *command],
+            cwd=self._cwd,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            preexec_fn=_die_with_parent,
+        )
+
+    def require_gpu(self) -> None:
+        """In a process of its own: the job may want to fork or choose devices before CUDA starts."""
+        frameworks = [name for name in _SEES_GPU if name in self._manifest.imports]
+        if not (self._settings.gpus and frameworks):
+            return
+        python = [self._python]
+        if command := self._manifest.command:
+            is_python = re.fullmatch(r"python[\d.]*", os.path.basename(command[0]))
+            python = command[:1] if is_python else ["env", "python3"]
+        code = f"import sys, {', '.join(frameworks)}\n"
+        code += f"sys.exit(0 if {' or '.join(_SEES_GPU[n] for n in frameworks)} else {_NO_GPU})"
+        probe = self.start([*python, "-c", code])
+        probe.communicate()
+        if probe.returncode == _NO_GPU:  # The job itself will report any other trouble better.
+            raise PreemptError(
+                f"The job asked for GPUs, but {' or '.join(frameworks)} sees none here, so it would "
+                "train on the CPU. Give it a GPU build with --python, --requirements or --image, "
+                "or load the driver's module in the profile's `setup`"
+            )
+
+
+def _container(settings: RunSettings, cwd: Path, visible: Iterable[object]) -> list[str]:
+    program = shutil.which("apptainer") or shutil.which("singularity")
+    if not program:
+        raise PreemptError(
+            "--image needs `apptainer`, which this node does not have on its PATH. Load its module "
+            "in the profile's `setup`"
+        )
+    words = [program, "--quiet", "exec", *(["--nv"] if settings.gpus else []), "--pwd", str(cwd)]
+    for path in sorted({str(path) for path in visible if os.path.exists(str(path))}):
+        mount = io.StringIO()
+        csv.writer(mount, lineterminator="").writerow(["type=bind", f"src={path}", f"dst={path}"])
+        words += ["--mount", mount.getvalue()]
+    return [*words, str(settings.image)]
+
+
+def _die_with_parent() -> None:
+    if _prctl:
+        _prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def give_notice(pid: int) -> None:
+    """A shell does not pass SIGTERM on, so what it has started is told too."""
+    for target in list(_through_shells(pid)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(target, signal.SIGTERM)
+
+
+def _through_shells(pid: int) -> Iterator[int]:
+    yield pid
+    with contextlib.suppress(OSError):
+        if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
+            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                yield from _through_shells(int(child))
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes of this control group the kernel has killed for lack of memory."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = {"": f"{group}/memory.events", "memory": f"memory{group}/memory.oom_control"}
+            counters = Path(f"{root}/sys/fs/cgroup/{name.get(controllers, '')}")
+            if counters.is_file() and (
+                n := re.search(r"^oom_kill (\d+)", counters.read_text(), re.M)
+            ):
+                return int(n[1])
+    return 0

@@ -1,0 +1,1 @@
+"""What a job does for itself under Slurm, and what the backend must agree with it on."""

@@ -1,0 +1,41 @@
+"""Puts a large input where a site's workers can read it, once for all jobs."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ..model.units import format_size
+from ..runner.disk.inputs import files_under, short_digest
+from ..transport import RefusedError
+from .link import Link
+
+
+def upload(link: Link, source: Path, fingerprint: str, tell: Callable[[str], object]) -> str:
+    """Returns its path there. An upload that was cut off goes on with the files that are missing."""
+    name = f"data/{fingerprint[:16]}/{source.name}"
+    files = {str(name / path.relative_to(source)): path for path in files_under(source)}
+    if lacking := link.lacking(files):
+        size = sum(files[name].stat().st_size for name, _ in lacking)
+        tell(
+            f"Sending {source} ({format_size(size)}) to {link.transport.name}. Later jobs reuse it."
+        )
+        link.upload(lacking)
+    return f"{link.site.root}/{name}"
+
+
+def download(link: Link, url: str) -> str:
+    """By the site's login node, since its workers may have no network. Returns its path there."""
+    name = posixpath.basename(urlsplit(url).path).strip(".") or "data"
+    path = f"{link.site.root}/data/{short_digest(url)}/{name}"
+    try:
+        link.ask("download", silence=None, url=url, path=path)
+    except RefusedError as error:
+        raise RefusedError(f"Cannot fetch --data {url}. {error} Check the address.") from None
+    return path
+
+
+def find(link: Link, path: str) -> str | None:
+    return link.ask("exists", path=path)[0].get("path")

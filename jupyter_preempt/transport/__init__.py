@@ -1,0 +1,22 @@
+"""Runs a command and moves bytes, here or over SSH."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .base import LoginNeededError, NoAnswerError, RefusedError, Transport
+from .processes import ControlSocket, Here
+from .ssh.client import Kept
+
+__all__ = ["LoginNeededError", "NoAnswerError", "RefusedError", "Transport", "connect"]
+
+
+def connect(
+    host: str | None, control_socket: str | None, environment: dict[str, str], anchor: Path
+) -> Transport:
+    """Nothing happens until it is used. A kept connection ends when the folder `anchor` goes."""
+    if host is None:
+        return Here(environment)
+    if control_socket:
+        return ControlSocket(host, control_socket, environment)
+    return Kept(host, anchor)

@@ -1,0 +1,130 @@
+"""The interface of a transport: run a bash script, with bytes going in and coming out."""
+
+from __future__ import annotations
+
+import abc
+import base64
+import contextlib
+import io
+import shlex
+import uuid
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..runner.formats import PreemptError
+
+OUT, ERR, EXIT = b"o", b"e", b"x"
+Frames = Generator[tuple[bytes, bytes], None, None]  # The last is EXIT, with the status as text.
+SILENCE = 60.0
+
+
+class RefusedError(PreemptError):
+    """The answer was no. Asking again will not help."""
+
+
+class NoAnswerError(PreemptError):
+    """There was no answer. What was asked may or may not have happened."""
+
+
+class LoginNeededError(NoAnswerError):
+    """There was a question to answer, and nobody to ask."""
+
+
+@dataclass(frozen=True)
+class Done:
+    status: int
+    out: str
+    err: str
+
+
+class Reply(io.RawIOBase):
+    """A script's output, as it comes. `status` is set once that has been read to its end."""
+
+    def __init__(self, frames: Iterator[tuple[bytes, bytes]]) -> None:
+        self._frames = frames
+        self._left = memoryview(b"")
+        self._err = b""
+        self.status = -1
+
+    @property
+    def err(self) -> str:
+        return self._err.decode(errors="replace").strip()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._left and (frame := next(self._frames, None)):
+            kind, data = frame
+            if kind == OUT:
+                self._left = memoryview(data)
+            elif kind == ERR:
+                self._err = (self._err + data)[-20_000:]
+            else:
+                self.status = int(data)
+        size = min(len(buffer), len(self._left))
+        buffer[:size], self._left = self._left[:size], self._left[size:]
+        return size
+
+
+class Transport(abc.ABC):
+    name = "this machine"
+    is_login_shell = False
+
+    @abc.abstractmethod
+    def _frames(self, script: str, send: Iterable[bytes], silence: float | None) -> Frames:
+        """Raises NoAnswerError when nothing has moved either way for `silence` seconds."""
+
+    @contextlib.contextmanager
+    def stream(
+        self, script: str, send: Iterable[bytes] = (), silence: float | None = SILENCE
+    ) -> Iterator[Reply]:
+        with contextlib.closing(self._frames(script, send, silence)) as frames:
+            yield Reply(frames)
+
+    def run(self, script: str, send: Iterable[bytes] = (), silence: float | None = SILENCE) -> Done:
+        with self.stream(script, send, silence) as reply:
+            out = reply.readall().decode(errors="replace")
+        return Done(reply.status, out, reply.err)
+
+
+class OverSsh(Transport):
+    """The script runs in a login shell, which is where sites put Slurm and `module`."""
+
+    is_login_shell = True
+
+    @abc.abstractmethod
+    def _execute(self, command: str, send: Iterable[bytes], silence: float | None) -> Frames:
+        """`command` goes to the account's own shell."""
+
+    def _frames(self, script: str, send: Iterable[bytes], silence: float | None) -> Frames:
+        mark = uuid.uuid4().hex
+        # Start-up files may print or read. `exec` keeps ~/.bash_logout from printing too.
+        inner = (
+            f'printf {mark}; printf {mark} >&2; exec <&3 3<&-; ({script}\n); exec sh -c "exit $?"'
+        )
+        outer = f"exec bash -lc {shlex.quote(inner)} 3<&0 </dev/null"
+        # The account's shell may be tcsh or fish, which quote differently.
+        encoded = base64.b64encode(outer.encode(errors="surrogateescape")).decode()
+        command = f"""bash -c 'eval "$(echo {encoded} | base64 -d)"'"""
+        chatter = {OUT: b"", ERR: b""}
+        with contextlib.closing(self._execute(command, send, silence)) as frames:
+            for kind, data in frames:
+                if kind in chatter:
+                    chatter[kind], found, data = (chatter[kind] + data).partition(mark.encode())
+                    if not found:
+                        continue
+                    del chatter[kind]
+                elif kind == EXIT and OUT in chatter:
+                    said = b"".join(chatter.values()).decode(errors="replace").strip()[-500:]
+                    raise NoAnswerError(
+                        f"The login shell on {self.name} ended before it ran our command. Check that "
+                        f"`ssh {self.name} bash -lc true` works. It said: {said or 'nothing'}"
+                    )
+                yield kind, data
+
+
+def after_setup(setup: Sequence[str]) -> str:
+    """The start of a script that needs a profile's lines. Some of them may work only on a node."""
+    return "{ :\n" + "\n".join(setup) + "\n} </dev/null >/dev/null 2>&1; set +e\n" if setup else ""

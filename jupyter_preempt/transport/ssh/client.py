@@ -1,0 +1,126 @@
+"""Runs commands through a host's keeper, and puts its questions to the user."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+
+from ..base import EXIT, Frames, NoAnswerError, OverSsh, RefusedError
+from . import ANSWER, ASK, DATA, END, ERRORS, PROGRESS, REQUEST, STARTED
+
+_CONNECTING = 180.0  # Long enough to confirm a login on a phone.
+
+
+def socket_path(host: str, anchor: Path) -> Path:
+    """Not in the home folder: that may be on NFS, and a socket's path must be short."""
+    folder = Path(f"/tmp/jupyter-preempt-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise RefusedError(f"{folder} is not private to you. Remove it, or have it removed.")
+    return folder / hashlib.sha256(os.fsencode(f"{anchor}\0{host}")).hexdigest()[:20]
+
+
+def _can_ask() -> bool:
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if kernel := getattr(shell, "kernel", None):
+        return bool(getattr(kernel, "_allow_stdin", False))
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _ask(question: str, echo: bool) -> str:
+    question = "".join(letter for letter in question if letter.isprintable() or letter == "\n")
+    # ipykernel puts its own in the place of both, which ask in the notebook.
+    return input(question) if echo else getpass.getpass(question)
+
+
+class Kept(OverSsh):
+    def __init__(self, host: str, anchor: Path) -> None:
+        self.name = host
+        self._anchor = anchor
+
+    def _keeper(self) -> Connection:
+        path, started = socket_path(self.name, self._anchor), None
+        while True:
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                return Client(str(path))
+            log = path.with_suffix(".log")
+            if started is None:
+                started = time.monotonic()
+                keeper = [
+                    sys.executable,
+                    "-m",
+                    f"{__package__}.keeper",
+                    self.name,
+                    str(self._anchor),
+                ]
+                with open(log, "wb") as output:
+                    subprocess.run(
+                        ["/bin/sh", "-c", '"$@" &', "sh", *keeper],  # To outlive the kernel.
+                        cwd="/",
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        start_new_session=True,
+                    )
+            elif time.monotonic() - started > 30:
+                raise NoAnswerError(f"The connection's keeper did not start. See {log}.")
+            time.sleep(0.02)
+
+    def _execute(self, command: str, send: Iterable[bytes], silence: float | None) -> Frames:
+        request = {"command": command, "can_ask": _can_ask(), "agent": os.getenv("SSH_AUTH_SOCK")}
+        patience: float | None = _CONNECTING
+        unread: list[OSError] = []
+        with self._keeper() as keeper:
+            try:
+                keeper.send_bytes(REQUEST + json.dumps(request).encode())
+                while keeper.poll(patience):
+                    message = keeper.recv_bytes()
+                    kind, data = message[:1], message[1:]
+                    if kind == ASK:
+                        keeper.send_bytes(ANSWER + _ask(**json.loads(data)).encode())
+                    elif kind == STARTED:
+                        patience = silence
+                        # With a descriptor of its own, which nobody closes under it.
+                        arguments = Connection(os.dup(keeper.fileno())), send, unread
+                        threading.Thread(target=_feed, args=arguments, daemon=True).start()
+                    elif kind in ERRORS:
+                        raise ERRORS[kind](data.decode())
+                    elif kind == EXIT and unread:
+                        raise unread[0]
+                    elif kind != PROGRESS:
+                        yield kind, data
+                        if kind == EXIT:
+                            return
+            except (EOFError, ConnectionError):
+                raise NoAnswerError(f"The connection to {self.name} was lost.") from None
+            finally:
+                with (
+                    contextlib.suppress(OSError),
+                    socket.socket(fileno=os.dup(keeper.fileno())) as end,
+                ):
+                    end.shutdown(socket.SHUT_RDWR)
+        raise NoAnswerError(f"{self.name} did not answer in {patience:g} s.")
+
+
+def _feed(keeper: Connection, send: Iterable[bytes], unread: list[OSError]) -> None:
+    with keeper, contextlib.suppress(ConnectionError):
+        try:
+            for chunk in send:
+                keeper.send_bytes(DATA + chunk)
+        except OSError as error:
+            unread += [] if isinstance(error, ConnectionError) else [error]
+        keeper.send_bytes(END)

@@ -1,0 +1,56 @@
+"""Opens a connection to a host, through its jump hosts."""
+
+from __future__ import annotations
+
+import shlex
+import socket
+from typing import Any
+
+import paramiko
+
+from ..base import RefusedError
+from . import config, hostkeys
+from .signin import Ask, Credentials
+
+_WINDOW = 64 << 20  # The default window halves the speed of a download at 50 ms.
+
+
+def _route(destination: str, depth: int = 0) -> list[config.Host]:
+    if depth > 8:
+        raise RefusedError(f"The ProxyJump of {destination} goes in a circle. Mend ~/.ssh/config.")
+    host = config.look_up(destination)
+    first = _route(host.jumps[0], depth + 1) if host.jumps else []
+    return [*first, *map(config.look_up, host.jumps[1:]), host]
+
+
+def _wire(host: config.Host, through: paramiko.Transport | None) -> Any:
+    address = host.name, host.port
+    if through:
+        return through.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=host.timeout)
+    if host.proxy_command:
+        return paramiko.ProxyCommand(shlex.join(["/bin/sh", "-c", host.proxy_command]))
+    wire = socket.create_connection(address, host.timeout)
+    wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return wire
+
+
+def dial(destination: str, credentials: Credentials, ask: Ask | None) -> list[paramiko.Transport]:
+    """One transport for each hop. The last is the destination's."""
+    hops: list[paramiko.Transport] = []
+    try:
+        for host in _route(destination):
+            wire = _wire(host, hops[-1] if hops else None)
+            hops.append(transport := paramiko.Transport(wire, default_window_size=_WINDOW))
+            transport.banner_timeout, transport.auth_timeout = host.timeout, 300
+            options = transport.get_security_options()
+            options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)
+            hostkeys.prefer_known_types(transport, host)
+            transport.start_client(timeout=host.timeout)
+            hostkeys.check(host, transport.get_remote_server_key(), ask)
+            credentials.sign_in(transport, host, ask)
+            transport.set_keepalive(15)
+    except BaseException:
+        for hop in reversed(hops):
+            hop.close()
+        raise
+    return hops
