@@ -74,12 +74,12 @@ def cluster(running_cluster, folder, monkeypatch):
 
 
 @pytest.fixture
-def own_cluster(tmp_path, folder, monkeypatch):
+def own_cluster(tmp_path_factory, folder, monkeypatch):
     """Starts a cluster with other settings, or one that the test may break."""
     with contextlib.ExitStack() as stack:
 
         def start(kind=Cluster, **settings):
-            cluster = stack.enter_context(kind(tmp_path / "slurm", **settings))
+            cluster = stack.enter_context(kind(tmp_path_factory.mktemp("s"), **settings))
             monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
             stack.callback(cluster.run, "scancel", "--me", check=False)
             stack.callback(_end_jobs, Store())
@@ -116,6 +116,27 @@ def backend(request, folder):
         f'default = "{request.param}"\n[profiles.{request.param}]\n'
     )
     return request.param
+
+
+@pytest.fixture
+def wrap(tmp_path, folder, monkeypatch):
+    """Runs shell lines before a real program, which they know as $REAL. Returns a log of its calls."""
+    programs = tmp_path / "wrappers"
+    programs.mkdir()
+    real = os.environ["PATH"]
+    monkeypatch.setenv("PATH", f"{programs}:{real}")
+
+    def add(name, lines=""):
+        calls = programs / f"{name}.calls"
+        calls.touch()
+        (programs / name).write_text(
+            f'#!/bin/bash\nREAL={shutil.which(name, path=real)}\necho "${{SLURM_JOB_ID:-outside}} $*" >> {calls}\n'
+            f'{lines}\nexec $REAL "$@"\n'
+        )
+        (programs / name).chmod(0o755)
+        return calls
+
+    return add
 
 
 @pytest.fixture

@@ -144,7 +144,13 @@ class Provision:
             name = os.path.normpath(os.path.join(plan["cwd"], source.place))
             inputs[name], fingerprints[name] = self._place(found, tell)
         folder = os.path.dirname(python) if own_python else None
-        fields = {"image": image, "inputs": inputs, "fingerprints": fingerprints, "bin": folder}
+        fields = {
+            "image": image,
+            "inputs": inputs,
+            "fingerprints": fingerprints,
+            "bin": folder,
+            "built": bool(self.packages),
+        }
         return python, self.worker.model_copy(update=fields)
 
     def _make(self, request: dict[str, str], tell: Tell) -> str:

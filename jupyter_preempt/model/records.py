@@ -79,6 +79,7 @@ class Worker(Stored):
     site: Site | None = None
     template: str | None = None  # The text, as it was at the submit.
     image: str | None = None
+    built: bool = False
     bin: str | None = None
     inputs: dict[str, str] = {}
     fingerprints: dict[str, str | None] = {}
@@ -153,6 +154,7 @@ class JobRecord(Stored):
             fingerprints=worker.fingerprints,
             image=worker.image,
             image_python=spec.python,
+            isolated=worker.built or bool(worker.image),
             bin=worker.bin,
         )
 

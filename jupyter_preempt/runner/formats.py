@@ -111,6 +111,7 @@ class RunSettings:
     fingerprints: dict[str, str | None] = field(default_factory=dict)  # Of those given by --data.
     image: str | None = None
     image_python: str | None = None
+    isolated: bool = False  # It has packages of its own, which an inherited PYTHONPATH would hide.
     bin: str | None = None  # A folder to put first on the PATH.
 
     @classmethod

@@ -191,6 +191,11 @@ class Guard:
         env = {
             name: self._secrets.reveal(value) for name, value in given.items() if value is not None
         }
+        if self._settings.isolated and "PYTHONPATH" not in {
+            **self._manifest.env,
+            **self._settings.env,
+        }:
+            env.pop("PYTHONPATH", None)
         if self._settings.bin:
             env["PATH"] = os.pathsep.join([self._settings.bin, env.get("PATH", os.defpath)])
         if self._manifest.command:

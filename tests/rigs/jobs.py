@@ -24,8 +24,9 @@ def configure(*lines):
         config.write("".join(f"{line}\n" for line in lines))
 
 
-def command(*words, **options):
-    return submit.prepare_command(submit.Order(parse_options(options)), list(words)).queue()[0]
+def command(*words, on=None, **options):
+    order = submit.Order(parse_options(options), name="job", profile=on)
+    return submit.prepare_command(order, list(words)).queue()[0]
 
 
 def queue(code, name="job", on=None, **options):

@@ -58,7 +58,6 @@ class Cluster:
 
     def __enter__(self):
         root = self.root
-        root.mkdir(exist_ok=True)
         text = _CONF.format(root=root, user=confine.USER, ports=[free_port() for _ in range(3)])
         lines = [line for line in text.splitlines() if line.split("=")[0] not in self._settings]
         self.conf.write_text(

@@ -13,7 +13,7 @@ _REASONS = {
     r"JobHeldAdmin": "An administrator has put it on hold",
     r"launch.failed.*": "A node failed to start it. `scontrol release` lets it try again",
     r".*Reserv.*": "The nodes are reserved for a while. A shorter --time may fit before that",
-    r"ReqNodeNotAvail.*|NodeDown|Nodes.required.*": "The nodes that it needs are down, drained or taken",
+    r"ReqNodeNotAvail.*|NodeDown|Nodes.required.*": "Its nodes are down, drained or taken",
     r"PartitionDown|PartitionInactive": "Its partition takes no jobs at present",
     r"PartitionTimeLimit|.*MaxWall.*": "It will not start: its --time is above the limit",
     r"PartitionNodeLimit|PartitionConfig|BadConstraints|.*Per(Job|Node).*": (

@@ -1,0 +1,154 @@
+"""With no kernel and no supervisor, a job outlives each way that Slurm has of taking it away."""
+
+import pytest
+from rigs import digits, terminal
+from rigs.jobs import command, queue
+from rigs.unwatched import Unwatched
+from rigs.waiting import until
+
+import jupyter_preempt as preempt
+
+pytestmark = pytest.mark.confined
+
+
+def finish(gated, alone):
+    gated.gate.touch()
+    assert alone.leaves_the_queue()[-1] == "succeeded"
+    return gated.assert_exact(alone.job)
+
+
+@pytest.mark.parametrize("partition", ["scavenger", "testpreempt"])
+def test_real_preemption_twice_loses_no_step(cluster, gated, partition):
+    alone = Unwatched(gated.queue(on="slurm", partition=partition, every="1h"), cluster)
+    for attempt in (1, 2):
+        alone.reaches(attempt=attempt)
+        cluster.take_all_nodes(1)
+    alone.reaches(attempt=3)
+    first, second, third = finish(gated, alone)
+    assert [first["reason"], second["reason"]] == ["evicted", "evicted"]
+    assert (first["last_step"], second["last_step"]) == (second["first_step"], third["first_step"])
+
+
+def test_a_notebook_with_loader_workers_is_preempted_and_gives_the_same_bits(cluster, new_kernel):
+    cells = [cell.replace("shuffle=True", "shuffle=True, num_workers=2") for cell in digits.CELLS]
+    training = digits.TRAINING.replace("range(60)", "range(12)")
+    kernel = new_kernel()
+    uninterrupted = kernel.run(*cells, training) and kernel.value(f"({digits.BITS})")
+    kernel.run(*cells)
+    kernel.submit(training, "--on slurm --partition scavenger --every 1h")
+    kernel.shut_down()
+    alone = Unwatched(preempt.jobs()[0], cluster)
+    alone.reaches(50)
+    cluster.take_all_nodes(1)
+    assert alone.leaves_the_queue() == ["evicted", "succeeded"]
+    assert alone.attempts[1].resumed_at == alone.attempts[0].step
+    tomorrow = new_kernel()
+    tomorrow.run("%preempt pull job model losses")
+    assert tomorrow.value(f"({digits.BITS})") == uninterrupted
+
+
+def test_preemption_that_kills_before_the_job_can_save(cluster, gated):
+    stall = gated.gate.with_name("stall")
+    gated.code += (
+        f"    if os.path.exists({str(stall)!r}): os.unlink({str(stall)!r}); time.sleep(100)"
+    )
+    alone = Unwatched(gated.queue(on="slurm", partition="testpreempt", every=10), cluster)
+    alone.reaches(25)
+    stall.touch()
+    until(lambda: not stall.exists())
+    cluster.take_all_nodes(1)
+    alone.reaches(attempt=2)
+    assert alone.attempts[0].exit is None
+    assert finish(gated, alone)[1]["first_step"] >= 20
+
+
+def test_suspended_time_counts_towards_no_limit(cluster, gated):
+    alone = Unwatched(gated.queue(on="slurm", partition="pausing", max_time="12s"), cluster)
+    running = alone.reaches()
+    cluster.take_all_nodes(13)
+    until(lambda: cluster.in_state("SUSPENDED") == [running])
+    until(lambda: running in cluster.in_state("RUNNING"))
+    alone.reaches(alone.attempts[0].step + 20)
+    (only,) = finish(gated, alone)
+    assert only["seconds"] < 12
+
+
+def test_work_longer_than_the_partitions_limit_goes_on_in_a_new_job(cluster, gated):
+    alone = Unwatched(gated.queue(on="slurm", partition="short", every="1h"), cluster)
+    assert alone.reaches() != alone.reaches(attempt=2)
+    first, second = finish(gated, alone)
+    assert (first["reason"], second["first_step"]) == ("time-limit", first["last_step"])
+    assert 45 < first["seconds"] < 60
+
+
+def test_a_node_that_dies(own_cluster, gated):
+    cluster = own_cluster(SlurmdTimeout=9)
+    alone = Unwatched(gated.queue(on="slurm", every=10), cluster)
+    node = cluster.run("squeue", "-ho", "%N", "-j", alone.reaches(25))
+    cluster.pull_the_plug(node)
+    assert cluster.run("squeue", "-ho", "%N", "-j", alone.reaches(attempt=2)) != node
+    assert finish(gated, alone)[1]["first_step"] >= 20
+
+
+def test_a_requeue_by_an_administrator_leaves_one_successor(cluster, gated):
+    alone = Unwatched(gated.queue(on="slurm"), cluster)
+    running = alone.reaches()
+    cluster.run("scontrol", "update", f"JobId={running}", "Requeue=1")
+    cluster.run("scontrol", "requeue", running)
+    assert alone.reaches(attempt=2) == running
+    assert len(cluster.queue()) == 2
+    assert len(finish(gated, alone)) == 2
+
+
+def test_where_nodes_cannot_submit_the_job_is_requeued_and_says_so(cluster, gated, wrap):
+    wrap("sbatch", '[[ $* != *afternotok* ]] || { echo "Access denied" >&2; exit 1; }')
+    alone = Unwatched(gated.queue(on="slurm", partition="scavenger", every="1h"), cluster)
+    until(lambda: alone.attempts and alone.attempts[0].warnings and alone.attempts[0].step)
+    cluster.take_all_nodes(1)
+    until(lambda: alone.attempts[1:])
+    first, second = finish(gated, alone)
+    assert second["first_step"] == first["last_step"]
+    assert "No successor could be queued (Access denied)" in alone.job._status()["warnings"][0]
+
+
+def test_a_script_under_a_shell_gets_the_time_to_save(cluster, folder):
+    (folder / "train.py").write_text(
+        "import os, signal, sys, time\n"
+        "def save(*_): time.sleep(1); open('saved', 'w').write('late'); os._exit(1)\n"
+        "signal.signal(signal.SIGTERM, save)\n"
+        "print('up'); os.path.exists('saved') or time.sleep(100)\n"
+    )
+    job = command("bash", "-c", "python train.py; echo done", on="slurm", partition="scavenger")
+    until(lambda: "up" in job.logs())
+    cluster.take_all_nodes(1)
+    terminal.succeeds(job, 60).pull()
+    assert (folder / "saved").read_text() == "late"
+
+
+@pytest.mark.parametrize(
+    ("code", "options", "exits", "state", "message"),
+    [
+        ("for i in range(5): 1 / (3 - i)", {}, ["failed"], "failed", "ZeroDivisionError"),
+        ("import ctypes\nfor i in range(9): i == 6 and ctypes.string_at(0)", {}, ["killed"] * 5, "stopped", "keeps dying"),
+        ("import os\nfor i in range(9): i == 6 and os.kill(os.getpid(), 9)", {"max_restarts": 1}, ["killed"] * 2, "stopped", "--max-restarts 1"),
+        ("import time\nwhile True: time.sleep(0.1)", {"max_time": "2s"}, ["max-time"], "stopped", "--max-time"),
+    ],
+)  # fmt: skip
+def test_what_should_not_go_on_does_not(cluster, code, options, exits, state, message):
+    alone = Unwatched(queue(code, on="slurm", **options), cluster)
+    assert alone.leaves_the_queue() == exits
+    status = terminal.show("job")
+    assert (status["state"], len(status["attempts"])) == (state, len(exits))
+    assert message in status["message"]
+
+
+def test_running_out_of_memory_is_not_an_eviction(own_cluster):
+    cluster = own_cluster(
+        JobAcctGatherType="jobacct_gather/linux",
+        JobAcctGatherParams="OverMemoryKill",
+        JobAcctGatherFrequency=1,
+    )
+    code = "import time\nbig = b'x' * (400 << 20)\ntime.sleep(100)"
+    alone = Unwatched(queue(code, on="slurm", mem="200M"), cluster)
+    assert len(alone.leaves_the_queue()) == 1
+    assert "ran out of memory" in terminal.preempt("wait", "job", status=1)

@@ -1,0 +1,52 @@
+"""A job whose supervisor is dead. Only its files are read, since any command would start another."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+from rigs.waiting import until
+
+from jupyter_preempt.runner.formats import RunLayout
+from jupyter_preempt.runner.history import read_attempts
+from jupyter_preempt.store.jobs import Store
+from jupyter_preempt.store.leases import Lease
+
+
+class Unwatched:
+    def __init__(self, job, cluster):
+        self.job, self._cluster, self._store = job, cluster, Store()
+        until(lambda: (launch := self._store.read(job.id).launch) and launch.handle)
+        for process in psutil.process_iter(["cmdline"]):  # A second one may be starting up.
+            if (process.info["cmdline"] or [])[-2:] == [
+                "jupyter_preempt.supervisor",
+                str(self._store.home),
+            ]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        site = self._store.read(job.id).worker.site
+        self._layout = RunLayout(Path(site.folder(job.id))) if site else job._folder.layout
+
+    @property
+    def attempts(self):
+        return read_attempts(self._layout)
+
+    def _story(self):
+        logs = [path.read_text() for path in self._layout.root.glob("launches/*.[lj]*")]
+        return "\n".join([*map(str, self.attempts), *logs, *self._cluster.queue("%A %T %r")])
+
+    def reaches(self, step=5, attempt=1, timeout=90):
+        """That attempt has taken this many steps, and its successor is waiting. Returns its Slurm id."""
+
+        def there():
+            found = self.attempts[attempt - 1 : attempt]
+            if found and (found[0].step or 0) - (found[0].resumed_at or 0) >= step:
+                job = found[0].worker.split(".")[0]
+                return "Requeue=0" in self._cluster.run("scontrol", "show", "job", job) and job
+
+        return until(there, timeout, self._story)
+
+    def leaves_the_queue(self):
+        """Returns how its attempts ended."""
+        until(lambda: not self._cluster.queue(), 120, self._story)
+        assert not Lease(self._store).holder()
+        return [attempt.exit for attempt in self.attempts]
