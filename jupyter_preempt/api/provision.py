@@ -55,9 +55,10 @@ class Provision:
     def _site(self) -> Site:
         spec, folder = self._spec, self._spec.workdir or _DEFAULT_WORKDIR
         # Variables are expanded, as in `$SCRATCH/jobs`, and nothing else is.
-        script = f"""set -u; left={shlex.quote(folder)}; left=${{left/#\\~/$HOME}}; root=
+        script = f"""left={shlex.quote(folder)}; left=${{left/#\\~/$HOME}}; root=
             while [[ $left =~ ^([^$]*)\\$\\{{?([A-Za-z_][A-Za-z_0-9]*)\\}}?(.*)$ ]]; do
               name=${{BASH_REMATCH[2]}}; root+=${{BASH_REMATCH[1]}}${{!name}}; left=${{BASH_REMATCH[3]}}
+              [[ ${{!name}} ]] || {{ echo "$name is not set" >&2; exit 1; }}
             done
             cd && mkdir -p -m 700 -- "$root$left" && cd -- "$root$left" && test -w . && pwd -P"""
         done = self._transport.run(script)

@@ -1,3 +1,4 @@
+import pytest
 from rigs.notebooks import output_of
 
 
@@ -5,3 +6,10 @@ def test_the_quickstart(folder):
     output = output_of("01_quickstart.ipynb", folder)
     assert "evicted on" in output
     assert "The same weights and losses: True" in output
+
+
+@pytest.mark.confined
+def test_the_slurm_notebook(cluster, folder):
+    output = output_of("02_slurm.ipynb", folder)
+    assert "#SBATCH --partition=scavenger" in output and "evicted on" in output
+    assert "The same weights: True" in output

@@ -204,7 +204,7 @@ class ClusterWithAccounting(Cluster):
         until(lambda: self.run("sacctmgr", "-n", "show", "qos", check=False), what=self.logs)
         for line in (
             "add cluster test",
-            "add qos spot MaxWall=04:00:00 MaxSubmitJobsPerUser=8",
+            "add qos spot MaxWall=04:00:00 MaxTRESPerUser=cpu=1 MaxSubmitJobsPerUser=8",
             "modify qos normal set Preempt=spot",
             "add account lab",
             f"add user {confine.USER} account=lab qos=normal,spot defaultqos=normal",

@@ -42,7 +42,7 @@ def test_files_modules_and_secrets_travel_and_the_laptops_environment_does_not(
     kernel.run("import os, helper", "%env API_TOKEN=hf_abcdefghijklmnopqrstuvwxyz012345678")
     cell = """
     open('out.txt', 'w').write(helper.read('in.txt'))
-    result = len(os.environ['API_TOKEN']), os.getenv('JUPYTER_DATA' + '_DIR'), sorted(os.listdir())
+    result = len(os.environ['API_TOKEN']), os.getenv('JUPYTER_DATA' + '_DIR'), sorted(set(os.listdir()) - {'__pycache__'})
     """
     job = kernel.finish(cell)
     assert result_in(job.logs()) == "(38, None, ['artifacts', 'helper.py', 'in.txt', 'out.txt'])"
@@ -109,7 +109,7 @@ def test_workdir_may_have_variables_and_setup_has_module(login):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('workdir = "$NO_SUCH/x"', "NO_SUCH: unbound variable"),
+        ('workdir = "$NO_SUCH/x"', "NO_SUCH is not set"),
         ('workdir = "/usr"', "Cannot use /usr on cluster"),
         ('python = "/no/python"', "not a Python 3.9 or later on cluster"),
     ],

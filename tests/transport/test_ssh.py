@@ -140,7 +140,8 @@ def test_a_job_through_a_control_socket(login, gated, tmp_path_factory):
     with subprocess.Popen(["ssh", "-qMN", "-S", path, *own, "cluster"]) as master:
         try:
             until(path.exists)
-            assert len(gated.assert_exact(gated.queue())) == 1
+            terminal.reaches(job := gated.queue())
+            assert len(gated.assert_exact(job)) == 1
             assert login.logins == 1
         finally:
             master.terminate()

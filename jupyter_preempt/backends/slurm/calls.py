@@ -11,11 +11,11 @@ from ...transport import NoAnswerError, RefusedError, Transport
 from ...transport.base import Done
 
 # People set these to change what the commands select and print.
-_PLAIN = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SINFO_@} ${!SCONTROL_@} SLURM_CLUSTERS"
+_PLAIN = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SINFO_@} ${!SCONTROL_@}"
 
 
 def call(transport: Transport, words: Sequence[str], before: str = ":", send: str = "") -> Done:
-    script = f"{_PLAIN}; {before}; SLURM_TIME_FORMAT=%s exec {shlex.join(words)}"
+    script = f"{_PLAIN}; {before}; exec {shlex.join(words)}"
     done = transport.run(script, [send.encode()])
     if done.status == 127:
         raise RefusedError(

@@ -11,6 +11,7 @@ from ...model.units import format_duration, format_size
 from ...runner.slurm.clients import seconds
 from ...transport import NoAnswerError, RefusedError, Transport
 from . import inventory, script
+from .accounting import Accounting
 from .calls import call
 
 
@@ -26,7 +27,11 @@ def check(spec: Spec, transport: Transport) -> list[str]:
         chosen = (
             spec.partition.split(",") if spec.partition else re.findall(r"in partition (\S+)", said)
         )
-        return _check_time(spec, chosen, inventory.partition_settings(transport))
+        partitions = inventory.partition_settings(transport)
+        if len(chosen) == 1 and (spec.time or spec.gpus or spec.cpus or spec.mem):
+            settings = next((p for p in partitions if p["PartitionName"] == chosen[0]), {})
+            Accounting.read(transport).refuse_above_limits(spec, settings.get("QoS"))
+        return _check_time(spec, chosen, partitions)
     except NoAnswerError as error:
         return [f"{error} The job is submitted once it does, by the supervisor."]
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import defaultdict
 
-from ...model.inventory import GpuCount, Inventory, Node, Partition, Qos
+from ...model.inventory import GpuCount, Inventory, Node, Partition
 from ...runner.slurm.clients import seconds
-from ...transport import NoAnswerError, RefusedError, Transport
+from ...transport import Transport
+from .accounting import Accounting
 from .calls import call
 
 _NODE_FIELDS = (
@@ -33,12 +33,9 @@ def read(transport: Transport) -> Inventory:
             nodes[fields[1]].append(_node(fields))
     said = call(transport, ["scontrol", "show", "config"]).out
     config = dict(re.findall(r"^(\w+) *= *(.*)", said, re.MULTILINE))
-    inventory, preemptible = Inventory([]), set[str]()
-    if "slurmdbd" in config.get("AccountingStorageType", ""):
-        with contextlib.suppress(RefusedError, NoAnswerError):
-            inventory, preemptible = _accounting(
-                transport, config.get("PreemptType") == "preempt/qos"
-            )
+    books = Accounting.read(transport)
+    preemptible = books.preemptible if config.get("PreemptType") == "preempt/qos" else set()
+    inventory = Inventory([], books.own_qos(preemptible), books.accounts)
     every = partition_settings(transport)
     for settings in every:
         name, tier = settings["PartitionName"], int(settings.get("PriorityTier", 0))
@@ -83,29 +80,3 @@ def _gpus(gres: str) -> dict[str | None, int]:
         if found := re.fullmatch(r"gpu:(?:(.*):)?(\d+)", item):
             counts[found[1] or None] += int(found[2])
     return counts
-
-
-def _accounting(transport: Transport, by_qos: bool) -> tuple[Inventory, set[str]]:
-    """The user's accounts and QOS, and every QOS that can be preempted."""
-
-    def table(*words: str) -> list[list[str]]:
-        said = call(transport, ["sacctmgr", "--noheader", "--parsable2", "show", *words]).out
-        return [line.split("|") for line in said.splitlines() if "|" in line]
-
-    user = call(transport, ["id", "-un"]).out.strip()
-    own = table("assoc", f"user={user}", "format=Account,QOS")
-    every = table("qos", "format=Name,Preempt,MaxWall,MaxTRES,MaxTRESPU,MaxJobsPU,MaxSubmitPU")
-    preemptible = {name for row in every for name in row[1].split(",") if name and by_qos}
-    allowed = {name for _, names in own for name in names.split(",")}
-    labels = ("{} a job", "{} a user", "{} running", "{} submitted")
-    qos = [
-        Qos(
-            name,
-            seconds(wall),
-            "; ".join(label.format(v) for label, v in zip(labels, limits, strict=False) if v),
-            name in preemptible,
-        )
-        for name, _, wall, *limits in every
-        if name in allowed
-    ]
-    return Inventory([], qos, sorted({account for account, _ in own})), preemptible

@@ -52,7 +52,9 @@ class Snapshot:
             "--states=all",
             "--format=%A|%T|%P|%Q|%S|%e|%l|%r|%o",
         ]
-        lines = call(transport, words if everyone else [*words, "--me"]).out.splitlines()
+        lines = call(
+            transport, words if everyone else [*words, "--me"], "export SLURM_TIME_FORMAT=%s"
+        ).out.splitlines()
         rows = (line.split("|", len(Row._fields) - 1) for line in lines)
         whole = [Row(*row) for row in rows if len(row) == len(Row._fields) and row[0].isdecimal()]
         return cls(whole, everyone)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 # `module load slurm` and sites' defaults set the exceptions. A job sets the rest.
 _OF_A_JOB = re.compile(
-    r"SLURM_(?!(CONF|CONF_SERVER|JWT|MPI_TYPE|ROOT|HOME)$).*|(SRUN|PMIX?|SLURMD)_.*"
+    r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|ROOT|HOME)$).*|(SRUN|PMIX?|SLURMD)_.*"
     r"|SBATCH_(?!(ACCOUNT|PARTITION|QOS|RESERVATION|CONSTRAINT|TIMELIMIT|WCKEY)$).*"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR|XDG_RUNTIME_DIR"
 )

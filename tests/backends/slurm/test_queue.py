@@ -112,12 +112,13 @@ def test_a_cluster_with_accounting(own_cluster, gated):
     assert found["qos"][1] == {
         "name": "spot",
         "max_time": 14400,
-        "limits": "8 submitted",
+        "limits": "cpu=1 a user; 8 submitted",
         "preemptible": True,
     }
     assert "spot, normal" in terminal.preempt("init")
     for options, advice in (
-        ("--time 5h", "spot: --time 4h"),
+        ("--time 5h", "QOS spot allows --time 4h"),
+        ("--cpus 2", "allows --cpus 1"),
         ("--account x", "Your accounts: lab"),
     ):
         assert advice in terminal.preempt("submit", *options.split(), "--", "true", status=1)

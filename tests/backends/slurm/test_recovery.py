@@ -144,11 +144,12 @@ def test_what_should_not_go_on_does_not(cluster, code, options, exits, state, me
 
 def test_running_out_of_memory_is_not_an_eviction(own_cluster):
     cluster = own_cluster(
+        SelectTypeParameters="CR_Core_Memory",
         JobAcctGatherType="jobacct_gather/linux",
         JobAcctGatherParams="OverMemoryKill",
         JobAcctGatherFrequency=1,
     )
-    code = "import time\nbig = b'x' * (400 << 20)\ntime.sleep(100)"
+    code = "import time\nbig = b'x' * (400 << 20)\ntime.sleep(40)"
     alone = Unwatched(queue(code, on="slurm", mem="200M"), cluster)
     assert len(alone.leaves_the_queue()) == 1
     assert "ran out of memory" in terminal.preempt("wait", "job", status=1)
