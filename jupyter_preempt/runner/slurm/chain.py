@@ -30,6 +30,7 @@ SCRIPT = "JUPYTER_PREEMPT_SCRIPT"
 ENVIRONMENT = "JUPYTER_PREEMPT_ENVIRONMENT"  # A file of what the first `sbatch` was run with.
 # For a successor: the first job, the number of attempts before that one, and its predecessor.
 _LINK = "JUPYTER_PREEMPT_LINK"
+_WAIT_FOR_CONTROLLER = 600.0
 
 
 class _SlurmError(Exception):
@@ -121,9 +122,14 @@ class Chain:
             self._thread.join()
         if self._end(self._recorded_end() or self._verdict() or self._ending(self._id)):
             return
-        with contextlib.suppress(_SlurmError):
-            if not self._successor:
+        deadline = time.monotonic() + _WAIT_FOR_CONTROLLER
+        while not self._successor and time.monotonic() < deadline:
+            try:
                 self._secure()
+            except _SlurmError as error:
+                if error.answered:
+                    break
+                time.sleep(5)
         with contextlib.suppress(_SlurmError):
             # `scontrol requeue` would bring back even a job that was cancelled.
             if not self._successor and self._state(self._id) == "RUNNING":
