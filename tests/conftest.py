@@ -13,10 +13,14 @@ from jupyter_preempt.store.leases import Lease
 
 pytest.register_assert_rewrite("rigs")
 
+from rigs import confine, parts  # noqa: E402
 from rigs.bundles import Cells  # noqa: E402
-from rigs.jobs import Gated  # noqa: E402
+from rigs.cloud import Cloud  # noqa: E402
+from rigs.jobs import Gated, configure  # noqa: E402
 from rigs.kernel import Kernel  # noqa: E402
 from rigs.login import Login  # noqa: E402
+from rigs.runpod import KEY, RunPod  # noqa: E402
+from rigs.s3 import s3_server  # noqa: E402
 from rigs.slurm import Cluster  # noqa: E402
 
 
@@ -89,11 +93,9 @@ def own_cluster(tmp_path_factory, folder, monkeypatch):
 
 
 @pytest.fixture
-def login(cluster, tmp_path, folder, monkeypatch):
+def login(cluster, tmp_path, folder, laptop, monkeypatch):
     """The cluster's login node, as `cluster` in the SSH config of a laptop that has no Slurm."""
     monkeypatch.setenv("SLURM_CONF", "/dev/null")
-    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
-    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     with Login(tmp_path, cluster) as server:
         (folder / "jupyter_preempt.toml").write_text(
             'default = "far"\n[profiles.far]\nbackend = "slurm"\nhost = "cluster"\n'
@@ -102,14 +104,63 @@ def login(cluster, tmp_path, folder, monkeypatch):
         _end_jobs(Store())
 
 
+@pytest.fixture
+def laptop(tmp_path, folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+
+
+@pytest.fixture
+def cloud(tmp_path, laptop):
+    """The default profile rents its pods."""
+    with contextlib.closing(Cloud(tmp_path)) as cloud:
+        configure('default = "pod"', "[profiles.pod]", *cloud.profile())
+        yield cloud
+        _end_jobs(Store())
+
+
+@pytest.fixture
+def runpod(tmp_path, laptop, monkeypatch):
+    with contextlib.closing(RunPod(tmp_path)) as api:
+        monkeypatch.setenv("RUNPOD_API_BASE_URL", api.url)
+        monkeypatch.setenv("RUNPOD_API_KEY", KEY)
+        configure(
+            'default = "runpod"', "[profiles.runpod]", 'backend = "runpod"', 'gpus = "a100:1"'
+        )
+        yield api
+        _end_jobs(Store())
+
+
+@pytest.fixture(scope="session")
+def running_s3(tmp_path_factory):
+    if reason := confine.why_not_confined():
+        parts.missing(f"SeaweedFS is not started, because {reason}")
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(running_s3, monkeypatch):
+    for name, value in running_s3[0].items():
+        monkeypatch.setenv(name, value)
+    return running_s3[1]
+
+
 @pytest.fixture(
-    params=["local", *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "far"))]
+    params=[
+        "local",
+        *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "far", "ssh", "runpod")),
+    ]
 )
 def backend(request, folder):
     """Each way to run a job is the default profile in turn. Add a new backend here."""
     if request.param == "far":
         request.getfixturevalue("login")
+        configure(f'python = "{sys.executable}"')
         return "slurm"
+    if request.param in ("ssh", "runpod"):
+        request.getfixturevalue({"ssh": "cloud"}.get(request.param, request.param))
+        return request.param
     if request.param == "slurm":
         request.getfixturevalue("cluster")
     (folder / "jupyter_preempt.toml").write_text(
@@ -137,6 +188,12 @@ def wrap(tmp_path, folder, monkeypatch):
         return calls
 
     return add
+
+
+@pytest.fixture
+def small_disk():
+    """A file system of 48 MB, for one test at a time."""
+    return Path(os.environ["TMPDIR"], "small")
 
 
 @pytest.fixture

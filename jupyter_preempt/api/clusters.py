@@ -9,19 +9,20 @@ from typing import Any
 from jupyter_core.paths import jupyter_config_dir
 
 from ..backends import backend_named
+from ..backends.base import Home
 from ..model.inventory import Inventory
 from ..model.profiles import FILE, load_profiles
 from ..model.spec import Spec, parse_options
 from ..model.typed import read_text
 from ..runner.formats import PreemptError, replacing
 from ..store.jobs import Store
-from ..supervisor.targets import transport_to
-from ..transport import RefusedError, Transport
+from ..supervisor.targets import home_of
+from ..transport import RefusedError
 from . import placement
 
 
-def _transport(spec: Spec) -> Transport:
-    return transport_to(Store(), spec.host, spec.control_socket, placement.inherited_environment())
+def _home() -> Home:
+    return home_of(Store(), placement.inherited_environment())
 
 
 def inventory(profile: str | None) -> tuple[str, Inventory]:
@@ -29,7 +30,7 @@ def inventory(profile: str | None) -> tuple[str, Inventory]:
     if not profile and profiles.default == "local" and "slurm" in profiles.options:
         profile = "slurm"
     name, spec = placement.resolve(profile, {})
-    return name, backend_named(spec.backend).inspect(_transport(spec))
+    return name, backend_named(spec.backend).inspect(spec, _home())
 
 
 def _candidates(cluster: Inventory) -> dict[str, dict[str, Any]]:
@@ -51,8 +52,8 @@ def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[s
     """Those that Slurm has accepted a trial job for."""
     base: dict[str, Any] = {"backend": "slurm", **({"host": host} if host else {})}
     base |= {"control-socket": True} if control_socket else {}
-    backend, transport = backend_named("slurm"), _transport(Spec(**parse_options(base, "`init`")))
-    cluster, profiles, refusal = backend.inspect(transport), {}, "It has no partition that is up."
+    backend, home, spec = backend_named("slurm"), _home(), Spec(**parse_options(base, "`init`"))
+    cluster, profiles, refusal = backend.inspect(spec, home), {}, "It has no partition that is up."
     # A site may demand an account, or a QOS that goes with the partition.
     accounts = [{}, *({"account": account} for account in cluster.accounts)]
     by_risk = sorted(cluster.qos, key=lambda qos: not qos.preemptible)
@@ -62,7 +63,7 @@ def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[s
             {**base, **account, **other, **own} for other in others for account in accounts
         ):
             try:
-                backend.check(Spec(**parse_options(keys, "`init`")), transport)
+                backend.check(Spec(**parse_options(keys, "`init`")), home)
             except RefusedError as error:
                 refusal = str(error)
             else:

@@ -18,8 +18,9 @@ from ..runner.formats import PreemptError
 from ..store.jobs import Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
-from ..supervisor.targets import bring_home, link_to, target_of, write_settings
+from ..supervisor.targets import bring_home, home_of, target_of, write_settings
 from ..sync import jobs as sync
+from ..sync.storage import Storage
 
 
 def wait_until(
@@ -79,7 +80,7 @@ def evict(store: Store, job_id: str, notice: float) -> int:
 def see_off(store: Store, job_id: str, tell: Callable[[str], object]) -> None:
     """Wait until a job for another machine is there, so that this one can be shut."""
     job = store.read(job_id)
-    if job.spec.host and not job.awaits_parent:
+    if job.spec.host and not (job.awaits_parent or job.spec.on_pods):
 
         def settled(job: JobRecord) -> bool:
             return not job.active or bool(job.message or (job.launch and job.launch.handle))
@@ -111,16 +112,24 @@ def remove(store: Store, job_id: str, force: bool) -> None:
                 f"Job {job.name} is {job.state}. Cancel it "
                 f"first{'' if force else ', or pass --force'}."
             )
-        for site in filter(None, [job.worker.site, *job.earlier_sites]):
-            try:
-                sync.remove_job(link_to(store, site, store.private(job_id).environment), job_id)
-            except PreemptError as error:
-                if not force:
-                    raise PreemptError(
-                        f"Job {job.name} has files in {site.folder(job_id)}. {error} With --force, "
-                        "it is removed here and they stay."
-                    ) from None
+        try:
+            _remove_elsewhere(store, job)
+        except PreemptError as error:
+            if not force:
+                raise PreemptError(
+                    f"Job {job.name} has files or machines elsewhere. {error} With --force, it is "
+                    "removed here and they stay."
+                ) from None
         store.remove(job_id)
+
+
+def _remove_elsewhere(store: Store, job: JobRecord) -> None:
+    home = home_of(store, store.private(job.id).environment)
+    backend_named(job.spec.backend).discard(job, store.folder(job.id).path, home)
+    for site in filter(None, [job.worker.site, *job.earlier_sites]):
+        sync.remove_job(home.link(site), job.id)
+    if job.worker.storage:
+        Storage(home.connect(None)).ask("erase", job.worker.storage)
 
 
 def export(store: Store, job_id: str, target: Path) -> tuple[list[str], list[str] | None]:

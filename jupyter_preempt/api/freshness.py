@@ -6,11 +6,12 @@ import contextlib
 import time
 from collections.abc import Sequence
 
+from ..backends import backend_named
 from ..model.records import JobRecord
 from ..store.jobs import Store
 from ..store.leases import Lease
 from ..supervisor.daemon import ensure_running
-from ..supervisor.targets import link_of
+from ..supervisor.targets import home_of
 from ..transport import NoAnswerError
 
 _PATIENCE = 15.0
@@ -22,11 +23,12 @@ def catch_up(store: Store, jobs: Sequence[JobRecord]) -> None:
         _wait_for_a_pass(store)
         active = [store.read(job.id) for job in active]
     # The supervisor has nobody to ask for a one-time code. Whoever calls this may have.
-    for job in {job.spec.host: job for job in active if job.needs_login}.values():
+    for job in {job.profile: job for job in active if job.needs_login}.values():
         with contextlib.suppress(NoAnswerError):
-            if link := link_of(store, job):
-                link.transport.run("true")
-                _wait_for_a_pass(store)
+            backend_named(job.spec.backend).log_in(
+                job.spec, home_of(store, store.private(job.id).environment)
+            )
+            _wait_for_a_pass(store)
 
 
 def _wait_for_a_pass(store: Store) -> None:

@@ -11,7 +11,7 @@ from ..model.profiles import load_profiles
 from ..model.spec import BACKEND_OWN, OPTIONS, Spec, overlay
 from ..runner.formats import PreemptError
 from ..store.jobs import Store
-from ..supervisor.targets import transport_to
+from ..supervisor.targets import home_of
 from ..transport import RefusedError
 
 # These tie a process to the kernel or the hub session that it was started from.
@@ -34,18 +34,16 @@ def check(store: Store, profile: str, spec: Spec, environment: dict[str, str]) -
     backend = backend_named(spec.backend)
     for name in BACKEND_OWN:
         if getattr(spec, name) and name not in backend.options:
-            shown = f"--{name}" if name in [option.field for option in OPTIONS] else f"`{name}`"
+            shown = "A list of hosts" if name == "hosts" else f"`{name.replace('_', '-')}`"
+            shown = next((f"--{option.name}" for option in OPTIONS if option.field == name), shown)
             raise PreemptError(
                 f"{shown} means nothing to profile `{profile}`, whose backend is "
-                f"{spec.backend}. Leave it out, or choose a Slurm profile with --on."
+                f"{spec.backend}. Leave it out, or choose another profile with --on."
             )
-    if spec.control_socket and not spec.host:
+    if spec.control_socket and not (spec.host or spec.hosts):
         raise RefusedError(f"Profile `{profile}` has a `control-socket` but no `host`. Add that.")
     if spec.nodes > 1:
         raise PreemptError(
             "Jobs on several nodes are not available in this release. Leave out --nodes."
         )
-    transport = transport_to(store, spec.host, spec.control_socket, environment)
-    if spec.host:  # A controller that is away is waited for. A host that is away is an error.
-        transport.run("true")
-    return backend.check(spec, transport)
+    return backend.check(spec, home_of(store, environment))

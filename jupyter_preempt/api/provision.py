@@ -1,166 +1,85 @@
-"""Settles what a worker needs beside the bundle: a folder, an interpreter, an image, large inputs."""
+"""What is settled about a job's worker at the submit. A pod is made ready later, when it exists."""
 
 from __future__ import annotations
 
-import os
-import shlex
-import shutil
-import sys
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
+from ..backends.base import Home
 from ..backends.slurm.script import read_template
-from ..environments import site as at_site
 from ..environments import wanted
-from ..model.records import Site, Worker
-from ..model.sources import Source, is_url
+from ..environments.provision import Provision, Tell, place_of
+from ..model.records import Worker, changed
+from ..model.sources import Source, is_bucket, is_url
 from ..model.spec import Spec
 from ..runner.bundle import Manifest
 from ..runner.disk.inputs import fingerprint
 from ..runner.formats import PreemptError
-from ..store.jobs import Store
-from ..supervisor.targets import transport_to
-from ..sync import data
-from ..sync.link import Link
-
-_DEFAULT_WORKDIR = "~/.jupyter-preempt"
-Tell = Callable[[str], object]
+from ..sync import storage
 
 
-class Provision:
+class Arrangements:
     """Making one only looks. `carry_out` builds and sends."""
 
-    def __init__(
-        self, store: Store, spec: Spec, manifest: Manifest, environment: dict[str, str]
-    ) -> None:
+    def __init__(self, job_id: str, spec: Spec, manifest: Manifest, home: Home) -> None:
         self._spec = spec
         self._manifest = manifest
-        self._transport = transport_to(store, spec.host, spec.control_socket, environment)
-        site = self._site() if spec.host or spec.workdir else None
-        self._link = Link(self._transport, site or Site(root=str(store.home)))
-        self.worker = Worker(site=site, template=read_template(spec))
-        self.notes: list[str] = []
-        self.python = self._interpreter()
-        self.packages = self._packages()
-        self._sources = {
-            source: self._locate("--data", source.origin) for source in map(Source.parse, spec.data)
-        }
-        self._image = spec.image and ("://" in spec.image or self._locate("--image", spec.image))
-        if spec.host:
+        self._home = home
+        self.packages = wanted.for_job(spec, manifest)
+        self.notes = list(self.packages.notes) if self.packages else []
+        if spec.away:
             self.notes.append(
-                f"Of this folder, {spec.host} gets the files that the code names. --include and "
-                "--data add others."
+                f"Of this folder, {spec.host or 'the pod'} gets the files that the code names. "
+                "--include and --data add others."
             )
-
-    def _site(self) -> Site:
-        spec, folder = self._spec, self._spec.workdir or _DEFAULT_WORKDIR
-        # Variables are expanded, as in `$SCRATCH/jobs`, and nothing else is.
-        script = f"""left={shlex.quote(folder)}; left=${{left/#\\~/$HOME}}; root=
-            while [[ $left =~ ^([^$]*)\\$\\{{?([A-Za-z_][A-Za-z_0-9]*)\\}}?(.*)$ ]]; do
-              name=${{BASH_REMATCH[2]}}; root+=${{BASH_REMATCH[1]}}${{!name}}; left=${{BASH_REMATCH[3]}}
-              [[ ${{!name}} ]] || {{ echo "$name is not set" >&2; exit 1; }}
-            done
-            cd && mkdir -p -m 700 -- "$root$left" && cd -- "$root$left" && test -w . && pwd -P"""
-        done = self._transport.run(script)
-        if done.status:
-            raise PreemptError(
-                f"Cannot use {folder} on {self._transport.name}: {done.err or 'it is read-only'}. "
-                "Set the profile's `workdir` to a folder that you can write to and the nodes see."
-            )
-        root = done.out.removesuffix("\n")
-        return Site(host=spec.host, control_socket=spec.control_socket, root=root, setup=spec.setup)
-
-    def _interpreter(self) -> str:
-        """The one that starts the job. Under --image, --python names another, inside the image."""
-        spec = self._spec
-        named = None if spec.image else spec.python
-        if spec.host or (named and spec.setup and spec.requirements):
-            return at_site.find_python(self._transport, spec.setup, named)
-        if named is None:
-            return sys.executable
-        path = os.path.expanduser(named)
-        if spec.setup:  # Its lines may put the interpreter on the PATH.
-            return os.path.abspath(path) if os.sep in path else path
-        if not (found := shutil.which(path)):
-            raise PreemptError(
-                f"--python {named}: there is no such program. Give the path of a Python 3.9 or later."
-            )
-        return os.path.abspath(found)
-
-    def _packages(self) -> wanted.Wanted | None:
-        spec, imports = self._spec, self._manifest.imports
-        if spec.requirements:
-            if spec.image:
-                raise PreemptError(
-                    "An image has its own packages. Choose one of --image and --requirements."
-                )
-            return wanted.from_file(Path(spec.requirements), elsewhere=bool(spec.host))
-        if spec.python or spec.image or self._manifest.prepare:
-            return None
-        on_gpu = spec.gpus is not None and spec.backend != "local"
-        swap = on_gpu and "torch" in imports and wanted.has_cpu_torch()
-        if not (spec.host or swap):
-            return None
-        packages = wanted.from_imports(imports, on_gpu)
-        self.notes += packages.notes
-        self.notes += [
-            "torch here is a CPU build. The job gets the GPU build of that version."
-        ] * swap
-        return packages
-
-    def _locate(self, option: str, origin: str) -> Path | str:
-        """A path on this machine, or as text, a URL or a path that only the site has."""
-        if is_url(origin):
-            return origin
-        if (path := Path(origin).expanduser()).exists():
-            return Path(os.path.abspath(path))
-        if self._spec.host and (there := data.find(self._link, origin)):
-            return there
-        where = f", here or on {self._spec.host}" if self._spec.host else ""
-        raise PreemptError(
-            f"{option} {origin}: there is no such file or folder{where}. Check the path."
+        self._provision = (
+            None
+            if spec.on_pods
+            else Provision(spec, manifest, home.reach(spec), home.folder, self.packages)
+        )
+        self.python = self._provision.python if self._provision else "python3"
+        self.worker = (
+            changed(self._provision.worker, template=read_template(spec))
+            if self._provision
+            else self._for_pods(job_id)
         )
 
-    def carry_out(self, tell: Tell) -> tuple[str, Worker]:
-        """The interpreter, and the rest."""
-        spec, python, image = self._spec, self.python, None
-        own_python = bool(spec.python and not spec.image and os.sep in python)
-        if self.packages:
-            request = {
-                n: getattr(self.packages, n) for n in ("requirements", "constraints", "conda")
-            }
-            python, own_python = f"{self._make(request, tell)}/bin/python", True
-        if spec.image:
-            found = self._image
-            image = (
-                self._place(found, tell)[0]
-                if isinstance(found, Path | str)
-                else self._make({"image": spec.image}, tell)
-            )
-        plan, inputs, fingerprints = self._manifest.workdir, {}, {}
-        for name in plan.get("large", plan["in_place"]) if spec.host or spec.scratch else ():
-            found = self._locate("The job's input", os.path.join(plan["origin"], name))
-            inputs[name] = self._place(found, tell)[0]
-        for source, found in self._sources.items():
-            name = os.path.normpath(os.path.join(plan["cwd"], source.place))
-            inputs[name], fingerprints[name] = self._place(found, tell)
-        folder = os.path.dirname(python) if own_python else None
-        fields = {
-            "image": image,
-            "inputs": inputs,
-            "fingerprints": fingerprints,
-            "bin": folder,
-            "built": bool(self.packages),
+    def _for_pods(self, job_id: str) -> Worker:
+        spec, sources = self._spec, [Source.parse(text).origin for text in self._spec.data]
+        for origin in sources:
+            if not ("://" in origin or origin.startswith(("/", "~"))):
+                raise PreemptError(
+                    f"--data {origin}: there is no such file or folder. Check the path."
+                )
+            if "://" not in origin and not Path(origin).expanduser().exists():
+                self.notes.append(
+                    f"--data {origin} is not on this machine, so each pod has to have it."
+                )
+        buckets = filter(None, [spec.storage, *filter(is_bucket, sources)])
+        modules = [module for url in buckets for module in storage.modules_for(url)]
+        return Worker(
+            packages=dataclasses.asdict(self.packages) if self.packages else None,
+            storage=spec.storage and f"{spec.storage}/{job_id}",
+            storage_packages=dataclasses.asdict(wanted.from_imports(modules, gpu=False))
+            if modules
+            else None,
+        )
+
+    def carry_out(self, tell: Tell, began_with: Mapping[str, str | None]) -> tuple[str, Worker]:
+        if self._provision:
+            python, worker = self._provision.carry_out(tell, began_with)
+            return python, changed(worker, template=self.worker.template)
+        marks = {
+            place_of(s, self._manifest): self._fingerprint(s.origin)
+            for s in map(Source.parse, self._spec.data)
         }
-        return python, self.worker.model_copy(update=fields)
+        return self.python, changed(
+            self.worker, fingerprints={n: began_with.get(n) or m for n, m in marks.items()}
+        )
 
-    def _make(self, request: dict[str, str], tell: Tell) -> str:
-        root = self._link.site.root
-        return at_site.make(self._transport, self._spec.setup, self.python, root, request, tell)
-
-    def _place(self, found: Path | str, tell: Tell) -> tuple[str, str | None]:
-        """Where the worker reads it, and its fingerprint if that is known."""
-        if isinstance(found, str):
-            return data.download(self._link, found) if is_url(found) else found, None
-        mark = fingerprint(found)
-        return data.upload(self._link, found, mark, tell) if self._spec.host else str(found), mark
+    def _fingerprint(self, origin: str) -> str | None:
+        if is_bucket(origin):
+            return str(storage.Storage(self._home.connect(None)).ask("describe", origin))
+        path = Path(origin).expanduser()
+        return fingerprint(path) if not is_url(origin) and path.exists() else None

@@ -64,6 +64,18 @@ def pull(
     """
     catch_up(store, [store.read(job_id)])
     job, folder = store.read(job_id), store.folder(job_id)
+    newest = folder.checkpoints.names()[:1]
+    if job.state != records.SUCCEEDED and newest and not names and folder.bundle.manifest().command:
+        bring_home(store, job, *newest)
+        pulled = Pulled(
+            notes=[
+                f"Job {job.name} is {job.state}. These are the files of its last safe checkpoint."
+            ]
+        )
+        pulled.files += _write_artifacts(
+            job, folder, folder.checkpoints.verified(newest[0]), into, pulled.notes
+        )
+        return pulled
     if job.state == records.SUCCEEDED:
         bring_home(store, job, FINAL)
     final = _final(job, folder)

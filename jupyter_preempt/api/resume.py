@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..capture.credentials import Credentials
+from ..environments.provision import Tell
 from ..model import records
-from ..model.records import JobRecord, changed
+from ..model.machines import RELEASED, Machines
+from ..model.records import JobRecord, Worker, changed
 from ..model.spec import BACKEND_OWN, Spec, overlay
 from ..model.units import format_duration
 from ..runner.disk.checkpoints import FINAL
@@ -17,18 +19,15 @@ from ..runner.secrets import Secrets
 from ..store.jobs import Private, Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
-from ..supervisor.targets import bring_home, link_of
+from ..supervisor.targets import bring_home, home_of, link_of
 from . import control, placement
-from .provision import Provision, Tell
+from .provision import Arrangements
 
 _PLACE = {"backend", "setup", "scratch", "control_socket", *BACKEND_OWN}
-_SHAPES_THE_WORKER = {*_PLACE, "python", "requirements", "gpus"} - {
-    "partition",
-    "constraint",
-    "account",
-    "qos",
-    "sbatch",
-}
+_SHAPES_THE_WORKER = (
+    *("backend", "host", "workdir", "control_socket", "setup", "scratch", "storage", "template"),
+    *("python", "requirements", "image", "gpus"),
+)
 
 
 def resume(
@@ -65,6 +64,12 @@ def resume(
             getattr(spec, n) != getattr(job.spec, n) for n in _SHAPES_THE_WORKER
         ):
             moved = _provisioned(store, job, spec, private, tell)
+        if (spec.backend, spec.release) != (job.spec.backend, job.spec.release):
+            machines = Machines(folder.path)
+            for machine in machines.kept():
+                if machine.note:
+                    tell(f"{machine.note} The job no longer looks after it: give it back yourself.")
+                machines.save(machine, state=RELEASED)
         _drop_damaged_results(store, job)
         store.set_private(job_id, private)
         store.write(
@@ -90,7 +95,15 @@ def _new_spec(
     kept = {name: getattr(job.spec, name) for name in job.spec.model_fields_set}
     if profile:
         profile, there = placement.resolve(profile, {})
-        dropped = {*_PLACE, *(["python"] if there.host != job.spec.host or job.spec.image else [])}
+        dropped = {
+            *_PLACE,
+            *(
+                ["python"]
+                if (there.away, there.host) != (job.spec.away, job.spec.host) or job.spec.image
+                else []
+            ),
+        }
+        dropped -= {"max_cost"} if there.backend == job.spec.backend else set()
         moved = {name: getattr(there, name) for name in there.model_fields_set - {"data"}}
         kept = overlay({name: value for name, value in kept.items() if name not in dropped}, moved)
     return profile, Spec(**overlay(kept, options))
@@ -104,15 +117,20 @@ def _with_secrets(spec: Spec, private: Private, renewed: Sequence[str]) -> tuple
     return changed(spec, env=hidden), Private(secrets, private.environment)
 
 
+def _whereabouts(spec: Spec, worker: Worker) -> object:
+    return spec.on_pods, worker.storage, worker.site and (worker.site.host, worker.site.root)
+
+
 def _provisioned(
     store: Store, job: JobRecord, spec: Spec, private: Private, tell: Tell
 ) -> JobRecord:
     folder = store.folder(job.id)
     manifest = folder.bundle.manifest()
-    provision = Provision(store, spec, manifest, private.environment)
-    before, now = job.worker.site, provision.worker.site
-    if (before and (before.host, before.root)) != (now and (now.host, now.root)):
-        if manifest.command and folder.layout.attempt_numbers():
+    provision = Arrangements(job.id, spec, manifest, home_of(store, private.environment))
+    before = job.worker.site
+    if _whereabouts(job.spec, job.worker) != _whereabouts(spec, provision.worker):
+        portable = spec.watch or job.spec.on_pods
+        if manifest.command and folder.layout.attempt_numbers() and not portable:
             raise PreemptError(
                 f"Job {job.name} is a command, which goes on from the files that it left where it "
                 "ran. Resume it there, or submit it anew."
@@ -121,12 +139,8 @@ def _provisioned(
         job = changed(job, earlier_sites=[*job.earlier_sites, *filter(None, [before])])
     for text in provision.notes:
         tell(text)
-    python, worker = provision.carry_out(tell)
-    # Data is compared with what the job began with.
-    known = {name: mark for name, mark in job.worker.fingerprints.items() if mark}
-    return changed(
-        job, python=python, worker=changed(worker, fingerprints={**worker.fingerprints, **known})
-    )
+    python, worker = provision.carry_out(tell, job.worker.fingerprints)
+    return changed(job, python=python, worker=worker)
 
 
 def _drop_damaged_results(store: Store, job: JobRecord) -> None:

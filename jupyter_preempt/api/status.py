@@ -7,7 +7,9 @@ import time
 from typing import Any
 
 from ..model import records
+from ..model.machines import Machines
 from ..model.records import JobRecord
+from ..model.transfers import Transfer
 from ..model.units import format_duration, format_size
 from ..runner import formats
 from ..runner.history import AttemptReport
@@ -60,11 +62,53 @@ def queue_text(status: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
+def _at_risk(attempt: AttemptReport, safe_step: int | None) -> dict[str, int]:
+    """What would be done again if the worker and its disk went now."""
+    since = attempt.saved_at.get(safe_step, attempt.started)
+    until = time.time() if attempt.exit is None else attempt.last_seen
+    seconds = until - since if since and until and attempt.running else 0
+    return {
+        "steps": max(0, (attempt.step or 0) - (safe_step or 0)),
+        "seconds": max(0, round(seconds)),
+    }
+
+
+def sync_text(status: dict[str, Any]) -> str:
+    sync, latest, safe = (
+        status["sync"],
+        status["checkpoint"]["latest"],
+        status["checkpoint"]["safe"],
+    )
+    parts = (
+        [f"latest: step {latest['step']}"]
+        if latest and latest["step"] != (safe or {}).get("step")
+        else []
+    )
+    if sync["bytes_in_flight"]:
+        rate = f" at {format_size(sync['rate'])}/s" if sync["rate"] else ""
+        parts.append(f"{format_size(sync['bytes_in_flight'])} in flight{rate}")
+    if risk := sync["at_risk"]:
+        parts.append(
+            f"at risk: {risk['steps']} step{'s' * (risk['steps'] != 1)}, "
+            + format_duration(risk["seconds"])
+        )
+    return " · ".join(parts)
+
+
 def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, Any]:
     attempts, checkpoint = reports.attempts(), reports.safe()
     last_of = {attempt.launch: attempt for attempt in attempts}
     safe = checkpoint and {"step": checkpoint.step, "bytes": checkpoint.bytes}
     saving = attempts[-1].saving if attempts and job.state == records.RUNNING else None
+    if attempts and job.active and not saving and attempts[-1].saved_step is not None:
+        saving = attempts[-1].saved_step, attempts[-1].saved_bytes
+    transfer = Transfer.read(folder.path) if job.active else Transfer()
+    warnings = [text for attempt in attempts for text in attempt.warnings] + [transfer.trouble]
+    warnings += [
+        f"{m.note} `preempt rm {job.id}` gives it back."
+        for m in Machines(folder.path).kept()
+        if m.note
+    ]
     steps = [attempt.step for attempt in attempts if attempt.step is not None]
     totals = [attempt.total for attempt in attempts if attempt.total]
     step = (
@@ -100,8 +144,14 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, A
             "latest": {"step": saving[0], "bytes": saving[1]} if saving else safe,
             "safe": safe,
         },
+        "sync": {
+            **transfer.model_dump(include={"bytes_in_flight", "rate"}),
+            "at_risk": _at_risk(attempts[-1], safe["step"] if safe else None)
+            if attempts and job.active
+            else None,
+        },
         "notes": job.notes,
-        "warnings": list(dict.fromkeys(text for attempt in attempts for text in attempt.warnings)),
+        "warnings": list(dict.fromkeys(filter(None, warnings))),
     }
 
 
@@ -129,10 +179,9 @@ def headline(status: dict[str, Any]) -> str:
 def as_text(status: dict[str, Any]) -> str:
     lines = [headline(status), *status["message"].splitlines()]
     lines += [f"  queue            {queue_text(status)}"] * bool(status["queue"])
-    lines += [
-        f"  safe checkpoint  {checkpoint_text(status)}",
-        f"  folder           {status['dir']}",
-    ]
+    lines.append(f"  safe checkpoint  {checkpoint_text(status)}")
+    lines += [f"  sync             {sync_text(status)}"] * bool(sync_text(status))
+    lines.append(f"  folder           {status['dir']}")
     for attempt in status["attempts"]:
         first, last = attempt["first_step"], attempt["last_step"]
         steps = "" if first is None else f", steps {first} to {last}"

@@ -20,6 +20,7 @@ from ..capture.command import capture_command
 from ..capture.history import History
 from ..capture.lineage import EarlierJob
 from ..capture.notebook import notebook_as_cell
+from ..environments.provision import Tell
 from ..model import records
 from ..model.records import CellFacts, JobRecord, Launch, changed
 from ..model.spec import Spec
@@ -29,11 +30,11 @@ from ..runner.formats import PreemptError
 from ..store.jobs import JobFolder, Private, Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
-from ..supervisor.targets import bring_home, target_of
+from ..supervisor.targets import bring_home, home_of, target_of
 from . import control, placement
 from .freshness import catch_up
 from .handle import Job
-from .provision import Provision, Tell
+from .provision import Arrangements
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Submission:
     store: Store
     record: JobRecord
     captured: Captured
-    provision: Provision
+    provision: Arrangements
 
     def script(self) -> str | None:
         """What the backend would be given. The paths of what is yet to be built are left open."""
@@ -74,7 +75,7 @@ class Submission:
             None,
         )
         if twin is None:
-            python, worker = self.provision.carry_out(tell)
+            python, worker = self.provision.carry_out(tell, {})
             self.record = record = changed(record, python=python, worker=worker)
             private = Private(draft.secrets.values, placement.inherited_environment())
             store.create(record, private, self._fill)
@@ -175,6 +176,10 @@ class _Preparation:
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
         store, order = self.store, self.order
+        if self.spec.watch:
+            raise PreemptError(
+                "--watch is for a command or --shell. A cell's loops are saved without it."
+            )
         if order.after or order.edit_of:
             catch_up(store, [store.find(order.after or order.edit_of or "")])
         after = _to_wait_for(store, store.find(order.after)) if order.after else None
@@ -219,7 +224,10 @@ class _Preparation:
         )
         parent = self.parent.record.id if self.parent else None
         same = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
-        provision = Provision(self.store, spec, draft.manifest, self.environment)
+        job_id = uuid.uuid4().hex[:8]
+        provision = Arrangements(
+            job_id, spec, draft.manifest, home_of(self.store, self.environment)
+        )
         if (
             self.order.after
             and self.parent
@@ -231,7 +239,7 @@ class _Preparation:
                 "succeeded. If it is not running then, the next `preempt` command does."
             )
         record = JobRecord(
-            id=uuid.uuid4().hex[:8],
+            id=job_id,
             name=self.name,
             created=time.time(),
             host=socket.gethostname(),

@@ -3,16 +3,39 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..model.inventory import Inventory
-from ..model.records import JobRecord, Launch
+from ..model.records import JobRecord, Launch, Site
 from ..model.rules import Observation
 from ..model.spec import Spec
-from ..sync.link import Link
-from ..transport import Transport
+from ..runner.slurm.clients import clean_environment
+from ..sync.jobs import settings_file
+from ..sync.link import Link, Upload
+from ..transport import PodAccess, Transport, connect
+
+
+@dataclass(frozen=True)
+class Home:
+    """This end of every connection."""
+
+    folder: Path  # The store.
+    environment: dict[str, str]  # Of the process that submitted the job.
+
+    def connect(
+        self, host: str | None, control_socket: str | None = None, pod: PodAccess | None = None
+    ) -> Transport:
+        return connect(
+            host, control_socket, clean_environment(self.environment), self.folder / "active", pod
+        )
+
+    def reach(self, spec: Spec) -> Transport:
+        return self.connect(spec.host, spec.control_socket)
+
+    def link(self, site: Site) -> Link:
+        return Link(self.connect(site.host, site.control_socket), site)
 
 
 @dataclass(frozen=True)
@@ -24,8 +47,15 @@ class Target:
     folder: Path  # Here. With a site, it mirrors the folder that the worker uses.
     secrets: dict[str, str]
     secrets_file: Path
-    environment: dict[str, str]
-    transport: Transport
+    home: Home
+
+    @property
+    def transport(self) -> Transport:
+        return self.home.reach(self.job.spec)
+
+    @property
+    def settings_file(self) -> Upload:
+        return settings_file(self.job.id, self.job.run_settings(sorted(self.secrets)))
 
     @property
     def link(self) -> Link | None:
@@ -65,11 +95,11 @@ class Backend(abc.ABC):
     poll_seconds: tuple[float, float] = (0.0, 0.0)  # After a change, and when nothing happens.
 
     @abc.abstractmethod
-    def check(self, spec: Spec, transport: Transport) -> list[str]:
+    def check(self, spec: Spec, home: Home) -> list[str]:
         """Raise if the job could never run here. Returns what the user should know."""
 
     @abc.abstractmethod
-    def inspect(self, transport: Transport) -> Inventory:
+    def inspect(self, spec: Spec, home: Home) -> Inventory:
         """What there is, and what is free."""
 
     @abc.abstractmethod
@@ -78,7 +108,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def poll(self, targets: Sequence[Target]) -> list[Observation]:
-        """One observation for each. They share a transport.
+        """One observation for each. They are on one cluster.
 
         A launch with no handle yet is looked for by its tag. Afterwards, the reports in each job's
         folder are at least as new as its observation.
@@ -91,6 +121,18 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         """Send an attempt a notice, or kill it. `worker` is what the attempt has reported."""
+
+    def log_in(self, spec: Spec, home: Home) -> None:
+        """Connect from a process that can ask the user for a code."""
+        home.reach(spec).run("true")
+
+    def discard(self, job: JobRecord, folder: Path, home: Home) -> None:
+        """Give up what the backend still keeps for a job that is being removed."""
+        return None
+
+    def strays(self, spec: Spec, home: Home, owned: Collection[str]) -> list[str]:
+        """A line for each machine of ours that costs money and is not among these names."""
+        return []
 
     def script(self, target: Target) -> str | None:
         """What `submit` would hand over, for `--dry-run`."""

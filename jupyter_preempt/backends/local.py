@@ -15,15 +15,15 @@ import psutil
 from ..model.inventory import Inventory, Node, Partition
 from ..model.rules import Absent, Cause, Ended, Observation, Running, Unreachable
 from ..model.spec import Spec
-from ..transport import RefusedError, Transport
-from .base import Backend, Target
+from ..transport import RefusedError
+from .base import Backend, Home, Target
 
 
 class LocalBackend(Backend):
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def check(self, spec: Spec, transport: Transport) -> list[str]:
+    def check(self, spec: Spec, home: Home) -> list[str]:
         asked = [f"--{name}" for name in ("gpus", "cpus", "mem", "disk") if getattr(spec, name)]
         if not asked:
             return []
@@ -32,7 +32,7 @@ class LocalBackend(Backend):
             "machine."
         ]
 
-    def inspect(self, transport: Transport) -> Inventory:
+    def inspect(self, spec: Spec, home: Home) -> Inventory:
         cpus = psutil.cpu_count() or 1
         free = max(0, cpus - round(os.getloadavg()[0]))
         node = Node(socket.gethostname(), True, cpus, free, psutil.virtual_memory().total)
@@ -48,7 +48,7 @@ class LocalBackend(Backend):
                 child = subprocess.Popen(
                     command,
                     cwd=target.folder,
-                    env=target.environment,
+                    env=target.home.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..model.spec import Spec
 from ..runner.bundle import Manifest
 from ..runner.code.program import Role, Section
+from ..runner.disk.watched import NEWEST
 from ..runner.disk.workdir import ARTIFACTS
 from ..runner.formats import PreemptError
 from ..runner.secrets import Secrets
@@ -29,7 +30,7 @@ _PROJECT_SCRIPT = "lib/install_env.sh"
 def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     cwd = Path.cwd()
     is_project = (cwd / _PROJECT_SCRIPT).is_file() and (cwd / "code").is_dir()
-    elsewhere = spec.setup or spec.host or spec.image or spec.requirements or is_project
+    elsewhere = spec.setup or spec.away or spec.image or spec.requirements or is_project
     if shutil.which(command[0]) is None and not elsewhere:
         raise PreemptError(
             f"Cannot run `{command[0]}`: it is not on the PATH, and is not an executable file. "
@@ -61,10 +62,20 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     notes = credentials.note() + in_place_notes(files, spec)
     prepare = _PROJECT_SCRIPT if is_project and "install_env.sh" not in " ".join(command) else None
     notes += [f"{prepare} is sourced before the command, in each attempt."] * bool(prepare)
-    if not uses_loop:
+    if spec.watch and uses_loop:
+        raise PreemptError("This script saves itself with preempt.loop(). Leave out --watch.")
+    if spec.watch:
+        notes.append(
+            "After an eviction this command runs again with the watched files put back, and with the "
+            f"path of the newest in ${NEWEST}."
+            + " Its other files go with a lost pod."
+            * spec.on_pods
+        )
+    elif not uses_loop:
         notes.append(
             "After an eviction this command runs again from its start, with the files that it had "
-            "written. To resume a Python loop in it, wrap the loop in preempt.loop()."
+            f"written{', unless its pod is lost' * spec.on_pods}. Name its own checkpoints with "
+            "--watch, or wrap its Python loop in preempt.loop()."
         )
     shown = "\n".join(f"# {row}" for row in shlex.join(command).split("\n"))
     sections = [Section(Role.STEPS, f"# This job is the command in bundle.json:\n{shown}")]

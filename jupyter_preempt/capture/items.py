@@ -60,7 +60,7 @@ def in_place_notes(files: Files, spec: Spec) -> list[str]:
         f"{item.name} is too large to copy, so the job reads it where it is. Leave it as it is "
         "until the job has ended."
         for item in file_items(files)
-        if item.bytes is None and not spec.host
+        if item.bytes is None and not spec.away
     ]
 
 

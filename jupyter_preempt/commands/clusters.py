@@ -1,15 +1,18 @@
-"""`nodes` and `init`."""
+"""`nodes`, `init` and `doctor`."""
 
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections import Counter
 
 import click
 
 from ..api import clusters
+from ..api.doctor import examine
 from ..model.inventory import Partition
 from ..model.units import format_duration, format_size
+from ..runner.formats import PreemptError
 from .options import json_option
 from .output import say, say_json, table
 
@@ -76,3 +79,19 @@ def init(host: str | None, control_socket: bool) -> None:
     path, names = clusters.add_profiles(clusters.working_profiles(host, control_socket))
     say(f"{path} has these profiles for the cluster: {', '.join(names)}.")
     say(f"Try one with: preempt submit --on {names[0]} --wait -- hostname")
+
+
+@click.command()
+@click.argument("profile", required=False)
+@json_option
+def doctor(profile: str | None, as_json: bool) -> None:
+    """Check that profiles work, and list rented pods that no job owns. Exits 1 on a problem."""
+    findings = examine(profile)
+    if as_json:
+        say_json(list(map(dataclasses.asdict, findings)))
+    for finding in () if as_json else findings:
+        say(f"{finding.profile}: {'has a problem' if finding.problems else 'works'}")
+        for line in (*finding.problems, *(f"Note: {text}" for text in finding.notes)):
+            say(textwrap.indent(line, "  "))
+    if any(finding.problems for finding in findings):
+        raise PreemptError("There is something to mend.")

@@ -38,7 +38,7 @@ def preempt(context: click.Context) -> None:
 for _command in (
     *(demo, submitting.submit, looking.list_jobs, looking.show, looking.logs, looking.wait),
     *(acting.pull, acting.export, acting.cancel, acting.resume, acting.evict, acting.rm),
-    *(clusters.init, clusters.nodes),
+    *(clusters.init, clusters.nodes, clusters.doctor),
 ):
     preempt.add_command(_command)
 

@@ -12,10 +12,12 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 
@@ -61,7 +63,22 @@ def with_apptainer(folder: Path, request: dict[str, str]) -> None:
     run(program("apptainer", "singularity"), "--quiet", "pull", folder / "made", request["image"])
 
 
+def is_installed(requirements: str) -> bool:
+    """Whether this interpreter has them all. Only plain pins can be told without pip."""
+    for line in requirements.splitlines():
+        pin = re.fullmatch(r"([\w.-]+)(===?)([\w.!]+)", line)
+        try:
+            version, _, build = metadata.version(pin[1]).partition("+") if pin else ("", "", "")
+        except metadata.PackageNotFoundError:
+            return False
+        if not pin or version != pin[3] or (pin[2] == "===" and build == "cpu"):
+            return False
+    return True
+
+
 def main(root: Path, request: dict[str, str]) -> Path:
+    if request.get("reuse") and not request["conda"] and is_installed(request["requirements"]):
+        return Path(sys.executable)
     build = with_apptainer if request.get("image") else with_conda if request["conda"] else with_pip
     base = [os.path.realpath(sys.executable), sys.version] if build is with_pip else []
     key = json.dumps([request, base, platform.machine()], sort_keys=True)
@@ -82,7 +99,7 @@ def main(root: Path, request: dict[str, str]) -> Path:
             finally:
                 if ready.resolve() != (folder / "made").resolve():
                     shutil.rmtree(folder, ignore_errors=True)
-    return ready.resolve()
+    return ready.resolve() if build is with_apptainer else ready.resolve() / "bin/python"
 
 
 if __name__ == "__main__":

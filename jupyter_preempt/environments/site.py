@@ -48,7 +48,7 @@ def make(
     request: dict[str, str],
     tell: Callable[[str], object],
 ) -> str:
-    """The path of the environment or the image, which is made unless it is there."""
+    """The path of the environment's interpreter or of the image, which is made unless it is there."""
     what = f"the image {request['image']}" if "image" in request else "the job's environment"
     source = resources.files(__package__).joinpath("builder.py").read_text(encoding="utf-8")
     script = f"exec {shlex.join([python, '-I', '-c', source, f'{root}/environments'])}"

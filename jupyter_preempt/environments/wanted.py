@@ -15,7 +15,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from ..model.spec import Spec
 from ..model.typed import read_text
+from ..runner.bundle import Manifest
 from ..runner.formats import PreemptError
 
 # The runner brings these, or stands in for them.
@@ -34,6 +36,27 @@ class Wanted:
     constraints: str = ""
     conda: str = ""  # An environment.yml, in place of the other two.
     notes: list[str] = field(default_factory=list)
+
+
+def for_job(spec: Spec, manifest: Manifest) -> Wanted | None:
+    """None if the job runs with an interpreter as it is."""
+    if spec.requirements:
+        if spec.image and not spec.on_pods:
+            raise PreemptError(
+                "An image has its own packages. Choose one of --image and --requirements."
+            )
+        return from_file(Path(spec.requirements), elsewhere=spec.away)
+    if spec.python or spec.image or manifest.prepare:
+        return None
+    on_gpu = spec.gpus is not None and spec.backend != "local"
+    swap = on_gpu and "torch" in manifest.imports and has_cpu_torch()
+    if not (spec.away or swap):
+        return None
+    packages = from_imports(manifest.imports, on_gpu)
+    packages.notes.extend(
+        ["torch here is a CPU build. The job gets the GPU build of that version."] * swap
+    )
+    return packages
 
 
 def has_cpu_torch() -> bool:

@@ -105,6 +105,6 @@ def load_profiles() -> Profiles:
     for name, profile in options.items():
         if "backend" not in profile:
             raise PreemptError(
-                f'Profile `{name}` names no backend. Add backend = "local" or backend = "slurm".'
+                f'Profile `{name}` names no backend. Add one, as in backend = "slurm".'
             )
     return Profiles(default, options)

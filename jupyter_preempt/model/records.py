@@ -64,6 +64,7 @@ class Site(Stored):
     host: str | None = None
     control_socket: str | None = None
     root: str
+    python: str | None = None  # For our own programs there. By default the login shell's `python3`.
     setup: list[str] = []
 
     def folder(self, job_id: str) -> str:
@@ -81,6 +82,10 @@ class Worker(Stored):
     image: str | None = None
     built: bool = False
     bin: str | None = None
+    # For pods, each of which is made ready when it has been rented.
+    packages: dict[str, Any] | None = None
+    storage: str | None = None
+    storage_packages: dict[str, Any] | None = None
     inputs: dict[str, str] = {}
     fingerprints: dict[str, str | None] = {}
 
@@ -149,7 +154,8 @@ class JobRecord(Stored):
             max_restarts=spec.max_restarts,
             gpus=spec.gpus.count if spec.gpus else 0,
             scratch=spec.scratch,
-            away=bool(spec.host),
+            away=spec.away,
+            watch=spec.watch,
             inputs=worker.inputs,
             fingerprints=worker.fingerprints,
             image=worker.image,

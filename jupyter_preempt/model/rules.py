@@ -25,6 +25,9 @@ class Cause(Enum):
     TAKEN_AWAY = "taken away"
     CANCELLED = "cancelled"
     OUT_OF_MEMORY = "out of memory"
+    # With these two, `Ended.output` is what to tell the user.
+    REFUSED = "refused"
+    AT_LIMIT = "at a limit"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Running:
     handle: str
     paused: str = ""  # Why, if it is.
     queue: Queue | None = None
+    note: str = ""  # What it is doing before its first attempt.
 
 
 @dataclass(frozen=True)
@@ -199,7 +203,8 @@ def _while_open(job: JobRecord, facts: Facts, own: list[AttemptReport], now: flo
         1 if current and current.exit is None and not waiting else 0
     )
     first = records.QUEUED if waiting else records.STARTING
-    return Show(records.RECOVERING if restarted else first, waiting.reason if waiting else "")
+    note = facts.seen.note if isinstance(facts.seen, Running) else ""
+    return Show(records.RECOVERING if restarted else first, waiting.reason if waiting else note)
 
 
 def _after_end(job: JobRecord, facts: Facts, own: list[AttemptReport], ended: Ended) -> Action:
@@ -209,6 +214,14 @@ def _after_end(job: JobRecord, facts: Facts, own: list[AttemptReport], ended: En
     if job.ending:
         outcome = records.CANCELLED if job.ending.state == records.CANCELLED else formats.EVICTED
         return Close(outcome, job.ending.state, job.ending.message)
+    if ended.cause is Cause.REFUSED:
+        return Close(
+            formats.EVICTED if last and last.exit != formats.FAILED else formats.FAILED,
+            records.FAILED,
+            ended.output,
+        )
+    if ended.cause is Cause.AT_LIMIT:
+        return Close(formats.EVICTED, records.STOPPED, ended.output)
     if ended.cause is Cause.OUT_OF_MEMORY:
         return Close(formats.FAILED, records.FAILED, formats.OUT_OF_MEMORY)
     if last and last.exit == formats.FAILED:

@@ -12,6 +12,10 @@ def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
+def is_bucket(text: str) -> bool:
+    return bool(re.match(r"\w+://", text)) and not is_url(text)
+
+
 @dataclass(frozen=True)
 class Source:
     origin: str
@@ -21,17 +25,19 @@ class Source:
     def parse(cls, text: str) -> Source:
         """Raises ValueError."""
         scheme, rest = re.fullmatch(r"(\w+://[^/]*)?(.*)", text).groups("")  # type: ignore[union-attr]
-        if scheme and not is_url(scheme):
-            raise ValueError("write a path, or an http or https address")
         if "@" in scheme:
             raise ValueError("a password in an address would be stored. Download the file first")
         origin, colon, place = rest.rpartition(":")
         if not colon or os.path.exists(text):
             origin, place = rest, ""
         if not place:
-            place = os.path.normpath(urlsplit(scheme + origin).path if scheme else origin)
+            place = os.path.normpath(
+                urlsplit(scheme + origin).path
+                if is_url(scheme)
+                else (scheme and f"/{scheme}{origin}") or origin
+            )
             place = place if _is_inside(place) else os.path.basename(place)
-        if not (origin and _is_inside(place)):
+        if not (scheme + origin and _is_inside(place)):
             raise ValueError(
                 "write SOURCE:PATH, where PATH is inside the job's folder, as in /x/y:data"
             )

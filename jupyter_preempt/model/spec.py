@@ -11,9 +11,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ..runner.formats import AUTO, PreemptError
+from ..runner.pod.notices import CLOUDS
 from .sources import Source
 from .suggest import did_you_mean
 from .units import parse_duration, parse_size
+
+POD_VOLUME = "/workspace"
 
 
 class Stored(BaseModel):
@@ -37,6 +40,17 @@ class Spec(Stored):
 
     backend: str = "local"
     host: str | None = None
+    hosts: list[str] = []
+    provision: str | None = None
+    release: str | None = None
+    cloud: str | None = None
+    notice_url: str | None = None
+    storage: str | None = None
+    spot: bool = False
+    volume: str | None = None
+    max_price: float | None = None
+    max_cost: float | None = None
+    linger: float = 600.0
     workdir: str | None = None
     control_socket: str | None = None
     setup: list[str] = []
@@ -67,6 +81,16 @@ class Spec(Stored):
     include: list[str] = []
     env: dict[str, str] = {}
     secret: list[str] = []
+    watch: list[str] = []
+
+    @property
+    def on_pods(self) -> bool:
+        return self.backend in ("ssh", "runpod")
+
+    @property
+    def away(self) -> bool:
+        """The worker sees nothing of this machine."""
+        return self.on_pods or bool(self.host)
 
 
 def _text(value: Any) -> str:
@@ -128,6 +152,56 @@ def _host(value: Any) -> str:
     if not re.fullmatch(r"[^\s-]\S*", _text(value)):
         raise ValueError("write what you would give to ssh, such as login.example.org or me@login")
     return _text(value)
+
+
+def _hosts(value: Any) -> list[str]:
+    if not (hosts := [_host(host) for host in _listed(value)]):
+        raise ValueError("name at least one")
+    return hosts
+
+
+def _script(value: Any) -> str:
+    return _text("\t".join(_lines(value))) and "\n".join(_lines(value))
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("write true or false, with no quotes")
+    return value
+
+
+def _dollars(value: Any) -> float:
+    found = re.fullmatch(
+        r"\$? ?([0-9]{1,7}(?:\.[0-9]+)?|\.[0-9]+)(?: ?(?:USD|\$))?", str(value).strip()
+    )
+    if not (found and float(found[1])):
+        raise ValueError("write a sum of dollars above zero, such as 25 or 1.50")
+    return float(found[1])
+
+
+def _cloud(value: Any) -> str:
+    if _text(value).lower() not in CLOUDS:
+        raise ValueError(f"write one of {', '.join(CLOUDS)}")
+    return _text(value).lower()
+
+
+def _address(value: Any) -> str:
+    if not re.fullmatch(r"[a-z0-9+]+://[^@/]*(/.*)?", _text(value)):
+        raise ValueError("write an address with no password in it, such as s3://bucket/folder")
+    return _text(value).rstrip("/")
+
+
+def _identifier(value: Any) -> str:
+    if not re.fullmatch(r"[\w-]+", _text(value), re.ASCII):
+        raise ValueError("write its id")
+    return _text(value)
+
+
+def _patterns(value: Any) -> list[str]:
+    patterns = [os.path.normpath(pattern) for pattern in _listed(value)]
+    if any(pattern.split("/")[0] in ("", ".", "..", "~") for pattern in patterns):
+        raise ValueError("write a pattern inside the job's folder, such as 'out/*.safetensors'")
+    return patterns
 
 
 def _file(value: Any) -> str:
@@ -199,7 +273,7 @@ OPTIONS = (
         "Any other sbatch option, as in --sbatch=--exclusive.",
         repeats=True,
     ),
-    Option("image", "IMAGE", _image, "Run in this Apptainer image: a file, or docker://NAME."),
+    Option("image", "IMAGE", _image, "Run in this container image."),
     Option("requirements", "FILE", _file, "Build an environment from pip's or conda's file."),
     Option(
         "data",
@@ -212,6 +286,15 @@ OPTIONS = (
     Option("python", "PATH", _text, "The worker's interpreter. By default, this one."),
     Option("every", "STEPS|TIME", _every, "Checkpoint interval, such as 250 or 5m."),
     Option("keep", "N", _count(1), "How many checkpoints to keep (3)."),
+    Option(
+        "watch",
+        "GLOB",
+        _patterns,
+        "Files or folders that a command saves as checkpoints.",
+        repeats=True,
+        at_capture=True,
+    ),
+    Option("max-cost", "DOLLARS", _dollars, "Stop when the pods have cost this much."),
     Option("max-restarts", "N", _count(0), "Stop after this many restarts."),
     Option("env", "K=V", _environment, "Set an environment variable.", repeats=True),
     Option("secret", "NAME", _names, "Pass on an environment variable as a secret.", repeats=True),
@@ -226,30 +309,33 @@ PROFILE_ONLY = (
     Option("backend", "", _text, ""),
     Option("host", "", _host, ""),
     Option("control-socket", "", _switch_or_path, ""),
+    Option("provision", "", _script, ""),
+    Option("release", "", _script, ""),
+    Option("cloud", "", _cloud, ""),
+    Option("notice-url", "", _address, ""),
+    Option("storage", "", _address, ""),
+    Option("spot", "", _switch, ""),
+    Option("volume", "", _identifier, ""),
+    Option("max-price", "", _dollars, ""),
+    Option("linger", "", _duration, ""),
     Option("template", "", _file, ""),
     Option("scratch", "", _switch_or_path, ""),
     Option("workdir", "", _text, ""),
     Option("setup", "", _lines, ""),
 )
 BACKEND_OWN = (
-    "partition",
-    "constraint",
-    "account",
-    "qos",
-    "sbatch",
-    "image",
-    "template",
-    "host",
-    "workdir",
+    *("partition", "constraint", "account", "qos", "sbatch", "template", "image"),
+    *("host", "hosts", "control_socket", "workdir", "provision", "release", "cloud", "notice_url"),
+    *("storage", "spot", "volume", "max_price", "max_cost"),
 )
 # The public contract has these, and this release does not.
-NOT_YET = ("watch", "sweep", "max-cost", "rehearse")
+NOT_YET = ("sweep", "rehearse")
 
 
 def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[str, Any]:
     """Typed values by field name. `profile` says where they are from, if not from a command."""
     known = {option.name: option for option in (*OPTIONS, *(PROFILE_ONLY if profile else ()))}
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for key, value in given.items():
         name = key.replace("_", "-")
         what = f"`{key}` in {profile}" if profile else f"--{name}"
@@ -258,10 +344,14 @@ def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[
         if name not in known:
             raise PreemptError(f"{what} is not an option.{did_you_mean(name, known)}")
         try:
-            parsed[known[name].field] = known[name].parse(value)
+            if name == "host":
+                first, *more = _hosts(value)
+                parsed.update(host=None if more else first, hosts=[first, *more] if more else [])
+            else:
+                parsed[known[name].field] = known[name].parse(value)
         except ValueError as error:
             shown = (
-                "" if name in ("env", "secret", "data") else f" `{value}`"
+                "" if name in ("env", "secret", "data", "storage") else f" `{value}`"
             )  # It may hold a credential.
             raise PreemptError(f"Cannot read{shown} for {what}: {error}.") from None
     return parsed

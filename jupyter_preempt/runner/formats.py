@@ -109,6 +109,7 @@ class RunSettings:
     away: bool = False  # The notebook's folder is on another machine.
     inputs: dict[str, str] = field(default_factory=dict)  # By their place in the working folder.
     fingerprints: dict[str, str | None] = field(default_factory=dict)  # Of those given by --data.
+    watch: list[str] = field(default_factory=list)
     image: str | None = None
     image_python: str | None = None
     isolated: bool = False  # It has packages of its own, which an inherited PYTHONPATH would hide.
@@ -158,7 +159,11 @@ def write_json(path: Path, content: dict[str, Any], mode: int = 0o666) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a versioned file. Raises ValueError when it is damaged."""
-    content = json.loads(path.read_bytes())
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(data: bytes, path: object) -> dict[str, Any]:
+    content = json.loads(data)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError(f"{path} has no format version")
     version = content.pop("format")

@@ -27,6 +27,7 @@ from .disk import inputs
 from .disk.checkpoints import FINAL, Checkpoint, Checkpoints
 from .disk.events import EventLog, read_events
 from .disk.scratch import Scratch, choose_folder
+from .disk.watched import NEWEST, Watcher
 from .disk.workdir import Workdir
 from .formats import PreemptError, RunLayout, RunSettings, read_json
 from .history import earlier_attempts
@@ -83,6 +84,7 @@ class Guard:
         self._secrets = Secrets.from_environment(settings.secrets)
         self._workdir = Workdir.of(layout, self._manifest, settings, None)
         self._scratch: Scratch | None = None
+        self._watcher: Watcher | None = None
         self._checkpoints = Checkpoints(layout.checkpoints, [bundle.pieces.folder])
         self._notice = ""
         self._child: subprocess.Popen[bytes] | None = None
@@ -98,7 +100,7 @@ class Guard:
         self._number = self._claim_number()
         self._used = earlier_attempts(layout, self._number)[0] if settings.max_time else 0.0
         self._events = EventLog(layout.events(self._number), self._secrets)
-        worker = chain.worker if chain else None
+        worker = chain.worker if chain else str(os.getpid())
         self._events.emit(
             "start", host=socket.gethostname(), pid=os.getpid(), launch=launch, worker=worker
         )
@@ -130,6 +132,8 @@ class Guard:
         except (OSError, PreemptError) as error:
             self._fail(f"The job could not be started: {error}.")
             code = 1
+        if self._watcher:
+            self._watcher.finish(cut_off=code != 0 or bool(self._notice))
         reason = self._conclude(code) if self._leave_scratch(code) else self._notice
         shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
         self._events.emit("exit", reason=reason, code=code)
@@ -144,7 +148,7 @@ class Guard:
         layout.gauge(self._number).write_bytes(struct.pack("q", -1))
         inputs.check(layout, settings, self._warn)
         # A command may keep checkpoints of its own, so its files stay as it left them.
-        if manifest.command and not self._workdir.take_over():
+        if fresh := bool(manifest.command) and not self._workdir.take_over():
             self._workdir.lay_out(self._bundle.files)
         workdir, stage = self._workdir, None
         if settings.scratch:
@@ -152,18 +156,29 @@ class Guard:
             self._scratch = Scratch(stage, self._bundle, layout, settings, workdir, self._warn)
             self._scratch.stage_in()
             workdir = self._scratch.workdir
+        env = self._environment(workdir, stage)
+        if manifest.command:
+            self._watcher = Watcher(
+                layout, self._number, self._checkpoints, workdir, settings, self._events, self._warn
+            )
+            env.pop(NEWEST, None)
+            if newest := self._watcher.put_back(fresh):
+                env[NEWEST] = newest
+                self._output.say(f"Put back the watched files. The newest is {newest}.")
+            if settings.watch:
+                self._events.emit("running", step=self._watcher.step)
         visible = [layout.root, self._bundle.folder, stage or "", *workdir.inputs.values()]
         visible += [] if settings.away else [manifest.workdir["origin"]]
         cwd = workdir.cwd if manifest.command else layout.root
-        starter = process.Starter(
-            manifest, settings, cwd, self._environment(workdir, stage), visible
-        )
+        starter = process.Starter(manifest, settings, cwd, env, visible)
         starter.require_gpu()
         command = list(map(self._secrets.reveal, manifest.command or ()))
         self._child = starter.start(command or starter.worker(self._bundle.runtime))
         self._events.emit("process", pid=self._child.pid, command=bool(command))
         if self._notice:
             self._give_notice(self._notice)
+        if self._watcher:
+            self._watcher.start()
         if self._scratch:
             self._scratch.start(
                 lambda: not self._superseded() and (bool(command) or self._step() >= 0)
@@ -296,4 +311,8 @@ class Guard:
         writer = Writer(
             layout, self._number, self._checkpoints, self._workdir, self._events, keep, self._warn
         )
-        writer.finish(Checkpoint(max(self._step(), 0)), {}, give_up=lambda: bool(self._notice))
+        writer.finish(
+            Checkpoint(max(self._step(), self._watcher.step if self._watcher else 0)),
+            {},
+            give_up=lambda: bool(self._notice),
+        )

@@ -28,6 +28,8 @@ class AttemptReport:
     total: int | None = None
     saving: tuple[int, int] | None = None  # The step and size of a checkpoint being written.
     saved_step: int | None = None
+    saved_bytes: int = 0
+    saved_at: dict[int | None, float] = field(default_factory=dict)  # By step.
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     exit: str | None = None  # None while it runs, and if it was killed along with its guard.
@@ -75,6 +77,8 @@ class AttemptReport:
             self.saving = get("step", int) or 0, get("bytes", int) or 0
         elif kind == "checkpoint":
             self.saving, self.saved_step = None, get("step", int)
+            self.saved_bytes = get("bytes", int) or 0
+            self.saved_at[self.saved_step] = event["time"] - (get("seconds", float) or 0)
         elif kind == "unsaved":
             self.saving = None
         elif kind == "paused":

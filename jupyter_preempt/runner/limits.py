@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 from enum import Enum
 
 from . import formats
-from .history import AttemptReport
+from .formats import RunLayout, RunSettings
+from .history import AttemptReport, read_attempts
 
 SAME_STEP_DEATHS = 5
 FRUITLESS_STARTS = 20
@@ -39,3 +40,12 @@ def reached(
     ):
         return Limit.FRUITLESS
     return None
+
+
+def verdict(layout: RunLayout, settled: int, max_restarts: int | None) -> str | None:
+    """Why no attempt should follow those that this run has had, in words."""
+    attempts = read_attempts(layout)[settled:]
+    if attempts and attempts[-1].exit in (formats.SUCCEEDED, formats.FAILED):
+        return f"it has {attempts[-1].exit}"
+    limit = reached(attempts, max_restarts, RunSettings.read(layout.settings).drilled)
+    return limit.value if limit else None

@@ -203,7 +203,8 @@ class Store:
         aside = self.home / "staging" / uuid.uuid4().hex
         self.folder(job_id).path.rename(aside)
         self.private_file(job_id).unlink(missing_ok=True)
-        self.private_file(job_id).with_suffix(".env").unlink(missing_ok=True)
+        for suffix in (".env", ".key"):
+            self.private_file(job_id).with_suffix(suffix).unlink(missing_ok=True)
         self.unmark(job_id)
         shutil.rmtree(aside, ignore_errors=True)
 

@@ -91,6 +91,7 @@ class Reconciler:
                         store.private(job_id).environment.get("SLURM_CONF"),
                     )
                     site = job.worker.site and job.worker.site.model_dump_json()
+                    site = job.id if job.spec.on_pods else site
                     reports = known.reports if known else Reports(store.folder(job_id))
                     known = _Watched(stamp, job, reports, (job.spec.backend, site, conf))
                 self._watched[job_id] = known

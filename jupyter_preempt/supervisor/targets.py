@@ -2,43 +2,34 @@
 
 from __future__ import annotations
 
-from ..backends.base import Target
-from ..model.records import JobRecord, Launch, Site
-from ..runner.slurm.clients import clean_environment
+import contextlib
+
+from ..backends.base import Home, Target
+from ..model.records import JobRecord, Launch
+from ..runner.disk.pieces import DamagedError
 from ..store.jobs import Store
 from ..sync import jobs as sync
 from ..sync.link import Link
-from ..transport import Transport, connect
+from ..sync.storage import Storage
 
 
-def transport_to(
-    store: Store, host: str | None, control_socket: str | None, environment: dict[str, str]
-) -> Transport:
-    if host:
+def home_of(store: Store, environment: dict[str, str]) -> Home:
+    if not store.active_folder.exists():  # A kept connection lasts as long as that does.
         store.prepare()
-    return connect(host, control_socket, clean_environment(environment), store.active_folder)
-
-
-def link_to(store: Store, site: Site, environment: dict[str, str]) -> Link:
-    return Link(transport_to(store, site.host, site.control_socket, environment), site)
+    return Home(store.home, environment)
 
 
 def link_of(store: Store, job: JobRecord) -> Link | None:
     site = job.worker.site
-    return link_to(store, site, store.private(job.id).environment) if site else None
+    return Home(store.home, store.private(job.id).environment).link(site) if site else None
 
 
 def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Target:
-    launch, private, spec = launch or job.launch, store.private(job.id), job.spec
+    launch, private = launch or job.launch, store.private(job.id)
     assert launch
+    home = Home(store.home, private.environment)
     return Target(
-        job,
-        launch,
-        store.folder(job.id).path,
-        private.secrets,
-        store.private_file(job.id),
-        private.environment,
-        transport_to(store, spec.host, spec.control_socket, private.environment),
+        job, launch, store.folder(job.id).path, private.secrets, store.private_file(job.id), home
     )
 
 
@@ -50,6 +41,14 @@ def write_settings(store: Store, job: JobRecord) -> None:
 
 def bring_home(store: Store, job: JobRecord, *checkpoints: str) -> None:
     """Make sure that these checkpoints' pieces are on this machine."""
-    if link := link_of(store, job):
-        for name in checkpoints:
-            sync.fetch_checkpoint(link, store.folder(job.id).path, name)
+    folder, link = store.folder(job.id), link_of(store, job)
+    for name in checkpoints:
+        if link:
+            sync.fetch_checkpoint(link, folder.path, name)
+        elif job.worker.storage and folder.checkpoints.path(name).exists():
+            with contextlib.suppress(DamagedError):
+                if folder.checkpoints.pieces.missing(folder.checkpoints.manifest(name).digests()):
+                    here = Storage(
+                        Home(store.home, store.private(job.id).environment).connect(None)
+                    )
+                    here.ask("fetch", job.worker.storage, folder=str(folder.path), name=name)

@@ -18,7 +18,7 @@ def upload(link: Link, source: Path, fingerprint: str, tell: Callable[[str], obj
     name = f"data/{fingerprint[:16]}/{source.name}"
     files = {str(name / path.relative_to(source)): path for path in files_under(source)}
     if lacking := link.lacking(files):
-        size = sum(files[name].stat().st_size for name, _ in lacking)
+        size = sum(file.size for file in lacking)
         tell(
             f"Sending {source} ({format_size(size)}) to {link.transport.name}. Later jobs reuse it."
         )

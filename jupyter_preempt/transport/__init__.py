@@ -6,17 +6,22 @@ from pathlib import Path
 
 from .base import LoginNeededError, NoAnswerError, RefusedError, Transport
 from .processes import ControlSocket, Here
+from .ssh import PodAccess
 from .ssh.client import Kept
 
-__all__ = ["LoginNeededError", "NoAnswerError", "RefusedError", "Transport", "connect"]
+__all__ = ["LoginNeededError", "NoAnswerError", "PodAccess", "RefusedError", "Transport", "connect"]
 
 
 def connect(
-    host: str | None, control_socket: str | None, environment: dict[str, str], anchor: Path
+    host: str | None,
+    control_socket: str | None,
+    environment: dict[str, str],
+    anchor: Path,
+    pod: PodAccess | None = None,
 ) -> Transport:
     """Nothing happens until it is used. A kept connection ends when the folder `anchor` goes."""
     if host is None:
         return Here(environment)
     if control_socket:
         return ControlSocket(host, control_socket, environment)
-    return Kept(host, anchor)
+    return Kept(host, anchor, pod)

@@ -55,6 +55,7 @@ def render(now: dict[str, Any], log: list[str]) -> str:
             f'border-radius:3px;margin:8px 0 4px"><div style="background:{colour};height:6px;'
             f'border-radius:3px;width:{share:.1%}"></div></div>',
             f'<div style="{_DIM}">{_text(" · ".join(facts))}</div>',
+            f'<div style="{_DIM}">{_text(status.sync_text(now))}</div>',
             *(
                 f'<div style="white-space:pre-wrap;margin-top:4px">{_text(m)}</div>'
                 for m in messages

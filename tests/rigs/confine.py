@@ -68,6 +68,8 @@ def _first_process(home, command):
     Path(home, "pam.d").mkdir()
     os.chown(Path(home, "pam.d"), UID, UID)
     _run("mount", "--bind", Path(home, "pam.d"), "/etc/pam.d")
+    Path(home, "small").mkdir()
+    _run("mount", "-t", "tmpfs", "-o", f"size=48m,uid={UID}", "small", Path(home, "small"))
     _make_readable({Path(path).resolve() for path in (sys.prefix, sys.base_prefix, ".")})
     os.chown(home, UID, UID)
     path = [os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin"]

@@ -1,11 +1,15 @@
 """Jobs that need no kernel, and one that runs for as long as a test needs it to."""
 
+import contextlib
 import random
 
+import psutil
+import pytest
 from rigs import terminal
 
 from jupyter_preempt.api import submit
 from jupyter_preempt.model.spec import parse_options
+from jupyter_preempt.store.jobs import Store
 
 # It runs until the test lets it end, and then as many steps as it had by then, rounded up.
 _GATED = """
@@ -50,3 +54,20 @@ class Gated:
         assert draws and draws == [generator.random() for _ in draws]
         assert [row["count"] for row in job.metrics()] == list(range(1, len(draws) + 1))
         return job._status()["attempts"]
+
+
+def on_backends(*names):
+    """For a test that suits only some of the `backend` fixture's values."""
+    values = [pytest.param(n, marks=[pytest.mark.confined] * (n != "local")) for n in names]
+    return pytest.mark.parametrize("backend", values, indirect=True)
+
+
+def shut_the_laptop():
+    """End the supervisor. The next command starts another."""
+    for process in psutil.process_iter(["cmdline"]):  # A second one may be starting up.
+        if (process.info["cmdline"] or [])[-2:] == [
+            "jupyter_preempt.supervisor",
+            str(Store().home),
+        ]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -1,9 +1,8 @@
 """A job whose supervisor is dead. Only its files are read, since any command would start another."""
 
-import contextlib
 from pathlib import Path
 
-import psutil
+from rigs.jobs import shut_the_laptop
 from rigs.waiting import until
 
 from jupyter_preempt.runner.formats import RunLayout
@@ -16,13 +15,7 @@ class Unwatched:
     def __init__(self, job, cluster):
         self.job, self._cluster, self._store = job, cluster, Store()
         until(lambda: (launch := self._store.read(job.id).launch) and launch.handle)
-        for process in psutil.process_iter(["cmdline"]):  # A second one may be starting up.
-            if (process.info["cmdline"] or [])[-2:] == [
-                "jupyter_preempt.supervisor",
-                str(self._store.home),
-            ]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        shut_the_laptop()
         site = self._store.read(job.id).worker.site
         self._layout = RunLayout(Path(site.folder(job.id))) if site else job._folder.layout
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, configure, queue
+from rigs.jobs import command, configure, on_backends, queue
 from rigs.waiting import until
 
 
@@ -23,6 +23,7 @@ def scratch(backend, disk):
     )
 
 
+@on_backends("local", "slurm", "far")
 def test_a_cell_keeps_its_files_and_paths_when_the_disk_changes(scratch, disk, folder, tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/a").write_text("a")
@@ -47,6 +48,7 @@ log.close(); open(lasting + "/direct", "w").close(); same = os.path.samefile(tex
     assert not list(disk.glob("*/*")) and not job._status()["warnings"]
 
 
+@on_backends("local", "slurm", "far")
 def test_a_project_runs_as_it_is_and_its_artifacts_are_safe_before_it_ends(
     scratch, disk, folder, tmp_path
 ):
@@ -125,9 +127,7 @@ def test_data_at_an_address_is_fetched_once():
     assert asked == ["/a.csv", "/b"]
 
 
-@pytest.mark.parametrize(
-    "data", ["x:/etc", "x:../up", "s3://bucket/x", "https://me:pw@host/x", "/"]
-)
+@pytest.mark.parametrize("data", ["x:/etc", "x:../up", "https://me:pw@host/x", "/"])
 def test_a_bad_data_option_is_refused(data):
     said = terminal.preempt("submit", "--data", data, "--", "true", status=1)
     assert "Cannot read for --data" in said and "pw" not in said

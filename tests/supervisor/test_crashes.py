@@ -2,6 +2,7 @@
 
 import pytest
 from rigs import terminal
+from rigs.jobs import on_backends
 from rigs.waiting import until
 
 from jupyter_preempt.backends import backend_named
@@ -15,6 +16,7 @@ class Death(BaseException):
     pass
 
 
+@on_backends("local", "slurm")
 @pytest.mark.parametrize("submitted", [False, True])
 def test_a_crash_around_the_submit_neither_loses_nor_doubles_a_job(
     backend, gated, monkeypatch, submitted

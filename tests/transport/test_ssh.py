@@ -11,14 +11,14 @@ from rigs.waiting import until
 
 import jupyter_preempt as preempt
 from jupyter_preempt.store.jobs import Store
-from jupyter_preempt.supervisor.targets import transport_to
+from jupyter_preempt.supervisor.targets import home_of
 from jupyter_preempt.transport import NoAnswerError, RefusedError
 
 pytestmark = pytest.mark.confined
 
 
-def to(host="cluster", control_socket=None):
-    return transport_to(Store(), host, control_socket, dict(os.environ))
+def to(host="cluster"):
+    return home_of(Store(), dict(os.environ)).connect(host)
 
 
 def test_only_the_commands_own_bytes_come_back_through_one_connection(login):

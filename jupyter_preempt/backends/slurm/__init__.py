@@ -11,24 +11,39 @@ from pathlib import Path
 from ...model.inventory import Inventory
 from ...model.records import JobRecord
 from ...model.rules import Observation
-from ...model.spec import BACKEND_OWN, Spec
+from ...model.spec import Spec
 from ...runner.slurm import clients
 from ...sync import jobs as sync
-from ...transport import NoAnswerError, RefusedError, Transport
-from ..base import Backend, Target
+from ...sync.link import Upload
+from ...transport import NoAnswerError, RefusedError
+from ..base import Backend, Home, Target
 from . import fit, inventory, queue, script
 from .calls import call
 
 
 class SlurmBackend(Backend):
-    options = BACKEND_OWN
+    options = (
+        "partition",
+        "constraint",
+        "account",
+        "qos",
+        "sbatch",
+        "template",
+        "image",
+        "host",
+        "control_socket",
+        "workdir",
+    )
     poll_seconds = (1.0, 30.0)
 
-    def check(self, spec: Spec, transport: Transport) -> list[str]:
+    def check(self, spec: Spec, home: Home) -> list[str]:
+        transport = home.reach(spec)
+        if spec.host:  # A controller that is away is waited for. A host that is away is an error.
+            transport.run("true")
         return fit.check(spec, transport)
 
-    def inspect(self, transport: Transport) -> Inventory:
-        return inventory.read(transport)
+    def inspect(self, spec: Spec, home: Home) -> Inventory:
+        return inventory.read(home.reach(spec))
 
     def script(self, target: Target) -> str:
         return script.for_launch(target)
@@ -42,7 +57,10 @@ class SlurmBackend(Backend):
         path = target.output.with_suffix(".sh")
         path.write_text(script.for_launch(target), encoding="utf-8")
         if target.link:
-            sync.send_job(target.link, target.folder, target.secrets, [path])
+            job_id, private = target.job.id, {"secrets": target.secrets}
+            own = Upload(f"jobs/{job_id}/launches/{path.name}", path)
+            last = [own, target.settings_file, sync.as_json(f"secrets/{job_id}.json", private)]
+            sync.send_job(target.link, target.folder, last)
         saved = shlex.quote(str(script.environment_file(target)))
         there = target.worker_folder / path.relative_to(target.folder)
         said = call(
@@ -50,9 +68,9 @@ class SlurmBackend(Backend):
             ["sbatch", "--parsable", str(there)],
             before=f"{script.unset_overrides(target.job.spec)}; (umask 077; env -0 > {saved})",
         ).out
-        if not (job_id := clients.job_id(said)):
+        if not (handle := clients.job_id(said)):
             raise NoAnswerError(f"sbatch gave no job id: {said.strip()}")
-        return job_id
+        return handle
 
     def poll(self, targets: Sequence[Target]) -> list[Observation]:
         transport, link = targets[0].transport, targets[0].link
@@ -76,7 +94,7 @@ class SlurmBackend(Backend):
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         if target.link:
-            sync.send_settings(target.link, target.folder)
+            target.link.upload([target.settings_file])
         # The step: SIGKILL for the whole job is a cancel to Slurm.
         if not (worker and re.fullmatch(r"[0-9]+\.[0-9]+", worker)):
             worker = f"{str(target.launch.handle).split(',')[0]}.0"

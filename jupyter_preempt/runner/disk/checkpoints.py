@@ -6,16 +6,17 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..formats import read_json, write_json
+from ..formats import parse_json, write_json
 from .pieces import DamagedError, Pieces
 
 FINAL = "final"
-_NUMBERED = re.compile(r"(\d+)-(\d+)\.json")
+_NUMBERED = re.compile(r"(\d+)-(\d+)", re.ASCII)
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass
@@ -41,30 +42,51 @@ def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def newest_first(names: Iterable[str]) -> list[str]:
+    """Whatever a later attempt wrote counts as newer. Names of no checkpoint are dropped."""
+    names = list(names)
+    matches = filter(None, (_NUMBERED.fullmatch(name) for name in names))
+    ordered = sorted(((int(m[1]), int(m[2]), m[0]) for m in matches), reverse=True)
+    return [FINAL] * (FINAL in names) + [name for _, _, name in ordered]
+
+
+def parse_manifest(data: bytes, source: object = "A checkpoint") -> Checkpoint:
+    """It may come from a stranger's machine, so nothing in it may lead out of the job's folder."""
+    try:
+        stored = parse_json(data, source)
+        if _checksum(stored["checkpoint"]) != stored["sha256"]:
+            raise ValueError("its checksum does not match")
+        checkpoint = Checkpoint(**stored["checkpoint"])
+        links = {name for name, entry in checkpoint.files.items() if entry["kind"] == "link"}
+        for name in checkpoint.files:
+            parts = name.split("/")
+            through = links and not links.isdisjoint("/".join(parts[:n]) for n in range(len(parts)))
+            if through or {"", ".", ".."}.intersection(parts) or "\0" in name:
+                raise ValueError(f"it names a file outside the job's folder, {name!r}")
+        if not all(map(_DIGEST.fullmatch, checkpoint.digests())):
+            raise ValueError("it names a piece wrongly")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(f"its manifest is damaged ({error})") from None
+    return checkpoint
+
+
 class Checkpoints:
     def __init__(self, folder: Path, spares: Sequence[Path] = ()) -> None:
         self.folder = folder
         self.pieces = Pieces(folder / "pieces", spares)
 
     def names(self) -> list[str]:
-        """Newest first. Whatever a later attempt wrote counts as newer."""
-        matches = (_NUMBERED.fullmatch(path.name) for path in self.folder.glob("*.json"))
-        ordered = sorted((int(m[1]), int(m[2]), m[0]) for m in matches if m)
-        return [name.removesuffix(".json") for _, _, name in reversed(ordered)]
+        """The numbered ones, newest first."""
+        return newest_first(path.stem for path in self.folder.glob("*-*.json"))
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.json"
 
     def manifest(self, name: str) -> Checkpoint:
         try:
-            stored = read_json(self.path(name))
-            if _checksum(stored["checkpoint"]) != stored["sha256"]:
-                raise ValueError("its checksum does not match")
-            return Checkpoint(**stored["checkpoint"])
+            return parse_manifest(self.path(name).read_bytes(), self.path(name))
         except FileNotFoundError:
             raise DamagedError("its manifest is missing") from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"its manifest is damaged ({error})") from None
 
     def verified(self, name: str) -> Checkpoint:
         checkpoint = self.manifest(name)

@@ -27,6 +27,9 @@ class EventLog:
         except OSError:  # A full disk loses a report; it must not end the job.
             self._torn = True
 
+    def close(self) -> None:
+        os.close(self._descriptor)
+
     def _hide(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._hide(item) for key, item in value.items()}

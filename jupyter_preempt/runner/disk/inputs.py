@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..formats import PreemptError, RunLayout, RunSettings, read_json, write_json
@@ -22,12 +22,12 @@ def files_under(source: Path) -> Iterator[Path]:
 
 def fingerprint(source: Path) -> str:
     """Of names, sizes and times. Reading terabytes at each attempt would cost too much."""
-    digest = hashlib.sha256()
-    for path in files_under(source):
-        status = path.stat()
-        entry = str(path.relative_to(source)), status.st_size, int(status.st_mtime)
-        digest.update(ascii(entry).encode())
-    return digest.hexdigest()
+    found = ((path.relative_to(source), path.stat()) for path in files_under(source))
+    return fingerprint_of((str(name), s.st_size, int(s.st_mtime)) for name, s in found)
+
+
+def fingerprint_of(files: Iterable[tuple[str, int, int]]) -> str:
+    return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
 
 
 def check(layout: RunLayout, settings: RunSettings, warn: Callable[[str], object]) -> None:

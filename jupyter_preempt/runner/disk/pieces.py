@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Union
@@ -69,6 +70,25 @@ class Pieces:
     def holds(self, digest: str) -> bool:
         """Whether this folder has the piece, whole. A piece is read again only if it was touched."""
         return self._sound(self.folder / digest)
+
+    def missing(self, digests: Iterable[str]) -> list[str]:
+        """Those that neither this folder nor a spare has whole."""
+        return [d for d in sorted(digests) if not any(self._sound(f / d) for f in self._folders)]
+
+    def take(self, blocks: Iterable[bytes]) -> Path:
+        """Store a piece as it arrives. It is durable only once its file has been synced."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        digest, temporary = hashlib.sha256(), self.folder / f".{uuid.uuid4().hex}.tmp"
+        try:
+            with open(temporary, "wb") as file:
+                for block in blocks:
+                    digest.update(block)
+                    file.write(block)
+            path = temporary.replace(self.folder / digest.hexdigest())
+        finally:
+            temporary.unlink(missing_ok=True)
+        self._verified[path] = _stamp(path)
+        return path
 
     def locate(self, digest: str) -> Path:
         if len(digest) == 64 and digest.isalnum():

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..bundle import Bundle
 from ..formats import AUTO, RunLayout, RunSettings, read_json, replacing, write_json
 from . import inputs
+from .completeness import open_for_writing
 from .workdir import Stamp, Workdir, stamp_of
 
 _PAUSE = 2.0
@@ -98,7 +99,7 @@ class Scratch:
             while not self._stopping.wait(pause):
                 began = time.monotonic()
                 if ready():
-                    self._try_to_copy_back(_open_for_writing)
+                    self._try_to_copy_back(open_for_writing)
                 pause = max(_PAUSE, 4 * (time.monotonic() - began))
 
         self._thread = threading.Thread(target=run, name="scratch", daemon=True)
@@ -218,15 +219,3 @@ def _extends(source: Path, target: Path) -> bool:
         return True
     with open(source, "rb") as new, open(target, "rb") as old:
         return all(new.read(len(block)) == block for block in iter(lambda: old.read(1 << 20), b""))
-
-
-def _open_for_writing() -> set[int]:
-    """The inodes that this user's processes have open for writing."""
-    found = set()
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            for link in list(os.scandir(process / "fd")):
-                with contextlib.suppress(OSError):
-                    if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        found.add(link.stat().st_ino)
-    return found

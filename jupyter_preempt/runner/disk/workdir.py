@@ -130,6 +130,9 @@ class Workdir:
                 if keep_content:
                     shutil.copyfile(target, path)
 
+    def is_original(self, name: str, stamp: Stamp) -> bool:
+        return self._original.get(name) == stamp
+
     def contains(self, path: str) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self.root)
 
@@ -196,6 +199,8 @@ class Workdir:
                     for digest in entry["pieces"]:
                         file.write(pieces.read([digest]))
                 path.chmod(entry["mode"])
+                if "mtime" in entry:
+                    os.utime(path, ns=(entry["mtime"], entry["mtime"]))
 
     def scan(self, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
         try:

@@ -19,10 +19,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import formats, limits
+from .. import limits
 from ..disk.events import EventLog, read_events
 from ..formats import RunLayout, RunSettings
-from ..history import read_attempts
 from . import clients, endings
 
 # The batch script sets these two. Its log and the chain's journal are beside it.
@@ -170,12 +169,7 @@ class Chain:
             self._call("scontrol", "update", f"JobId={self._id}", "Requeue=0")
 
     def _verdict(self) -> str | None:
-        attempts = read_attempts(self._layout)[self._settled :]
-        if attempts and attempts[-1].exit in (formats.SUCCEEDED, formats.FAILED):
-            return f"it has {attempts[-1].exit}"
-        drilled = RunSettings.read(self._layout.settings).drilled  # One may have been added since.
-        limit = limits.reached(attempts, self._max_restarts, drilled)
-        return limit.value if limit else None
+        return limits.verdict(self._layout, self._settled, self._max_restarts)
 
     def _ending(self, job: str) -> str | None:
         state: str | None = "COMPLETING"  # With no answer, only the log's word counts.

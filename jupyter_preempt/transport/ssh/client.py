@@ -17,19 +17,19 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from ..base import EXIT, Frames, NoAnswerError, OverSsh, RefusedError
-from . import ANSWER, ASK, DATA, END, ERRORS, PROGRESS, REQUEST, STARTED
+from . import ANSWER, ASK, DATA, END, ERRORS, PROGRESS, REQUEST, STARTED, PodAccess
 
 _CONNECTING = 180.0  # Long enough to confirm a login on a phone.
 
 
-def socket_path(host: str, anchor: Path) -> Path:
+def socket_path(host: str, anchor: Path, pod: PodAccess | None) -> Path:
     """Not in the home folder: that may be on NFS, and a socket's path must be short."""
     folder = Path(f"/tmp/jupyter-preempt-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise RefusedError(f"{folder} is not private to you. Remove it, or have it removed.")
-    return folder / hashlib.sha256(os.fsencode(f"{anchor}\0{host}")).hexdigest()[:20]
+    return folder / hashlib.sha256(os.fsencode(f"{anchor}\0{host}\0{pod}")).hexdigest()[:20]
 
 
 def _can_ask() -> bool:
@@ -48,12 +48,13 @@ def _ask(question: str, echo: bool) -> str:
 
 
 class Kept(OverSsh):
-    def __init__(self, host: str, anchor: Path) -> None:
+    def __init__(self, host: str, anchor: Path, pod: PodAccess | None) -> None:
+        self._pod = pod
         self.name = host
         self._anchor = anchor
 
     def _keeper(self) -> Connection:
-        path, started = socket_path(self.name, self._anchor), None
+        path, started = socket_path(self.name, self._anchor, self._pod), None
         while True:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 return Client(str(path))
@@ -67,6 +68,7 @@ class Kept(OverSsh):
                     self.name,
                     str(self._anchor),
                 ]
+                keeper.append(json.dumps(self._pod))
                 with open(log, "wb") as output:
                     subprocess.run(
                         ["/bin/sh", "-c", '"$@" &', "sh", *keeper],  # To outlive the kernel.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shlex
 import socket
+from pathlib import Path
 from typing import Any
 
 import paramiko
 
 from ..base import RefusedError
-from . import config, hostkeys
+from . import PodAccess, config, hostkeys
 from .signin import Ask, Credentials
 
 _WINDOW = 64 << 20  # The default window halves the speed of a download at 50 ms.
@@ -23,6 +25,17 @@ def _route(destination: str, depth: int = 0) -> list[config.Host]:
     return [*first, *map(config.look_up, host.jumps[1:]), host]
 
 
+def _as_pod(host: config.Host, pod: PodAccess) -> config.Host:
+    return dataclasses.replace(
+        host,
+        known_hosts=[Path(pod.pins), *([] if pod.rented else host.known_hosts)],
+        strictness="yes" if host.strictness == "yes" and not pod.rented else "accept-new",
+        keys=[Path(pod.identity)] if pod.identity else host.keys,
+        agent="none" if pod.identity else host.agent,
+        timeout=min(host.timeout, 10),
+    )
+
+
 def _wire(host: config.Host, through: paramiko.Transport | None) -> Any:
     address = host.name, host.port
     if through:
@@ -34,11 +47,14 @@ def _wire(host: config.Host, through: paramiko.Transport | None) -> Any:
     return wire
 
 
-def dial(destination: str, credentials: Credentials, ask: Ask | None) -> list[paramiko.Transport]:
+def dial(
+    destination: str, credentials: Credentials, ask: Ask | None, pod: PodAccess | None
+) -> list[paramiko.Transport]:
     """One transport for each hop. The last is the destination's."""
     hops: list[paramiko.Transport] = []
     try:
-        for host in _route(destination):
+        *jumps, last = _route(destination)
+        for host in (*jumps, _as_pod(last, pod) if pod else last):
             wire = _wire(host, hops[-1] if hops else None)
             hops.append(transport := paramiko.Transport(wire, default_window_size=_WINDOW))
             transport.banner_timeout, transport.auth_timeout = host.timeout, 300

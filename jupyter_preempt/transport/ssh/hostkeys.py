@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import shlex
 from collections.abc import Iterator
 
 import paramiko
@@ -36,6 +37,11 @@ def _matches(name: str, patterns: str) -> bool:
     return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
 
 
+def _file_with(host: Host, key: str) -> str:
+    holders = (p for p in host.known_hosts if p.is_file() and key in p.read_text(errors="replace"))
+    return shlex.quote(str(next(holders, host.known_hosts[0])))
+
+
 def prefer_known_types(transport: paramiko.Transport, host: Host) -> None:
     known = {kind for marker, kind, _ in _entries(host) if not marker}
     known |= {"rsa-sha2-256", "rsa-sha2-512"} if "ssh-rsa" in known else set()
@@ -54,7 +60,7 @@ def check(host: Host, key: paramiko.PKey, ask: Ask | None) -> None:
         raise RefusedError(
             f"The host key of {host.alias} has changed, to {key.fingerprint}. Someone may be "
             "listening in, so nothing was sent. If the site has announced the new key, forget the "
-            f"old one with `ssh-keygen -R '{host.known_as}'`."
+            f"old one with `ssh-keygen -R '{host.known_as}' -f {_file_with(host, known[0])}`."
         )
     unknown = f"{host.alias} is not a known host. Its {key.get_name()} key is {key.fingerprint}."
     if host.strictness not in ("accept-new", "no", "off"):

@@ -18,20 +18,22 @@ from pathlib import Path
 import paramiko
 
 from ..base import ERR, EXIT, OUT, LoginNeededError, NoAnswerError, RefusedError
-from . import ANSWER, ASK, DATA, ERRORS, PROGRESS, STARTED
+from . import ANSWER, ASK, DATA, ERRORS, PROGRESS, STARTED, PodAccess
 from .client import socket_path
 from .dial import dial
 from .signin import Ask, CannotAskError, Credentials
 
 _IDLE = 600.0
 _IDLE_AFTER_QUESTIONS = 12 * 3600.0
-_OPENING = 15.0
+_OPENING = 8.0
 _TROUBLE = (OSError, EOFError, paramiko.SSHException)
 
 
 class Keeper:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, pod: PodAccess | None) -> None:
         self._host = host
+        self._pod = pod
+        self._moved = 0.0  # When bytes last went either way.
         self._credentials = Credentials()
         self._hops: list[paramiko.Transport] = []
         self._lock = threading.Lock()
@@ -51,9 +53,10 @@ class Keeper:
             if ask is None and self._refusal and time.monotonic() < self._refusal[1]:
                 raise LoginNeededError(self._refusal[0])
             try:
-                self._hops = dial(self._host, self._credentials, ask)
+                self._hops = dial(self._host, self._credentials, ask, self._pod)
             except (CannotAskError, RefusedError) as error:
                 wait = _IDLE_AFTER_QUESTIONS if isinstance(error, CannotAskError) else 300
+                wait = 2 if self._pod and self._pod.rented else wait  # Its key may be on its way.
                 self._refusal = str(error), time.monotonic() + wait
                 raise
             self._refusal = None
@@ -62,7 +65,8 @@ class Keeper:
     def _channel(self, ask: Ask | None) -> paramiko.Channel:
         transport = self._transport(ask, lost=None)
         try:
-            return transport.open_session(timeout=_OPENING)
+            busy = time.monotonic() - self._moved < 1  # A slow link may be full.
+            return transport.open_session(timeout=120 if busy else _OPENING)
         except paramiko.ChannelException:  # The server is there, and busy.
             raise
         except _TROUBLE:  # It died in silence, as when a laptop sleeps. Nothing has been run yet.
@@ -92,6 +96,7 @@ class Keeper:
                 while (message := client.recv_bytes()).startswith(DATA):
                     with contextlib.suppress(OSError):  # The command has stopped reading.
                         channel.sendall(message[1:])
+                    self._moved = time.monotonic()
                     tell(PROGRESS)
                 channel.shutdown_write()
                 client.recv_bytes()  # Until the client goes.
@@ -113,7 +118,8 @@ class Keeper:
                         if channel.recv_stderr_ready():
                             tell(ERR, channel.recv_stderr(1 << 16))
                         elif channel.recv_ready():
-                            tell(OUT, channel.recv(1 << 20))
+                            tell(OUT, data := channel.recv(1 << 20))
+                            self._moved = time.monotonic() if len(data) > 8192 else self._moved
                         elif over:
                             break
                         else:
@@ -135,9 +141,10 @@ class Keeper:
                     feeder.join()
 
 
-def main(host: str, anchor: Path) -> None:
+def main(host: str, anchor: Path, pod: PodAccess | None) -> None:
     logging.getLogger("paramiko").addHandler(logging.NullHandler())
-    path, keeper = socket_path(host, anchor), Keeper(host)
+    path, keeper = socket_path(host, anchor, pod), Keeper(host, pod)
+    anchors = [anchor, *([Path(pod.pins)] if pod and pod.rented else [])]
     with open(path.with_suffix(".lock"), "w") as lock, socket.socket(socket.AF_UNIX) as listener:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -147,7 +154,7 @@ def main(host: str, anchor: Path) -> None:
         listener.bind(str(path))
         listener.listen(64)
         serving: list[threading.Thread] = []
-        while anchor.exists() and (
+        while all(map(Path.exists, anchors)) and (
             serving or time.monotonic() - keeper.last_used < keeper.idle_limit
         ):
             serving = [thread for thread in serving if thread.is_alive()]
@@ -159,4 +166,5 @@ def main(host: str, anchor: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    access = json.loads(sys.argv[3])
+    main(sys.argv[1], Path(sys.argv[2]), access and PodAccess(*access))

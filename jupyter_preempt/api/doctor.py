@@ -1,0 +1,52 @@
+"""Checks that profiles work, and looks for machines that cost money and serve no job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..backends import backend_named
+from ..model import machines as states
+from ..model.machines import Machines
+from ..model.profiles import load_profiles
+from ..model.records import changed
+from ..model.spec import Gpus
+from ..runner.formats import PreemptError
+from ..store.jobs import Store
+from ..supervisor.targets import home_of
+from . import placement
+
+
+@dataclass
+class Finding:
+    profile: str
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def examine(profile: str | None) -> list[Finding]:
+    store, environment = Store(), placement.inherited_environment()
+    held = [
+        (job, m)
+        for job in store.all()
+        for m in Machines(store.folder(job.id).path).all
+        if m.state != states.RELEASED
+    ]
+    findings = []
+    for name in [profile] if profile else load_profiles().options:
+        name, spec = placement.resolve(name, {})
+        finding = Finding(name)
+        findings.append(finding)
+        finding.notes += [
+            f"Job {job.name}: {m.note}" for job, m in held if m.note and job.profile == name
+        ]
+        try:
+            owned = {machine.name for _, machine in held}
+            finding.problems += backend_named(spec.backend).strays(
+                spec, home_of(store, environment), owned
+            )
+            if spec.backend == "runpod" and not spec.gpus:  # A job may give them.
+                spec = changed(spec, gpus=Gpus(count=1))
+            finding.notes += placement.check(store, name, spec, environment)
+        except PreemptError as error:
+            finding.problems.append(str(error))
+    return findings

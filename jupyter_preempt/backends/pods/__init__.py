@@ -1,0 +1,103 @@
+"""What the backends for pods share: machines reached over SSH, whose disks may vanish at any time."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...model import machines as states
+from ...model.records import JobRecord
+from ...model.rules import Observation
+from ...model.spec import Spec
+from ...runner.formats import PreemptError
+from ...sync import jobs as sync
+from ...sync import storage
+from ...sync.link import Link
+from ...transport import RefusedError
+from ..base import Backend, Home, Target
+from .driver import Driver
+from .provider import Provider
+from .tenure import Agent, job_on
+
+POD_OPTIONS = ("workdir", "storage")
+
+
+class PodBackend(Backend):
+    """A launch lasts until the job ends. A thread in the supervisor drives it."""
+
+    def __init__(self) -> None:
+        self._drivers: dict[str, Driver] = {}
+
+    @abc.abstractmethod
+    def provider(self, job: JobRecord, folder: Path, home: Home) -> Provider: ...
+
+    def check_storage(self, spec: Spec, home: Home) -> list[str]:
+        """Returns what depends on this machine staying awake."""
+        start = "Keep this machine awake until the job is running."
+        if not spec.storage:
+            return [
+                f"{start} Checkpoints are safe only once they have come here, and a lost pod is "
+                "replaced only from here. While this machine sleeps, all work since then is at risk. "
+                "`storage` in the profile keeps checkpoints safe without it."
+            ]
+        storage.modules_for(spec.storage)
+        # With what the pod is given, and no file of this machine's.
+        own = {"PATH": home.environment.get("PATH", ""), "HOME": "/nonexistent"}
+        storage.Storage(
+            dataclasses.replace(home, environment=own).connect(None), home.environment
+        ).ask("probe", spec.storage)
+        return [
+            f"{start} After that its checkpoints are safe in {spec.storage}, but a lost pod is "
+            "replaced only while this machine is awake."
+        ]
+
+    def _driver(self, target: Target) -> Driver:
+        tag = target.launch.tag
+        if tag not in self._drivers:
+            self._drivers[tag] = Driver(
+                target, self.provider(target.job, target.folder, target.home)
+            )
+        self._drivers[tag].target = target
+        return self._drivers[tag]
+
+    def submit(self, target: Target) -> str:
+        self._driver(target)
+        return target.launch.tag
+
+    def poll(self, targets: Sequence[Target]) -> list[Observation]:
+        seen = []
+        for target in targets:
+            driver = self._driver(target)
+            driver.tidy()
+            seen.append(driver.observe())
+        return seen
+
+    def cancel(self, target: Target, force: bool) -> None:
+        self._driver(target).cancel(force)
+
+    def evict(self, target: Target, worker: str | None, notice: bool) -> None:
+        provider = self.provider(target.job, target.folder, target.home)
+        for machine in provider.machines.in_use()[:1]:
+            if machine.worker and machine.worker.site:
+                agent = Agent(Link(provider.reach(machine), machine.worker.site), target.job.id)
+                there = dataclasses.replace(target, job=job_on(target.job, machine))
+                agent.link.upload([there.settings_file])
+                agent.ask("evict", worker=worker, notice=notice)
+
+    def discard(self, job: JobRecord, folder: Path, home: Home) -> None:
+        provider = self.provider(job, folder, home)
+        for machine in provider.machines.all:
+            if provider.rents and machine.state != states.RELEASED:
+                provider.release(machine)
+                provider.machines.save(machine, state=states.RELEASED)
+        left = {m.address: m for m in provider.machines.all if m.worker and not provider.rents}
+        for machine in left.values():
+            with contextlib.suppress(PreemptError):  # It may be gone for good.
+                assert machine.worker and machine.worker.site
+                link = Link(provider.reach(machine), machine.worker.site)
+                with contextlib.suppress(RefusedError):
+                    Agent(link, job.id).ask("stop", force=True)
+                sync.remove_job(link, job.id)

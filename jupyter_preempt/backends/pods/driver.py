@@ -1,0 +1,356 @@
+"""Sees one launch through, from machine to machine. Its memory is `machines.json`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+
+from ...model import machines as states
+from ...model.machines import Machine
+from ...model.rules import Cause, Ended, Observation, Running, Unreachable
+from ...runner import limits
+from ...runner.disk.checkpoints import FINAL
+from ...runner.disk.pieces import DamagedError
+from ...runner.formats import PreemptError, RunLayout
+from ...runner.history import read_attempts
+from ...runner.pod.folder import DOOMED, MAX_COST, UNSTARTABLE
+from ...sync.gauge import Gauge
+from ...sync.incoming import trouble_at_home
+from ...sync.jobs import checkpoints_in
+from ...transport import LoginNeededError, NoAnswerError, RefusedError
+from ..base import Target
+from .provider import NoMachineError, Provider, Sight
+from .tenure import DiskLostError, KeepError, Tenure
+
+log = logging.getLogger(__name__)
+SILENT = 12.0  # Seconds after which a machine counts as lost, once there is another that answers.
+_SILENT_YET_RUNNING = 300.0  # The same, while its provider says that it runs.
+_BOOT = 900.0
+_LATELY = 120.0
+
+
+class _OverError(Exception):
+    def __init__(self, cause: Cause, text: str = "") -> None:
+        self.ended = Ended(cause, text)
+
+
+class Driver:
+    def __init__(self, target: Target, provider: Provider) -> None:
+        self.target = target
+        self._provider = provider
+        self._machines = provider.machines
+        self._layout = RunLayout(target.folder)
+        self._checkpoints = checkpoints_in(target.folder)
+        self._gauge = Gauge(target.folder)
+        self._tenure: Tenure | None = None
+        self._stop: bool | None = None
+        self._activity = ""
+        self._silence = ""
+        self._needs_login = False
+        self._in_touch: float | None = None  # By the wall clock, which runs while a laptop sleeps.
+        self._retry_at = self._wake_at = 0.0
+        self._cannot_wake = False
+        self._ended: Ended | None = None
+        self._thread = threading.Thread(target=self._run, name=target.job.id, daemon=True)
+        self._thread.start()
+
+    def cancel(self, force: bool) -> None:
+        self._stop = force
+        if self._tenure:
+            self._tenure.stop = force
+
+    def observe(self) -> Observation:
+        handle, tenure = self.target.launch.tag, self._tenure
+        if self._ended:
+            return self._ended
+        if self._needs_login:
+            return Unreachable(self._silence, needs_login=True)
+        if tenure and tenure.following and tenure.began:
+            if time.monotonic() - self._gauge.heard < SILENT:
+                self._in_touch = time.time() - (time.monotonic() - self._gauge.heard)
+                return Running(handle)
+            said = self._silence or "The machine has stopped answering."
+            return Running(handle, paused=f"{said} {self._activity}".strip())
+        text = f"{self._silence} {self._activity}".strip()
+        if len(self._layout.attempt_numbers()) <= self.target.job.settled_attempts:
+            return Running(handle, note=text)
+        if tenure and not text:  # A new supervisor, which has not heard from it yet.
+            return Unreachable("")
+        return Running(handle, paused=text or "Looking for a machine.")
+
+    def _run(self) -> None:
+        while not self._ended and self.target.folder.exists():
+            try:
+                self._go_on()
+            except _OverError as over:
+                with contextlib.suppress(OSError):
+                    self._wind_up()
+                    self._ended = over.ended
+            except OSError as error:
+                self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
+                time.sleep(3)
+            except Exception as error:  # The job is running, and must not be left alone for this.
+                log.error(
+                    "%s: %s",
+                    self.target.job.id,
+                    error,
+                    exc_info=not isinstance(error, PreemptError),
+                )
+                self._activity = str(error)
+                time.sleep(5)
+
+    def _go_on(self) -> None:
+        """One machine's turn."""
+        first = next(iter(self._machines.in_use()), None)
+        if not (first and first.worker):
+            self._end_if_over()
+        machine = first if first and first.state == states.READY else self._wait_for_machine()
+        tenure = self._tenure = Tenure(self.target, self._provider, self._gauge, self._tell)
+        tenure.stop, self._activity, self._wake_at = self._stop, "", 0.0
+        self._gauge.heard = time.monotonic()
+        try:
+            self._serve(machine, tenure)
+        finally:
+            tenure.close()
+            self._tenure, self._silence = None, ""
+        if tenure.why == UNSTARTABLE:
+            raise _OverError(
+                Cause.REFUSED, f"The job could not be started:\n{tenure.output(machine)}"
+            )
+        if tenure.why == MAX_COST:
+            raise self._out_of_money()
+
+    def _tell(self, text: str) -> None:
+        self._activity, self._silence = text, ""
+
+    def _end_if_over(self) -> None:
+        job = self.target.job
+        over = limits.verdict(self._layout, job.settled_attempts, job.spec.max_restarts)
+        if over == "it has succeeded" and not self._checkpoints.path(FINAL).exists():
+            over = None  # Its results went with its machine.
+        if over or self._stop is not None or self._checkpoints.path(FINAL).exists():
+            raise _OverError(Cause.UNKNOWN)
+        if job.spec.max_cost and self._machines.spent() >= 0.98 * job.spec.max_cost:
+            raise self._out_of_money()
+
+    def _out_of_money(self) -> _OverError:
+        job = self.target.job
+        return _OverError(
+            Cause.AT_LIMIT,
+            f"Stopped at --max-cost {job.spec.max_cost:g}, with about ${self._machines.spent():.2f} "
+            f"spent. `preempt resume {job.id} --max-cost` with a larger sum goes on.",
+        )
+
+    def _wait_for_machine(self) -> Machine:
+        while not (machine := self._try_to_obtain(0)):
+            self._end_if_over()
+            time.sleep(0.2)
+        return machine
+
+    def _try_to_obtain(self, place: int) -> Machine | None:
+        """The job's machine (0), or the one that would replace it (1)."""
+        in_use, number = self._machines.in_use(), len(self._machines.all) + 1
+        machine = (
+            in_use[place]
+            if len(in_use) > place
+            else Machine(name=self._provider.name(number), number=number)
+        )
+        if machine.state == states.READY:
+            return machine
+        if time.monotonic() < self._retry_at:
+            return None
+        try:
+            self._activity = self._activity or "Looking for a machine."
+            return self._provider.obtain(self._machines.save(machine))
+        except NoAnswerError as error:
+            self._activity = str(error)
+            self._retry_at = time.monotonic() + (
+                error.wait if isinstance(error, NoMachineError) else 5
+            )
+        except RefusedError as error:
+            if not place:
+                raise _OverError(Cause.REFUSED, str(error)) from None
+            self._activity, self._retry_at = str(error), time.monotonic() + 60
+        return None
+
+    def _serve(self, machine: Machine, tenure: Tenure) -> None:
+        """Returns when the job has left this machine."""
+        while True:
+            machine = self._machines.save(machine)
+            try:
+                tenure.run(machine)
+            except DiskLostError:
+                return self._part(machine, tenure, lost=True)
+            except KeepError as error:
+                self._keep(machine, "has results that could not be fetched")
+                raise _OverError(Cause.REFUSED, str(error)) from None
+            except OSError as error:
+                self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
+                time.sleep(3)
+            except (NoAnswerError, RefusedError) as error:
+                machine = self._machines.save(machine)
+                if (
+                    isinstance(error, RefusedError)
+                    and not machine.worker
+                    and self._provider.answers(machine)
+                ):
+                    raise _OverError(Cause.REFUSED, str(error)) from None
+                self._silence = (
+                    str(error) if machine.contacted else f"Waiting for {machine.name} to start."
+                )
+                self._needs_login = isinstance(error, LoginNeededError) and not self._provider.rents
+                if self._has_gone(machine, tenure):
+                    return None
+                time.sleep(0.5 if time.monotonic() - self._gauge.heard < 60 else 5)
+            else:
+                self._in_touch = time.time()
+                tenure.leave(finished=self._checkpoints.path(FINAL).exists())
+                self._machines.save(machine, doomed=tenure.why == DOOMED)
+                return self._part(machine, tenure, lost=False)
+
+    def _has_gone(self, machine: Machine, tenure: Tenure) -> bool:
+        """Decide about a machine that does not answer. Silence alone is never enough."""
+        sight = Sight.UNKNOWN
+        with contextlib.suppress(NoAnswerError, RefusedError):
+            sight, machine = self._provider.look(machine)
+        silent, top = time.monotonic() - self._gauge.heard, self.target.job.spec.max_price
+        if top and not machine.worker and machine.price > 1.05 * top:
+            raise _OverError(
+                Cause.REFUSED,
+                f"The pod costs ${machine.price:g} an hour, above `max-price`. It is given back.",
+            )
+        if sight is Sight.GONE or (not machine.worker and self._stop is not None):
+            self._part(machine, tenure, lost=True)
+        elif sight is Sight.STOPPED:
+            return self._when_stopped(machine, tenure)
+        elif self._stop is not None and silent > 2 * SILENT:
+            tenure.close()
+            self._keep(machine, "did not answer when the job was cancelled")
+        elif not machine.contacted:
+            if silent < _BOOT:
+                return False
+            self._part(machine, tenure, lost=True)
+        elif (
+            silent > (_SILENT_YET_RUNNING if sight is Sight.RUNNING else SILENT)
+            and not self._needs_login
+        ):
+            # If this end is the one that is cut off, no other machine answers either.
+            if not (spare := self._try_to_obtain(1)):
+                return False
+            with contextlib.suppress(NoAnswerError, RefusedError):
+                spare = self._provider.look(spare)[1]
+            if not self._provider.answers(spare) or self._provider.answers(machine):
+                return False
+            self._part(machine, tenure, lost=True)
+        else:
+            return False
+        return True
+
+    def _when_stopped(self, machine: Machine, tenure: Tenure) -> bool:
+        """It was evicted, or its watchdog has stopped it. Its volume may have the newest checkpoint."""
+        spec, lately = self.target.job.spec, self._lately()
+        machine = self._machines.save(machine, until=machine.until or self._last_alive(machine))
+        tenure.catch_up(machine)
+        if not machine.worker or spec.volume or self._checkpoints.path(FINAL).exists():
+            self._part(machine, tenure, lost=True)
+            return True
+        if time.monotonic() >= self._wake_at:
+            self._wake_at = time.monotonic() + 30
+            try:
+                self._provider.wake(self._machines.save(machine, only_deliver=True))
+                self._gauge.heard, self._cannot_wake = time.monotonic(), False
+            except (NoAnswerError, RefusedError) as error:
+                self._cannot_wake = True
+                self._activity = (
+                    f"{machine.name} is stopped, and has the only copy of the job's newest work. "
+                    f"{self._provider.keep(machine)} It cannot be started: {error} That is tried "
+                    "again. To go on from the last safe checkpoint instead, cancel and resume the job."
+                )
+        # Where little is at stake, a new pod is quicker.
+        if not (self._cannot_wake and (lately or spec.storage or self._stop is not None)):
+            return False
+        tenure.close()
+        self._keep(machine, "is stopped, and may have a newer checkpoint than the safe one")
+        return True
+
+    def _lately(self) -> bool:
+        return self._in_touch is not None and time.time() - self._in_touch < _LATELY
+
+    def _last_alive(self, machine: Machine) -> float:
+        """An estimate of when its bill stopped."""
+        if self._lately():
+            return time.time()
+        seen = [a.last_seen or 0.0 for a in read_attempts(self._layout)]
+        return min(time.time(), max([machine.since, *seen]) + self.target.job.spec.linger)
+
+    def _part(self, machine: Machine, tenure: Tenure, lost: bool) -> None:
+        tenure.close()
+        if lost and machine.worker:
+            tenure.catch_up(machine)
+        machine = self._machines.save(machine)
+        self._release(
+            machine, machine.until or (self._last_alive(machine) if lost else time.time())
+        )
+
+    def _release(self, machine: Machine, until: float) -> None:
+        self._activity = f"Giving back {machine.name}." * self._provider.rents
+        for pause in (1, 3, 10, None):
+            try:
+                self._provider.release(machine)
+                break
+            except PreemptError as error:
+                if pause is None:
+                    note = (
+                        f"{machine.name} could not be given back, and may still cost money: {error}"
+                    )
+                    self._machines.save(machine, state=states.KEPT, step=0, note=note)
+                    return
+                time.sleep(pause)
+        self._machines.save(machine, state=states.RELEASED, until=until)
+        self._activity = ""
+        if self._provider.rents:
+            for pins in self.target.folder.glob(f"launches/{machine.name}-*.known_hosts"):
+                pins.unlink()
+
+    def _keep(self, machine: Machine, because: str) -> None:
+        attempts, cost = read_attempts(self._layout), ""
+        with contextlib.suppress(PreemptError):
+            cost = self._provider.keep(machine)
+        note = f"{machine.name} {because}, so it is kept. {cost}" if self._provider.rents else ""
+        step = (attempts[-1].step or 0) + 1 if attempts else 0
+        self._machines.save(
+            machine,
+            state=states.KEPT,
+            step=step,
+            note=note.strip(),
+            until=machine.until or time.time(),
+        )
+
+    def tidy(self) -> None:
+        """Give back a spare that was not needed, and kept machines that the job has overtaken."""
+        tenure = self._tenure
+        if (
+            tenure
+            and tenure.following
+            and time.monotonic() - self._gauge.heard < 2
+            and time.monotonic() > self._retry_at
+        ):
+            self._activity = self._silence = ""
+            self._needs_login = False
+            for machine in [*self._machines.in_use()[1:], *self._overtaken()]:
+                self._retry_at = time.monotonic() + 60
+                self._release(machine, machine.until or time.time())
+
+    def _overtaken(self) -> list[Machine]:
+        kept, step = self._machines.kept(), 0.0
+        if kept and self._checkpoints.path(FINAL).exists():
+            return kept
+        with contextlib.suppress(DamagedError, IndexError):
+            step = self._checkpoints.manifest(self._checkpoints.names()[0]).step if kept else 0
+        return [machine for machine in kept if step >= machine.step]
+
+    def _wind_up(self) -> None:
+        for machine in [*self._machines.in_use(), *self._overtaken()]:
+            self._release(machine, machine.until or time.time())

@@ -1,0 +1,92 @@
+"""Where a job's machines come from."""
+
+from __future__ import annotations
+
+import abc
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from ...model.machines import Machine, Machines
+from ...model.records import JobRecord
+from ...transport import NoAnswerError, PodAccess, RefusedError, Transport
+from ..base import Home
+
+
+class Sight(Enum):
+    """What a provider says of a machine that does not answer."""
+
+    UNKNOWN = "unknown"
+    RUNNING = "running"
+    STOPPED = "stopped"  # Its volume is still there.
+    GONE = "gone"
+
+
+class NoMachineError(NoAnswerError):
+    """There is none to be had at present."""
+
+    def __init__(self, text: str, wait: float) -> None:
+        super().__init__(text)
+        self.wait = wait
+
+
+class Provider(abc.ABC):
+    rents = True  # Giving a machine back destroys its disk.
+
+    def __init__(self, job: JobRecord, folder: Path, home: Home, machines: Machines) -> None:
+        self.job = job
+        self.spec = job.spec
+        self.folder = folder
+        self.home = home
+        self.machines = machines
+
+    def name(self, number: int) -> str:
+        return f"preempt-{self.job.id}-{number}"
+
+    @abc.abstractmethod
+    def obtain(self, machine: Machine) -> Machine:
+        """Make it READY. Asking again after a crash or with no answer never gives a second one."""
+
+    def look(self, machine: Machine) -> tuple[Sight, Machine]:
+        return Sight.UNKNOWN, machine
+
+    def release(self, machine: Machine) -> None:
+        """Safe to repeat, and for a machine that was asked for and may not exist."""
+        return None
+
+    def keep(self, machine: Machine) -> str:
+        """Make it as cheap as it can be with its files intact. Returns what to say about its cost."""
+        return "It may still cost money."
+
+    def wake(self, machine: Machine) -> None:
+        """Start a stopped one, to fetch its files."""
+        raise NoMachineError("It cannot be started.", 60)
+
+    def watchdog(self, machine: Machine) -> dict[str, Any] | None:
+        """The settings of the pod's own watchdog, if it can have one."""
+        return None
+
+    def identity(self) -> str | None:
+        return None
+
+    def pins(self, machine: Machine) -> Path:
+        """Removing the file of a rented machine closes the connection to it."""
+        if not self.rents:
+            return self.home.folder / "known_hosts"
+        boot = "".join(filter(str.isalnum, machine.boot))
+        return self.folder / "launches" / f"{machine.name}-{boot}.known_hosts"
+
+    def reach(self, machine: Machine) -> Transport:
+        if not machine.address:
+            raise NoAnswerError("It has no address yet.")
+        self.pins(machine).parent.mkdir(exist_ok=True)
+        if not self.pins(machine).exists():
+            self.pins(machine).touch()
+        access = PodAccess(str(self.pins(machine)), self.rents, self.identity())
+        return self.home.connect(machine.address, self.spec.control_socket, access)
+
+    def answers(self, machine: Machine) -> bool:
+        try:
+            return self.reach(machine).run("true", silence=15).status == 0
+        except (NoAnswerError, RefusedError):
+            return False

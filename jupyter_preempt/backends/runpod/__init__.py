@@ -1,0 +1,84 @@
+"""Runs jobs on pods that it rents from RunPod."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ...model.inventory import GpuCount, Inventory, Node, Partition
+from ...model.machines import Machines
+from ...model.records import JobRecord
+from ...model.spec import POD_VOLUME, Spec
+from ...transport import RefusedError
+from ..base import Home
+from ..pods import POD_OPTIONS, PodBackend
+from ..pods.provider import Provider
+from . import offers
+from .client import Client
+from .renting import STOPPED_GB_MONTH, RunPod
+
+
+class RunPodBackend(PodBackend):
+    options = (*POD_OPTIONS, "image", "spot", "max_price", "max_cost", "volume")
+
+    def provider(self, job: JobRecord, folder: Path, home: Home) -> Provider:
+        return RunPod(job, folder, home, Machines(folder))
+
+    def check(self, spec: Spec, home: Home) -> list[str]:
+        if spec.scratch or not f"{spec.workdir or POD_VOLUME}/".startswith(f"{POD_VOLUME}/"):
+            raise RefusedError(
+                f"Only {POD_VOLUME} outlives a pod's stop, so a RunPod profile has no `scratch`, and "
+                "its `workdir` must be in there."
+            )
+        client = Client(home.environment)
+        if spec.volume:
+            client.data_centre(spec.volume)
+        found = offers.offers(client, spec)
+        if not found:
+            raise RefusedError(
+                "RunPod offers no spot pod of that type at present. Choose another type, or set "
+                "`spot = false` to rent on demand."
+                if spec.spot
+                else "RunPod has no price for that GPU type. Choose another."
+            )
+        if not (choices := offers.affordable(spec, found)):
+            raise RefusedError(
+                f"The cheapest such pod costs ${found[0].price:g} an hour, above `max-price`. Raise "
+                "that, or choose another GPU type."
+            )
+        prices = " to $".join(
+            dict.fromkeys(f"{offer.price:g}" for offer in (choices[0], choices[-1]))
+        )
+        notes = [
+            f"This rents {'a spot pod' if spec.spot else 'a pod on demand'}, at ${prices} an hour."
+        ]
+        if not spec.spot and (spec.cpus or spec.mem):
+            notes.append("An on-demand pod has the CPUs and memory that come with its GPUs.")
+        return notes + self.check_storage(spec, home)
+
+    def inspect(self, spec: Spec, home: Home) -> Inventory:
+        partitions = []
+        for gpu in sorted(Client(home.environment).gpu_types(), key=lambda gpu: gpu.price):
+            name, facts = (
+                offers.short_name(gpu),
+                [f"${gpu.price:g} an hour", f"{gpu.memory_gb} GB a GPU"],
+            )
+            node = Node(
+                gpu.id, True, 0, 0, 0, gpus=[GpuCount(name, gpu.most, gpu.most)], features=facts
+            )
+            partitions.append(Partition(name, [node]))
+        return Inventory(partitions)
+
+    def strays(self, spec: Spec, home: Home, owned: Collection[str]) -> list[str]:
+        return [
+            f"Pod {pod.name} ({pod.id}) is {pod.status.lower()}, costs "
+            + (
+                f"${pod.price:g} an hour"
+                if pod.price
+                else f"${STOPPED_GB_MONTH * pod.volume_gb:.2f} a month"
+            )
+            + ", and belongs to no job here. Unless another computer's job has it, terminate it in "
+            "RunPod's console."
+            for pod in Client(home.environment).pods()
+            if pod.name.startswith("preempt-") and pod.name not in owned
+        ]

@@ -1,0 +1,183 @@
+"""Rents, watches and gives back RunPod's pods."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from ...model import machines as states
+from ...model.machines import Machine, Machines
+from ...model.records import JobRecord
+from ...model.spec import POD_VOLUME, Spec
+from ...runner.formats import replacing
+from ...transport import RefusedError
+from ..base import Home
+from ..pods.provider import NoMachineError, Provider, Sight
+from . import offers
+from .client import Client, Enum, Pod
+
+IMAGE = "runpod/pytorch:2.8.0-py3.11-cuda12.8.1-cudnn-devel-ubuntu22.04"
+STOPPED_GB_MONTH = 0.20
+_CONTAINER_GB = 20
+_LOST_CREATE = 60.0  # A create that got no answer may still show this late.
+
+
+def volume_gb(spec: Spec) -> int:
+    return max(10, math.ceil((spec.disk or 50 << 30) / 2**30))
+
+
+class RunPod(Provider):
+    def __init__(self, job: JobRecord, folder: Path, home: Home, machines: Machines) -> None:
+        super().__init__(job, folder, home, machines)
+        self._client = Client(home.environment)
+        self._looked: tuple[float, str, Sight] = (-math.inf, "", Sight.UNKNOWN)
+
+    def identity(self) -> str:
+        """A key for this job's pods alone."""
+        path = self.home.folder / "secrets" / f"{self.job.id}.key"
+        if not path.exists():
+            form = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH
+            with replacing(path, 0o600) as file:
+                file.write(
+                    Ed25519PrivateKey.generate().private_bytes(*form, serialization.NoEncryption())
+                )
+        return str(path)
+
+    def _public_key(self) -> str:
+        key = serialization.load_ssh_private_key(
+            Path(self.identity()).read_bytes(), None
+        ).public_key()
+        return key.public_bytes(
+            serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+        ).decode()
+
+    def _named(self, machine: Machine) -> list[Pod]:
+        return [pod for pod in self._client.pods() if pod.name == machine.name]
+
+    def obtain(self, machine: Machine) -> Machine:
+        if machine.unanswered:
+            if found := self._named(machine):
+                return self._ready(machine, found[0].id, machine.unanswered)
+            if time.time() - machine.unanswered < _LOST_CREATE:
+                raise NoMachineError(
+                    "RunPod did not answer a request for a pod. Looking for that pod.", 3
+                )
+        found_offers = offers.offers(self._client, self.spec)
+        # Another type of GPU may give other last bits.
+        before = next((m.kind for m in reversed(self.machines.all) if m.worker), None)
+        choices = sorted(
+            offers.affordable(self.spec, found_offers), key=lambda offer: offer.gpu != before
+        )
+        kind = "spot pod" if self.spec.spot else "pod"
+        lack = NoMachineError(
+            f"RunPod offers no such {kind}{' at that price' * bool(found_offers)} now.", 60
+        )
+        for offer in choices:
+            asked = time.time()
+            machine = self.machines.save(
+                machine,
+                unanswered=asked,
+                price=offer.price,
+                kind=offer.gpu,
+                until=asked,
+                since=asked,
+            )
+            try:
+                return self._ready(machine, self._create(machine, offer), asked)
+            except (NoMachineError, RefusedError) as error:
+                machine = self.machines.save(machine, unanswered=None)
+                if isinstance(error, RefusedError):
+                    raise
+                lack = error
+        raise NoMachineError(f"{lack} It is tried again.", lack.wait)
+
+    def _ready(self, machine: Machine, pod_id: str, since: float) -> Machine:
+        return self.machines.save(machine, state=states.READY, id=pod_id, since=since, until=None)
+
+    def _create(self, machine: Machine, offer: offers.Offer) -> str:
+        spec, count = self.spec, self.spec.gpus.count if self.spec.gpus else 1
+        image = (spec.image or IMAGE).removeprefix("docker://")
+        centre = spec.volume and self._client.data_centre(spec.volume)
+        if spec.spot:
+            request: dict[str, Any] = {
+                "name": machine.name,
+                "imageName": image,
+                "gpuTypeId": offer.gpu,
+                "gpuCount": count,
+                "bidPerGpu": round(offer.price / count, 4),
+                "cloudType": Enum("SECURE"),
+                "containerDiskInGb": _CONTAINER_GB,
+                "volumeInGb": 0 if spec.volume else volume_gb(spec),
+                "volumeMountPath": POD_VOLUME,
+                "ports": "22/tcp",
+                "supportPublicIp": True,
+                "env": [{"key": "PUBLIC_KEY", "value": self._public_key()}],
+            }
+            wishes = {
+                "networkVolumeId": spec.volume,
+                "dataCenterId": centre,
+                "minVcpuCount": spec.cpus,
+            }
+            wishes["minMemoryInGb"] = spec.mem and math.ceil(spec.mem / 2**30)
+            return self._client.create_spot(request | {k: v for k, v in wishes.items() if v})
+        request = {
+            "name": machine.name,
+            "image": image,
+            "gpu": {"id": offer.gpu, "count": count},
+            "cloud": "SECURE",
+            "disk": _CONTAINER_GB,
+            "mounts": {"persistent": {"size": volume_gb(spec), "path": POD_VOLUME}},
+            "ports": ["22/tcp"],
+            "env": {"PUBLIC_KEY": self._public_key()},
+        }
+        if spec.volume:
+            request.update(
+                mounts={"network": [{"volumeId": spec.volume, "path": POD_VOLUME}]},
+                dataCenterIds=[centre],
+            )
+        return self._client.create(request)
+
+    def look(self, machine: Machine) -> tuple[Sight, Machine]:
+        when, name, sight = self._looked
+        if name == machine.name and time.monotonic() - when < 3:  # 60 calls a minute are allowed.
+            return sight, machine
+        pod = self._client.pod(str(machine.id))
+        statuses = {"TERMINATED": Sight.GONE, "EXITED": Sight.STOPPED, "ERROR": Sight.STOPPED}
+        sight = statuses.get(pod.status, Sight.RUNNING) if pod else Sight.GONE
+        if pod and sight is Sight.RUNNING and pod.address:
+            price = machine.price if machine.only_deliver else pod.price or machine.price
+            machine = self.machines.save(
+                machine, address=pod.address, boot=pod.started, price=price
+            )
+        self._looked = time.monotonic(), machine.name, sight
+        return sight, machine
+
+    def release(self, machine: Machine) -> None:
+        ids = {pod.id for pod in self._named(machine)} if machine.unanswered else set()
+        for pod_id in ids | ({machine.id} if machine.id else set()):
+            self._client.terminate(pod_id)
+
+    def keep(self, machine: Machine) -> str:
+        if self.spec.volume:  # The volume outlives the pod.
+            self.release(machine)
+            return "Its files are on the network volume, and the pod is terminated."
+        if self.look(machine)[0] is Sight.RUNNING:
+            self._client.stop(str(machine.id))
+        return f"Its volume costs about ${STOPPED_GB_MONTH * volume_gb(self.spec):.2f} a month."
+
+    def wake(self, machine: Machine) -> None:
+        self._client.start_without_gpu(str(machine.id))
+        self._looked = -math.inf, "", Sight.UNKNOWN
+
+    def watchdog(self, machine: Machine) -> dict[str, Any]:
+        left = None
+        if self.spec.max_cost and machine.price and not machine.only_deliver:
+            left = (self.spec.max_cost - self.machines.spent()) / machine.price * 3600
+            left -= min(120, left / 10)  # Saving and fetching cost money too.
+        settings = {"api": self._client.address, "linger": self.spec.linger}
+        return {**settings, "seconds_left": left, "network_volume": bool(self.spec.volume)}

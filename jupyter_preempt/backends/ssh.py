@@ -1,0 +1,160 @@
+"""Runs jobs on any machine with sshd and Python: one that a profile lists, or rents."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import time
+from pathlib import Path
+
+from ..model import machines as states
+from ..model.inventory import GpuCount, Inventory, Node, Partition
+from ..model.machines import Machine, Machines
+from ..model.records import JobRecord, changed
+from ..model.spec import Spec
+from ..transport import NoAnswerError, PodAccess, RefusedError, Transport
+from ..transport.base import Done
+from .base import Home
+from .pods import POD_OPTIONS, PodBackend
+from .pods.provider import NoMachineError, Provider
+
+_DOOMED_FOR = 180.0
+_ADDRESS = re.compile(r"(?:ssh://)?(?:[\w.][\w.-]*@)?(?:\w[\w.-]*|\[[\da-fA-F:]+\])(?::\d+)?")
+_SURVEY = """nproc; awk '/MemTotal/ {print $2}' /proc/meminfo; cut -d' ' -f1 /proc/loadavg
+nvidia-smi --query-gpu=name,memory.used --format=csv,noheader,nounits 2>/dev/null; true"""
+
+
+def _hosts(spec: Spec) -> list[str]:
+    return spec.hosts or ([spec.host] if spec.host else [])
+
+
+class Listed(Provider):
+    rents = False
+
+    def obtain(self, machine: Machine) -> Machine:
+        taken = {m.address for m in self.machines.in_use() if m.number != machine.number}
+        taken |= {
+            m.address
+            for m in self.machines.all
+            if m.doomed and time.time() - (m.until or 0) < _DOOMED_FOR
+        }
+        last = next((m.address for m in reversed(self.machines.all) if m.worker), None)
+        busy = self._used_by_others()
+        # The last one may still have the job's data and environment.
+        for host in sorted(_hosts(self.spec), key=lambda host: (host in busy, host != last)):
+            if host not in taken and self.answers(changed(machine, address=host)):
+                return self.machines.save(machine, state=states.READY, address=host, contacted=True)
+        raise NoMachineError(
+            f"No {'other ' * bool(taken)}host of the profile answers. It is tried again.", 2
+        )
+
+    def _used_by_others(self) -> set[str | None]:
+        folders = [
+            self.folder.with_name(marker.name) for marker in (self.home.folder / "active").iterdir()
+        ]
+        return {
+            m.address
+            for folder in folders
+            if folder != self.folder
+            for m in Machines(folder).in_use()
+        }
+
+
+class Provisioned(Provider):
+    def _run(self, script: str, machine: Machine) -> Done:
+        variables = {"PREEMPT_MACHINE": machine.name, "PREEMPT_HOST": machine.address or ""}
+        start = "".join(
+            f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()
+        )
+        start += f"cd {shlex.quote(self.job.folder)} 2>/dev/null\nset -e\n"
+        return self.home.connect(None).run(start + script, silence=1800)
+
+    def obtain(self, machine: Machine) -> Machine:
+        if machine.unanswered:  # An earlier run of the command may have made one.
+            self._run(str(self.spec.release), machine)
+        machine = self.machines.save(machine, unanswered=time.time())
+        done = self._run(str(self.spec.provision), machine)
+        address = (done.out.strip().splitlines() or [""])[-1].strip()
+        said = (done.err.splitlines() or ["it printed nothing"])[-1]
+        if done.status in (126, 127):
+            raise RefusedError(f"The profile's `provision` command cannot be run: {said}.")
+        if done.status:
+            raise NoMachineError(f"The `provision` command failed, and is tried again: {said}.", 15)
+        if not _ADDRESS.fullmatch(address):
+            raise RefusedError(
+                f"The `provision` command must print [USER@]HOST[:PORT] last, and printed "
+                f"`{address[:100]}`."
+            )
+        return self.machines.save(machine, state=states.READY, address=address, since=time.time())
+
+    def release(self, machine: Machine) -> None:
+        done = self._run(str(self.spec.release), machine)
+        if done.status and machine.address:
+            raise NoAnswerError(f"The `release` command failed: {done.err[-300:] or done.status}.")
+
+
+class SshBackend(PodBackend):
+    options = (
+        *POD_OPTIONS,
+        "host",
+        "hosts",
+        "control_socket",
+        "provision",
+        "release",
+        "cloud",
+        "notice_url",
+    )
+
+    def provider(self, job: JobRecord, folder: Path, home: Home) -> Provider:
+        return (Provisioned if job.spec.provision else Listed)(job, folder, home, Machines(folder))
+
+    def _reach(self, host: str, spec: Spec, home: Home) -> Transport:
+        return home.connect(
+            host, spec.control_socket, PodAccess(str(home.folder / "known_hosts"), False)
+        )
+
+    def check(self, spec: Spec, home: Home) -> list[str]:
+        if bool(spec.provision) == bool(_hosts(spec)) or bool(spec.provision) != bool(spec.release):
+            raise RefusedError(
+                "An ssh profile needs either `host`, or both `provision` and `release`."
+            )
+        errors = []
+        for host in _hosts(spec):
+            try:
+                self._reach(host, spec, home).run("true")
+            except (NoAnswerError, RefusedError) as error:
+                errors.append(error)
+        if errors and len(errors) == len(_hosts(spec)):
+            raise errors[0]
+        notes = list(map(str, errors)) + self.check_storage(spec, home)
+        if asked := [f"--{name}" for name in ("cpus", "mem", "disk") if getattr(spec, name)]:
+            notes.append(f"The ssh backend does not reserve or limit {', '.join(asked)}.")
+        return notes
+
+    def log_in(self, spec: Spec, home: Home) -> None:
+        for host in _hosts(spec):
+            self._reach(host, spec, home).run("true")
+
+    def inspect(self, spec: Spec, home: Home) -> Inventory:
+        nodes = []
+        for host in _hosts(spec):
+            try:
+                cpus, memory, load, *lines = (
+                    self._reach(host, spec, home).run(_SURVEY).out.splitlines()
+                )
+                gpus = [
+                    (name, int(used)) for name, _, used in (line.rpartition(", ") for line in lines)
+                ]
+                counts = [
+                    GpuCount(
+                        kind,
+                        sum(n == kind for n, _ in gpus),
+                        sum(n == kind and u < 500 for n, u in gpus),
+                    )
+                    for kind in dict(gpus)
+                ]
+                free = max(0, int(cpus) - round(float(load)))
+                nodes.append(Node(host, True, int(cpus), free, int(memory) << 10, gpus=counts))
+            except (NoAnswerError, RefusedError, ValueError):
+                nodes.append(Node(host, False, 0, 0, 0))
+        return Inventory([Partition(node.name, [node], up=node.up) for node in nodes])

@@ -1,0 +1,74 @@
+"""The machines that a job on pods has had: `machines.json` in its folder."""
+
+from __future__ import annotations
+
+import threading
+import time
+from pathlib import Path
+
+from ..runner.formats import read_json, write_json
+from .records import Worker, changed
+from .spec import Stored
+
+ASKED = "asked"  # Written before it is rented, so that it can be found after a crash.
+READY = "ready"
+KEPT = "kept"  # Out of use, but it may hold the only copy of something.
+RELEASED = "released"
+_SAVING = threading.Lock()
+
+
+class Machine(Stored):
+    name: str
+    number: int
+    state: str = ASKED
+    address: str | None = None
+    id: str | None = None  # The provider's.
+    kind: str | None = None
+    boot: str = ""  # The provider's mark of its last start. Each start has a host key of its own.
+    unanswered: float | None = None  # When a request to create it was sent and got no answer.
+    price: float = 0.0  # Dollars an hour.
+    since: float = 0.0
+    until: float | None = None
+    contacted: bool = False
+    worker: Worker | None = None  # Set once it has been made ready for the job.
+    python: str = ""
+    only_deliver: bool = False  # It was started again only to give up its files.
+    doomed: bool = False
+    step: int = 0  # How far the job had come when this was last heard from.
+    note: str = ""  # Why it is kept.
+
+    def cost(self, now: float) -> float:
+        return self.price * max(0.0, (self.until or now) - self.since) / 3600
+
+
+class Machines:
+    """Only the job's supervisor writes it while the job is active."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "machines.json"
+        stored = read_json(self._path)["machines"] if self._path.exists() else []
+        self.all = [Machine.model_validate(entry) for entry in stored]
+
+    def in_use(self) -> list[Machine]:
+        """The job's own, and then the one that may replace it."""
+        return [machine for machine in self.all if machine.state in (ASKED, READY)]
+
+    def kept(self) -> list[Machine]:
+        return [machine for machine in self.all if machine.state == KEPT]
+
+    def spent(self) -> float:
+        return sum(machine.cost(time.time()) for machine in self.all)
+
+    def save(self, machine: Machine, **fields: object) -> Machine:
+        """Change these fields of the machine as it is now, or add it."""
+        with _SAVING:
+            return self._save(machine, fields)
+
+    def _save(self, machine: Machine, fields: dict[str, object]) -> Machine:
+        known = next((m for m in self.all if m.number == machine.number), None)
+        machine = changed(known or machine, **fields)
+        every = [machine if m is known else m for m in self.all] + ([] if known else [machine])
+        if every != self.all:
+            write_json(self._path, {"machines": [m.model_dump(mode="json") for m in every]})
+            self.all = every
+        return machine

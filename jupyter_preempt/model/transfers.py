@@ -1,0 +1,35 @@
+"""How a job's sync is going: `sync.json` in its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from ..runner.formats import FORMAT, read_json
+from .spec import Stored
+
+_SIZE = 2048
+
+
+class Transfer(Stored):
+    bytes_in_flight: int = 0
+    rate: float | None = None  # Bytes a second.
+    trouble: str = ""
+
+    @classmethod
+    def read(cls, folder: Path) -> Transfer:
+        with contextlib.suppress(OSError, ValueError):
+            return cls.model_validate(read_json(folder / "sync.json"))
+        return cls()
+
+    def write(self, folder: Path) -> None:
+        """In place and at one size, so that a full disk can still be reported."""
+        trouble = self.trouble.encode("ascii", "replace").decode()[:800]
+        text = json.dumps({"format": FORMAT, **self.model_dump(), "trouble": trouble})
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(folder / "sync.json", os.O_WRONLY | os.O_CREAT, 0o666), "w") as file,
+        ):
+            file.write(text.ljust(_SIZE))

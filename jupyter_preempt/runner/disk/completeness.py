@@ -1,0 +1,46 @@
+"""Whether a file that another program writes is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+import zipfile
+from pathlib import Path
+
+
+def open_for_writing() -> set[int]:
+    """The inodes that this user's processes have open for writing."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            for link in list(os.scandir(process / "fd")):
+                with contextlib.suppress(OSError):
+                    if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                        found.add(link.stat().st_ino)
+    return found
+
+
+def by_its_format(path: Path) -> bool | None:
+    """safetensors and zip, which `torch.save` writes, tell by themselves. None for other kinds."""
+    with open(path, "rb") as file:
+        head, size = file.read(9), os.fstat(file.fileno()).st_size
+        if head.startswith(b"PK\3\4"):
+            return zipfile.is_zipfile(file)
+        if path.suffix != ".safetensors":
+            return None
+        length = int.from_bytes(head[:8], "little")
+        if size and head[8:] != b"{" and size >= 9:
+            return None  # Only its name says so.
+        try:
+            file.seek(8)
+            tensors = json.loads(file.read(min(length, size)))
+            ends = [
+                entry["data_offsets"][1]
+                for name, entry in tensors.items()
+                if name != "__metadata__"
+            ]
+        except (ValueError, KeyError, TypeError):
+            return False
+        return bool(size == 8 + length + max(ends, default=0))

@@ -1,0 +1,248 @@
+"""`--watch`: makes checkpoints out of the files that someone else's trainer saves."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..bundle import Bundle
+from ..formats import RunLayout, RunSettings
+from . import completeness
+from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError
+from .events import EventLog
+from .inputs import files_under
+from .pieces import DamagedError
+from .workdir import Entry, Stamp, Workdir, stamp_of
+
+NEWEST = "PREEMPT_CHECKPOINT"
+_ITEMS = "watched"  # In a manifest's details: each file or folder that matched, oldest first.
+_GLANCE = 0.2
+# How long an item has to stay as it is. A folder is written file by file, with pauses.
+_QUIET = 1.0
+_QUIET_FIRST_FOLDER = 10.0
+_QUIET_SMALLER_FOLDER = 60.0
+
+Shape = dict[str, Stamp]
+
+
+class Watcher:
+    def __init__(
+        self,
+        layout: RunLayout,
+        attempt: int,
+        checkpoints: Checkpoints,
+        workdir: Workdir,
+        settings: RunSettings,
+        events: EventLog,
+        warn: Callable[[str], object],
+    ) -> None:
+        self._layout = layout
+        self._attempt = attempt
+        self._checkpoints = checkpoints
+        self._workdir = workdir
+        self._settings = settings
+        self._events = events
+        self._warn = warn
+        self._items: dict[str, dict[str, Entry]] = {}
+        self._taken: dict[str, Shape] = {}
+        self._seen: dict[str, tuple[Shape, float]] = {}
+        self._count = self.step = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="watch", daemon=True)
+
+    def put_back(self, fresh: bool) -> str | None:
+        """Leave only whole items, as the last checkpoint has them. Returns the newest one's path."""
+        found = (c for _, c in self._checkpoints.whole(self._warn) if _ITEMS in c.details)
+        checkpoint, root = (
+            next(found, None) or Checkpoint(0, details={_ITEMS: []}),
+            self._workdir.root,
+        )
+        files, self.step = checkpoint.files, checkpoint.step
+        for item in checkpoint.details[_ITEMS]:
+            self._items[item] = {n: e for n, e in files.items() if f"{n}/".startswith(f"{item}/")}
+        for item, shape in self._matches().items():
+            saved = {
+                name: (e["bytes"], e.get("mtime")) for name, e in self._items.get(item, {}).items()
+            }
+            if saved != {name: (stamp[1], stamp[2]) for name, stamp in shape.items()}:
+                aside = self._layout.attempt(self._attempt) / "unfinished" / item
+                aside.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(str(root / item), aside)
+        if not fresh:
+            files = {
+                n: e
+                for entries in self._items.values()
+                for n, e in entries.items()
+                if not (root / n).exists()
+            }
+        self._workdir.restore(files, self._checkpoints.pieces, exactly=False)
+        self._taken = self._matches()
+        main = [item for item in self._items if item in self._matches(self._settings.watch[:1])]
+        return os.path.relpath(root / main[-1], self._workdir.cwd) if main else None
+
+    def start(self) -> None:
+        if self._settings.watch:
+            self._thread.start()
+
+    def finish(self, cut_off: bool) -> None:
+        """A last look, once the trainer has gone. If it was `cut_off`, it may have been writing."""
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+            self._try_to_look(ended=True, cut_off=cut_off)
+
+    def _follow(self) -> None:
+        pause = _GLANCE
+        while not self._stopping.wait(pause):
+            began = time.thread_time()
+            saved = self._try_to_look()
+            pause = max(_GLANCE, min(1.0, 20 * (time.thread_time() - began))) if saved else 10
+
+    def _try_to_look(self, ended: bool = False, cut_off: bool = False) -> bool:
+        try:
+            self._look(ended, cut_off)
+        except (SupersededError, FileNotFoundError):  # Or the trainer has just removed something.
+            return True
+        except (OSError, DamagedError) as error:
+            self._warn(f"A watched file could not be saved: {error}. It is tried again.")
+            return False
+        return True
+
+    def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
+        found, root = {}, self._workdir.root
+        for pattern in self._settings.watch if patterns is None else patterns:
+            for match in map(
+                Path, glob.glob(f"{glob.escape(str(self._workdir.cwd))}/{pattern}", recursive=True)
+            ):
+                with contextlib.suppress(FileNotFoundError):
+                    own = [p for p in files_under(match) if self._workdir.contains(str(p))]
+                    shape = {str(path.relative_to(root)): stamp_of(path.stat()) for path in own}
+                    if (
+                        not all(map(self._workdir.is_original, shape, shape.values()))
+                        and not match.is_symlink()
+                    ):
+                        found[str(match.relative_to(root))] = shape
+        return found
+
+    def _look(self, ended: bool, cut_off: bool) -> None:
+        now, matches = time.monotonic(), self._matches()
+        self._seen = {
+            item: self._seen[item] if self._seen.get(item, ({},))[0] == shape else (shape, now)
+            for item, shape in matches.items()
+        }
+        new = sorted(
+            (i for i in matches if self._taken.get(i) != matches[i]), key=lambda i: _age(matches[i])
+        )
+        busy = completeness.open_for_writing() if new and not ended else set()
+        items, taken = dict(self._items), {}
+        for item in new:
+            shape, since = self._seen[item]
+            if not ended and not busy.isdisjoint(stamp[0] for stamp in shape.values()):
+                self._seen[item] = shape, now  # Quiet counts from when it is closed.
+                continue
+            followed = any(_kind(other) == _kind(item) for other in new[new.index(item) + 1 :])
+            sure = (ended and not cut_off) or followed
+            if self._is_whole(item, shape, now - since, sure):
+                entries = {name: self._store(name, stamp) for name, stamp in shape.items()}
+                if self._matches().get(item) == shape:  # It was not written again meanwhile.
+                    items.pop(item, None)
+                    items[item], taken[item] = entries, shape
+        if taken:
+            # What the trainer has removed goes only now that there is something newer.
+            self._commit({item: entries for item, entries in items.items() if item in matches})
+            self._taken.update(taken)
+
+    def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
+        told = [completeness.by_its_format(self._workdir.root / name) for name in shape]
+        if False in told or sure:
+            return False not in told
+        if item in shape:  # One file.
+            return told[0] or quiet >= _QUIET
+        before = next((i for i in reversed(self._items) if _kind(i) == _kind(item)), None)
+        if before is None:
+            return quiet >= _QUIET_FIRST_FOLDER
+        as_full = {n[len(before) :] for n in self._items[before]} <= {n[len(item) :] for n in shape}
+        return quiet >= (_QUIET if as_full else _QUIET_SMALLER_FOLDER)
+
+    def _store(self, name: str, stamp: Stamp) -> Entry:
+        path = self._workdir.root / name
+        mode, pieces = stat.S_IMODE(path.stat().st_mode), self._checkpoints.pieces.put_file(path)
+        return {
+            "kind": "file",
+            "mode": mode,
+            "bytes": stamp[1],
+            "mtime": stamp[2],
+            "pieces": pieces,
+        }
+
+    def _fence(self) -> None:
+        if self._layout.attempt(self._attempt + 1).exists():
+            raise SupersededError
+
+    def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
+        files = {name: entry for entries in items.values() for name, entry in entries.items()}
+        numbers = re.findall(r"\d{1,15}", Path(list(items)[-1]).name)
+        step = int(numbers[-1]) if numbers else self.step + 1
+        size = sum(entry["bytes"] for entry in files.values())
+        name = f"{self._attempt:04}-{self._count + 1:06}"
+        self._checkpoints.commit(
+            name, Checkpoint(step, size, {}, files, {_ITEMS: list(items)}), self._fence
+        )
+        self._items, self._count, self.step = items, self._count + 1, step
+        self._events.emit("progress", step=step)
+        self._events.emit("checkpoint", name=name, step=step, bytes=size)
+        self._checkpoints.prune(self._settings.keep, self._fence)
+
+
+def _age(shape: Shape) -> int:
+    return max(stamp[2] for stamp in shape.values())
+
+
+def _kind(item: str) -> str:
+    return re.sub(r"\d+", "#", item)
+
+
+def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
+    """Before its machine is given back, put all that a command has written into a checkpoint."""
+    manifest, numbers = bundle.manifest(), layout.attempt_numbers()
+    checkpoints = Checkpoints(layout.checkpoints, [bundle.pieces.folder])
+    last = next((c for _, c in checkpoints.whole(warn=print)), Checkpoint(0, details={_ITEMS: []}))
+    settings = RunSettings.read(layout.settings)
+    workdir = Workdir.of(layout, manifest, settings, None)
+    if (
+        manifest.command
+        and numbers
+        and _ITEMS in last.details
+        and not checkpoints.path(FINAL).exists()
+        and workdir.take_over()
+    ):
+        files = workdir.snapshot(checkpoints.pieces, spool=None)
+        workdir.store(files, checkpoints.pieces)
+        # Of what is watched, only whole items may be put back.
+        matches = [
+            m
+            for p in settings.watch
+            for m in glob.glob(f"{glob.escape(str(workdir.cwd))}/{p}", recursive=True)
+        ]
+        items = tuple(f"{os.path.relpath(match, workdir.root)}/" for match in matches)
+        files = {
+            n: e
+            for n, e in files.items()
+            if not f"{n}/".startswith(items) and e["kind"] != "removed"
+        }
+        whole = tuple(f"{item}/" for item in last.details[_ITEMS])
+        files.update({n: e for n, e in last.files.items() if f"{n}/".startswith(whole)})
+        size = sum(entry.get("bytes", 0) for entry in files.values())
+        checkpoints.commit(
+            f"{numbers[-1]:04}-999999",
+            Checkpoint(last.step, size, {}, files, last.details),
+            lambda: None,
+        )

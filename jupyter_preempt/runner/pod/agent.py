@@ -1,0 +1,116 @@
+"""What home asks of a pod, one request for each run. The wire is that of `far`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+from ..disk import far
+from ..disk.far import Request, say
+from ..disk.pieces import DamagedError
+from .folder import CANCELLED, PodFolder, module_command
+
+_GLANCE = 0.05
+_HEARTBEAT = 1.0
+
+
+def adopt(pod: PodFolder, request: Request) -> None:
+    """Make the folder this machine's. What a machine left that has since been replaced is dropped."""
+    owner = pod.owner.read_text() if pod.owner.exists() else None
+    if owner != request["machine"]:
+        for role in ("watchdog", "steward", "guard", "courier"):
+            pod.signal(role, signal.SIGKILL)
+        root, numbers = pod.layout.root, pod.layout.attempt_numbers()
+        if owner != request["previous"] or max(numbers, default=0) < request["attempts"]:
+            for name in ("attempts", "launches", "work"):
+                shutil.rmtree(root / name, ignore_errors=True)
+            for path in (
+                *pod.layout.checkpoints.glob("*.json"),
+                root / "work.json",
+                root / "copies.json",
+            ):
+                path.unlink(missing_ok=True)
+        for path in (pod.stop, pod.stored, pod.delivered):
+            path.unlink(missing_ok=True)
+        for outbox in pod.path.glob("outbox-*"):
+            shutil.rmtree(outbox)
+        (root / "launches").mkdir(exist_ok=True)
+        pod.owner.write_text(request["machine"])
+
+
+def hello(pod: PodFolder, request: Request) -> None:
+    pod.heard.touch()
+    if request["watchdog"] and not pod.pid("watchdog"):
+        pod.spawn(
+            "watchdog",
+            module_command(None, "watchdog", pod.layout.root, json.dumps(request["watchdog"])),
+        )
+
+
+def start(pod: PodFolder, request: Request) -> None:
+    undelivered = pod.plan().storage and not pod.delivered.exists()
+    if not pod.pid("steward") and (undelivered or not pod.ended()):
+        if request["only_deliver"] and not pod.stop.exists():
+            pod.stop.write_text(request["only_deliver"])
+        pod.spawn("steward", module_command(None, "steward", pod.layout.root))
+
+
+def stop(pod: PodFolder, request: Request) -> None:
+    pod.stop.write_text(CANCELLED)
+    pod.signal("guard", signal.SIGKILL if request["force"] else signal.SIGTERM)
+
+
+def evict(pod: PodFolder, request: Request) -> None:
+    if request["worker"] in (None, str(pod.pid("guard"))):
+        pod.signal("guard", signal.SIGTERM if request["notice"] else signal.SIGKILL)
+
+
+def follow(pod: PodFolder, request: Request) -> None:
+    """Reports as they grow, and a line of state when that changes or a second has passed."""
+    have, root = request["have"], str(pod.layout.root)
+    last, said_at = None, 0.0
+    while True:
+        # Looked at before the reports are read, so that an end comes after all that led to it.
+        state = {"alive": bool(pod.pid("steward")), "newest": pod.newest(), "stored": None}
+        with contextlib.suppress(FileNotFoundError):
+            state["stored"] = pod.stored.read_text()
+        far.growing_files(root, have)
+        if state != last or time.monotonic() - said_at > _HEARTBEAT:
+            unchanged = last and last["stored"] == state["stored"]
+            say(state={**state, "stored": None if unchanged else state["stored"]})
+            last, said_at = state, time.monotonic()
+        sys.stdout.buffer.flush()
+        if not state["alive"]:
+            return
+        time.sleep(_GLANCE)
+
+
+def pin(pod: PodFolder, request: Request) -> None:
+    with contextlib.suppress(FileNotFoundError, DamagedError):  # Pruned: there is a newer one.
+        outbox = pod.pin(request["name"], "home")
+        sizes = {path.name: path.stat().st_size for path in outbox.iterdir()}
+        say(
+            folder=str(outbox),
+            manifest=(outbox / f"{request['name']}.json").read_text(),
+            sizes=sizes,
+        )
+
+
+def leave(pod: PodFolder, request: Request) -> None:
+    """All is safe. A machine that stays keeps no secret, and nothing of a job that has succeeded."""
+    Path(pod.plan().secrets).unlink(missing_ok=True)
+    if request["finished"]:
+        shutil.rmtree(pod.layout.root, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    asked = json.loads(sys.stdin.buffer.readline())
+    try:
+        globals()[asked["do"]](PodFolder(Path(asked["folder"])), asked)
+    except OSError as failure:
+        sys.exit(str(failure))

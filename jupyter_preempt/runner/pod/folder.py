@@ -1,0 +1,143 @@
+"""`pod/` in a job's folder on its machine: the plan, and which processes are ours."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..disk.checkpoints import FINAL, Checkpoints
+from ..disk.events import EventLog, read_events
+from ..formats import RunLayout, read_json
+
+# Why a steward has ended, besides the verdicts of `limits`.
+CANCELLED = "it was cancelled"
+DOOMED = "its machine is being taken away"
+MAX_COST = "it has reached --max-cost"
+UNSTARTABLE = "it could not be started"
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: str
+    number: int  # Of this machine, among the job's.
+    command: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    secrets: str = ""
+    cloud: str | None = None
+    notice_url: str | None = None
+    storage: str | None = None
+    storage_python: str | None = None
+
+
+class PodFolder:
+    def __init__(self, root: Path) -> None:
+        self.layout = RunLayout(root)
+        self.path = root / "pod"
+        self.checkpoints = Checkpoints(self.layout.checkpoints, [root / "bundle/pieces"])
+        self.owner = self.path / "owner"  # The name under which this machine serves the job.
+        self.stop = self.path / "stop"  # Holds the reason.
+        self.heard = self.path / "heard"  # Touched from home.
+        self.stored = self.path / "stored.json"  # The newest checkpoint in the bucket.
+        self.delivered = (
+            self.path / "delivered"
+        )  # The job has ended, and the bucket has everything.
+
+    def plan(self) -> Plan:
+        return Plan(**read_json(self.path / "plan.json"))
+
+    @property
+    def log(self) -> Path:
+        return self.layout.root / "launches" / f"{self.owner.read_text()}.log"
+
+    def note(self, event: str, **fields: Any) -> None:
+        with (
+            contextlib.suppress(OSError),
+            contextlib.closing(EventLog(self.log.with_suffix(".jsonl"))) as log,
+        ):
+            log.emit(event, **fields)
+
+    def ended(self) -> bool:
+        return any(
+            event["event"] == "end" for event in read_events(self.log.with_suffix(".jsonl"))[0]
+        )
+
+    def newest(self) -> str | None:
+        names = [FINAL] if self.checkpoints.path(FINAL).exists() else self.checkpoints.names()
+        return names[0] if names else None
+
+    def pin(self, name: str, holder: str) -> Path:
+        """Link a checkpoint's pieces into a folder where pruning does not reach them."""
+        outbox = self.path / f"outbox-{holder}"
+        if not (outbox / f"{name}.json").exists():
+            shutil.rmtree(outbox, ignore_errors=True)
+            outbox.mkdir()
+            own, spare = self.checkpoints.pieces.folder, self.layout.root / "bundle/pieces"
+            digests = self.checkpoints.manifest(name).digests()
+            pieces = [own / d if (own / d).exists() else spare / d for d in digests]
+            for source in (*pieces, self.checkpoints.path(name)):
+                try:
+                    os.link(source, outbox / source.name)
+                except OSError:  # No hard links here. If it has been pruned, this raises too.
+                    shutil.copyfile(source, outbox / source.name)
+        return outbox
+
+    def spawn(self, role: str, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        """In a session of its own, which no connection's end reaches."""
+        with open(self.log, "ab") as log:
+            child = subprocess.Popen(
+                command,
+                cwd=self.layout.root,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **options,
+            )
+        (self.path / f".{role}").write_text(f"{child.pid} {_identity(child.pid)}")
+        os.replace(self.path / f".{role}", self.path / f"{role}.pid")
+        return child
+
+    def pid(self, role: str) -> int | None:
+        """If it is alive. Its number may have gone to another process, here or on another machine."""
+        with contextlib.suppress(OSError, ValueError):
+            pid, identity = (self.path / f"{role}.pid").read_text().split(" ", 1)
+            return int(pid) if _identity(int(pid)) == identity else None
+        return None
+
+    def signal(self, role: str, number: signal.Signals) -> None:
+        """SIGKILL goes to its whole group. Nothing is ever found by name: sshd may be Python's too."""
+        if pid := self.pid(role):
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if number == signal.SIGKILL else os.kill)(pid, number)
+
+
+def _identity(pid: int) -> str | None:
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return None if fields[0] == "Z" else f"{fields[19]} {boot} {socket.gethostname()}"
+    return None
+
+
+def module_arguments(home: object, module: str) -> list[str]:
+    """What makes Python run a module of this package, from the copy in the folder `home`."""
+    code = "import sys, runpy; sys.path[:] = [p for p in sys.path if p]; "
+    code += "sys.path.insert(0, sys.argv.pop(1)); "
+    return [
+        "-c",
+        f"{code}runpy.run_module('{__package__}.{module}', run_name='__main__')",
+        str(home),
+    ]
+
+
+def module_command(python: str | None, module: str, *words: object) -> list[str]:
+    arguments = module_arguments(Path(__file__).parents[3], module)
+    return [python or sys.executable, *arguments, *map(str, words)]

@@ -1,0 +1,53 @@
+"""Asks a cloud's metadata service whether this spot machine is about to be taken away."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import urllib.request
+from collections.abc import Callable
+
+Get = Callable[..., str]
+_ADDRESSES = {
+    "aws": "http://169.254.169.254",
+    "azure": "http://169.254.169.254",
+    "gcp": "http://metadata.google.internal",
+}
+CLOUDS = tuple(_ADDRESSES)
+
+
+def _aws(get: Get) -> bool:
+    token = get("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
+    # It is 404 until there is a notice.
+    return bool(get("/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token}))
+
+
+def _azure(get: Get) -> bool:
+    headers = {"Metadata": "true"}
+    events = json.loads(get("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
+    # The events of a whole scale set come to each of its machines.
+    names = [
+        n for e in events if e["EventType"] in ("Preempt", "Terminate") for n in e["Resources"]
+    ]
+    own = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+    return bool(names) and get(own, headers) in names
+
+
+def _gcp(get: Get) -> bool:
+    return get("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"}) == "TRUE"
+
+
+def has_come(cloud: str, address: str | None) -> bool:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(path: str, headers: dict[str, str], method: str = "GET") -> str:
+        url = (address or _ADDRESSES[cloud]).rstrip("/") + path
+        with opener.open(
+            urllib.request.Request(url, headers=headers, method=method), timeout=3
+        ) as reply:
+            return str(reply.read().decode().strip())
+
+    try:
+        return {"aws": _aws, "azure": _azure, "gcp": _gcp}[cloud](get)
+    except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
+        return False

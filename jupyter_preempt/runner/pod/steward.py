@@ -1,0 +1,89 @@
+"""Starts a job's attempts on this machine, one after another, until there is a reason not to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from .. import limits
+from ..bundle import Bundle
+from ..disk.watched import keep_everything
+from ..formats import RunSettings, read_json
+from . import notices
+from .folder import DOOMED, UNSTARTABLE, PodFolder, module_command
+
+
+class Steward:
+    def __init__(self, pod: PodFolder) -> None:
+        self._pod = pod
+        self._plan = pod.plan()
+        self._doomed = False
+
+    def _doom(self, *_: object) -> None:
+        self._doomed = True
+        self._pod.signal("guard", signal.SIGTERM)
+
+    def _listen(self, cloud: str) -> None:
+        while not notices.has_come(cloud, self._plan.notice_url):
+            time.sleep(1)
+        self._pod.note("notice", cloud=cloud)
+        self._doom()
+
+    def run(self) -> None:
+        pod, plan, courier = self._pod, self._plan, None
+        signal.signal(signal.SIGTERM, self._doom)
+        if plan.cloud:
+            threading.Thread(target=self._listen, args=(plan.cloud,), daemon=True).start()
+        if plan.storage:
+            pod.signal("courier", signal.SIGKILL)
+            command = module_command(plan.storage_python, "courier", pod.layout.root)
+            environment = {**os.environ, **read_json(Path(plan.secrets))["storage"]}
+            courier = pod.spawn("courier", command, env=environment)
+        if not pod.ended():
+            while pod.pid("guard"):  # An earlier steward's.
+                time.sleep(0.2)
+            why = self._run_attempts()
+            if why != DOOMED:  # There is no time for that, and the checkpoint comes first.
+                keep_everything(pod.layout, Bundle(pod.layout.root / "bundle"))
+            pod.note("end", why=why)
+        if courier:
+            courier.wait()
+
+    def _reason_to_stop(self) -> str | None:
+        pod = self._pod
+        if pod.checkpoints.finished():
+            return "it has succeeded"
+        settings = RunSettings.read(pod.layout.settings)
+        verdict = limits.verdict(pod.layout, settings.settled, settings.max_restarts)
+        return (
+            verdict
+            or (pod.stop.read_text() if pod.stop.exists() else None)
+            or (DOOMED if self._doomed else None)
+        )
+
+    def _run_attempts(self) -> str:
+        pod, command = self._pod, self._plan.command
+        if self._plan.setup:
+            lines = ["set -e", *self._plan.setup, f"exec {shlex.join(command)}"]
+            command = ["bash", "-lc", "\n".join(lines)]
+        while not (why := self._reason_to_stop()):
+            before = pod.layout.attempt_numbers()
+            guard = pod.spawn("guard", command)
+            if self._doomed or pod.stop.exists():
+                guard.terminate()
+            code = guard.wait()
+            with contextlib.suppress(ProcessLookupError):  # What it left running.
+                os.killpg(guard.pid, signal.SIGKILL)
+            if code >= 0 and pod.layout.attempt_numbers() == before:
+                return self._reason_to_stop() or UNSTARTABLE
+        return why
+
+
+if __name__ == "__main__":
+    Steward(PodFolder(Path(sys.argv[1]))).run()

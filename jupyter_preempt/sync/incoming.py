@@ -1,0 +1,126 @@
+"""Brings a pod's checkpoints home as it makes them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..runner.disk.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
+from ..runner.disk.pieces import DamagedError
+from ..runner.formats import PreemptError, replacing, sync_folder
+from ..transport import NoAnswerError
+from .gauge import Gauge
+from .jobs import checkpoints_in, fetch_pieces
+from .link import Link
+
+Pin = Callable[[str], list[dict[str, Any]]]
+
+
+def trouble_at_home(error: OSError, folder: Path) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return (
+        f"Cannot write to {folder}: {error.strerror}. Nothing is lost: the pod keeps its checkpoints, "
+        f"and is not given back. {'Free some space' if full else 'Mend that'}, and the sync goes on."
+    )
+
+
+def is_safe(checkpoints: Checkpoints, name: str | None) -> bool:
+    """That checkpoint is, or a newer one."""
+    here = [FINAL] * checkpoints.path(FINAL).exists() + checkpoints.names()
+    return not name or newest_first([name, *here])[:1] == here[:1]
+
+
+def note_stored(folder: Path, keep: int, name: str, manifest: str) -> None:
+    """It is safe in the bucket, so only its manifest is kept here."""
+    checkpoints = checkpoints_in(folder)
+    parse_manifest(manifest.encode())
+    if not is_safe(checkpoints, name):
+        checkpoints.folder.mkdir(exist_ok=True)
+        with replacing(checkpoints.path(name)) as file:
+            file.write(manifest.encode())
+        sync_folder(checkpoints.folder)
+        for old in checkpoints.names()[keep:]:
+            checkpoints.path(old).unlink(missing_ok=True)
+
+
+class Incoming:
+    """One transfer at a time, which is carried to its end. The next is of the newest there is then."""
+
+    def __init__(self, folder: Path, keep: int, link: Link, gauge: Gauge, pin: Pin) -> None:
+        self._folder = folder
+        self._checkpoints = checkpoints_in(folder)
+        self._keep = keep
+        self._link = link
+        self._gauge = gauge
+        self._pin = pin
+        self._changed = threading.Condition()
+        self._wanted: str | None = None
+        self._closed = False
+        self.damaged: str | None = None  # Why the wanted one can never be fetched.
+        threading.Thread(target=self._run, name="incoming", daemon=True).start()
+
+    def has(self, name: str | None) -> bool:
+        return is_safe(self._checkpoints, name)
+
+    def want(self, name: str | None) -> None:
+        with self._changed:
+            if name != self._wanted:
+                self._wanted, self.damaged = name, None
+                self._changed.notify()
+
+    def close(self) -> None:
+        """Nothing is committed after this."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        begun: str | None = None
+        tries = 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._closed or not (self.damaged or self.has(self._wanted))
+                )
+                if self._closed:
+                    return
+                name = begun = begun or str(self._wanted)
+            pause = 0.0
+            try:
+                self._fetch(name)
+                begun, tries = None, 0
+                self._gauge.show(trouble="")
+            except NoAnswerError:
+                pause = 0.5
+            except OSError as error:
+                self._gauge.show(trouble=trouble_at_home(error, self._folder))
+                pause = 3
+            except PreemptError as error:
+                begun, tries, pause = None, tries + 1, 1
+                if tries >= 3 and isinstance(error, DamagedError):
+                    self.damaged = f"Checkpoint {name} cannot be fetched: {error}."
+                    self._gauge.show(trouble=self.damaged)
+            finally:
+                self._gauge.begin(0)
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed, pause)
+
+    def _fetch(self, name: str) -> None:
+        checkpoints, offers = self._checkpoints, self._pin(name)
+        if not offers:
+            if name != self._wanted:
+                return
+            raise DamagedError("the pod does not have it whole")
+        checkpoint = parse_manifest(str(offers[0].get("manifest")).encode())
+        missing = checkpoints.pieces.missing(checkpoint.digests())
+        with contextlib.suppress(TypeError, KeyError):
+            self._gauge.begin(sum(offers[0]["sizes"][digest] for digest in missing))
+        fetch_pieces(self._link, str(offers[0].get("folder")), missing, checkpoints.pieces)
+        with self._changed:
+            if not self._closed:
+                checkpoints.commit(name, checkpoint, fence=lambda: None)
+                checkpoints.prune(self._keep, fence=lambda: None)

@@ -1,0 +1,66 @@
+"""Calls on a bucket. Each call is a process, which has the job's credentials and nobody else's."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..runner.pod.folder import module_arguments
+from ..transport import NoAnswerError, RefusedError, Transport
+
+PACKAGE_HOME = str(Path(__file__).parents[2])
+_SETTINGS = ("AWS_", "AZURE_STORAGE_", "FSSPEC_")
+_ONLY_HERE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
+
+
+def credentials(environment: Mapping[str, str]) -> dict[str, str]:
+    """What a pod is given of them."""
+    return {n: v for n, v in environment.items() if n.startswith(_SETTINGS) and n not in _ONLY_HERE}
+
+
+def modules_for(url: str) -> list[str]:
+    try:
+        import fsspec
+
+        return [
+            "fsspec",
+            fsspec.get_filesystem_class(url.partition("://")[0]).__module__.partition(".")[0],
+        ]
+    except (ImportError, ValueError) as error:
+        raise RefusedError(
+            f"Cannot use {url}: {error}. For S3, install jupyter-preempt[s3]. For other storage, "
+            "install fsspec and its package."
+        ) from None
+
+
+class Storage:
+    """By default at home. On a pod, with its interpreter and its copy of the runner."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        environment: Mapping[str, str] | None = None,
+        python: str = sys.executable,
+        home: str = PACKAGE_HOME,
+    ) -> None:
+        self._transport = transport
+        self._environment = credentials(environment or {})
+        self._script = f"exec {shlex.join([python, *module_arguments(home, 'bucket')])}"
+
+    def ask(self, do: str, url: str, **request: Any) -> Any:
+        request.update(do=do, url=url, environment=self._environment)
+        done = self._transport.run(self._script, [json.dumps(request).encode()], silence=None)
+        if done.status:
+            said = (done.err.splitlines() or ["it was cut off"])[-1]
+            lasting = said.startswith(
+                ("FileNotFound", "Permission", "NoCredentials", "Import", "Module")
+            )
+            raise (RefusedError if lasting else NoAnswerError)(
+                f"Cannot use {url} from {self._transport.name}: {said}. Check the address, and the "
+                "credentials in the environment."
+            )
+        return json.loads(done.out)

@@ -1,0 +1,133 @@
+"""A pod: a real sshd with a root folder and processes of its own, which vanish together."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from rigs import confine, parts
+from rigs.login import make_key
+from rigs.ports import free_port
+from rigs.proxy import Proxy
+from rigs.waiting import until
+
+_BOOT = """set -e
+root=$1; mount -t tmpfs disk $root; cd $root
+for name in bin sbin lib lib64; do ln -s usr/$name $name; done
+mkdir -p proc tmp home/user workspace
+for path in {shared}; do mkdir -p ".$path"; mount --rbind "$path" ".$path"; done
+for path in {hidden}; do [ ! -d ".$path" ] || mount -t tmpfs hidden ".$path"; done
+mount --bind $root/../volume workspace; mount -t proc proc proc
+mount --bind $root/../passwd etc/passwd; cp $root/../{{key,config,authorized}} tmp; cp $root/../profile home/user/.bash_profile
+exec unshare --root=$root setpriv --ambient-caps=-all --inh-caps=-all bash -c '{sshd} -D -e -f /tmp/config; true'
+"""
+
+
+class Pod:
+    """It sees the test's folder, for gates, but neither the store nor the notebooks in it."""
+
+    def __init__(self, tmp_path, name, public_key, env=None, volume=None, delay=0.0):
+        if reason := confine.why_not_confined():
+            parts.missing(f"No pod is started, because {reason}")
+        self.name, self._tmp, self._env = name, tmp_path, env or {}
+        self._folder = tmp_path / "pods" / name
+        (self._folder / "root").mkdir(parents=True)
+        self.volume = volume or self._folder / "own volume"
+        self.volume.mkdir(exist_ok=True)
+        (self._folder / "volume").symlink_to(self.volume)
+        (self._folder / "authorized").write_text(public_key)
+        self._port = free_port()
+        self.proxy = Proxy(self._port, delay)
+        self.address = f"127.0.0.1:{self.proxy.port}"
+        self._process = None
+
+    def start(self, new_key=True):
+        folder = self._folder
+        if new_key:
+            (folder / "key").unlink(missing_ok=True)
+            make_key(folder / "key")
+        users = (
+            f"{name}:x:{confine.UID}:{confine.UID}::/home/user:/bin/bash\n"
+            for name in ("root", confine.USER)
+        )
+        (folder / "passwd").write_text("".join(users))
+        settings = [
+            f"ListenAddress 127.0.0.1:{self._port}",
+            "HostKey /tmp/key",
+            "AuthorizedKeysFile /tmp/authorized",
+        ]
+        (folder / "config").write_text("\n".join([*settings, "PidFile none", "StrictModes no", ""]))
+        library = os.environ.get("PYTHONPATH", "")
+        (folder / "profile").write_text(
+            f"export PATH={os.path.dirname(sys.executable)}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
+        )
+        shared = [
+            "/usr",
+            "/etc",
+            "/dev",
+            sys.prefix,
+            sys.base_prefix,
+            self._tmp,
+            *filter(None, [library]),
+        ]
+        hidden = [
+            os.environ["JUPYTER_PREEMPT_HOME"],
+            *(self._tmp / n for n in ("notebooks", "laptop", "pods")),
+        ]
+        script = _BOOT.format(
+            shared=shlex.join(map(str, shared)),
+            hidden=shlex.join(map(str, hidden)),
+            sshd=parts.program("sshd"),
+        )
+        namespaces = [
+            "--map-current-user",
+            "--keep-caps",
+            "--mount",
+            "--pid",
+            "--fork",
+            "--kill-child",
+        ]
+        with open(folder / "log", "a") as log:
+            self._process = subprocess.Popen(
+                ["unshare", *namespaces, "bash", "-c", script, "boot", folder / "root"],
+                env={"PATH": "/usr/bin:/usr/sbin", **self._env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+        def listening():
+            assert self.running, (folder / "log").read_text()
+            with socket.socket() as probe:
+                return not probe.connect_ex(("127.0.0.1", self._port))
+
+        until(listening)
+        return self
+
+    @property
+    def running(self):
+        return self._process is not None and self._process.poll() is None
+
+    def processes(self):
+        return psutil.Process(self._process.pid).children(recursive=True)
+
+    def stop(self):
+        """Its processes go, and all of its disk but the volume."""
+        if self.running:
+            for first in psutil.Process(self._process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    first.kill()
+            self._process.wait()
+
+    def destroy(self):
+        self.stop()
+        self.proxy.close()
+        shutil.rmtree(self._folder / "own volume", ignore_errors=True)
+
+    def job_folder(self, job):
+        return next(self.volume.glob(f"*/jobs/{job.id}"), Path("/nonexistent"))
