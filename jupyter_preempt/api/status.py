@@ -103,7 +103,10 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, A
     if attempts and job.active and not saving and attempts[-1].saved_step is not None:
         saving = attempts[-1].saved_step, attempts[-1].saved_bytes
     transfer = Transfer.read(folder.path) if job.active else Transfer()
-    warnings = [text for attempt in attempts for text in attempt.warnings] + [transfer.trouble]
+    warnings = [text for attempt in attempts for text in attempt.warnings] + [
+        transfer.trouble,
+        transfer.bucket,
+    ]
     warnings += [
         f"{m.note} `preempt rm {job.id}` gives it back."
         for m in Machines(folder.path).kept()

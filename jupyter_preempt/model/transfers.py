@@ -17,6 +17,7 @@ class Transfer(Stored):
     bytes_in_flight: int = 0
     rate: float | None = None  # Bytes a second.
     trouble: str = ""
+    bucket: str = ""  # What is wrong with it.
 
     @classmethod
     def read(cls, folder: Path) -> Transfer:
@@ -26,8 +27,11 @@ class Transfer(Stored):
 
     def write(self, folder: Path) -> None:
         """In place and at one size, so that a full disk can still be reported."""
-        trouble = self.trouble.encode("ascii", "replace").decode()[:800]
-        text = json.dumps({"format": FORMAT, **self.model_dump(), "trouble": trouble})
+        texts = {
+            n: getattr(self, n).encode("ascii", "replace").decode()[:450]
+            for n in ("trouble", "bucket")
+        }
+        text = json.dumps({"format": FORMAT, **self.model_dump(), **texts})
         with (
             contextlib.suppress(OSError),
             open(os.open(folder / "sync.json", os.O_WRONLY | os.O_CREAT, 0o666), "w") as file,

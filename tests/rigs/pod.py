@@ -23,7 +23,8 @@ mkdir -p proc tmp home/user workspace
 for path in {shared}; do mkdir -p ".$path"; mount --rbind "$path" ".$path"; done
 for path in {hidden}; do [ ! -d ".$path" ] || mount -t tmpfs hidden ".$path"; done
 mount --bind $root/../volume workspace; mount -t proc proc proc
-mount --bind $root/../passwd etc/passwd; cp $root/../{{key,config,authorized}} tmp; cp $root/../profile home/user/.bash_profile
+mount --bind $root/../passwd etc/passwd; mount --bind /dev/null etc/nsswitch.conf
+cp $root/../{{key,config,authorized}} tmp; cp $root/../profile home/user/.bash_profile
 exec unshare --root=$root setpriv --ambient-caps=-all --inh-caps=-all bash -c '{sshd} -D -e -f /tmp/config; true'
 """
 
@@ -31,7 +32,7 @@ exec unshare --root=$root setpriv --ambient-caps=-all --inh-caps=-all bash -c '{
 class Pod:
     """It sees the test's folder, for gates, but neither the store nor the notebooks in it."""
 
-    def __init__(self, tmp_path, name, public_key, env=None, volume=None, delay=0.0):
+    def __init__(self, tmp_path, name, public_key, env=None, volume=None):
         if reason := confine.why_not_confined():
             parts.missing(f"No pod is started, because {reason}")
         self.name, self._tmp, self._env = name, tmp_path, env or {}
@@ -41,8 +42,8 @@ class Pod:
         self.volume.mkdir(exist_ok=True)
         (self._folder / "volume").symlink_to(self.volume)
         (self._folder / "authorized").write_text(public_key)
-        self._port = free_port()
-        self.proxy = Proxy(self._port, delay)
+        self.port = free_port()
+        self.proxy = Proxy(self.port)
         self.address = f"127.0.0.1:{self.proxy.port}"
         self._process = None
 
@@ -57,7 +58,7 @@ class Pod:
         )
         (folder / "passwd").write_text("".join(users))
         settings = [
-            f"ListenAddress 127.0.0.1:{self._port}",
+            f"ListenAddress 127.0.0.1:{self.port}",
             "HostKey /tmp/key",
             "AuthorizedKeysFile /tmp/authorized",
         ]
@@ -104,7 +105,7 @@ class Pod:
         def listening():
             assert self.running, (folder / "log").read_text()
             with socket.socket() as probe:
-                return not probe.connect_ex(("127.0.0.1", self._port))
+                return not probe.connect_ex(("127.0.0.1", self.port))
 
         until(listening)
         return self

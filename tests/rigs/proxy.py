@@ -10,8 +10,8 @@ from rigs.ports import free_port
 
 
 class Proxy:
-    def __init__(self, target, delay=0.0):
-        self.port = free_port()
+    def __init__(self, target, delay=0.0, port=None):
+        self.port = port or free_port()
         self.delay = delay  # Each way.
         self.rate = None  # Bytes a second.
         self.passing = threading.Event()

@@ -34,3 +34,12 @@ def reaches(job, step=1, attempt=1, timeout=90):
 def succeeds(job, timeout=200):
     assert job.wait(timeout) == "succeeded", f"{job._status()}\n{job.logs()}"
     return job
+
+
+def is_safe(job, step, timeout=120):
+    """Wait until a checkpoint of this step, or a later one, is safe."""
+    until(
+        lambda: (job._status()["checkpoint"]["safe"] or {"step": -1})["step"] >= step,
+        timeout,
+        job._status,
+    )

@@ -8,12 +8,18 @@ TRAINER = """
 import json, os, pathlib, random, sys, time
 
 def save(path, state):
-    data = json.dumps(state).encode() + b" " * int(os.environ.get("PADDING", 0))
+    data = json.dumps(state).encode()
     header = json.dumps({"state": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}).encode()
     for part in (len(header).to_bytes(8, "little") + header, data[:10], data[10:]):
         with open(path, "ab") as file:
             file.write(part)
         time.sleep(0.1)
+
+def held():
+    try:
+        return hold.read_text() == str(step)
+    except FileNotFoundError:
+        return False
 
 step, weight = 0, 0.0
 if sys.argv[1:]:
@@ -30,9 +36,9 @@ while step < 1500:
         save(out / f"model-step{step:05}.safetensors", [step, weight])
         for path in old:
             path.unlink()
-    if hold.exists() and hold.read_text() == str(step):
+    if held():
         print("holding at", step)
-        while hold.exists():
+        while held():
             time.sleep(0.05)
 print("weight", weight)
 """

@@ -52,6 +52,8 @@ class Driver:
         self._in_touch: float | None = None  # By the wall clock, which runs while a laptop sleeps.
         self._retry_at = self._wake_at = 0.0
         self._cannot_wake = False
+        self._useless = 0
+        self._last_error = ""
         self._ended: Ended | None = None
         self._thread = threading.Thread(target=self._run, name=target.job.id, daemon=True)
         self._thread.start()
@@ -65,7 +67,7 @@ class Driver:
         handle, tenure = self.target.launch.tag, self._tenure
         if self._ended:
             return self._ended
-        if self._needs_login:
+        if self._needs_login and not self.target.job.ending:
             return Unreachable(self._silence, needs_login=True)
         if tenure and tenure.following and tenure.began:
             if time.monotonic() - self._gauge.heard < SILENT:
@@ -115,6 +117,14 @@ class Driver:
         finally:
             tenure.close()
             self._tenure, self._silence = None, ""
+        machine = self._machines.save(machine)
+        self._useless = 0 if machine.worker else self._useless + (1 if machine.contacted else 3)
+        if self._useless >= 9 and self._stop is None:  # Each of them costs money.
+            raise _OverError(
+                Cause.REFUSED,
+                f"One machine after another was lost before the job could start. {self._last_error} "
+                "Check that they run sshd and accept your key, then resume the job.",
+            )
         if tenure.why == UNSTARTABLE:
             raise _OverError(
                 Cause.REFUSED, f"The job could not be started:\n{tenure.output(machine)}"
@@ -200,6 +210,7 @@ class Driver:
                 self._silence = (
                     str(error) if machine.contacted else f"Waiting for {machine.name} to start."
                 )
+                self._last_error = str(error)
                 self._needs_login = isinstance(error, LoginNeededError) and not self._provider.rents
                 if self._has_gone(machine, tenure):
                     return None
@@ -236,6 +247,10 @@ class Driver:
             silent > (_SILENT_YET_RUNNING if sight is Sight.RUNNING else SILENT)
             and not self._needs_login
         ):
+            with contextlib.suppress(NoAnswerError, RefusedError):
+                if self._is_delivered(machine, tenure):
+                    self._part(machine, tenure, lost=True)
+                    return True
             # If this end is the one that is cut off, no other machine answers either.
             if not (spare := self._try_to_obtain(1)):
                 return False
@@ -247,6 +262,16 @@ class Driver:
         else:
             return False
         return True
+
+    def _is_delivered(self, machine: Machine, tenure: Tenure) -> bool:
+        """Its results are safe, so it needs no successor."""
+        if (
+            machine.worker
+            and time.monotonic() >= self._retry_at
+            and len(self._machines.in_use()) == 1
+        ):
+            tenure.catch_up(machine)
+        return self._checkpoints.path(FINAL).exists()
 
     def _when_stopped(self, machine: Machine, tenure: Tenure) -> bool:
         """It was evicted, or its watchdog has stopped it. Its volume may have the newest checkpoint."""

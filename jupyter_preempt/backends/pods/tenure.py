@@ -31,6 +31,7 @@ from ..base import Target
 from .provider import Provider
 
 _SILENCE = 6.0  # The pod speaks every second.
+_BUCKET_SILENCE = 30.0
 
 
 class DiskLostError(Exception):
@@ -73,6 +74,7 @@ class Tenure:
         self._stopped: bool | None = None
         self._journal_at = 0
         self._bucket_fails = False
+        self._bucket_moved = time.monotonic()
         self._attempts_before = len(self._layout.attempt_numbers())
         self.stop: bool | None = None  # Set to cancel: True for at once.
         self.following = False
@@ -206,6 +208,19 @@ class Tenure:
                 bucket.ask("fetch", url, folder=agent.folder, name=names[0], or_another=True)
                 or sent
             )
+            if sent and sent != names[0]:  # Its log and metrics may be ahead of those here.
+                here, last = (
+                    storage.Storage(self.target.home.connect(None)),
+                    int(sent.split("-")[0]),
+                )
+                for machine in filter(lambda m: m.worker, self._provider.machines.all[-3:]):
+                    here.ask(
+                        "catch_up",
+                        url,
+                        folder=str(self.target.folder),
+                        number=machine.number,
+                        last=last,
+                    )
         if names and not sent:
             raise RefusedError(
                 "None of the job's checkpoints is whole any more, so it would start again from the "
@@ -222,7 +237,7 @@ class Tenure:
         folder, incoming, newest = self.target.folder, self._incoming, None
         request = {**agent.request(), "have": sync.report_sizes(folder)}
         with agent.link.call("follow", silence=_SILENCE, **request) as (lines, stream):
-            self.following = True
+            self.following, self._bucket_moved = True, time.monotonic()
             for line in lines:
                 self._gauge.heard = time.monotonic()
                 if "state" not in line:
@@ -230,21 +245,36 @@ class Tenure:
                         raise ValueError("it sent a manifest with no pieces")
                     sync.write_report(folder, line, stream)
                     continue
+                ended_before, state = self.why, line["state"]
                 self.read_journal(machine)
-                if stored := line["state"]["stored"]:
+                if state["stored"]:
                     with contextlib.suppress(DamagedError):
-                        note_stored(folder, self.target.job.spec.keep, **json.loads(stored))
-                newest = line["state"]["newest"]
-                if (
-                    not self.target.job.worker.storage
-                    or self._bucket_fails
-                    or not line["state"]["alive"]
-                ):
+                        note_stored(
+                            folder, self.target.job.spec.keep, **json.loads(state["stored"])
+                        )
+                newest = state["newest"]
+                if not (self._bucket_keeps_up(incoming.has(newest)) and state["alive"]):
                     incoming.want(newest)
                 self._pass_on_stop(agent)
-                if self.why and self._bucket_fails and incoming.has(newest):
-                    return  # The steward would wait for its bucket for ever.
+                if ended_before and incoming.has(newest):
+                    return  # The steward may be waiting for its bucket.
         self._await(incoming, newest, agent)
+
+    def _bucket_keeps_up(self, all_safe: bool) -> bool:
+        if not self.target.job.worker.storage:
+            return False
+        if all_safe:
+            self._bucket_moved = time.monotonic()
+        elif time.monotonic() - self._bucket_moved > _BUCKET_SILENCE and not self._bucket_fails:
+            self._distrust_bucket("it does not answer")
+        return not self._bucket_fails
+
+    def _distrust_bucket(self, why: object) -> None:
+        self._bucket_fails = True
+        self._gauge.show(
+            bucket=f"The pod cannot write to its bucket ({why}). Checkpoints come to this machine "
+            "meanwhile, so keep it awake."
+        )
 
     def _await(self, incoming: Incoming, newest: str | None, agent: Agent) -> None:
         while not incoming.has(newest):
@@ -267,15 +297,12 @@ class Tenure:
                 case "sending" if isinstance(event.get("bytes"), int):
                     rate = event.get("rate") if isinstance(event.get("rate"), float) else None
                     self._gauge.show(bytes_in_flight=event["bytes"], rate=rate)
-                    if not event["bytes"]:
+                    self._bucket_moved = time.monotonic()
+                    if event.get("done"):
                         self._bucket_fails = False
-                        self._gauge.show(trouble="")
+                        self._gauge.show(bucket="")
                 case "undelivered":
-                    self._bucket_fails = True
-                    self._gauge.show(
-                        trouble=f"The pod cannot write to its bucket ({event.get('text')}). "
-                        "Checkpoints come to this machine meanwhile, so keep it awake."
-                    )
+                    self._distrust_bucket(event.get("text"))
                 case "trouble":
                     self._gauge.show(trouble=str(event.get("text")))
 

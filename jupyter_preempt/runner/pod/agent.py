@@ -103,6 +103,8 @@ def pin(pod: PodFolder, request: Request) -> None:
 
 def leave(pod: PodFolder, request: Request) -> None:
     """All is safe. A machine that stays keeps no secret, and nothing of a job that has succeeded."""
+    for role in ("steward", "courier"):
+        pod.signal(role, signal.SIGKILL)
     Path(pod.plan().secrets).unlink(missing_ok=True)
     if request["finished"]:
         shutil.rmtree(pod.layout.root, ignore_errors=True)

@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -99,9 +100,11 @@ def fetch(bucket: Bucket, folder: str, name: str, or_another: bool = False) -> s
     return None
 
 
-def catch_up(bucket: Bucket, folder: str, number: int) -> list[str] | None:
-    """Download a lost machine's reports. Returns its newest checkpoint's name and manifest."""
+def catch_up(bucket: Bucket, folder: str, number: int, last: int | None = None) -> list[str] | None:
+    """Download a lost machine's reports, up to attempt `last`. Returns its newest checkpoint."""
     for name, size in bucket.sizes(str(number)).items():
+        if last and (attempt := re.match(r"attempts/(\d+)/", name)) and int(attempt[1]) > last:
+            continue
         path = Path(folder, name)
         grown = name.endswith("step") or not path.exists() or path.stat().st_size < size
         if REPORT.fullmatch(name) and not name.startswith("checkpoints") and grown:

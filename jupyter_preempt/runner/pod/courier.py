@@ -77,7 +77,7 @@ class Courier:
         bucket.put(f"{self._own}/checkpoints/{name}.json", text)
         with replacing(self._pod.stored) as file:
             file.write(json.dumps({"name": name, "manifest": text.decode()}).encode())
-        self._pod.note("sending", bytes=0)
+        self._pod.note("sending", bytes=0, done=True)
         self._prune(bucket)
         return True
 

@@ -38,7 +38,7 @@ class Keeper:
         self._hops: list[paramiko.Transport] = []
         self._lock = threading.Lock()
         self._sessions = threading.Semaphore(8)  # sshd allows ten.
-        self._refusal: tuple[str, float] | None = None
+        self._refusal: tuple[str, float, type[NoAnswerError]] | None = None
         self.idle_limit = _IDLE
         self.last_used = time.monotonic()
 
@@ -51,13 +51,15 @@ class Keeper:
             self._hops = []
             # Failed logins get an address banned, so they are not repeated at each poll.
             if ask is None and self._refusal and time.monotonic() < self._refusal[1]:
-                raise LoginNeededError(self._refusal[0])
+                raise self._refusal[2](self._refusal[0])
             try:
                 self._hops = dial(self._host, self._credentials, ask, self._pod)
             except (CannotAskError, RefusedError) as error:
                 wait = _IDLE_AFTER_QUESTIONS if isinstance(error, CannotAskError) else 300
                 wait = 2 if self._pod and self._pod.rented else wait  # Its key may be on its way.
-                self._refusal = str(error), time.monotonic() + wait
+                is_final = self._pod and isinstance(error, RefusedError)  # No answer would mend it.
+                kind = NoAnswerError if is_final else LoginNeededError
+                self._refusal = str(error), time.monotonic() + wait, kind
                 raise
             self._refusal = None
             return self._hops[-1]
