@@ -68,7 +68,7 @@ def timed(action: Callable[[], object], target: Path) -> float:
 
 
 def _race(cloud: Cloud, root: Path, what: str, sizes: list[int], goals: dict[str, float]) -> None:
-    pod = cloud.new_pod(what)
+    pod = cloud.new_pod("race")
     source = Pieces(pod.volume / "source")
     digests = [source.put(os.urandom(size)) for size in sizes]
     names = ["source"]
@@ -141,7 +141,8 @@ def small(cloud: Cloud, root: Path) -> None:
 
 def checkpoints(cloud: Cloud, root: Path) -> None:
     """A model of 100 MB, of which a tenth changes."""
-    code = "import os, time\nfrozen = os.urandom(90 << 20)\nfor step in range(6):\n    tuned = os.urandom(10 << 20); time.sleep(6)"
+    code = "import os, time\nfrozen = os.urandom(90 << 20)\n"
+    code += "for step in range(6):\n    tuned = os.urandom(10 << 20); time.sleep(6)"
     job = queue(code, every=1)
     proxy, waits, received = cloud.pod(len(cloud.pods) + 1).proxy, [], [0]
     proxy.delay = 0.025
@@ -187,7 +188,8 @@ def dead(cloud: Cloud, root: Path) -> None:
 
 
 def memory(cloud: Cloud, root: Path) -> None:
-    code = "import os\nwith open('big', 'wb') as file:\n    any(not file.write(os.urandom(32 << 20)) for _ in range(320))"
+    code = "import os\nwith open('big', 'wb') as file:\n"
+    code += "    any(not file.write(os.urandom(32 << 20)) for _ in range(320))"
     job, peak = queue(code), 0
     supervisor = psutil.Process(until(Lease(Store()).holder))
     while job.state not in ("succeeded", "failed"):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -116,22 +118,38 @@ def fetch_pieces(link: Link, there: str, wanted: Sequence[str], pieces: Pieces) 
     if not wanted:
         return
 
+    pieces.folder.mkdir(parents=True, exist_ok=True)
+
     def counted(blocks: Iterable[bytes]) -> Iterator[bytes]:
         for block in blocks:
             link.meter.add(len(block))
             yield block
 
     with (
-        ThreadPoolExecutor(16) as pool,
+        ThreadPoolExecutor(2) as pool,
         link.call("send", folder=there, names=wanted) as (lines, stream),
     ):
-        syncs = []
+        syncs, small = [], []
         for _, line in zip(wanted, lines, strict=False):
             piece = pieces.take(counted(read_exactly(stream, min(line["size"], PIECE_BYTES))))
-            syncs.append(pool.submit(sync_folder, piece))
+            if line["size"] > 1 << 20:
+                syncs.append(pool.submit(sync_folder, piece))
+            else:
+                small.append(piece)
     for done in syncs:
         done.result()
+    _sync_many(small)
     pieces.sync()
+
+
+def _sync_many(paths: Sequence[Path]) -> None:
+    """For many small files, one sync of their file system is far quicker than one for each."""
+    if len(paths) > 50 and sys.platform == "linux":
+        with open(paths[0], "rb") as file:
+            if ctypes.CDLL(None).syncfs(file.fileno()) == 0:
+                return
+    for path in paths:
+        sync_folder(path)
 
 
 def remove_job(link: Link, job_id: str) -> None:

@@ -129,7 +129,7 @@ def _framed(files: Iterable[Upload]) -> Iterator[bytes]:
         with io.BytesIO(content) if isinstance(content, bytes) else open(content, "rb") as file:
             file.seek(upload.offset)
             while size:
-                if not (data := file.read(min(size, BLOCK // 4))):
+                if not (data := file.read(min(size, BLOCK // 2))):
                     raise OSError(0, "it shrank while it was being sent", str(content))
                 size -= len(data)
                 yield data

@@ -8,9 +8,7 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import sys
-import uuid
 from typing import IO, Any, Dict, List, Optional
 
 Request = Dict[str, Any]
@@ -31,11 +29,13 @@ def listing(folder: str) -> List[str]:
     return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
 
-def copy(source: IO[bytes], target: IO[bytes], size: int) -> None:
+def copy(source: IO[bytes], target: IO[bytes], size: int, digest: Any = None) -> None:
     while size:
         data = source.read(min(size, BLOCK))
         if not data:
             sys.exit(75)
+        if digest:
+            digest.update(data)
         size -= target.write(data)
 
 
@@ -92,9 +92,15 @@ def send(request: Request) -> None:
         emit(request["folder"], name)
 
 
+def is_piece(name: str) -> bool:
+    """Then it is named by its hash."""
+    return not name.startswith("data/") and bool(
+        re.search(r"(?<!/files)/pieces/[0-9a-f]{64}$", name)
+    )
+
+
 def is_sound(path: str, name: str) -> bool:
-    """A piece is named by its hash."""
-    if "/pieces/" not in name or len(os.path.basename(name)) != 64:
+    if not is_piece(name):
         return True
     digest = hashlib.sha256()
     with open(path, "rb") as file:
@@ -121,7 +127,8 @@ def receive(request: Request) -> None:
     for line in iter(sys.stdin.buffer.readline, b""):
         header = json.loads(line.decode())
         name, path = header["name"], os.path.join(request["root"], header["name"])
-        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        if not os.path.isdir(os.path.dirname(path)):
+            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         if name.startswith("data/") and header["offset"] + header["size"] > 8 * BLOCK:
             begun = partial(request["root"], name)
             # Another transfer of it writes the same bytes to the same places.
@@ -132,11 +139,11 @@ def receive(request: Request) -> None:
             if os.path.exists(begun):
                 os.replace(begun, path)
         else:
+            digest = hashlib.sha256() if is_piece(name) else None
             with Replacing(path, header["mode"]) as file:
-                copy(sys.stdin.buffer, file, header["size"])
-            if not is_sound(path, name):
-                os.unlink(path)
-                sys.exit(75)  # It is worth another try.
+                copy(sys.stdin.buffer, file, header["size"], digest)
+                if digest and digest.hexdigest() != os.path.basename(name):
+                    sys.exit(75)  # It is worth another try.
         os.utime(path, (header["time"], header["time"]))
 
 
@@ -148,6 +155,7 @@ def read(request: Request) -> None:
 
 def download(request: Request) -> None:
     import http.client
+    import shutil
     import urllib.request
 
     path = request["path"]
@@ -169,6 +177,8 @@ def exists(request: Request) -> None:
 
 
 def remove(request: Request) -> None:
+    import shutil
+
     for path in request["paths"]:
         if os.path.isdir(path):
             shutil.rmtree(path)
@@ -179,7 +189,7 @@ def remove(request: Request) -> None:
 class Replacing:
     def __init__(self, path: str, mode: int) -> None:
         self.path = path
-        self.temporary = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")
+        self.temporary = os.path.join(os.path.dirname(path), f".{os.urandom(16).hex()}.tmp")
         self.file = os.fdopen(os.open(self.temporary, os.O_WRONLY | os.O_CREAT, mode), "wb")
 
     def __enter__(self) -> IO[bytes]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Union
@@ -77,16 +76,16 @@ class Pieces:
 
     def take(self, blocks: Iterable[bytes]) -> Path:
         """Store a piece as it arrives. It is durable only once its file has been synced."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        digest, temporary = hashlib.sha256(), self.folder / f".{uuid.uuid4().hex}.tmp"
+        digest, temporary = hashlib.sha256(), f"{self.folder}/.{os.urandom(16).hex()}.tmp"
         try:
             with open(temporary, "wb") as file:
                 for block in blocks:
                     digest.update(block)
                     file.write(block)
-            path = temporary.replace(self.folder / digest.hexdigest())
-        finally:
-            temporary.unlink(missing_ok=True)
+            os.replace(temporary, path := self.folder / digest.hexdigest())
+        except BaseException:
+            Path(temporary).unlink(missing_ok=True)
+            raise
         self._verified[path] = _stamp(path)
         return path
 

@@ -14,7 +14,9 @@ from ..base import RefusedError
 from . import PodAccess, config, hostkeys
 from .signin import Ask, Credentials
 
-_WINDOW = 64 << 20  # The default window halves the speed of a download at 50 ms.
+# The default window allows 40 MB/s at 50 ms. With a far larger one, sshd spends its time on its buffer.
+_WINDOW = 8 << 20
+_PACKET = 128 << 10
 
 
 def _route(destination: str, depth: int = 0) -> list[config.Host]:
@@ -56,7 +58,11 @@ def dial(
         *jumps, last = _route(destination)
         for host in (*jumps, _as_pod(last, pod) if pod else last):
             wire = _wire(host, hops[-1] if hops else None)
-            hops.append(transport := paramiko.Transport(wire, default_window_size=_WINDOW))
+            hops.append(
+                transport := paramiko.Transport(
+                    wire, default_window_size=_WINDOW, default_max_packet_size=_PACKET
+                )
+            )
             transport.banner_timeout, transport.auth_timeout = host.timeout, 300
             options = transport.get_security_options()
             options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)

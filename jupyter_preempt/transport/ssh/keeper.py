@@ -26,6 +26,7 @@ from .signin import Ask, CannotAskError, Credentials
 _IDLE = 600.0
 _IDLE_AFTER_QUESTIONS = 12 * 3600.0
 _OPENING = 8.0
+_SENT_PACKET = (32 << 10) - 64
 _TROUBLE = (OSError, EOFError, paramiko.SSHException)
 
 
@@ -97,7 +98,9 @@ class Keeper:
             with contextlib.suppress(*_TROUBLE):
                 while (message := client.recv_bytes()).startswith(DATA):
                     with contextlib.suppress(OSError):  # The command has stopped reading.
-                        channel.sendall(message[1:])
+                        # In packets: `sendall` copies all that is left after each one.
+                        for start in range(1, len(message), _SENT_PACKET):
+                            channel.sendall(message[start : start + _SENT_PACKET])
                     self._moved = time.monotonic()
                     tell(PROGRESS)
                 channel.shutdown_write()
@@ -121,7 +124,10 @@ class Keeper:
                             tell(ERR, channel.recv_stderr(1 << 16))
                         elif channel.recv_ready():
                             tell(OUT, data := channel.recv(1 << 20))
-                            self._moved = time.monotonic() if len(data) > 8192 else self._moved
+                            if len(data) > 8192:
+                                self._moved = time.monotonic()
+                                # Let packets gather: a turn of this thread for each costs more.
+                                time.sleep(0.002 if len(data) < 1 << 19 else 0)
                         elif over:
                             break
                         else:
