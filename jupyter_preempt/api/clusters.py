@@ -11,8 +11,9 @@ from jupyter_core.paths import jupyter_config_dir
 from ..backends import backend_named
 from ..backends.base import Home
 from ..model.inventory import Inventory
+from ..model.options import parse_options
 from ..model.profiles import FILE, load_profiles
-from ..model.spec import Spec, parse_options
+from ..model.spec import Spec
 from ..model.typed import read_text
 from ..runner.formats import PreemptError, replacing
 from ..store.jobs import Store

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..model.options import parse_options
 from ..model.records import JobRecord
-from ..model.spec import parse_options
 from ..runner.formats import PreemptError
 from ..store.jobs import Store
 from ..store.reports import Reports

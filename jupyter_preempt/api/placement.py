@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..backends import backend_named
+from ..model.options import BACKEND_OWN, OPTIONS, overlay
 from ..model.profiles import load_profiles
-from ..model.spec import BACKEND_OWN, OPTIONS, Spec, overlay
+from ..model.spec import Spec
 from ..runner.formats import PreemptError
 from ..store.jobs import Store
 from ..supervisor.targets import home_of

@@ -10,8 +10,9 @@ from ..capture.credentials import Credentials
 from ..environments.provision import Tell
 from ..model import records
 from ..model.machines import RELEASED, Machines
+from ..model.options import BACKEND_OWN, overlay
 from ..model.records import JobRecord, Worker, changed
-from ..model.spec import BACKEND_OWN, Spec, overlay
+from ..model.spec import Spec
 from ..model.units import format_duration
 from ..runner.disk.checkpoints import FINAL
 from ..runner.formats import PreemptError

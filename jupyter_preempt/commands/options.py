@@ -10,7 +10,7 @@ import click
 
 from ..api.submit import Order
 from ..capture.recorder import Recorder
-from ..model.spec import NOT_YET, OPTIONS, parse_options
+from ..model.options import NOT_YET, OPTIONS, parse_options
 from ..model.units import parse_duration
 
 F = TypeVar("F", bound=Callable[..., Any])

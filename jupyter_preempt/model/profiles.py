@@ -12,7 +12,7 @@ from typing import Any
 from jupyter_core.paths import jupyter_config_path
 
 from ..runner.formats import PreemptError
-from .spec import overlay, parse_options
+from .options import overlay, parse_options
 from .suggest import did_you_mean
 from .typed import read_text
 

@@ -1,7 +1,8 @@
 import pytest
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.model.spec import Every, Gpus, parse_options
+from jupyter_preempt.model.options import parse_options
+from jupyter_preempt.model.spec import Every, Gpus
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import re
 from pathlib import Path
 
 from jupyter_preempt.commands.tree import preempt
+from jupyter_preempt.model.options import OPTIONS, PROFILE_ONLY
 from jupyter_preempt.model.profiles import load_profiles
-from jupyter_preempt.model.spec import OPTIONS, PROFILE_ONLY
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,7 +9,7 @@ import sys
 import textwrap
 
 from jupyter_preempt.api import submit
-from jupyter_preempt.model.spec import parse_options
+from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.runner.formats import LEFT_ON_NOTICE
 
 SHOW = "\nprint('RESULT', repr(result))"

@@ -8,7 +8,7 @@ import pytest
 from rigs import terminal
 
 from jupyter_preempt.api import submit
-from jupyter_preempt.model.spec import parse_options
+from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.store.jobs import Store
 
 # It runs until the test lets it end, and then as many steps as it had by then, rounded up.

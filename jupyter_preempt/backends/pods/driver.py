@@ -9,10 +9,9 @@ import time
 
 from ...model import machines as states
 from ...model.machines import Machine
-from ...model.rules import Cause, Ended, Observation, Running, Unreachable
+from ...model.rules import Cause, Ended, Observation, Pending, Running, Unreachable
 from ...runner import limits
 from ...runner.disk.checkpoints import FINAL
-from ...runner.disk.pieces import DamagedError
 from ...runner.formats import PreemptError, RunLayout
 from ...runner.history import read_attempts
 from ...runner.pod.folder import DOOMED, MAX_COST, UNSTARTABLE
@@ -22,6 +21,7 @@ from ...sync.jobs import checkpoints_in
 from ...transport import LoginNeededError, NoAnswerError, RefusedError
 from ..base import Target
 from .provider import NoMachineError, Provider, Sight
+from .returns import Returns
 from .tenure import DiskLostError, KeepError, Tenure
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class Driver:
         self._machines = provider.machines
         self._layout = RunLayout(target.folder)
         self._checkpoints = checkpoints_in(target.folder)
+        self._returns = Returns(provider)
         self._gauge = Gauge(target.folder)
         self._tenure: Tenure | None = None
         self._stop: bool | None = None
@@ -77,7 +78,7 @@ class Driver:
             return Running(handle, paused=f"{said} {self._activity}".strip())
         text = f"{self._silence} {self._activity}".strip()
         if len(self._layout.attempt_numbers()) <= self.target.job.settled_attempts:
-            return Running(handle, note=text)
+            return Running(handle, note=text) if tenure else Pending(handle, text)
         if tenure and not text:  # A new supervisor, which has not heard from it yet.
             return Unreachable("")
         return Running(handle, paused=text or "Looking for a machine.")
@@ -88,7 +89,7 @@ class Driver:
                 self._go_on()
             except _OverError as over:
                 with contextlib.suppress(OSError):
-                    self._wind_up()
+                    self._returns.wind_up()
                     self._ended = over.ended
             except OSError as error:
                 self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
@@ -110,6 +111,7 @@ class Driver:
             self._end_if_over()
         machine = first if first and first.state == states.READY else self._wait_for_machine()
         tenure = self._tenure = Tenure(self.target, self._provider, self._gauge, self._tell)
+        self._retry_at = 0.0
         tenure.stop, self._activity, self._wake_at = self._stop, "", 0.0
         self._gauge.heard = time.monotonic()
         try:
@@ -133,6 +135,9 @@ class Driver:
             raise self._out_of_money()
 
     def _tell(self, text: str) -> None:
+        """Is called before each step of making a machine ready."""
+        if self._stop is not None:
+            raise NoAnswerError("The job is cancelled.")
         self._activity, self._silence = text, ""
 
     def _end_if_over(self) -> None:
@@ -194,7 +199,7 @@ class Driver:
             except DiskLostError:
                 return self._part(machine, tenure, lost=True)
             except KeepError as error:
-                self._keep(machine, "has results that could not be fetched")
+                self._returns.keep(machine, "has results that could not be fetched")
                 raise _OverError(Cause.REFUSED, str(error)) from None
             except OSError as error:
                 self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
@@ -238,7 +243,7 @@ class Driver:
             return self._when_stopped(machine, tenure)
         elif self._stop is not None and silent > 2 * SILENT:
             tenure.close()
-            self._keep(machine, "did not answer when the job was cancelled")
+            self._returns.keep(machine, "did not answer when the job was cancelled")
         elif not machine.contacted:
             if silent < _BOOT:
                 return False
@@ -297,7 +302,7 @@ class Driver:
         if not (self._cannot_wake and (lately or spec.storage or self._stop is not None)):
             return False
         tenure.close()
-        self._keep(machine, "is stopped, and may have a newer checkpoint than the safe one")
+        self._returns.keep(machine, "is stopped, and may have a newer checkpoint than the safe one")
         return True
 
     def _lately(self) -> bool:
@@ -315,42 +320,8 @@ class Driver:
         if lost and machine.worker:
             tenure.catch_up(machine)
         machine = self._machines.save(machine)
-        self._release(
+        self._returns.release(
             machine, machine.until or (self._last_alive(machine) if lost else time.time())
-        )
-
-    def _release(self, machine: Machine, until: float) -> None:
-        self._activity = f"Giving back {machine.name}." * self._provider.rents
-        for pause in (1, 3, 10, None):
-            try:
-                self._provider.release(machine)
-                break
-            except PreemptError as error:
-                if pause is None:
-                    note = (
-                        f"{machine.name} could not be given back, and may still cost money: {error}"
-                    )
-                    self._machines.save(machine, state=states.KEPT, step=0, note=note)
-                    return
-                time.sleep(pause)
-        self._machines.save(machine, state=states.RELEASED, until=until)
-        self._activity = ""
-        if self._provider.rents:
-            for pins in self.target.folder.glob(f"launches/{machine.name}-*.known_hosts"):
-                pins.unlink()
-
-    def _keep(self, machine: Machine, because: str) -> None:
-        attempts, cost = read_attempts(self._layout), ""
-        with contextlib.suppress(PreemptError):
-            cost = self._provider.keep(machine)
-        note = f"{machine.name} {because}, so it is kept. {cost}" if self._provider.rents else ""
-        step = (attempts[-1].step or 0) + 1 if attempts else 0
-        self._machines.save(
-            machine,
-            state=states.KEPT,
-            step=step,
-            note=note.strip(),
-            until=machine.until or time.time(),
         )
 
     def tidy(self) -> None:
@@ -364,18 +335,6 @@ class Driver:
         ):
             self._activity = self._silence = ""
             self._needs_login = False
-            for machine in [*self._machines.in_use()[1:], *self._overtaken()]:
+            for machine in [*self._machines.in_use()[1:], *self._returns.overtaken()]:
                 self._retry_at = time.monotonic() + 60
-                self._release(machine, machine.until or time.time())
-
-    def _overtaken(self) -> list[Machine]:
-        kept, step = self._machines.kept(), 0.0
-        if kept and self._checkpoints.path(FINAL).exists():
-            return kept
-        with contextlib.suppress(DamagedError, IndexError):
-            step = self._checkpoints.manifest(self._checkpoints.names()[0]).step if kept else 0
-        return [machine for machine in kept if step >= machine.step]
-
-    def _wind_up(self) -> None:
-        for machine in [*self._machines.in_use(), *self._overtaken()]:
-            self._release(machine, machine.until or time.time())
+                self._returns.release(machine)

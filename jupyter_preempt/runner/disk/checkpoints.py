@@ -94,11 +94,14 @@ class Checkpoints:
             self.pieces.locate(digest)
         return checkpoint
 
-    def whole(self, warn: Callable[[str], object]) -> Iterator[tuple[str, Checkpoint]]:
-        """The checkpoints that verify, newest first."""
+    def whole(
+        self, warn: Callable[[str], object], having: str | None = None
+    ) -> Iterator[tuple[str, Checkpoint]]:
+        """The checkpoints that verify, newest first. `having` is a key that their details must have."""
         for name in self.names():
             try:
-                yield name, self.verified(name)
+                if having is None or having in self.manifest(name).details:
+                    yield name, self.verified(name)
             except DamagedError as error:
                 warn(f"Checkpoint {name} is damaged: {error}. Falling back to the one before it.")
 

@@ -60,7 +60,7 @@ class Watcher:
 
     def put_back(self, fresh: bool) -> str | None:
         """Leave only whole items, as the last checkpoint has them. Returns the newest one's path."""
-        found = (c for _, c in self._checkpoints.whole(self._warn) if _ITEMS in c.details)
+        found = (c for _, c in self._checkpoints.whole(self._warn, having=_ITEMS))
         checkpoint, root = (
             next(found, None) or Checkpoint(0, details={_ITEMS: []}),
             self._workdir.root,
