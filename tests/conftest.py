@@ -149,7 +149,8 @@ def s3(running_s3, monkeypatch):
 @pytest.fixture(
     params=[
         "local",
-        *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "far", "ssh", "runpod")),
+        *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "far", "ssh")),
+        pytest.param("runpod", marks=[pytest.mark.confined, pytest.mark.soak]),
     ]
 )
 def backend(request, folder):

@@ -60,8 +60,8 @@ class Proxy:
         del self._sockets[1:]
 
     def close(self):
-        self.cut()
         _shut(self._sockets[0])
+        self.cut()
 
 
 def _shut(end):

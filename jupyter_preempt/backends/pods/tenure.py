@@ -38,6 +38,10 @@ class DiskLostError(Exception):
     """The machine answers, and no longer has the job."""
 
 
+class _EnoughError(Exception):
+    """Leaves a call without waiting for the rest of its reply."""
+
+
 class Agent:
     """Calls on `runner.pod.agent`."""
 
@@ -236,7 +240,10 @@ class Tenure:
         assert self._incoming
         folder, incoming, newest = self.target.folder, self._incoming, None
         request = {**agent.request(), "have": sync.report_sizes(folder)}
-        with agent.link.call("follow", silence=_SILENCE, **request) as (lines, stream):
+        with (
+            contextlib.suppress(_EnoughError),
+            agent.link.call("follow", silence=_SILENCE, **request) as (lines, stream),
+        ):
             self.following, self._bucket_moved = True, time.monotonic()
             for line in lines:
                 self._gauge.heard = time.monotonic()
@@ -257,7 +264,7 @@ class Tenure:
                     incoming.want(newest)
                 self._pass_on_stop(agent)
                 if ended_before and incoming.has(newest):
-                    return  # The steward may be waiting for its bucket.
+                    raise _EnoughError  # The steward may wait for its bucket for ever.
         self._await(incoming, newest, agent)
 
     def _bucket_keeps_up(self, all_safe: bool) -> bool:

@@ -57,6 +57,7 @@ def test_killed_at_step_832_of_1500_a_trainer_goes_on_from_750_on_a_new_pod(
     assert cloud.released == cloud.pods and len(cloud.pods) == 2
 
 
+@pytest.mark.soak
 def test_a_notebook_cell_loses_its_pod_and_gives_the_same_bits(cloud, new_kernel):
     kernel = new_kernel()
     uninterrupted = kernel.run(*digits.CELLS, digits.TRAINING) and kernel.value(f"({digits.BITS})")

@@ -42,7 +42,7 @@ def test_checkpoints_made_with_the_laptop_shut_outlive_the_pod(cloud, s3, tmp_pa
     assert "starting at 750" in job.logs() and job.logs().endswith(trainers.uninterrupted())
     assert stored_step(s3, job, 1) == 0
     terminal.preempt("rm", job.id)
-    assert not s3.find(f"jobs/mine/{job.id}")
+    assert s3.du(f"jobs/mine/{job.id}") == 0
 
 
 def test_a_job_that_ended_and_lost_its_pod_overnight_has_succeeded(cloud, s3, gated):
@@ -59,6 +59,7 @@ def test_a_job_that_ended_and_lost_its_pod_overnight_has_succeeded(cloud, s3, ga
     assert job.logs() == "done\n" and len(cloud.pods) == 1
 
 
+@pytest.mark.soak
 def test_a_pod_that_was_given_up_cannot_touch_its_successors_checkpoints(cloud, s3, gated):
     cloud.give_back = lambda pod: None
     job = gated.queue(every=50, keep=1)
@@ -77,11 +78,19 @@ def test_where_the_pod_cannot_reach_the_bucket_checkpoints_come_home(cloud, gate
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.port}")
         job = gated.queue(every=20)
         until(lambda: job._status()["checkpoint"]["safe"], what=job._status)
-    until(lambda: job._status()["warnings"], 120)
+    until(
+        lambda: job._status()["warnings"],
+        70,
+        lambda: (
+            job._status(),
+            [p.read_text()[-600:] for p in job._folder.path.glob("launches/*l*")],
+        ),
+    )
     assert "keep it awake" in job._status()["warnings"][0]
     gated.assert_exact(job)
 
 
+@pytest.mark.soak
 def test_data_from_a_bucket_is_compared_on_each_new_pod(cloud, s3, gated):
     s3.pipe({"jobs/sets/pets/cats/1": b"cat", "jobs/sets/pets/2": b"dog"})
     gated.code = f"print(open('pets/cats/1').read())\n{gated.code}"
