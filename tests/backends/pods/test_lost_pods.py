@@ -10,6 +10,7 @@ from rigs.jobs import command, queue, shut_the_laptop
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
+from jupyter_preempt.api.status import as_text
 
 pytestmark = pytest.mark.confined
 # Each step changes 6 MB. It waits before the step that the file HOLD names.
@@ -82,7 +83,7 @@ def test_killed_during_a_download_and_then_during_the_restore(cloud, tmp_path, m
     until(lambda: in_flight(job))
     status = job._status()
     assert (status["checkpoint"]["latest"]["step"], status["sync"]["at_risk"]["steps"]) == (2, 1)
-    assert "latest: step 2 · " in terminal.preempt("show", job.id)
+    assert "latest: step 2 · " in as_text(status) and " in flight at " in as_text(status)
     cloud.pod(1).destroy()
 
     until(lambda: cloud.pod(2).proxy.bytes["up"] > 2 << 20)
@@ -109,7 +110,7 @@ def test_on_a_slow_link_a_transfer_is_finished_and_then_the_newest_goes(
 ):
     hold, job = large_job(tmp_path, hold_at=0)
     terminal.reaches(job, 0)
-    cloud.pod(1).proxy.rate = 2 << 20
+    cloud.pod(1).proxy.rate = 1 << 20
     hold.write_text("1")
     until(lambda: in_flight(job))
     hold.unlink()
