@@ -28,7 +28,7 @@ class LogReader:
 
     def read(self) -> Iterator[str]:
         while True:
-            more = self._only is None and self._layout.attempt(self._number + 1).exists()
+            more = self._only is None and self._layout.superseded(self._number)
             with (
                 contextlib.suppress(FileNotFoundError),
                 open(self._layout.log(self._number), "rb") as file,

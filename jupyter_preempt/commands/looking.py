@@ -52,7 +52,7 @@ def follow(job: api.Job, attempt: int | None = None, until_end: bool = True) -> 
     reader = LogReader(job._folder.layout, attempt)
     while True:
         over = not until_end or not job._record().active
-        over = over or (attempt is not None and job._folder.layout.attempt(attempt + 1).exists())
+        over = over or (attempt is not None and job._folder.layout.superseded(attempt))
         for text in reader.read():
             say(text, end="")
         if over:

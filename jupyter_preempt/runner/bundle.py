@@ -8,7 +8,7 @@ from typing import Any
 
 from .disk.checkpoints import Checkpoints
 from .disk.pieces import Pieces
-from .formats import read_json, write_json
+from .formats import RunLayout, read_json, write_json
 
 ORIGIN = "origin"  # The name of the checkpoint that `--after` or `--from` starts from.
 
@@ -54,3 +54,8 @@ class Bundle:
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self.folder / "bundle.json", asdict(manifest))
+
+
+def checkpoints_in(folder: Path) -> Checkpoints:
+    """Those of a job's folder, which has the bundle in it."""
+    return Checkpoints(RunLayout(folder).checkpoints, [Bundle(folder / "bundle").pieces.folder])

@@ -117,7 +117,7 @@ class Guard:
                 return number
 
     def _superseded(self) -> bool:
-        return self._layout.attempt(self._number + 1).exists()
+        return self._layout.superseded(self._number)
 
     def _give_notice(self, reason: str) -> None:
         self._notice = self._notice or reason

@@ -16,8 +16,7 @@ from jupyter_core.paths import jupyter_data_dir
 
 from ..model.records import JobRecord
 from ..model.suggest import did_you_mean
-from ..runner.bundle import Bundle
-from ..runner.disk.checkpoints import Checkpoints
+from ..runner.bundle import Bundle, checkpoints_in
 from ..runner.formats import PreemptError, RunLayout, read_json, sync_folder, write_json
 
 _RECORD = "job.json"
@@ -50,7 +49,7 @@ class JobFolder:
         self.path = path
         self.layout = RunLayout(path)
         self.bundle = Bundle(path / "bundle")
-        self.checkpoints = Checkpoints(self.layout.checkpoints, [self.bundle.pieces.folder])
+        self.checkpoints = checkpoints_in(path)
 
 
 class Store:

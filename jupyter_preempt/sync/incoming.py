@@ -9,12 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..runner.bundle import checkpoints_in
 from ..runner.disk.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
 from ..runner.disk.pieces import DamagedError
 from ..runner.formats import PreemptError, replacing, sync_folder
 from ..transport import NoAnswerError
 from .gauge import Gauge
-from .jobs import checkpoints_in, fetch_pieces
+from .jobs import fetch_pieces
 from .link import Link
 
 Pin = Callable[[str], list[dict[str, Any]]]

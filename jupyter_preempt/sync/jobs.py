@@ -13,17 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
-from ..runner.bundle import Bundle
-from ..runner.disk.checkpoints import Checkpoints
+from ..runner.bundle import checkpoints_in
 from ..runner.disk.far import REPORT
 from ..runner.disk.inputs import files_under
 from ..runner.disk.pieces import PIECE_BYTES, DamagedError, Pieces
-from ..runner.formats import FORMAT, RunLayout, RunSettings, replacing, sync_folder
+from ..runner.formats import FORMAT, RunSettings, replacing, sync_folder
 from .link import Link, Upload, read_exactly
-
-
-def checkpoints_in(folder: Path) -> Checkpoints:
-    return Checkpoints(RunLayout(folder).checkpoints, [Bundle(folder / "bundle").pieces.folder])
 
 
 def report_sizes(folder: Path) -> dict[str, int]:

@@ -11,13 +11,13 @@ from ...model import machines as states
 from ...model.machines import Machine
 from ...model.rules import Cause, Ended, Observation, Pending, Running, Unreachable
 from ...runner import limits
+from ...runner.bundle import checkpoints_in
 from ...runner.disk.checkpoints import FINAL
 from ...runner.formats import PreemptError, RunLayout
 from ...runner.history import read_attempts
 from ...runner.pod.folder import DOOMED, MAX_COST, UNSTARTABLE
 from ...sync.gauge import Gauge
 from ...sync.incoming import trouble_at_home
-from ...sync.jobs import checkpoints_in
 from ...transport import LoginNeededError, NoAnswerError, RefusedError
 from ..base import Target
 from .provider import NoMachineError, Provider, Sight

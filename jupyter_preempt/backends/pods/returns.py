@@ -7,11 +7,11 @@ import time
 
 from ...model import machines as states
 from ...model.machines import Machine
+from ...runner.bundle import checkpoints_in
 from ...runner.disk.checkpoints import FINAL
 from ...runner.disk.pieces import DamagedError
 from ...runner.formats import PreemptError, RunLayout
 from ...runner.history import read_attempts
-from ...sync.jobs import checkpoints_in
 from .provider import Provider
 
 

@@ -15,7 +15,7 @@ from ...environments import wanted
 from ...environments.provision import Provision
 from ...model.machines import Machine
 from ...model.records import JobRecord, Site, changed
-from ...runner.bundle import Bundle
+from ...runner.bundle import Bundle, checkpoints_in
 from ...runner.disk.checkpoints import FINAL
 from ...runner.disk.events import read_events
 from ...runner.disk.pieces import DamagedError
@@ -205,7 +205,7 @@ class Tenure:
 
     def _restore(self, agent: Agent, bucket: storage.Storage | None, sent: str | None) -> None:
         """A newer checkpoint than the one that went with the job is in the bucket."""
-        url, names = self.target.job.worker.storage, sync.checkpoints_in(self.target.folder).names()
+        url, names = self.target.job.worker.storage, checkpoints_in(self.target.folder).names()
         if bucket and url and names and names[0] != sent:
             self._tell(f"Restoring a checkpoint from {url}.")
             sent = (

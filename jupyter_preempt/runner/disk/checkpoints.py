@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..formats import parse_json, write_json
+from ..formats import RunLayout, parse_json, write_json
 from .pieces import DamagedError, Pieces
 
 FINAL = "final"
@@ -36,6 +36,16 @@ class Checkpoint:
 
 class SupersededError(Exception):
     """A newer attempt has started, so this one may change nothing."""
+
+
+def fence_of(layout: RunLayout, attempt: int) -> Callable[[], None]:
+    """What an attempt calls before each change to the checkpoints."""
+
+    def fence() -> None:
+        if layout.superseded(attempt):
+            raise SupersededError
+
+    return fence
 
 
 def _checksum(content: dict[str, Any]) -> str:

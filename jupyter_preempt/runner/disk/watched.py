@@ -16,7 +16,7 @@ from pathlib import Path
 from ..bundle import Bundle
 from ..formats import RunLayout, RunSettings
 from . import completeness
-from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError
+from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError, fence_of
 from .events import EventLog
 from .inputs import files_under
 from .pieces import DamagedError
@@ -51,6 +51,7 @@ class Watcher:
         self._settings = settings
         self._events = events
         self._warn = warn
+        self._fence = fence_of(layout, attempt)
         self._items: dict[str, dict[str, Entry]] = {}
         self._taken: dict[str, Shape] = {}
         self._seen: dict[str, tuple[Shape, float]] = {}
@@ -85,7 +86,8 @@ class Watcher:
             }
         self._workdir.restore(files, self._checkpoints.pieces, exactly=False)
         self._taken = self._matches()
-        main = [item for item in self._items if item in self._matches(self._settings.watch[:1])]
+        of_first_pattern = self._matches(self._settings.watch[:1])
+        main = [item for item in self._items if item in of_first_pattern]
         return os.path.relpath(root / main[-1], self._workdir.cwd) if main else None
 
     def start(self) -> None:
@@ -183,10 +185,6 @@ class Watcher:
             "pieces": pieces,
         }
 
-    def _fence(self) -> None:
-        if self._layout.attempt(self._attempt + 1).exists():
-            raise SupersededError
-
     def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
         files = {name: entry for entries in items.values() for name, entry in entries.items()}
         numbers = re.findall(r"\d{1,15}", Path(list(items)[-1]).name)
@@ -213,17 +211,13 @@ def _kind(item: str) -> str:
 def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     """Before its machine is given back, put all that a command has written into a checkpoint."""
     manifest, numbers = bundle.manifest(), layout.attempt_numbers()
+    if not (manifest.command and numbers):
+        return
     checkpoints = Checkpoints(layout.checkpoints, [bundle.pieces.folder])
     last = next((c for _, c in checkpoints.whole(warn=print)), Checkpoint(0, details={_ITEMS: []}))
     settings = RunSettings.read(layout.settings)
     workdir = Workdir.of(layout, manifest, settings, None)
-    if (
-        manifest.command
-        and numbers
-        and _ITEMS in last.details
-        and not checkpoints.path(FINAL).exists()
-        and workdir.take_over()
-    ):
+    if _ITEMS in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
         files = workdir.snapshot(checkpoints.pieces, spool=None)
         workdir.store(files, checkpoints.pieces)
         # Of what is watched, only whole items may be put back.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..formats import RunLayout
 from ..state.memory import Part, size_of
-from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError
+from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError, fence_of
 from .events import EventLog
 from .pieces import DamagedError
 from .staging import Chunk, Staging
@@ -41,12 +41,9 @@ class Writer:
         self._spool = layout.attempt(attempt) / "spool"
         self._thread: threading.Thread | None = None
         self._count = 0
+        self.fence = fence_of(layout, attempt)
         self.saved = False
         self.seconds = 0.0
-
-    def fence(self) -> None:
-        if self._layout.attempt(self._attempt + 1).exists():
-            raise SupersededError
 
     @property
     def busy(self) -> bool:

@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from ..bundle import checkpoints_in
 from ..disk import inputs
 from ..disk.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
 from ..disk.far import REPORT
@@ -71,10 +72,6 @@ def in_parallel(action: Callable[[Any], object], items: Iterable[Any]) -> None:
         list(pool.map(action, items))
 
 
-def _checkpoints(folder: str) -> Checkpoints:
-    return Checkpoints(RunLayout(Path(folder)).checkpoints, [Path(folder, "bundle/pieces")])
-
-
 def _download(bucket: Bucket, checkpoints: Checkpoints, number: int, name: str) -> None:
     checkpoint = parse_manifest(bucket.get(f"{number}/checkpoints/{name}.json"))
     pieces = checkpoints.pieces
@@ -91,7 +88,7 @@ def fetch(bucket: Bucket, folder: str, name: str, or_another: bool = False) -> s
     others = [pair for pair in every if pair[1] not in (name, FINAL)] if or_another else []
     for number, found in [pair for pair in every if pair[1] == name] + others:
         with contextlib.suppress(DamagedError, FileNotFoundError):
-            _download(bucket, _checkpoints(folder), number, found)
+            _download(bucket, checkpoints_in(Path(folder)), number, found)
             if found != FINAL:  # The next attempt's checkpoints have to count as newer.
                 RunLayout(Path(folder)).attempt(int(found.split("-")[0])).mkdir(
                     parents=True, exist_ok=True

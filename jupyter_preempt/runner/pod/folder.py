@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..disk.checkpoints import FINAL, Checkpoints
+from ..bundle import checkpoints_in
+from ..disk.checkpoints import FINAL
 from ..disk.events import EventLog, read_events
 from ..formats import RunLayout, read_json
 
@@ -41,7 +42,7 @@ class PodFolder:
     def __init__(self, root: Path) -> None:
         self.layout = RunLayout(root)
         self.path = root / "pod"
-        self.checkpoints = Checkpoints(self.layout.checkpoints, [root / "bundle/pieces"])
+        self.checkpoints = checkpoints_in(root)
         self.owner = self.path / "owner"  # The name under which this machine serves the job.
         self.stop = self.path / "stop"  # Holds the reason.
         self.heard = self.path / "heard"  # Touched from home.
