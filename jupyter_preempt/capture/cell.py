@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..environments.loaded import loaded_libraries
 from ..model.records import CellFacts
 from ..model.spec import Spec
 from ..model.suggest import did_you_mean
@@ -256,6 +257,7 @@ class _Capture:
             name.partition(".")[0] for name in contents.imports() | imported_by(modules.trees)
         }
         manifest.imports = sorted(imports - modules.locations.keys())
+        manifest.loaded = loaded_libraries(manifest.imports) if kernel.live else {}
         manifest.modules = [os.path.relpath(file, files.root) for file in modules.tracked()]
         manifest.adapters = adapters.registered()
         cell = Section(Role.CELL, self._source.text, self._source.label, self._source.line)

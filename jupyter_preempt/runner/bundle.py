@@ -22,6 +22,8 @@ class Manifest:
     adapters: dict[str, str] = field(default_factory=dict)  # See `adapters.registered`.
     prepare: str | None = None  # A project's script, sourced before the command.
     imports: list[str] = field(default_factory=list)  # Top-level modules that are not the user's.
+    # The kernel's top-level modules, each with those of `imports` that have imported from it.
+    loaded: dict[str, list[str]] = field(default_factory=dict)
     env: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
     # Entries of `sys.path`: where each goes, and a path that is absolute or in the working folder.
     sys_path: list[list[str]] = field(default_factory=list)

@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from . import formats, process, usage
+from . import formats, gpu_check, process, usage
 from .bundle import Bundle
 from .disk import inputs
 from .disk.checkpoints import FINAL, Checkpoint
@@ -188,7 +188,7 @@ class Guard:
                 self._output.say(f"Put back the watched files. The newest is {newest}.")
             if settings.watch:
                 self._events.emit("running", step=self._watcher.step)
-        starter.require_gpu()
+        gpu_check.require_gpu(starter, manifest, settings, layout)
         command = manifest.command
         if settings.nodes * settings.ranks > 1:
             self._crew = Crew(layout, settings, self._number)

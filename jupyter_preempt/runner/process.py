@@ -29,17 +29,14 @@ sys.path[0] = sys.argv.pop(1)
 if sys.version_info < (3, 9) and sys.argv[1:]: os.execv(sys.executable, sys.argv[1:])
 import jupyter_preempt.runner.worker as worker
 worker.main()"""
+_MODULE = """import importlib, sys
+sys.path[0] = sys.argv.pop(1)
+importlib.import_module(sys.argv.pop(1)).main()"""
 # The script is sourced, so that its modules and its venv hold. It may end with `exit 0`.
 _AFTER_SCRIPT = """job=("$@"); set --; folder=$PWD
 trap '[ $? = 0 ] && cd "$folder" && exec "${job[@]}"' EXIT
 source "$0"
 """
-_SEES_GPU = {
-    "torch": "torch.cuda.is_available()",
-    "jax": "jax.default_backend() != 'cpu'",
-    "tensorflow": "tensorflow.config.list_physical_devices('GPU')",
-}
-_NO_GPU = 42
 _LEFTOVERS_GRACE = 2.0
 _SHELLS = ("bash", "sh", "dash", "zsh")
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -133,25 +130,18 @@ class Starter:
             preexec_fn=_die_with_parent,
         )
 
-    def require_gpu(self) -> None:
-        """In a process of its own: the job may want to fork or choose devices before CUDA starts."""
-        frameworks = [name for name in _SEES_GPU if name in self._manifest.imports]
-        if not (self._settings.gpus and frameworks):
-            return
-        python = [self._python]
-        if command := self._manifest.command:
-            is_python = re.fullmatch(r"python[\d.]*", os.path.basename(command[0]))
-            python = command[:1] if is_python else ["env", "python3"]
-        code = f"import sys, {', '.join(frameworks)}\n"
-        code += f"sys.exit(0 if {' or '.join(_SEES_GPU[n] for n in frameworks)} else {_NO_GPU})"
-        probe = self._start([*python, "-c", code], {})
-        probe.communicate()
-        if probe.returncode == _NO_GPU:  # The job itself will report any other trouble better.
-            raise PreemptError(
-                f"The job asked for GPUs, but {' or '.join(frameworks)} sees none here, so it would "
-                "train on the CPU. Give it a GPU build with --python, --requirements or --image, "
-                "or load the driver's module in the profile's `setup`"
-            )
+    @property
+    def interpreter(self) -> list[str]:
+        """The job's Python. For a command that names none, it is the one on the PATH."""
+        if not (command := self._manifest.command):
+            return [self._python]
+        is_python = re.fullmatch(r"python[\d.]*", os.path.basename(command[0]))
+        return command[:1] if is_python else ["env", "python3"]
+
+    def run_module(self, module: str, arguments: list[str]) -> str:
+        """Call `main` of a module of the runner's in the job's Python. Returns all that it prints."""
+        command = [*self.interpreter, "-c", _MODULE, str(self._bundle.runtime), module, *arguments]
+        return self._start(command, {}).communicate()[0].decode(errors="replace")
 
 
 def is_script_of_a_shell(command: list[str], place: int) -> bool:
