@@ -27,8 +27,14 @@ class Arrangements:
         self._spec = spec
         self._manifest = manifest
         self._home = home
-        self.packages = wanted.for_job(spec, manifest)
+        backend = backend_named(spec.backend)
+        self.packages = wanted.for_job(spec, manifest, lambda: backend.gpu_types(spec, home))
         self.notes = list(self.packages.notes) if self.packages else []
+        if spec.torch_build and wanted.has_own_packages(spec, manifest):
+            self.notes.append(
+                "--torch-build has no effect, because the job's packages come from its --python, "
+                "--requirements, --image or project."
+            )
         if spec.away:
             self.notes.append(
                 f"Of this folder, {spec.host or 'the pod'} gets the files that the code names. "
@@ -43,7 +49,7 @@ class Arrangements:
         self.worker = (
             changed(self._provision.worker, template=read_template(spec))
             if self._provision
-            else backend_named(spec.backend).settle(spec, manifest, self._for_pods(job_id), home)
+            else backend.settle(spec, manifest, self._for_pods(job_id), home)
         )
 
     def _for_pods(self, job_id: str) -> Worker:

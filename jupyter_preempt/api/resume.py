@@ -25,10 +25,19 @@ from ..supervisor.targets import bring_home, home_of, link_of
 from . import control, placement
 from .provision import Arrangements
 
-_PLACE = {"backend", "setup", "scratch", "control_socket", "price", "on_demand_price", *BACKEND_OWN}
+_PLACE = {
+    "backend",
+    "setup",
+    "scratch",
+    "control_socket",
+    "price",
+    "on_demand_price",
+    "torch_build",
+    *BACKEND_OWN,
+}
 _SHAPES_THE_WORKER = (
     *("backend", "host", "workdir", "control_socket", "setup", "scratch", "storage", "template"),
-    *("python", "requirements", "image", "gpus"),
+    *("python", "requirements", "image", "gpus", "torch_build"),
     *("volume", "context", "namespace", "node_selector", "tolerations", "pull_secrets", "spot"),
 )
 

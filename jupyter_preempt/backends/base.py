@@ -171,6 +171,10 @@ class Backend(abc.ABC):
         """Whether an evicted job is started again with no supervisor."""
         return False
 
+    def gpu_types(self, spec: Spec, home: Home) -> list[str]:
+        """A description of each kind of GPU that the job may get. Empty if there is no telling."""
+        return [spec.gpus.type] if spec.gpus and spec.gpus.type else []
+
     def settle(self, spec: Spec, manifest: Manifest, worker: Worker, home: Home) -> Worker:
         """Add what has to stay as it was at the submit, for a job whose machines come later."""
         return worker

@@ -34,6 +34,8 @@ def _explain(submission: Submission) -> None:
         say(f"--- {backend_named(record.spec.backend).script_name} ---\n{script}")
     if packages := submission.provision.packages:
         say(f"--- packages ---\n{packages.conda or packages.requirements}")
+        if packages.optional:
+            say(f"--- optional packages ---\n{packages.optional}")
     rows = [
         (i.name, i.kind, "-" if i.bytes is None else format_size(i.bytes), i.how)
         for i in draft.items

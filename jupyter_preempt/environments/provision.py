@@ -147,8 +147,9 @@ class Provision:
 
     def interpreter_with(self, packages: Wanted, tell: Tell) -> str:
         """A pod's own, if that has them."""
-        request = {n: getattr(packages, n) for n in ("requirements", "constraints", "conda")}
-        return self._make(request | ({"reuse": "yes"} if self._spec.on_pods else {}), tell)
+        return self._make(
+            packages.request() | ({"reuse": "yes"} if self._spec.on_pods else {}), tell
+        )
 
     def _make(self, request: dict[str, str], tell: Tell) -> str:
         root = self._link.site.root

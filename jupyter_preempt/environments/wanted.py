@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import re
 import shlex
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
-
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from ..model.spec import Spec
 from ..model.typed import read_text
 from ..runner.bundle import Manifest
 from ..runner.formats import PreemptError
+from . import cuda, torch_choice
+from .libraries import Libraries
 
-# The runner brings these, or stands in for them.
-_OURS = {"jupyter_preempt", "IPython", "ipywidgets", "ipykernel", "__main__"}
-_TORCH = ("torch", "torchvision", "torchaudio")
 _FOR_GPU = {
     "jax": "jax[cuda12]",
     "tensorflow": "tensorflow[and-cuda]",
@@ -32,86 +25,105 @@ _FOR_GPU = {
 
 @dataclass(frozen=True)
 class Wanted:
+    """An environment that is to be built. The first four are the texts of files."""
+
     requirements: str = ""
     constraints: str = ""
-    conda: str = ""  # An environment.yml, in place of the other two.
+    optional: str = ""  # Installed where there is a wheel.
+    conda: str = ""  # An environment.yml, in place of the other three.
     notes: list[str] = field(default_factory=list)
+    own_build: str = ""  # Of torch: the kernel's, or the one that the user has named.
+    other_builds: list[str] = field(default_factory=list)
+    cards: list[float] = field(default_factory=list)  # The compute capabilities that it may get.
+    on_card: bool = False  # It is built beside the job's GPU, so its torch can be tried.
+
+    def request(self) -> dict[str, str]:
+        """For the builder."""
+        where_needed = {
+            "optional": self.optional,
+            "own_build": self.own_build,
+            "other_builds": " ".join(self.other_builds),
+            "cards": " ".join(map(str, self.cards)),
+            "on_card": "yes" if self.on_card else "",
+        }
+        files = {name: getattr(self, name) for name in ("requirements", "constraints", "conda")}
+        return files | {name: text for name, text in where_needed.items() if text}
 
 
-def for_job(spec: Spec, manifest: Manifest) -> Wanted | None:
-    """None if the job runs with an interpreter as it is."""
+def for_job(
+    spec: Spec, manifest: Manifest, gpu_types: Callable[[], Sequence[str]]
+) -> Wanted | None:
+    """None if the job runs with an interpreter as it is. `gpu_types` may have to ask a cluster."""
+    on_gpu = spec.gpus is not None and spec.backend != "local"
     if spec.requirements:
         if spec.image and not spec.on_pods:
             raise PreemptError(
                 "An image has its own packages. Choose one of --image and --requirements."
             )
-        return from_file(Path(spec.requirements), elsewhere=spec.away)
-    if spec.python or spec.image or manifest.prepare:
+        packages = from_file(Path(spec.requirements), elsewhere=spec.away)
+        has_torch = "torch" in cuda.family_pins(packages.requirements)
+        return dataclasses.replace(packages, on_card=on_gpu and spec.on_pods and has_torch)
+    if has_own_packages(spec, manifest) or not (spec.away or on_gpu or spec.torch_build):
         return None
-    on_gpu = spec.gpus is not None and spec.backend != "local"
-    swap = on_gpu and "torch" in manifest.imports and has_cpu_torch()
-    if not (spec.away or swap):
+    libraries = Libraries(manifest.imports, manifest.loaded)
+    if "torch" not in libraries.required:
+        return _pinned(libraries, on_gpu) if spec.away else None
+    torch = torch_choice.KernelTorch.of(libraries.installed.packages["torch"])
+    why_another = torch.why_replace(spec, on_gpu)
+    if not (spec.away or why_another):
         return None
-    packages = from_imports(manifest.imports, on_gpu)
-    packages.notes.extend(
-        ["torch here is a CPU build. The job gets the GPU build of that version."] * swap
+    packages = _pinned(libraries, on_gpu)
+    if not (on_gpu or spec.torch_build):
+        return packages
+    choice = torch_choice.choose(torch, spec, gpu_types)
+    return dataclasses.replace(
+        packages,
+        notes=[*packages.notes, *filter(None, [why_another]), *choice.notes],
+        own_build=choice.own,
+        other_builds=choice.others,
+        cards=choice.cards,
+        on_card=on_gpu and spec.on_pods,
     )
-    return packages
 
 
-def has_cpu_torch() -> bool:
-    """Without importing it. Only its `version.py` tells: conda's builds have no `+cpu`."""
-    with contextlib.suppress(metadata.PackageNotFoundError, OSError):
-        torch = metadata.distribution("torch")
-        if torch.version.endswith("+cpu"):
-            return True
-        text = Path(str(torch.locate_file("torch/version.py"))).read_text()
-        return not re.search(r"^(cuda|hip|xpu)\b.*= *['\"]", text, re.MULTILINE)
-    return False
+def has_own_packages(spec: Spec, manifest: Manifest) -> bool:
+    """Whether the user has said what the worker's packages are."""
+    return bool(spec.requirements or spec.python or spec.image or manifest.prepare)
 
 
 def from_imports(imports: Iterable[str], gpu: bool) -> Wanted:
     """The versions that this interpreter has, of these modules and of all that they depend on."""
-    modules = set(imports) - _OURS - sys.stdlib_module_names
-    # torch does not say that it needs NumPy, and `tensor.numpy()` does.
-    modules |= {"numpy"} if "torch" in modules and "numpy" in sys.modules else set()
-    providers = metadata.packages_distributions() if modules else {}
-    names = sorted(
-        {canonicalize_name(name) for module in modules for name in providers.get(module, ())}
-    )
+    return _pinned(Libraries(imports, {}), gpu)
+
+
+def _pinned(libraries: Libraries, gpu: bool) -> Wanted:
+    def pins(names: Iterable[str], renamed: dict[str, str]) -> str:
+        lines = []
+        for name in sorted(names):
+            # `==2.1.0` would prefer `2.1.0+cpu` wherever an index has it.
+            operator = "===" if gpu and name in cuda.TORCH_FAMILY else "=="
+            version = libraries.installed.packages[name].version.partition("+")[0]
+            lines.append(f"{renamed.get(name, name)}{operator}{version}\n")
+        return "".join(lines)
+
     notes = [
         f"`{module}` is not an installed package here, so the worker's environment will not have it. "
         "If the job needs it, list it in a file for --requirements."
-        for module in sorted(modules - providers.keys())
+        for module in libraries.absent
     ]
-    needed = _closure(names) - set(names)
-    # PyPI's torch for Linux brings its own CUDA libraries, whatever those here are.
-    needed = {name for name in needed if not name.startswith(("nvidia-", "triton", "cuda-"))}
+    frameworks = libraries.frameworks.difference(libraries.absent)
+    if gpu and frameworks and not libraries.installed.providers(frameworks):
+        notes.append(
+            f"The job's libraries compute with {' or '.join(sorted(frameworks))}, which is not "
+            "installed here, so the worker will not have it. Install it here (a CPU build will "
+            "do), or list it in a file for --requirements."
+        )
     return Wanted(
-        "".join(f"{_pin(name, gpu, _FOR_GPU if gpu else {})}\n" for name in names),
-        "".join(f"{_pin(name, gpu, {})}\n" for name in sorted(needed)),
+        requirements=pins(libraries.required, _FOR_GPU if gpu else {}),
+        constraints=pins(libraries.dependencies, {}),
+        optional=pins(libraries.optional, {}),
         notes=notes,
     )
-
-
-def _pin(name: str, gpu: bool, renamed: dict[str, str]) -> str:
-    # `==2.1.0` would prefer `2.1.0+cpu` wherever an index has it.
-    operator = "===" if gpu and name in _TORCH else "=="
-    return f"{renamed.get(name, name)}{operator}{Version(metadata.version(name)).public}"
-
-
-def _closure(names: Iterable[str]) -> set[str]:
-    found, waiting = set(), list(names)
-    while waiting:
-        name = canonicalize_name(waiting.pop())
-        with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
-            if name not in found:
-                needs = list(map(Requirement, metadata.requires(name) or ()))
-                found.add(str(name))
-                waiting += [
-                    n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})
-                ]
-    return found
 
 
 def from_file(path: Path, elsewhere: bool) -> Wanted:

@@ -63,6 +63,12 @@ OPTIONS = (
     Option("image", "IMAGE", values.image, "Run in this container image."),
     Option("requirements", "FILE", values.path, "Build an environment from pip's or conda's file."),
     Option(
+        "torch-build",
+        "BUILD",
+        values.torch_build,
+        "The worker's build of torch, such as cu126. By default, one that suits its GPU.",
+    ),
+    Option(
         "data",
         "SOURCE[:PATH]",
         values.data,
@@ -173,9 +179,8 @@ def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[
             else:
                 parsed[known[name].field] = known[name].parse(value)
         except ValueError as error:
-            shown = (
-                "" if name in ("env", "secret", "data", "storage", "webhook") else f" `{value}`"
-            )  # It may hold a credential.
+            may_hold_a_credential = ("env", "secret", "data", "storage", "webhook", "torch-build")
+            shown = "" if name in may_hold_a_credential else f" `{value}`"
             raise PreemptError(f"Cannot read{shown} for {what}: {error}.") from None
     return parsed
 

@@ -74,6 +74,7 @@ class Spec(Stored):
     image: str | None = None
     python: str | None = None
     requirements: str | None = None
+    torch_build: str | None = None
     data: list[str] = []
     every: Every = Every()
     keep: int = 3

@@ -146,6 +146,23 @@ def web_address(value: Any) -> str:
     return line(value)
 
 
+def torch_build(value: Any) -> str:
+    text = line(value).removeprefix("+").rstrip("/")
+    index, _, name = text.rpartition("/")
+    if index and not re.fullmatch(r"(https?://[^\s@/?#]+|file://)(/[^\s?#]*)?", index):
+        raise ValueError(
+            "write an address with no password in it, such as https://download.pytorch.org/whl/cu126"
+        )
+    name = name.lower()
+    if not re.fullmatch(r"[a-z][a-z0-9]*(\.[a-z0-9]+)*", name) or (
+        name.startswith("cu") and not re.fullmatch(r"cu\d{3}(\..*)?|cu(?!da)[a-z].*", name)
+    ):
+        raise ValueError(
+            "write pypi, a build such as cu126 or cpu, or the address of an index that ends in one"
+        )
+    return text if index else name
+
+
 def identifier(value: Any) -> str:
     if not re.fullmatch(r"\w[\w.-]*", line(value), re.ASCII):
         raise ValueError("write its id or its name")

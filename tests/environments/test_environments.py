@@ -6,20 +6,11 @@ import pytest
 from rigs import parts, terminal
 from rigs.bundles import result_in
 from rigs.jobs import queue
+from rigs.torches import add_torch
 from rigs.wheels import add_wheel, install
 
 from jupyter_preempt.environments import wanted
 from jupyter_preempt.store.jobs import Store
-
-
-@pytest.fixture
-def index(tmp_path, monkeypatch):
-    folder = tmp_path / "index"
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
-    return folder
 
 
 def built(root):
@@ -95,9 +86,9 @@ def test_a_gpu_job_from_a_kernel_with_a_cpu_torch_gets_the_other_build(
     cluster, index, folder, tmp_path, monkeypatch
 ):
     """These two packages stand in for torch's builds, of which the GPU one is gigabytes."""
-    answer = "import types; cuda = types.SimpleNamespace(is_available=lambda: {})"
-    install(add_wheel(index, "torch", "9.0+cpu", answer.format(False)), tmp_path / "site-packages")
-    add_wheel(index, "torch", "9.0", answer.format(True))
+    install(add_torch(index, "9.0+cpu", cuda=None), tmp_path / "site-packages")
+    add_torch(index, "9.0", cuda="13.0")
+    monkeypatch.setenv("STAND_IN_GPU", "8.0 13.0")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
     (folder / "train.py").write_text("import torch; print('version', torch.__version__, '.')")
     said = terminal.preempt(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from ...environments.wanted import Wanted
 from ...model.records import JobRecord
 from ...runner.bundle import checkpoints_in
 from ...runner.disk.inputs import files_under
@@ -22,8 +24,8 @@ def order_of(target: Target) -> Order:
     job, worker = target.job, target.job.worker
     assert worker.cluster
 
-    def request(packages: dict[str, str] | None) -> dict[str, str] | None:
-        return packages and {n: packages[n] for n in ("requirements", "constraints", "conda")}
+    def request(packages: dict[str, Any] | None) -> dict[str, str] | None:
+        return Wanted(**packages).request() if packages else None
 
     settings = job.run_settings(sorted(target.secrets))
     return Order(

@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...environments import builder
+from ...environments.site import builder_program
 from ...model.spec import Spec
 from ...runner.formats import FORMAT, LEFT_ON_NOTICE
 from ...runner.history import AttemptReport
@@ -278,7 +278,7 @@ def config_map(order: Order) -> Json:
     """All that a pod needs to fetch the rest. The bundle may be of any size, so it is not in here."""
     texts = {
         "order.json": _versioned(dataclasses.asdict(order)),
-        "builder.py": Path(builder.__file__).read_text(encoding="utf-8"),
+        "builder.py": builder_program(),
     }
     return {
         "apiVersion": "v1",

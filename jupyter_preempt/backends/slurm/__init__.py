@@ -82,6 +82,12 @@ class SlurmBackend(Backend):
     def inspect(self, spec: Spec, home: Home) -> Inventory:
         return inventory.read(home.reach(spec))
 
+    def gpu_types(self, spec: Spec, home: Home) -> list[str]:
+        with contextlib.suppress(NoAnswerError, RefusedError):
+            if found := fit.gpu_types(spec, self.inspect(spec, home)):
+                return found
+        return super().gpu_types(spec, home)
+
     def script(self, target: Target) -> str:
         return script.for_launch(target)
 

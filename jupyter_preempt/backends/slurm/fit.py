@@ -80,6 +80,22 @@ def _fits(spec: Spec, node: Node) -> bool:
     )
 
 
+def gpu_types(spec: Spec, cluster: Inventory) -> list[str]:
+    """Of the nodes that fit the job. Sites whose GRES has no type name the card in the features."""
+    asked = spec.gpus.type if spec.gpus else None
+    named = spec.partition.split(",") if spec.partition else []
+    partitions = [p for p in cluster.partitions if p.name in named or (p.default and not named)]
+    nodes = [node for partition in partitions for node in partition.nodes if _fits(spec, node)]
+    return sorted(
+        {
+            gpus.type or " ".join(node.features)
+            for node in nodes
+            for gpus in node.gpus
+            if asked in (None, gpus.type)
+        }
+    )
+
+
 def _shapes(spec: Spec, partition: Partition) -> list[str]:
     """Each kind of node, as the options that would take all of it."""
     shapes = []
