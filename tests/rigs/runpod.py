@@ -42,6 +42,7 @@ class RunPod(Service):
         self._lock = threading.RLock()
         self.records, self.pods, self.calls = {}, {}, []
         self.sold_out = set()
+        self.cuda_versions = ["12.4", "12.8", "13.0", "13.2"]
         self.price_factor = 1
         self.throttled = self.lost_answers = 0
         self.can_resume = True
@@ -71,7 +72,9 @@ class RunPod(Service):
     def _rest(self, method, path, query, body):
         match method, path.split("/")[2:]:
             case "GET", ["catalog", "gpus"]:
-                return 200, {"gpus": [self._gpu(gpu) for gpu in GPUS]}
+                if ("include" in query) != ("product" in query):
+                    return _problem(400, "product goes with include=AVAILABILITY")
+                return 200, {"gpus": [self._gpu(gpu, query) for gpu in GPUS]}
             case "GET", ["network-volumes", "vol1"]:
                 return 200, {"id": "vol1", "name": "mine", "size": 100, "dataCenter": "EU-RO-1"}
             case "GET", ["pods"]:  # One to a page.
@@ -91,6 +94,7 @@ class RunPod(Service):
                 if (
                     not {"name", "image", "gpu"} <= body.keys() <= _CREATE
                     or len(body.get("mounts", ())) > 1
+                    or not body["gpu"].keys() <= {"id", "count", "allowedCudaVersions"}
                 ):
                     return _problem(422, "Request validation failed.")
                 if body["gpu"]["id"] in self.sold_out:
@@ -108,10 +112,12 @@ class RunPod(Service):
                 return (200, self.records[pod]) if rest else (204, "")
         return _problem(404, "resource not found")
 
-    def _gpu(self, gpu):
+    def _gpu(self, gpu, query):
         name, price, _ = GPUS[gpu]
         prices = dict.fromkeys(("secure", "community"), price * self.price_factor)
+        versions = [{"version": version, "available": True} for version in self.cuda_versions]
         return {
+            **({"cudaVersions": versions} if query.get("include") == "AVAILABILITY" else {}),
             "id": gpu,
             "name": name,
             "pool": None,
@@ -143,6 +149,8 @@ class RunPod(Service):
                 "spot": True,
             }
             request["gpu"] = {"id": given["gpuTypeId"], "count": given["gpuCount"]}
+            if "allowedCudaVersions" in given:
+                request["gpu"]["allowedCudaVersions"] = given["allowedCudaVersions"]
             request["env"] = {entry["key"]: entry["value"] for entry in given["env"]}
             request["mounts"] = {
                 "persistent": {"size": given["volumeInGb"], "path": given["volumeMountPath"]}

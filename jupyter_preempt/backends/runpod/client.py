@@ -140,6 +140,16 @@ class Client:
             if gpu["secure"] and gpu["manufacturer"] == "NVIDIA"
         ]
 
+    def cuda_versions(self, gpu: str, count: int) -> list[str]:
+        """What the drivers of the machines with this GPU support, whether or not any is free."""
+        query = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "count": count}
+        return [
+            entry["version"]
+            for offered in self._call("GET", "/v2/catalog/gpus", params=query)["gpus"]
+            if offered["id"] == gpu
+            for entry in offered.get("cudaVersions") or ()
+        ]
+
     def data_centre(self, volume: str) -> str:
         try:
             return str(self._call("GET", f"/v2/network-volumes/{volume}")["dataCenter"])

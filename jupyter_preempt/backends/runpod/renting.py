@@ -10,6 +10,7 @@ from typing import Any
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from ...environments.wanted import Wanted
 from ...model import machines as states
 from ...model.machines import Machine, Machines
 from ...model.records import JobRecord
@@ -18,7 +19,7 @@ from ...runner.formats import replacing
 from ...transport import RefusedError
 from ..base import Home
 from ..pods.provider import NoMachineError, Provider, Sight
-from . import offers
+from . import drivers, offers
 from .client import Client, Enum, Pod
 
 IMAGE = "runpod/pytorch:2.8.0-py3.11-cuda12.8.1-cudnn-devel-ubuntu22.04"
@@ -78,6 +79,14 @@ class RunPod(Provider):
             f"RunPod offers no such {kind}{' at that price' * bool(found_offers)} now.", 60
         )
         for offer in choices:
+            allowed = self._allowed_cuda_versions(offer)
+            if allowed == []:
+                lack = NoMachineError(
+                    f"None of RunPod's machines with the {offer.gpu} suits the job's torch. Choose "
+                    "another GPU type or --torch-build.",
+                    60,
+                )
+                continue
             asked = time.time()
             machine = self.machines.save(
                 machine,
@@ -89,7 +98,7 @@ class RunPod(Provider):
                 since=asked,
             )
             try:
-                return self._ready(machine, self._create(machine, offer), asked)
+                return self._ready(machine, self._create(machine, offer, allowed), asked)
             except (NoMachineError, RefusedError) as error:
                 machine = self.machines.save(machine, unanswered=None)
                 if isinstance(error, RefusedError):
@@ -100,7 +109,15 @@ class RunPod(Provider):
     def _ready(self, machine: Machine, pod_id: str, since: float) -> Machine:
         return self.machines.save(machine, state=states.READY, id=pod_id, since=since, until=None)
 
-    def _create(self, machine: Machine, offer: offers.Offer) -> str:
+    def _allowed_cuda_versions(self, offer: offers.Offer) -> list[str] | None:
+        """None if any will do, or if there is no telling."""
+        packages = Wanted(**self.job.worker.packages or {})
+        if not (self.spec.gpus and (packages.own_build or packages.other_builds)):
+            return None
+        offered = self._client.cuda_versions(offer.gpu, self.spec.gpus.count)
+        return drivers.allowed_cuda_versions(packages, offer.gpu, offered) if offered else None
+
+    def _create(self, machine: Machine, offer: offers.Offer, allowed: list[str] | None) -> str:
         spec, count = self.spec, self.spec.gpus.count if self.spec.gpus else 1
         image = (spec.image or IMAGE).removeprefix("docker://")
         centre = spec.volume and self._client.data_centre(spec.volume)
@@ -123,6 +140,7 @@ class RunPod(Provider):
                 "networkVolumeId": spec.volume,
                 "dataCenterId": centre,
                 "minVcpuCount": spec.cpus,
+                "allowedCudaVersions": allowed,
             }
             wishes["minMemoryInGb"] = spec.mem and math.ceil(spec.mem / 2**30)
             return self._client.create_spot(request | {k: v for k, v in wishes.items() if v})
@@ -136,6 +154,8 @@ class RunPod(Provider):
             "ports": ["22/tcp"],
             "env": {"PUBLIC_KEY": self._public_key()},
         }
+        if allowed:
+            request["gpu"]["allowedCudaVersions"] = allowed
         if spec.volume:
             request.update(
                 mounts={"network": [{"volumeId": spec.volume, "path": POD_VOLUME}]},
