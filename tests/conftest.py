@@ -14,17 +14,15 @@ from jupyter_preempt.store.leases import Lease
 
 pytest.register_assert_rewrite("rigs")
 
+# Fixtures import the rigs that need more libraries, which `scripts/test-gpu` does without.
 from rigs import confine, parts  # noqa: E402
 from rigs.bundles import Cells  # noqa: E402
 from rigs.cloud import Cloud  # noqa: E402
 from rigs.jobs import Gated, configure  # noqa: E402
 from rigs.kernel import Kernel  # noqa: E402
-from rigs.kube import plane, spaces  # noqa: E402
-from rigs.lab import chromium  # noqa: E402
 from rigs.login import Login  # noqa: E402
 from rigs.runpod import KEY, RunPod  # noqa: E402
 from rigs.s3 import s3_server  # noqa: E402
-from rigs.server import Server  # noqa: E402
 from rigs.slurm import Cluster  # noqa: E402
 
 
@@ -33,7 +31,9 @@ def site_packages(tmp_path_factory):
     """Jobs treat `fate` as a library. The state of a module of the user's would be restored."""
     folder = tmp_path_factory.mktemp("library") / "site-packages"
     folder.mkdir()
-    shutil.copy(Path(__file__).with_name("rigs") / "fate.py", folder)
+    rigs = Path(__file__).with_name("rigs")
+    for path in (rigs / "fate.py", *rigs.glob("gpu/*.*")):
+        shutil.copy(path, folder)
     sys.path.append(str(folder))
     return folder
 
@@ -154,6 +154,8 @@ def s3(running_s3, monkeypatch):
 @pytest.fixture(scope="session")
 def control_plane(tmp_path_factory):
     """One for all of pytest's workers. It ends with the namespaces that they run in."""
+    from rigs.kube import plane
+
     own = tmp_path_factory.getbasetemp()
     return plane.shared(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)
 
@@ -161,6 +163,8 @@ def control_plane(tmp_path_factory):
 @pytest.fixture
 def kube(request, tmp_path, folder, gated, monkeypatch):
     """The default profile is `k8s`: a namespace with a claim, as a user with the shipped Role."""
+    from rigs.kube import spaces
+
     if spaces.GIVEN in os.environ:
         space = spaces.Given()
     else:
@@ -264,6 +268,8 @@ def kernel(new_kernel):
 
 @pytest.fixture
 def new_server(folder):
+    from rigs.server import Server
+
     with contextlib.ExitStack() as stack:
         yield lambda **options: stack.enter_context(Server(folder, **options))
 
@@ -275,5 +281,7 @@ def server(new_server):
 
 @pytest.fixture
 def browser():
+    from rigs.lab import chromium
+
     with chromium() as running:
         yield running

@@ -11,8 +11,10 @@ from ..backends import backend_named
 from ..model.options import BACKEND_OWN, OPTIONS, overlay
 from ..model.profiles import load_profiles
 from ..model.rules import SHORT_STAYS
+from ..model.records import changed
 from ..model.spec import Spec
 from ..model.units import format_duration
+from ..runner.bundle import Manifest
 from ..runner.formats import PreemptError
 from ..store.jobs import Store
 from ..supervisor.targets import home_of
@@ -61,15 +63,25 @@ def without(spec: Spec, key: str, defaults: Mapping[str, Any]) -> Spec:
     return Spec(**kept, **({key: defaults[key]} if key in defaults else {}))
 
 
-def check_fallbacks(found: Sequence[tuple[str, Spec]]) -> list[str]:
+def with_ranks(spec: Spec, manifest: Manifest) -> Spec:
+    """With a process for each of its GPUs, if the job is one that wants that."""
+    if not manifest.has_a_rank_for_each_gpu:
+        return spec
+    return changed(spec, ranks=spec.gpus.count if spec.gpus and spec.gpus.count > 1 else None)
+
+
+def check_fallbacks(found: Sequence[tuple[str, Spec]], manifest: Manifest) -> list[str]:
     """Raise unless a checkpoint from one of these profiles fits the others."""
     (first, spec), *rest = found
     for name, other in rest:
-        shapes = [(s.nodes, s.ranks, max(1, s.gpus.count if s.gpus else 0)) for s in (spec, other)]
-        if shapes[0] != shapes[1]:
+        shapes = [
+            (s.nodes * (s.ranks or 1), 1 if manifest.tracked or not s.gpus else s.gpus.count)
+            for s in (spec, other)
+        ]
+        if shapes[0] != shapes[1] and not manifest.ranks_work_together:
             raise PreemptError(
-                f"Profiles `{first}` and `{name}` differ in their nodes, ranks or GPUs, and a "
-                "checkpoint fits only its own. Give --nodes, --ranks or --gpus for both."
+                f"Profiles `{first}` and `{name}` differ in their nodes, ranks or GPUs, and this "
+                "job's checkpoints fit only their own. Give --nodes, --ranks or --gpus for both."
             )
     order = ", then ".join(name for name, _ in rest)
     return [

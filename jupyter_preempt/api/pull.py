@@ -172,7 +172,7 @@ def _of_a_checkpoint(
     variables = {name: value for name, value in found.variables.items() if ":" not in name}
     _refuse_unknown(job, names, variables)
     details = results.pack(
-        variables, Packing(unpacking.home, trial=True), folder.bundle.manifest().fingerprints
+        variables, Packing(unpacking.home, trial=True), folder.bundle.manifest().fingerprints, {}
     )[1]
     changes = [
         name

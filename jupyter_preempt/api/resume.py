@@ -137,6 +137,8 @@ def _new_places(
     for before, name, spec in wanted:
         given = {k: v for k, v in options.items() if k in unwanted or placement.takes(spec, k)}
         spec = Spec(**overlay({key: getattr(spec, key) for key in spec.model_fields_set}, given))
+        if spec.gpus != before.spec.gpus and "ranks" not in options:
+            spec = placement.with_ranks(spec, folder.bundle.manifest())
         spec, notes = _with_time_left(spec, used, "max_time" in options)
         spec, private = _with_secrets(spec, private, options.get("secret", ()))
         spec = placement.within_limits(spec)
@@ -151,7 +153,9 @@ def _new_places(
         for text in notes:
             tell(f"On {name}: {text}" if places else text)
         places.append(provision.ready(place, tell, job.worker.fingerprints) if provision else place)
-    for text in placement.check_fallbacks([(place.profile, place.spec) for place in places]):
+    for text in placement.check_fallbacks(
+        [(place.profile, place.spec) for place in places], folder.bundle.manifest()
+    ):
         tell(text)
     return places, private
 

@@ -89,7 +89,6 @@ class Preparation:
         )
         self.environment = placement.inherited_environment()
         self.notes = placement.check(self.store, self.profile, self.spec, self.environment)
-        self.notes += placement.check_fallbacks(places)
         for name, spec in self.fallbacks:
             self.notes += [
                 f"On {name}: {t}" for t in placement.check(self.store, name, spec, self.environment)
@@ -164,6 +163,10 @@ class Preparation:
             _as_stored(spec, self.spec, draft)
             for spec in (self.spec, *(s for _, s in self.fallbacks))
         )
+        named = [self.profile, *(name for name, _ in self.fallbacks)]
+        moving = placement.check_fallbacks(
+            list(zip(named, [spec, *others], strict=True)), draft.manifest
+        )
         parent = self.parent.record.id if self.parent else None
         same = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
         same += [name for name, _ in self.fallbacks] + list(map(str, self.members))
@@ -205,7 +208,7 @@ class Preparation:
             announcement=Announcement() if spec.webhook else None,
             identity=hashlib.sha256(repr(same).encode()).hexdigest(),
             cell=captured.facts,
-            notes=[*self.notes, *self._sweep_notes(), *provision.notes, *draft.notes],
+            notes=[*self.notes, *moving, *self._sweep_notes(), *provision.notes, *draft.notes],
             parent=parent,
             awaits_parent=bool(self.order.after),
         )
@@ -218,8 +221,7 @@ def _as_stored(spec: Spec, first: Spec, draft: Draft) -> Spec:
     env = credentials.sift({k: v for k, v in spec.env.items() if k not in draft.secrets.values})
     draft.secrets = Secrets({**credentials.values, **draft.secrets.values})
     return changed(
-        spec,
-        ranks=draft.ranks if draft.ranks > 1 else spec.ranks,
+        spec if spec.ranks else placement.with_ranks(spec, draft.manifest),
         env={name: draft.secrets.hide(value or "") for name, value in env.items()},
         data=first.data,
         watch=first.watch,

@@ -27,12 +27,13 @@ from ..runner.code.sources import Source
 from ..runner.code.syntax import parse_at
 from ..runner.formats import PreemptError
 from ..runner.prelude import answer
+from ..runner.rebuild import PLACED
 from ..runner.secrets import Secrets
 from ..runner.state import ambient, rng, variables
 from ..runner.state.fingerprint import Fingerprint, fingerprint
 from ..runner.state.memory import size_of
 from ..runner.state.packing import Packer, Packing
-from . import checks, lineage, origin, scripts, surroundings, sweeping, translate
+from . import checks, lineage, origin, placing, scripts, surroundings, sweeping, translate
 from .checks import Code
 from .contents import Contents
 from .draft import Draft
@@ -167,7 +168,7 @@ class _Capture:
         libraries = Libraries(trees, draft.manifest.imports, values)
         self._notes += checks.resume_notes(plan, functions, reach, self._variables, libraries.train)
         self._notes += libraries.notes(draft.manifest.env)
-        draft.ranks = libraries.ranks(spec)
+        draft.ranks = libraries.settle_ranks(spec, draft.manifest)
         draft.notes = list(dict.fromkeys(map(draft.secrets.hide, self._notes)))
         return captured
 
@@ -188,7 +189,14 @@ class _Capture:
             name: min(found) for name, found in origins.items() if found and name in self._variables
         }
         planner = Planner(
-            self._history, self._analysis, self._values, spec.send, spec.replay, large, swept
+            self._history,
+            self._analysis,
+            self._values,
+            spec.send,
+            spec.replay,
+            large,
+            spec.max_bundle,
+            swept,
         )
         travel = planner.plan(needs, self._setups)
         contents = Contents(self._source, self._history, self._values, travel)
@@ -262,10 +270,14 @@ class _Capture:
         manifest.adapters = adapters.registered()
         cell = Section(Role.CELL, self._source.text, self._source.label, self._source.line)
         draft = Draft(manifest, files, secrets, [*listing.sections, cell])
-        draft.items = variable_items(contents, listing.imported) + file_items(files)
+        draft.items = variable_items(
+            contents, listing.imported, placing.notes(contents, self._analysis)
+        ) + file_items(files)
 
         for number, group in enumerate(contents.groups(sorted(listing.loaded))):
-            packer = Packer(packing).add({name: self._variables[name] for name in group})
+            content = {name: self._variables[name] for name in group}
+            content[PLACED] = placing.seen_places(contents, group)
+            packer = Packer(packing).add(content)
             draft.packs[f"group {number}"] = packer.parts()
             manifest.pack_of.update(dict.fromkeys(group, f"group {number}"))
             self._notes += packer.found.get("warning", [])
@@ -277,10 +289,14 @@ class _Capture:
         draft.packs["settings"] = Packer(packing).add(settings).parts()
         for key, states in listing.random.items():
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
+        for key, draws in listing.draws.items():
+            draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
+        if travel.rebuild:
+            draft.packs["outlines"] = Packer(packing).add(placing.outlines(contents)).parts()
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
         self._describe(manifest, travel, packing)
-        manifest.of_the_machine = sorted(set(travel.of_the_machine) - set(facts.changes))
+        placing.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
         manifest.sys_path = [
             [
                 place,
@@ -307,7 +323,9 @@ class _Capture:
         manifest.depends_on = travel.depends_on
         for name in filter(self._history.binder, self._request.swept):
             manifest.swept[name] = self._values_given(name)
-        for probe in sorted({probe for probes in travel.depends_on.values() for probe in probes}):
+        for name in sorted({*travel.replayed, *travel.depends_on} & self._variables.keys()):
+            manifest.checksums[name] = fingerprint(self._variables[name], packing, quick=True)
+        for probe in sorted(travel.probes):
             manifest.probes[probe] = answer(probe, self._kernel.namespace)
         manifest.random = {n: fingerprint(s, packing) for n, s in self._kernel.now.random.items()}
         if not self._kernel.live:

@@ -102,7 +102,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     draft = Draft(manifest, files, Secrets(credentials.values), sections, items=items, notes=notes)
     draft.ranks = spec.ranks or 1
     if tracking is not None:
-        manifest.script, draft.ranks = start, libraries.ranks(spec)
+        manifest.script, draft.ranks = start, libraries.settle_ranks(spec, manifest)
         manifest.modules = [
             os.path.relpath(path, files.root) for path in trees if path != cwd / script
         ]

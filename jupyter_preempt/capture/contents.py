@@ -23,11 +23,14 @@ class Contents:
         self.travel = travel
         self.body = parse_at(cell.text, cell.line)
         self.needed = travel.main.from_kernel | travel.main.made
-        replayed = travel.main.statements | (travel.rebuild.statements if travel.rebuild else set())
+        replayed = travel.main.statements | (
+            travel.rebuild.slice.statements if travel.rebuild else set()
+        )
         self.statements = sorted(replayed, key=lambda statement: statement.index)
+        self.inputs = travel.rebuild.from_kernel if travel.rebuild else set()  # Of a rebuild.
         self.inspections = [
             values.inspect(name, travel.replayed)
-            for name in sorted(self.needed & values.variables.keys())
+            for name in sorted((self.needed | self.inputs) & values.variables.keys())
         ]
         self.sources = list(dict.fromkeys(s for found in self.inspections for s in found.sources))
         self.trees: list[ast.AST] = [
@@ -41,7 +44,7 @@ class Contents:
         for inspection in self.inspections:
             found.update(inspection.noted("module"))
             found.update(kind.__module__ for kind in inspection.noted("type"))
-        for name in self.travel.main.from_kernel:
+        for name in self.travel.main.from_kernel | self.inputs:
             binder = self.history.binder(name)
             found |= imported_by(binder.nodes) if binder and binder.is_import else set()
         return {name for name in found if isinstance(name, str)}

@@ -12,9 +12,9 @@ from pathlib import Path
 from ..runner.bundle import Bundle, Manifest
 from ..runner.code import program
 from ..runner.code.program import Section
-from ..runner.disk.pieces import file_digest, split
+from ..runner.disk.pieces import file_digest
 from ..runner.secrets import Secrets
-from ..runner.state.memory import Part, data_of
+from ..runner.state.memory import Part, pieces_of
 from .files import Files
 from .items import Item
 
@@ -66,7 +66,7 @@ class Draft:
             shutil.copy2(source, target)
             target.chmod(target.stat().st_mode | 0o600)
         packs = {
-            key: [[bundle.pieces.put(piece) for piece in split(data_of(part))] for part in parts]
+            key: [[bundle.pieces.put(piece) for piece in pieces_of(part)] for part in parts]
             for key, parts in self.packs.items()
         }
         bundle.pieces.sync()

@@ -13,8 +13,10 @@ from typing import Any
 
 from ..runner import machine
 from ..runner.code import names
+from ..runner.devices.parts import is_a
 from ..runner.state import rng
 from ..runner.state.groups import can_change
+from ..runner.state.registry import from_notebook
 from . import translate
 from .history import END, History, Statement
 
@@ -35,15 +37,8 @@ _ASKS_MACHINE = re.compile(
     r"|is_bf16_supported|get_device_(name|capability|properties)|current_accelerator|default_backend"
     r"|environ\.get|jax\.devices|list_physical_devices)|platform\.\w+"
 )
-# These choose a device by themselves.
-_PICKS_DEVICE = (
-    r"\w*Trainer|\w*TrainingArguments|(SFT|DPO|GRPO)Config|Accelerator|PartialState|Fabric"
-)
-_PICKS_DEVICE += r"|GradScaler|SentenceTransformer|pipeline"
-MAY_ASK_MACHINE = re.compile(
-    r"is_available|_count|affinity|getenv|environ|hostname|bf16|device|accelerator|backend|platform\.|"
-    + _PICKS_DEVICE
-)
+# torch's own questions are seen as they are asked. These calls may follow an answer that it has cached.
+_ASKS_TORCH = re.compile(r"cuda|is_\w*(cuda|gpu|mps|bf16|tf32)\w*")
 
 
 @dataclass
@@ -54,6 +49,7 @@ class Effects:
     probes: set[str] = field(default_factory=set)  # The questions that it asks of the machine.
     trains: bool = False
     seeds: bool = False
+    moves_to_cuda: bool = False  # It has a `.cuda()`, which a kernel with no GPU has gone past.
 
 
 def is_trainable(value: Any) -> bool:
@@ -69,7 +65,6 @@ class Analysis:
         self._history = history
         self._namespace = namespace
         self._effects: dict[int, Effects] = {}
-        self._taint: list[dict[str, frozenset[str]]] | None = None
 
     def of(self, statement: Statement) -> Effects:
         if statement.index not in self._effects:
@@ -78,6 +73,11 @@ class Analysis:
             slow = statement.run is not None and statement.run.seconds > _LONG_LOOP
             changes_model = any(is_trainable(self._namespace.get(n)) for n in effects.mutates)
             effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
+            if statement.run:
+                seen = statement.run.seen
+                effects.trains |= seen.trained
+                effects.mutates |= seen.changed | seen.placed
+                effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
             self._effects[statement.index] = effects
         return self._effects[statement.index]
 
@@ -96,9 +96,15 @@ class Analysis:
         effects.mutates = {
             name
             for name in direct | effects.mutates | held
-            if name not in self._namespace or can_change(self._namespace[name])
+            if self._can_change(name)
+            and (name in walk.assigned_to or not is_a(self._namespace.get(name), type))
         }
         return effects
+
+    def _can_change(self, name: str) -> bool:
+        value = self._namespace.get(name)
+        is_own_class = is_a(value, type) and from_notebook(value)
+        return name not in self._namespace or is_own_class or can_change(value)
 
     def _held_by(self, holders: set[str], at: int) -> set[str]:
         """The variables that these were made from without a copy, as an optimizer from its model."""
@@ -118,7 +124,7 @@ class Analysis:
 
     def changers(self, name: str, start: int, end: int) -> list[Statement]:
         """The statements in this range of indexes that may bind or change `name`."""
-        changes = name not in self._namespace or can_change(self._namespace[name])
+        changes = self._can_change(name)
         return [
             statement
             for statement in self._history.statements[start:end]
@@ -132,25 +138,20 @@ class Analysis:
             )
         ]
 
-    def machine_dependence(self) -> dict[str, frozenset[str]]:
-        """For each variable that depends on the machine, the questions that it depends on."""
-        statements = self._history.statements
-        taint: dict[str, frozenset[str]] = {}
-        if not any(MAY_ASK_MACHINE.search(statement.text) for statement in statements):
-            return taint
-        for statement in statements:
-            if statement.cell.setup or statement.is_import or statement.cell.pulled:
-                found: frozenset[str] = frozenset()
-                changed: Iterable[str] = ()
-            else:
-                effects = self.of(statement)
-                read = {r.name for r in statement.reads if not r.within} | effects.through_functions
-                found = frozenset(effects.probes).union(*(taint.get(name, ()) for name in read))
-                changed = effects.mutates | effects.rebinds
-            for name in changed:
-                taint[name] = taint.get(name, frozenset()) | found
-            taint.update(dict.fromkeys(statement.binds, found))
-        return {name: probes for name, probes in taint.items() if probes}
+    def why_unrepeatable(self, statement: Statement) -> str | None:
+        """Completes "it cannot be made again on the worker, because ..."."""
+        if statement.cell.pulled:
+            return "it comes from a job that was pulled"
+        if self.of(statement).trains and not statement.cell.setup:
+            return f"that would repeat the training in {statement.place}"
+        return f"{statement.place} stopped half way, with an error" if statement.failed else None
+
+
+def _is_given_a_device(call: ast.Call) -> bool:
+    given = [word.value for word in call.keywords if (word.arg or "").startswith("device")]
+    if names.callee_name(call) == "to":
+        given += [part for part in call.args[:1] if "dev" in ast.unparse(part).lower()]
+    return any(getattr(part, "value", None) != "cpu" for part in given)
 
 
 def _holds(node: ast.AST) -> set[str]:
@@ -206,6 +207,7 @@ class _Walk:
         self._own = {n.name: n for n in names.in_scope(own) if isinstance(n, names.DEFINITIONS)}
         self._changed_parameters: dict[int, set[str]] = {}
         self.effects = Effects()
+        self.assigned_to: set[str] = set()
         self.handed_on: set[str] = set()  # Given to a function whose code is not the notebook's.
 
     def _definition(self, name: str) -> Any:
@@ -228,6 +230,7 @@ class _Walk:
                 node.ctx, ast.Load
             ):
                 changed |= _holds(node)
+                self.assigned_to |= _holds(node)
             elif isinstance(node, ast.AugAssign):
                 changed |= _holds(node.target)
             elif (
@@ -272,9 +275,9 @@ class _Walk:
         receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
         if _ASKS_MACHINE.fullmatch(ast.unparse(call.func)):
             self.effects.probes.add(ast.unparse(call))
-        picks = re.fullmatch(_PICKS_DEVICE, name) and not self._definition(name)
-        if picks or any(word.arg == "device_map" for word in call.keywords):
+        if _ASKS_TORCH.fullmatch(name) or _is_given_a_device(call):
             self.effects.probes.add(machine.DEVICES)
+        self.effects.moves_to_cuda |= name == "cuda"
         self.effects.seeds |= "seed" in name.lower()
         own = self._methods(name) if receiver else [self._definition(name)]
         own = [node for node in own if isinstance(node, names.FUNCTIONS)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import bisect
 import contextlib
+import dataclasses
 import functools
 import sys
 import warnings
@@ -18,6 +19,7 @@ from ..runner.code.syntax import parse_at
 from ..runner.state.variables import assigned_attributes
 from . import translate
 from .recorder import Cell, Recorder, Run
+from .torch_watch import TorchWatch
 
 END = sys.maxsize  # The index of the moment of the submit.
 
@@ -70,6 +72,7 @@ class History:
         self.assigned: set[str] = set()
         self.called: set[str] = set()
         self.flags = 0
+        self.torch = TorchWatch()
         # In a sweep, by a statement's index and then by generator: the index of the statement that
         # leaves it in the member's state, or None where the kernel's state holds.
         self.draws: dict[int, dict[str, int | None]] = {}
@@ -82,7 +85,7 @@ class History:
         """Each cell is read once, at the first submit or pull after it ran."""
         recorder.catch_up()
         history: History = recorder.analysis or cls()
-        recorder.analysis = history
+        recorder.analysis, history.torch = history, recorder.torch
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The kernel has shown any SyntaxWarning already.
             for cell in recorder.cells[history._cells_read :]:
@@ -187,7 +190,7 @@ def star_names(node: ast.ImportFrom) -> list[str] | None:
 
 def _share(run: Run, position: int) -> Run:
     """`%%time` runs its body at once, so only its first statement has a known random state."""
-    return Run(run.random if position == 0 else {}, run.cwd, run.drew, run.seconds, run.failed)
+    return dataclasses.replace(run, random=run.random if position == 0 else {}, random_after={})
 
 
 def _segment(rows: list[str], first: int, node: Any) -> str:

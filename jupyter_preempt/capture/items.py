@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
@@ -27,9 +27,12 @@ class Item:
     how: str
 
 
-def variable_items(contents: Contents, imported: Iterable[str]) -> list[Item]:
+def variable_items(
+    contents: Contents, imported: Iterable[str], devices: Mapping[str, str]
+) -> list[Item]:
+    """`devices` says for some of them where they will be."""
     items, travel, values = [], contents.travel, contents.values
-    sent = sorted(travel.main.from_kernel - set(imported))
+    sent = sorted((travel.main.from_kernel | contents.inputs) - set(imported) - travel.main.made)
     mates = {name: group for group in contents.groups(sent) for name in group}
     for name in sent:
         value, inspection = values.variables[name], values.inspect(name, travel.replayed)
@@ -37,14 +40,21 @@ def variable_items(contents: Contents, imported: Iterable[str]) -> list[Item]:
         how = "as source" if is_source else "by value"
         if others := [other for other in mates[name] if other != name]:
             how += f", together with {', '.join(others)}"
-        if name in travel.rebuilt:
+        if name in devices:
+            how += f"; {devices[name]}"
+        elif name in travel.depends_on:
             how += f"; replayed if {' or '.join(travel.depends_on[name])} differs on the worker"
         kind = "class" if isinstance(value, type) else type_name(value)
         items.append(Item(name, kind, inspection.size, how))
     for name in sorted(travel.main.made):
         if reason := travel.replayed.get(name):
             items.append(
-                Item(name, type_name(values.variables[name]), None, f"by replay: {reason}")
+                Item(
+                    name,
+                    type_name(values.variables[name]),
+                    None,
+                    "; ".join([f"by replay: {reason}", *filter(None, [devices.get(name)])]),
+                )
             )
         else:
             items.append(Item(name, "", None, "by %%preempt_setup"))

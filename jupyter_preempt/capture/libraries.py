@@ -12,6 +12,7 @@ from typing import Any
 from ..model.spec import Spec
 from ..runner import adapters
 from ..runner.adapters.training import exactness
+from ..runner.bundle import Manifest
 from ..runner.code import names
 from ..runner.formats import PreemptError
 
@@ -115,8 +116,8 @@ class Libraries:
             or bool(self._imports & {"tensorflow", "grain"})
         )
 
-    def ranks(self, spec: Spec) -> int:
-        """How many processes to start on each node."""
+    def settle_ranks(self, spec: Spec, manifest: Manifest) -> int:
+        """How many processes to start on each node. The manifest gets what holds on other hardware."""
         trainer = self.train and not self._imports.isdisjoint(
             {"transformers", "lightning", "pytorch_lightning", "trl", "sentence_transformers"}
         )
@@ -128,5 +129,13 @@ class Libraries:
                 "DistributedDataParallel, or use Accelerate, Trainer or Lightning. If it does "
                 "that out of sight, give --ranks."
             )
-        one_for_each_gpu = joins and spec.gpus and not self._given("device_map")
-        return spec.ranks or (spec.gpus.count if one_for_each_gpu and spec.gpus else 1)
+        manifest.ranks_work_together = bool(joins)
+        manifest.has_a_rank_for_each_gpu = bool(
+            joins and not spec.ranks and not self._given("device_map")
+        )
+        manifest.joins_ranks = bool(
+            joins and self._called & {"init_process_group", "init_device_mesh"}
+        )
+        return spec.ranks or (
+            spec.gpus.count if manifest.has_a_rank_for_each_gpu and spec.gpus else 1
+        )

@@ -11,13 +11,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..runner import machine
 from ..runner.code import names
 from ..runner.code.program import Role, Section
 from ..runner.state.definitions import is_constant
 from ..runner.state.registry import from_notebook
+from .dependence import TORCHS_GENERATORS
 from .effects import Analysis
 from .history import END, History, Statement
-from .recorder import Run
+from .rebuilding import RebuildPlan
+from .recorder import Run, Seeding
 from .slicing import Slice
 from .travel import Travel
 from .values import Values
@@ -35,12 +38,16 @@ class Listing:
         self._travel = travel
         self.sections: list[Section] = []
         self.random: dict[str, dict[str, Any]] = {}
+        self.draws: dict[str, dict[str, Any]] = {}  # For `Rebuild.draws`.
         self.imported: dict[str, str] = {}
         self.defined: dict[str, Statement] = {}
         self.loaded: set[str] = set()
         self._bound: set[str] = set()
         self._last_setup: Statement | None = None
-        for name in sorted(travel.main.from_kernel, key=self._age):
+        self._seeding: Seeding | None = None
+        self._last_drawn = -1
+        inputs = travel.rebuild.slice.from_kernel if travel.rebuild else set()
+        for name in sorted(travel.main.from_kernel | inputs, key=self._age):
             self._place(name)
 
     def _age(self, name: str) -> tuple[int, str]:
@@ -57,6 +64,8 @@ class Listing:
         if line := _import_line(name, value, binder):
             self.imported[name] = line
             return True
+        if name in self._travel.depends_on:
+            return False
         if binder and binder.is_definition and self._still_as_defined(name, binder):
             effects = self._analysis.of(binder)
             inputs = {read.name for read in binder.reads if not read.within}
@@ -71,7 +80,7 @@ class Listing:
             ):
                 self.defined[name] = binder
                 return True
-        return is_constant(value) and name not in self._travel.depends_on
+        return is_constant(value)
 
     def _still_as_defined(self, name: str, binder: Statement) -> bool:
         sources = self._values.inspect(name).sources
@@ -92,8 +101,7 @@ class Listing:
         missing = set(wanted) - self._bound
         self._call("load", missing, role, why)
         self._bound |= missing
-        if role is Role.STEPS:
-            self.loaded |= missing
+        self.loaded |= missing
 
     def _set_random(self, states: dict[str, Any], key: str, role: Role = Role.STEPS) -> None:
         if states:
@@ -113,49 +121,121 @@ class Listing:
             inputs |= self._analysis.of(binder).through_functions & self._constants()
             self._load(inputs & self._constants())
             self.sections.append(Section(Role.EARLIER, binder.text, binder.label, binder.line))
-        self._replay(travel.main, Role.EARLIER, root, now)
-        self._load(travel.main.from_kernel - set(self.defined) - travel.main.made)
-        self._load(set(self.defined) - travel.main.made, why="What was set on them since.")
         if travel.rebuild:
-            self._call("begin_rebuild", travel.rebuilt)
-            self._bound |= travel.main.made
-            self._replay(travel.rebuild, Role.REBUILD, root, now)
-            self._step("_job.end_rebuild()")
-        self._call("kept_as_sent", travel.kept_as_sent)
-        self._call("check", travel.replayed.keys() - travel.swept)
-        self._call("check_if_as_in_the_kernel", travel.replayed.keys() & travel.swept)
+            self._write_rebuild(travel.rebuild, root, now)
+        self._replay(travel.main, sorted(travel.main.statements, key=lambda s: s.index), root, now)
+        self._load_the_rest(travel.main, Role.STEPS)
         self._set_random(self._since_setup(now, END), "at the submit")
+
+    def _load_the_rest(self, chosen: Slice, role: Role) -> None:
+        travel = self._travel
+        self._load(chosen.from_kernel - set(self.defined) - chosen.made, role)
+        self._load(set(self.defined) - chosen.made, role, why="What was set on them since.")
+        self._call("check", travel.replayed.keys() - travel.swept, role)
+        self._call("check_if_as_in_the_kernel", travel.replayed.keys() & travel.swept, role)
+
+    def _write_rebuild(self, plan: RebuildPlan, root: Path, now: Run) -> None:
+        asked = names.read_names(
+            map(ast.parse, self._travel.probes - {machine.DEVICES, machine.CARD})
+        )
+        self._load(sorted(asked & self._constants() & plan.slice.from_kernel))
+        bound, role = set(self._bound), Role.REBUILD
+        self._step("_job.rebuild.begin()  # If the machine differs, what follows is all that runs.")
+        self._replay(plan.slice, plan.events, root, now, plan)
+        self._keep(plan, END)
+        self._load_the_rest(plan.slice, role)
+        self._set_draws(self._since_setup(now, END), "at the end of a rebuild", now, None, plan)
+        self._step("_job.rebuild.end()", role)
+        self._bound, self._last_setup = bound, None
+
+    def _keep(self, plan: RebuildPlan, index: int) -> None:
+        for function, kept in (("keep", plan.kept), ("keep_for_now", plan.kept_for_now)):
+            self._call(f"rebuild.{function}", kept.get(index, ()), Role.REBUILD)
+            self.loaded |= kept.get(index, set())
+        self._bound |= plan.kept.get(index, set())
 
     def _constants(self) -> set[str]:
         variables = self._values.variables
         return {
-            n for n in variables if is_constant(variables[n]) and n not in self._travel.replayed
+            n
+            for n in variables
+            if is_constant(variables[n])
+            and n not in self._travel.replayed
+            and n not in self._travel.depends_on
         }
 
-    def _replay(self, chosen: Slice, role: Role, root: Path, now: Run) -> None:
-        steps = Role.STEPS if role is Role.EARLIER else role
+    def _replay(
+        self,
+        chosen: Slice,
+        statements: list[Statement],
+        root: Path,
+        now: Run,
+        plan: RebuildPlan | None = None,
+    ) -> None:
+        role, steps = (Role.REBUILD, Role.REBUILD) if plan else (Role.EARLIER, Role.STEPS)
         cwd = now.cwd
-        for statement in sorted(chosen.statements, key=lambda s: s.index):
+        for statement in statements:
             run = statement.run
             self._load(chosen.taken.get(statement.index, ()), steps)
-            if run and run.cwd and run.cwd != cwd:
-                cwd = run.cwd
-                self._step(f"_job.cd({os.path.relpath(cwd, root)!r})", steps)
-            if run and statement.cell.setup:
-                self._set_random(
-                    self._since_setup(run, statement.index),
-                    f"before setup {statement.index}",
-                    steps,
-                )
-                self._last_setup = statement
-            elif run:
-                touched = self._history.draws.get(statement.index) or dict.fromkeys(run.drew)
-                drawn = {n: s for n, s in run.random.items() if touched.get(n, END) is None}
-                self._set_random(drawn, f"before {statement.place} ({statement.index})", steps)
-            self.sections.append(Section(role, statement.text, statement.label, statement.line))
-            self._bound -= {*statement.binds, *self._analysis.of(statement).rebinds}
+            if statement in chosen.statements:
+                if run and run.cwd and run.cwd != cwd:
+                    cwd = run.cwd
+                    self._step(f"_job.cd({os.path.relpath(cwd, root)!r})", steps)
+                self._set_generators(statement, plan)
+                self.sections.append(Section(role, statement.text, statement.label, statement.line))
+                self._bound -= {*statement.binds, *self._analysis.of(statement).rebinds}
+            if plan:
+                self._keep(plan, statement.index)
         if cwd != now.cwd:
             self._step(f"_job.cd({os.path.relpath(now.cwd, root)!r})", steps)
+
+    def _set_generators(self, statement: Statement, plan: RebuildPlan | None) -> None:
+        run = statement.run
+        if not run:
+            return
+        if statement.cell.setup:
+            states, key = self._since_setup(run, statement.index), f"before setup {statement.index}"
+            self._last_setup = statement
+        else:
+            touched = self._history.draws.get(statement.index) or dict.fromkeys(run.drew)
+            states = {n: s for n, s in run.random.items() if touched.get(n, END) is None}
+            key = f"before {statement.place} ({statement.index})"
+        if plan:
+            self._set_draws(states, f"{key} of a rebuild", run, statement, plan)
+        else:
+            self._set_random(states, key)
+
+    def _set_draws(
+        self,
+        states: dict[str, Any],
+        key: str,
+        run: Run,
+        statement: Statement | None,
+        plan: RebuildPlan,
+    ) -> None:
+        """In a rebuild, torch's generators may go on from where the statements before have left them."""
+        index = statement.index if statement else END
+        is_swept = self._history.draws.get(index, {}).get("torch") is not None
+        on_a_device = bool(
+            {"cuda", "mps"} & {*run.drew, *run.random_after.keys() - run.random.keys()}
+        )
+        if "torch" in run.random and not is_swept and ("torch" in states or on_a_device):
+            between = self._history.statements[self._last_drawn + 1 : index]
+            skips = any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
+            is_reseeded = run.seeding is not self._seeding
+            self.draws[key] = {
+                "before": run.random["torch"],
+                "after": run.random_after.get("torch"),
+                "seed": run.seeding[0] if run.seeding and is_reseeded else None,
+                "follows on": bool(run.seeding) and not (is_reseeded or skips),
+                "on a device": on_a_device,
+                "only draws": statement in plan.only_draw,
+            }
+            self._seeding, self._last_drawn = run.seeding_after, index
+            self._step(f"_job.rebuild.draws({key!r})", Role.REBUILD)
+        self._set_random(
+            {n: state for n, state in states.items() if n != "torch"}, key, Role.REBUILD
+        )
 
     def _since_setup(self, run: Run, index: int) -> dict[str, Any]:
         """A generator that the kernel has left alone since a setup cell goes on from that cell."""

@@ -49,7 +49,7 @@ def _location(top: str) -> Path | None:
     """The file or the folder of a top-level module that is the user's own."""
     spec = None if top in ("__main__", "jupyter_preempt") else find(top)
     places = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
-    place = next((p for p in places if p and os.path.exists(p)), None)
+    place = next((os.fspath(p) for p in places if p and os.path.exists(p)), None)
     return None if place is None or _is_installed(place) else Path(os.path.abspath(place))
 
 

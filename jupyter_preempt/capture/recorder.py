@@ -10,6 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..runner.state import rng
+from .torch_watch import Seen, TorchWatch
+
+Seeding = tuple[int, object]  # See `rng.pending_gpu_seed`.
 
 
 @dataclass
@@ -21,6 +24,11 @@ class Run:
     drew: tuple[str, ...] = ()
     seconds: float = 0.0
     failed: bool = False
+    random_after: dict[str, Any] = field(default_factory=dict)
+    # What torch had last been seeded with for a GPU that it had not started, before it and after.
+    seeding: Seeding | None = None
+    seeding_after: Seeding | None = None
+    seen: Seen = field(default_factory=Seen)
 
 
 @dataclass
@@ -43,6 +51,8 @@ class Recorder:
     cells: list[Cell] = field(default_factory=list)  # Those that have finished, in that order.
     running: list[Cell] = field(default_factory=list)
     analysis: Any = None  # Kept here by `history`.
+    torch: TorchWatch = field(default_factory=TorchWatch)
+    _seeding: Seeding | None = None
     _random: dict[str, Any] = field(default_factory=dict)
     _number: int = 0
 
@@ -54,19 +64,23 @@ class Recorder:
         self._number = max(self._number, len(earlier) - 1)
         self.shell.events.register("pre_run_cell", self._before)
         self.shell.events.register("post_run_cell", self._after)
+        self.torch.start()
         run_code = self.shell.run_code
 
         # IPython has no event for a statement, but runs each one through this method.
-        async def recorded(*args: Any, **keywords: Any) -> Any:
+        async def recorded(code: Any, *args: Any, **keywords: Any) -> Any:
             runs = self.running[-1].runs if self.running else None
             if runs is None:
-                return await run_code(*args, **keywords)
+                return await run_code(code, *args, **keywords)
             run, began = self.now(), time.monotonic()
             runs.append(run)
-            run.failed = bool(await run_code(*args, **keywords))
+            with self.torch.statement(code, self.shell.user_ns, run.seen):
+                run.failed = bool(await run_code(code, *args, **keywords))
             run.seconds = time.monotonic() - began
-            after = self._generators()
-            run.drew = tuple(name for name, state in run.random.items() if after[name] is not state)
+            run.random_after, run.seeding_after = self._generators(), self._latest_seeding()
+            run.drew = tuple(
+                n for n, state in run.random.items() if run.random_after.get(n) is not state
+            )
             return run.failed
 
         self.shell.run_code = recorded
@@ -76,13 +90,21 @@ class Recorder:
         self.shell.events.unregister("post_run_cell", self._after)
         vars(self.shell).pop("run_code", None)
         self.running.clear()
+        self.torch.is_on = False
 
     def now(self) -> Run:
         try:
             cwd = os.getcwd()
         except OSError:
             cwd = ""
-        return Run(self._generators(), cwd)
+        return Run(self._generators(), cwd, seeding=self._latest_seeding())
+
+    def _latest_seeding(self) -> Seeding | None:
+        """The same object for as long as torch has not been seeded again."""
+        now = rng.pending_gpu_seed()
+        if now != self._seeding:
+            self._seeding = now
+        return self._seeding
 
     def _generators(self) -> dict[str, Any]:
         """States that have not changed are shared, so a long session keeps few of them."""

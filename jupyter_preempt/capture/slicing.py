@@ -58,9 +58,9 @@ class Slice:
                 self._resolve(name, at, surely)
 
     def _resolve(self, name: str, at: int, surely: bool) -> None:
-        binder = self._history.binder(name, at)
+        binder = self._history.binder(name, at) or self._bound_by_a_function(name, at)
         in_kernel = name in self._values.variables and not (binder and binder.cell.setup)
-        if in_kernel and name not in self._replayed and self._unchanged_since(name, at):
+        if in_kernel and self._unchanged_since(name, at) and self._is_sent(name):
             self.taken[at].add(name)
             self._follow(name, at)
         elif binder and (at != END or in_kernel or binder.cell.setup):
@@ -69,9 +69,25 @@ class Slice:
                 if in_kernel:
                     self._follow(name, at)
             for statement in self._analysis.changers(name, binder.index, at):
-                self._include(statement)
-        elif in_kernel and (surely or name in self._replayed):
-            raise CannotReplayError(f"no cell that this kernel ran shows how `{name}` was made")
+                self._include_for(name, statement)
+        elif in_kernel and (surely or (at == END and not self._is_sent(name))):
+            self._has_no_history(name, at)
+
+    def _bound_by_a_function(self, name: str, at: int) -> Statement | None:
+        """The first statement that may have bound it through a `global`."""
+        if name not in self._values.variables or self._is_sent(name):
+            return None
+        changers = self._analysis.changers(name, 0, at)
+        return next((s for s in changers if name in self._analysis.of(s).rebinds), None)
+
+    def _is_sent(self, name: str) -> bool:
+        return name not in self._replayed
+
+    def _include_for(self, name: str, statement: Statement) -> None:
+        self._include(statement)
+
+    def _has_no_history(self, name: str, at: int) -> None:
+        raise CannotReplayError(f"no cell that this kernel ran shows how `{name}` was made")
 
     def _unchanged_since(self, name: str, at: int) -> bool:
         return at == END or all(s.cell.setup for s in self._analysis.changers(name, at, END))
@@ -95,12 +111,8 @@ class Slice:
         if statement in self.statements:
             return
         effects = self._analysis.of(statement)
-        if statement.cell.pulled:
-            raise CannotReplayError("it comes from a job that was pulled")
-        if effects.trains and not statement.cell.setup:
-            raise CannotReplayError(f"that would repeat the training in {statement.place}")
-        if statement.failed:
-            raise CannotReplayError(f"{statement.place} stopped half way, with an error")
+        if reason := self._analysis.why_unrepeatable(statement):
+            raise CannotReplayError(reason)
         self.statements.add(statement)
         index = statement.index
         direct = {read.name for read in statement.reads if not read.within}

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..runner import machine
 from ..runner.code import names
 from ..runner.formats import PreemptError
 from ..runner.state import groups
 from ..runner.state.definitions import is_code
+from .dependence import Dependence
 from .effects import Analysis
 from .history import END, History, Statement
+from .rebuilding import RebuildPlan, RebuildPlanner
 from .slicing import CannotReplayError, Slice
-from .values import Values, is_plain
+from .values import Values
 
 LARGE = 512 << 20  # Above this, a value that the worker can read from a file is not sent.
 _READS_FILES = re.compile(
-    r"open|load\w*|read\w*|from_?(file|txt)|genfromtxt|imread|\w*(Folder|File)"
+    r"open|load\w*|read\w*|from_?(file|txt|pretrained)|genfromtxt|imread|\w*(Folder|File)"
 )
 
 
@@ -26,11 +30,9 @@ _READS_FILES = re.compile(
 class Travel:
     main: Slice
     replayed: dict[str, str]  # With the reason.
-    of_the_machine: list[str] = field(default_factory=list)
     depends_on: dict[str, list[str]] = field(default_factory=dict)
-    rebuild: Slice | None = None  # What runs too where the machine differs.
-    rebuilt: list[str] = field(default_factory=list)
-    kept_as_sent: dict[str, str] = field(default_factory=dict)
+    probes: set[str] = field(default_factory=set)  # All that the worker is to be asked.
+    rebuild: RebuildPlan | None = None  # What runs in place of `main` where the machine differs.
     swept: set[str] = field(default_factory=set)  # The variables that differ between members.
 
 
@@ -43,9 +45,13 @@ class Planner:
         send: Sequence[str],
         replay: Sequence[str],
         large: int,
+        room: int,
         swept: Mapping[str, str],
     ) -> None:
-        """`swept` has the variables that come from a swept name, each with that name."""
+        """`swept` has the variables that come from a swept name, each with that name.
+
+        `room` is the size that the bundle may have.
+        """
         self._history = history
         self._analysis = analysis
         self._values = values
@@ -55,8 +61,7 @@ class Planner:
         self._replayed = dict.fromkeys(replay, "--replay")
         self._swept = {name: origin for name, origin in swept.items() if name not in send}
         self._replayed.update({n: f"it comes from `{o}`" for n, o in self._swept.items()})
-        self._of_the_machine: list[str] = []
-        self._taint = analysis.machine_dependence()
+        self._room = room
 
     def plan(self, needs: Mapping[str, bool], setups: Sequence[Statement]) -> Travel:
         """`needs` says of each name whether the job surely reads it."""
@@ -80,13 +85,8 @@ class Planner:
                     f"cannot be made again on the worker, because {error}. Run the cells that use "
                     "it again."
                 ) from None
-            if self._revise(main, wanted):
-                continue
-            travel = self._with_rebuild(main)
-            extra = (travel.rebuild.from_kernel if travel.rebuild else set()) - set(wanted)
-            if not extra:
-                return travel
-            wanted.update(dict.fromkeys(sorted(extra), True))
+            if not self._revise(main, wanted):
+                return self._with_rebuild(main, wanted, setups)
 
     def _check_swept(self, wanted: dict[str, bool]) -> None:
         advice = (
@@ -134,26 +134,10 @@ class Planner:
             if name not in self._send and (reason := self._better_replayed(name, inspection.size)):
                 self._replayed[name] = reason
                 return True
-            # A rebuild comes last, and would leave a member's optimizer on the model that was sent.
-            is_input = any(name in taken for at, taken in main.taken.items() if at != END)
-            moves = name in self._taint and not is_plain(self._values.variables[name])
-            if self._swept and is_input and moves and not self._why_not_replayable(name):
-                self._replayed[name] = "it depends on the machine"
-                return True
         return self._keep_sharing(main, sent)
 
     def _better_replayed(self, name: str, size: int) -> str | None:
-        is_setting = name in self._taint and is_plain(self._values.variables[name])
-        if not (is_setting or size > self._large) or self._why_not_replayable(
-            name, self._taint if is_setting else ()
-        ):
-            return None
-        if is_setting:
-            statements = self._alone(name, self._taint).statements
-            bound = {n for s in statements if not (s.is_import or s.is_definition) for n in s.binds}
-            if all(is_plain(self._values.variables.get(other)) for other in bound):
-                self._of_the_machine.append(name)
-                return "it depends on the machine"
+        if size <= self._large or self._why_not_replayable(name):
             return None
         nodes = [
             part for s in self._sources_of(name) for node in s.nodes for part in ast.walk(node)
@@ -239,25 +223,34 @@ class Planner:
                     return True
         return False
 
-    def _with_rebuild(self, main: Slice) -> Travel:
+    def _with_rebuild(
+        self, main: Slice, wanted: Iterable[str], setups: Sequence[Statement]
+    ) -> Travel:
         travel = Travel(main, {n: r for n, r in self._replayed.items() if n in main.made})
         travel.swept = set(self._swept)
-        travel.of_the_machine = [name for name in self._of_the_machine if name in main.made]
-        tainted = sorted(n for n in main.from_kernel if n in self._taint and n not in self._send)
-        travel.depends_on = {n: sorted(self._taint[n]) for n in main.made if n in self._taint}
-        for group in groups.groups_of(self._values.memory(tainted, self._replayed)):
-            probes = sorted(set().union(*(self._taint[name] for name in group)))
-            travel.depends_on.update(dict.fromkeys(group, probes))
-        # The replayed variables are there already when the rebuild runs.
-        again = set(self._taint) - self._send - set(self._replayed)
-        for name in tainted:
-            try:
-                self._slice(again).need(name, END)
-                travel.rebuilt.append(name)
-            except CannotReplayError as error:
-                travel.kept_as_sent[name] = str(error)
-        if travel.rebuilt:
-            travel.rebuild = self._slice(again)
-            for name in travel.rebuilt:
-                travel.rebuild.need(name)
+        dependence = Dependence(self._history, self._analysis, self._values.variables)
+        sent = self._values.size_of(main.from_kernel, self._replayed) if dependence.of else 0
+        planner = RebuildPlanner(
+            self._history,
+            self._analysis,
+            self._values,
+            dependence,
+            main,
+            self._replayed,
+            self._send,
+            room=min(self._large, (self._room - sent) // 2),
+        )
+        travel.rebuild = plan = planner.plan(wanted, setups)
+        if plan:
+            made = plan.slice.made & plan.depends_on.keys()
+            travel.depends_on = {name: sorted(plan.depends_on[name]) for name in made}
+            travel.probes = set().union(
+                *travel.depends_on.values(),
+                *(dependence.of_statements.get(s, ()) for s in plan.events),
+            )
+        torch = sys.modules.get("torch")
+        if machine.DEVICES in travel.probes and torch and torch.cuda.is_initialized():
+            travel.probes.add(machine.CARD)
+            for probes in travel.depends_on.values():
+                probes += [machine.CARD] if machine.DEVICES in probes else []
         return travel

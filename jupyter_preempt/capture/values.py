@@ -70,6 +70,11 @@ class Values:
                 self._inspected[key] = Inspection(packer, str(error))
         return self._inspected[key]
 
+    def size_of(self, wanted: Iterable[str], replayed: Iterable[str]) -> int:
+        """Roughly, with what they share counted once."""
+        spans = [span for name in wanted for span in self.inspect(name, replayed).packer.spans]
+        return sum({span.address: span.size for span in spans}.values())
+
     def memory(self, wanted: Iterable[str], replayed: Iterable[str] = ()) -> dict[str, set[Any]]:
         replayed = frozenset(replayed)
         present = [name for name in wanted if name in self.variables]

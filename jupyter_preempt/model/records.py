@@ -236,6 +236,7 @@ class JobRecord(Stored):
             gpus=spec.gpus.count if spec.gpus else 0,
             nodes=spec.nodes,
             ranks=spec.ranks or 1,
+            notice=spec.notice,
             scratch=spec.scratch if spec.nodes == 1 else None,
             away=spec.away,
             watch=spec.watch,

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ..runner.pod import notices
+
 POD_VOLUME = "/workspace"
+_RUNPODS_NOTICE = 5
 
 
 class Stored(BaseModel):
@@ -86,6 +89,13 @@ class Spec(Stored):
     env: dict[str, str] = {}
     secret: list[str] = []
     watch: list[str] = []
+
+    @property
+    def notice(self) -> float | None:
+        """The seconds that an eviction gives a pod. Slurm and Kubernetes are asked for theirs."""
+        if self.backend == "runpod" and self.spot:
+            return _RUNPODS_NOTICE
+        return notices.SECONDS.get(self.cloud or "")
 
     @property
     def on_pods(self) -> bool:

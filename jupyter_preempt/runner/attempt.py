@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from . import adapters, machine, pacing, stalls
 from .adapters import trackers
 from .bundle import Bundle
-from .disk.checkpoints import Checkpoint
+from .disk.checkpoints import INSIDE, Checkpoint
 from .disk.events import EventLog
 from .disk.opened import OpenedFiles
 from .disk.workdir import Workdir
@@ -28,7 +28,7 @@ from .history import earlier_attempts
 from .ranks.team import Moment, Team
 from .scalars import Scalars
 from .secrets import Secrets
-from .state.registry import UnsaveableError
+from .state.registry import UnsaveableError, wait_for_devices
 from .usage import Load, peak_memory
 
 # Packs, and the manifest's details. A pack that is stored already is given as its digests.
@@ -72,6 +72,7 @@ class Attempt:
             Team.join(self.request_checkpoint, self._heard) if self.manifest.tracked else None
         )
         self.rank = self.team.rank if self.team else 0
+        self.ranks = self.team.size if self.team else 1
         self.events = self.team if self.rank else self.events
         self.checkpoints = self.bundle.checkpoints(self.layout)
         self.workdir = Workdir.current(self.layout, self.manifest, self.settings)
@@ -82,7 +83,7 @@ class Attempt:
             self.checkpoints,
             self.workdir,
             self.events,
-            self.settings.keep,
+            self.settings,
             self.warn,
             self.team,
         )
@@ -110,6 +111,9 @@ class Attempt:
     @property
     def in_tracked_loop(self) -> bool:
         return False
+
+    def optimizer_stepped(self) -> None:
+        """Called at the first step of each of torch's optimizers."""
 
     def install(self) -> None:
         global _current
@@ -143,11 +147,11 @@ class Attempt:
     def request_checkpoint(self) -> None:
         self.alarm = 0
 
-    def take_up(self, name: str, checkpoint: Checkpoint) -> None:
+    def take_up(self, name: str, checkpoint: Checkpoint, is_refitted: bool = False) -> None:
         """Count on from a checkpoint."""
         self.step = self.saved_step = checkpoint.step
         self.logged = checkpoint.details["logged"]
-        if changes := machine.changes(checkpoint.details["machine"]):
+        if changes := machine.changes(checkpoint.details["machine"], libraries_only=is_refitted):
             self.warn(f"Since the checkpoint, {changes}. The result may differ in its last bits.")
         print(f"[preempt] Resuming from step {self.step} (checkpoint {name}).", file=sys.__stderr__)
 
@@ -186,7 +190,7 @@ class Attempt:
         if os.getpid() != self.pid or (put_off and not put_off.try_again(urgent)):
             return
         began = time.monotonic()
-        self.writer.wait()
+        self.writer.wait(unless=lambda: self.notice and self._may_overtake(moment))
         if team and not team.meet(moment):
             if team.over and self.notice:
                 self.leave()
@@ -201,6 +205,7 @@ class Attempt:
             return
         taken = None
         try:
+            wait_for_devices()
             trackers.flush()
             mark = self.opened.flush()
             taken = snapshot()
@@ -215,17 +220,26 @@ class Attempt:
         details["origin"] = self.manifest.workdir["origin"]
         stored = {key: pack for key, pack in packs.items() if isinstance(pack[0], list)}
         leaving = any(noticed)
+        if leaving:
+            self.writer.overtake()
         self.writer.write(
             Checkpoint(self.step, packs=stored, details=details),
             {key: pack for key, pack in packs.items() if key not in stored},
             began,
             block=block or leaving,
         )
-        if leaving and self.writer.saved:
+        # A notice may also have come while training waited for this write.
+        if self.writer.saved and (leaving or (self.notice and not team)):
             self.leave()
         self.saved_step = self.step
         self._put_off = {} if not leaving else {place: put_off or _PutOff()}
         self._schedule(time.monotonic() - began)
+
+    def _may_overtake(self, moment: Moment) -> bool:
+        """Whether a save on notice should go ahead of the write in flight."""
+        writing = self.writer.writing
+        is_the_base = moment is Moment.INSIDE and writing and INSIDE not in writing.details
+        return not (is_the_base or self.writer.forecast.misses_notice)
 
     def _postpone(self, place: str, error: Exception) -> None:
         put_off = self._put_off.setdefault(place, _PutOff())
@@ -271,8 +285,8 @@ class Attempt:
         while self._running:
             time.sleep(max(0.005, min(0.2, self._due_at - time.monotonic())))
             now = time.monotonic()
-            if now >= self._due_at and not self.writer.busy:
-                self._due_at, self.alarm = math.inf, 0
+            if (now >= self._due_at or self.writer.wants_another) and not self.writer.busy:
+                self._due_at, self.alarm, self.writer.wants_another = math.inf, 0, False
             if now >= next_report and self.step != reported and self._running:
                 reported, next_report = self.step, now + min(5.0, (now - self._began) / 100)
                 self.report_progress()

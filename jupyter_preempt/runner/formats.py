@@ -115,6 +115,7 @@ class RunSettings:
     gpus: int = 0
     nodes: int = 1
     ranks: int = 1  # Processes on each node.
+    notice: float | None = None  # What an eviction gives, where only the submit can know it.
     scratch: str | None = None
     away: bool = False  # The notebook's folder is on another machine.
     inputs: dict[str, str] = field(default_factory=dict)  # By their place in the working folder.

@@ -190,7 +190,7 @@ class Guard:
                 self._events.emit("running", step=self._watcher.step)
         gpu_check.require_gpu(starter, manifest, settings, layout)
         command = manifest.command
-        if settings.nodes * settings.ranks > 1:
+        if settings.nodes * settings.ranks > 1 or manifest.joins_ranks:
             self._crew = Crew(layout, settings, self._number)
             self._crew.start(starter, self._secrets)
         self._child = starter.start_job(
@@ -321,9 +321,14 @@ class Guard:
     def _save_files(self) -> None:
         from .disk.writer import Writer
 
-        layout, keep = self._layout, self._settings.keep
         writer = Writer(
-            layout, self._number, self._checkpoints, self._workdir, self._events, keep, self._warn
+            self._layout,
+            self._number,
+            self._checkpoints,
+            self._workdir,
+            self._events,
+            self._settings,
+            self._warn,
         )
         writer.finish(
             Checkpoint(max(self._step(), self._watcher.step if self._watcher else 0)),

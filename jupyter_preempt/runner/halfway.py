@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from .disk.checkpoints import Checkpoint, part_of
+from .disk.checkpoints import INSIDE, Checkpoint, part_of
 from .disk.pieces import Pieces
 from .formats import PreemptError
 from .state.anchor import ATTRIBUTE, KEY, Anchor, Path
 from .state.unpacking import Unpacker, Unpacking
 from .state.variables import values_in
-from .trainings import GUIDE, INSIDE
+from .trainings import GUIDE
 
 
 class Halfway(NamedTuple):

@@ -56,6 +56,7 @@ class AttemptReport:
     saved_step: int | None = None
     saved_bytes: int = 0
     cannot_save: bool = False  # Its last try has failed.
+    changed_bytes: int = 0
     longest_save: float = 0.0  # Seconds.
     saved_at: dict[int | None, float] = field(default_factory=dict)  # By step.
     warnings: list[str] = field(default_factory=list)
@@ -118,7 +119,10 @@ class AttemptReport:
             self.saving, self.saved_step = None, get("step", int)
             self.cannot_save = False
             self.saved_bytes = get("bytes", int) or 0
-            self.longest_save = max(self.longest_save, get("seconds", float) or 0)
+            self.changed_bytes = get("changed", int) or self.saved_bytes
+            # Only an attempt's first checkpoint has to write what never changes.
+            earlier = self.longest_save if len(self.saved_at) > 1 else 0
+            self.longest_save = max(earlier, get("seconds", float) or 0)
             self.saved_at[self.saved_step] = since
         elif kind == "unsaved":
             self.saving, self.cannot_save = None, True

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import platform
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,9 @@ _LIBRARIES = (
     *("torch", "numpy", "scipy", "sklearn", "pandas", "jax", "tensorflow", "transformers"),
     *("accelerate", "peft", "lightning", "keras", "optax", "xgboost", "lightgbm"),
 )
-DEVICES = "the set of devices"  # What a library asks of the machine when it picks one by itself.
+# What code finds out, wherever and however it asks about torch's devices.
+DEVICES, CARD = "the set of devices", "the kind of GPU"
+_ABOUT_DEVICES = re.compile(r"cuda|mps|xpu|gpu|device|accelerator|backend|bf16", re.IGNORECASE)
 
 
 @functools.cache
@@ -39,13 +42,26 @@ def describe() -> dict[str, Any]:
 
 
 def devices() -> str:
-    torch = sys.modules.get("torch")
-    return (
-        f"{torch.cuda.device_count() if torch else 0} GPUs, {os.environ.get('WORLD_SIZE', 1)} ranks"
-    )
+    torch, ranks = sys.modules.get("torch"), os.environ.get("WORLD_SIZE", 1)
+    apple = ", and Apple's" if torch and torch.backends.mps.is_available() else ""
+    return f"{torch.cuda.device_count() if torch else 0} GPUs, {ranks} ranks{apple}"
 
 
-def changes(before: Mapping[str, Any]) -> str:
+def card() -> str:
+    cuda = sys.modules["torch"].cuda
+    return str(cuda.get_device_name()) if cuda.is_available() else ""
+
+
+def is_about_devices(probe: str) -> bool:
+    """Whether this question is expected to have another answer where there is a GPU."""
+    return probe in (DEVICES, CARD) or _ABOUT_DEVICES.search(probe) is not None
+
+
+def changes(before: Mapping[str, Any], libraries_only: bool = False) -> str:
+    """`libraries_only` is for where other devices were asked for, and so other builds too."""
     now = describe()
+    if libraries_only:
+        before = {key: str(before[key]).partition("+")[0] for key in _LIBRARIES if key in before}
+        now = {key: str(value).partition("+")[0] for key, value in now.items()}
     different = [key for key in now if key in before and now[key] != before[key]]
     return "; ".join(f"{key} was {before[key]} and is {now[key]}" for key in different)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import inspect
 import os
 import sys
 import time
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
 from . import machine, scripts
 from .bundle import Bundle, Manifest
-from .code import program, scopes, syntax, watching
+from .code import names, program, scopes, syntax, watching
 from .code.program import Role, Section
-from .code.sources import SOURCES, Source
+from .code.sources import SOURCES, Source, where
 from .disk.workdir import Workdir
 from .flow import runtime
 from .formats import PreemptError
+from .rebuild import Rebuild
 from .shell import Shell
 from .state import ambient, rng, variables
 from .state.fingerprint import fingerprint
@@ -42,11 +45,10 @@ class Prelude:
         self._home = unpacking.home
         self._swept = swept
         self._loaded: dict[str, Any] = {}
-        self._before_rebuild: dict[str, Any] | None = None
-        self._differing: set[str] = set()
+        self._answers: dict[str, bool] = {}
+        self.rebuild = Rebuild(manifest, unpacking, self._read_pack, self.differing)
         self._timers: list[float] = []
         self._loop: Any = None
-        self._random_before_rebuild: dict[str, Any] = {}
         self.shell = Shell()
         self.trees: list[ast.AST] = []
         self.cell_source: Source
@@ -69,7 +71,7 @@ class Prelude:
         os.chdir(self._workdir.cwd)
         text = self._unpacking.secrets.reveal(self._bundle.program.read_text(encoding="utf-8"))
         for section in program.read(text):
-            if section.role is Role.REBUILD and self._before_rebuild is None:
+            if not self._runs(section):
                 continue
             source, body = self._parse(section)
             if section.role is Role.CELL:
@@ -78,9 +80,18 @@ class Prelude:
                         f"{syntax.RESULT} = value", body[-1], value=body[-1].value
                     )
                 self.cell_source, self.cell = source, body
+                continue
+            execute = functools.partial(self.execute, scopes.compile_top_level(body, source))
+            if section.role is Role.REBUILD and section.label != "<job>":
+                self.rebuild.run(where(section.label, section.line), names.bindings(body), execute)
             else:
-                self.execute(scopes.compile_top_level(body, source))
+                execute()
         self._loaded.clear()
+
+    def _runs(self, section: Section) -> bool:
+        if section.role is Role.REBUILD:
+            return self.rebuild.is_under_way
+        return section.role is Role.CELL or not self.rebuild.is_done
 
     def _read_script(self, words: list[str]) -> None:
         path, text = scripts.enter(self._home, words)
@@ -121,28 +132,27 @@ class Prelude:
 
     def _pack(self, key: str) -> Any:
         if key not in self._loaded:
-            pack = self._manifest.packs[key]
-            self._loaded[key] = Unpacker(self._unpacking, self._bundle.pieces, pack).load()
+            with self.rebuild.sparing_classes():
+                self._loaded[key] = self._read_pack(key, self._unpacking)
         return self._loaded[key]
 
-    def _fingerprint(self, value: Any) -> str:
-        return fingerprint(value, Packing(self._home, self._unpacking.secrets))
+    def _read_pack(self, key: str, unpacking: Unpacking) -> Any:
+        return Unpacker(unpacking, self._bundle.pieces, self._manifest.packs[key]).load()
 
-    def load(self, *names: str) -> None:
+    def load(self, *wanted: str) -> None:
         """Bind variables to the values that the kernel had."""
-        for name in names:
-            source = self._before_rebuild or self._pack(self._manifest.pack_of[name])
-            variables.bind(self._home, name, source[name])
+        for name in wanted:
+            variables.bind(self._home, name, self._pack(self._manifest.pack_of[name])[name])
         self._unpacking.finish()
 
     def swept(self, name: str) -> Any:
         """This member's value, from `run.json`."""
         return ast.literal_eval(self._swept[name])
 
-    def check_if_as_in_the_kernel(self, *names: str) -> None:
+    def check_if_as_in_the_kernel(self, *replayed: str) -> None:
         """These come from swept names. Only a member with the kernel's values can compare them."""
         if self._manifest.swept.items() <= self._swept.items():
-            self.check(*names)
+            self.check(*replayed)
 
     def random(self, key: str) -> None:
         """Set the random generators to a state that was recorded in the kernel."""
@@ -154,12 +164,13 @@ class Prelude:
     def cd(self, folder: str) -> None:
         os.chdir(self._workdir.root / folder)
 
-    def check(self, *names: str) -> None:
-        """Stop unless these replayed variables are what they were in the kernel."""
-        for name in names:
-            if self._fingerprint(self._home[name]) == self._manifest.fingerprints[name]:
+    def check(self, *replayed: str) -> None:
+        """Stop unless these variables are what they were in the kernel, or the machine is why not."""
+        packing = Packing(self._home, self._unpacking.secrets)
+        for name in replayed:
+            if fingerprint(self._home[name], packing, quick=True) == self._manifest.checksums[name]:
                 continue
-            probes = self._probe(self._manifest.depends_on.get(name, ()))
+            probes = self.differing(self._manifest.depends_on.get(name, ()))
             if not probes:
                 raise PreemptError(
                     f"`{name}` was rebuilt on the worker, but is not what it is in the kernel. "
@@ -167,40 +178,17 @@ class Prelude:
                     "changed, the clock, or a random state from before the extension was loaded. "
                     f"Run its cells again and resubmit, or pass --send {name}."
                 )
-            if probes[0] != machine.DEVICES:
+            if others := [probe for probe in probes if not machine.is_about_devices(probe)]:
                 self._unpacking.warn(
-                    f"`{name}` differs from the kernel's, because {probes[0]} does."
+                    f"`{name}` differs from the kernel's, because {others[0]} does."
                 )
 
-    def _probe(self, expressions: Any) -> list[str]:
+    def differing(self, probes: Iterable[str]) -> list[str]:
         """Those of the questions about the machine whose answers are not the kernel's."""
-        return [e for e in expressions if answer(e, self._home) != self._manifest.probes[e]]
-
-    def begin_rebuild(self, *names: str) -> None:
-        """The sections up to `end_rebuild` run if the machine differs for any of these."""
-        self._differing = {n for n in names if self._probe(self._manifest.depends_on[n])}
-        if self._differing:
-            self._before_rebuild = dict(self._home)
-            self._random_before_rebuild = rng.capture()
-
-    def end_rebuild(self) -> None:
-        if self._before_rebuild is not None:
-            rebuilt = {name: self._home[name] for name in self._differing}
-            for name in set(self._home) - set(self._before_rebuild):
-                del self._home[name]
-            self._home.update(self._before_rebuild, **rebuilt)
-            self._before_rebuild = None
-            rng.restore(self._random_before_rebuild)
-            self.check(*sorted(rebuilt))
-
-    def kept_as_sent(self, *names: str) -> None:
-        """These depend on the machine, but making them again would repeat a training run."""
-        for name in names:
-            for probe in self._probe(self._manifest.depends_on[name])[:1]:
-                self._unpacking.warn(
-                    f"`{name}` was made where {probe} gave another answer than here. It is used as "
-                    "it was in the kernel."
-                )
+        probes = list(probes)
+        for probe in set(probes) - self._answers.keys():
+            self._answers[probe] = answer(probe, self._home) != self._manifest.probes[probe]
+        return [probe for probe in probes if self._answers[probe]]
 
     def tic(self) -> None:
         self._timers.append(time.monotonic())
@@ -213,7 +201,8 @@ class Prelude:
 def answer(probe: str, namespace: dict[str, Any]) -> str:
     """A digest of what an expression such as `os.cpu_count()` gives here."""
     try:
-        value = machine.devices() if probe == machine.DEVICES else repr(eval(probe, namespace))
+        ask = {machine.DEVICES: machine.devices, machine.CARD: machine.card}.get(probe)
+        value = ask() if ask else repr(eval(probe, namespace))
     except Exception as error:  # `os.environ["X"]` may be missing, which is an answer too.
         value = type(error).__name__
     return fingerprint(value, Packing(namespace))

@@ -80,7 +80,9 @@ class Rehearsal:
         peak = peak_memory()
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         run = {
-            "digests": {n: fingerprint(v, session.packing) for n, v in self._values().items()},
+            "digests": {
+                n: fingerprint(v, session.packing, quick=True) for n, v in self._values().items()
+            },
             "step": session.step,
             "seconds": (now - self._since[1]) / steps if self._since and steps else None,
             "memory": peak,

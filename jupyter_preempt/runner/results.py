@@ -18,9 +18,15 @@ from .state.unpacking import Unpacker, Unpacking
 
 
 def pack(
-    variables: Mapping[str, Any], packing: Packing, before: Mapping[str, str]
+    variables: Mapping[str, Any],
+    packing: Packing,
+    before: Mapping[str, str],
+    at_the_start: Mapping[str, str],
 ) -> tuple[dict[str, list[Part]], dict[str, Any]]:
-    """The packs, and the details that say what is in them. `before` has the kernel's fingerprints."""
+    """The packs, and the details that say what is in them.
+
+    `before` has the kernel's fingerprints, and `at_the_start` quick ones that the worker took.
+    """
     packing = dataclasses.replace(packing, lenient=True)
     trial = dataclasses.replace(packing, trial=True)
     alone, incomplete = {}, {}
@@ -39,11 +45,15 @@ def pack(
         packs[key], members[key] = packer.parts(), group
         sources = packer.found.get("source", ())
         needs[key] = sorted({r.name for s in sources for r in global_reads(s) if r.name in alone})
-    changed = [
-        name
-        for name in alone
-        if name not in before or fingerprint(variables[name], packing) != before[name]
-    ]
+
+    def has_changed(name: str) -> bool:
+        if name not in before:
+            return True
+        is_quick = name in at_the_start
+        then = at_the_start[name] if is_quick else before[name]
+        return fingerprint(variables[name], packing, is_quick) != then
+
+    changed = list(filter(has_changed, alone))
     return packs, {"groups": members, "needs": needs, "changed": changed, "incomplete": incomplete}
 
 

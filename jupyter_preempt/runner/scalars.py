@@ -21,6 +21,7 @@ _LOSS = re.compile(r"loss|^(cost|nll|objective|mse)$", re.IGNORECASE)
 _ARRAYS = ("torch", "numpy", "jax", "jaxlib")
 _SHORTEST = 0.05
 _SHARE = 1 / 500  # Of the job's time. Reading a number on a GPU waits for the GPU.
+PAUSES: list[Callable[[], bool]] = []  # Each says when no number may be read from a device.
 
 
 class Scalars:
@@ -38,6 +39,8 @@ class Scalars:
     def sample(self, loop: Any, value_of: Callable[[str], Any], step: int, innermost: bool) -> None:
         """At the end of an iteration."""
         now = time.monotonic()
+        if any(is_paused() for is_paused in PAUSES):
+            return
         if not innermost and now < self._outer_due.get(loop, 0):
             return
         values: dict[str, float] = {}

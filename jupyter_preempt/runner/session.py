@@ -10,9 +10,9 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import display, results, snapshot
+from . import display, hardware, results, snapshot
 from .adapters import trackers
 from .attempt import Attempt, Snapshot
 from .bundle import ORIGIN
@@ -20,11 +20,13 @@ from .code import edits, scopes, syntax
 from .code.reach import Reach
 from .code.sources import SOURCES
 from .disk import scratch
-from .disk.checkpoints import Checkpoint
+from .disk.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
 from .disk.pieces import Pieces
 from .disk.workdir import Workdir
 from .flow import frames
 from .flow.frames import Frame, Loop
+from .hardware import HARDWARE
+from .landmarks import LANDMARK, Landmark
 from .prelude import Prelude
 from .ranks.team import Moment
 from .rehearsal import SWITCH, Rehearsal
@@ -33,7 +35,10 @@ from .state import registry, rng, variables
 from .state.handles import Handles
 from .state.packing import Packer, Packing
 from .state.unpacking import Purpose, Unpacking
-from .trainings import INSIDE, ONLY_A_BASE, Trainings
+from .trainings import Trainings
+
+if TYPE_CHECKING:
+    from .refit import Refit
 
 _LONG_LOOP = 10.0  # Seconds. The end of such a loop is always worth a checkpoint.
 
@@ -69,6 +74,13 @@ class Session(Attempt):
         self.edited = False  # It is on its way to another job's checkpoint.
         self._rehearsal = Rehearsal(self) if SWITCH in self.settings.env else None
         self.stops_at_each_step = self._rehearsal is not None
+        self.landmark: Landmark | None = None
+        self.notes_loops, self.looks_at_steps, self.has_trained = True, False, False
+        self.setting_up: Refit | None = None  # While the job's code runs only to set things up.
+        self.refit: Refit | None = None  # From then until the job has gone on.
+        self.at_the_start: dict[
+            str, str
+        ] = {}  # Quick fingerprints of what is on a device, or rebuilt.
         frames.tracker = self
 
     def unpacking(self, purpose: Purpose) -> Unpacking:
@@ -114,13 +126,17 @@ class Session(Attempt):
         self.process.resume(process)
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
-        elif self.edited:  # The other job's base has neither the edits nor a place in this folder.
+        elif self.edited or self.refit:  # The base is another job's, or is for other hardware.
             self.trainings.base = None
             self.save("the start", lambda: self._snapshot({ONLY_A_BASE: True}), block=True)
             self.alarm = sys.maxsize
 
     def go_on_from(self, name: str, checkpoint: Checkpoint) -> None:
-        self.take_up(name, checkpoint)
+        refit, self.refit = self.refit, None
+        self.take_up(name, checkpoint, is_refitted=bool(refit and refit.change))
+        if refit and refit.change:  # The next attempt is not to depend on the old hardware's state.
+            self.saved_step = -1
+            self.trainings.base = self.trainings.base if INSIDE in checkpoint.details else None
         if self.edited:
             self.saved_step, self.logged = -1, 0
             self.trainings.base = self.trainings.base if INSIDE in checkpoint.details else None
@@ -130,8 +146,33 @@ class Session(Attempt):
         self.run()
 
     def log(self, metrics: dict[str, Any]) -> None:
-        if not self.trainings.awaited:
+        if not (self.trainings.awaited or self.setting_up):
             super().log(metrics)
+
+    def optimizer_stepped(self) -> None:
+        if not (self.has_trained or self.trainings.current):
+            self.has_trained = self.looks_at_steps = True
+
+    def loop_opened(self) -> None:
+        if "torch" in sys.modules and len(self._loops()) == 1:
+            self.looks_at_steps = True
+
+    def look_at_step(self, before_a_library: bool = False) -> None:
+        if self.setting_up:
+            self.setting_up.stop_if_set_up(self.stack, before_a_library)
+            self.looks_at_steps = True
+            return
+        self.looks_at_steps = False
+        if self.notes_loops and "torch" in sys.modules:
+            self.landmark = Landmark.here(self.variables(), self.stack, self.packing)
+            if self.has_trained:
+                self.settle_landmark()
+
+    def settle_landmark(self) -> None:
+        """The job is training, so its set-up is over."""
+        if self.landmark and self.notes_loops:
+            self.landmark.details["trains"] = True
+        self.notes_loops = False
 
     def _loops(self) -> list[Loop]:
         return [
@@ -146,7 +187,7 @@ class Session(Attempt):
         return self.step, *(frame.at for frame in self.stack)
 
     def checkpoint(self, place: str, take: Callable[[], Snapshot], moment: Moment) -> None:
-        if self.by_hand or self.awaits_loop_by_hand or self.trainings.awaited:
+        if self.by_hand or self.awaits_loop_by_hand or self.trainings.awaited or self.setting_up:
             return
         rehearsal = self._rehearsal
         if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
@@ -157,6 +198,7 @@ class Session(Attempt):
         self.checkpoint(top.outline.sites[top.at].place, self._snapshot, moment)
 
     def before_library(self) -> None:
+        self.look_at_step(before_a_library=True)
         if self.trainings.wants_a_base:
             is_first = self.saved_step < 0
             self.boundary(Moment.BEFORE_A_LIBRARY)
@@ -186,8 +228,8 @@ class Session(Attempt):
     def _snapshot(self, more: dict[str, Any] | None = None) -> Snapshot:
         found = self.variables()
         process = self.process.capture()
-        state, warnings = self._snapshots.take(found, self.stack)
-        for warning in warnings:
+        state, noted = self._snapshots.take(found, self.stack)
+        for warning in noted["warning"]:
             self.warn(warning)
         details = {
             "frames": snapshot.outlines(self.stack),
@@ -197,8 +239,15 @@ class Session(Attempt):
             "trainings": self.trainings.note_snapshot(),
             **(more or {}),
         }
+        packs = {"state": state, "process": Packer(self.packing).add(process).parts()}
+        if "torch" in sys.modules:
+            details[HARDWARE] = hardware.describe(self.ranks)
+        if registry.GRAPHS in noted:
+            details[registry.GRAPHS] = max(noted[registry.GRAPHS])
+        if self.landmark:
+            details[LANDMARK], packs[LANDMARK] = dict(self.landmark.details), self.landmark.pack
         self._saved_at = self._position()
-        return {"state": state, "process": Packer(self.packing).add(process).parts()}, details
+        return packs, details
 
     def _total(self) -> int | None:
         loops, training = self._loops(), self.trainings.current
@@ -240,7 +289,9 @@ class Session(Attempt):
         if self.workdir.root != self.layout.work:
             lasting = Workdir.of(self.layout, self.manifest, self.settings, None)
             scratch.gather(self.layout, lasting, self.workdir)
-        packs, details = results.pack(found, self.packing, self.manifest.fingerprints)
+        packs, details = results.pack(
+            found, self.packing, self.manifest.fingerprints, self.at_the_start
+        )
         if self.manifest.origin and self.manifest.origin["kind"] == "after":
             inherited = self.bundle.origin.manifest(ORIGIN).details.get("changed", [])
             details["changed"] += [

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import display
+from . import display, hardware
 from .code import edits
 from .code.scopes import still_read
 from .code.sources import SOURCES
@@ -47,13 +47,21 @@ class Process:
             "random": rng.capture(),
         }
 
+    def as_set_up(self, saved: dict[str, Any], keeps_its_draws: bool) -> dict[str, Any]:
+        """`saved`, less what this process's own set-up has settled for other hardware."""
+        own = self.capture()
+        torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed")}
+        settings = {**saved["settings"], "torch": {**saved["settings"]["torch"], **torch}}
+        settings.update(
+            {key: value for key, value in own["settings"].items() if key.startswith("set_")}
+        )
+        random = saved["random"] if keeps_its_draws else own["random"]
+        env = {**saved["env"], **own["env"]}
+        return {**saved, "env": env, "early": {}, "settings": settings, "random": random}
+
     def prepare(self, saved: dict[str, Any]) -> None:
         """The part that has to be in place before variables are loaded."""
-        for name, value in saved["env"].items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        hardware.set_environment(saved["env"])
         os.chdir(self._cwd / saved["cwd"])
         sys.path[:0] = [entry for entry in saved["path"] if entry not in sys.path]
         # An import can draw random numbers, so one that the job had made is not left for later.
@@ -62,6 +70,8 @@ class Process:
             if name not in sys.modules and not name.endswith(("__main__", "__mp_main__")):
                 with contextlib.suppress(Exception):  # Many are aliases that another one creates.
                     importlib.import_module(name)
+        if "torch" in saved["settings"]:  # Or each rank's groups would start up the first GPU too.
+            ambient.choose_gpu(saved["settings"]["torch"])
         for name, state in saved.get("early", {}).items():
             ambient.EARLY[name][1](state)
         ambient.restore({k: v for k, v in saved["settings"].items() if k == "jax"})
@@ -80,8 +90,8 @@ class Snapshots:
 
     def take(
         self, variables: dict[str, Any], stack: Sequence[Frame]
-    ) -> tuple[list[Part], list[str]]:
-        """A pack of the variables and frames, and the warnings that go with it."""
+    ) -> tuple[list[Part], dict[str, list[Any]]]:
+        """A pack of the variables and frames, and what was noted on the way, such as warnings."""
         if "asyncio" in sys.modules and _other_tasks():
             raise UnsaveableError(
                 "other asyncio tasks are running", ready=lambda: not _other_tasks()
@@ -97,7 +107,7 @@ class Snapshots:
                 veto(packer)
             except UnsaveableError as error:
                 raise UnsaveableError(f"a variable {error}", error.ready) from None
-        warnings = packer.found.get("warning", []) + [
+        packer.found["warning"] = packer.found.get("warning", []) + [
             f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If "
             "the loop changes it in a way that matters, the result will differ: give it "
             "`__getstate__` and `__setstate__`, or make it inside the loop."
@@ -106,7 +116,7 @@ class Snapshots:
         ]
         packer.add(Handles.links(packer))
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
-        return packer.parts(), warnings
+        return packer.parts(), packer.found
 
     def _pack(
         self, variables: dict[str, Any], stack: Sequence[Frame], left_out: set[tuple[int, str]]

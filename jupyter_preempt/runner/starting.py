@@ -3,39 +3,46 @@
 from __future__ import annotations
 
 import ast
-import os
-from types import FunctionType
+import sys
+from collections.abc import Hashable
 from typing import Any
 
-from . import adapters, carry, display, machine, results, scripts, snapshot
+from . import adapters, display, hardware, machine, results, scripts, snapshot
 from .bundle import ORIGIN
-from .code import edits, names, scopes, syntax
-from .code.sources import SOURCES, Source
-from .disk.checkpoints import Checkpoint, Checkpoints, part_of
-from .flow import frames, iterators
+from .code import names, syntax
+from .disk.checkpoints import ONLY_A_BASE, Checkpoint, part_of
+from .flow import iterators
 from .formats import PreemptError
+from .hardware import HARDWARE
+from .restoring import restore
 from .session import Session
 from .state import rng, variables
 from .state.fingerprint import fingerprint
-from .state.handles import Handles
+from .state.memory import Places
+from .state.packing import device_memory_of
 from .state.unpacking import Purpose, Unpacker
-from .trainings import ONLY_A_BASE
 
 
 def start(session: Session) -> None:
-    name, checkpoint = _lay_out(session)
+    name, whole = _lay_out(session)
     session.install()
     adapters.install_registered(session.manifest.adapters, session.warn)
     if not session.manifest.command:
         display.install(session.workdir.cwd)
-        if checkpoint is None:
+        if whole is None:
             session.opened.take_back([0, 0], session.warn)
     if seed := session.manifest.random.get("seed"):
         scripts.seed(seed)
     session.prelude.run()
     session.handles.adopt(session.manifest.rebuilt)
     iterators.handles = session.handles
-    if changes := machine.changes(session.manifest.machine):
+    holders = _note_the_start(session)
+    is_elsewhere = any(
+        map(machine.is_about_devices, session.prelude.differing(session.manifest.probes))
+    )
+    if changes := machine.changes(
+        session.manifest.machine, is_elsewhere or session.settings.gpus > 0
+    ):
         session.warn(f"Unlike in the kernel, {changes}. The result may differ in its last bits.")
     called = {
         names.callee_name(n)
@@ -47,13 +54,14 @@ def start(session: Session) -> None:
     session.process = snapshot.Process(session.workdir.cwd, called | set(session.manifest.called))
     origin = session.manifest.origin or {}
     store, base = session.checkpoints, None
-    if checkpoint is None and origin.get("kind") == "from":
+    if whole is None and origin.get("kind") == "from":
         session.edited, store = True, session.bundle.origin
-        name, checkpoint = ORIGIN, _own_part(session, store.verified(ORIGIN))
+        name, whole = ORIGIN, store.verified(ORIGIN)
+    checkpoint = whole and _own_part(session, whole)
     if checkpoint and "by hand" not in checkpoint.details:
         base = session.trainings.take_up(name, checkpoint)
-    if base:
-        code = _restore(session, name, base, store)
+    if whole and base:
+        code = restore(session, name, whole, base, store.pieces, holders)
     else:
         if origin.get("kind") == "after":
             _inherit(session, origin)
@@ -68,17 +76,30 @@ def start(session: Session) -> None:
         display.display(result)
 
 
-def _own_part(session: Session, checkpoint: Checkpoint) -> Checkpoint:
-    then, now = (
-        len(checkpoint.details.get("ranks", ())) + 1,
-        session.team.size if session.team else 1,
-    )
-    if then != now:
+def _note_the_start(session: Session) -> list[str]:
+    """Returns the variables that hold memory on a device."""
+    torch, found = sys.modules.get("torch"), session.variables()
+    has_devices = (torch and torch.cuda.is_initialized()) or "jax" in sys.modules
+    memory = device_memory_of(found, session.packing) if has_devices else {}
+    owners = (owner for own in memory.values() for owner in own if isinstance(owner, Hashable))
+    session.packing.places = Places(enumerate(owners))
+    rebuilt = session.manifest.made_by if session.prelude.rebuild.is_done else {}
+    for name in (
+        (memory.keys() | rebuilt.keys()) & session.manifest.fingerprints.keys() & found.keys()
+    ):
+        session.at_the_start[name] = fingerprint(found[name], session.packing, quick=True)
+    return list(memory)
+
+
+def _own_part(session: Session, whole: Checkpoint) -> Checkpoint:
+    """A rank that the checkpoint did not have begins as a copy of one that it had."""
+    then = hardware.ranks_of(whole)
+    if then != session.ranks and HARDWARE not in whole.details:
         raise PreemptError(
-            f"The checkpoint is of {then} processes, and this attempt has {now}. Resume with "
-            "the --nodes, --gpus and --ranks that the job had."
+            f"The checkpoint is of {then} processes, and this attempt has {session.ranks}. Resume "
+            "with the --nodes, --gpus and --ranks that the job had."
         )
-    return part_of(checkpoint, session.rank)
+    return part_of(whole, session.rank % then)
 
 
 def _lay_out(session: Session) -> tuple[str, Checkpoint | None]:
@@ -94,7 +115,7 @@ def _lay_out(session: Session) -> tuple[str, Checkpoint | None]:
             )
     name, checkpoint = session.team.gather("start", found)[0] if session.team else found
     session.workdir.take_over()
-    return name, checkpoint and _own_part(session, checkpoint)
+    return name, checkpoint
 
 
 def _inherit(session: Session, origin: dict[str, Any]) -> None:
@@ -119,75 +140,3 @@ def _inherit(session: Session, origin: dict[str, Any]) -> None:
         rng.restore(
             {name: state for name, state in states.items() if name not in origin["reseeded"]}
         )
-
-
-def _restore(session: Session, name: str, checkpoint: Checkpoint, store: Checkpoints) -> Any:
-    details, edited = checkpoint.details, session.edited
-    code = session.compile(details["reach"])
-    cell = session.stack[0]
-    unpacking = session.unpacking(Purpose.EDIT if edited else Purpose.RESUME)
-    session.put_files_back(checkpoint, store.pieces)
-    process = Unpacker(unpacking, store.pieces, checkpoint.packs["process"]).load()
-    session.process.prepare(process)
-    late = (
-        carry.define_early(
-            cell.outline, edits.fit(details["frames"][0], cell.outline), session.home
-        )
-        if edited
-        else []
-    )
-    newest = {_identity(source): source for source in SOURCES}
-    unpacker = Unpacker(unpacking, store.pieces, checkpoint.packs["state"])
-    saved, saved_frames, _figures = unpacker.load()
-    Handles.relink(unpacker.load())
-    changed = _merge(session, saved) if edited else set()
-    if not edited:
-        for variable in set(session.variables()) - set(saved):
-            session.home.pop(variable, None)
-    for variable, value in saved.items():
-        variables.bind(session.home, variable, value)
-    for node in late:
-        exec(scopes.compile_top_level([node], cell.outline.source), session.home)
-    stack = []
-    for depth, (source, at, cells, slots) in enumerate(saved_frames):
-        frame = cell
-        if depth:
-            source = Source(*source)
-            source = (edited and newest.get(_identity(source))) or SOURCES.adopt(source)
-            namespace = vars(slots["module"]) if slots.get("module") else session.home
-            frame = frames.frame_for(source, slots["free"], namespace, cells, ticks=True)
-        frame.slots = slots
-        frame.seek(edits.fit(details["frames"][depth], frame.outline).key if edited else at)
-        stack.append(frame)
-    session.waiting = stack[1:]
-    unpacking.finish()
-    if edited:
-        carry.Carry(session.home, changed, session.warn).apply(stack, details["frames"])
-    session.step, session.arriving = checkpoint.step, (name, checkpoint, process)
-    session.longest_loop = details["longest loop"]
-    return code
-
-
-def _merge(session: Session, saved: dict[str, Any]) -> set[str]:
-    """`--from`: new definitions and settings win over saved ones. Returns the settings' names."""
-    assert session.manifest.origin
-    before, changed = session.manifest.origin["fingerprints"], set()
-    old_work = session.manifest.origin["work"]
-    for name, value in list(saved.items()):
-        new = session.home.get(name)
-        if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
-            del saved[name]
-        elif name in session.manifest.plain and session.manifest.fingerprints[name] != before.get(
-            name
-        ):
-            if fingerprint(value, session.packing) == before.get(name):  # The job left it alone.
-                saved[name] = carry.update_in_place(value, new)
-                changed.add(name)
-        elif isinstance(value, (str, os.PathLike)) and f"{value}/".startswith(f"{old_work}/"):
-            saved[name] = type(value)(str(value).replace(old_work, str(session.workdir.cwd), 1))  # type: ignore[call-arg]
-    return changed
-
-
-def _identity(source: Source) -> tuple[str, str]:
-    """What stays the same about a function when it is edited."""
-    return "" if source.label.startswith("<") else os.path.basename(source.label), source.path

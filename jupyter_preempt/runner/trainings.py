@@ -17,9 +17,11 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import attempt
-from .disk.checkpoints import Checkpoint
+from . import attempt, hardware
+from .disk.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
 from .formats import PreemptError
+from .hardware import HARDWARE
+from .landmarks import LANDMARK
 from .ranks.team import Moment
 from .scalars import as_number
 from .state import registry, variables
@@ -32,10 +34,9 @@ from .state.unpacking import Purpose, Unpacker
 if TYPE_CHECKING:
     from .session import Session
 
-INSIDE = "training"  # The key of a checkpoint's details that says where in a library it is from.
-ONLY_A_BASE = "only a base"  # The key of one that no attempt is to go on from.
 GUIDE = "model paths"  # A pack that tells `pull` which of the changes are the model's.
 _BASE_FILES = "base files"
+_OF_A_BASE = ("state", "process", LANDMARK)
 _BASE_SHARE = (
     1 / 50
 )  # Of the job's time, at most, goes to checkpoints that are only taken as a base.
@@ -50,6 +51,7 @@ class Training:
     carried: Any = None  # On a resume: what `before_saving` returned at the checkpoint.
     total: int | None = None
     first_step = 0
+    _ranks_before: int | None = None  # On a resume with another number of ranks.
 
     def anchor(self, *roots: Any, leave: Collection[str] = ()) -> None:
         """Name the loop's objects, the model first: after its set-up, and before its callbacks.
@@ -98,8 +100,9 @@ class Trainings:
         self.begun += 1
         session = self._session
         wanted = self.awaited[1].details[INSIDE] if self.awaited else None
-        if session.by_hand or session.awaits_loop_by_hand:
+        if session.by_hand or session.awaits_loop_by_hand or session.setting_up:
             return Training()
+        session.settle_landmark()
         if wanted and wanted["number"] != self.begun:
             return Training()
         if wanted and wanted["library"] != library:
@@ -149,7 +152,7 @@ def base_of(checkpoint: Checkpoint) -> Checkpoint | None:
     base = checkpoint.details[INSIDE]["base"]
     if base is None:
         return None
-    packs = {name: checkpoint.packs[name] for name in ("state", "process")}
+    packs = {name: checkpoint.packs[name] for name in _OF_A_BASE if name in checkpoint.packs}
     # What was appended to outside files since the base stays: it is not going to be written again.
     details = {key: value for key, value in checkpoint.details.items() if key != INSIDE}
     return Checkpoint(base["step"], packs=packs, files=base["files"], details=details)
@@ -171,6 +174,8 @@ class _Tracked(Training):
         if trainings.awaited:
             self._pieces = (session.bundle.origin if session.edited else session.checkpoints).pieces
             pack = trainings.awaited[1].packs["carried"]
+            if session.refit and session.refit.has_other_ranks:
+                self._ranks_before = session.refit.ranks_before
             self.carried = Unpacker(session.unpacking(Purpose.RESUME), self._pieces, pack).load()
         else:
             session.catch_notice()
@@ -198,7 +203,11 @@ class _Tracked(Training):
         guide = Packer(session.packing).add(self._anchor.paths_within(self.model)).parts()
         self._guide = [Blob(bytes(data_of(part))) for part in guide]
         self._packing = dataclasses.replace(
-            session.packing, anchored=self._anchor.paths, handles=None, blobs={}
+            session.packing,
+            anchored=self._anchor.paths,
+            handles=None,
+            blobs={},
+            places=self._anchor.places,
         )
 
     def step(self, place: Any, before_saving: Callable[[], object] | None = None) -> None:
@@ -253,10 +262,14 @@ class _Tracked(Training):
             "base": base and {"step": base.step, "files": base.files},
         }
         if base:
-            packs.update({name: base.packs[name] for name in ("state", "process")})
+            packs.update({name: base.packs[name] for name in _OF_A_BASE if name in base.packs})
             packs[_BASE_FILES] = [sorted(Checkpoint(0, files=base.files).digests())]
         details = {**(base.details if base else {}), INSIDE: inside}
         details.pop(ONLY_A_BASE, None)
+        if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
+            details[HARDWARE] = hardware.describe(session.ranks)
+        if session.landmark and LANDMARK in details:
+            details[LANDMARK] = {**details[LANDMARK], "trains": True}
         return packs, details
 
     def _holder(self) -> list[str] | None:
@@ -303,16 +316,22 @@ class _Tracked(Training):
         session, anchor = self._session, self._anchor
         assert anchor
         pieces = self._pieces
-        unpacking = dataclasses.replace(session.unpacking(Purpose.RESUME), anchored=anchor.resolve)
+        refit = session.refit if session.refit and session.refit.change else None
+        unpacking = session.unpacking(Purpose.RESUME)
+        unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
         session.put_files_back(checkpoint, pieces)
         session.opened.move_to_ends()
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
+        if refit:
+            process = session.process.as_set_up(process, session.rank < refit.ranks_before)
         session.process.prepare(process)
-        for lost in anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load())[
-            :1
-        ]:
+        if refit:
+            from .devices.library import apply_on_other_hardware
+
+            apply_on_other_hardware(anchor, refit, unpacking, pieces, checkpoint.packs["changes"])
+        elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
             self.warn(
-                f"{self._library} has not made `{lost}` this time, so its saved state is left out, "
+                f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
                 "and the result may differ."
             )
         unpacking.finish()

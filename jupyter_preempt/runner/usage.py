@@ -87,11 +87,11 @@ def _report(child: subprocess.Popen[bytes], events: EventLog, peaks: Peaks) -> N
         time.sleep(min(30.0, max(1.0, (before - began) / 60)))
         if child.returncode is not None:
             return
-        pids, now = list(family(child.pid)), time.monotonic()
-        total = sum(map(_cpu_seconds, pids))
+        now = time.monotonic()
+        total = sum(map(_cpu_seconds, family(child.pid)))
         values = {
             "cpu": round(max(0.0, total - used) / (now - before), 3),
-            "memory": sum(_memory(pid, shares=len(pids) > 1) for pid in pids),
+            "memory": memory_of_family(child.pid),
             **gpus(),
         }
         events.emit("usage", values=values)
@@ -117,6 +117,11 @@ def _cpu_seconds(pid: int) -> float:
     """With that of its children that have ended."""
     ticks = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
+def memory_of_family(pid: int) -> int:
+    pids = list(family(pid))
+    return sum(_memory(member, shares=len(pids) > 1) for member in pids)
 
 
 def _memory(pid: int, shares: bool) -> int:

@@ -44,7 +44,6 @@ class Notebook:
 
     def __init__(self, kernel, name, view):
         self._kernel = kernel
-        self._aside = NOTEBOOKS[name].get("aside", "")
         self.setup, self.cell = NOTEBOOKS[name]["setup"], NOTEBOOKS[name]["cell"]
         kernel.run("import jupyter_preempt as preempt", view)
 
@@ -63,7 +62,6 @@ class Notebook:
 
     def go_on_from(self, job, cell):
         self._kernel.run(NOTEBOOKS["first"], self.setup)
-        assert not self._kernel.collect(self._kernel.send(self._aside, history=False)).error
         said = self._kernel.submit(cell, f"--from {job.id} --name edited").text
         assert f"Going on from step {STOP} of job {job.name}." in said
         return preempt.job("edited")

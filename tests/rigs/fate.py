@@ -36,3 +36,18 @@ def digest(value):
     elif hasattr(value, "tolist"):
         value = value.tolist()
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
+def report(*values):
+    """One line by which two runs are compared: bit for bit, and roughly."""
+
+    def sums(value):
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, (list, tuple)):
+            return [number for item in value for number in sums(item)]
+        if hasattr(value, "abs"):
+            return [float(value.detach().double().abs().sum())]
+        return [value if isinstance(value, (int, float)) else str(value)]
+
+    print("\nRESULT", repr((digest(values), sums(values))), flush=True)

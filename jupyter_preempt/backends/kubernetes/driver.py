@@ -225,6 +225,8 @@ class Driver:
                 f"{format_duration(notice)} of notice. An eviction may go back to the last safe "
                 f"checkpoint. {cause}".strip()
             )
+        else:
+            self._gauge.show(notice="")
 
     def _ending(self, sight: Sight, may_relaunch: bool) -> Ended | None:
         job, attendant = self.target.job, self._attendant

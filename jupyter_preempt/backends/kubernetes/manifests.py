@@ -52,7 +52,7 @@ def python_of(spec: Spec) -> str:
 def time_to_save(attempts: Sequence[AttemptReport], rate: float | None) -> float | None:
     """From a notice to a safe checkpoint: the rest of a step, the write, and the upload if any."""
     times = [
-        (1 / a.rate if a.rate else 0) + a.longest_save + (a.saved_bytes / rate if rate else 0)
+        (1 / a.rate if a.rate else 0) + a.longest_save + (a.changed_bytes / rate if rate else 0)
         for a in attempts[-5:]
         if a.saved_step is not None
     ]

@@ -11,7 +11,14 @@ from ..imports import when_imported
 ENTRY_POINTS = "jupyter_preempt.adapters"
 # Inside a job, these also change how the library behaves.
 _INSTALLED = {
-    "torch": ("torch_state", "torch_loader", "torch_distributed", "torch_compiled"),
+    "torch": (
+        "torch_state",
+        "torch_cuda",
+        "torch_use",
+        "torch_loader",
+        "torch_distributed",
+        "torch_compiled",
+    ),
     "torch.distributed.fsdp": ("torch_sharded",),
     "tqdm": ("tqdm_bars",),
     "accelerate": ("accelerate_state",),

@@ -50,8 +50,10 @@ def _share_again(value: Any, saved: tuple[Unpacking, dict[str, Any], str]) -> No
     """All instances of these classes have one dict, part of which describes the process."""
     session, attributes, devices = saved
     made_again = session.purpose is Purpose.START and devices != machine.devices()
-    if session.purpose is Purpose.PULL or made_again:
+    if session.purpose is Purpose.PULL or made_again or session.on_host:
         vars(value).update(attributes)
+        if session.purpose is not Purpose.PULL:
+            session.later(functools.partial(_share_this_process, value))
         return
     value.__dict__ = type(value)._shared_state
     own = {}
@@ -60,6 +62,12 @@ def _share_again(value: Any, saved: tuple[Unpacking, dict[str, Any], str]) -> No
         if isinstance(value, state.AcceleratorState):
             own.pop("distributed_type")  # It may say FSDP here.
     vars(value).update({**attributes, **own})
+
+
+def _share_this_process(value: Any) -> None:
+    """It comes from other hardware, and gives way to the state that has been set up here."""
+    if type(value)._shared_state:
+        value.__dict__ = type(value)._shared_state
 
 
 @stored("accelerate.batches")

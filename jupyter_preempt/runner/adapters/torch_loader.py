@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
@@ -34,6 +35,7 @@ _Base: Any = dataloader._BaseDataLoaderIter
 _Single: Any = dataloader._SingleProcessDataLoaderIter
 _Multi: Any = dataloader._MultiProcessingDataLoaderIter
 _worker_loop = _utils.worker._worker_loop
+_LENGTH = "_preempt_length"  # Of the epoch, in batches, when it was saved.
 
 
 @stored("loader.batches")
@@ -112,7 +114,8 @@ class _Epochs:
 
 @reduces(_Single)
 def _single(packer: Packer, iterator: Any) -> Any:
-    return copyreg.__newobj__, (type(iterator),), dict(vars(iterator))  # type: ignore[attr-defined]
+    state = {**vars(iterator), _LENGTH: _length_of(iterator._index_sampler)}
+    return copyreg.__newobj__, (type(iterator),), state  # type: ignore[attr-defined]
 
 
 @reduces(_Multi)
@@ -129,7 +132,15 @@ def _multi(packer: Packer, iterator: Any) -> Any:
     if epochs is None:
         raise UnsaveableError("is or holds a DataLoader iterator that has already been advanced")
     epochs.collect_worker_states()
-    state = SESSION, {**vars(epochs), "replay": None, "reports": ""}
+    state = (
+        SESSION,
+        {
+            **vars(epochs),
+            "replay": None,
+            "reports": "",
+            _LENGTH: _length_of(iterator._index_sampler),
+        },
+    )
     return _blank, (SESSION,), state, None, None, _restart_later
 
 
@@ -143,12 +154,13 @@ def _restart_later(iterator: Any, saved: tuple[Unpacking, dict[str, Any]]) -> No
     session, state = saved
     if iterator is not None:
         iterator._shutdown = True  # There is nothing to shut down yet.
-        session.later(functools.partial(_restart, iterator, state, session))
+        iterator._preempt_saved = state
+        session.later(functools.partial(_restart, iterator, session))
 
 
-def _restart(iterator: Any, state: dict[str, Any], session: Unpacking) -> None:
+def _restart(iterator: Any, session: Unpacking) -> None:
     epochs = iterator._preempt_epochs = _Epochs.__new__(_Epochs)
-    vars(epochs).update(state)
+    vars(epochs).update(vars(iterator).pop("_preempt_saved"))
     wanted, epochs.samples = epochs.samples, Samples()
     epochs.replay = iter(list(epochs.indices))
     with epochs.birth.revisited():
@@ -156,6 +168,45 @@ def _restart(iterator: Any, state: dict[str, Any], session: Unpacking) -> None:
         for _ in range(wanted.count):
             next(iterator, None)
     wanted.check(epochs.samples, "A DataLoader with workers", session.warn)
+
+
+def _length_of(sampler: Any) -> int | None:
+    try:
+        return len(sampler)
+    except TypeError:  # Its data set is a stream.
+        return None
+
+
+def is_an_iterator(value: Any) -> bool:
+    return issubclass(type(value), _Base)
+
+
+def fit_to_the_hardware(value: Any, deals_anew: bool) -> None:
+    """If this is an iterator that has just been loaded, let it follow its loader's new settings.
+
+    It goes on at the same share of the epoch. With `deals_anew` it does so even if the epoch is as
+    long as before, since this rank's batches may be others.
+    """
+    if not is_an_iterator(value):
+        return
+    has_workers = "_preempt_saved" in vars(value)
+    state = value._preempt_saved if has_workers else vars(value)
+    sampler = state["loader"]._index_sampler if has_workers else value._index_sampler
+    if not has_workers:
+        value._pin_memory = value._pin_memory and torch.cuda.is_available()
+    then, now = state.get(_LENGTH), _length_of(sampler)
+    if not (then and now) or (then == now and not deals_anew):
+        return
+    done = (state["samples"].count if has_workers else value._num_yielded) * now // then
+    iterators.give_up(state["sampler" if has_workers else "_sampler_iter"])
+    indices = _saveable_indices(sampler, iter(sampler))
+    for _ in range(done):
+        next(indices)
+    if has_workers:
+        birth = memento.Memento.around(state["loader"])
+        state.update(sampler=indices, indices=[], samples=Samples(), birth=birth)
+    else:
+        state.update(_sampler_iter=indices, _num_yielded=done)
 
 
 def _worker_main(reports: str, epoch: int, states: list[bytes] | None, *arguments: Any) -> None:

@@ -12,8 +12,8 @@ from torch.distributed import _composable_state, fsdp
 from torch.distributed.tensor import DTensor
 
 from ..state.packing import Packer
-from ..state.reducers import Missing
 from ..state.registry import COLLECTORS, UnsaveableError, content_of, reduces, stored
+from . import torch_cuda
 from .patching import wrap
 
 
@@ -82,16 +82,7 @@ def _set_shard_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
     vars(tensor).update(state[1])
 
 
-@reduces(torch.Stream, torch.Event)
-def _of_the_device(packer: Packer, value: Any) -> Any:
-    if isinstance(value, torch.Event):  # The device has been waited for, so it has happened.
-        return type(value), ()
-    return _stream, (type(value), value.device, getattr(value, "priority", 0))
-
-
-@stored("sharded.stream")
-def _stream(kind: Any, device: Any, priority: int) -> Any:
-    return kind(device, priority=priority) if torch.cuda.is_available() else Missing("torch.Stream")
+stored("sharded.stream")(torch_cuda.stream_again)
 
 
 def _gather(variables: dict[str, Any]) -> None:

@@ -2,71 +2,101 @@
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
 import functools
 import os
-import time
+import weakref
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from ..disk.staging import free_memory
+from ..devices import names
+from ..disk import opened
 from ..flow import frames
 from ..state import rng
-from ..state.memory import Region, Span, view_of
+from ..state.memory import OWN_PART, Region, Span, view_of
 from ..state.packing import SESSION, Packer
-from ..state.reducers import Missing, by_reference
-from ..state.registry import IN_PLACE, content_of, reduces, stored
+from ..state.reducers import by_reference
+from ..state.registry import (
+    DEVICE_MEMORY,
+    IN_PLACE,
+    STORED,
+    SUMMARIES,
+    content_of,
+    reduces,
+    resolve,
+    stored,
+)
 from ..state.unpacking import Purpose, Unpacking
 from . import torch_graphs
+from .torch_memory import DeviceStorage, bytes_of, fill, sums_of
 
+# The device that a storage on the host was saved from. A pulled one goes back there with a job.
+CAME_FROM: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+COMPUTED = "_preempt_computed"  # Marks a tensor that `merge` has yet to cut off from its graph.
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def _hooks(tensor: Any) -> dict[str, Any]:
+def hooks_of(tensor: Any) -> dict[str, Any]:
     return {name: getattr(tensor, name) for name in _HOOKS if getattr(tensor, name, None)}
 
 
-def _is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a view of one storage, and no more. Subclasses with a pickle of their own are not."""
+    kind = type(tensor)
+    ordinary = (
+        kind.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not kind.__dict__.get("__slots__")
+    )
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        (ordinary or id(kind) in STORED)
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     )
 
 
+def _is_plain(tensor: Any) -> bool:
+    kind = type(tensor)
+    return (kind in (torch.Tensor, torch.nn.Parameter) or id(kind) in STORED) and is_dense(tensor)
+
+
 @reduces(torch.UntypedStorage)
 def _storage(packer: Packer, storage: Any) -> Any:
-    device, size = str(storage.device), storage.nbytes()
-    if not size or (device != "cpu" and packer.packing.trial):
+    device, size = CAME_FROM.get(storage) or str(storage.device), storage.nbytes()
+    if device != "cpu":
+        packer.note("on a device", storage)
+    if not size:
         return _revive_storage, (SESSION, None, 0, device)
+    if storage.device.type != "cpu":
+        span = Span.of(DeviceStorage(storage), "torch.allocate")
+        return _revive_storage, (
+            SESSION,
+            span,
+            size,
+            device,
+            packer.packing.places.name_of(storage),
+        )
     # A device or another process can write to pinned or shared memory unseen.
     watchable = not (storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned()))
-    host = storage if device == "cpu" else _off_device(storage)
-    span = Span(
-        host.data_ptr(), size, host, "torch.allocate", watchable, is_copy=host is not storage
-    )
+    span = Span(storage.data_ptr(), size, storage, "torch.allocate", watchable)
     return _revive_storage, (SESSION, span, size, device)
 
 
-def _off_device(storage: Any) -> Any:
-    """In pinned memory, which torch keeps for the next checkpoint, and may round up to double."""
-    if storage.device.type == "cuda" and 2 * storage.nbytes() < _room():
-        with contextlib.suppress(RuntimeError):
-            host = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True)
-            return host.untyped_storage().copy_(storage)
-    return storage.cpu()
+@reduces(torch.device)
+def _device(packer: Packer, device: Any) -> Any:
+    return _revive_device, (str(device),)
 
 
-def _room() -> float:
-    return _room_at(int(time.monotonic() * 20))
+@stored("torch.device")
+def _revive_device(name: str) -> Any:
+    return names.present(name)
 
 
-@functools.lru_cache(maxsize=1)
-def _room_at(moment: int) -> float:
-    return free_memory() / 2
+@content_of(torch.device)
+def _device_content(device: Any) -> Any:
+    return device.__reduce__()
 
 
 @reduces(torch.storage.TypedStorage)
@@ -87,35 +117,50 @@ def _allocate(size: int) -> tuple[int, Any]:
 
 @stored("torch.storage")
 def _revive_storage(
-    session: Unpacking, memory: tuple[Region, int] | None, size: int, device: str
+    session: Unpacking, memory: tuple[Region, int] | None, size: int, device: str, place: Any = None
 ) -> Any:
+    target = names.present(device)
+    if target.type == "cpu" or session.on_host or (memory and memory[0].is_hollow):
+        storage = _on_the_host(memory, size, briefly=session.on_host and device != "cpu")
+        if device != "cpu" and (session.on_host or session.purpose is Purpose.PULL):
+            CAME_FROM[storage] = device
+        return storage
+    storage = session.places.claim(place)
+    is_new = storage is None or storage.nbytes() != size or storage.device != target
+    if is_new:
+        storage = torch.empty(size, dtype=torch.uint8, device=target).untyped_storage()
+    if memory and size == memory[0].size:
+        fill(storage, memory[0], is_new)
+    elif memory:
+        bytes_of(storage).copy_(bytes_of(_on_the_host(memory, size, briefly=False)))
+    return storage
+
+
+def _on_the_host(memory: tuple[Region, int] | None, size: int, briefly: bool) -> Any:
     if memory is None:
-        storage = torch.UntypedStorage(0, device="cpu")
-    elif memory[0].owner is not None and size == len(memory[0].view):
-        storage = memory[0].owner
-    else:
-        region, offset = memory
-        whole = torch.frombuffer(region.view, dtype=torch.uint8, count=size, offset=offset)
-        storage = whole.untyped_storage()
-    if device == "cpu":
-        return storage
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        if session.purpose is not Purpose.PULL:
-            session.warn("Tensors that were on a GPU are on the CPU now: this worker has no GPU.")
-        return storage
-    if device.startswith("cuda") and torch.device(device).index >= torch.cuda.device_count():
-        device = "cuda"
-    return (
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).to(device).untyped_storage()
-    )
+        return torch.UntypedStorage(0, device="cpu")
+    region, offset = memory
+    if not briefly and region.owner is not None and size == region.size:
+        return region.owner
+    view = region.mapped() if briefly else region.view
+    return torch.frombuffer(view, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
 
 
 @reduces(torch.Tensor)
 def _tensor(packer: Packer, tensor: Any) -> Any:
-    if not _is_dense(tensor):
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        return _reduce_tensor(packer, tensor)
+    with torch._C.DisableTorchFunctionSubclass():
+        return _reduce_tensor(packer, tensor)
+
+
+def _reduce_tensor(packer: Packer, tensor: Any) -> Any:
+    if not is_dense(tensor):
         return None
+    if vars(tensor).get("is_paged"):
+        return resolve("bitsandbytes.reduce-paged")(tensor)
     layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
+    kind = "parameter" if type(tensor) is torch.nn.Parameter else "tensor"
     grad = None
     if tensor.grad_fn is None:
         grad = tensor.grad
@@ -125,15 +170,23 @@ def _tensor(packer: Packer, tensor: Any) -> Any:
         kind = "computed"
         packer.note("graph", tensor)
     flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
-    hooks = _hooks(tensor)
-    arguments = SESSION, tensor.untyped_storage(), tensor.dtype, layout, kind, flags
+    hooks = hooks_of(tensor)
+    arguments: Any = SESSION, tensor.untyped_storage(), tensor.dtype, layout, kind, flags
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        arguments += (type(tensor),)
     state = (grad, hooks, dict(vars(tensor))) if grad is not None or hooks or vars(tensor) else None
     return _revive_tensor, arguments, state, None, None, _set_tensor_state
 
 
 @stored("torch.tensor")
 def _revive_tensor(
-    session: Unpacking, storage: Any, dtype: Any, layout: Any, kind: str, flags: Any
+    session: Unpacking,
+    storage: Any,
+    dtype: Any,
+    layout: Any,
+    kind: str,
+    flags: Any,
+    subclass: Any = None,
 ) -> Any:
     requires_grad, conjugate, negative = flags
     freed = not storage.nbytes()  # As FSDP leaves its gathered weights. `set_` would allocate.
@@ -142,11 +195,17 @@ def _revive_tensor(
         storage.resize_(0)
     tensor = tensor.conj() if conjugate else tensor
     tensor = tensor._neg_view() if negative else tensor
+    if id(subclass) in STORED and session.purpose is Purpose.PULL:  # Ours are for a job.
+        subclass = None
     if kind == "parameter":
         return torch.nn.Parameter(tensor, requires_grad)
-    if kind == "computed":
-        return tensor if session.purpose is Purpose.PULL else torch_graphs.cut_off(tensor)
-    return tensor.requires_grad_(requires_grad)
+    if kind != "computed":
+        return torch.Tensor._make_subclass(subclass or torch.Tensor, tensor, requires_grad)
+    if session.on_host:
+        vars(tensor)[COMPUTED] = True
+    elif session.purpose is not Purpose.PULL:
+        tensor = torch_graphs.cut_off(tensor)
+    return tensor.as_subclass(subclass) if subclass else tensor
 
 
 @stored("torch.view")
@@ -166,13 +225,28 @@ def _set_tensor_state(tensor: Any, state: Any) -> None:
 
 
 def _in_place(tensor: Any) -> rng.Stream | None:
+    is_paged = vars(tensor).get("is_paged")  # It looks like the host's memory, but is not.
+
     def get() -> Any:
-        hooks = _hooks(tensor)
-        return tensor.detach(), tensor.grad, tensor.requires_grad, hooks
+        data = (
+            torch.Tensor._make_subclass(torch.Tensor, tensor)
+            if is_dense(tensor)
+            else tensor.detach()
+        )
+        return (
+            data.clone() if is_paged else data,
+            tensor.grad,
+            tensor.requires_grad,
+            hooks_of(tensor),
+        )
 
     def put(saved: Any) -> None:
-        # Not a copy, so that it shares its memory with what it did, such as a `state_dict()`.
-        tensor.data, tensor.grad, tensor.requires_grad, hooks = saved
+        data, grad, requires_grad, hooks = saved
+        if is_paged:
+            tensor.copy_(data)
+        else:  # Not a copy, so that it shares its memory with what it did, such as a `state_dict()`.
+            tensor.data = data
+        tensor.grad, tensor.requires_grad = grad, requires_grad
         _set_tensor_state(tensor, (None, hooks, {}))
 
     plain = tensor.is_leaf and not (tensor.is_inference() or torch.nn.parameter.is_lazy(tensor))
@@ -180,21 +254,42 @@ def _in_place(tensor: Any) -> rng.Stream | None:
 
 
 IN_PLACE[torch.Tensor] = _in_place
+DEVICE_MEMORY[torch.Tensor] = lambda tensor: (
+    tensor.untyped_storage() if is_dense(tensor) and not tensor.is_cpu else None
+)
+
+
+def _in_order(tensor: Any) -> Any:
+    plain = torch.Tensor._make_subclass(torch.Tensor, tensor)
+    return plain.resolve_conj().resolve_neg().contiguous()
 
 
 @content_of(torch.Tensor)
 def _content(tensor: Any) -> Any:
-    if not _is_dense(tensor):
+    if not _is_plain(tensor):
         return None
-    host = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    host = _in_order(tensor).cpu()
     size = host.numel() * host.element_size()
     data = view_of(host.data_ptr(), size, host) if size else b""
     return tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad, data
 
 
+def _summary(tensor: Any) -> Any:
+    if not _is_plain(tensor) or tensor.numel() * tensor.element_size() < OWN_PART:
+        return None
+    data = _in_order(tensor).reshape(-1).view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 4 else data
+    (sums,) = sums_of([data if data.is_cuda else data.cpu()])
+    return tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad, sums
+
+
+SUMMARIES[torch.Tensor] = _summary
+SUMMARIES[torch.UntypedStorage] = lambda storage: _summary(bytes_of(storage))
+
+
 @content_of(torch.UntypedStorage)
 def _storage_content(storage: Any) -> Any:
-    return _content(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+    return _content(bytes_of(storage))
 
 
 @reduces(torch.optim.Optimizer)
@@ -232,10 +327,11 @@ def _generator(packer: Packer, generator: Any) -> Any:
 
 @stored("torch.generator")
 def _revive_generator(device: str, state: bytes) -> Any:
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        return Missing("torch.Generator of a GPU")
-    generator = torch.Generator(device)
-    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    generator = torch.Generator(names.present(device))
+    if generator.device.type == torch.device(device).type:
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    else:
+        generator.manual_seed(rng.seed_from(state))
     return generator
 
 
@@ -259,8 +355,9 @@ def install() -> None:
     @functools.wraps(save)
     def save_to_own_file(obj: Any, f: Any, *args: Any, **keywords: Any) -> None:
         # torch opens the file from C++, so a link to the notebook's file has to be replaced first.
-        if isinstance(f, (str, os.PathLike)) and os.path.islink(f):
-            open(f, "wb").close()
+        if isinstance(f, (str, os.PathLike)) and (os.path.islink(f) or opened.diverting):
+            with open(f, "wb") as file:
+                f = file.name
         save(obj, f, *args, **keywords)
 
     torch.save = torch.serialization.save = save_to_own_file

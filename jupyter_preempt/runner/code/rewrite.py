@@ -135,13 +135,22 @@ class _Rewriter:
         if isinstance(node, ast.If):
             return self._if(node)
         if isinstance(node, ast.Try):
-            node = copy.copy(node)
-            node.body = self.block(node.body, passed_by=self._has_site(node.orelse))
-            node.orelse = self.block(node.orelse)
-            node.handlers = [self._handler(handler) for handler in node.handlers]
-        elif isinstance(node, ast.Assign):
-            node = self._assignment(node)
-        return [node]
+            return [self._try(node)]
+        return [self._assignment(node) if isinstance(node, ast.Assign) else node]
+
+    def _try(self, node: ast.Try) -> ast.Try:
+        first, node = self._next, copy.copy(node)
+        node.body = self.block(node.body, passed_by=self._has_site(node.orelse))
+        node.orelse = self.block(node.orelse)
+        node.handlers = [self._handler(handler) for handler in node.handlers]
+        if self._next > first and self._reach:
+            node.handlers[:0] = statements("try: pass\nexcept RT.SetUpIsOver: raise", node)[
+                0
+            ].handlers
+            if node.finalbody:
+                template = "if not RT.is_dropping_the_run(): body"
+                node.finalbody = statements(template, node, body=node.finalbody)
+        return node
 
     def _lower(self, node: Any, lowering: Lowering) -> list[ast.stmt]:
         """The statement that is left when its stops have moved to `lowering.before`."""

@@ -15,6 +15,8 @@ from ..formats import RunLayout, parse_json, write_json
 from .pieces import DamagedError, Pieces
 
 FINAL = "final"
+INSIDE = "training"  # The key of a checkpoint's details that says where in a library it is from.
+ONLY_A_BASE = "only a base"  # The key of one that no attempt is to go on from.
 _NUMBERED = re.compile(r"(\d+)-(\d+)", re.ASCII)
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -133,10 +135,9 @@ class Checkpoints:
         except FileNotFoundError:
             raise DamagedError("its manifest is missing") from None
 
-    def verified(self, name: str) -> Checkpoint:
+    def verified(self, name: str, go_on: Callable[[], None] = lambda: None) -> Checkpoint:
         checkpoint = self.manifest(name)
-        for digest in checkpoint.digests():
-            self.pieces.locate(digest)
+        self.pieces.require(checkpoint.digests(), go_on)
         return checkpoint
 
     def whole(
@@ -160,8 +161,7 @@ class Checkpoints:
     def commit(self, name: str, checkpoint: Checkpoint, fence: Callable[[], None]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.pieces.sync()
-        for digest in checkpoint.digests():
-            self.pieces.locate(digest)
+        self.pieces.require(checkpoint.digests())
         content = asdict(checkpoint)
         stored = {"sha256": _checksum(content), "checkpoint": content}
         write_json(self.path(name), stored, fence=fence)
@@ -178,13 +178,19 @@ class Checkpoints:
         self.pieces.lend(checkpoint.digests(), borrower.pieces.folder)
         borrower.commit(new_name, checkpoint, fence=lambda: None)
 
-    def prune(self, keep: int, fence: Callable[[], None]) -> None:
-        """Keep the newest `keep` whole checkpoints and the final one, and drop unused pieces."""
+    def prune(
+        self, keep: int, fence: Callable[[], None], go_on: Callable[[], None] = lambda: None
+    ) -> None:
+        """Keep the newest `keep` whole checkpoints and the final one, and drop unused pieces.
+
+        `go_on` is called while older checkpoints are read, and raises to stop.
+        """
         present = list(self.pieces.folder.iterdir()) if self.pieces.folder.exists() else []
         kept: dict[str, Checkpoint] = {}
-        for name, checkpoint in self.whole(warn=lambda text: None):
-            kept[name] = checkpoint
-            if len(kept) == keep:
+        for name in self.names():
+            with contextlib.suppress(DamagedError):
+                kept[name] = self.verified(name, go_on)
+            if sum(ONLY_A_BASE not in one.details for one in kept.values()) == keep:
                 break
         with contextlib.suppress(DamagedError):
             kept[FINAL] = self.manifest(FINAL)

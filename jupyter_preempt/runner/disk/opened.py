@@ -7,6 +7,8 @@ import contextlib
 import gc
 import io
 import os
+import shutil
+import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +19,8 @@ from .events import EventLog, read_events
 from .workdir import Workdir
 
 _open = io.open
+# While set-up that has run before runs again: where its writes to files outside the job's folder go.
+diverting: Path | None = None
 
 
 class OpenedFiles:
@@ -50,6 +54,8 @@ class OpenedFiles:
         if isinstance(file, int) or not set(mode) & set("wax+"):
             return _open(file, mode, *args, **kwargs)
         path = os.fsdecode(file)
+        if diverting and os.path.isfile(path) and not self._workdir.contains(path):
+            file = path = _stand_in_for(path, diverting, with_content="r" in mode)
         if "x" not in mode:
             self._workdir.claim(path, keep_content="w" not in mode)
         opened: IO[Any] = _open(file, mode, *args, **kwargs)
@@ -115,3 +121,8 @@ class OpenedFiles:
             elif size > start:
                 os.truncate(path, start)
             self._journal.emit("taken-back", path=path, start=start)
+
+
+def _stand_in_for(path: str, folder: Path, with_content: bool) -> str:
+    other = os.path.join(tempfile.mkdtemp(dir=folder), os.path.basename(path))
+    return shutil.copyfile(path, other) if with_content else other

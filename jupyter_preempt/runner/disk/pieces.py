@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Union
 
 from ..formats import PreemptError, replacing, sync_folder
+from .parallel import in_parallel
 
 PIECE_BYTES = 32 << 20
 _BLOCK = 1 << 20
@@ -42,6 +43,9 @@ class Pieces:
         self.folder = folder
         self._folders = [folder, *spares]
         self._verified: dict[Path, tuple[int, int]] = {}
+        self._known_before = 0
+        # The digests of pieces whose content this process has on a device, by its checksum there.
+        self.by_checksum: dict[bytes, str] = {}
 
     def put(self, data: Bytes) -> str:
         digest = hashlib.sha256(data).hexdigest()
@@ -52,15 +56,21 @@ class Pieces:
                 file.write(data)
                 file.seek(0)
                 view = memoryview(data)
+                block = bytearray(min(_BLOCK, len(view)))
                 for start in range(0, len(view), _BLOCK):
-                    if file.read(_BLOCK) != view[start : start + _BLOCK].tobytes():
+                    del block[file.readinto(block) :]  # type: ignore[attr-defined]
+                    if block != view[start : start + _BLOCK]:
                         raise OSError(f"{path} reads back differently than it was written")
             self._verified[path] = _stamp(path)
         return digest
 
-    def put_file(self, path: Path) -> list[str]:
+    def put_file(self, path: Path, go_on: Callable[[], None] = lambda: None) -> list[str]:
+        digests = []
         with open(path, "rb") as file:
-            return [self.put(data) for data in iter(lambda: file.read(PIECE_BYTES), b"")]
+            while data := file.read(PIECE_BYTES):
+                go_on()
+                digests.append(self.put(data))
+        return digests
 
     def sync(self) -> None:
         if self.folder.exists():
@@ -75,9 +85,41 @@ class Pieces:
         """Whether this folder has the piece, whole. A piece is read again only if it was touched."""
         return self._sound(self.folder / digest)
 
-    def missing(self, digests: Iterable[str]) -> list[str]:
-        """Those that neither this folder nor a spare has whole."""
-        return [d for d in sorted(digests) if not any(self._sound(f / d) for f in self._folders)]
+    def missing(
+        self, digests: Iterable[str], go_on: Callable[[], None] = lambda: None
+    ) -> list[str]:
+        """Those that neither this folder nor a spare has whole. `go_on` raises to stop the search."""
+        lacking = []
+
+        def look_for(digest: str) -> None:
+            go_on()
+            if not any(self._sound(folder / digest) for folder in self._folders):
+                lacking.append(digest)
+
+        digests = list(digests)
+        unread = [digest for digest in digests if self.folder / digest not in self._verified]
+        in_parallel(look_for, digests, len(unread) or 1)
+        return sorted(lacking)
+
+    def require(self, digests: Iterable[str], go_on: Callable[[], None] = lambda: None) -> None:
+        for digest in self.missing(digests, go_on):
+            raise DamagedError(f"piece {digest[:12]} is missing or damaged")
+
+    def forget_removed(self) -> None:
+        """Keeps what is known of pieces from growing with each checkpoint."""
+        if len(self._verified) > 2 * self._known_before + 1000:
+            self._verified = {p: stamp for p, stamp in list(self._verified.items()) if p.exists()}
+            names = {path.name for path in self._verified}
+            self.by_checksum = {k: name for k, name in self.by_checksum.items() if name in names}
+            self._known_before = len(self._verified)
+
+    def stamps(self, digests: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """For `trust`, in another process: how these were when this one found them whole."""
+        known = {digest: self._verified.get(self.folder / digest) for digest in digests}
+        return {digest: stamp for digest, stamp in known.items() if stamp}
+
+    def trust(self, stamps: dict[str, tuple[int, int]]) -> None:
+        self._verified.update({self.folder / digest: stamp for digest, stamp in stamps.items()})
 
     def take(self, blocks: Iterable[bytes]) -> Path:
         """Store a piece as it arrives. It is durable only once its file has been synced."""

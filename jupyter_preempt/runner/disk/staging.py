@@ -1,41 +1,81 @@
-"""The training thread's share of a checkpoint: one copy of whatever may have changed."""
+"""The training thread's share of a checkpoint: one copy of whatever may have changed.
+
+Page tables tell which host memory has not changed, and a checksum taken on the device tells which
+device memory has not. Where the host has no room for the copy, the chunks keep pointing at the live
+memory, and training waits while they are stored.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import mmap
-import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from ..state.memory import Blob, Live, Part, data_of, view_of
+from ..state.memory import Blob, Live, OnDevice, Part, checksums_of, view_of
+from .host_memory import room_for_a_copy
 from .pages import PAGE, PageWatch
+from .parallel import in_parallel
 from .pieces import PIECE_BYTES, Bytes, Pieces, split
 
 _WORTH_WATCHING = 1 << 20
 _COPY_THREADS = 4
+_scratch = threading.local()
+
+# Given this rank's checksums, returns those of every rank and this one's place among them.
+Compare = Callable[[list[bytes]], tuple[list[list[bytes]], int]]
+
+
+@dataclass(eq=False)
+class Chunk:
+    """One piece to be. It has data or a source until it is stored, and a digest from then on."""
+
+    data: Bytes | None = None
+    source: Live | OnDevice | None = None  # Memory that training changes when it goes on.
+    start: int = 0
+    size: int = 0
+    checksum: bytes | None = None
+    digest: str = ""
+
+    def copy_to(self, target: memoryview) -> None:
+        if isinstance(self.source, OnDevice):
+            self.source.read(self.start, target)
+        else:
+            assert self.source
+            address = ctypes.addressof(ctypes.c_char.from_buffer(target))
+            ctypes.memmove(address, self.source.address + self.start, self.size)
+        self.data, self.source = target, None
+
+    def store(self, pieces: Pieces) -> None:
+        data = self.data
+        if isinstance(self.source, Live):
+            data = view_of(self.source.address + self.start, self.size, self.source.owners)
+        elif self.source:
+            if not hasattr(_scratch, "buffer"):
+                _scratch.buffer = memoryview(mmap.mmap(-1, PIECE_BYTES, flags=mmap.MAP_PRIVATE))
+            data = _scratch.buffer[: self.size]
+            self.source.read(self.start, data)
+        assert data is not None
+        self.digest = pieces.put(data)
+        self.data = self.source = None
+        if self.checksum:
+            pieces.by_checksum[self.checksum] = self.digest
 
 
 @dataclass
-class Chunk:
-    """One piece to be. It has data until it is stored, and a digest from then on."""
-
-    data: Bytes | None
-    digest: str = ""
-
-    def store(self, pieces: Pieces) -> str:
-        if self.data is not None:
-            self.digest = pieces.put(self.data)
-            self.data = None
-        return self.digest
+class Staged:
+    packs: list[list[list[Chunk]]]  # For each part of each pack.
+    own: list[Chunk]  # Those that this rank has to store. Other ranks store the rest.
+    copied: int  # The bytes of live memory that may have changed.
+    is_detached: bool  # Whether training may go on while they are stored.
 
 
 @dataclass
 class _Seen:
-    """What the last checkpoint found in a stretch of memory."""
+    """What the last checkpoint found in a stretch of host memory."""
 
     chunk: Chunk
     earlier_digest: str
@@ -43,48 +83,60 @@ class _Seen:
 
 
 class Staging:
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: Pieces, compare: Compare | None = None) -> None:
         self._pieces = pieces
+        self._compare = compare
         self._pages = PageWatch()
         self._buffer: mmap.mmap | None = None
         self._seen: dict[tuple[int, int], _Seen] = {}
-        self.copied = 0
+        self._from_devices: dict[bytes, Chunk] = {}
 
-    def stage(
-        self, packs: Sequence[list[Part]], copy: bool
-    ) -> tuple[list[list[list[Chunk]]], bool]:
-        """Chunks for each part of each pack, and whether they are safe from further training."""
-        earlier, self._seen = self._seen, {}
-        pending: list[tuple[Chunk, int, int]] = []
-        staged = [[self._chunks(part, earlier, pending) for part in pack] for pack in packs]
-        self.copied = sum(size for _, _, size in pending)
-        if not pending:
-            return staged, True
-        buffer = self._reserve(self.copied) if copy else None
-        if buffer is None:
-            return staged, False
-        base = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        moves, offset = [], 0
-        for chunk, address, size in pending:
-            chunk.data = memoryview(buffer)[offset : offset + size]
-            moves.append((base + offset, address, size))
-            offset += size
-        _move_all(moves)
-        return staged, True
+    def stage(self, packs: Sequence[list[Part]], copy: bool, together: bool) -> Staged:
+        """With `together`, every rank is making this call, and they share what they have in common."""
+        seen, self._seen = self._seen, {}
+        # A write that was given up has left copies, which last until the buffer is used again.
+        copies, self._from_devices = {} if copy else self._from_devices, {}
+        on_devices = [part for pack in packs for part in pack if isinstance(part, OnDevice)]
+        checksums = checksums_of(on_devices)
 
-    def _chunks(
-        self,
-        part: Part,
-        earlier: dict[tuple[int, int], _Seen],
-        pending: list[tuple[Chunk, int, int]],
+        def chunks_of(part: Part) -> list[Chunk]:
+            if isinstance(part, Blob):
+                return self._of_a_blob(part)
+            if isinstance(part, Live):
+                return self._of_the_host(part, seen)
+            return self._of_a_device(part, checksums[id(part)], copies)
+
+        staged = [[chunks_of(part) for part in pack] for pack in packs]
+        every = dict.fromkeys(chunk for pack in staged for part in pack for chunk in part)
+        own = [chunk for chunk in every if not chunk.digest]
+        if together and self._compare:
+            own = _own_share(own, self._compare)
+        live = [chunk for chunk in own if chunk.source]
+        size = sum(chunk.size for chunk in live)
+        return Staged(staged, own, size, not live or (copy and self._copy(live, size)))
+
+    def _of_a_blob(self, blob: Blob) -> list[Chunk]:
+        if not blob.chunks or not all(map(self._is_stored, blob.chunks)):
+            blob.chunks = [Chunk(piece) for piece in split(blob.data)]
+        return blob.chunks
+
+    def _of_a_device(
+        self, part: OnDevice, checksums: list[bytes | None], copies: dict[bytes, Chunk]
     ) -> list[Chunk]:
-        if isinstance(part, Blob):
-            if not part.chunks or not all(map(self._stored, part.chunks)):
-                part.chunks = [Chunk(piece) for piece in split(part.data)]
-            return part.chunks
-        assert isinstance(part, Live)
-        if part.is_copy:
-            return [Chunk(piece) for piece in split(data_of(part))]
+        chunks = []
+        for start, checksum in zip(range(0, part.size, PIECE_BYTES), checksums):
+            chunk = Chunk(None, part, start, min(PIECE_BYTES, part.size - start), checksum)
+            if checksum:
+                digest = self._pieces.by_checksum.get(checksum)
+                if digest and self._pieces.holds(digest):
+                    chunk = Chunk(digest=digest)
+                elif checksum in copies and copies[checksum].data is not None:
+                    chunk = copies[checksum]
+                chunk = self._from_devices.setdefault(checksum, chunk)
+            chunks.append(chunk)
+        return chunks
+
+    def _of_the_host(self, part: Live, earlier: dict[tuple[int, int], _Seen]) -> list[Chunk]:
         chunks = []
         for start in range(0, part.size, PIECE_BYTES):
             address, size = key = part.address + start, min(PIECE_BYTES, part.size - start)
@@ -100,28 +152,40 @@ class Staging:
                 and watchable
                 and seen.edges == edges
                 and self._pages.untouched(first, last)
-                and self._stored(seen.chunk)
+                and self._is_stored(seen.chunk)
             ):
                 # Each write to a watched page costs a fault, so memory that was seen to change is
                 # watched again only after it has held still between two checkpoints.
                 still = seen is None or seen.chunk.digest == seen.earlier_digest
                 watched = watchable and still and self._pages.watch(first, last)
-                chunk = Chunk(view_of(address, size, part.owners))
+                chunk = Chunk(None, part, start, size)
                 seen = _Seen(chunk, seen.chunk.digest if seen else "", edges if watched else None)
-                pending.append((chunk, address, size))
             self._seen[key] = seen
             chunks.append(seen.chunk)
         return chunks
 
-    def _stored(self, chunk: Chunk) -> bool:
-        return chunk.data is None and self._pieces.holds(chunk.digest)
+    def _is_stored(self, chunk: Chunk) -> bool:
+        return bool(chunk.digest) and self._pieces.holds(chunk.digest)
+
+    def _copy(self, chunks: list[Chunk], size: int) -> bool:
+        """False if there is no room."""
+        buffer = self._reserve(size)
+        if buffer is None:
+            return False
+        moves, offset = [], 0
+        for chunk in chunks:
+            moves.append((chunk, memoryview(buffer)[offset : offset + chunk.size]))
+            offset += chunk.size
+        threads = _COPY_THREADS if size > PIECE_BYTES else 1
+        in_parallel(lambda move: move[0].copy_to(move[1]), moves, threads)
+        return True
 
     def _reserve(self, size: int) -> mmap.mmap | None:
         """The buffer is kept: touching fresh memory takes several times longer than the copy."""
         if self._buffer is not None and size <= len(self._buffer) <= 2 * size + PIECE_BYTES:
             return self._buffer
         self._buffer = None
-        if size > free_memory() * 0.8:
+        if size > room_for_a_copy():
             return None
         try:
             # Untouched pages cost nothing, and the slack absorbs state that grows a little.
@@ -135,41 +199,36 @@ class Staging:
         return self._buffer
 
 
-def _move_all(moves: list[tuple[int, int, int]]) -> None:
-    queue = iter(moves)
-
-    def work() -> None:
-        for move in queue:
-            ctypes.memmove(*move)  # Releases the GIL.
-
-    large = sum(size for _, _, size in moves) > PIECE_BYTES
-    count = min(_COPY_THREADS, os.cpu_count() or 1) - 1 if large else 0
-    threads = [threading.Thread(target=work) for _ in range(count)]
-    for thread in threads:
-        thread.start()
-    work()
-    for thread in threads:
-        thread.join()
-
-
-def free_memory() -> float:
-    """Bytes that this process can still take, from the machine and from its control groups."""
-    limits = [float("inf")]
-    with contextlib.suppress(OSError, ValueError):
-        for line in Path("/proc/meminfo").read_text().splitlines():
-            if line.startswith("MemAvailable:"):
-                limits.append(int(line.split()[1]) * 1024)
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
-                limits += [_room_in(folder) for folder in (group, *group.parents)]
-    return min(limits)
+def _own_share(chunks: list[Chunk], compare: Compare) -> list[Chunk]:
+    """Each chunk that several ranks have goes to the one of them with the least to store so far."""
+    lists, rank = compare([chunk.checksum for chunk in chunks if chunk.checksum])
+    holders = collections.defaultdict(list)
+    for holder, checksums in enumerate(lists):
+        for checksum in checksums:
+            holders[checksum].append(holder)
+    load, owners = [0] * len(lists), {}
+    for checksum in sorted(holders, key=lambda checksum: (len(holders[checksum]), checksum)):
+        owners[checksum] = min(holders[checksum], key=load.__getitem__)
+        load[owners[checksum]] += OnDevice.size_behind(checksum)
+    for chunk in chunks:
+        if chunk.checksum and owners[chunk.checksum] != rank:
+            chunk.data = chunk.source = None
+    return [chunk for chunk in chunks if chunk.source or chunk.data is not None]
 
 
-def _room_in(group: Path) -> float:
-    for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            return int((group / limit).read_text()) - int(usage[used])
-    return float("inf")
+def store_all(chunks: list[Chunk], pieces: Pieces, go_on: Callable[[], None]) -> None:
+    """`go_on` is called before each chunk, and raises to stop."""
+
+    def store(chunk: Chunk) -> None:
+        go_on()
+        chunk.store(pieces)
+
+    threads = len(chunks)
+    if any(isinstance(chunk.source, OnDevice) for chunk in chunks):  # Each thread needs a buffer.
+        threads = int(max(1, min(threads, room_for_a_copy() / PIECE_BYTES)))
+    try:
+        in_parallel(store, chunks, threads)
+    finally:
+        vars(_scratch).clear()
+        for chunk in chunks:
+            chunk.source = None  # It would keep memory that the job has let go of.

@@ -8,7 +8,7 @@ import shutil
 import stat
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -171,10 +171,10 @@ class Workdir:
         return {"kind": "file", "mode": mode, "bytes": size, "from": source}
 
     @staticmethod
-    def store(entries: dict[str, Entry], pieces: Pieces) -> None:
+    def store(entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None) -> None:
         for entry in entries.values():
             if "from" in entry:
-                entry["pieces"] = pieces.put_file(entry["from"])
+                entry["pieces"] = pieces.put_file(entry["from"], go_on)
                 del entry["from"]
 
     def restore(

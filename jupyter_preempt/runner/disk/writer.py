@@ -8,14 +8,19 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..formats import RunLayout
+from ..formats import RunLayout, RunSettings
 from ..ranks.team import Team
 from ..state.memory import Part, size_of
 from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError, fence_of, joined
 from .events import EventLog
+from .forecast import Forecast
 from .pieces import DamagedError
-from .staging import Chunk, Staging
+from .staging import Staged, Staging, store_all
 from .workdir import Workdir
+
+
+class _OvertakenError(Exception):
+    """The write in flight is to make way for a newer one."""
 
 
 class Writer:
@@ -28,7 +33,7 @@ class Writer:
         checkpoints: Checkpoints,
         workdir: Workdir,
         events: EventLog,
-        keep: int,
+        settings: RunSettings,
         warn: Callable[[str], object],
         team: Team | None = None,
     ) -> None:
@@ -39,9 +44,13 @@ class Writer:
         self._checkpoints = checkpoints
         self._workdir = workdir
         self._events = events
-        self._keep = keep
+        self._keep = settings.keep
         self._warn = warn
-        self._staging = Staging(checkpoints.pieces)
+        self._staging = Staging(checkpoints.pieces, self._compare if team else None)
+        self._overtaken = False
+        self.forecast = Forecast(settings, layout.root, warn)
+        self.wants_another = False  # The forecast needs the next checkpoint at once.
+        self.writing: Checkpoint | None = None  # This rank's part of the newest that was begun.
         self._spool = layout.attempt(attempt) / "spool"
         self._thread: threading.Thread | None = None
         self._count = 0
@@ -54,11 +63,25 @@ class Writer:
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def wait(self) -> bool:
+    def wait(self, unless: Callable[[], bool] = lambda: False) -> bool:
         """Wait for the write in flight, and say whether the last one succeeded."""
-        if self._thread:
-            self._thread.join()
+        while self._thread and self._thread.is_alive() and not unless():
+            self._thread.join(0.02)
         return self.saved
+
+    def overtake(self) -> None:
+        """Stop the write in flight. The next one does not repeat what it has copied or stored."""
+        self._overtaken = True
+        self.wait()
+        self._overtaken = False
+
+    def _go_on(self) -> None:
+        if self._overtaken:
+            raise _OvertakenError
+
+    def _compare(self, checksums: list[bytes]) -> tuple[list[list[bytes]], int]:
+        assert self._team
+        return self._team.gather("checksums", checksums), self._team.rank
 
     def write(
         self,
@@ -71,7 +94,7 @@ class Writer:
     ) -> None:
         """Copy the state and return. With `block`, or no memory for a copy, write it first."""
         self.wait()
-        self.saved = False
+        self.saved, self.writing = False, checkpoint
         self._count += 1
         name = FINAL if final else f"{self._attempt:04}-{self._count:06}"
         pieces = self._checkpoints.pieces
@@ -88,10 +111,12 @@ class Writer:
             return
         checkpoint.bytes = sum(size_of(pack) for pack in packs.values())
         checkpoint.bytes += sum(entry.get("bytes", 0) for entry in checkpoint.files.values())
-        staged, copied = self._staging.stage(list(packs.values()), copy=not block)
-        behind = copied and not block
+        staged = self._staging.stage(list(packs.values()), copy=not block, together=not final)
+        if self._leads and not block:
+            self.forecast.before_a_write(staged.copied, lambda: len(self._checkpoints.names()))
+        behind = staged.is_detached and not block
         stall = time.monotonic() - began if behind else None
-        arguments = name, checkpoint, dict(zip(packs, staged)), began, stall
+        arguments = name, checkpoint, list(packs), staged, began, stall
         if behind:
             self._thread = threading.Thread(target=self._store, args=arguments, daemon=True)
             self._thread.start()
@@ -114,42 +139,70 @@ class Writer:
         self,
         name: str,
         checkpoint: Checkpoint,
-        staged: dict[str, list[list[Chunk]]],
+        keys: list[str],
+        staged: Staged,
         began: float,
         stall: float | None,
     ) -> None:
-        pieces, team = self._checkpoints.pieces, self._team if name != FINAL else None
+        team = self._team if name != FINAL else None
         self._events.emit("saving", name=name, step=checkpoint.step, bytes=checkpoint.bytes)
-
-        def store() -> None:
-            self.fence()
-            for key, pack in staged.items():
-                checkpoint.packs[key] = [[chunk.store(pieces) for chunk in part] for part in pack]
-            self._workdir.store(checkpoint.files, pieces)
-            if not self._leads:
-                pieces.sync()
-
-        whole, saved = checkpoint, self._succeeds(store)
+        changed = sum(len(chunk.data or b"") or chunk.size for chunk in staged.own)
+        changed += sum(entry["bytes"] for entry in checkpoint.files.values() if "from" in entry)
+        saved = self._succeeds(lambda: self._store_pieces(checkpoint, staged))
         if team:
-            parts = team.gather("part", checkpoint if saved else None)
-            saved = all(parts)
-            whole = joined(parts) if saved else whole
+            saved = self._learn_of_the_others(staged, saved)
+        if saved:
+            for key, pack in zip(keys, staged.packs):
+                checkpoint.packs[key] = [[chunk.digest for chunk in part] for part in pack]
+        whole = joined(team.gather("part", checkpoint)) if team and saved else checkpoint
         if saved and self._leads:
             saved = self._succeeds(lambda: self._checkpoints.commit(name, whole, self.fence))
         self.seconds = time.monotonic() - began
         self.stall = self.seconds if stall is None else stall
         if saved:
-            costs = {"copied": self._staging.copied, "stall": self.stall, "seconds": self.seconds}
-            self._events.emit("checkpoint", name=name, step=whole.step, bytes=whole.bytes, **costs)
+            costs = {"copied": staged.copied, "changed": changed}
+            times = {"stall": self.stall, "seconds": self.seconds}
+            self._events.emit(
+                "checkpoint", name=name, step=whole.step, bytes=whole.bytes, **costs, **times
+            )
             self._tidy(self._keep)
+        if saved and self._leads and name != FINAL:
+            self.wants_another = self.forecast.after_a_write(changed, self.seconds)
+        self._checkpoints.pieces.forget_removed()
         # The others wait for this, so that none of them is writing while old pieces are removed.
         self.saved = team.gather("saved", saved)[0] if team else saved
         self.last = checkpoint if self.saved else self.last
 
+    def _store_pieces(self, checkpoint: Checkpoint, staged: Staged) -> None:
+        pieces = self._checkpoints.pieces
+        self.fence()
+        store_all(staged.own, pieces, self._go_on)
+        self._workdir.store(checkpoint.files, pieces, self._go_on)
+        if not self._leads:
+            pieces.sync()
+
+    def _learn_of_the_others(self, staged: Staged, stored: bool) -> bool:
+        """Take the digests of what other ranks have stored. False unless all have done their part."""
+        assert self._team
+        pieces = self._checkpoints.pieces
+        chunks = [chunk for pack in staged.packs for part in pack for chunk in part]
+        digests = {chunk.checksum: chunk.digest for chunk in staged.own if chunk.checksum}
+        own = digests, pieces.stamps(chunk.digest for chunk in chunks)
+        answers = self._team.gather("stored", own if stored else None)
+        if not all(answers):
+            return False
+        for digests, stamps in answers:
+            pieces.by_checksum.update(digests)
+            pieces.trust(stamps)
+        for chunk in chunks:
+            if chunk.checksum and not chunk.digest:
+                chunk.digest = pieces.by_checksum[chunk.checksum]
+        return True
+
     def _succeeds(self, action: Callable[[], object]) -> bool:
         try:
             action()
-        except SupersededError:
+        except (SupersededError, _OvertakenError):
             return False
         except (OSError, DamagedError) as error:
             self._give_up(error)
@@ -170,5 +223,5 @@ class Writer:
         if not self._leads:
             return
         shutil.rmtree(self._spool, ignore_errors=True)
-        with contextlib.suppress(OSError, SupersededError):
-            self._checkpoints.prune(keep, self.fence)
+        with contextlib.suppress(OSError, SupersededError, _OvertakenError):
+            self._checkpoints.prune(keep, self.fence, self._go_on)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 
 from ..state.packing import ATOMS, Packer
@@ -25,7 +26,17 @@ _HARMLESS = (
     "mlflow.",
     "wandb.",
 )
+_ENDS_NOTHING = ("torch.", "io.", "tqdm.", "thread.", "threading.", "numpy.", "warnings.")
 _GeneratorBlock = contextlib._GeneratorContextManager
+_left_open: list[Any] = []  # A generator that is let go of runs its `finally`.
+
+
+class SetUpIsOver(BaseException):
+    """Ends a run that was only for a `refit`. The job's `except` and `finally` do not see it."""
+
+
+def is_dropping_the_run() -> bool:
+    return sys.exc_info()[0] is SetUpIsOver
 
 
 @stored("block.block")
@@ -68,6 +79,11 @@ class Block:
         return value
 
     def __exit__(self, *error: Any) -> Any:
+        if error[0] is SetUpIsOver:  # The job goes on inside this block, so its work is not over.
+            if self.name.startswith(_ENDS_NOTHING):
+                type(self.manager).__exit__(self.manager, None, None, None)
+            _left_open.append(self.manager)
+            return False
         return type(self.manager).__exit__(self.manager, *error)
 
 

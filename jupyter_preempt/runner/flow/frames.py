@@ -31,10 +31,14 @@ class Tracker(Protocol):
     waiting: list[Frame]  # Restored frames that are yet to be entered, outermost first.
     step: int
     alarm: int  # `boundary` is called once `step` has reached this.
+    notes_loops: bool  # Whether `loop_opened` is wanted.
+    looks_at_steps: bool  # Whether `look_at_step` is wanted at the end of this one.
     gauge: Any
     scalars: Scalars
 
     def boundary(self) -> None: ...
+    def loop_opened(self) -> None: ...
+    def look_at_step(self) -> None: ...
     def arrive(self) -> None: ...
     def exhausted(self, loop: Loop) -> None: ...
     def before_library(self) -> None: ...
@@ -114,6 +118,8 @@ class Frame:
 
     def open(self, key: str, iterable: Any = DONE) -> None:
         self.slots[key] = Loop(iterable, tracker.step)
+        if self.ticks and tracker.notes_loops:
+            tracker.loop_opened()
 
     def _arrives(self, key: str) -> bool:
         if self.at != key:
@@ -130,6 +136,9 @@ class Frame:
             run.gauge[0] = run.step = run.step + 1
         if run.step >= run.scalars.due or not innermost:
             run.scalars.sample(self.outline.sites[key].node, self.value_of, run.step, innermost)
+        if run.looks_at_steps:
+            self.at = key
+            run.look_at_step()
         if run.step >= run.alarm:
             self.at = key
             run.boundary()

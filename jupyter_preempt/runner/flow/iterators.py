@@ -174,6 +174,12 @@ def _replay(session: Unpacking, tape: Tape) -> Iterator[Any]:
     return tape.items()
 
 
+def give_up(iterator: Any) -> None:
+    """It has been loaded, but is not going to be used. So its tape need not be run forward."""
+    if type(iterator) is GeneratorType and iterator.gi_code is Tape.items.__code__:
+        inspect.getgeneratorlocals(iterator)["self"].iterator = iter(())
+
+
 @stored("iterator.finished")
 def finished() -> Iterator[Any]:
     generator = (item for item in range(0))

@@ -11,9 +11,18 @@ from .. import injob
 from ..code.sources import FIRST_ITERABLE, SOURCES, Source
 from ..code.watching import Use
 from . import frames, iterators
-from .blocks import Block
+from .blocks import Block, SetUpIsOver, is_dropping_the_run
 
-__all__ = ["Block", "delegate", "generator", "generator_expression", "made", "plan"]
+__all__ = [
+    "Block",
+    "SetUpIsOver",
+    "delegate",
+    "generator",
+    "generator_expression",
+    "is_dropping_the_run",
+    "made",
+    "plan",
+]
 
 
 class _Iterating(functools.partial):  # type: ignore[type-arg]

@@ -12,6 +12,7 @@ _ADDRESSES = {
     "gcp": "http://metadata.google.internal",
 }
 CLOUDS = tuple(_ADDRESSES)
+SECONDS = {"aws": 120, "azure": 30, "gcp": 30}  # The notice that each gives, at best.
 
 
 def _aws(get: Get) -> bool:

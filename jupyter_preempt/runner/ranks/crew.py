@@ -95,7 +95,7 @@ class Crew:
             "GROUP_RANK": node,
             "TORCHELASTIC_RUN_ID": "preempt",  # Lightning would start processes of its own.
         }
-        if tracked:
+        if tracked and settings.nodes * settings.ranks > 1:
             found[team.ADDRESS] = f"{host} {ours} {self._plan['key']}"
         if not settings.gpus:  # Or each of Accelerate's ranks would train by itself.
             found["ACCELERATE_USE_CPU"] = "true"

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..adapters import trackers
 from ..imports import when_imported
+from . import rng
 
 
 def _torch_get(torch: Any) -> dict[str, Any]:
@@ -25,8 +26,15 @@ def _torch_get(torch: Any) -> dict[str, Any]:
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
         "anomaly": torch.is_anomaly_enabled(),
         "gpu": torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
+        "gpu seed": (rng.pending_gpu_seed() or [torch.initial_seed()])[0],
         "next_hook": torch.utils.hooks.RemovableHandle.next_id,
     }
+
+
+def choose_gpu(state: dict[str, Any]) -> None:
+    cuda = sys.modules["torch"].cuda
+    if 0 < state.get("gpu", 0) < cuda.device_count():
+        cuda.set_device(state["gpu"])
 
 
 def _torch_set(torch: Any, state: dict[str, Any]) -> None:
@@ -34,8 +42,11 @@ def _torch_set(torch: Any, state: dict[str, Any]) -> None:
     torch.set_grad_enabled(state["grad"])
     torch.set_default_dtype(getattr(torch, state["dtype"]))
     torch.set_anomaly_enabled(state["anomaly"])
-    if 0 < state.get("gpu", 0) < torch.cuda.device_count():
-        torch.cuda.set_device(state["gpu"])
+    choose_gpu(state)
+    if (
+        "gpu seed" in state
+    ):  # Where CUDA had started, its generators' states are restored after this.
+        torch.cuda.manual_seed_all(state["gpu seed"])
     # A new hook must not take the key of one that was restored.
     torch.utils.hooks.RemovableHandle.next_id = max(now["next_hook"], state["next_hook"])
     # This one imports the compiler, which takes seconds.

@@ -24,8 +24,9 @@ from typing import Any
 from ..formats import PreemptError
 from . import rng
 from .definitions import is_constant, is_importable
+from .memory import Places
 from .packing import ATOMS
-from .registry import IN_PLACE, REDUCERS, from_notebook, load_tables, lookup
+from .registry import DEVICE_MEMORY, IN_PLACE, REDUCERS, from_notebook, load_tables, lookup
 from .variables import globals_of
 
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
@@ -255,6 +256,14 @@ class Anchor:
                     node = self._nodes[id(child)] = _Node(child, (*parent.path, step), own)
                     waiting.append(node)
         self.paths = {key: n.path for key, n in self._nodes.items() if _has_identity(n.value)}
+        memory = (
+            (n.path, lookup(DEVICE_MEMORY, type(n.value)), n.value) for n in self._nodes.values()
+        )
+        owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
+        self.places = Places((path, owner) for path, owner in owners if owner is not None)
+
+    def objects(self) -> list[Any]:
+        return [node.value for node in self._nodes.values()]
 
     def changes(self, spare: Callable[[Any, str], bool]) -> Changes:
         """`spare(value, name)` says whether a new value is left to the process that resumes."""

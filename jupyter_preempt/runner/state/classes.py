@@ -217,7 +217,7 @@ def _set_class_state(cls: type, saved: tuple[Any, ...]) -> None:
             continue
         if name == "__init__.defaults":
             init: Any = cls.__init__  # type: ignore[misc]
-            if value:
+            if value and not session.made_here(cls):
                 init.__defaults__ = tuple(value.get(*pair) for pair in enumerate(init.__defaults__))
         elif vars(cls).get(name, _EMPTY) is not value:
             setattr(cls, name, value)

@@ -235,7 +235,7 @@ def _set_function_state(function: FunctionType, saved: tuple[Any, ...]) -> None:
     for name, value in taken.items():
         function.__globals__.setdefault(name, value)
     vars(function).update(state["__dict__"])
-    if ("edited", id(function)) not in session.revived:
+    if ("edited", id(function)) not in session.revived and not session.made_here(function):
         for name, value in state.items():
             if name != "__dict__":
                 setattr(function, name, value)

@@ -16,7 +16,9 @@ from .registry import UnsaveableError
 class Fingerprint:
     """Unlike a pickle, it ignores memory layout, devices and the order of sets."""
 
-    def __init__(self, value: Any, packing: Packing) -> None:
+    def __init__(self, value: Any, packing: Packing, quick: bool = False) -> None:
+        """A `quick` one copies nothing large off a device. It compares only with another such."""
+        self._tables = (registry.SUMMARIES, registry.CONTENTS) if quick else (registry.CONTENTS,)
         self.partial = False  # Some part could be told only by its type.
         self._packer = Packer(Packing(packing.home, trial=True))
         self._secrets = packing.secrets
@@ -68,9 +70,10 @@ class Fingerprint:
             source = SOURCES.of(value.__code__) if registry.from_notebook(value) else None
             own = [source.text, value.__defaults__, value.__closure__] if source else []
             return [value.__name__, *own]
-        content = registry.lookup(registry.CONTENTS, kind)
+        contents = filter(None, (registry.lookup(table, kind) for table in self._tables))
         try:
-            reduced = (content and content(value)) or self._packer.reduce(value)
+            content = next(filter(None, (of(value) for of in contents)), None)
+            reduced = content or self._packer.reduce(value)
         except UnsaveableError:
             self.partial = True
             return []
@@ -82,5 +85,5 @@ class Fingerprint:
         ]
 
 
-def fingerprint(value: Any, packing: Packing) -> str:
-    return Fingerprint(value, packing).digest
+def fingerprint(value: Any, packing: Packing, quick: bool = False) -> str:
+    return Fingerprint(value, packing, quick).digest

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import abc
 import ctypes
+import functools
 import mmap
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
+from ..disk.parallel import in_parallel
+from ..disk.pieces import PIECE_BYTES, Pieces, split
 from .registry import resolve
 
 OWN_PART = 64 << 10  # Anything smaller shares one part with the other small things.
+_MAP_FIXED = 0x10
 _ALIGNMENT = 64  # Vector code can round differently at another alignment, so it is kept.
 
 
@@ -22,7 +28,42 @@ class Live:
     size: int
     watchable: bool
     owners: Any
-    is_copy: bool = False  # It was made for this pack, so nothing changes it after all.
+
+
+class OnDevice(abc.ABC):
+    """Memory of an accelerator that the job may still change. It is read a piece at a time."""
+
+    address: int
+    size: int
+    owner: Any
+
+    @abc.abstractmethod
+    def read(self, start: int, target: memoryview) -> None:
+        """Fill `target` with the bytes from `start` on. Any thread may call this."""
+
+    @classmethod
+    @abc.abstractmethod
+    def sums(cls, parts: Sequence[Any]) -> list[list[bytes]] | None:
+        """For each piece of each part, bytes that stand for its content. None if there is no way."""
+
+    @staticmethod
+    def size_behind(checksum: bytes) -> int:
+        return int.from_bytes(checksum[:4], "big")
+
+
+def checksums_of(parts: Sequence[OnDevice]) -> dict[int, list[bytes | None]]:
+    """By each part's id, those of its pieces. Pieces with equal checksums have equal content."""
+    found: dict[int, list[bytes | None]] = {}
+    for kind in dict.fromkeys(type(part) for part in parts):
+        alike = [part for part in parts if type(part) is kind]
+        sums = kind.sums(alike)
+        for number, part in enumerate(alike):
+            sizes = [min(PIECE_BYTES, part.size - at) for at in range(0, part.size, PIECE_BYTES)]
+            found[id(part)] = [
+                size.to_bytes(4, "big") + sums[number][piece] if sums else None
+                for piece, size in enumerate(sizes)
+            ]
+    return found
 
 
 @dataclass
@@ -33,7 +74,7 @@ class Blob:
     chunks: list[Any] = field(default_factory=list)
 
 
-Part = Union[Live, Blob]
+Part = Union[Live, Blob, OnDevice]
 
 
 @dataclass
@@ -45,7 +86,11 @@ class Span:
     owner: Any
     allocator: str = ""
     watchable: bool = True
-    is_copy: bool = False
+    device: OnDevice | None = None  # Set when the address is not the host's.
+
+    @classmethod
+    def of(cls, memory: OnDevice, allocator: str = "") -> Span:
+        return cls(memory.address, memory.size, memory.owner, allocator, device=memory)
 
 
 def view_of(address: int, size: int, owner: Any) -> memoryview:
@@ -57,21 +102,37 @@ def view_of(address: int, size: int, owner: Any) -> memoryview:
 def data_of(part: Part) -> memoryview:
     if isinstance(part, Blob):
         return memoryview(part.data)
+    if isinstance(part, OnDevice):
+        part.read(0, copy := memoryview(bytearray(part.size)))
+        return copy
     return view_of(part.address, part.size, part.owners)
 
 
 def size_of(parts: Sequence[Part]) -> int:
-    return sum(part.size if isinstance(part, Live) else len(part.data) for part in parts)
+    return sum(len(part.data) if isinstance(part, Blob) else part.size for part in parts)
 
 
-def merge(spans: Sequence[Span]) -> list[tuple[Live, str, list[int]]]:
+def pieces_of(part: Part) -> Iterator[memoryview]:
+    if not isinstance(part, OnDevice):
+        yield from split(data_of(part))
+        return
+    for start in range(0, part.size, PIECE_BYTES):
+        part.read(start, copy := memoryview(bytearray(min(PIECE_BYTES, part.size - start))))
+        yield copy
+
+
+def merge(spans: Sequence[Span]) -> list[tuple[Live | OnDevice, str, list[int]]]:
     """Each region, with its allocator and the indexes of its spans, in the order they were met."""
-    regions: list[tuple[Live, list[int]]] = []
+    on_host: list[tuple[Live, list[int]]] = []
+    regions: list[tuple[Live | OnDevice, list[int]]] = []
     for index in sorted(range(len(spans)), key=lambda i: spans[i].address):
         span = spans[index]
-        if not regions or span.address >= regions[-1][0].address + regions[-1][0].size:
-            regions.append((Live(span.address, 0, True, [], span.is_copy), []))
-        region, members = regions[-1]
+        if span.device:
+            regions.append((span.device, [index]))
+            continue
+        if not on_host or span.address >= on_host[-1][0].address + on_host[-1][0].size:
+            on_host.append((Live(span.address, 0, True, []), []))
+        region, members = on_host[-1]
         region.size = max(region.size, span.address + span.size - region.address)
         region.watchable &= span.watchable
         region.owners.append(span.owner)
@@ -82,28 +143,97 @@ def merge(spans: Sequence[Span]) -> list[tuple[Live, str, list[int]]]:
             max(spans[i].allocator if spans[i].size == region.size else "" for i in members),
             members,
         )
-        for region, members in sorted(regions, key=lambda entry: min(entry[1]))
+        for region, members in sorted([*regions, *on_host], key=lambda entry: min(entry[1]))
     ]
+
+
+def alignment_of(region: Live | OnDevice) -> int:
+    return region.address % _ALIGNMENT
 
 
 @dataclass
 class Region:
-    """Restored memory. `owner` is what the allocator returned, if there was one."""
+    """Saved memory. It is read into the host's only if `view` or `owner` is asked for."""
 
-    view: memoryview
-    owner: Any
+    size: int
+    alignment: int
+    allocator: str
     users: int
+    pieces: Pieces
+    digests: Sequence[str] = ()
+    small: memoryview | None = None  # With neither this nor digests, its content is not wanted.
+
+    @functools.cached_property
+    def _in_memory(self) -> tuple[memoryview, Any]:
+        view, owner = self._allocate()
+        if self.small is not None:
+            view[:] = self.small
+        in_parallel(
+            lambda n: self.pieces.read_into([self.digests[n]], view[n * PIECE_BYTES :]),
+            range(len(self.digests)),
+        )
+        return view, owner
+
+    def _allocate(self) -> tuple[memoryview, Any]:
+        size = self.size
+        if self.allocator:
+            address, owner = resolve(self.allocator)(size)
+            return view_of(address, size, owner), owner
+        room = size + _ALIGNMENT
+        is_large = size >= 1 << 20
+        buffer = mmap.mmap(-1, room, flags=mmap.MAP_PRIVATE) if is_large else bytearray(room)
+        start = (self.alignment - ctypes.addressof(ctypes.c_char.from_buffer(buffer))) % _ALIGNMENT
+        return memoryview(buffer)[start : start + size], None
+
+    @property
+    def view(self) -> memoryview:
+        return self._in_memory[0]
+
+    @property
+    def owner(self) -> Any:
+        """What the allocator returned, if there was one."""
+        return self._in_memory[1]
+
+    @property
+    def is_hollow(self) -> bool:
+        return self.small is None and not self.digests
+
+    def mapped(self) -> memoryview:
+        """Its pieces' files, side by side. That takes no memory that the system cannot take back."""
+        if not self.digests or self.size < 1 << 20:
+            return self.view
+        whole = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(whole))
+        for start, digest in zip(range(0, self.size, PIECE_BYTES), self.digests):
+            with open(self.pieces.locate(digest), "rb") as file:
+                _map_at(address + start, min(PIECE_BYTES, self.size - start), file.fileno())
+        return memoryview(whole)
 
 
-def allocate(size: int, alignment: int, allocator: str, users: int) -> Region:
-    if allocator:
-        address, owner = resolve(allocator)(size)
-        return Region(view_of(address, size, owner), owner, users)
-    room = size + _ALIGNMENT
-    buffer = mmap.mmap(-1, room, flags=mmap.MAP_PRIVATE) if size >= 1 << 20 else bytearray(room)
-    start = (alignment - ctypes.addressof(ctypes.c_char.from_buffer(buffer))) % _ALIGNMENT
-    return Region(memoryview(buffer)[start : start + size], None, users)
+def _map_at(address: int, size: int, descriptor: int) -> None:
+    """Python's `mmap` cannot be given an address."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if call(address, size, access, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), "A checkpoint's piece cannot be mapped")
 
 
-def alignment_of(region: Live) -> int:
-    return region.address % _ALIGNMENT
+class Places:
+    """The device memory that each attempt has before it restores, by names that they agree on.
+
+    What was in such memory is restored into it, and so is never on the device twice.
+    """
+
+    def __init__(self, named: Iterable[tuple[Any, Any]] = ()) -> None:
+        self._names: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        for name, owner in named:
+            self._names.setdefault(owner, name)
+        self._unclaimed = weakref.WeakValueDictionary({n: o for o, n in self._names.items()})
+
+    def name_of(self, owner: Any) -> Any:
+        return self._names.get(owner)
+
+    def claim(self, name: Any) -> Any:
+        return self._unclaimed.pop(name, None)

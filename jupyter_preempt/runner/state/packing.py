@@ -6,6 +6,7 @@ each large buffer.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import io
 import json
@@ -13,6 +14,7 @@ import operator
 import pickle
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -44,6 +46,7 @@ class Packing:
     work: str | None = None  # The working directory, which may be elsewhere when this is read.
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
     anchored: dict[int, Any] = field(default_factory=dict)  # See `anchor`.
+    places: memory.Places = field(default_factory=memory.Places)
 
 
 def is_flat(items: Any) -> bool:
@@ -167,6 +170,7 @@ class Packer(pickle.Pickler):
         return reduce_plainly(value) if reduced is None else reduced
 
     def parts(self) -> list[Part]:
+        registry.wait_for_devices()
         small = bytearray()
         large: list[Part] = []
 
@@ -220,3 +224,15 @@ def why_unsaveable(value: Any, packing: Packing) -> str | None:
     except UnsaveableError as error:
         return str(error)
     return None
+
+
+def device_memory_of(variables: Mapping[str, Any], packing: Packing) -> dict[str, list[Any]]:
+    """For each variable that has memory on a device, the owners of that memory."""
+    found = {}
+    for name in sorted(variables):
+        packer = Packer(Packing(packing.home, handles=packing.handles, lenient=True, trial=True))
+        with contextlib.suppress(UnsaveableError):
+            packer.add(variables[name])
+        if owners := [span.owner for span in packer.spans if span.device]:
+            found[name] = owners
+    return found

@@ -16,7 +16,7 @@ import tempfile
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from .packing import Packer, reduce_plainly
@@ -56,6 +56,12 @@ def by_attributes(value: Any, attributes: dict[str, Any] | None = None) -> Any:
     """Reduce an object to its attributes, past whatever its class does about pickling."""
     state = dict(vars(value) if attributes is None else attributes)
     return _blank, (type(value),), state, None, None, _set_attributes
+
+
+def by_the_objects(table: Mapping[int, Any]) -> list[tuple[Any, Any]]:
+    """The entries of a table that a library keeps by `id()`, each with the object that has the id."""
+    found = {id(value): value for value in gc.get_objects() if id(value) in table} if table else {}
+    return [(found[key], entry) for key, entry in table.items() if key in found]
 
 
 @stored("builtin.blank")

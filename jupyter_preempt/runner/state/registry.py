@@ -22,6 +22,10 @@ _MODULES = {
     "block": ("flow.blocks", "builtins"),
     "numpy": ("adapters.numpy_state", "numpy"),
     "torch": ("adapters.torch_state", "torch"),
+    "cuda": ("adapters.torch_cuda", "torch"),
+    "unplaced": ("devices.unplaced", None),
+    "bitsandbytes": ("adapters.bitsandbytes_state", "bitsandbytes"),
+    "jax": ("adapters.jax_state", "jax"),
     "loader": ("adapters.torch_loader", "torch"),
     "tqdm": ("adapters.tqdm_bars", "tqdm"),
     "sqlite": ("adapters.sqlite_state", "sqlite3"),
@@ -36,6 +40,8 @@ _MODULES = {
     "tracker": ("adapters.trackers", "builtins"),
 }
 
+GRAPHS = "CUDA graphs"  # What a packer notes of each: how many had been captured by then.
+
 _UNFIT: set[str] = set()
 STORED: dict[int, str] = {}
 _BY_NAME: dict[str, Any] = {}
@@ -43,6 +49,12 @@ REDUCERS: dict[type, Callable[[Any, Any], Any]] = {}
 CONTENTS: dict[type, Callable[[Any], Any]] = {}
 # For an object whose content is out of sight: makes a `Stream` that reads and replaces that.
 IN_PLACE: dict[type, Callable[[Any], Any]] = {}
+# What counts of a large value when it may be on a device, where only a checksum is cheap.
+SUMMARIES: dict[type, Callable[[Any], Any]] = {}
+# Gives the owner of a value's memory, if that is on a device.
+DEVICE_MEMORY: dict[type, Callable[[Any], Any]] = {}
+# Each waits until a library's devices are idle, or raises UnsaveableError.
+DEVICE_WAITS: list[Callable[[], None]] = []
 # Each is given a job's final variables, on every rank, and may put other values in their place.
 COLLECTORS: list[Callable[[dict[str, Any]], None]] = []
 # Each looks over a finished pack of a running job, and raises UnsaveableError to put it off.
@@ -104,6 +116,11 @@ def load_tables() -> None:
             except (ImportError, AttributeError):  # Another version: its own pickling is used.
                 _UNFIT.add(module)
     sys.modules[f"{__package__.rpartition('.')[0]}.adapters.trackers"].register()
+
+
+def wait_for_devices() -> None:
+    for wait in DEVICE_WAITS:
+        wait()
 
 
 def resolve(name: str) -> Any:

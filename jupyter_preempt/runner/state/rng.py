@@ -8,6 +8,7 @@ import functools
 import importlib
 import random
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -80,6 +81,16 @@ def _cuda() -> Stream:
     return Stream(lambda: [_torch(g).get() for g in torch.cuda.default_generators], restore)
 
 
+def _mps() -> Stream:
+    mps = sys.modules["torch"].mps
+
+    def restore(state: bytes) -> None:
+        if mps.is_available():
+            _torch(mps._get_default_mps_generator()).set(state)
+
+    return Stream(lambda: _torch(mps._get_default_mps_generator()).get(), restore)
+
+
 def stream_of(value: Any) -> Stream | None:
     """The stream of a generator object, or None for any other value."""
     if isinstance(value, random.Random):
@@ -96,7 +107,9 @@ _GLOBAL: dict[str, tuple[str, Callable[[], Stream]]] = {
     "numpy": ("numpy.random", lambda: _numpy(sys.modules["numpy.random"].mtrand._rand)),
     "torch": ("torch", lambda: _torch(sys.modules["torch"].default_generator)),
     "cuda": ("torch", _cuda),
+    "mps": ("torch", _mps),
 }
+_OF_DEVICES = ("cuda", "mps")
 
 
 @functools.cache
@@ -110,11 +123,37 @@ def global_streams() -> dict[str, Stream]:
         # NumPy 2 loads it at the first draw, too late to note the state before that draw.
         importlib.import_module("numpy.random")
     streams = {
-        n: _global(n) for n, (module, _) in _GLOBAL.items() if n != "cuda" and module in sys.modules
+        n: _global(n)
+        for n, (module, _) in _GLOBAL.items()
+        if n not in _OF_DEVICES and module in sys.modules
     }
-    if "torch" in streams and sys.modules["torch"].cuda.is_initialized():
+    cuda = sys.modules["torch"].cuda if "torch" in streams else None
+    # While a graph is being captured, the state can be neither read nor changed.
+    if cuda and cuda.is_initialized() and not cuda.is_current_stream_capturing():
         streams["cuda"] = _global("cuda")
+    if cuda and getattr(sys.modules.get("torch.mps"), "_default_mps_generator", None) is not None:
+        streams["mps"] = _global("mps")
     return streams
+
+
+def seed_from(state: bytes) -> int:
+    """For a generator of another kind of device, which has an algorithm of its own."""
+    return zlib.crc32(state)
+
+
+def pending_gpu_seed() -> tuple[int, object] | None:
+    """The seed that CUDA's generators get when it starts, and what tells one seeding from another.
+
+    torch holds it back until then, in a function. A build with no CUDA does so for ever.
+    """
+    torch = sys.modules.get("torch")
+    tracker = getattr(getattr(torch, "cuda", None), "_lazy_seed_tracker", None)
+    if not torch or not tracker or torch.cuda.is_initialized():
+        return None
+    for seeding, _ in filter(None, reversed(tracker.get_calls())):
+        cells = dict(zip(seeding.__code__.co_freevars, seeding.__closure__))
+        return cells["seed"].cell_contents, seeding
+    return None
 
 
 def capture() -> dict[str, Any]:

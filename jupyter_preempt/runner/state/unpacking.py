@@ -7,11 +7,12 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from ..devices import names
 from ..disk.pieces import Pieces
 from ..secrets import Secrets
 from . import memory, registry
@@ -39,6 +40,10 @@ class Unpacking:
     work: str | None = None  # Paths into the writer's working directory are moved to this one.
     revived: dict[Any, Any] = field(default_factory=dict)
     anchored: Any = None  # Finds a live object by its path.
+    places: memory.Places = field(default_factory=memory.Places)
+    on_host: bool = False  # What was on a device is left on the host, for `devices.merge` to place.
+    instead: dict[str, Any] = field(default_factory=dict)  # For stored functions, by their names.
+    made_here: Callable[[Any], bool] = lambda definition: False  # Those keep their own defaults.
     _later: list[Callable[[], object]] = field(default_factory=list)
 
     def later(self, action: Callable[[], object]) -> None:
@@ -52,21 +57,39 @@ class Unpacking:
 
 
 class Unpacker(pickle.Unpickler):
-    def __init__(self, unpacking: Unpacking, pieces: Pieces, pack: Sequence[Sequence[str]]) -> None:
+    def __init__(
+        self,
+        unpacking: Unpacking,
+        pieces: Pieces,
+        pack: Sequence[Sequence[str]],
+        hollow: Collection[int] = (),
+    ) -> None:
+        """The regions whose numbers are in `hollow` get memory, but no content."""
         super().__init__(io.BytesIO(pieces.read(pack[1])))
         self._unpacking = unpacking
         self._pieces = pieces
         self._pack = pack
         self._index = json.loads(pieces.read(pack[0]))
         self._small = memoryview(pieces.read(pack[2]))
-        self._regions: dict[int, memory.Region] = {}
+        self._hollow = hollow
+        self.regions: dict[int, memory.Region] = {}
         self._blobs: dict[int, Any] = {}
+
+    def load(self) -> Any:
+        loaded = super().load()
+        if self._unpacking.purpose is Purpose.PULL:
+            names.replace_absent(self.objects())
+        return loaded
+
+    def objects(self) -> list[Any]:
+        """All that has been loaded."""
+        return list(self.memo.copy().values())
 
     def persistent_load(self, reference: tuple[str, Any]) -> Any:
         kind, key = reference
         session = self._unpacking
         if kind == "stored":
-            return registry.resolve(key)
+            return session.instead.get(key) or registry.resolve(key)
         if kind == "span":
             number, offset = self._index["spans"][key]
             return self._region(number), offset
@@ -101,11 +124,11 @@ class Unpacker(pickle.Unpickler):
         return self._pieces.read(self._pack[part])
 
     def _region(self, number: int) -> memory.Region:
-        if number not in self._regions:
-            part, start, size, alignment, allocator, users = self._index["regions"][number]
-            region = self._regions[number] = memory.allocate(size, alignment, allocator, users)
+        if number not in self.regions:
+            part, start, size, *layout = self._index["regions"][number]
+            region = self.regions[number] = memory.Region(size, *layout, self._pieces)  # type: ignore[call-arg]
             if part == 2:
-                region.view[:] = self._small[start : start + size]
-            else:
-                self._pieces.read_into(self._pack[part], region.view)
-        return self._regions[number]
+                region.small = self._small[start : start + size]
+            elif number not in self._hollow:
+                region.digests = self._pack[part]
+        return self.regions[number]

@@ -98,6 +98,19 @@ def modules_under(folder: str) -> list[str]:
     ]
 
 
+def of_modules(wanted: Iterable[str]) -> dict[str, Any]:
+    """The present values of those among these names that are a module's attributes."""
+    found = {}
+    for name in wanted:
+        module, _, path = name.rpartition(":")
+        if module:
+            with contextlib.suppress(AttributeError):
+                found[name] = functools.reduce(
+                    getattr, path.split("."), importlib.import_module(module)
+                )
+    return found
+
+
 def bind(home: dict[str, Any], name: str, value: Any) -> None:
     module, _, path = name.rpartition(":")
     if not module:

@@ -1,0 +1,277 @@
+"""Sees what each of the kernel's statements does with torch: asks about devices, places, trains.
+
+That may happen in a class body, a module or a library, where no reading of the cell would find it.
+Nothing here changes what torch does, and nothing keeps a value alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dis
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from ..runner.adapters.patching import wrap
+from ..runner.code.sources import nested_code
+from ..runner.devices import classes, names, outline
+from ..runner.devices.outline import Outline
+from ..runner.devices.parts import is_a
+from ..runner.imports import when_imported
+from ..runner.state.registry import from_notebook
+
+_QUESTIONS = {
+    "cuda": ("is_available", "device_count", "is_bf16_supported", "get_device_properties"),
+    "backends.mps": ("is_available",),
+    "mps": ("is_available",),
+    "accelerator": ("is_available", "device_count", "current_accelerator"),
+}
+# These ask at each step or epoch, and keep nothing of the answer.
+_ASK_IN_PASSING = re.compile(
+    r"torch\.(optim|utils|random|autograd|serialization|_dynamo|amp\.autocast)"
+)
+_MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
+_NEAR = 300
+
+
+@dataclass
+class Seen:
+    """What one statement did."""
+
+    asked: bool = False  # Which devices there are.
+    trained: bool = False
+    placed: set[str] = field(
+        default_factory=set
+    )  # Variables with a module that it put on a device.
+    changed: set[str] = field(default_factory=set)  # Variables whose tensors it changed in place.
+    chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
+
+
+class TorchWatch:
+    def __init__(self) -> None:
+        self.is_on = False
+        # For each variable that training may have changed, what it was like before all such training.
+        self.outlines: dict[Any, Outline] = {}
+        self._seen = Seen()
+        self._has_asked = self._is_installed = False
+        self._placed_now: set[int] = set()
+        self._places: dict[int, tuple[weakref.ref[Any], str, Seen]] = {}
+        self._holders: dict[str, tuple[int, list[weakref.ref[Any]]]] = {}
+
+    def start(self) -> None:
+        self.is_on = True
+        if not self._is_installed:
+            self._is_installed = True
+            when_imported("torch", self._install)
+
+    def _install(self) -> None:
+        torch = sys.modules["torch"]
+        with contextlib.suppress(AttributeError, ImportError):  # Something else of that name.
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            register_optimizer_step_post_hook(self._stepped)
+            wrap(torch.autograd, "backward", self._backward)
+            wrap(torch.nn.Module, "to", self._to)
+            wrap(torch.nn.Module, "cpu", self._cpu)
+        for path, questions in _QUESTIONS.items():
+            for name in questions:
+                if hasattr(module := sys.modules.get(f"torch.{path}"), name):
+                    wrap(module, name, self._ask)
+
+    def _is_watching(self) -> bool:
+        return self.is_on and not sys.modules["torch"].compiler.is_compiling()
+
+    def _ask(self, real: Any, *args: Any, **keywords: Any) -> Any:
+        if self._is_watching() and not self._seen.asked and _keeps_the_answer(sys._getframe(2)):
+            self._seen.asked = self._has_asked = True
+        return real(*args, **keywords)
+
+    def _stepped(self, *_: Any) -> None:
+        if self._is_watching():
+            self._seen.trained = True
+
+    def _backward(self, real: Any, *args: Any, **keywords: Any) -> Any:
+        self._stepped()
+        return real(*args, **keywords)
+
+    def _to(self, real: Any, module: Any, *args: Any, **keywords: Any) -> Any:
+        result = real(module, *args, **keywords)
+        if self._is_watching() and any(map(names.is_device, (*args, *keywords.values()))):
+            is_spelled_out = _is_given_the_cpu(sys._getframe(2))
+            self._note_place(module, names.HOST if is_spelled_out else names.CHOSEN)
+        return result
+
+    def _cpu(self, real: Any, module: Any) -> Any:
+        if self._is_watching():
+            self._note_place(module, names.HOST)
+        return real(module)
+
+    def _note_place(self, module: Any, where: str) -> None:
+        self._seen.chose_a_device |= where == names.CHOSEN
+        self._has_asked |= where == names.CHOSEN
+        for part in (*module.parameters(), *module.buffers()):
+            self._placed_now.add(id(part))
+            forget = functools.partial(self._places.pop, id(part))
+            self._places[id(part)] = weakref.ref(part, forget), where, self._seen
+
+    def place_of(self, tensor: Any) -> tuple[str, Seen] | None:
+        """Where it was last put, and by which statement."""
+        return self._places[id(tensor)][1:] if id(tensor) in self._places else None
+
+    @contextlib.contextmanager
+    def statement(self, code: CodeType, variables: Mapping[str, Any], seen: Seen) -> Iterator[None]:
+        """Around its execution. `variables` is live."""
+        outer, self._seen, self._placed_now = self._seen, seen, set()
+        if "torch" not in sys.modules or not hasattr(sys.modules["torch"], "optim"):
+            try:
+                yield
+            finally:
+                self._seen = outer
+            return
+        mentioned = {name for part in (code, *nested_code(code)) for name in part.co_names}
+        own = _users(variables)
+        runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
+        watched = self._watched(own)
+        stamps = _stamps(watched) if runs_own_code or mentioned & watched.keys() else {}
+        may_train = runs_own_code or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
+        before = self._outline(own) if self._has_asked and stamps and may_train else {}
+        identities = {name: id(value) for name, value in own.items()}
+        del own, watched
+        try:
+            yield
+        finally:
+            self._seen = outer
+            own = _users(variables)
+            same = {name: own[name] for name in own if identities.get(name) == id(own[name])}
+            watched = self._watched(same) if stamps or self._placed_now else {}
+            after = _stamps(watched) if stamps else {}
+            seen.changed = {
+                name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
+            }
+            seen.placed = {
+                name
+                for name, holders in watched.items()
+                if any(id(t) in self._placed_now for h in holders for t in _tensors_of(h))
+            }
+            self._keep_outlines(before if seen.trained else {}, same)
+
+    def _watched(self, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """For each variable, the modules, optimizers and tensors that it is or leads to."""
+        found = {}
+        for name, value in variables.items():
+            if self._holders.get(name, (None,))[0] != id(value):
+                self._holders[name] = id(value), list(map(weakref.ref, holders_in(value)))
+            if alive := [holder for ref in self._holders[name][1] if (holder := ref()) is not None]:
+                found[name] = alive
+        return found
+
+    @staticmethod
+    def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:
+        parts = outline.outline_of({**variables, **classes.attributes_in(variables)}).get(
+            "parts", {}
+        )
+        return {step[1]: part for step, part in parts.items()}
+
+    def _keep_outlines(self, before: dict[Any, Outline], same: Mapping[str, Any]) -> None:
+        def is_current(key: Any) -> bool:
+            return (key if isinstance(key, str) else key[1]) in same
+
+        for key in [key for key in self.outlines if not is_current(key)]:
+            del self.outlines[key]
+        for key in filter(is_current, before):
+            earlier = self.outlines.get(key)
+            self.outlines[key] = outline.in_common(earlier, before[key]) if earlier else before[key]
+
+
+def holders_in(value: Any) -> list[Any]:
+    torch = sys.modules["torch"]
+    kinds = torch.nn.Module, torch.optim.Optimizer
+    if is_a(value, (*kinds, torch.Tensor)):
+        return [value]
+    found = outline.near(value, _NEAR, enters=lambda part: not is_a(part, kinds))
+    return [part for part in found if is_a(part, (*kinds, torch.nn.Parameter))]
+
+
+def _tensors_of(holder: Any) -> list[Any]:
+    torch = sys.modules["torch"]
+    if is_a(holder, torch.Tensor):
+        return [holder]
+    if is_a(holder, torch.optim.Optimizer):
+        return [part for group in vars(holder).get("param_groups", ()) for part in group["params"]]
+    found, waiting, seen = [], [holder], {id(holder)}
+    while waiting:  # Several times as fast as `parameters()`, and none of a subclass's code runs.
+        own = vars(waiting.pop())
+        found += [*own.get("_parameters", {}).values(), *own.get("_buffers", {}).values()]
+        inside = [part for part in own.get("_modules", {}).values() if part is not None]
+        waiting += [part for part in inside if id(part) not in seen]
+        seen.update(map(id, inside))
+    return [part for part in found if part is not None]
+
+
+def _stamps(watched: Mapping[str, list[Any]]) -> dict[str, list[int]]:
+    holders = {id(holder): holder for found in watched.values() for holder in found}
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        of = {key: hash(tuple(map(_stamp, _tensors_of(holder)))) for key, holder in holders.items()}
+    return {name: [of[id(holder)] for holder in found] for name, found in watched.items()}
+
+
+def _stamp(tensor: Any) -> Any:
+    """A write through `.data` leaves the version as it is, so the first bytes count too."""
+    try:
+        has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes() >= 32
+        size = min(32, tensor.nbytes) if has_bytes and tensor.is_contiguous() else 0
+        start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
+        return id(tensor), tensor._version, tensor.requires_grad, tensor.dtype, start
+    except RuntimeError:  # It is sparse, or was made in inference mode.
+        return id(tensor)
+
+
+def _users(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Without IPython's record of inputs and outputs."""
+    hidden = ("In", "Out", "exit", "quit", "get_ipython")
+    return {n: v for n, v in list(namespace.items()) if n[:1] != "_" and n not in hidden}
+
+
+def _is_own(value: Any) -> bool:
+    return from_notebook(value if is_a(value, (type, FunctionType)) else type(value))
+
+
+def _has_a_loop(code: CodeType) -> bool:
+    return any(
+        step.opname == "FOR_ITER"
+        or (step.opcode in dis.hasjrel + dis.hasjabs and step.argval < step.offset)
+        for step in dis.get_instructions(code)
+    )
+
+
+def _keeps_the_answer(caller: FrameType) -> bool:
+    """Not while a library is being imported: the worker imports it by itself."""
+    frame: FrameType | None = caller
+    while frame and frame.f_globals.get("__name__") != "__main__":
+        module = frame.f_globals.get("__name__", "")
+        is_a_librarys_import = (
+            frame.f_code.co_name == "<module>" and "-packages" in frame.f_code.co_filename
+        )
+        if is_a_librarys_import or _ASK_IN_PASSING.match(module):
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _is_given_the_cpu(caller: FrameType) -> bool:
+    """Whether its call is `to("cpu")` or `to(torch.device("cpu"))`, and not `to(device)`."""
+    if "cpu" not in caller.f_code.co_consts:
+        return False
+    earlier = [
+        step for step in dis.get_instructions(caller.f_code) if step.offset <= caller.f_lasti
+    ]
+    for step in reversed(earlier):
+        if step.is_jump_target or not re.search("CALL|KW_NAMES", step.opname):
+            return not step.is_jump_target and step.opname == "LOAD_CONST" and step.argval == "cpu"
+    return False

@@ -1,0 +1,30 @@
+"""A notebook's class may hold settings, as `class CFG: device = ...` does. They merge like variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..state.registry import from_notebook
+from .parts import ATTRIBUTE, is_a, parts_of, put
+
+_CLASS = "class"
+
+
+def attributes_in(variables: Mapping[str, Any]) -> dict[Any, Any]:
+    """Those of the classes among these, each under a key of its own."""
+    return {
+        (_CLASS, name, attribute): part
+        for name, value in variables.items()
+        if is_a(value, type) and from_notebook(value)
+        for (_, attribute), part in parts_of(value).items()
+    }
+
+
+def set_attributes(variables: Mapping[str, Any], values: Mapping[Any, Any]) -> None:
+    """`values` may have other keys too."""
+    for key, value in values.items():
+        if type(key) is tuple and key[0] == _CLASS and is_a(variables.get(key[1]), type):
+            owner, step = variables[key[1]], (ATTRIBUTE, key[2])
+            if parts_of(owner).get(step, owner) is not value:
+                put(owner, step, value)

@@ -1,0 +1,284 @@
+"""Puts what training has made of some values into the same values as this hardware sets them up.
+
+The *saved* values were loaded onto the host. The *fresh* ones were made here, by the same code. The
+two graphs are walked side by side, along with an outline of the saved values from before training:
+
+- A module, and a tensor that is trained, stays the fresh object, with its device, hooks and wrappers.
+  It gets the saved numbers. Other objects stay the saved ones.
+- A setting or a size that training has not changed is the fresh one. One that it has changed is kept.
+- What only the saved values have, such as an optimizer's state, follows what it belongs to.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Callable, Collection, Mapping
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats import PreemptError
+from ..state import rng
+from ..state.definitions import is_constant
+from ..state.reducers import Missing
+from . import names, outline, references
+from .outline import Outline
+from .parts import ATTRIBUTE, ITEM, Step, is_a, parts_of, put, remove
+from .shards import SavedShard, Shards, is_sharded
+from .tensors import Placement, is_trained
+
+_ABSENT: Any = object()
+# These describe the hardware or the process, and hold nothing that was learned.
+_OF_THE_HARDWARE = re.compile(
+    r"torch\.distributed\.(device_mesh|fsdp\._fully_shard\._fsdp_\w+)\..*|torch\.(cuda\.streams\.)?Stream"
+    r"|accelerate\.state\.(Partial|Accelerator)State|accelerate\.hooks\..*"
+)
+_THE_DEVICE = re.compile(r"_?(execution_)?device", re.IGNORECASE)
+_TABLES_OF_A_MODULE = ("_parameters", "_buffers", "_modules")
+
+
+class _Pair(NamedTuple):
+    saved: Any
+    fresh: Any
+    result: Any  # One of the two.
+    before: Outline | None
+    label: str
+
+
+class Merge:
+    def __init__(self, warn: Callable[[str], object], strict: bool, in_place: bool = False) -> None:
+        """With `strict`, trained numbers that do not fit are an error.
+
+        With `in_place`, every tensor keeps the fresh one's memory, as a CUDA graph needs.
+        """
+        self._strict = strict
+        self.placement = Placement(warn, strict, in_place)
+        self.shards = Shards()
+        self._results: dict[
+            int, tuple[Any, Any]
+        ] = {}  # By id: an object, and what takes its place.
+        self._pairs: collections.deque[_Pair] = collections.deque()
+        self._by_tensors: collections.deque[_Pair] = collections.deque()  # Their keys come first.
+        self._reserved: set[int] = set()
+        self._bound: list[tuple[Any, list[Any], str]] = []  # Modules that rely on their parameters.
+
+    def run(
+        self,
+        saved: dict[Any, Any],
+        fresh: dict[Any, Any],
+        before: Mapping[Any, Outline | None],
+        others: Collection[Any] = (),
+    ) -> list[Any]:
+        """Changes both dicts in place, and leaves the results in `saved`. Returns all their objects.
+
+        `others` are fresh objects that are known not to be the counterpart of any saved one.
+        """
+        self._reserved = set(map(id, others))
+        native = references.replace_within([fresh], lambda step, part: part)
+        for name in _largest_first(saved, fresh):
+            label = name if isinstance(name, str) else name[-1]
+            saved[name] = self._pair(saved[name], fresh[name], before.get(name), label)
+            self._work_through(self._pairs)
+        self._work_through(self._by_tensors)
+        met = references.replace_within([fresh, saved], lambda step, part: self.result(part))
+        self._check_bound_modules()
+
+        def placed(step: Step, part: Any) -> Any:
+            if is_a(part, SavedShard):
+                return self.shards.alone(part)
+            is_loose = is_a(part, torch.Tensor) and id(part) not in native
+            return self.placement.alone(part) if is_loose else part
+
+        self.placement.place_owned(met.values(), lambda tensor: id(tensor) in native)
+        met = references.replace_within([saved], placed)
+        for holder in met.values():
+            if id(holder) not in native and not is_a(holder, tuple):
+                self._name_devices_in(holder, flips=holder is not saved)
+        return list(met.values())
+
+    def result(self, value: Any) -> Any:
+        return self._results[id(value)][1] if id(value) in self._results else value
+
+    def _work_through(self, queue: collections.deque[_Pair]) -> None:
+        while self._pairs or queue:
+            self._look_inside((self._pairs or queue).popleft())
+
+    def _settle(self, saved: Any, fresh: Any, result: Any) -> Any:
+        self._results[id(saved)] = saved, result
+        self._results.setdefault(id(fresh), (fresh, result))
+        return result
+
+    def _pair(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
+        """What takes the place of both. What is inside it is looked at later."""
+        if outline.is_setting(saved):
+            is_device = names.is_device(saved) and names.is_device(fresh)
+            return fresh if outline.matches(before, saved) or (is_device and not before) else saved
+        if saved is fresh or id(saved) in self._results:
+            return self.result(saved)
+        if is_a(saved, Missing) or (_is_of_the_hardware(saved) and _is_of_the_hardware(fresh)):
+            return saved if fresh is None else self._settle(saved, fresh, fresh)
+        if id(fresh) in self._results or id(fresh) in self._reserved:
+            return saved
+        if is_a(saved, (torch.Tensor, SavedShard)) and is_a(fresh, torch.Tensor):
+            return self._pair_tensors(saved, fresh, before, label)
+        if is_a(saved, torch.nn.Module) and is_a(fresh, torch.nn.Module):
+            return self._pair_modules(saved, fresh, before, label)
+        if is_a(saved, torch.Generator) and is_a(fresh, torch.Generator):
+            return self._settle(saved, fresh, _with_the_state_of(saved, fresh))
+        if is_a(saved, (FunctionType, MethodType, type)):
+            return saved
+        is_alike = type(saved).__name__ == type(fresh).__name__
+        is_resized = not is_a(saved, dict) and not outline.matches(before, fresh)
+        if outline.matches(before, saved) and (is_resized or not is_alike):
+            if not is_a(saved, tuple):  # Equal tuples may be one object by chance.
+                self._results[id(saved)] = saved, fresh
+            return fresh
+        if not is_alike or outline.is_array(saved) or not (is_a(saved, dict) or parts_of(saved)):
+            return saved
+        if is_a(saved, tuple):
+            return self._pair_tuples(saved, fresh, before, label)
+        has_tensor_keys = is_a(saved, dict) and is_a(
+            next(iter(saved), 0), (torch.Tensor, SavedShard)
+        )
+        queue = self._by_tensors if has_tensor_keys else self._pairs
+        queue.append(_Pair(saved, fresh, saved, before, label))
+        return self._settle(saved, fresh, saved)
+
+    def _pair_tensors(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
+        if is_a(saved, SavedShard) or is_sharded(fresh):
+            return self._settle(saved, fresh, self.shards.pair(saved, fresh, label))
+        result = self.placement.pair(saved, fresh, before, label)
+        return self._settle(saved, fresh, fresh) if result is fresh else result
+
+    def _pair_tuples(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
+        new, then = parts_of(fresh), (before or {}).get("parts", {})
+        items = [
+            self._pair(part, new[step], then.get(step), label) if step in new else part
+            for step, part in parts_of(saved).items()
+            if step[0] == ITEM
+        ]
+        is_same = all(one is other for one, other in zip(items, saved))
+        return saved if is_same else tuple.__new__(type(saved), items)
+
+    def _pair_modules(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
+        """The hardware decides on wrappers such as DDP, and on replacements such as SyncBatchNorm."""
+        saved_inside, fresh_inside = _wrapped_by(saved), _wrapped_by(fresh)
+        is_alike = type(saved).__name__.removeprefix("FSDP") == type(fresh).__name__.removeprefix(
+            "FSDP"
+        )
+        if _relies_on_its_parameters(fresh):
+            self._bound.append((fresh, list(fresh.parameters()), label))
+        is_ddp = is_a(fresh, torch.nn.parallel.DistributedDataParallel)
+        if (is_alike and not is_ddp) or (saved_inside is saved and fresh_inside is fresh):
+            result = fresh if is_alike or outline.matches(before, saved) else saved
+            self._pairs.append(_Pair(saved, fresh, result, before, label))
+            return self._settle(saved, fresh, result)
+        before_inside = before
+        if before and saved_inside is not saved:
+            inside = before.get("parts", {}).get((ATTRIBUTE, "_modules"), {}).get("parts", {})
+            before_inside = next(iter(inside.values()), None)
+        inner = self._pair(saved_inside, fresh_inside, before_inside, label)
+        if fresh_inside is not fresh:
+            fresh._modules[next(iter(fresh._modules))], fresh.training = inner, saved.training
+            return fresh if saved_inside is saved else self._settle(saved, fresh, fresh)
+        if not (before or self._strict):  # The code has wrapped it since.
+            return saved
+        self._results[id(saved)] = saved, inner
+        return inner
+
+    def _look_inside(self, pair: _Pair) -> None:
+        saved, fresh, result, before, label = pair
+        new, then = parts_of(fresh), (before or {}).get("parts")
+        keeps_its_hooks = result is fresh and _relies_on_its_parameters(fresh)
+        merged: dict[Step, Any] = dict(new) if keeps_its_hooks else {}
+        for step, part in parts_of(saved).items():
+            view, key = step
+            own = step if is_constant(key) else (view, self.result(key))
+            known = then.get(step) if then and is_constant(key) else None
+            if keeps_its_hooks and (own not in new or re.search("hook|composable", key)):
+                continue
+            if own in new:
+                merged[step] = self._pair(part, new[own], known, _spelled(label, step))
+            elif view == ITEM or not outline.matches(
+                known, part
+            ):  # Or this hardware leaves it out.
+                merged[step] = part
+        for step, part in new.items():
+            if then is not None and step[0] != ITEM and is_constant(step[1]) and step not in then:
+                merged.setdefault(step, part)
+        present = parts_of(result)
+        for step in [step for step in present if step not in merged]:
+            remove(result, step)
+        for step, part in merged.items():
+            if present.get(step, _ABSENT) is not part:
+                put(result, step, part)
+        if type(saved) is not type(fresh) and type(saved).__name__ == type(fresh).__name__:
+            result.__class__ = type(fresh)  # The class was defined again here.
+
+    def _check_bound_modules(self) -> None:
+        for module, parameters, label in self._bound:
+            if list(map(id, module.parameters())) != list(map(id, parameters)):
+                raise PreemptError(
+                    f"`{label}` has other parameters than it had at the job's first step, so it "
+                    "cannot be set up anew. Resume the job on the hardware that it had."
+                )
+
+    def _name_devices_in(self, holder: Any, flips: bool) -> None:
+        chosen = self.placement.chosen if flips and id(holder) not in self._results else None
+        for step, part in parts_of(holder).items():
+            other = names.here(step[1], part)
+            is_the_cpu = names.is_device(part) and str(part) == "cpu"
+            if is_the_cpu and chosen is not None and _THE_DEVICE.fullmatch(str(step[1])):
+                other = names.spelled_like(part, chosen)
+            if other is not part:
+                put(holder, step, other)
+
+
+def _largest_first(saved: Mapping[Any, Any], fresh: Mapping[Any, Any]) -> list[Any]:
+    """A variable such as `layer` may lead to another part of the model on each side. So a whole is
+    paired before its parts, and a model that is being trained before a copy of it."""
+    parts = {name: list(outline.near(saved[name], 20_000)) for name in saved if name in fresh}
+    optimizers = [v for found in parts.values() for v in found if is_a(v, torch.optim.Optimizer)]
+    optimized = {
+        id(p) for o in optimizers for g in vars(o).get("param_groups", ()) for p in g["params"]
+    }
+
+    def size(name: Any) -> tuple[int, bool, int]:
+        tensors = [part for part in parts[name] if is_a(part, (torch.Tensor, SavedShard))]
+        trained = [part for part in tensors if is_trained(part)]
+        is_a_module = is_a(saved[name], torch.nn.Module)
+        return len(trained), is_a_module, len(optimized.intersection(map(id, trained)))
+
+    return sorted(parts, key=size, reverse=True)
+
+
+def _is_of_the_hardware(value: Any) -> bool:
+    kind = type(value)
+    return _OF_THE_HARDWARE.fullmatch(f"{kind.__module__}.{kind.__name__}") is not None
+
+
+def _relies_on_its_parameters(module: Any) -> bool:
+    is_fsdp = hasattr(type(module), "_get_fsdp_state")
+    return is_fsdp or is_a(module, torch.nn.parallel.DistributedDataParallel)
+
+
+def _with_the_state_of(saved: Any, fresh: Any) -> Any:
+    if saved.device.type == fresh.device.type:
+        return fresh.set_state(saved.get_state())
+    return fresh.manual_seed(rng.seed_from(bytes(saved.get_state().tolist())))
+
+
+def _wrapped_by(module: Any) -> Any:
+    """The one module inside, if it has nothing else."""
+    inside = list(module._modules)
+    is_a_wrapper = inside in (["module"], ["_orig_mod"]) and not module._parameters
+    return module._modules[inside[0]] if is_a_wrapper else module
+
+
+def _spelled(label: str, step: Step) -> str:
+    view, key = step
+    if type(key) is not str:
+        return f"{label}[{key if view == ITEM else '…'}]"
+    return label if key in _TABLES_OF_A_MODULE else f"{label}.{key}"

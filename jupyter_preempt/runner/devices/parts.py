@@ -1,0 +1,100 @@
+"""What an object holds, and how one of its parts is replaced. None of its own code is run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copyreg
+import enum
+import io
+import logging
+import threading
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from ..state.packing import ATOMS, is_flat
+from ..state.registry import from_notebook
+
+ATTRIBUTE, KEY, ITEM = ".", "key", "item"
+Step = tuple[str, Any]
+
+_SEQUENCES = (list, tuple, collections.deque)
+_CLOSED = (ModuleType, io.IOBase, logging.Logger, logging.Handler, threading.Thread, enum.Enum)
+_LONG = 64
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """Unlike `isinstance`, this is not taken in by a proxy."""
+    return issubclass(type(value), kinds)
+
+
+def length_of(value: Any) -> int | None:
+    kind: Any = next((kind for kind in (*_SEQUENCES, dict, set) if is_a(value, kind)), None)
+    return kind.__len__(value) if kind else None
+
+
+def parts_of(value: Any) -> dict[Step, Any]:
+    """Long sequences of numbers and text are left out, as is whatever belongs to a library's code."""
+    if type(value) in ATOMS or is_a(value, (*_CLOSED, FunctionType)):
+        return {}
+    if is_a(value, type):
+        members = vars(value).items() if from_notebook(value) else ()
+        return {
+            (ATTRIBUTE, name): part
+            for name, part in members
+            if not name.startswith("_") and not hasattr(type(part), "__get__")
+        }
+    found: dict[Step, Any] = {(ATTRIBUTE, name): part for name, part in _attributes(value).items()}
+    if is_a(value, dict):
+        if dict.__contains__(value, "__builtins__"):  # A module's namespace.
+            return {}
+        found.update({(KEY, key): part for key, part in _mapping_kind(value).items(value)})
+    elif kind := next((kind for kind in _SEQUENCES if is_a(value, kind)), None):
+        items = list(kind.__iter__(value))
+        if len(items) <= _LONG or not is_flat(items):
+            found.update({(ITEM, index): part for index, part in enumerate(items)})
+    return found
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = {}
+    names = ["cell_contents"] if type(value) is CellType else copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    for name in names:
+        with contextlib.suppress(AttributeError, ValueError):  # It has no value yet.
+            found[name] = object.__getattribute__(value, name)
+    with contextlib.suppress(AttributeError, TypeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    return found
+
+
+def put(holder: Any, step: Step, part: Any) -> None:
+    """`holder` is no tuple."""
+    view, key = step
+    if view == KEY:
+        _mapping_kind(holder).__setitem__(holder, key, part)
+    elif view == ITEM:
+        kind: Any = list if is_a(holder, list) else collections.deque
+        kind.__setitem__(holder, key, part)
+    elif is_a(holder, type):
+        type.__setattr__(holder, key, part)
+    elif type(holder) is CellType or key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+        object.__setattr__(holder, key, part)
+    else:
+        object.__getattribute__(holder, "__dict__")[key] = part
+
+
+def remove(holder: Any, step: Step) -> None:
+    """An attribute or a key."""
+    view, key = step
+    if view == KEY:
+        _mapping_kind(holder).__delitem__(holder, key)
+    elif is_a(holder, type):
+        type.__delattr__(holder, key)
+    elif key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+        object.__delattr__(holder, key)
+    else:
+        del object.__getattribute__(holder, "__dict__")[key]
+
+
+def _mapping_kind(holder: Any) -> Any:
+    return collections.OrderedDict if is_a(holder, collections.OrderedDict) else dict

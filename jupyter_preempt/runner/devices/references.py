@@ -1,0 +1,95 @@
+"""Walks a graph of objects, and replaces objects in whatever holds them."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ..state.definitions import is_importable
+from ..state.packing import ATOMS
+from .parts import ITEM, KEY, Step, is_a, parts_of, put, remove
+
+Replace = Callable[[Step, Any], Any]
+_NO_STEP = "", None
+
+
+def replace_within(
+    roots: Iterable[Any], replace: Replace, enters: Callable[[Any], bool] = lambda value: True
+) -> dict[int, Any]:
+    """`replace(step, part)` gives what is to be held in place of a part. Returns all that was met."""
+    met: dict[int, Any] = {}
+    waiting = list(roots)
+
+    def new_for(step: Step, part: Any) -> Any:
+        other = replace(step, part)
+        if other is part and enters(part):
+            other = _rebuilt(part, new_for)
+        if type(other) not in ATOMS:
+            waiting.append(other)
+        return other
+
+    while waiting:
+        holder = waiting.pop()
+        if id(holder) not in met and enters(holder):
+            met[id(holder)] = holder
+            _replace_in(holder, new_for)
+            waiting += _behind(holder)
+    return met
+
+
+def _replace_in(holder: Any, new_for: Replace) -> None:
+    parts = parts_of(holder)
+    for step, part in parts.items():
+        if not (step[0] == ITEM and is_a(holder, tuple)):
+            other = new_for(step, part)
+            if other is not part:
+                put(holder, step, other)
+    keys = [key for view, key in parts if view == KEY]
+    new_keys = [key if type(key) in ATOMS else new_for(_NO_STEP, key) for key in keys]
+    if any(new is not old for new, old in zip(new_keys, keys)):
+        values = parts_of(holder)
+        for old, new in zip(keys, new_keys):  # All of them, which keeps their order.
+            remove(holder, (KEY, old))
+            put(holder, (KEY, new), values[KEY, old])
+    if is_a(holder, set):
+        for member in [member for member in holder if type(member) not in ATOMS]:
+            if (other := new_for(_NO_STEP, member)) is not member:
+                holder.remove(member)
+                holder.add(other)
+    if type(holder) is functools.partial:
+        state = new_for(_NO_STEP, (holder.func, holder.args, holder.keywords))
+        holder.__setstate__((*state, vars(holder)))  # type: ignore[attr-defined]
+    if type(holder) is FunctionType and holder.__defaults__ and not is_importable(holder):
+        holder.__defaults__ = new_for(_NO_STEP, holder.__defaults__)
+
+
+def _rebuilt(value: Any, new_for: Replace) -> Any:
+    """What cannot be changed is made again if one of its parts is replaced."""
+    if is_a(value, tuple):
+        items = {step: part for step, part in parts_of(value).items() if step[0] == ITEM}
+        new = [new_for(step, part) for step, part in items.items()]
+        if all(other is part for other, part in zip(new, items.values())):
+            return value
+        return tuple.__new__(type(value), new)
+    if type(value) is MethodType:
+        owner = new_for(_NO_STEP, value.__self__)
+        return value if owner is value.__self__ else MethodType(value.__func__, owner)
+    if type(value) is weakref.ref and (target := value()) is not None:
+        other = new_for(_NO_STEP, target)
+        return value if other is target else weakref.ref(other)
+    return value
+
+
+def _behind(holder: Any) -> list[Any]:
+    """What it leads to, but cannot be made to let go of."""
+    if type(holder) is FunctionType:
+        return [] if is_importable(holder) else [vars(holder), *(holder.__closure__ or ())]
+    if type(holder) is MethodType:
+        return [holder.__func__]
+    if hasattr(type(holder), "__next__") and not type(holder).__dictoffset__:
+        return [part for part in gc.get_referents(holder) if not is_a(part, ModuleType)]
+    return []

@@ -1,0 +1,232 @@
+"""Resumes where the saved objects cannot simply be loaded: on other hardware, or with CUDA graphs.
+
+The job's code runs from its start to the end of its set-up, which makes its devices, groups, shards
+and graphs as they have to be here. That run is then dropped, and the checkpoint is merged into its values.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .adapters import torch_cuda, torch_loader
+from .adapters.torch_memory import is_capturing
+from .code.sources import Source
+from .devices import classes, names, outline, references
+from .devices.merge import Merge
+from .devices.parts import is_a
+from .devices.shards import SavedShard, is_sharded
+from .disk import opened
+from .disk.checkpoints import Checkpoint, part_of
+from .disk.pieces import Pieces
+from .flow.blocks import SetUpIsOver
+from .flow.frames import Frame, Loop
+from .formats import SCRATCH, PreemptError
+from .hardware import HARDWARE, ranks_of
+from .landmarks import LANDMARK, Landmark, extent_of, loops_in, position_of, values_of
+from .state.reducers import Missing
+from .state.registry import GRAPHS
+from .state.unpacking import Purpose, Unpacker, Unpacking
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_AS_BEFORE = "Resume the job with the --nodes, --gpus and --ranks that it had."
+_REMOVALS = ("os.remove", "shutil.rmtree")
+
+
+class Refit:
+    def __init__(
+        self, session: Session, whole: Checkpoint, own: Checkpoint, pieces: Pieces, change: str
+    ) -> None:
+        """`change` says what is different about the hardware. With none, it is for CUDA graphs."""
+        self._session = session
+        self._whole = whole
+        self._details = own.details
+        self._packs = own.packs
+        self._pieces = pieces
+        self.change = change
+        self.ranks_before = ranks_of(whole)
+        self.has_other_ranks = self.ranks_before != session.ranks
+        self._fresh: dict[Any, Any] = {}
+        self._loops: dict[str, Loop] = {}
+        self._shards: list[SavedShard] = []
+        self._wrappers: list[Any] = []
+        self.chosen: Any = None
+
+    def set_up(self, code: CodeType) -> None:
+        session = self._session
+        print("[preempt] Running the job's set-up again.", file=sys.__stderr__)
+        session.setting_up, opened.diverting = self, Path(os.environ[SCRATCH])
+        sys.addaudithook(_Removals(session, time.time()))
+        begun, session.scalars.due = session.trainings.begun, sys.maxsize
+        try:
+            session.prelude.execute(code)
+        except SetUpIsOver:
+            return
+        finally:
+            session.setting_up = opened.diverting = None
+            session.trainings.begun, session.scalars.due = begun, 0
+        raise PreemptError(
+            "Here the job's code ends without coming to the loop that it was in, so it cannot go on "
+            f"from its checkpoint. {_AS_BEFORE}"
+        )
+
+    def stop_if_set_up(self, stack: Sequence[Frame], before_a_library: bool) -> None:
+        """Called after each step, and before each call of a library that may train."""
+        session, landmark = self._session, self._details.get(LANDMARK)
+        if self.change and landmark and not session.has_trained:
+            is_at_its_place = position_of(stack) == landmark["at"]
+            if not is_at_its_place or (landmark["trains"] and not before_a_library):
+                return
+        if torch_cuda.captured < self._details.get(GRAPHS, 0) or is_capturing():
+            return
+        found = session.variables()
+        self._fresh = values_of(
+            found, [(frame.outline.source.path, frame.cells) for frame in stack]
+        )
+        self._loops = loops_in([(frame.outline.source.path, frame.slots) for frame in stack])
+        if self.change:
+            session.landmark = Landmark.here(found, stack, session.packing)
+            session.landmark.details["trains"] = bool(landmark and landmark["trains"])
+        raise SetUpIsOver
+
+    def loading(self, unpacking: Unpacking) -> Unpacking:
+        """What is bound to the devices and groups of the attempt that saved it is loaded as data."""
+
+        def shard(*arguments: Any) -> SavedShard:
+            self._shards.append(SavedShard(*arguments))
+            return self._shards[-1]
+
+        def wrapper(*arguments: Any) -> Any:
+            self._wrappers.append(object.__new__(torch.nn.DataParallel))
+            return self._wrappers[-1]
+
+        instead = {
+            "sharded.tensor": shard,
+            "distributed.blank": wrapper,
+            "distributed.group": lambda *_: Missing("torch.ProcessGroup"),
+        }
+        own = {"on_host": True, "instead": instead, "made_here": lambda definition: True}
+        return dataclasses.replace(unpacking, **own)  # type: ignore[arg-type]
+
+    def merge(self, saved: dict[str, Any], saved_frames: list[Any], loaded: list[Any]) -> None:
+        """Leaves the results in `saved` and in the frames. `loaded` has all of their objects."""
+        session = self._session
+        frames = [(Source(*source).path, cells) for source, _, cells, _ in saved_frames]
+        slots = [(Source(*source).path, slots) for source, _, _, slots in saved_frames]
+        values = {**values_of(saved, frames), ("slots",): [own for _, own in slots]}
+        before = {}
+        if self.change and LANDMARK in self._packs:
+            unpacking = session.unpacking(Purpose.RESUME)
+            before = Unpacker(unpacking, self._pieces, self._packs[LANDMARK]).load()
+        if self.has_other_ranks:
+            self._refuse_unless_data_parallel(loaded)
+        merge = Merge(session.warn, strict=True, in_place=GRAPHS in self._details)
+        merge.placement.chosen = self.chosen = self._chosen_gpu()
+        objects = merge.run(values, self._fresh, before)
+        self._refuse_what_is_not_set_up(objects)
+        merge.shards.fill(list(self._shards), self._shards_of_each_rank())
+        saved.update({name: value for name, value in values.items() if isinstance(name, str)})
+        classes.set_attributes(saved, values)
+        for path, cells in frames[1:]:
+            for name in [name for name in cells if ("local", path, name) in values]:
+                cells[name].cell_contents = values["local", path, name]
+        if self.change:
+            self.fit_loaders(loaded)
+            self._fit_loops(loops_in(slots))
+        self._fresh, self._loops = {}, {}
+
+    def _chosen_gpu(self) -> Any:
+        if self._details.get(HARDWARE, {}).get("gpus", 1):
+            return None
+        named = outline.devices_named_in(self._fresh)
+        is_in_a_library = self._session.trainings.awaited and torch.cuda.is_available()
+        gpus = [device for device in named if names.is_accelerator(device)]
+        return torch.device(gpus[0]) if gpus else torch.device("cuda") if is_in_a_library else None
+
+    def _shards_of_each_rank(self) -> Iterator[list[SavedShard]]:
+        own, session = list(self._shards), self._session
+        if own and not self.has_other_ranks:
+            yield own
+        for rank in range(self.ranks_before) if own and self.has_other_ranks else ():
+            self._shards = []
+            looking = self.loading(Unpacking(dict(session.home), Purpose.PULL, session.secrets))
+            Unpacker(looking, self._pieces, part_of(self._whole, rank).packs["state"]).load()
+            yield self._shards
+
+    def _refuse_unless_data_parallel(self, loaded: list[Any]) -> None:
+        """Otherwise each rank has work of its own, which would be lost or done twice."""
+        fresh = references.replace_within([self._fresh], lambda step, part: part).values()
+        ddp = torch.nn.parallel.DistributedDataParallel
+        was = self.ranks_before == 1 or self._wrappers or self._shards
+        is_now = self._session.ranks == 1 or any(is_a(v, ddp) or is_sharded(v) for v in fresh)
+        splits_its_state = any(type(v).__name__ == "ZeroRedundancyOptimizer" for v in loaded)
+        in_a_library = bool(self._session.trainings.awaited)
+        trains = self._details.get(LANDMARK, {}).get("trains")
+        if not (in_a_library or (was and is_now and trains)) or splits_its_state:
+            raise PreemptError(
+                f"Since the checkpoint, {self.change}. That can change only for a job that is "
+                f"training with DistributedDataParallel or `fully_shard`. {_AS_BEFORE}"
+            )
+
+    def _refuse_what_is_not_set_up(self, objects: list[Any]) -> None:
+        wrappers = set(map(id, self._wrappers if self._session.ranks > 1 else ()))
+        for value in objects:
+            if id(value) in wrappers or is_a(value, torch_cuda.SavedGraph):
+                what = "DDP model" if id(value) in wrappers else "CUDA graph"
+                raise PreemptError(
+                    f"The checkpoint has a {what} that the job's set-up has not made this time, so "
+                    "the job cannot go on from it here. "
+                    + (_AS_BEFORE if self.change else "Keep it in one variable throughout.")
+                )
+
+    def fit_loaders(self, loaded: list[Any]) -> None:
+        for value in loaded:
+            torch_loader.fit_to_the_hardware(value, deals_anew=self.has_other_ranks)
+
+    def _fit_loops(self, loops: dict[str, Loop]) -> None:
+        """One whose extent depends on the hardware goes on at the same share of the new extent."""
+        then = self._details.get(LANDMARK, {}).get("loops", {})
+        for key, loop in loops.items():
+            fresh = self._loops.get(key)
+            if not (fresh and then.get(key) == extent_of(loop) != extent_of(fresh)):
+                continue
+            if not (loop.length and fresh.length):
+                continue
+            begun = loop.begun * fresh.length // loop.length
+            inside = references.replace_within([loop.iterator], lambda step, part: part).values()
+            if not any(map(torch_loader.is_an_iterator, inside)):
+                for _ in range(begun - fresh.begun):
+                    next(fresh.iterator, None)
+                loop.iterator, loop.range = fresh.iterator, fresh.range
+            loop.begun, loop.length = begun, fresh.length
+
+
+class _Removals:
+    """Set-up may clear a folder for its outputs, which by now has those of the earlier attempts."""
+
+    def __init__(self, session: Session, began: float) -> None:
+        self._session = session
+        self._began = began
+
+    def __call__(self, event: str, arguments: Any) -> None:
+        if event not in _REMOVALS or not self._session.setting_up:
+            return
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        is_relative_to_a_descriptor = arguments[1:] and arguments[1] not in (None, -1)
+        if is_relative_to_a_descriptor or not os.path.exists(path) or path.endswith(".lock"):
+            return
+        if os.path.getmtime(path) < self._began - 1 and not self._session.workdir.contains(path):
+            raise PreemptError(
+                f"To go on here the job runs its set-up again, and that would delete {path}. Nothing "
+                "is lost. Leave that out of the cell, and submit it with --from."
+            )
