@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..model.records import JobRecord
 from ..runner.disk.checkpoints import Checkpoint
-from ..runner.disk.pieces import file_digest
+from ..runner.disk.pieces import Pieces, file_digest
 from ..runner.formats import PreemptError, replacing
 from ..store.jobs import JobFolder
 
@@ -24,9 +24,15 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def write_artifacts(
-    job: JobRecord, folder: JobFolder, final: Checkpoint, into: Path, notes: list[str]
+    job: JobRecord,
+    folder: JobFolder,
+    final: Checkpoint,
+    pieces: Pieces,
+    into: Path,
+    notes: list[str],
 ) -> Iterator[Path]:
-    cwd, pieces = folder.bundle.manifest().workdir["cwd"], folder.checkpoints.pieces
+    cwd = folder.bundle.manifest().workdir["cwd"]
+    pieces.expect(digest for entry in final.files.values() for digest in entry.get("pieces", ()))
     for name, entry in sorted(final.files.items()):
         if entry["kind"] != "file":
             continue

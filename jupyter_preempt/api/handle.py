@@ -58,7 +58,7 @@ class Job:
         return self._reports.metrics()
 
     def pull(self, *names: str) -> dict[str, Any]:
-        """The named final variables and those that share memory with them.
+        """The named final variables and those that share memory with them, but for optimizers.
 
         Of a job that has not succeeded, those of its last safe checkpoint.
         With no names, all that the job changed. The job's files are written to the working

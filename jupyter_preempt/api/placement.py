@@ -10,8 +10,8 @@ from typing import Any
 from ..backends import backend_named
 from ..model.options import BACKEND_OWN, OPTIONS, overlay
 from ..model.profiles import load_profiles
-from ..model.rules import SHORT_STAYS
 from ..model.records import changed
+from ..model.rules import SHORT_STAYS
 from ..model.spec import Spec
 from ..model.units import format_duration
 from ..runner.bundle import Manifest

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -20,17 +20,21 @@ from ..model import records
 from ..model.records import JobRecord, changed
 from ..model.suggest import did_you_mean
 from ..runner import halfway, results
+from ..runner.devices.outline import near
+from ..runner.devices.parts import is_a
 from ..runner.disk.checkpoints import FINAL, Checkpoint
-from ..runner.disk.pieces import DamagedError
+from ..runner.disk.pieces import DamagedError, Pieces
 from ..runner.formats import PreemptError, replacing
 from ..runner.halfway import Halfway
 from ..runner.secrets import Secrets
 from ..runner.state.packing import Packing
 from ..runner.state.reducers import Missing
+from ..runner.state.selection import Selection
 from ..runner.state.unpacking import Purpose, Unpacking
 from ..store.jobs import JobFolder, Store
 from ..supervisor.targets import bring_home
 from .artifacts import inside, write_artifacts
+from .fetching import PiecesOnDemand
 from .freshness import catch_up
 
 _TRIES = 10
@@ -106,17 +110,31 @@ def pull(
 def _pull(
     store: Store, job: JobRecord, names: Sequence[str], home: dict[str, Any] | None, into: Path
 ) -> Pulled:
-    folder, checkpoint, pulled = store.folder(job.id), _checkpoint(store, job), Pulled()
+    checkpoints = store.folder(job.id).checkpoints
+    newest = [FINAL] if checkpoints.path(FINAL).exists() else checkpoints.names()[:1]
+    if names and newest and (job.state != records.SUCCEEDED or newest == [FINAL]):
+        with contextlib.suppress(DamagedError):  # An older one may be whole.
+            pieces = PiecesOnDemand(store, job, newest[0])
+            return _pull_from(
+                store, job, checkpoints.manifest(newest[0]), pieces, names, home, into
+            )
+    return _pull_from(store, job, _checkpoint(store, job), checkpoints.pieces, names, home, into)
+
+
+def _pull_from(
+    store: Store,
+    job: JobRecord,
+    checkpoint: Checkpoint,
+    pieces: Pieces,
+    names: Sequence[str],
+    home: dict[str, Any] | None,
+    into: Path,
+) -> Pulled:
+    folder, pulled = store.folder(job.id), Pulled()
     is_final = job.state == records.SUCCEEDED or "groups" in checkpoint.details
     if recorder.active:
         History.of(recorder.active)  # So that classes which the kernel has already are recognised.
-    unpacking = Unpacking(
-        {"__name__": "__main__"} if home is None else home,
-        Purpose.PULL,
-        Secrets(store.private(job.id).secrets),
-        definitions=[recorder.active.shell.user_ns] if recorder.active else [],
-    )
-    pieces = folder.checkpoints.pieces
+    home = {"__name__": "__main__"} if home is None else home
     if is_final:
         wanted = _of_the_results(job, checkpoint, names, pulled.notes)
     else:
@@ -124,19 +142,55 @@ def _pull(
             f"Job {job.name} is {job.state}. This is its last safe checkpoint, of step "
             f"{checkpoint.step}."
         )
-    pulled.files += write_artifacts(job, folder, checkpoint, into, pulled.notes)
-    with _loading(job, folder):
+
+    def load(namespace: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
+        unpacking = Unpacking(
+            namespace,
+            Purpose.PULL,
+            Secrets(store.private(job.id).secrets),
+            definitions=[recorder.active.shell.user_ns] if recorder.active else [],
+            **how,
+        )
         if is_final:
             loaded = results.load(checkpoint, pieces, wanted, unpacking)
         elif checkpoint.packs and (names or not folder.bundle.manifest().command):
             found = halfway.load(checkpoint, pieces, unpacking)
             loaded = _of_a_checkpoint(job, folder, found, names, unpacking)
-            pulled.notes += [found.note] * bool(found.note)
+            notes += [found.note] if found.note else []
         else:
             _refuse_unknown(job, names, ())
             loaded = {}
-    pulled.variables = {name: value for name, value in loaded.items() if ":" not in name}
+        return {
+            name: value
+            for name, value in loaded.items()
+            if ":" not in name
+            if not names or name in names or name in home or not _holds_an_optimizer(value)
+        }
+
+    pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, pulled.notes)
+    with _loading(job, folder):
+        has_torch = "torch" in checkpoint.details.get("machine", {"torch": "perhaps"})
+        selection = _tensors_needed(load, home) if names and has_torch else None
+        pulled.variables = load(home, pulled.notes, selection=selection)
     return pulled
+
+
+def _tensors_needed(load: Callable[..., dict[str, Any]], home: dict[str, Any]) -> Selection | None:
+    """None if that cannot be told, so that all are loaded."""
+    selection, trial = Selection(), dict(home)
+    try:
+        values = load(trial, [], selection=selection, on_host=True)
+        values.update({name: trial[name] for name in trial.keys() - home.keys()})
+        return selection if selection.add_those_of(values, trial) else None
+    except DamagedError:
+        raise
+    except Exception:  # A `__setstate__` may check its numbers. Any other fault comes up again.
+        return None
+
+
+def _holds_an_optimizer(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch) and any(is_a(part, torch.optim.Optimizer) for part in near(value, 10_000))  # type: ignore[union-attr]
 
 
 def _refuse_unknown(job: JobRecord, names: Sequence[str], known: Collection[str]) -> None:

@@ -98,10 +98,6 @@ class Preparation:
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
         store, order = self.store, self.order
-        if self.spec.watch:
-            raise PreemptError(
-                "--watch is for a command or --shell. A cell's loops are saved without it."
-            )
         self.members = sweeps.members(order.sweep, kernel.namespace) if order.sweep else []
         if order.after or order.edit_of:
             catch_up(store, [store.find(order.after or order.edit_of or "")])

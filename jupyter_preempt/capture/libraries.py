@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,13 +12,20 @@ from typing import Any
 
 from ..model.spec import Spec
 from ..runner import adapters
+from ..runner.adapters import fitting
 from ..runner.adapters.training import exactness
 from ..runner.bundle import Manifest
 from ..runner.code import names
 from ..runner.formats import PreemptError
 
 _ADAPTED = {"transformers", "lightning", "pytorch_lightning", "keras", "xgboost", "lightgbm"}
-_BUILT_ON_THEM = {"trl", "sentence_transformers", "tensorflow"}
+_BUILT_ON = {
+    **{
+        name: ["transformers", "accelerate"]
+        for name in ("transformers", "trl", "sentence_transformers")
+    },
+    "tensorflow": ["keras"],
+}
 _JOINS_RANKS = {"init_process_group", "init_device_mesh", "Accelerator", "PartialState", "Fabric"}
 _STARTS_PROCESSES = {"notebook_launcher", "spawn", "start_processes"}
 # These run a training many times, or in other processes, within one call.
@@ -66,7 +74,7 @@ class Libraries:
     @property
     def train(self) -> bool:
         """Whether a library whose loop resumes is asked to train."""
-        adapted = self._imports & (_ADAPTED | _BUILT_ON_THEM | adapters.registered().keys())
+        adapted = self._imports & (_ADAPTED | _BUILT_ON.keys() | adapters.registered().keys())
         return bool(adapted and self._called & {"fit", "train"})
 
     @property
@@ -85,10 +93,9 @@ class Libraries:
         for name, ask in (("xgboost", exactness.xgboost), ("lightgbm", exactness.lightgbm)):
             if name in self._imports:
                 found += [next(filter(None, map(ask, self._settings)), None)]
-        strategies = " ".join(map(str, self._given("strategy")))
-        shards = self._given("fsdp") or self._given("deepspeed")
-        if shards or "fsdp" in strategies or "deepspeed" in strategies:
-            found.append(exactness.SHARDED)
+        for package in sorted(self._imports):
+            found += map(fitting.describe, _BUILT_ON.get(package, [package]))
+        found += map(_trains_by_itself, self._values)
         if self._imports & {"keras", "tensorflow"} and self._keras_shuffles_unseen(env):
             found.append(exactness.KERAS_DATA)
         loaded = self._imports & exactness.OLDEST.keys() & sys.modules.keys()
@@ -139,3 +146,21 @@ class Libraries:
         return spec.ranks or (
             spec.gpus.count if manifest.has_a_rank_for_each_gpu and spec.gpus else 1
         )
+
+
+def _trains_by_itself(value: Any) -> str | None:
+    """A library's subclass of `Trainer` may have a loop of its own, as TRL's `PPOTrainer` has."""
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    if not any(
+        (kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer") for kind in kinds
+    ):
+        return None
+    for kind in kinds:
+        if "train" not in vars(kind):
+            continue
+        code = getattr(inspect.unwrap(vars(kind)["train"]), "__code__", None)
+        if kind.__module__ in ("transformers.trainer", "__main__") or not code:
+            break
+        if "super" not in code.co_names:
+            return f"`{kind.__name__}.train` has a loop of its own. {exactness.AGAIN}"
+    return None

@@ -220,7 +220,7 @@ class Attempt:
         details["origin"] = self.manifest.workdir["origin"]
         stored = {key: pack for key, pack in packs.items() if isinstance(pack[0], list)}
         leaving = any(noticed)
-        if leaving:
+        if leaving and self._may_overtake(moment):
             self.writer.overtake()
         self.writer.write(
             Checkpoint(self.step, packs=stored, details=details),
@@ -239,7 +239,7 @@ class Attempt:
         """Whether a save on notice should go ahead of the write in flight."""
         writing = self.writer.writing
         is_the_base = moment is Moment.INSIDE and writing and INSIDE not in writing.details
-        return not (is_the_base or self.writer.forecast.misses_notice)
+        return self.writer.is_large and not (is_the_base or self.writer.forecast.misses_notice)
 
     def _postpone(self, place: str, error: Exception) -> None:
         put_off = self._put_off.setdefault(place, _PutOff())

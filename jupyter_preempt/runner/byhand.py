@@ -19,8 +19,8 @@ from .flow.iterators import DONE, Samples
 from .formats import PreemptError
 from .state import rng
 from .state.groups import can_change
-from .state.memory import Blob, Part, data_of
-from .state.packing import Packer, Packing
+from .state.memory import Blob, Part, Places, data_of
+from .state.packing import Packer, Packing, device_memory_of
 from .state.unpacking import Purpose, Unpacker, Unpacking
 
 ALONE = (
@@ -104,6 +104,7 @@ class _Loops:
             attempt.secrets,
             warn=attempt.warn,
             work=self._packing.work,
+            places=self._packing.places,
         )
         saved, samples, random = Unpacker(
             unpacking, attempt.checkpoints.pieces, self._resume.packs[key]
@@ -126,6 +127,7 @@ class _Loops:
 
     def run(self, iterable: Iterable[Any], state: dict[str, Any], place: str) -> Iterator[Any]:
         attempt, resume, key = self._attempt, self._resume, f"loop {len(self._finished)}"
+        self._packing.places = Places.in_order(device_memory_of(state, self._packing))
         if resume and resume.details["by hand"] != key:
             self._unpack(key, state)[1]()
             self._finished[key] = [

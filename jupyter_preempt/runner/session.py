@@ -8,11 +8,12 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import display, hardware, results, snapshot
+from . import calls, display, hardware, machine, results, snapshot
 from .adapters import trackers
 from .attempt import Attempt, Snapshot
 from .bundle import ORIGIN
@@ -21,6 +22,7 @@ from .code.reach import Reach
 from .code.sources import SOURCES
 from .disk import scratch
 from .disk.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
+from .disk.own_checkpoints import OwnCheckpoints
 from .disk.pieces import Pieces
 from .disk.workdir import Workdir
 from .flow import frames
@@ -40,6 +42,7 @@ from .trainings import Trainings
 if TYPE_CHECKING:
     from .refit import Refit
 
+_GLANCE = 0.1
 _LONG_LOOP = 10.0  # Seconds. The end of such a loop is always worth a checkpoint.
 
 
@@ -81,6 +84,16 @@ class Session(Attempt):
         self.at_the_start: dict[
             str, str
         ] = {}  # Quick fingerprints of what is on a device, or rebuilt.
+        self.own_checkpoints = OwnCheckpoints(
+            self.layout,
+            self.number,
+            self.checkpoints,
+            self.workdir,
+            self.settings,
+            self.events,
+            self.warn,
+            self.writer.commit_amended,
+        )
         frames.tracker = self
 
     def unpacking(self, purpose: Purpose) -> Unpacking:
@@ -148,6 +161,18 @@ class Session(Attempt):
     def log(self, metrics: dict[str, Any]) -> None:
         if not (self.trainings.awaited or self.setting_up):
             super().log(metrics)
+
+    def run(self) -> None:
+        is_first = not self._running
+        super().run()
+        if is_first and not (self.rank or self.manifest.command):
+            threading.Thread(target=self._keep_own_checkpoints, name="preempt", daemon=True).start()
+
+    def _keep_own_checkpoints(self) -> None:
+        while self._running:
+            call = None if self.trainings.is_inside_one_that_resumes else calls.under_way()
+            self.own_checkpoints.look(call and (self.step, call))
+            time.sleep(_GLANCE)
 
     def optimizer_stepped(self) -> None:
         if not (self.has_trained or self.trainings.current):
@@ -297,6 +322,7 @@ class Session(Attempt):
             details["changed"] += [
                 n for n in inherited if n in found and n not in details["changed"]
             ]
+        details["machine"] = machine.describe()
         details["numbers"] = final_numbers(found, details["changed"])
         packs["random"] = Packer(self.packing).add(rng.capture()).parts()
         if not self.writer.finish(

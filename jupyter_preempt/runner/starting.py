@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
+import os
 import sys
-from collections.abc import Hashable
 from typing import Any
 
 from . import adapters, display, hardware, machine, results, scripts, snapshot
 from .bundle import ORIGIN
 from .code import names, syntax
 from .disk.checkpoints import ONLY_A_BASE, Checkpoint, part_of
+from .disk.own_checkpoints import FROM_THE_START, OWN
+from .disk.watched import NEWEST
 from .flow import iterators
 from .formats import PreemptError
 from .hardware import HARDWARE
@@ -81,8 +83,7 @@ def _note_the_start(session: Session) -> list[str]:
     torch, found = sys.modules.get("torch"), session.variables()
     has_devices = (torch and torch.cuda.is_initialized()) or "jax" in sys.modules
     memory = device_memory_of(found, session.packing) if has_devices else {}
-    owners = (owner for own in memory.values() for owner in own if isinstance(owner, Hashable))
-    session.packing.places = Places(enumerate(owners))
+    session.packing.places = Places.in_order(memory)
     rebuilt = session.manifest.made_by if session.prelude.rebuild.is_done else {}
     for name in (
         (memory.keys() | rebuilt.keys()) & session.manifest.fingerprints.keys() & found.keys()
@@ -105,6 +106,8 @@ def _own_part(session: Session, whole: Checkpoint) -> Checkpoint:
 def _lay_out(session: Session) -> tuple[str, Checkpoint | None]:
     """Returns the checkpoint to go on from."""
     found: tuple[str, Checkpoint | None] = "", None
+    if not (session.rank or session.manifest.command):
+        session.own_checkpoints.take_those_left_behind()
     if not session.rank:
         whole = session.checkpoints.whole(session.warn)
         found = next((pair for pair in whole if ONLY_A_BASE not in pair[1].details), found)
@@ -113,9 +116,31 @@ def _lay_out(session: Session) -> tuple[str, Checkpoint | None]:
             session.warn(
                 f"{changed} was too large to copy, and has changed since the job was submitted."
             )
+        found = _with_own_checkpoints(session, *found)
     name, checkpoint = session.team.gather("start", found)[0] if session.team else found
     session.workdir.take_over()
     return name, checkpoint
+
+
+def _with_own_checkpoints(
+    session: Session, name: str, checkpoint: Checkpoint | None
+) -> tuple[str, Checkpoint | None]:
+    """Puts back those of a job that has no other checkpoint. Returns the one to go on from."""
+    if not (checkpoint and checkpoint.details.get(OWN)):
+        return name, checkpoint
+    newest = os.path.relpath(
+        session.workdir.root / checkpoint.details[OWN][-1], session.workdir.cwd
+    )
+    os.environ[NEWEST] = newest
+    session.warn(
+        "A call that was cut off starts again, with the checkpoints that it had written put back "
+        f"(the newest is in ${NEWEST}). Whether it goes on from them, and gives the same result, is "
+        "up to its library."
+    )
+    if FROM_THE_START not in checkpoint.details:
+        return name, checkpoint
+    session.workdir.restore(checkpoint.files, session.checkpoints.pieces, exactly=False)
+    return "", None
 
 
 def _inherit(session: Session, origin: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import attempt, hardware
 from .disk.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
+from .disk.own_checkpoints import OWN
 from .formats import PreemptError
 from .hardware import HARDWARE
 from .landmarks import LANDMARK
@@ -119,6 +120,10 @@ class Trainings:
                 "had ended are repeated. Write the loop in the cell to keep them."
             )
         return _Tracked(session, self, library, wanted)
+
+    @property
+    def is_inside_one_that_resumes(self) -> bool:
+        return isinstance(self.current, _Tracked) and self.current.is_anchored
 
     def settle(self) -> None:
         """Call while no write is in flight."""
@@ -223,6 +228,10 @@ class _Tracked(Training):
                 session.checkpoint(self._library, snapshot, Moment.INSIDE)
         self._stepping = True
 
+    @property
+    def is_anchored(self) -> bool:
+        return self._anchor is not None
+
     def end(self) -> None:
         session = self._session
         if self._trainings.awaited:
@@ -266,6 +275,7 @@ class _Tracked(Training):
             packs[_BASE_FILES] = [sorted(Checkpoint(0, files=base.files).digests())]
         details = {**(base.details if base else {}), INSIDE: inside}
         details.pop(ONLY_A_BASE, None)
+        details.pop(OWN, None)
         if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
             details[HARDWARE] = hardware.describe(session.ranks)
         if session.landmark and LANDMARK in details:

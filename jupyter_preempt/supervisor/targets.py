@@ -39,16 +39,20 @@ def write_settings(store: Store, job: JobRecord) -> None:
     )
 
 
-def bring_home(store: Store, job: JobRecord, *checkpoints: str) -> None:
-    """Make sure that these checkpoints' pieces are on this machine."""
+def bring_home(
+    store: Store, job: JobRecord, *checkpoints: str, only: list[str] | None = None
+) -> None:
+    """Make sure that these checkpoints' pieces, or `only` some of them, are on this machine."""
     folder, link = store.folder(job.id), link_of(store, job)
     for name in checkpoints:
         if link:
-            sync.fetch_checkpoint(link, folder.path, name)
+            sync.fetch_checkpoint(link, folder.path, name, only)
         elif job.worker.storage and folder.checkpoints.path(name).exists():
             with contextlib.suppress(DamagedError):
                 if folder.checkpoints.pieces.missing(folder.checkpoints.manifest(name).digests()):
                     here = Storage(
                         Home(store.home, store.private(job.id).environment).connect(None)
                     )
-                    here.ask("fetch", job.worker.storage, folder=str(folder.path), name=name)
+                    here.ask(
+                        "fetch", job.worker.storage, folder=str(folder.path), name=name, only=only
+                    )

@@ -125,11 +125,11 @@ def _prune(folder: Path, gone: set[str], kept: list[str]) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def fetch_checkpoint(link: Link, folder: Path, name: str) -> None:
+def fetch_checkpoint(link: Link, folder: Path, name: str, only: list[str] | None = None) -> None:
     """Fetch the pieces that are not here yet. One that is damaged there stays missing."""
     checkpoints = checkpoints_in(folder)
     with contextlib.suppress(DamagedError):
-        wanted = checkpoints.pieces.missing(checkpoints.manifest(name).digests())
+        wanted = checkpoints.pieces.missing(only or checkpoints.manifest(name).digests())
         fetch_pieces(
             link, f"{link.site.folder(folder.name)}/checkpoints/pieces", wanted, checkpoints.pieces
         )

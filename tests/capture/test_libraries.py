@@ -33,9 +33,6 @@ def notes_for(code):
         (LGB + "lgb.train({}, lgb.Dataset(0, init_score=[1]))", "to an init_score"),
         (KERAS.format("tensorflow", ""), "shuffles differently"),
         (KERAS.format("jax", "workers=4"), "shuffles differently"),
-        (HF.format("fsdp='full_shard'"), "FSDP or DeepSpeed"),
-        (HF.format("deepspeed='ds.json'"), "FSDP or DeepSpeed"),
-        (LIGHTNING.format("fsdp"), "FSDP or DeepSpeed"),
         (LIGHTNING.format("ddp_notebook"), "processes that it starts itself"),
         (
             "import accelerate\naccelerate.notebook_launcher(print)",
@@ -59,7 +56,10 @@ def test_what_is_not_exact_is_said(code, said):
         LGB + "lgb.LGBMRegressor(subsample=0.5).fit(0, 0)",  # Without a frequency, it does not bag.
         KERAS.format("torch", "workers=1"),
         HF.format("'out'"),
+        HF.format("fsdp='full_shard'"),
+        HF.format("deepspeed='ds.json'"),
         LIGHTNING.format("ddp"),
+        LIGHTNING.format("fsdp"),
     ],
 )
 def test_what_is_exact_has_no_note(code):

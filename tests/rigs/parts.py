@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -19,3 +20,11 @@ def tool(name):
     return next(map(str, Path(__file__).parents[2].glob(f".tools/*/bin/{name}")), "") or program(
         name
     )
+
+
+def library(name):
+    """Entries for `sys.path`, for a package that is kept apart because others act on finding it."""
+    if importlib.util.find_spec(name):
+        return []
+    folder = Path(__file__).parents[2] / ".tools" / name
+    return [str(folder)] if folder.exists() else missing(f"{name} is not installed")

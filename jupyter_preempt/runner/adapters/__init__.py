@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable
 
 from ..imports import when_imported
+from . import fitting
 
 ENTRY_POINTS = "jupyter_preempt.adapters"
 # Inside a job, these also change how the library behaves.
@@ -47,6 +48,9 @@ def install(warn: Callable[[str], object]) -> None:
 
 def _install(warn: Callable[[str], object], library: str, adapter: str) -> None:
     global trains
+    if text := fitting.describe(library.partition(".")[0]):
+        warn(text)
+        return
     try:
         module = importlib.import_module(f"{__name__}.{adapter}")
         module.install(*[library] * (adapter in _SHARED))

@@ -19,8 +19,8 @@ from ..state.memory import OWN_PART, Region, Span, view_of
 from ..state.packing import SESSION, Packer
 from ..state.reducers import by_reference
 from ..state.registry import (
-    DEVICE_MEMORY,
     IN_PLACE,
+    MEMORY,
     STORED,
     SUMMARIES,
     content_of,
@@ -69,19 +69,13 @@ def _storage(packer: Packer, storage: Any) -> Any:
         packer.note("on a device", storage)
     if not size:
         return _revive_storage, (SESSION, None, 0, device)
-    if storage.device.type != "cpu":
+    if storage.device.type == "cpu":
+        # A device or another process can write to pinned or shared memory unseen.
+        is_open = storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned())
+        span = Span(storage.data_ptr(), size, storage, "torch.allocate", watchable=not is_open)
+    else:
         span = Span.of(DeviceStorage(storage), "torch.allocate")
-        return _revive_storage, (
-            SESSION,
-            span,
-            size,
-            device,
-            packer.packing.places.name_of(storage),
-        )
-    # A device or another process can write to pinned or shared memory unseen.
-    watchable = not (storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned()))
-    span = Span(storage.data_ptr(), size, storage, "torch.allocate", watchable)
-    return _revive_storage, (SESSION, span, size, device)
+    return _revive_storage, (SESSION, span, size, device, packer.packing.places.name_of(storage))
 
 
 @reduces(torch.device)
@@ -120,19 +114,19 @@ def _revive_storage(
     session: Unpacking, memory: tuple[Region, int] | None, size: int, device: str, place: Any = None
 ) -> Any:
     target = names.present(device)
-    if target.type == "cpu" or session.on_host or (memory and memory[0].is_hollow):
+    storage = None if session.on_host else session.places.claim(place)
+    is_new = storage is None or storage.nbytes() != size or storage.device != target
+    if is_new and (target.type == "cpu" or session.on_host or (memory and memory[0].is_hollow)):
         storage = _on_the_host(memory, size, briefly=session.on_host and device != "cpu")
         if device != "cpu" and (session.on_host or session.purpose is Purpose.PULL):
             CAME_FROM[storage] = device
         return storage
-    storage = session.places.claim(place)
-    is_new = storage is None or storage.nbytes() != size or storage.device != target
     if is_new:
         storage = torch.empty(size, dtype=torch.uint8, device=target).untyped_storage()
-    if memory and size == memory[0].size:
+    if memory and size == memory[0].size and target.type != "cpu":
         fill(storage, memory[0], is_new)
     elif memory:
-        bytes_of(storage).copy_(bytes_of(_on_the_host(memory, size, briefly=False)))
+        bytes_of(storage).copy_(bytes_of(_on_the_host(memory, size, briefly=True)))
     return storage
 
 
@@ -254,9 +248,15 @@ def _in_place(tensor: Any) -> rng.Stream | None:
 
 
 IN_PLACE[torch.Tensor] = _in_place
-DEVICE_MEMORY[torch.Tensor] = lambda tensor: (
-    tensor.untyped_storage() if is_dense(tensor) and not tensor.is_cpu else None
-)
+
+
+def _own_memory(tensor: Any) -> Any:
+    """Not what NumPy or a file has lent it, which may be read-only."""
+    storage = tensor.untyped_storage() if is_dense(tensor) else None
+    return storage if storage is not None and storage.resizable() else None
+
+
+MEMORY[torch.Tensor] = _own_memory
 
 
 def _in_order(tensor: Any) -> Any:

@@ -101,6 +101,9 @@ class Pieces:
         in_parallel(look_for, digests, len(unread) or 1)
         return sorted(lacking)
 
+    def expect(self, digests: Iterable[str]) -> None:
+        """These are about to be read."""
+
     def require(self, digests: Iterable[str], go_on: Callable[[], None] = lambda: None) -> None:
         for digest in self.missing(digests, go_on):
             raise DamagedError(f"piece {digest[:12]} is missing or damaged")

@@ -140,7 +140,8 @@ class Watcher:
             for item, shape in matches.items()
         }
         new = sorted(
-            (i for i in matches if self._taken.get(i) != matches[i]), key=lambda i: _age(matches[i])
+            (i for i in matches if self._taken.get(i) != matches[i]),
+            key=lambda i: age_of(matches[i]),
         )
         busy = completeness.open_for_writing() if new and not ended else set()
         items, taken = dict(self._items), {}
@@ -149,7 +150,7 @@ class Watcher:
             if not ended and not busy.isdisjoint(stamp[0] for stamp in shape.values()):
                 self._seen[item] = shape, now  # Quiet counts from when it is closed.
                 continue
-            followed = any(_kind(other) == _kind(item) for other in new[new.index(item) + 1 :])
+            followed = any(kind_of(other) == kind_of(item) for other in new[new.index(item) + 1 :])
             sure = (ended and not cut_off) or followed
             if self._is_whole(item, shape, now - since, sure):
                 entries = {name: self._store(name, stamp) for name, stamp in shape.items()}
@@ -167,7 +168,7 @@ class Watcher:
             return False not in told
         if item in shape:  # One file.
             return told[0] or quiet >= _QUIET
-        before = next((i for i in reversed(self._items) if _kind(i) == _kind(item)), None)
+        before = next((i for i in reversed(self._items) if kind_of(i) == kind_of(item)), None)
         if before is None:
             return quiet >= _QUIET_FIRST_FOLDER
         as_full = {n[len(before) :] for n in self._items[before]} <= {n[len(item) :] for n in shape}
@@ -199,9 +200,9 @@ class Watcher:
         self._checkpoints.prune(self._settings.keep, self._fence)
 
 
-def _age(shape: Shape) -> int:
+def age_of(shape: Shape) -> int:
     return max(stamp[2] for stamp in shape.values())
 
 
-def _kind(item: str) -> str:
+def kind_of(item: str) -> str:
     return re.sub(r"\d+", "#", item)

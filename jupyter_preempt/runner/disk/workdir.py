@@ -171,7 +171,9 @@ class Workdir:
         return {"kind": "file", "mode": mode, "bytes": size, "from": source}
 
     @staticmethod
-    def store(entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None) -> None:
+    def store(
+        entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None
+    ) -> None:
         for entry in entries.values():
             if "from" in entry:
                 entry["pieces"] = pieces.put_file(entry["from"], go_on)

@@ -14,7 +14,7 @@ from ..state.memory import Part, size_of
 from .checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError, fence_of, joined
 from .events import EventLog
 from .forecast import Forecast
-from .pieces import DamagedError
+from .pieces import PIECE_BYTES, DamagedError
 from .staging import Staged, Staging, store_all
 from .workdir import Workdir
 
@@ -48,6 +48,10 @@ class Writer:
         self._warn = warn
         self._staging = Staging(checkpoints.pieces, self._compare if team else None)
         self._overtaken = False
+        self._committing = (
+            threading.Lock()
+        )  # Held while a write is begun, or a manifest is amended.
+        self.is_large = False  # Whether the newest write takes long enough to be worth overtaking.
         self.forecast = Forecast(settings, layout.root, warn)
         self.wants_another = False  # The forecast needs the next checkpoint at once.
         self.writing: Checkpoint | None = None  # This rank's part of the newest that was begun.
@@ -93,10 +97,33 @@ class Writer:
         block: bool = False,
     ) -> None:
         """Copy the state and return. With `block`, or no memory for a copy, write it first."""
-        self.wait()
-        self.saved, self.writing = False, checkpoint
+        with self._committing:
+            self.wait()
+            self._begin(checkpoint, packs, began, final, block)
+
+    def commit_amended(self, make: Callable[[], Checkpoint]) -> None:
+        """From another thread: a checkpoint whose pieces are all stored."""
+        with self._committing:
+            self.wait()
+            checkpoint, name = make(), self._next_name()
+            self._checkpoints.commit(name, checkpoint, self.fence)
+            self._events.emit("checkpoint", name=name, step=checkpoint.step, bytes=checkpoint.bytes)
+            self._tidy(self._keep)
+
+    def _next_name(self) -> str:
         self._count += 1
-        name = FINAL if final else f"{self._attempt:04}-{self._count:06}"
+        return f"{self._attempt:04}-{self._count:06}"
+
+    def _begin(
+        self,
+        checkpoint: Checkpoint,
+        packs: dict[str, list[Part]],
+        began: float,
+        final: bool,
+        block: bool,
+    ) -> None:
+        self.saved, self.writing = False, checkpoint
+        name = FINAL if final else self._next_name()
         pieces = self._checkpoints.pieces
         try:
             if self._leads:
@@ -114,6 +141,7 @@ class Writer:
         staged = self._staging.stage(list(packs.values()), copy=not block, together=not final)
         if self._leads and not block:
             self.forecast.before_a_write(staged.copied, lambda: len(self._checkpoints.names()))
+        self.is_large = checkpoint.bytes > PIECE_BYTES
         behind = staged.is_detached and not block
         stall = time.monotonic() - began if behind else None
         arguments = name, checkpoint, list(packs), staged, began, stall

@@ -91,23 +91,28 @@ def in_parallel(action: Callable[[Any], object], items: Iterable[Any]) -> None:
         list(pool.map(action, items))
 
 
-def _download(bucket: Bucket, checkpoints: Checkpoints, number: int, name: str) -> None:
+def _download(
+    bucket: Bucket, checkpoints: Checkpoints, number: int, name: str, only: list[str] | None = None
+) -> None:
     checkpoint = parse_manifest(bucket.get(f"{number}/checkpoints/{name}.json"))
     pieces = checkpoints.pieces
     in_parallel(
         lambda d: pieces.put(bucket.get(f"{number}/pieces/{d}")),
-        pieces.missing(checkpoint.digests()),
+        pieces.missing(only or checkpoint.digests()),
     )
-    checkpoints.commit(name, checkpoint, fence=lambda: None)
+    if not only:
+        checkpoints.commit(name, checkpoint, fence=lambda: None)
 
 
-def fetch(bucket: Bucket, folder: str, name: str, or_another: bool = False) -> str | None:
-    """Download a checkpoint. Returns the name of the one that is whole now, if any."""
+def fetch(
+    bucket: Bucket, folder: str, name: str, or_another: bool = False, only: list[str] | None = None
+) -> str | None:
+    """Download a checkpoint, or `only` some of its pieces. Returns its name, if it was there."""
     every = bucket.manifests()
     others = [pair for pair in every if pair[1] not in (name, FINAL)] if or_another else []
     for number, found in [pair for pair in every if pair[1] == name] + others:
         with contextlib.suppress(DamagedError, FileNotFoundError):
-            _download(bucket, checkpoints_in(Path(folder)), number, found)
+            _download(bucket, checkpoints_in(Path(folder)), number, found, only)
             if found != FINAL:  # The next attempt's checkpoints have to count as newer.
                 RunLayout(Path(folder)).attempt(int(found.split("-")[0])).mkdir(
                     parents=True, exist_ok=True

@@ -26,7 +26,7 @@ from . import rng
 from .definitions import is_constant, is_importable
 from .memory import Places
 from .packing import ATOMS
-from .registry import DEVICE_MEMORY, IN_PLACE, REDUCERS, from_notebook, load_tables, lookup
+from .registry import IN_PLACE, MEMORY, REDUCERS, from_notebook, load_tables, lookup
 from .variables import globals_of
 
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
@@ -43,6 +43,7 @@ _OF_THE_PROCESS = re.compile(
     r"|.*\.(PartialState|AcceleratorState|ProgressBar|ProgressCallback|ProgbarLogger)"
     r"|.*\.(ThreadLocalSharedDict|TrainerMemoryTracker|_SignalConnector)|_thread\..*"
     r"|(xgboost|lightgbm)\.\w+\.(Booster|DMatrix|Dataset)|torch\.cuda\.streams\..*"
+    r"|torch\.distributed\.(device_mesh|fsdp\._fully_shard\._fsdp_\w+)\..*"
     r"|tensorflow\.python\.(eager|framework|distribute|data)\..*"
 )
 _OF_THE_MODEL = re.compile(r".*\.(OptimizedModule)")
@@ -256,9 +257,7 @@ class Anchor:
                     node = self._nodes[id(child)] = _Node(child, (*parent.path, step), own)
                     waiting.append(node)
         self.paths = {key: n.path for key, n in self._nodes.items() if _has_identity(n.value)}
-        memory = (
-            (n.path, lookup(DEVICE_MEMORY, type(n.value)), n.value) for n in self._nodes.values()
-        )
+        memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in self._nodes.values())
         owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
         self.places = Places((path, owner) for path, owner in owners if owner is not None)
 

@@ -60,6 +60,11 @@ def global_reads(source: Source) -> tuple[names.Read, ...]:
     return tuple(names.reads([source.node()]))
 
 
+def _is_ipythons_open(value: Any) -> bool:
+    """IPython puts a wrapper of `open` among a notebook's globals, and a worker has no IPython."""
+    return type(value) is FunctionType and value.__code__.co_name == "_modified_open"
+
+
 def globals_for(
     packer: Packer, namespace: dict[str, Any], source: Source, wanted: list[str]
 ) -> dict[str, Any]:
@@ -67,7 +72,9 @@ def globals_for(
     home = namespace is packer.packing.home
     if home:
         packer.note("source", source)
-    present = {name: namespace[name] for name in wanted if name in namespace}
+    present = {
+        n: namespace[n] for n in wanted if n in namespace and not _is_ipythons_open(namespace[n])
+    }
     return {n: v for n, v in present.items() if not home or is_code(v) or is_constant(v)}
 
 

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import mmap
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
@@ -221,7 +221,7 @@ def _map_at(address: int, size: int, descriptor: int) -> None:
 
 
 class Places:
-    """The device memory that each attempt has before it restores, by names that they agree on.
+    """The memory that each attempt has before it restores, by names that they agree on.
 
     What was in such memory is restored into it, and so is never on the device twice.
     """
@@ -231,6 +231,12 @@ class Places:
         for name, owner in named:
             self._names.setdefault(owner, name)
         self._unclaimed = weakref.WeakValueDictionary({n: o for o, n in self._names.items()})
+
+    @classmethod
+    def in_order(cls, owners: Mapping[str, Sequence[Any]]) -> Places:
+        """Of the owners of each variable's memory. One that cannot be written to has no hash."""
+        numbered = (((name, n), one) for name, own in owners.items() for n, one in enumerate(own))
+        return cls((place, owner) for place, owner in numbered if isinstance(owner, Hashable))
 
     def name_of(self, owner: Any) -> Any:
         return self._names.get(owner)

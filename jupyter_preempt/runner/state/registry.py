@@ -51,8 +51,8 @@ CONTENTS: dict[type, Callable[[Any], Any]] = {}
 IN_PLACE: dict[type, Callable[[Any], Any]] = {}
 # What counts of a large value when it may be on a device, where only a checksum is cheap.
 SUMMARIES: dict[type, Callable[[Any], Any]] = {}
-# Gives the owner of a value's memory, if that is on a device.
-DEVICE_MEMORY: dict[type, Callable[[Any], Any]] = {}
+# Gives the owner of a value's memory, if a checkpoint can be restored into that.
+MEMORY: dict[type, Callable[[Any], Any]] = {}
 # Each waits until a library's devices are idle, or raises UnsaveableError.
 DEVICE_WAITS: list[Callable[[], None]] = []
 # Each is given a job's final variables, on every rank, and may put other values in their place.

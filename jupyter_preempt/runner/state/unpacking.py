@@ -7,7 +7,7 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -17,6 +17,7 @@ from ..disk.pieces import Pieces
 from ..secrets import Secrets
 from . import memory, registry
 from .packing import WORK
+from .selection import Selection
 
 
 class Purpose(Enum):
@@ -41,6 +42,7 @@ class Unpacking:
     revived: dict[Any, Any] = field(default_factory=dict)
     anchored: Any = None  # Finds a live object by its path.
     places: memory.Places = field(default_factory=memory.Places)
+    selection: Selection | None = None
     on_host: bool = False  # What was on a device is left on the host, for `devices.merge` to place.
     instead: dict[str, Any] = field(default_factory=dict)  # For stored functions, by their names.
     made_here: Callable[[Any], bool] = lambda definition: False  # Those keep their own defaults.
@@ -57,23 +59,24 @@ class Unpacking:
 
 
 class Unpacker(pickle.Unpickler):
-    def __init__(
-        self,
-        unpacking: Unpacking,
-        pieces: Pieces,
-        pack: Sequence[Sequence[str]],
-        hollow: Collection[int] = (),
-    ) -> None:
-        """The regions whose numbers are in `hollow` get memory, but no content."""
+    def __init__(self, unpacking: Unpacking, pieces: Pieces, pack: Sequence[Sequence[str]]) -> None:
+        pieces.expect(digest for part in pack[:3] for digest in part)
         super().__init__(io.BytesIO(pieces.read(pack[1])))
         self._unpacking = unpacking
         self._pieces = pieces
         self._pack = pack
         self._index = json.loads(pieces.read(pack[0]))
         self._small = memoryview(pieces.read(pack[2]))
-        self._hollow = hollow
-        self.regions: dict[int, memory.Region] = {}
+        self._regions: dict[int, memory.Region] = {}
         self._blobs: dict[int, Any] = {}
+        selection = unpacking.selection
+        self._hollow = {
+            part
+            for part, _, _, _, allocator, _ in self._index["regions"]
+            if selection and part > 2 and selection.leaves_out(allocator, pack[part])
+        }
+        wanted = (part for number, part in enumerate(pack) if number not in self._hollow)
+        pieces.expect(digest for part in wanted for digest in part)
 
     def load(self) -> Any:
         loaded = super().load()
@@ -124,11 +127,13 @@ class Unpacker(pickle.Unpickler):
         return self._pieces.read(self._pack[part])
 
     def _region(self, number: int) -> memory.Region:
-        if number not in self.regions:
+        if number not in self._regions:
             part, start, size, *layout = self._index["regions"][number]
-            region = self.regions[number] = memory.Region(size, *layout, self._pieces)  # type: ignore[call-arg]
+            region = self._regions[number] = memory.Region(size, *layout, self._pieces)  # type: ignore[call-arg]
             if part == 2:
                 region.small = self._small[start : start + size]
-            elif number not in self._hollow:
+            elif self._unpacking.selection and part in self._hollow:
+                self._unpacking.selection.note(region, self._pack[part])
+            else:
                 region.digests = self._pack[part]
-        return self.regions[number]
+        return self._regions[number]

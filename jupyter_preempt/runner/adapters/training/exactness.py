@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 AGAIN = "No checkpoint is taken inside it, so after an eviction that call starts again."
-SHARDED = f"The trainer shards its model with FSDP or DeepSpeed. {AGAIN} Use its own checkpoints."
 OLD_FSDP = (
     "No checkpoint can be taken of a FullyShardedDataParallel model, so after an eviction the job "
     "starts again. Shard it with torch.distributed.fsdp.fully_shard instead."

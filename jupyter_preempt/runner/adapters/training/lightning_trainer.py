@@ -47,10 +47,7 @@ class _Loop:
 
 def _fit(real: Any, trainer: Any, *args: Any, **keywords: Any) -> Any:
     with training("Lightning") as run, contextlib.ExitStack() as stack:
-        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
-        if kinds & {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}:
-            run.warn(exactness.SHARDED)
-        elif type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher":
+        if type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher":
             run.warn(exactness.OWN_PROCESSES)
         elif run.tracked:
             loop = _Loop(run, trainer)

@@ -93,9 +93,8 @@ def install() -> None:
     @functools.wraps(train)
     def tracked(trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kw: Any) -> Any:
         with training("Trainer") as run, contextlib.ExitStack() as stack:
-            sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-            if sharded or exactness.OLDEST["transformers"] > _VERSION:
-                run.warn(exactness.SHARDED if sharded else exactness.OLD_TRANSFORMERS)
+            if exactness.OLDEST["transformers"] > _VERSION:
+                run.warn(exactness.OLD_TRANSFORMERS)
             elif run.tracked:
                 loop, handler = _Loop(run, trainer), type(trainer.callback_handler)
                 for owner, name, instance in (
@@ -124,6 +123,9 @@ def _pretend(trainer: Any, own: Any, step: int, stack: contextlib.ExitStack) -> 
     state.save_to_json(os.path.join(folder, _STATE))
     for name in (name for name in _LOADERS[: 1 if own else None] if hasattr(trainer, name)):
         stack.enter_context(replaced(type(trainer), name, lambda *_, **__: None, only=trainer))
+    if trainer.is_deepspeed_enabled and not own:
+        module = sys.modules[Trainer.__module__]
+        stack.enter_context(replaced(module, "deepspeed_load_checkpoint", lambda *_, **__: None))
     check = "compare_trainer_and_checkpoint_args"
     owner = Trainer if hasattr(Trainer, check) else sys.modules[Trainer.__module__]
     stack.enter_context(replaced(owner, check, lambda *_: None))

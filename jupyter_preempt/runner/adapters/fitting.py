@@ -1,0 +1,88 @@
+"""Whether an installed library has the inner parts that its adapter relies on.
+
+Its source is read, so the submit can ask this of a library that the kernel has not imported.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+from pathlib import Path
+
+_LIGHTNING = {
+    "trainer/trainer.py": ["Trainer.fit", "Trainer._run"],
+    "loops/fit_loop.py": ["_FitLoop.on_run_start()", "_FitLoop.setup_data"],
+    "loops/training_epoch_loop.py": [
+        "_TrainingEpochLoop.advance(data_fetcher)",
+        "_TrainingEpochLoop.on_advance_end(data_fetcher)",
+    ],
+    "trainer/connectors/logger_connector/logger_connector.py": ["_LoggerConnector.log_metrics"],
+    "trainer/connectors/signal_connector.py": ["_SignalConnector.register_signal_handlers"],
+    "utilities/combined_loader.py": ["_ModeIterator"],
+}
+# For each package and file: classes, functions and methods, with the arguments that they are given.
+_NEEDED = {
+    "transformers": {
+        "trainer.py": [
+            *("Trainer.train", "Trainer._inner_training_loop", "Trainer.get_batch_samples"),
+            *("Trainer._load_rng_state", "Trainer._load_from_checkpoint"),
+            "Trainer._load_optimizer_and_scheduler",
+        ],
+        "trainer_callback.py": [
+            "CallbackHandler.on_train_begin(args, state, control)",
+            "CallbackHandler.on_log(args, state, control, logs)",
+            "TrainerState.save_to_json(json_path)",
+        ],
+    },
+    "lightning": {f"pytorch/{file}": parts for file, parts in _LIGHTNING.items()},
+    "pytorch_lightning": _LIGHTNING,
+    "accelerate": {
+        "data_loader.py": [
+            *("DataLoaderAdapter", "DataLoaderShard.__iter__()", "DataLoaderDispatcher.__iter__()"),
+        ],
+        "utils/operations.py": ["ConvertOutputsToFp32"],
+    },
+    "keras": {"src/trainers/epoch_iterator.py": ["EpochIterator._enumerate_iterator()"]},
+    "xgboost": {"training.py": ["train"], "callback.py": ["CallbackContainer"]},
+    "lightgbm": {"engine.py": ["train"]},
+}
+
+
+@functools.cache
+def misfit(package: str) -> str | None:
+    """The first part that it lacks. None if it has all, is not installed, or has no adapter."""
+    spec = importlib.util.find_spec(package) if package in _NEEDED else None
+    if not spec or not spec.origin:
+        return None
+    for name, parts in _NEEDED[package].items():
+        file = Path(spec.origin).parent / name
+        tree = ast.parse(file.read_bytes() if file.exists() else "")
+        for part in parts:
+            if not _has(tree, part):
+                return part
+    return None
+
+
+def _has(tree: ast.AST, part: str) -> bool:
+    path, is_called, listed = part.rstrip(")").partition("(")
+    node = tree
+    for name in path.split("."):
+        named = [child for child in getattr(node, "body", ()) if getattr(child, "name", "") == name]
+        if not named:
+            return False
+        node = named[-1]
+    if not is_called or not isinstance(node, ast.FunctionDef):
+        return not is_called
+    given, taken = len(listed.split(",")) if listed else 0, len(node.args.args) - 1
+    return taken - len(node.args.defaults) <= given and (given <= taken or bool(node.args.vararg))
+
+
+def describe(package: str) -> str | None:
+    """For the user, where the adapter does not fit."""
+    if not (part := misfit(package)):
+        return None
+    return (
+        f"This version of {package} has no `{part}`, which jupyter-preempt relies on. After an "
+        "eviction, its training starts again. Install a version that docs/libraries.md lists."
+    )

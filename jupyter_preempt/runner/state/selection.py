@@ -1,0 +1,37 @@
+"""Finds which of a checkpoint's tensors some of its values need, without reading any of them.
+
+The values are loaded twice. The first time, tensors get memory but no content, which shows whose each is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .memory import OWN_PART, Region
+from .packing import Packer, Packing
+
+_OF_A_TENSOR = "torch.allocate"
+
+
+class Selection:
+    def __init__(self) -> None:
+        self._needed: set[tuple[str, ...]] = set()
+        self._hollow: list[tuple[Region, tuple[str, ...]]] = []
+
+    def leaves_out(self, allocator: str, digests: Sequence[str]) -> bool:
+        return allocator == _OF_A_TENSOR and tuple(digests) not in self._needed
+
+    def note(self, region: Region, digests: Sequence[str]) -> None:
+        self._hollow.append((region, tuple(digests)))
+
+    def add_those_of(self, values: Any, home: dict[str, Any]) -> bool:
+        """False if one of their tensors is a copy that was made as they were loaded."""
+        hollow = {region.owner.data_ptr(): digests for region, digests in self._hollow}
+        self._hollow.clear()
+        for span in Packer(Packing(home, lenient=True, trial=True)).add(values).spans:
+            if span.allocator == _OF_A_TENSOR and span.size >= OWN_PART:
+                if span.address not in hollow:
+                    return False
+                self._needed.add(hollow[span.address])
+        return True
