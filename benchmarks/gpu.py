@@ -1,36 +1,87 @@
-"""What a checkpoint of state on a GPU costs the training."""
+"""What a checkpoint of 2 GB on a GPU costs, beside `torch.distributed.checkpoint.async_save`.
+
+With REAL_GPU=1 the GPU is the machine's own. Without, it is the tests' simulated one.
+"""
 
 from __future__ import annotations
 
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from statistics import median
 
-from bench import events, report, workspace
+from bench import TESTS, events, report, workspace
+from rigs import gpus
 from rigs.jobs import queue
 
-CELL = """
-import os, time, torch
-import jupyter_preempt as preempt
-state = [torch.randn(16 << 20, device="cuda") for _ in range(64)]
-for step in range(5):
-    torch._foreach_add_(state, 1)
-    time.sleep(8)
-began = time.perf_counter()
-with open("peer.pt", "wb") as file:
-    torch.save(state, file); file.flush(); os.fsync(file.fileno())
-saved = time.perf_counter()
-copies = [part.cpu() for part in state]
-preempt.log(save=saved - began, pageable=time.perf_counter() - saved)
-os.remove("peer.pt")
-del state, copies
+TENSORS, SAVES = 60, 5
+STATE = f"""
+import json, time, torch
+state = [torch.empty((2 << 30) // 4 // {TENSORS}, device="cuda").random_() for _ in range({TENSORS})]
+"""
+# The job lets each write end before the next begins, as the peer does.
+OURS = f"""
+for step in range({SAVES + 1}):
+    time.sleep(PAUSE)
+    torch._foreach_add_(state[:CHANGING], 1024)
+    torch.cuda.synchronize()
+"""
+PEER = f"""
+import torch.distributed.checkpoint as dcp
+for step in range({SAVES}):
+    time.sleep(PAUSE)
+    torch._foreach_add_(state, 1024)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    named = {{str(number): tensor for number, tensor in enumerate(state)}}
+    saving = dcp.async_save(named, checkpoint_id=f"peer/{{step}}", no_dist=True)
+    stall = time.perf_counter() - began
+    saving.result()
+    print(json.dumps({{"stall": stall, "seconds": time.perf_counter() - began}}))
 """
 
+
+def medians(saves: list[dict[str, float]]) -> tuple[float, float]:
+    """The stall and the time until durable. The first save, which sets things up, is left out."""
+    return median(s["stall"] for s in saves[1:]), median(s["seconds"] for s in saves[1:])
+
+
+def of_the_peer() -> list[dict[str, float]]:
+    output = subprocess.check_output([sys.executable, "-c", f"PAUSE = 0.2{STATE}{PEER}"], text=True)
+    shutil.rmtree("peer")
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
+    job = queue(f"CHANGING, PAUSE = {changing}, {pause}{STATE}{OURS}del state", every=1, gpus=1)
+    assert job.wait() == "succeeded", job.logs()
+    saves = [event for event in events(job, "checkpoint") if event["name"] != "final"]
+    shutil.rmtree(job._folder.layout.root / "pieces", ignore_errors=True)
+    return saves[:SAVES]
+
+
+def add_the_simulated_gpu(root: Path) -> None:
+    library = shutil.copytree(TESTS / "rigs" / "gpu", root / "site-packages")
+    os.environ.update(gpus.environment(), PYTHONPATH=str(library), JUPYTER_PREEMPT_CHECK_GPU="0")
+
+
 if __name__ == "__main__":
-    with workspace():
-        job = queue(CELL, every=1)
-        assert job.wait() == "succeeded", job.logs()
-        first, *stalls = [e["stall"] for e in events(job, "checkpoint") if e["name"] != "final"]
-        (peer,) = job.metrics()
-        ours = median(stalls)
-        figure = f"{ours:.3f} s; {first:.2f} s for the first"
-        baseline = f"torch.save {peer['save']:.2f} s, .cpu() {peer['pageable']:.2f} s"
-        report("stall for 4 GB on a GPU", figure, baseline, "1/10", ours <= peer["save"] / 10)
+    with workspace() as root:
+        if not gpus.IS_REAL:
+            add_the_simulated_gpu(root)
+        peer_stall, peer_seconds = medians(of_the_peer())
+        everything = of_a_job(TENSORS, pause=1.2 * peer_seconds)
+        stall, seconds = medians(everything)
+        _, frozen = medians(of_a_job(TENSORS // 20, pause=1.2 * peer_seconds))
+    first = everything[0]
+    print(f"The first save: a stall of {first['stall']:.2f} s, durable in {first['seconds']:.2f} s")
+    for what, ours, peer, goal in (
+        ("stall", stall, peer_stall, 1),
+        ("durable", seconds, peer_seconds, 0.75),
+        ("durable, with 95 % frozen", frozen, peer_seconds, 0.1),
+    ):
+        figure = f"{ours:.3f} s, {ours / peer:.2f} times"
+        report(what, figure, f"async_save {peer:.3f} s", f"{goal} times", ours <= goal * peer)

@@ -4,7 +4,7 @@ import pytest
 from rigs.jobs import queue
 from rigs.terminal import explains
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real]
 
 
 def test_its_memory_runs_out():
@@ -23,8 +23,8 @@ def test_nccl_times_out():
     explains(job, "ranks waited for each other", "NCCL", timeout=150)
 
 
+@pytest.mark.alone
 def test_it_is_idle():
-    """Nothing else may use the GPU meanwhile."""
     job = queue(
         "import time, torch\nheld = torch.empty(2 << 30, dtype=torch.uint8, device='cuda')\ntime.sleep(200)",
         gpus=1,
