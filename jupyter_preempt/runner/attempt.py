@@ -183,8 +183,12 @@ class Attempt:
         snapshot: Callable[[], Snapshot],
         block: bool = False,
         moment: Moment = Moment.STEP,
+        is_needed: bool = True,
     ) -> None:
-        """Take a checkpoint, if the state allows one here. After a notice, leave."""
+        """Take a checkpoint, if the state allows one here. After a notice, leave.
+
+        Unless it `is_needed`, nothing is said if the state does not.
+        """
         put_off, team = self._put_off.get(place), self.team
         urgent = self.notice or bool(team and team.wanted)
         if os.getpid() != self.pid or (put_off and not put_off.try_again(urgent)):
@@ -210,7 +214,7 @@ class Attempt:
             mark = self.opened.flush()
             taken = snapshot()
         except (UnsaveableError, OSError) as error:
-            self._postpone(place, error)
+            self._postpone(place, error, is_needed)
         own = taken is not None, self.notice
         able, noticed = zip(*(team.gather("taken", own) if team else [own]))
         if taken is None or not all(able):
@@ -241,11 +245,11 @@ class Attempt:
         is_the_base = moment is Moment.INSIDE and writing and INSIDE not in writing.details
         return self.writer.is_large and not (is_the_base or self.writer.forecast.misses_notice)
 
-    def _postpone(self, place: str, error: Exception) -> None:
+    def _postpone(self, place: str, error: Exception, is_needed: bool) -> None:
         put_off = self._put_off.setdefault(place, _PutOff())
         put_off.ready = getattr(error, "ready", None)
         self.alarm = 0
-        if not put_off.ready or time.monotonic() - put_off.since > _PATIENCE:
+        if is_needed and (not put_off.ready or time.monotonic() - put_off.since > _PATIENCE):
             self.warn(
                 f"No checkpoint can be taken in the loop at {place}: {error}. One is taken as soon "
                 "as that is no longer so. Until then, an eviction goes back to the checkpoint "

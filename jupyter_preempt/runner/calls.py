@@ -12,7 +12,9 @@ from .code.sources import SOURCES
 
 _RUNNER = os.path.dirname(os.path.abspath(__file__))
 # The files of such a call are its result, and are of no use until it has ended.
-_ONLY_WRITES = re.compile(r"save|dump|export|write|copy|to_\w+|extract|download|push", re.IGNORECASE)
+_ONLY_WRITES = re.compile(
+    r"save|dump|export|write|copy|to_\w+|extract|download|push", re.IGNORECASE
+)
 
 
 def under_way() -> tuple[tuple[int, int], ...] | None:

@@ -10,7 +10,7 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -20,10 +20,10 @@ import torch
 from .adapters import torch_cuda, torch_loader
 from .adapters.torch_memory import is_capturing
 from .code.sources import Source
-from .devices import classes, names, outline, references
+from .devices import classes, names, outline, references, schedules
 from .devices.merge import Merge
 from .devices.parts import is_a
-from .devices.shards import SavedShard, is_sharded
+from .devices.shards import SavedShard, Shards, is_sharded
 from .disk import opened
 from .disk.checkpoints import Checkpoint, part_of
 from .disk.pieces import Pieces
@@ -132,9 +132,13 @@ class Refit:
             self._refuse_unless_data_parallel(loaded)
         merge = Merge(session.warn, strict=True, in_place=GRAPHS in self._details)
         merge.placement.chosen = self.chosen = self._chosen_gpu()
+        lengths = {id(one): schedules.lengths_of(one, saved) for one in schedules.among(loaded)}
+        schedulers = schedules.among(outline.near(self._fresh, 100_000))
+        now = [schedules.lengths_of(one, self._fresh) for one in schedulers]
+        functions = [list(vars(one).get("lr_lambdas", ())) for one in schedulers]
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
-        merge.shards.fill(list(self._shards), self._shards_of_each_rank())
+        self.fill_shards(merge.shards, "state")
         saved.update({name: value for name, value in values.items() if isinstance(name, str)})
         classes.set_attributes(saved, values)
         for path, cells in frames[1:]:
@@ -142,7 +146,13 @@ class Refit:
                 cells[name].cell_contents = values["local", path, name]
         if self.change:
             self.fit_loaders(loaded)
-            self._fit_loops(loops_in(slots))
+            ratios = [*self._fit_loops(loops_in(slots)), self.ranks_before / session.ranks]
+            for scheduler, new, own in zip(map(merge.result, schedulers), now, functions):
+                if (
+                    schedules.stretch(scheduler, lengths.get(id(scheduler), []), new, ratios)
+                    and own
+                ):
+                    scheduler.lr_lambdas = own
         self._fresh, self._loops = {}, {}
 
     def _chosen_gpu(self) -> Any:
@@ -153,15 +163,24 @@ class Refit:
         gpus = [device for device in named if names.is_accelerator(device)]
         return torch.device(gpus[0]) if gpus else torch.device("cuda") if is_in_a_library else None
 
-    def _shards_of_each_rank(self) -> Iterator[list[SavedShard]]:
+    def fill_shards(self, shards: Shards, pack: str, anchored: Any = None) -> None:
+        """From that pack of each rank that there was. This rank's own has been loaded."""
         own, session = list(self._shards), self._session
-        if own and not self.has_other_ranks:
-            yield own
-        for rank in range(self.ranks_before) if own and self.has_other_ranks else ():
+
+        def of_rank(rank: int) -> list[SavedShard]:
             self._shards = []
-            looking = self.loading(Unpacking(dict(session.home), Purpose.PULL, session.secrets))
-            Unpacker(looking, self._pieces, part_of(self._whole, rank).packs["state"]).load()
-            yield self._shards
+            looking = Unpacking(
+                dict(session.home), Purpose.PULL, session.secrets, anchored=anchored
+            )
+            Unpacker(
+                self.loading(looking), self._pieces, part_of(self._whole, rank).packs[pack]
+            ).load()
+            return self._shards
+
+        if own:
+            others = map(of_rank, range(self.ranks_before))
+            shards.fill(own, others if self.has_other_ranks else [own])
+        self._shards = []
 
     def _refuse_unless_data_parallel(self, loaded: list[Any]) -> None:
         """Otherwise each rank has work of its own, which would be lost or done twice."""
@@ -173,10 +192,13 @@ class Refit:
         in_a_library = bool(self._session.trainings.awaited)
         trains = self._details.get(LANDMARK, {}).get("trains")
         if not (in_a_library or (was and is_now and trains)) or splits_its_state:
-            raise PreemptError(
-                f"Since the checkpoint, {self.change}. That can change only for a job that is "
-                f"training with DistributedDataParallel or `fully_shard`. {_AS_BEFORE}"
-            )
+            raise self.refusal()
+
+    def refusal(self) -> PreemptError:
+        return PreemptError(
+            f"Since the checkpoint, {self.change}. That can change only for a job that is "
+            f"training with DistributedDataParallel or `fully_shard`. {_AS_BEFORE}"
+        )
 
     def _refuse_what_is_not_set_up(self, objects: list[Any]) -> None:
         wrappers = set(map(id, self._wrappers if self._session.ranks > 1 else ()))
@@ -193,9 +215,12 @@ class Refit:
         for value in loaded:
             torch_loader.fit_to_the_hardware(value, deals_anew=self.has_other_ranks)
 
-    def _fit_loops(self, loops: dict[str, Loop]) -> None:
-        """One whose extent depends on the hardware goes on at the same share of the new extent."""
-        then = self._details.get(LANDMARK, {}).get("loops", {})
+    def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
+        """One whose extent depends on the hardware goes on at the same share of the new extent.
+
+        Returns how many times longer each of those has become.
+        """
+        then, ratios = self._details.get(LANDMARK, {}).get("loops", {}), []
         for key, loop in loops.items():
             fresh = self._loops.get(key)
             if not (fresh and then.get(key) == extent_of(loop) != extent_of(fresh)):
@@ -208,7 +233,9 @@ class Refit:
                 for _ in range(begun - fresh.begun):
                     next(fresh.iterator, None)
                 loop.iterator, loop.range = fresh.iterator, fresh.range
+            ratios.append(fresh.length / loop.length)
             loop.begun, loop.length = begun, fresh.length
+        return ratios
 
 
 class _Removals:

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from .refit import Refit
 
 _ASKS_FOR_A_GPU = re.compile(r"cuda|(?i:accelerator)|Trainer")
+_OTHER_BATCHES = (
+    " A step may now have more or fewer samples. Epochs and schedulers go on at the same share of "
+    "their length, and counters of your own keep their values."
+)
 
 
 def restore(
@@ -115,7 +119,7 @@ def _refit_for(
     if change:
         session.warn(
             f"Since the checkpoint, {change}. The job goes on, but its result will not have the "
-            "bits of a run on one kind of hardware."
+            "bits of a run on one kind of hardware." + _OTHER_BATCHES * ("processes" in change)
         )
     return Refit(session, whole, own, pieces, change)
 

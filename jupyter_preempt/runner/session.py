@@ -211,16 +211,18 @@ class Session(Attempt):
     def _position(self) -> tuple[Any, ...]:
         return self.step, *(frame.at for frame in self.stack)
 
-    def checkpoint(self, place: str, take: Callable[[], Snapshot], moment: Moment) -> None:
+    def checkpoint(
+        self, place: str, take: Callable[[], Snapshot], moment: Moment, is_needed: bool = True
+    ) -> None:
         if self.by_hand or self.awaits_loop_by_hand or self.trainings.awaited or self.setting_up:
             return
         rehearsal = self._rehearsal
         if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
-            self.save(place, take, block=rehearsal is not None, moment=moment)
+            self.save(place, take, rehearsal is not None, moment, is_needed)
 
-    def boundary(self, moment: Moment = Moment.STEP) -> None:
+    def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
         top = self.stack[-1]
-        self.checkpoint(top.outline.sites[top.at].place, self._snapshot, moment)
+        self.checkpoint(top.outline.sites[top.at].place, self._snapshot, moment, is_needed)
 
     def before_library(self) -> None:
         self.look_at_step(before_a_library=True)
@@ -233,7 +235,7 @@ class Session(Attempt):
     def after_library(self, first_step: int, began: float) -> None:
         if self._is_main(self.step - first_step, began) and not self._loops():
             self.longest_loop = max(self.step - first_step, self.longest_loop)
-            self.boundary()
+            self.boundary(is_needed=not self.trainings.was_sharded)
 
     def _is_main(self, steps: int, began: float) -> bool:
         return steps > 0 and (steps > self.longest_loop or time.time() - began > _LONG_LOOP)

@@ -18,6 +18,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import attempt, hardware
+from .devices import schedules
 from .disk.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
 from .disk.own_checkpoints import OWN
 from .formats import PreemptError
@@ -38,10 +39,9 @@ if TYPE_CHECKING:
 GUIDE = "model paths"  # A pack that tells `pull` which of the changes are the model's.
 _BASE_FILES = "base files"
 _OF_A_BASE = ("state", "process", LANDMARK)
-_BASE_SHARE = (
-    1 / 50
-)  # Of the job's time, at most, goes to checkpoints that are only taken as a base.
+_BASE_SHARE = 0.02  # Of the job's time, at most, goes to checkpoints taken only as a base.
 _WORTH_A_WORD = 60.0
+_SHARDED_BY = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 class Training:
@@ -52,7 +52,7 @@ class Training:
     carried: Any = None  # On a resume: what `before_saving` returned at the checkpoint.
     total: int | None = None
     first_step = 0
-    _ranks_before: int | None = None  # On a resume with another number of ranks.
+    _is_on_other_hardware = False  # On a resume, whose loop may then have another length.
 
     def anchor(self, *roots: Any, leave: Collection[str] = ()) -> None:
         """Name the loop's objects, the model first: after its set-up, and before its callbacks.
@@ -96,6 +96,9 @@ class Trainings:
         self.base: Checkpoint | None = None
         self.base_taken = time.monotonic()
         self._base_cost = 0.0
+        self.was_sharded = (
+            False  # Whether the latest loop's model can be saved only from inside it.
+        )
 
     def begin(self, library: str) -> Training:
         self.begun += 1
@@ -179,8 +182,7 @@ class _Tracked(Training):
         if trainings.awaited:
             self._pieces = (session.bundle.origin if session.edited else session.checkpoints).pieces
             pack = trainings.awaited[1].packs["carried"]
-            if session.refit and session.refit.has_other_ranks:
-                self._ranks_before = session.refit.ranks_before
+            self._is_on_other_hardware = bool(session.refit and session.refit.change)
             self.carried = Unpacker(session.unpacking(Purpose.RESUME), self._pieces, pack).load()
         else:
             session.catch_notice()
@@ -205,6 +207,10 @@ class _Tracked(Training):
                 "eviction that call starts again."
             )
             return
+        objects = self._anchor.objects()
+        self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
+        self._schedulers = schedules.among(objects)
+        self._lengths = [schedules.lengths_of(one, session.home) for one in self._schedulers]
         guide = Packer(session.packing).add(self._anchor.paths_within(self.model)).parts()
         self._guide = [Blob(bytes(data_of(part))) for part in guide]
         self._packing = dataclasses.replace(
@@ -268,6 +274,9 @@ class _Tracked(Training):
             "place": place,
             "first step": self.first_step,
             "model": self._holder(),
+            "total": self.total,
+            "schedules": self._lengths,
+            "is sharded": self._trainings.was_sharded,
             "base": base and {"step": base.step, "files": base.files},
         }
         if base:
@@ -338,7 +347,13 @@ class _Tracked(Training):
         if refit:
             from .devices.library import apply_on_other_hardware
 
+            inside = checkpoint.details[INSIDE]
+            if refit.has_other_ranks and (inside["is sharded"] or self._trainings.was_sharded):
+                raise refit.refusal()
             apply_on_other_hardware(anchor, refit, unpacking, pieces, checkpoint.packs["changes"])
+            ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
+            for scheduler, then, now in zip(self._schedulers, inside["schedules"], self._lengths):
+                schedules.stretch(scheduler, then, now, ratios)
         elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
             self.warn(
                 f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "

@@ -50,20 +50,25 @@ trainer = L.Trainer(max_steps=14, strategy={}, enable_checkpointing=False, logge
 trainer.fit(model, torch.utils.data.DataLoader(torch.randn(80, 4), 8))
 report(losses)
 """
-ZERO = 'deepspeed={{"zero_optimization": {{"stage": {}}}, "train_micro_batch_size_per_gpu": "auto"}}'
+ZERO = (
+    'deepspeed={{"zero_optimization": {{"stage": {}}}, "train_micro_batch_size_per_gpu": "auto"}}'
+)
 CASES = {
     "Trainer, FSDP 2": TRAINER.format('fsdp=True, fsdp_config={"version": 2}'),
     "Trainer, FSDP 1": TRAINER.format('fsdp=True, fsdp_config={"version": 1}'),
     "Trainer, ZeRO 2": TRAINER.format(ZERO.format(2)),
     "Trainer, ZeRO 3": TRAINER.format(ZERO.format(3)),
-    "Lightning, FSDP": LIGHTNING.format("strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})"),
+    "Lightning, FSDP": LIGHTNING.format(
+        "strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})"
+    ),
     "Lightning, ZeRO 2": LIGHTNING.format("'deepspeed_stage_2'"),
     "Lightning, ZeRO 3": LIGHTNING.format("'deepspeed_stage_3'"),
 }
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n == "Trainer, FSDP 2" else [pytest.mark.soak]) for n in CASES]
+    "name",
+    [pytest.param(n, marks=[] if n == "Trainer, FSDP 2" else [pytest.mark.soak]) for n in CASES],
 )
 def test_it_resumes_exactly_and_its_model_is_pulled_whole(name):
     env = gpus.environment(RANKS)

@@ -21,6 +21,7 @@ _INSTALLED = {
         "torch_compiled",
     ),
     "torch.distributed.fsdp": ("torch_sharded",),
+    "deepspeed": ("deepspeed_state",),
     "tqdm": ("tqdm_bars",),
     "accelerate": ("accelerate_state",),
     "transformers.trainer": ("training.transformers_trainer",),

@@ -27,7 +27,7 @@ _NEEDED = {
         "trainer.py": [
             *("Trainer.train", "Trainer._inner_training_loop", "Trainer.get_batch_samples"),
             *("Trainer._load_rng_state", "Trainer._load_from_checkpoint"),
-            "Trainer._load_optimizer_and_scheduler",
+            *("Trainer._load_optimizer_and_scheduler", "Trainer.set_initial_training_values"),
         ],
         "trainer_callback.py": [
             "CallbackHandler.on_train_begin(args, state, control)",

@@ -1,7 +1,8 @@
-"""`fully_shard`. Each rank saves its own shards. The results are gathered whole, on rank 0."""
+"""FSDP. Each rank saves its own shards. The results are gathered whole, on rank 0."""
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from typing import Any, NoReturn
@@ -11,10 +12,15 @@ import torch.distributed as dist
 from torch.distributed import _composable_state, fsdp
 from torch.distributed.tensor import DTensor
 
+from ..devices.shards import corner_of
 from ..state.packing import Packer
 from ..state.registry import COLLECTORS, UnsaveableError, content_of, reduces, stored
 from . import torch_cuda
 from .patching import wrap
+from .whole_models import places_of_models
+
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_first_wrappers: list[weakref.ref[Any]] = []  # Each FullyShardedDataParallel, the inner ones first.
 
 
 def _is_sharded(value: Any) -> bool:
@@ -61,7 +67,8 @@ def _shard_again(module: Any, saved: tuple[dict[str, Any], Any]) -> None:
 @reduces(DTensor)
 def _shard(packer: Packer, tensor: Any) -> Any:
     _refuse_as_a_result(packer)
-    arguments = tensor._local_tensor, tensor._spec, tensor.requires_grad
+    extent = tuple(tensor.shape), corner_of(tensor)  # For a resume with other ranks.
+    arguments = tensor._local_tensor, tensor._spec, tensor.requires_grad, *extent
     state = tensor.grad if tensor.is_leaf else None, dict(vars(tensor))
     return _revive_shard, arguments, state, None, None, _set_shard_state
 
@@ -72,7 +79,7 @@ def _local(tensor: Any) -> Any:
 
 
 @stored("sharded.tensor")
-def _revive_shard(local: Any, spec: Any, requires_grad: bool) -> Any:
+def _revive_shard(local: Any, spec: Any, requires_grad: bool, *extent: Any) -> Any:
     return DTensor(local, spec, requires_grad=requires_grad)
 
 
@@ -87,27 +94,52 @@ stored("sharded.stream")(torch_cuda.stream_again)
 
 def _gather(variables: dict[str, Any]) -> None:
     """Sharded models and their optimizers become state dicts."""
-    models = {name: value for name, value in sorted(variables.items()) if _is_sharded(value)}
-    if not (models and dist.is_initialized()):
+    places = places_of_models(variables)
+    sharded = [holder[key] for holder, key in places if _is_sharded(holder[key])]
+    wrappers = [one for reference in _first_wrappers if (one := reference()) is not None]
+    if not ((sharded or wrappers) and dist.is_initialized()):
         return
     from torch.distributed.checkpoint import state_dict
 
     whole = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    of_a_model = functools.cache(lambda m: state_dict.get_model_state_dict(m, options=whole))
     for name, value in sorted(variables.items()):
         if isinstance(value, torch.optim.Optimizer):
             trained = {id(p) for group in value.param_groups for p in group["params"]}
-            owners = (m for m in models.values() if trained <= set(map(id, m.parameters())))
+            owners = (m for m in sharded if trained <= set(map(id, m.parameters())))
             if owner := next(owners, None):
                 variables[name] = state_dict.get_optimizer_state_dict(owner, value, options=whole)
-        elif name in models:
-            variables[name] = state_dict.get_model_state_dict(value, options=whole)
+    for holder, key in places:
+        if holder[key] in sharded:
+            holder[key] = of_a_model(holder[key])
+        elif found := _place_in(holder[key], wrappers):
+            root, prefix = found
+            own = (pair for pair in of_a_model(root).items() if pair[0].startswith(prefix))
+            holder[key] = {name[len(prefix) :]: tensor for name, tensor in own}
+
+
+def _place_in(model: Any, wrappers: list[Any]) -> tuple[Any, str] | None:
+    """The outermost `FullyShardedDataParallel` that has it, and how its keys begin in that."""
+    for wrapper in reversed(wrappers):
+        for path, module in wrapper.named_modules():
+            if module is model:
+                names = [name for name in path.split(".") if name and name not in _WRAPPED]
+                return wrapper, "".join(f"{name}." for name in names)
+    return None
+
+
+def _wrap(real: Any, wrapper: Any, *args: Any, **keywords: Any) -> None:
+    real(wrapper, *args, **keywords)
+    _first_wrappers.append(weakref.ref(wrapper))
 
 
 def _destroy(real: Any, *args: Any, **keywords: Any) -> None:
-    if not any(map(_is_sharded, list(_composable_state._module_state_mapping))):
+    has_wrappers = any(reference() is not None for reference in _first_wrappers)
+    if not (has_wrappers or any(map(_is_sharded, list(_composable_state._module_state_mapping)))):
         real(*args, **keywords)  # Otherwise the group is still needed, to gather the results.
 
 
 def install() -> None:
     COLLECTORS.append(_gather)
+    wrap(fsdp.FullyShardedDataParallel, "__init__", _wrap)
     wrap(dist, "destroy_process_group", _destroy)

@@ -10,12 +10,13 @@ import torch
 
 from ..disk.pieces import Pieces
 from ..formats import PreemptError
-from ..state.anchor import Anchor, Path
+from ..state.anchor import KIND, Anchor, Path
 from ..state.reducers import Missing
 from ..state.unpacking import Unpacker, Unpacking
 from . import tensors
 from .merge import Merge
 from .parts import is_a
+from .shards import SavedShard, Shards, is_sharded
 
 if TYPE_CHECKING:
     from ..refit import Refit
@@ -36,18 +37,28 @@ def apply_on_other_hardware(
         except PreemptError:  # Such as a wrapper that only the old hardware needed.
             return Missing("part of the library's loop")
 
-    unpacker = Unpacker(dataclasses.replace(unpacking, anchored=find, on_host=True), pieces, pack)
+    loading = dataclasses.replace(unpacking, anchored=find, on_host=True)
+    loading.instead = {"sharded.tensor": refit.loading(unpacking).instead["sharded.tensor"]}
+    unpacker = Unpacker(loading, pieces, pack)
+    merge = Merge(unpacking.warn, strict=True)
+    merge.placement.chosen = refit.chosen
     changes = []
     for path, found, spared in unpacker.load():
         live = find(path)
-        if is_a(live, torch.Tensor) and _CONTENT in found:
-            _give_numbers(live, found.pop(_CONTENT))
-        if not is_a(live, torch.nn.parallel.DistributedDataParallel):
+        if path and is_sharded(find(path[:-1])):  # Its shard, and how that was cut.
+            continue
+        is_a_tensor = is_a(live, torch.Tensor) and _CONTENT in found
+        kinds = {name.removeprefix("FSDP") for name in (type(live).__name__, found[KIND])}
+        if len(kinds) > 1 and not is_a_tensor:
+            _refuse_if_learned(path, found)
+            continue
+        if is_a_tensor:
+            _give_numbers(live, found.pop(_CONTENT), merge.shards)
+        if not (is_a(live, torch.nn.parallel.DistributedDataParallel) or is_sharded(live)):
             changes.append((path, found, spared))
-    merge = Merge(unpacking.warn, strict=True)
-    merge.placement.chosen = refit.chosen
     values = {"changes": [found for _, found, _ in changes]}
     merge.run(values, {"set up": anchor.objects()}, {})
+    refit.fill_shards(merge.shards, "changes", find)
     anchor.apply(changes)
     for value in anchor.objects():
         if is_a(value, torch.optim.Optimizer) and "state" in vars(value):
@@ -55,8 +66,23 @@ def apply_on_other_hardware(
     refit.fit_loaders(unpacker.objects())
 
 
-def _give_numbers(live: Any, content: Any) -> None:
-    data, gradient, live.requires_grad, _hooks = content
+def _refuse_if_learned(path: Path, found: dict[Any, Any]) -> None:
+    """This hardware has something else in its place, such as another kind of sampler."""
+    has_tensor_keys = any(is_a(key, torch.Tensor) for _, key in found)  # An optimizer's state.
+    if has_tensor_keys or found[KIND] in ("Parameter", "DTensor"):
+        raise PreemptError(
+            f"The checkpoint has `{'.'.join(str(key) for _, key in path[1:])}`, which the library "
+            "has not made here. Resume the job with the --nodes, --gpus and --ranks that it had."
+        )
+
+
+def _give_numbers(live: Any, content: Any, shards: Shards) -> None:
+    data, gradient, requires_grad, _hooks = content
+    if is_a(data, SavedShard) or is_sharded(live):
+        shards.pair(data, live, "A weight").requires_grad = requires_grad
+        live.grad = None if gradient is None else shards.pair(gradient, torch.zeros_like(live), "")
+        return
+    live.requires_grad = requires_grad
     if data.shape != live.shape:  # It has grown, or is one rank's share of the data.
         if tensors.is_trained(live):
             live.data = data.to(live.device, copy=True)

@@ -56,9 +56,8 @@ class Merge:
         self._strict = strict
         self.placement = Placement(warn, strict, in_place)
         self.shards = Shards()
-        self._results: dict[
-            int, tuple[Any, Any]
-        ] = {}  # By id: an object, and what takes its place.
+        # By id: an object, and what takes its place.
+        self._results: dict[int, tuple[Any, Any]] = {}
         self._pairs: collections.deque[_Pair] = collections.deque()
         self._by_tensors: collections.deque[_Pair] = collections.deque()  # Their keys come first.
         self._reserved: set[int] = set()
@@ -132,7 +131,8 @@ class Merge:
         is_alike = type(saved).__name__ == type(fresh).__name__
         is_resized = not is_a(saved, dict) and not outline.matches(before, fresh)
         if outline.matches(before, saved) and (is_resized or not is_alike):
-            if not is_a(saved, tuple):  # Equal tuples may be one object by chance.
+            # Equal tuples may be one object by chance, and a setting stands for it only here.
+            if not (is_a(saved, tuple) or outline.is_setting(fresh)):
                 self._results[id(saved)] = saved, fresh
             return fresh
         if not is_alike or outline.is_array(saved) or not (is_a(saved, dict) or parts_of(saved)):
@@ -191,6 +191,8 @@ class Merge:
     def _look_inside(self, pair: _Pair) -> None:
         saved, fresh, result, before, label = pair
         new, then = parts_of(fresh), (before or {}).get("parts")
+        if is_a(saved, (list, collections.deque)) and not outline.matches(before, saved):
+            then = None  # It has grown, so its first items are a record too, and no settings.
         keeps_its_hooks = result is fresh and _relies_on_its_parameters(fresh)
         merged: dict[Step, Any] = dict(new) if keeps_its_hooks else {}
         for step, part in parts_of(saved).items():
@@ -201,10 +203,8 @@ class Merge:
                 continue
             if own in new:
                 merged[step] = self._pair(part, new[own], known, _spelled(label, step))
-            elif view == ITEM or not outline.matches(
-                known, part
-            ):  # Or this hardware leaves it out.
-                merged[step] = part
+            elif view == ITEM or not outline.matches(known, part):
+                merged[step] = part  # Otherwise it is a setting that this hardware leaves out.
         for step, part in new.items():
             if then is not None and step[0] != ITEM and is_constant(step[1]) and step not in then:
                 merged.setdefault(step, part)

@@ -19,15 +19,17 @@ class SavedShard:
 
     is_leaf = True
 
-    def __init__(self, local: Any, spec: Any, requires_grad: bool) -> None:
+    def __init__(self, local: Any, spec: Any, requires_grad: bool, shape: Any, corner: Any) -> None:
         self.local, self.spec, self.requires_grad = local, spec, requires_grad
+        self.shape, self.corner = shape, corner
         self.grad: SavedShard | None = None
-        self.shape = tuple(spec.shape)
 
 
-def _corner(shape: Sequence[int], spec: Any) -> list[int]:
-    """Where a rank's shard begins in the whole tensor."""
-    corner, left = [0] * len(shape), list(shape)
+def corner_of(tensor: Any) -> list[int] | None:
+    """Where this rank's shard begins in the whole tensor. None if it is not one block of that."""
+    corner, left, spec = [0] * tensor.dim(), list(tensor.shape), tensor._spec
+    if spec.mesh.get_coordinate() is None:
+        return None
     for placement, count, own in zip(spec.placements, spec.mesh.shape, spec.mesh.get_coordinate()):
         if type(placement).__name__ == "Shard":
             size = -(-left[placement.dim] // count)
@@ -35,15 +37,17 @@ def _corner(shape: Sequence[int], spec: Any) -> list[int]:
             corner[placement.dim] += start
             left[placement.dim] = min(size, left[placement.dim] - start)
         elif type(placement).__name__ not in ("Replicate", "Partial", "_NormPartial"):
-            raise PreemptError(
-                f"A tensor is sharded as {placement}, which cannot be spread over other hardware. "
-                "Resume the job with the --nodes, --gpus and --ranks that it had."
-            )
+            return None
     return corner
 
 
-def _copy_overlap(target: Any, source: Any, source_corner: Sequence[int]) -> None:
-    corner = _corner(target.shape, target._spec) if is_sharded(target) else [0] * target.dim()
+def _copy_overlap(target: Any, source: Any, source_corner: Sequence[int] | None) -> None:
+    corner = corner_of(target) if is_sharded(target) else [0] * target.dim()
+    if corner is None or source_corner is None:
+        raise PreemptError(
+            "A tensor is sharded in a way that cannot be spread over other hardware. Resume the "
+            "job with the --nodes, --gpus and --ranks that it had."
+        )
     local = (target._local_tensor if is_sharded(target) else target).data
     for dimension, (here, there) in enumerate(zip(corner, source_corner)):
         start = max(here, there)
@@ -113,5 +117,4 @@ class Shards:
                 )
             for one, shard in zip(own, shards):
                 if id(one) in self._targets:
-                    corner = _corner(shard.shape, shard.spec)
-                    _copy_overlap(self._targets[id(one)], shard.local.detach(), corner)
+                    _copy_overlap(self._targets[id(one)], shard.local.detach(), shard.corner)

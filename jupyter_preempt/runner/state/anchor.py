@@ -32,6 +32,7 @@ from .variables import globals_of
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
 Path = tuple[tuple[str, Any], ...]
 
+KIND = "kind", None  # Among an object's changes: the name of its type.
 _WIDEST = 2000  # The items of a longer container are taken for data, which does not change.
 _SEQUENCES = (list, set, collections.deque, bytearray, array.array)
 _LEAVES = (ModuleType, io.IOBase, logging.Logger, logging.Handler, threading.Thread, enum.Enum)
@@ -46,6 +47,7 @@ _OF_THE_PROCESS = re.compile(
     r"|torch\.distributed\.(device_mesh|fsdp\._fully_shard\._fsdp_\w+)\..*"
     r"|tensorflow\.python\.(eager|framework|distribute|data)\..*"
 )
+_WRAPPERS = ("DistributedDataParallel", "DataParallel")
 _OF_THE_MODEL = re.compile(r".*\.(OptimizedModule)")
 _REMADE = re.compile(r"(Single)?BlockManager|TrainerState")
 _CHANGING = object()  # Stands for a value that is saved whole each time.
@@ -246,16 +248,17 @@ class Anchor:
         self._leave = leave
         self._nodes = {id(roots): _Node(roots, (), own)}
         self._root = self._nodes[id(roots)]
-        waiting = collections.deque([self._root])
-        while waiting:
-            parent = waiting.popleft()
-            for step, child in parent.children():
+        # Other hardware may lack a wrapper or a private name, so other paths go first.
+        waiting, wrappers = collections.deque([self._root]), collections.deque[_Node]()
+        while waiting or wrappers:
+            parent = (waiting or wrappers).popleft()
+            for step, child in sorted(parent.children(), key=_is_private):
                 kind = type(child)
                 if kind in ATOMS or child is _CHANGING or id(child) in self._nodes:
                     continue
                 if not _saved_whole(kind):
                     node = self._nodes[id(child)] = _Node(child, (*parent.path, step), own)
-                    waiting.append(node)
+                    (wrappers if kind.__name__ in _WRAPPERS else waiting).append(node)
         self.paths = {key: n.path for key, n in self._nodes.items() if _has_identity(n.value)}
         memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in self._nodes.values())
         owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
@@ -280,6 +283,7 @@ class Anchor:
             if changes := node.changes():
                 spared = [step for step, value in changes.items() if is_spared(node, step, value)]
                 kept = {step: value for step, value in changes.items() if step not in spared}
+                kept[KIND] = type(node.value).__name__
                 found.append((node.path, kept, spared))
         return found
 
@@ -330,6 +334,11 @@ class Anchor:
         for node in self._nodes.values():
             node.apply(*given.get(id(node), ({}, [])))
         return [_spelled(path) for path, _, _ in changes if self._find(path) is None]
+
+
+def _is_private(child: tuple[tuple[str, Any], Any]) -> bool:
+    (view, key), _ = child
+    return view == ATTRIBUTE and str(key).startswith("_")
 
 
 def _spelled(path: Path) -> str:

@@ -8,8 +8,12 @@ from typing import Any
 
 AGAIN = "No checkpoint is taken inside it, so after an eviction that call starts again."
 OLD_FSDP = (
-    "No checkpoint can be taken of a FullyShardedDataParallel model, so after an eviction the job "
-    "starts again. Shard it with torch.distributed.fsdp.fully_shard instead."
+    "A FullyShardedDataParallel model is saved only inside Trainer or Lightning. In your own loop, "
+    "the job starts again after an eviction. Shard it with torch.distributed.fsdp.fully_shard."
+)
+DEEPSPEED_ON_THE_CPU = (
+    "DeepSpeed's CPU optimizer works its bias correction out anew after a resume, so the result "
+    "may differ in its last bits. It does not without offload_optimizer."
 )
 OLDEST = {"transformers": (4, 52), "keras": (3, 8)}
 OLD_TRANSFORMERS = f"This Trainer is older than transformers 4.52. {AGAIN} Upgrade it."

@@ -44,6 +44,29 @@ class _Loop:
         self._epoch = self._first = 0
         self._steps_in_epoch = 1
         self.kept: dict[str, Any] = {"batches": None, "place": 0}
+        self._shift = 0  # Steps that are added to the count, as epochs have another length here.
+
+    def set_initial_training_values(self, real: Any, args: Any, *more: Any, **keywords: Any) -> Any:
+        """On other hardware, a training of so many epochs goes on at the same share of its epoch."""
+        values = real(args, *more, **keywords)
+        if self._run._is_on_other_hardware and args.max_steps <= 0:
+            place, _, then = self._run.place
+            self._shift = place // then * values[1] + place % then * values[1] // then - place
+        return values
+
+    def count_from_the_checkpoint(self, real: Any, *arguments: Any) -> None:
+        """Takes the place of the Trainer's check of the state that it has just loaded."""
+        arguments[-1].global_step = self._run.place[0] + self._shift
+
+    def _go_on_here(self, kept: dict[str, Any], fresh: Any) -> None:
+        """The restored state has the counts, the rank and the batches of the other hardware."""
+        trainer, state = self._trainer, self._trainer.state
+        self.kept.update(kept)
+        state.global_step += self._shift
+        trainer._globalstep_last_logged += self._shift
+        state.train_batch_size = trainer._train_batch_size
+        state.compute_steps(trainer.args, fresh.max_steps)
+        state.init_training_references(trainer, fresh.max_steps, fresh.num_train_epochs, None)
 
     def on_train_begin(self, real: Any, args: Any, state: Any, control: Any) -> Any:
         trainer = self._trainer
@@ -75,8 +98,10 @@ class _Loop:
             self.kept.update(batches=batches, place=self._epoch * self._steps_in_epoch + first)
         # Version 4 asks for a whole epoch's steps when it resumes in the middle of one.
         if self.kept["place"] < (self._epoch + 1) * self._steps_in_epoch:
-            resumes = self._run.place is not None
-            self._run.step([self.kept["place"], self.kept["began at"]], _running_loss)
+            resumes, kept, state = self._run.place is not None, dict(self.kept), self._trainer.state
+            self._run.step([kept["place"], kept["began at"], self._steps_in_epoch], _running_loss)
+            if resumes and self._run._is_on_other_hardware:
+                self._go_on_here(kept, state)
             if resumes and self._run.carried is not None:
                 _running_loss().copy_(self._run.carried)
         self.kept["place"] += 1
@@ -101,25 +126,23 @@ def install() -> None:
                     (handler, "on_train_begin", trainer.callback_handler),
                     (handler, "on_log", trainer.callback_handler),
                     (type(trainer), "get_batch_samples", trainer),
+                    (type(trainer), "set_initial_training_values", trainer),
                 ):
                     stack.enter_context(replaced(owner, name, getattr(loop, name), only=instance))
                 if run.place is not None:
-                    resume_from_checkpoint = _pretend(
-                        trainer, resume_from_checkpoint, run.place[0], stack
-                    )
+                    resume_from_checkpoint = _pretend(trainer, resume_from_checkpoint, loop, stack)
             return train(trainer, resume_from_checkpoint, *args, **kw)
 
     Trainer.train = tracked
 
 
-def _pretend(trainer: Any, own: Any, step: int, stack: contextlib.ExitStack) -> str:
-    """A checkpoint folder that has the step, and else only what the user's `own` one has."""
+def _pretend(trainer: Any, own: Any, loop: _Loop, stack: contextlib.ExitStack) -> str:
+    """A checkpoint folder that has a state, and else only what the user's `own` one has."""
     folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ[SCRATCH]))
     own = get_last_checkpoint(trainer.args.output_dir) if own is True else own
     for name in set(os.listdir(own)) - {_STATE} if own else ():
         os.symlink(os.path.abspath(os.path.join(own, name)), os.path.join(folder, name))
     state = TrainerState.load_from_json(os.path.join(own, _STATE)) if own else TrainerState()
-    state.global_step = step
     state.save_to_json(os.path.join(folder, _STATE))
     for name in (name for name in _LOADERS[: 1 if own else None] if hasattr(trainer, name)):
         stack.enter_context(replaced(type(trainer), name, lambda *_, **__: None, only=trainer))
@@ -128,7 +151,7 @@ def _pretend(trainer: Any, own: Any, step: int, stack: contextlib.ExitStack) -> 
         stack.enter_context(replaced(module, "deepspeed_load_checkpoint", lambda *_, **__: None))
     check = "compare_trainer_and_checkpoint_args"
     owner = Trainer if hasattr(Trainer, check) else sys.modules[Trainer.__module__]
-    stack.enter_context(replaced(owner, check, lambda *_: None))
+    stack.enter_context(replaced(owner, check, loop.count_from_the_checkpoint))
     if trainer.args.ignore_data_skip:  # It would begin the epoch again.
         trainer.args.ignore_data_skip = False
         stack.callback(setattr, trainer.args, "ignore_data_skip", True)

@@ -1,0 +1,63 @@
+"""DeepSpeed. Its engine is saved only from inside a trainer, which makes another on a resume."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NoReturn
+
+import deepspeed
+
+from .. import attempt
+from ..state.packing import Packer
+from ..state.registry import COLLECTORS, VETOES, UnsaveableError, reduces
+from .patching import wrap
+from .training import exactness
+from .whole_models import places_of_models
+
+_trained: weakref.WeakSet[Any] = weakref.WeakSet()  # Engines, and each module in one.
+
+
+@reduces(deepspeed.DeepSpeedEngine, deepspeed.DeepSpeedOptimizer)
+def _engine(packer: Packer, engine: Any) -> NoReturn:
+    raise UnsaveableError("is a DeepSpeed engine, or its optimizer")
+
+
+def _start(real: Any, engine: Any, *args: Any, **keywords: Any) -> None:
+    real(engine, *args, **keywords)
+    _trained.update(engine.modules())
+    job, optimizer = attempt.of_this_process(), getattr(engine, "basic_optimizer", None)
+    if job and type(optimizer).__name__.startswith("DeepSpeedCPU"):
+        job.warn(exactness.DEEPSPEED_ON_THE_CPU)
+    offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()
+    if any(getattr(offload, "device", None) == "nvme" for offload in offloads):
+        VETOES.append(_refuse)
+
+
+def _refuse(packer: Packer) -> NoReturn:
+    raise UnsaveableError("DeepSpeed has state on NVMe, out of a checkpoint's sight")
+
+
+def _whole(model: Any) -> dict[str, Any]:
+    """A parameter at a time, since ZeRO 3 may have left no room on a device for all of them."""
+    model = model.module if isinstance(model, deepspeed.DeepSpeedEngine) else model
+    copies: dict[int, Any] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        if id(tensor) not in copies:
+            with deepspeed.zero.GatheredParameters([tensor]):
+                is_kept = deepspeed.comm.get_rank() == 0
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if is_kept else None
+        state[name] = copies[id(tensor)]
+    return dict(state)
+
+
+def _gather(variables: dict[str, Any]) -> None:
+    found: dict[Any, dict[str, Any]] = {}
+    for holder, key in places_of_models(variables):
+        if (model := holder[key]) in _trained:
+            holder[key] = found[model] = found.get(model) or _whole(model)
+
+
+def install() -> None:
+    wrap(deepspeed.DeepSpeedEngine, "__init__", _start)
+    COLLECTORS.append(_gather)
