@@ -22,11 +22,15 @@ class Dependence:
     def __init__(self, history: History, analysis: Analysis, variables: Mapping[str, Any]) -> None:
         self._history = history
         self._analysis = analysis
+        self._variables = variables
         self.of: dict[str, Probes] = {}
         self.of_statements: dict[Statement, Probes] = {}
         # On a GPU, some draws come from another generator, which changes all later draws from the
         # CPU's. By a statement's index: the earlier ones that have to draw before it, as they would.
         self.draws_before: dict[int, list[Statement]] = {}
+        # Those that set a library up in a way that depends on the machine.
+        self.settings: list[Statement] = []
+        self._defaults = _NONE  # What the device and the type of a new tensor depend on.
         self._drawn: list[Statement] = []
         self._naming = self._that_name_a_device(variables)
         for statement in history.statements:
@@ -67,10 +71,23 @@ class Dependence:
             read = {r.name for r in statement.reads if not r.within} | effects.through_functions
             found = frozenset(effects.probes).union(*(self.of.get(name, ()) for name in read))
             found |= {machine.DEVICES} if naming else _NONE
+            if found and effects.sets and not statement.is_definition:
+                self.settings.append(statement)
+                if any(name.startswith("set_default_") for name in effects.sets):
+                    self._defaults |= found
+            if not statement.is_definition and any(map(self._may_hold_a_tensor, statement.binds)):
+                found |= self._defaults
             found = self.of_statements[statement] = found | self._through_draws(statement, found)
             for name in effects.mutates | effects.rebinds:
                 self.of[name] = self.of.get(name, _NONE) | found
             self.of.update(dict.fromkeys(statement.binds, found))
+
+    def _may_hold_a_tensor(self, name: str) -> bool:
+        if not self._defaults or "torch" not in sys.modules:
+            return False
+        kinds = sys.modules["torch"].Tensor, sys.modules["torch"].nn.Module
+        parts = outline.near(self._variables.get(name), _NEAR)
+        return name not in self._variables or any(is_a(part, kinds) for part in parts)
 
     def _through_draws(self, statement: Statement, found: Probes) -> Probes:
         run = statement.run

@@ -39,6 +39,9 @@ _ASKS_MACHINE = re.compile(
 )
 # torch's own questions are seen as they are asked. These calls may follow an answer that it has cached.
 _ASKS_TORCH = re.compile(r"cuda|is_\w*(cuda|gpu|mps|bf16|tf32)\w*")
+# Other libraries' setters may talk to a service, as `mlflow.set_tag` does, and are not repeated.
+_COMPUTES = re.compile(r"\b(torch|jax|keras|tensorflow)\b")
+_SETS_A_LIBRARY = re.compile(r"(set|use|enable|disable)_\w+|update|manual_seed(_all)?")
 
 
 @dataclass
@@ -47,6 +50,10 @@ class Effects:
     rebinds: set[str] = field(default_factory=set)  # Through a function's `global`.
     through_functions: set[str] = field(default_factory=set)  # Read by the functions that it uses.
     probes: set[str] = field(default_factory=set)  # The questions that it asks of the machine.
+    # The setters that it may call on a library, and the attributes that it may assign there, where
+    # that follows a condition or a value.
+    sets: set[str] = field(default_factory=set)
+    sets_always: set[str] = field(default_factory=set)  # The same, where it follows neither.
     trains: bool = False
     seeds: bool = False
     moves_to_cuda: bool = False  # It has a `.cuda()`, which a kernel with no GPU has gone past.
@@ -154,6 +161,16 @@ def _is_given_a_device(call: ast.Call) -> bool:
     return any(getattr(part, "value", None) != "cpu" for part in given)
 
 
+def _settings_in(node: ast.AST) -> list[tuple[str, ast.expr, list[ast.expr]]]:
+    """What a statement such as `a.b = c` or `a.set_b(c)` sets, on what, and to what."""
+    if isinstance(node, ast.Assign):
+        return [(t.attr, t, [node.value]) for t in node.targets if isinstance(t, ast.Attribute)]
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        if _SETS_A_LIBRARY.fullmatch(name := names.callee_name(call)):
+            return [(name, call.func, [*call.args, *(word.value for word in call.keywords)])]
+    return []
+
+
 def _holds(node: ast.AST) -> set[str]:
     """The variables whose objects the value of this expression may be, or be part of, or hold."""
     if isinstance(node, ast.Name):
@@ -241,10 +258,25 @@ class _Walk:
                 changed |= self._call(node, id(node) in discarded)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 self._use(self._definition(node.id))
+        self._find_settings(nodes)
         aliases = _aliases(nodes)
         while more := set().union(*(aliases.get(name, ()) for name in changed)) - changed:
             changed |= more
         return changed
+
+    def _find_settings(self, nodes: Sequence[ast.AST]) -> None:
+        branches = [n for n in names.in_scope(nodes) if isinstance(n, (ast.If, ast.Try))]
+        guarded = set(map(id, names.in_scope(branches)))
+        for node in names.in_scope(nodes):
+            for name, owner, given in _settings_in(node):
+                binder = self._history.binder(names.root_name(owner) or "", self._at)
+                if not (binder and binder.is_import):
+                    continue
+                if isinstance(node, ast.Expr) and not _COMPUTES.search(binder.text):
+                    continue
+                varies = "seed" not in name and not all(isinstance(g, ast.Constant) for g in given)
+                is_decided = varies or id(node) in guarded
+                (self.effects.sets if is_decided else self.effects.sets_always).add(name)
 
     def _use(self, definition: Any) -> None:
         if isinstance(definition, ast.ClassDef) and id(definition) not in self._changed_parameters:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -141,6 +142,10 @@ class Listing:
         self._load(sorted(asked & self._constants() & plan.slice.from_kernel))
         bound, role = set(self._bound), Role.REBUILD
         self._step("_job.rebuild.begin()  # If the machine differs, what follows is all that runs.")
+        attributes = [name for name in plan.slice.from_kernel if ":" in name]
+        self._load((n for n in attributes if re.split("[.:]", n)[-1] in plan.sets), role)
+        if "set_default_device" in plan.sets:
+            self._step("_job.rebuild.forget_the_default_device()", role)
         self._replay(plan.slice, plan.events, root, now, plan)
         self._keep(plan, END)
         self._load_the_rest(plan.slice, role)
@@ -219,7 +224,9 @@ class Listing:
         on_a_device = bool(
             {"cuda", "mps"} & {*run.drew, *run.random_after.keys() - run.random.keys()}
         )
-        if "torch" in run.random and not is_swept and ("torch" in states or on_a_device):
+        may_seed = statement and any("seed" in name for name in self._analysis.of(statement).sets)
+        matters = "torch" in states or on_a_device or may_seed
+        if "torch" in run.random and not is_swept and matters:
             between = self._history.statements[self._last_drawn + 1 : index]
             skips = any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
             is_reseeded = run.seeding is not self._seeding

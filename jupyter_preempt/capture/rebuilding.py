@@ -62,6 +62,7 @@ class RebuildPlan:
     kept_for_now: dict[int, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
     made_by: dict[str, set[Statement]] = field(default_factory=dict)
     depends_on: dict[str, Probes] = field(default_factory=dict)
+    sets: set[str] = field(default_factory=set)  # The libraries' settings that it makes anew.
 
     @property
     def events(self) -> list[Statement]:
@@ -95,9 +96,11 @@ class RebuildPlanner:
         # What is made from the kernel's numbers follows the device too, even with --send.
         as_they_are = {name for name in self.send if not self._tensors_in(name)}
         self.again = (depends_on.keys() - as_they_are) | set(self.replayed)
+        sets = set().union(*(self.analysis.of(s).sets for s in self.dependence.settings))
+        settings = [*self.dependence.settings, *self._that_always_set(sets)]
         while True:
             shadow = _Shadow(self)
-            for statement in (*self.history.drawn_before(END), *setups):
+            for statement in (*self.history.drawn_before(END), *setups, *settings):
                 shadow.include(statement)
             for name in wanted:
                 shadow.need(name)
@@ -107,9 +110,19 @@ class RebuildPlanner:
         involved = [self.dependence.of_statements.get(s) for s in shadow.statements]
         if not any(involved) and depends_on.keys().isdisjoint(shadow.made):
             return None
-        plan = RebuildPlan(shadow, only_draw, depends_on=depends_on)
+        plan = RebuildPlan(shadow, only_draw, depends_on=depends_on, sets=sets)
         self._follow_the_numbers(plan)
         return plan
+
+    def _that_always_set(self, sets: set[str]) -> list[Statement]:
+        """A later statement may undo one that depends on the machine. Seeds follow the draws."""
+        wanted = {name for name in sets if "seed" not in name}
+        return [
+            statement
+            for statement in (self.history.statements if wanted else ())
+            if wanted & (self.analysis.of(statement).sets | self.analysis.of(statement).sets_always)
+            if not (statement.is_definition or statement.cell.setup)
+        ]
 
     def can_send(self, name: str) -> bool:
         if name in self.main.from_kernel or name in self._admitted:

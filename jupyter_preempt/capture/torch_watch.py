@@ -7,7 +7,6 @@ Nothing here changes what torch does, and nothing keeps a value alive.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dis
 import functools
 import re
@@ -25,6 +24,7 @@ from ..runner.devices.outline import Outline
 from ..runner.devices.parts import is_a
 from ..runner.imports import when_imported
 from ..runner.state.registry import from_notebook
+from .stamps import Stamps, tensors_of
 
 _QUESTIONS = {
     "cuda": ("is_available", "device_count", "is_bf16_supported", "get_device_properties"),
@@ -37,7 +37,6 @@ _ASK_IN_PASSING = re.compile(
     r"torch\.(optim|utils|random|autograd|serialization|_dynamo|amp\.autocast)"
 )
 _MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
-_NEAR = 300
 
 
 @dataclass
@@ -46,10 +45,8 @@ class Seen:
 
     asked: bool = False  # Which devices there are.
     trained: bool = False
-    placed: set[str] = field(
-        default_factory=set
-    )  # Variables with a module that it put on a device.
-    changed: set[str] = field(default_factory=set)  # Variables whose tensors it changed in place.
+    placed: set[str] = field(default_factory=set)  # Variables with a module that it moved.
+    changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
 
 
@@ -62,7 +59,7 @@ class TorchWatch:
         self._has_asked = self._is_installed = False
         self._placed_now: set[int] = set()
         self._places: dict[int, tuple[weakref.ref[Any], str, Seen]] = {}
-        self._holders: dict[str, tuple[int, list[weakref.ref[Any]]]] = {}
+        self._stamps = Stamps()
 
     def start(self) -> None:
         self.is_on = True
@@ -137,8 +134,9 @@ class TorchWatch:
         mentioned = {name for part in (code, *nested_code(code)) for name in part.co_names}
         own = _users(variables)
         runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
-        watched = self._watched(own)
-        stamps = _stamps(watched) if runs_own_code or mentioned & watched.keys() else {}
+        watched = self._stamps.holders(own, mentioned)
+        may_change = runs_own_code or mentioned & watched.keys()
+        stamps = self._stamps.take(own, watched) if may_change else {}
         may_train = runs_own_code or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
         before = self._outline(own) if self._has_asked and stamps and may_train else {}
         identities = {name: id(value) for name, value in own.items()}
@@ -149,27 +147,17 @@ class TorchWatch:
             self._seen = outer
             own = _users(variables)
             same = {name: own[name] for name in own if identities.get(name) == id(own[name])}
-            watched = self._watched(same) if stamps or self._placed_now else {}
-            after = _stamps(watched) if stamps else {}
+            watched = self._stamps.holders(same, mentioned) if stamps or self._placed_now else {}
+            after = self._stamps.take(same, watched) if stamps else {}
             seen.changed = {
                 name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
             }
             seen.placed = {
                 name
                 for name, holders in watched.items()
-                if any(id(t) in self._placed_now for h in holders for t in _tensors_of(h))
+                if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
             }
             self._keep_outlines(before if seen.trained else {}, same)
-
-    def _watched(self, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
-        """For each variable, the modules, optimizers and tensors that it is or leads to."""
-        found = {}
-        for name, value in variables.items():
-            if self._holders.get(name, (None,))[0] != id(value):
-                self._holders[name] = id(value), list(map(weakref.ref, holders_in(value)))
-            if alive := [holder for ref in self._holders[name][1] if (holder := ref()) is not None]:
-                found[name] = alive
-        return found
 
     @staticmethod
     def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:
@@ -187,49 +175,6 @@ class TorchWatch:
         for key in filter(is_current, before):
             earlier = self.outlines.get(key)
             self.outlines[key] = outline.in_common(earlier, before[key]) if earlier else before[key]
-
-
-def holders_in(value: Any) -> list[Any]:
-    torch = sys.modules["torch"]
-    kinds = torch.nn.Module, torch.optim.Optimizer
-    if is_a(value, (*kinds, torch.Tensor)):
-        return [value]
-    found = outline.near(value, _NEAR, enters=lambda part: not is_a(part, kinds))
-    return [part for part in found if is_a(part, (*kinds, torch.nn.Parameter))]
-
-
-def _tensors_of(holder: Any) -> list[Any]:
-    torch = sys.modules["torch"]
-    if is_a(holder, torch.Tensor):
-        return [holder]
-    if is_a(holder, torch.optim.Optimizer):
-        return [part for group in vars(holder).get("param_groups", ()) for part in group["params"]]
-    found, waiting, seen = [], [holder], {id(holder)}
-    while waiting:  # Several times as fast as `parameters()`, and none of a subclass's code runs.
-        own = vars(waiting.pop())
-        found += [*own.get("_parameters", {}).values(), *own.get("_buffers", {}).values()]
-        inside = [part for part in own.get("_modules", {}).values() if part is not None]
-        waiting += [part for part in inside if id(part) not in seen]
-        seen.update(map(id, inside))
-    return [part for part in found if part is not None]
-
-
-def _stamps(watched: Mapping[str, list[Any]]) -> dict[str, list[int]]:
-    holders = {id(holder): holder for found in watched.values() for holder in found}
-    with sys.modules["torch"]._C.DisableTorchFunction():
-        of = {key: hash(tuple(map(_stamp, _tensors_of(holder)))) for key, holder in holders.items()}
-    return {name: [of[id(holder)] for holder in found] for name, found in watched.items()}
-
-
-def _stamp(tensor: Any) -> Any:
-    """A write through `.data` leaves the version as it is, so the first bytes count too."""
-    try:
-        has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes() >= 32
-        size = min(32, tensor.nbytes) if has_bytes and tensor.is_contiguous() else 0
-        start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
-        return id(tensor), tensor._version, tensor.requires_grad, tensor.dtype, start
-    except RuntimeError:  # It is sparse, or was made in inference mode.
-        return id(tensor)
 
 
 def _users(namespace: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from . import machine
@@ -46,9 +46,8 @@ class Rebuild:
         self._kept: set[str] = set()
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: dict[str, Any] | None = None  # Those of the statement that is to run next.
-        self._diverged = (
-            False  # torch's CPU generator has left the states that it had in the kernel.
-        )
+        self._diverged = False  # torch's CPU generator has left the kernel's states.
+        self._ahead: set[str] = set()  # These have the work of later statements in them already.
         self._drew_on_a_device = False
         self._drawn_anew: set[str] = set()
 
@@ -72,6 +71,10 @@ class Rebuild:
         yield
         classes.set_attributes(self._home, own)
 
+    def forget_the_default_device(self) -> None:
+        """The kernel's was restored with its other settings, and the statements choose it anew."""
+        importlib.import_module("torch").set_default_device(None)
+
     def draws(self, key: str) -> None:
         """Set torch's generators for the next statement, unless an earlier one has left them here."""
         self._draws = draws = self._load(f"draws {key}", self._unpacking)
@@ -81,7 +84,7 @@ class Rebuild:
         if not self._diverged:
             rng.restore({"torch": draws["before"]})
 
-    def run(self, place: str, binds: Iterable[str], execute: Callable[[], None]) -> None:
+    def run(self, place: str, binds: Collection[str], execute: Callable[[], None]) -> None:
         """One of the notebook's statements."""
         draws, self._draws = self._draws, None
         made = [name for name, places in self._manifest.made_by.items() if place in places]
@@ -92,6 +95,9 @@ class Rebuild:
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
                 raise
+            changed = self._home.keys() & made
+            if not binds and changed and changed <= self._ahead:
+                return  # Such as `add_param_group`, which refuses to be done twice.
             failure = f"{place} fails on the worker ({type(error).__name__}: {error})"
             self._failures = {**dict.fromkeys(made, failure), **self._failures}
             if draws and (self._diverged or draws["on a device"]):
@@ -109,10 +115,12 @@ class Rebuild:
         """Take these from the kernel, onto the devices that they have here."""
         self._merge(kept)
         self._kept.update(kept)
+        self._ahead.difference_update(kept)
 
     def keep_for_now(self, *kept: str) -> None:
         """The same, for statements whose work the kernel's values have in them already."""
         self._merge(kept)
+        self._ahead.update(kept)
 
     def _from_the_kernel(self, wanted: Iterable[str]) -> tuple[dict[Any, Any], dict[int, str]]:
         unpacking = dataclasses.replace(self._unpacking, on_host="torch" in sys.modules)

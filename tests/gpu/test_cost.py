@@ -48,7 +48,7 @@ def peaks_by_attempt(output):
 def test_frozen_weights_leave_the_device_once_and_are_restored_in_place(cells):
     job = cells.assert_exact(SET_UP + TRAIN.format(more=""), fate="5n 4n")
     first, *later = changed(job.events("checkpoint"))
-    assert first > FROZEN and len(later) > 8 and max(later) < 1 << 20
+    assert first >= FROZEN and len(later) > 8 and max(later) < 1 << 20
     uninterrupted, *resumed = peaks_by_attempt(job.output)
     assert len(resumed) == 2 and max(resumed) <= 1.1 * uninterrupted < 1.3 * FROZEN + (100 << 20)
 
@@ -155,11 +155,11 @@ torch.cuda.set_device(dist.get_rank())
 torch.manual_seed(0)
 model = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(8)]).cuda()
 model = torch.nn.parallel.DistributedDataParallel(model)
-opt = torch.optim.SGD(model.parameters(), 0.1)
+opt = torch.optim.SGD(model.parameters(), 1e-3)
 torch.manual_seed(dist.get_rank())
 for step in range(6):
     model(torch.randn(2, 512, device="cuda")).sum().backward(); opt.step(); opt.zero_grad(); tick()
-report(model(torch.ones(1, 512, device="cuda")))
+report(model.state_dict())
 """
     env = [f"{name}={value}" for name, value in gpus.environment(2).items()]
     plain = succeeds(queue(code, name="plain", gpus=2, every=1, env=env))

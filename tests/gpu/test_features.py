@@ -116,8 +116,9 @@ result = digest(model(x).detach()), type(model[0].weight).__name__, any(
 
 @pytest.mark.parametrize("optimizer", ["AdamW8bit", "PagedAdamW8bit"])
 def test_qlora_resumes_exactly(optimizer, cells, site_packages, monkeypatch):
-    paths = [os.environ["PYTHONPATH"], *parts.library("bitsandbytes")]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
+    for path in parts.library("bitsandbytes"):
+        monkeypatch.setenv("PYTHONPATH", path, prepend=os.pathsep)
+        monkeypatch.syspath_prepend(path)
     (site_packages / "managed_memory.py").write_text(MANAGED_MEMORY)
     prepare = "" if gpus.IS_REAL else "import managed_memory"
     job = cells.assert_exact(START + QLORA.format(prepare=prepare, optimizer=optimizer), "5n 4n")
