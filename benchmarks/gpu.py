@@ -59,7 +59,7 @@ def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
     job = queue(f"CHANGING, PAUSE = {changing}, {pause}{STATE}{OURS}del state", every=1, gpus=1)
     assert job.wait() == "succeeded", job.logs()
     saves = [event for event in events(job, "checkpoint") if event["name"] != "final"]
-    shutil.rmtree(job._folder.layout.root / "pieces", ignore_errors=True)
+    shutil.rmtree(job._folder.layout.checkpoints / "pieces")
     return saves[:SAVES]
 
 

@@ -85,8 +85,7 @@ for step in range(16):
     cells.assert_exact(START + loop + END, fate="5n 6n")
 
 
-# The simulated GPU has no kernels of bitsandbytes' own and no managed memory. So it takes the
-# library's plain ones, and checks that what is prefetched has come from `get_paged`.
+# The simulated GPU has no managed memory. This checks that what is prefetched is from `get_paged`.
 MANAGED_MEMORY = """
 import bitsandbytes.functional as F, torch
 pages = []

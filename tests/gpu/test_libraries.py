@@ -9,7 +9,7 @@ from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(560)]
+pytestmark = [pytest.mark.gpu, pytest.mark.real, pytest.mark.timeout(560)]
 
 START = """
 import time, torch
