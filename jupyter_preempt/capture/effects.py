@@ -165,9 +165,9 @@ def _settings_in(node: ast.AST) -> list[tuple[str, ast.expr, list[ast.expr]]]:
     """What a statement such as `a.b = c` or `a.set_b(c)` sets, on what, and to what."""
     if isinstance(node, ast.Assign):
         return [(t.attr, t, [node.value]) for t in node.targets if isinstance(t, ast.Attribute)]
-    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-        if _SETS_A_LIBRARY.fullmatch(name := names.callee_name(call)):
-            return [(name, call.func, [*call.args, *(word.value for word in call.keywords)])]
+    call = node.value if isinstance(node, ast.Expr) else None
+    if isinstance(call, ast.Call) and _SETS_A_LIBRARY.fullmatch(name := names.callee_name(call)):
+        return [(name, call.func, [*call.args, *(word.value for word in call.keywords)])]
     return []
 
 

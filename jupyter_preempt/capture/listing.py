@@ -218,7 +218,7 @@ class Listing:
         statement: Statement | None,
         plan: RebuildPlan,
     ) -> None:
-        """In a rebuild, torch's generators may go on from where the statements before have left them."""
+        """In a rebuild, torch's generators may go on from where earlier statements left them."""
         index = statement.index if statement else END
         is_swept = self._history.draws.get(index, {}).get("torch") is not None
         on_a_device = bool(

@@ -1,4 +1,4 @@
-"""Plans what a worker that differs from the kernel's machine runs again. `runner.rebuild` carries it out."""
+"""Plans what a worker unlike the kernel's machine runs again. `runner.rebuild` carries it out."""
 
 from __future__ import annotations
 
@@ -26,9 +26,8 @@ class _Shadow(Slice):
             planner.history, planner.analysis, planner.values, frozenset(planner.replayed)
         )
         self._planner = planner
-        self.left_out: dict[Statement, set[str]] = collections.defaultdict(
-            set
-        )  # With what they change.
+        # With the variables that they change.
+        self.left_out: dict[Statement, set[str]] = collections.defaultdict(set)
 
     def _is_sent(self, name: str) -> bool:
         return name not in self._planner.again and self._planner.can_send(name)
@@ -184,7 +183,7 @@ class RebuildPlanner:
         return sharing
 
     def _follow_the_numbers(self, plan: RebuildPlan) -> None:
-        """Finds what the rebuild cannot make exactly, and the earliest moment to take it from the kernel."""
+        """Finds what a rebuild cannot make exactly, and when to take it from the kernel."""
         shadow, events = plan.slice, plan.events
         sendable = [
             n

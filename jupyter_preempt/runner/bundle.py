@@ -34,24 +34,17 @@ class Manifest:
     plain: list[str] = field(default_factory=list)  # Variables that are only numbers and text.
     rebuilt: list[str] = field(default_factory=list)  # Variables that are made on the worker.
     of_the_machine: list[str] = field(default_factory=list)  # Each attempt has its own value.
-    checksums: dict[str, str] = field(
-        default_factory=dict
-    )  # Quick fingerprints, of what is remade.
+    checksums: dict[str, str] = field(default_factory=dict)  # Quick ones, of what is remade.
     probes: dict[str, str] = field(default_factory=dict)  # The kernel's answers, as digests.
     depends_on: dict[str, list[str]] = field(default_factory=dict)  # Each variable's probes.
     # For a rebuild. Statements are named by their place.
     made_by: dict[str, list[str]] = field(default_factory=dict)  # Each variable's statements.
     essential: list[str] = field(default_factory=list)  # The kernel's values cannot replace these.
-    unobserved: list[str] = field(
-        default_factory=list
-    )  # These may have drawn random numbers unseen.
+    unobserved: list[str] = field(default_factory=list)  # These may have drawn numbers unseen.
     on_the_cpu: bool = False  # The kernel had no accelerator.
-    optimizers: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # Each one's model, and its place.
-    unseen_moves: dict[str, str] = field(
-        default_factory=dict
-    )  # Models, and training with `.cuda()`.
+    optimizers: dict[str, list[str]] = field(default_factory=dict)  # Each one's model and place.
+    # For a model, the training that was left out although it has a `.cuda()`.
+    unseen_moves: dict[str, str] = field(default_factory=dict)
     ranks_work_together: bool = False
     has_a_rank_for_each_gpu: bool = False
     joins_ranks: bool = False  # It needs the variables that `torchrun` sets, even when it is alone.

@@ -1,4 +1,4 @@
-"""Makes a kernel's values as they would be had it run on this worker. `job.py` has this as `_job.rebuild`.
+"""Makes a kernel's values as they would be on this worker. `job.py` has this as `_job.rebuild`.
 
 The notebook's statements that depend on the machine run again. One that trained is left out: what it
 changed comes from the kernel, and is merged into what the statements before it have set up here.
@@ -174,9 +174,8 @@ class Rebuild:
         if failed:
             mates = {mate for name in failed for mate in self._mates_of(name)}
             self._merge(sorted(mates & self._manifest.made_by.keys()), has_outlines=False)
-            self._unpacking.warn(
-                f"{self._failures[failed[0]]}, so the job takes `{'`, `'.join(failed)}` from the kernel."
-            )
+            cause, listed = self._failures[failed[0]], "`, `".join(failed)
+            self._unpacking.warn(f"{cause}, so the job takes `{listed}` from the kernel.")
         rebuilt = self._manifest.made_by.keys() & self._manifest.pack_of.keys() & self._home.keys()
         for name in sorted(rebuilt - self._kept - self._drawn_anew - set(failed)):
             self._check(name)
@@ -213,9 +212,9 @@ class Rebuild:
         for optimizer, (model, place) in self._manifest.optimizers.items():
             if not torch_use.updates(self._home[optimizer], self._home[model]):
                 raise PreemptError(
-                    f"On this worker `{optimizer}` ({place}) does not hold the parameters of `{model}`, "
-                    f"so nothing would be learned. Create it after `{model}` is on its device, or in "
-                    "the submitted cell."
+                    f"On this worker `{optimizer}` ({place}) does not hold the parameters of "
+                    f"`{model}`, so nothing would be learned. Create it after `{model}` is on its "
+                    "device, or in the submitted cell."
                 )
         if self._chosen_gpu() is not None:
             for name, place in self._manifest.unseen_moves.items():

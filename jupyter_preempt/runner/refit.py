@@ -1,7 +1,7 @@
 """Resumes where the saved objects cannot simply be loaded: on other hardware, or with CUDA graphs.
 
 The job's code runs from its start to the end of its set-up, which makes its devices, groups, shards
-and graphs as they have to be here. That run is then dropped, and the checkpoint is merged into its values.
+and graphs as they have to be here. That run is dropped, and the checkpoint is merged into its values.
 """
 
 from __future__ import annotations

@@ -102,7 +102,7 @@ def restore(
 def _refit_for(
     session: Session, whole: Checkpoint, own: Checkpoint, pieces: Pieces, env: dict[str, Any]
 ) -> Refit | None:
-    """None if the saved state can be loaded as it is. `env` has the job's changes to its environment."""
+    """None if the saved state can be loaded as it is. `env` has the job's own variables."""
     if HARDWARE not in own.details:
         return None
     undo = hardware.set_environment(env)  # torch reads it when it is imported.

@@ -18,9 +18,10 @@ START = "import time\nfrom fate import digest, report, tick"
 
 
 def environment(count=1):
+    offline = {"USE_HUB_KERNELS": "0"}  # On a GPU, transformers would download compiled kernels.
     if IS_REAL:
-        return {"CUDA_VISIBLE_DEVICES": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-    return {"SIMULATED_GPUS": str(count)}
+        return {"CUDA_VISIBLE_DEVICES": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **offline}
+    return {"SIMULATED_GPUS": str(count), **offline}
 
 
 def options(count=1, **more):

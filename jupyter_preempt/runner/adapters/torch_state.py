@@ -43,7 +43,7 @@ def hooks_of(tensor: Any) -> dict[str, Any]:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether it is a view of one storage, and no more. Subclasses with a pickle of their own are not."""
+    """Whether it is only a view of one storage. A subclass with a pickle of its own is not."""
     kind = type(tensor)
     ordinary = (
         kind.__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)

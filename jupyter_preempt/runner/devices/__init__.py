@@ -1,5 +1,5 @@
 """Carries values to other devices than they were made on: from a kernel, or from an earlier attempt.
 
 Code decides for itself where its tensors go, in ways that no reading of its text can follow. So the
-code that sets things up is run on the new hardware, and `merge` puts the saved numbers into what it made.
+set-up code is run on the new hardware, and `merge` puts the saved numbers into what it made.
 """

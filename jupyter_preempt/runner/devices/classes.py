@@ -1,4 +1,4 @@
-"""A notebook's class may hold settings, as `class CFG: device = ...` does. They merge like variables."""
+"""Settings in a notebook's class, as in `class CFG: device = ...`, merge like variables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Makes the changes that were saved inside a library's loop, where that is set up for other hardware."""
+"""Makes the changes that were saved inside a library's loop, on other hardware."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class OwnCheckpoints(Watcher):
         warn: Callable[[str], object],
         commit: Callable[[Callable[[], Checkpoint]], None],
     ) -> None:
-        """`commit` is given a function that makes the manifest, to call while nothing else is written."""
+        """`commit` gets a function that makes the manifest, and calls it between other writes."""
         super().__init__(layout, attempt, checkpoints, workdir, settings, events, warn)
         self._commit_with = commit
         self._call: object = None
@@ -134,7 +134,7 @@ def _start_of(marker: Path) -> float:
 
 
 def _item_of(name: str) -> str:
-    """A numbered folder, such as `checkpoint-500`, is one checkpoint. Any other file is one by itself."""
+    """A numbered folder, such as `checkpoint-500`, is one checkpoint. So is any other file."""
     folders = Path(name).parts[:-1]
     for depth in range(1, len(folders) + 1):
         folder = "/".join(folders[:depth])

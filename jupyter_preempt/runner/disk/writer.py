@@ -48,9 +48,7 @@ class Writer:
         self._warn = warn
         self._staging = Staging(checkpoints.pieces, self._compare if team else None)
         self._overtaken = False
-        self._committing = (
-            threading.Lock()
-        )  # Held while a write is begun, or a manifest is amended.
+        self._committing = threading.Lock()  # Held to begin a write, or to amend a manifest.
         self.is_large = False  # Whether the newest write takes long enough to be worth overtaking.
         self.forecast = Forecast(settings, layout.root, warn)
         self.wants_another = False  # The forecast needs the next checkpoint at once.

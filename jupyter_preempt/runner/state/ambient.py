@@ -43,9 +43,7 @@ def _torch_set(torch: Any, state: dict[str, Any]) -> None:
     torch.set_default_dtype(getattr(torch, state["dtype"]))
     torch.set_anomaly_enabled(state["anomaly"])
     choose_gpu(state)
-    if (
-        "gpu seed" in state
-    ):  # Where CUDA had started, its generators' states are restored after this.
+    if "gpu seed" in state:  # Where CUDA had started, its generators are restored after this.
         torch.cuda.manual_seed_all(state["gpu seed"])
     # A new hook must not take the key of one that was restored.
     torch.utils.hooks.RemovableHandle.next_id = max(now["next_hook"], state["next_hook"])

@@ -1,6 +1,6 @@
 """Finds which of a checkpoint's tensors some of its values need, without reading any of them.
 
-The values are loaded twice. The first time, tensors get memory but no content, which shows whose each is.
+The values are loaded twice. At first tensors get memory but no content, which shows whose each is.
 """
 
 from __future__ import annotations

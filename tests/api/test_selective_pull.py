@@ -1,0 +1,58 @@
+"""`pull` by name fetches and loads what that name needs."""
+
+import pytest
+from rigs import terminal
+from rigs.jobs import on_backends, queue
+
+TRAINING = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(1024, 1024)
+opt, other = torch.optim.Adam(model.parameters()), torch.rand(1 << 20)
+for step in range(3):
+    opt.zero_grad(); model(other[:1024]).square().mean().backward(); opt.step(); opt.zero_grad()
+total = model.weight.max().item()
+"""
+WEIGHTS = 4 << 20
+
+
+def test_an_optimizer_comes_only_if_it_is_named_or_the_kernel_has_it(kernel):
+    job = terminal.succeeds(queue(TRAINING))
+    kernel.run(f"%preempt pull {job.id} model total")
+    assert kernel.value("model.weight.max().item() == total and 'opt' not in globals()")
+    holds = (
+        "opt.param_groups[0]['params'][0] is model.weight, opt.state[model.weight]['step'].item()"
+    )
+    kernel.run(f"%preempt pull {job.id} model opt")
+    assert kernel.value(holds) == (True, 3)
+    kernel.run(f"%preempt pull {job.id} model")
+    assert kernel.value(holds) == (True, 3)
+
+
+@pytest.mark.parametrize("ending", ["", "for step in range(2):\n    assert not step"])
+def test_the_pieces_of_other_values_are_not_read(ending):
+    job = queue(TRAINING + ending, every=1, max_restarts=0)
+    assert job.wait() == ("failed" if ending else "succeeded")
+    whole = job.pull("model", "opt")
+    weights = whole["model"].weight.detach().numpy().tobytes()
+    pieces = job._folder.checkpoints.pieces.folder
+    others = [
+        p for p in pieces.iterdir() if p.stat().st_size == WEIGHTS and p.read_bytes() != weights
+    ]
+    assert len(others) >= 3
+    for piece in others:
+        piece.unlink()
+    assert job.pull("model")["model"].weight.equal(whole["model"].weight)
+
+
+@on_backends("far")
+def test_from_another_host_only_its_pieces_are_fetched(backend):
+    job = terminal.succeeds(queue(TRAINING, every=100))
+
+    def fetched():
+        return sum(p.stat().st_size for p in job._folder.checkpoints.pieces.folder.glob("*"))
+
+    pulled = job.pull("model", "total")
+    assert pulled["model"].weight.max().item() == pulled["total"]
+    assert WEIGHTS <= fetched() < 1.1 * WEIGHTS
+    assert job.pull("opt")["opt"].state and fetched() > 3 * WEIGHTS

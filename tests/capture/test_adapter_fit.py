@@ -1,0 +1,37 @@
+"""The submit notices a version of a library that its adapter does not fit."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jupyter_preempt.runner.adapters import fitting
+
+
+@pytest.mark.parametrize(
+    "package", ["transformers", "lightning", "accelerate", "keras", "xgboost", "lightgbm"]
+)
+def test_the_installed_version_fits(package):
+    assert importlib.util.find_spec(package) and fitting.misfit(package) is None
+
+
+def test_a_changed_signature_is_named_at_submit(kernel, tmp_path):
+    """Lightning 2.0 had this one."""
+    real = Path(importlib.util.find_spec("lightning").origin).parent
+    copy = shutil.copytree(real, tmp_path / "site-packages" / "lightning")
+    loop = copy / "pytorch/loops/training_epoch_loop.py"
+    now = "def on_advance_end(self, data_fetcher: _DataFetcher)"
+    loop.write_text(loop.read_text().replace(now, "def on_advance_end(self)"))
+    kernel.run(f"import sys; sys.path.insert(0, {str(copy.parent)!r})")
+    said = kernel.submit("import lightning\nlightning.Trainer().fit(None)", "--dry-run").text
+    assert "lightning has no `_TrainingEpochLoop.on_advance_end(data_fetcher)`" in said
+
+
+def test_a_librarys_trainer_with_a_loop_of_its_own_is_named(kernel, site_packages):
+    (site_packages / "own_loop.py").write_text(
+        "import transformers\nclass PolicyTrainer(transformers.Trainer):\n    def train(self): pass"
+    )
+    kernel.run("import transformers\nfrom own_loop import PolicyTrainer")
+    said = kernel.submit("PolicyTrainer(transformers.GPT2Model).train()", "--dry-run").text
+    assert "`PolicyTrainer.train` has a loop of its own" in said

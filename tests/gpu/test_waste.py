@@ -1,0 +1,63 @@
+"""A job does not leave its GPU unused in silence."""
+
+import re
+
+import pytest
+from rigs import gpus
+from rigs.jobs import queue
+from rigs.terminal import explains
+from rigs.waiting import until
+
+import jupyter_preempt as preempt
+
+pytestmark = pytest.mark.gpu
+
+SET_UP = """
+import copy, torch
+from torch import nn
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = nn.Linear(4, 4)
+opt = torch.optim.SGD(model.parameters(), 0.1)
+"""
+FOR_EVER = """
+while True:
+    opt.zero_grad(); model(torch.ones(4, device=model.weight.device)).sum().backward(); opt.step()
+"""
+
+
+def test_training_on_the_cpu_is_said_at_once_and_goes_on():
+    env = [f"{name}={value}" for name, value in gpus.environment().items()]
+    job = queue(SET_UP.strip() + FOR_EVER, gpus=1, env=env)
+    (warning,) = until(lambda: job._status()["warnings"], 90, job.logs)
+    assert "has a GPU, but trains on the CPU at cell 1, line 7" in warning
+    assert job._status()["state"] == "running"
+
+
+def test_a_move_that_only_the_kernels_training_makes_stops_the_job(new_kernel):
+    kernel = new_kernel(env=gpus.NONE)
+    trial = """
+    def trial():
+        if device == "cuda":
+            model.cuda()
+        model(torch.ones(4, device=device)).sum().backward(); opt.step()
+    """
+    kernel.run(SET_UP, trial, "trial()")
+    kernel.submit(FOR_EVER, gpus.options())
+    explains(preempt.jobs()[0], "`model` would train on the CPU", "cell 4, line 1", "model.to(")
+    assert preempt.jobs()[0].wait(60) == "failed"
+
+
+def test_an_optimizer_that_loses_its_model_on_a_gpu_stops_the_job(new_kernel):
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(SET_UP, "if device == 'cuda':\n    model = copy.deepcopy(model).cuda()")
+    kernel.submit(FOR_EVER, gpus.options())
+    explains(preempt.jobs()[0], "`opt` (cell 2, line 5) does not hold the parameters of `model`")
+    assert preempt.jobs()[0].wait(60) == "failed"
+
+
+def test_a_dry_run_says_what_will_be_on_the_gpu(new_kernel):
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(SET_UP, "_ = model.to(device)\nother = nn.Linear(2, 2)", FOR_EVER.split("\n")[2])
+    said = kernel.submit(FOR_EVER + "print(other)", "--dry-run --gpus 1").text
+    assert re.search(r"model .*on the GPU, where cell 3, line 1 puts it, with the kernel's n", said)
+    assert re.search(r"other .*on the CPU, unless the cell moves it", said)
