@@ -7,7 +7,7 @@ from jupyter_preempt.model.options import OPTIONS, PROFILE_ONLY
 from jupyter_preempt.model.profiles import load_profiles
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_every_command_option_and_key_is_in_the_reference():
