@@ -229,6 +229,7 @@ class _Capture:
         defined = set(self._parent.variables if self._parent else ())
         defined.update(self._request.swept)
         defined.update(name for statement in self._setups for name in statement.binds)
+        defined.update(contents.travel.rebuild.slice.made if contents.travel.rebuild else ())
         reads = [pair for found in contents.inspections for pair in found.reads]
         code = [
             Code(self._source.label, self._body),
@@ -305,6 +306,7 @@ class _Capture:
             for place, path in modules.search_path(files.cwd)
             if kernel.live or path == files.cwd
         ]
+        self._notes += placing.draws_in_training(self._history, self._analysis) if spec.gpus else []
         self._notes += credentials.note() + in_place_notes(files, spec)
         return Captured(draft, facts)
 

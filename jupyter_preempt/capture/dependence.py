@@ -80,7 +80,15 @@ class Dependence:
             found = self.of_statements[statement] = found | self._through_draws(statement, found)
             for name in effects.mutates | effects.rebinds:
                 self.of[name] = self.of.get(name, _NONE) | found
-            self.of.update(dict.fromkeys(statement.binds, found))
+            kept = {name: self.of.get(name, _NONE) for name in self.may_keep(statement)}
+            self.of.update({name: found | kept.get(name, _NONE) for name in statement.binds})
+
+    def may_keep(self, statement: Statement) -> set[str]:
+        """The names that it may leave as they were, on this machine or another."""
+        may_go_another_way = self.of_statements.get(statement) or not statement.run
+        if statement.is_a_branch and may_go_another_way:
+            return statement.may_not_bind
+        return statement.did_not_bind
 
     def _may_hold_a_tensor(self, name: str) -> bool:
         if not self._defaults or "torch" not in sys.modules:

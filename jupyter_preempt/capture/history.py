@@ -58,6 +58,23 @@ class Statement:
     def is_definition(self) -> bool:
         return len(self.nodes) == 1 and isinstance(self.nodes[0], names.DEFINITIONS)
 
+    @property
+    def is_a_branch(self) -> bool:
+        return any(isinstance(node, (ast.If, ast.Try, ast.Match)) for node in self.nodes)
+
+    @functools.cached_property
+    def may_not_bind(self) -> set[str]:
+        """Those of its names that may keep their earlier values, as under an `if`."""
+        has_a_body = any(hasattr(node, "body") for node in self.nodes) or self.is_a_branch
+        if self.cell.setup or not has_a_body:
+            return set()
+        return set(self.binds) - names.surely_bound(self.nodes)
+
+    @property
+    def did_not_bind(self) -> set[str]:
+        """Those of them that did so in the kernel."""
+        return self.may_not_bind - self.run.rebound if self.run else set()
+
     @functools.cached_property
     def reads(self) -> list[names.Read]:
         return names.reads(self.nodes)

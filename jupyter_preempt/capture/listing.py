@@ -189,6 +189,8 @@ class Listing:
                 self._set_generators(statement, plan)
                 self.sections.append(Section(role, statement.text, statement.label, statement.line))
                 self._bound -= {*statement.binds, *self._analysis.of(statement).rebinds}
+            elif plan:
+                self._step(f"_job.rebuild.skip()  # {statement.place} is not repeated.", steps)
             if plan:
                 self._keep(plan, statement.index)
         if cwd != now.cwd:

@@ -12,7 +12,7 @@ from ..runner.devices import names, outline
 from ..runner.devices.parts import is_a
 from .contents import Contents
 from .effects import Analysis
-from .history import END, Statement
+from .history import END, History, Statement
 from .slicing import may_draw
 from .values import is_plain
 
@@ -92,6 +92,22 @@ def describe_rebuild(
             )
 
 
+def draws_in_training(history: History, analysis: Analysis) -> list[str]:
+    """Which of them a GPU would have drawn cannot be told without repeating the training."""
+    runs = [(statement, statement.run) for statement in history.statements if statement.run]
+    seeding = runs[-1][1].seeding_after if runs else None
+    for statement, run in reversed(runs):
+        if not seeding or run.seeding_after is not seeding:
+            break
+        if "torch" in run.drew and analysis.of(statement).trains and not statement.cell.setup:
+            return [
+                f"The training in {statement.place} is not repeated, and drew random numbers on the "
+                "CPU. If a GPU would have drawn some itself, as for dropout, the job's are not those "
+                "of the whole notebook run there. Seeding again after it settles them."
+            ]
+    return []
+
+
 def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:
     """For `--dry-run`: where each variable with tensors will be on a worker that has a GPU."""
     torch, travel = sys.modules.get("torch"), contents.travel
@@ -127,4 +143,4 @@ def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: l
     repeated = [s for s in changers if s in plan.slice.statements and analysis.of(s).probes]
     if repeated:
         return f"on the GPU if {repeated[-1].place} puts it there{numbers}"
-    return f"with what it is made from or used with{numbers}"
+    return f"on the device of the tensors that it belongs with{numbers}"

@@ -32,6 +32,13 @@ class _Shadow(Slice):
     def _is_sent(self, name: str) -> bool:
         return name not in self._planner.again and self._planner.can_send(name)
 
+    def _binds_only_there(self, binder: Statement, name: str) -> bool:
+        depends = binder.is_a_branch and self._planner.dependence.of_statements.get(binder)
+        return binder.cell.setup or bool(depends and name in binder.did_not_bind)
+
+    def _may_keep(self, binder: Statement) -> set[str]:
+        return self._planner.dependence.may_keep(binder)
+
     def _include_for(self, name: str, statement: Statement) -> None:
         if not self._analysis.why_unrepeatable(statement):
             self._include(statement)
@@ -209,11 +216,10 @@ class RebuildPlanner:
                     sendable
                 )
             else:
-                sources = {statement}.union(
-                    *(made_by[name] for name in read | changed - set(statement.binds))
-                )
+                new = set(statement.binds) - self.dependence.may_keep(statement)
+                sources = {statement}.union(*(made_by[name] for name in read | changed - new))
                 made_by.update(dict.fromkeys(changed, sources))
-                inexact = inexact | changed if inexact & read else inexact - set(statement.binds)
+                inexact = inexact | changed if inexact & read else inexact - new
             inexact |= changed & self.send
             for group in (group for group in mates if inexact.intersection(group)):
                 waiting = inexact.intersection(group)

@@ -22,6 +22,7 @@ class Run:
     random: dict[str, Any]  # The generators before it.
     cwd: str
     drew: tuple[str, ...] = ()
+    rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
     seconds: float = 0.0
     failed: bool = False
     random_after: dict[str, Any] = field(default_factory=dict)
@@ -74,8 +75,11 @@ class Recorder:
                 return await run_code(code, *args, **keywords)
             run, began = self.now(), time.monotonic()
             runs.append(run)
-            with self.torch.statement(code, self.shell.user_ns, run.seen):
+            variables = self.shell.user_ns
+            before = {name: id(variables.get(name, code)) for name in code.co_names}
+            with self.torch.statement(code, variables, run.seen):
                 run.failed = bool(await run_code(code, *args, **keywords))
+            run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
             run.seconds = time.monotonic() - began
             run.random_after, run.seeding_after = self._generators(), self._latest_seeding()
             run.drew = tuple(

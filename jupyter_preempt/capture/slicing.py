@@ -63,15 +63,31 @@ class Slice:
         if in_kernel and self._unchanged_since(name, at) and self._is_sent(name):
             self.taken[at].add(name)
             self._follow(name, at)
-        elif binder and (at != END or in_kernel or binder.cell.setup):
+        elif binder and (at != END or in_kernel or self._binds_only_there(binder, name)):
             if at == END:
                 self.made.add(name)
                 if in_kernel:
                     self._follow(name, at)
-            for statement in self._analysis.changers(name, binder.index, at):
+            for statement in self._analysis.changers(name, self._origin(name, binder).index, at):
                 self._include_for(name, statement)
         elif in_kernel and (surely or (at == END and not self._is_sent(name))):
             self._has_no_history(name, at)
+
+    def _binds_only_there(self, binder: Statement, name: str) -> bool:
+        """Whether the worker may get from it a variable that the kernel does not have."""
+        return binder.cell.setup
+
+    def _may_keep(self, binder: Statement) -> set[str]:
+        """The names that it may leave as they were, when it runs on the worker."""
+        return binder.did_not_bind if binder.is_a_branch else set()
+
+    def _origin(self, name: str, binder: Statement) -> Statement:
+        """Back to the default, past an `if` that may not be taken."""
+        while name in self._may_keep(binder):
+            if not (earlier := self._history.binder(name, binder.index)):
+                break
+            binder = earlier
+        return binder
 
     def _bound_by_a_function(self, name: str, at: int) -> Statement | None:
         """The first statement that may have bound it through a `global`."""

@@ -49,6 +49,7 @@ class Rebuild:
         self._diverged = False  # torch's CPU generator has left the kernel's states.
         self._ahead: set[str] = set()  # These have the work of later statements in them already.
         self._drew_on_a_device = False
+        self._drawn: Any = None  # What has been drawn on a GPU since the last training.
         self._drawn_anew: set[str] = set()
 
     def begin(self) -> None:
@@ -58,6 +59,7 @@ class Rebuild:
                 importlib.import_module("torch")
         self.is_under_way = bool(self._differing(self._manifest.probes))
         if self.is_under_way:
+            print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
 
     def _is_remade(self, definition: Any) -> bool:
@@ -91,7 +93,8 @@ class Rebuild:
         if draws and draws["only draws"] and not self._diverged:
             return
         try:
-            execute()
+            with self._watching_draws() if draws and self._ahead else contextlib.nullcontext():
+                execute()
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
                 raise
@@ -111,9 +114,21 @@ class Rebuild:
         if self._drew_on_a_device or place in self._manifest.unobserved:
             self._drawn_anew.update(made)
 
+    def _watching_draws(self) -> Any:
+        from .devices.drawn import Drawn
+
+        self._drawn = self._drawn or Drawn()
+        return self._drawn
+
+    def skip(self) -> None:
+        """In place of a statement that has trained."""
+        self._drawn = None
+
     def keep(self, *kept: str) -> None:
         """Take these from the kernel, onto the devices that they have here."""
-        self._merge(kept)
+        values = map(self._home.get, kept)
+        with self._drawn.spared_in(values) if self._drawn else contextlib.nullcontext():
+            self._merge(kept)
         self._kept.update(kept)
         self._ahead.difference_update(kept)
 

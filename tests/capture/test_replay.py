@@ -115,3 +115,9 @@ def test_a_bundle_over_the_limit_is_refused_naming_its_largest_values(kernel):
     assert "`huge` (3.0 GB), `small` (1.0 MB)" in error
     assert "--max-bundle" in error
     assert preempt.jobs() == []
+
+
+def test_a_default_is_replayed_where_its_override_was_not_taken(kernel):
+    kernel.run("import mmap\nlarge = False", "block = mmap.mmap(-1, 16)")
+    kernel.run("if large:\n    block = mmap.mmap(-1, 99)")
+    kernel.assert_same("result = len(block)")

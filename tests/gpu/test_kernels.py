@@ -127,3 +127,19 @@ def test_lora_on_distilgpt2_is_pulled_and_trained_on(new_kernel):
     assert kernel.value("digest(adapter()) == weights and model.device.type") == "cpu"
     kernel.run("later = new_trainer(8).train().training_loss")
     assert kernel.value("later") < got[1][-2]
+
+
+def test_training_that_drew_on_the_cpu_is_named_until_the_next_seed(new_kernel):
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, SET_UP, TRAIN)
+    assert "drew random" not in kernel.submit(TRAIN, "--dry-run --gpus 1").text
+    trial = "nn.Dropout()(model(x)).sum().backward(); opt.zero_grad()"
+    kernel.run(trial)
+    assert re.search(
+        r"training in cell \d+, line 1 is not repeated, and drew random numbers on the CPU",
+        kernel.submit(TRAIN, "--dry-run --gpus 1").text,
+    )
+    kernel.run("torch.manual_seed(1)")
+    assert "drew random" not in kernel.submit(TRAIN, "--dry-run --gpus 1").text
+    plain = gpus.plainly(SET_UP, TRAIN, trial, "torch.manual_seed(1)", TRAIN + DRAW)
+    gpus.assert_same(reported(kernel, TRAIN + DRAW), plain, exactly=False)

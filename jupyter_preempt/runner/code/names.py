@@ -119,6 +119,13 @@ def reads(nodes: Iterable[ast.AST]) -> list[Read]:
     return for_later
 
 
+def surely_bound(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that this code binds whichever way it goes."""
+    flow = _Flow()
+    flow.visit_all(nodes)
+    return flow.sure
+
+
 def read_names(nodes: Iterable[ast.AST]) -> set[str]:
     return {read.name for read in reads(nodes)}
 
