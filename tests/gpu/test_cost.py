@@ -102,15 +102,15 @@ def test_with_no_room_on_the_host_it_streams(cells, monkeypatch):
     """The limit leaves room for a few pieces. A simulated GPU's memory counts as the host's."""
     job = cells.bundle(
         """
-        import os, psutil, resource, torch
+        import os, psutil, re, torch
         state = [torch.empty(1 << 23, device="cuda").fill_(n) for n in range(12)]
         torch.stack([part.add_(1).sum() for part in state]).cpu()
         before = psutil.Process().memory_info().rss
         os.environ["SLURM_MEM_PER_NODE"] = str((before >> 20) + 200)
         for step in range(3):
             torch._foreach_add_(state, 20); tick()
-        growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-        result = growth >> 20
+        peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+        result = (int(peak) * 1024 - before) >> 20
         del state
         """
     )

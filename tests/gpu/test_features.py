@@ -119,6 +119,7 @@ def test_qlora_resumes_exactly(optimizer, cells, site_packages, monkeypatch):
         monkeypatch.setenv("PYTHONPATH", path, prepend=os.pathsep)
         monkeypatch.syspath_prepend(path)
     (site_packages / "managed_memory.py").write_text(MANAGED_MEMORY)
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # Its plain kernels take minutes to compile.
     prepare = "" if gpus.IS_REAL else "import managed_memory"
     job = cells.assert_exact(START + QLORA.format(prepare=prepare, optimizer=optimizer), "5n 4n")
     assert f"'Params4bit', {optimizer.startswith('Paged')})" in job.output

@@ -9,6 +9,7 @@ def prepare(net, device):
     with torch.no_grad():
         net[0].bias.data.fill_(0.5)
 # %%
+import torch
 from dataclasses import dataclass
 from torch import nn
 from helpers import pick_device, prepare

@@ -9,7 +9,7 @@ from typing import Any
 AGAIN = "No checkpoint is taken inside it, so after an eviction that call starts again."
 OLD_FSDP = (
     "A FullyShardedDataParallel model is saved only inside Trainer or Lightning. In your own loop, "
-    "the job starts again after an eviction. Shard it with torch.distributed.fsdp.fully_shard."
+    "the job starts again after an eviction. Use torch.distributed.fsdp.fully_shard instead."
 )
 DEEPSPEED_ON_THE_CPU = (
     "DeepSpeed's CPU optimizer works its bias correction out anew after a resume, so the result "
