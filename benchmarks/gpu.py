@@ -42,6 +42,14 @@ for step in range({SAVES}):
     saving.result()
     print(json.dumps({{"stall": stall, "seconds": time.perf_counter() - began}}))
 """
+# On the simulated GPU this runs on the host's cores, and is most of a save.
+CHECKSUM = f"""
+from jupyter_preempt.runner.adapters.torch_memory import bytes_of, sums_of
+for step in range({SAVES}):
+    began = time.perf_counter()
+    sums_of([bytes_of(tensor.untyped_storage()) for tensor in state])
+    print(time.perf_counter() - began)
+"""
 
 
 def medians(saves: list[dict[str, float]]) -> tuple[float, float]:
@@ -55,6 +63,11 @@ def of_the_peer() -> list[dict[str, float]]:
     return [json.loads(line) for line in output.splitlines()]
 
 
+def of_the_checksum() -> float:
+    output = subprocess.check_output([sys.executable, "-c", STATE + CHECKSUM], text=True)
+    return median(map(float, output.split()))
+
+
 def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
     job = queue(f"CHANGING, PAUSE = {changing}, {pause}{STATE}{OURS}del state", every=1, gpus=1)
     assert job.wait() == "succeeded", job.logs()
@@ -66,6 +79,8 @@ def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
 def add_the_simulated_gpu(root: Path) -> None:
     library = shutil.copytree(TESTS / "rigs" / "gpu", root / "site-packages")
     os.environ.update(gpus.environment(), PYTHONPATH=str(library), JUPYTER_PREEMPT_CHECK_GPU="0")
+    # As torch's allocator does on a real GPU, keep the memory that has been freed.
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(16 << 30))
 
 
 if __name__ == "__main__":
@@ -73,11 +88,13 @@ if __name__ == "__main__":
         if not gpus.IS_REAL:
             add_the_simulated_gpu(root)
         peer_stall, peer_seconds = medians(of_the_peer())
+        checksum = of_the_checksum()
         everything = of_a_job(TENSORS, pause=1.2 * peer_seconds)
         stall, seconds = medians(everything)
         _, frozen = medians(of_a_job(TENSORS // 20, pause=1.2 * peer_seconds))
     first = everything[0]
     print(f"The first save: a stall of {first['stall']:.2f} s, durable in {first['seconds']:.2f} s")
+    print(f"The checksum on the device, which each save includes: {checksum:.3f} s")
     for what, ours, peer, goal in (
         ("stall", stall, peer_stall, 1),
         ("durable", seconds, peer_seconds, 0.75),

@@ -39,14 +39,18 @@ class Stamps:
         return found
 
     @staticmethod
-    def take(variables: Mapping[str, Any], holders: Mapping[str, list[Any]]) -> dict[str, Any]:
+    def take(
+        variables: Mapping[str, Any], holders: Mapping[str, list[Any]], used: Collection[str]
+    ) -> dict[str, Any]:
+        """Of the holders' tensors, and of the other parts too for the variables that are `used`."""
         distinct = {id(holder): holder for found in holders.values() for holder in found}
         with sys.modules["torch"]._C.DisableTorchFunction():
             of = {key: hash(tuple(map(_of_a_tensor, tensors_of(h)))) for key, h in distinct.items()}
-            return {
-                name: ([of[id(holder)] for holder in found], _of_the_surface(variables[name]))
-                for name, found in holders.items()
-            }
+            surfaces = {name: _of_the_surface(variables[name]) for name in holders if name in used}
+        return {
+            name: ([of[id(holder)] for holder in found], surfaces.get(name))
+            for name, found in holders.items()
+        }
 
 
 def _contents_of(value: Any) -> _Contents:

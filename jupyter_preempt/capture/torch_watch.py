@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
 import re
 import sys
 import weakref
@@ -131,12 +132,13 @@ class TorchWatch:
             finally:
                 self._seen = outer
             return
-        mentioned = {name for part in (code, *nested_code(code)) for name in part.co_names}
+        mentioned = _names_in(code)
         own = _users(variables)
         runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
-        watched = self._stamps.holders(own, mentioned)
+        used = _reached_from(mentioned, own)
+        watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
-        stamps = self._stamps.take(own, watched) if may_change else {}
+        stamps = self._stamps.take(own, watched, used) if may_change else {}
         may_train = runs_own_code or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
         before = self._outline(own) if self._has_asked and stamps and may_train else {}
         identities = {name: id(value) for name, value in own.items()}
@@ -147,8 +149,8 @@ class TorchWatch:
             self._seen = outer
             own = _users(variables)
             same = {name: own[name] for name in own if identities.get(name) == id(own[name])}
-            watched = self._stamps.holders(same, mentioned) if stamps or self._placed_now else {}
-            after = self._stamps.take(same, watched) if stamps else {}
+            watched = self._stamps.holders(same, used) if stamps or self._placed_now else {}
+            after = self._stamps.take(same, watched, used) if stamps else {}
             seen.changed = {
                 name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
             }
@@ -185,6 +187,26 @@ def _users(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_own(value: Any) -> bool:
     return from_notebook(value if is_a(value, (type, FunctionType)) else type(value))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return {name for part in (code, *nested_code(code)) for name in part.co_names}
+
+
+def _reached_from(mentioned: set[str], variables: Mapping[str, Any]) -> set[str]:
+    """These variables, and those that their functions and methods from the notebook mention."""
+    waiting = list(mentioned & variables.keys())
+    found = set(waiting)
+    while waiting:
+        if not _is_own(value := variables[waiting.pop()]):
+            continue
+        kinds = filter(from_notebook, (value if is_a(value, type) else type(value)).__mro__)
+        for part in (value, *(member for kind in kinds for member in vars(kind).values())):
+            if is_a(part, FunctionType) and is_a(inner := inspect.unwrap(part), FunctionType):
+                more = (_names_in(inner.__code__) & variables.keys()) - found
+                found |= more
+                waiting += more
+    return found
 
 
 def _has_a_loop(code: CodeType) -> bool:

@@ -54,6 +54,7 @@ def test_frozen_weights_leave_the_device_once_and_are_restored_in_place(cells):
 
 
 @gpus.simulated_only
+@pytest.mark.soak
 def test_the_devices_own_count_of_bytes_agrees(cells):
     count = "\nimport simulated_gpu; print('TO HOST', simulated_gpu.counters()['to_host'])"
     output = cells.bundle(SET_UP + TRAIN.format(more="") + count).finish()
@@ -67,6 +68,7 @@ def test_a_write_that_neither_a_version_nor_a_gradient_shows_is_saved(cells):
     assert len(large) == 1 and large[0] <= 32 << 20
 
 
+@pytest.mark.soak
 def test_a_model_from_the_kernel_is_on_the_device_once_after_a_resume(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(SET_UP)
@@ -75,6 +77,7 @@ def test_a_model_from_the_kernel_is_on_the_device_once_after_a_resume(new_kernel
     assert FROZEN < resumed <= 1.1 * uninterrupted
 
 
+@pytest.mark.soak
 def test_a_trainers_model_is_on_the_device_once_after_a_resume(cells):
     job = cells.assert_exact(
         """

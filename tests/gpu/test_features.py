@@ -69,7 +69,9 @@ model[0].bias.data += sum(losses)
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.soak] if "stream" in n else []) for n in CASES]
+)
 def test_it_resumes_exactly(name, cells):
     cells.assert_exact(START + CASES[name] + END, fate="5n 6n")
 
@@ -113,7 +115,9 @@ result = digest(model(x).detach()), type(model[0].weight).__name__, any(
 """
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW8bit", "PagedAdamW8bit"])
+@pytest.mark.parametrize(
+    "optimizer", [pytest.param("AdamW8bit", marks=pytest.mark.soak), "PagedAdamW8bit"]
+)
 def test_qlora_resumes_exactly(optimizer, cells, site_packages, monkeypatch):
     for path in parts.library("bitsandbytes"):
         monkeypatch.setenv("PYTHONPATH", path, prepend=os.pathsep)

@@ -36,7 +36,9 @@ def reported(kernel, cell, options=""):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param("mps", marks=gpus.simulated_only), "cuda"], ids=["Apple", "CUDA"]
+    "kind",
+    [pytest.param("mps", marks=gpus.simulated_only), pytest.param("cuda", marks=pytest.mark.soak)],
+    ids=["Apple", "CUDA"],
 )
 def test_from_a_kernel_that_has_trained_on_a_device_of_its_own(kind, new_kernel):
     kernel = new_kernel(env={"SIMULATED_GPUS": "mps"} if kind == "mps" else gpus.environment())
@@ -59,6 +61,7 @@ def test_a_pulled_model_trains_on_in_the_kernel_and_on_the_gpu(new_kernel):
     gpus.assert_same(reported(kernel, TRAIN + REPORT), plain, exactly=False)
 
 
+@pytest.mark.soak
 def test_what_cannot_be_made_again_comes_from_the_kernel(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     made = "model = load().to(device)\nopt = torch.optim.SGD(model.parameters(), 0.1)"
@@ -73,6 +76,7 @@ def test_what_cannot_be_made_again_comes_from_the_kernel(new_kernel):
     assert "no network" in warning and "takes `model`, `opt` from the kernel" in warning
 
 
+@pytest.mark.soak
 def test_what_is_sent_keeps_its_numbers_and_still_moves(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     noise = "noise = torch.rand(4, device=device)"
@@ -81,6 +85,7 @@ def test_what_is_sent_keeps_its_numbers_and_still_moves(new_kernel):
     assert got[1] == [kernel.value("noise.double().sum().item()"), "cuda"]
 
 
+@pytest.mark.soak
 def test_each_member_of_a_sweep_is_set_up_on_its_gpu(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     set_up = SET_UP.replace("manual_seed(0)", "manual_seed(seed)")

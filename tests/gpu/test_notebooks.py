@@ -14,6 +14,7 @@ import jupyter_preempt as preempt
 
 pytestmark = pytest.mark.gpu
 NOTEBOOKS = {path.stem: path for path in sorted(Path(__file__).with_name("notebooks").glob("*.py"))}
+SOAK = {"accelerator", "course_loop", "folds", "lightning_trainer", "parsed_arguments"}
 
 
 def run_as_a_job(kernel, name):
@@ -29,6 +30,8 @@ def run_as_a_job(kernel, name):
     gpus.assert_same(gpus.reported(job.logs()), plain, exactly="trains in the kernel" not in header)
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.soak] if n in SOAK else []) for n in NOTEBOOKS]
+)
 def test_from_a_cpu_kernel(name, new_kernel):
     run_as_a_job(new_kernel(env=gpus.NONE), name)

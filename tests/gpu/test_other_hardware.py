@@ -145,9 +145,8 @@ def test_other_ranks_that_share_the_same_batches_learn_the_same(wrap, before, af
 
 
 @simulated
-@pytest.mark.parametrize(
-    ("schedule", "before", "after"), [(LINEAR, 1, 2), pytest.param(COSINE, 2, 1, marks=soak)]
-)
+@pytest.mark.parametrize(("schedule", "before", "after"), [(LINEAR, 1, 2), (COSINE, 2, 1)])
+@soak
 def test_a_schedule_ends_with_a_training_that_has_changed_its_length(schedule, before, after):
     code = RANKS.format(wrap=DDP, batch=2, schedule=schedule)
     code += "report(rates == sorted(set(rates), reverse=True), rates[-1], len(rates))"
@@ -201,7 +200,8 @@ def test_a_trainer_with_the_same_batches_learns_the_same(before, after, more):
 
 
 @simulated
-@pytest.mark.parametrize(("before", "after"), [(2, 1), pytest.param(1, 2, marks=soak)])
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+@soak
 def test_a_trainer_goes_on_at_the_same_share_of_its_epochs(before, after):
     code = TRAINER.format("per_device_train_batch_size=2")
     code += "report([[entry['epoch'], entry['learning_rate']] for entry in logs])"

@@ -67,7 +67,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[] if n == "Trainer, FSDP 2" else [pytest.mark.soak]) for n in CASES],
+    [pytest.param(n, marks=[] if n == "Lightning, FSDP" else [pytest.mark.soak]) for n in CASES],
 )
 def test_it_resumes_exactly_and_its_model_is_pulled_whole(name):
     env = gpus.environment(RANKS)

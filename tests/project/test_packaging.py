@@ -17,7 +17,7 @@ def run(*words, **options):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_an_installed_copy_runs_the_demo_with_no_torch(source, tmp_path, monkeypatch):
     git, copy = parts.program("git"), tmp_path / "copy"
     shutil.copytree(

@@ -48,7 +48,8 @@ def parts_of(value: Any) -> dict[Step, Any]:
     if is_a(value, dict):
         if dict.__contains__(value, "__builtins__"):  # A module's namespace.
             return {}
-        found.update({(KEY, key): part for key, part in _mapping_kind(value).items(value)})
+        pairs = list(_mapping_kind(value).items(value))  # At once, as a thread may change it.
+        found.update({(KEY, key): part for key, part in pairs})
     elif kind := next((kind for kind in _SEQUENCES if is_a(value, kind)), None):
         items = list(kind.__iter__(value))
         if len(items) <= _LONG or not is_flat(items):

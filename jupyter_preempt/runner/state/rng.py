@@ -93,9 +93,9 @@ def _mps() -> Stream:
 
 def stream_of(value: Any) -> Stream | None:
     """The stream of a generator object, or None for any other value."""
-    if isinstance(value, random.Random):
-        return None if isinstance(value, random.SystemRandom) else _python(value)
-    kind = type(value)
+    kind = type(value)  # `isinstance` would ask a proxy, which may be dead.
+    if issubclass(kind, random.Random):
+        return None if issubclass(kind, random.SystemRandom) else _python(value)
     if kind.__name__ not in ("Generator", "RandomState"):
         return None
     maker = {"numpy": _numpy, "torch": _torch}.get(kind.__module__.partition(".")[0])

@@ -21,7 +21,10 @@ class Batches:
         self.at += 2
         return self.rows[self.at - 2 : self.at]
 batches = Batches()
-print(batches().shape)
+@torch.no_grad()
+def look():
+    print(batches().shape)
+look()
 net = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 3))
 # %%
 opt = torch.optim.SGD(net.to(device).parameters(), 0.1)
