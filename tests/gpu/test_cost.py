@@ -103,6 +103,7 @@ def test_a_trainers_model_is_on_the_device_once_after_a_resume(cells):
 
 def test_with_no_room_on_the_host_it_streams(cells, monkeypatch):
     """The limit leaves room for a few pieces. A simulated GPU's memory counts as the host's."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(1 << 20))  # So that what it frees does not.
     job = cells.bundle(
         """
         import os, psutil, re, torch
@@ -149,6 +150,7 @@ def test_a_notice_overtakes_the_write_in_flight(cells, site_packages):
 
 
 @gpus.simulated_only
+@pytest.mark.soak
 def test_ddps_ranks_share_the_saving_of_what_they_have_in_common():
     code = """
 import os, simulated_gpu, torch, torch.distributed as dist

@@ -62,7 +62,7 @@ report(total, model[2].weight, model[1].running_var, opt.state[model[2].weight][
 """
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), pytest.param(1, 0, marks=soak)])
 def test_between_a_cpu_and_a_gpu(before, after):
     plain = gpus.plainly(ONE_DEVICE, env=gpus.environment() if after else gpus.NONE)[1]
     assert goes_on(moved(ONE_DEVICE, before, after)) == close(plain)
@@ -79,6 +79,7 @@ def test_a_script_goes_from_a_cpu_to_a_gpu(folder):
 
 
 @simulated
+@soak
 def test_a_model_on_two_gpus_goes_on_with_one():
     code = """
 import torch
@@ -187,11 +188,12 @@ logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     ("before", "after", "more"),
     [
         (0, 1, ""),
-        pytest.param(2, 1, "", marks=[simulated, soak]),
-        pytest.param(1, 2, "", marks=[simulated, soak]),
-        pytest.param(2, 3, ", fsdp=True, fsdp_config={'version': 2}", marks=[simulated, soak]),
+        pytest.param(2, 1, "", marks=simulated),
+        pytest.param(1, 2, "", marks=simulated),
+        pytest.param(2, 3, ", fsdp=True, fsdp_config={'version': 2}", marks=simulated),
     ],
 )
+@soak
 def test_a_trainer_with_the_same_batches_learns_the_same(before, after, more):
     code = TRAINER.format("per_device_train_batch_size=12 // ranks{}")
     code += "report([entry['loss'] for entry in logs], model.device.type)"

@@ -65,6 +65,7 @@ def test_the_kubernetes_notebook(kube, folder):
     assert "The resume was exact" in output and "The same weights: True" in output
 
 
+@pytest.mark.soak
 def test_the_sweep_notebook(folder):
     output = output_of("06_sweep.ipynb", folder)
     assert "6 succeeded" in output and "very same numbers" not in output

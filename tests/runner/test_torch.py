@@ -39,7 +39,7 @@ def step(x, y):
 @pytest.mark.parametrize(
     "options",
     [
-        "",
+        pytest.param("", marks=pytest.mark.soak),
         pytest.param(
             "generator=torch.Generator().manual_seed(5), drop_last=True", marks=pytest.mark.soak
         ),

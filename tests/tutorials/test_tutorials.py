@@ -14,7 +14,7 @@ from rigs.terminal import succeeds
 import jupyter_preempt as preempt
 
 NOTEBOOKS = sorted(Path(__file__).with_name("notebooks").glob("*.py"))
-IN_CI = {"lora_tiny", "lightning_classifier", "keras_sequential", "xgboost_folds"}
+IN_CI = {"lightning_classifier", "keras_sequential", "xgboost_folds"}
 SHOW = (
     "\nimport fate; print('\\nRESULT', {name: fate.digest(part) for name, part in result.items()})"
 )
