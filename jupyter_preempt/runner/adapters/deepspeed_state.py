@@ -9,6 +9,7 @@ import deepspeed
 
 from .. import attempt
 from ..state.packing import Packer
+from ..state.reducers import Missing
 from ..state.registry import COLLECTORS, VETOES, UnsaveableError, reduces
 from .patching import wrap
 from .training import exactness
@@ -53,9 +54,15 @@ def _whole(model: Any) -> dict[str, Any]:
 
 def _gather(variables: dict[str, Any]) -> None:
     found: dict[Any, dict[str, Any]] = {}
-    for holder, key in places_of_models(variables):
-        if (model := holder[key]) in _trained:
+    places = places_of_models(variables)
+    named = [holder[key] for holder, key in places if holder is variables]
+    for holder, key in places:
+        if (model := holder[key]) not in _trained:
+            continue
+        if holder is variables or model not in named:
             holder[key] = found[model] = found.get(model) or _whole(model)
+        else:  # Were it shared with the trainer, pulling it would need DeepSpeed installed.
+            holder[key] = Missing("second copy of the model")
 
 
 def install() -> None:
