@@ -154,11 +154,12 @@ class TorchWatch:
             seen.changed = {
                 name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
             }
-            seen.placed = {
-                name
-                for name, holders in watched.items()
-                if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
-            }
+            if self._placed_now:
+                seen.placed = {
+                    name
+                    for name, holders in watched.items()
+                    if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
+                }
             self._keep_outlines(before if seen.trained else {}, same)
 
     @staticmethod

@@ -11,6 +11,7 @@ from .disk.checkpoints import Checkpoint
 from .disk.parallel import ranks_on_this_node
 
 HARDWARE = "hardware"  # The key in a checkpoint's details. It is there only if the job uses torch.
+AS_BEFORE = "Resume the job with the --nodes, --gpus and --ranks that it had."
 
 
 def describe(ranks: int) -> dict[str, Any]:

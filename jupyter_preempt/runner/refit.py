@@ -30,7 +30,7 @@ from .disk.pieces import Pieces
 from .flow.blocks import SetUpIsOver
 from .flow.frames import Frame, Loop
 from .formats import SCRATCH, PreemptError
-from .hardware import HARDWARE, ranks_of
+from .hardware import AS_BEFORE, HARDWARE, ranks_of
 from .landmarks import LANDMARK, Landmark, extent_of, loops_in, position_of, values_of
 from .state.reducers import Missing
 from .state.registry import GRAPHS
@@ -39,7 +39,6 @@ from .state.unpacking import Purpose, Unpacker, Unpacking
 if TYPE_CHECKING:
     from .session import Session
 
-_AS_BEFORE = "Resume the job with the --nodes, --gpus and --ranks that it had."
 _REMOVALS = ("os.remove", "shutil.rmtree")
 
 
@@ -77,7 +76,7 @@ class Refit:
             session.trainings.begun, session.scalars.due = begun, 0
         raise PreemptError(
             "Here the job's code ends without coming to the loop that it was in, so it cannot go on "
-            f"from its checkpoint. {_AS_BEFORE}"
+            f"from its checkpoint. {AS_BEFORE}"
         )
 
     def stop_if_set_up(self, stack: Sequence[Frame], before_a_library: bool) -> None:
@@ -197,7 +196,7 @@ class Refit:
     def refusal(self) -> PreemptError:
         return PreemptError(
             f"Since the checkpoint, {self.change}. That can change only for a job that is "
-            f"training with DistributedDataParallel or `fully_shard`. {_AS_BEFORE}"
+            f"training with DistributedDataParallel or `fully_shard`. {AS_BEFORE}"
         )
 
     def _refuse_what_is_not_set_up(self, objects: list[Any]) -> None:
@@ -208,7 +207,7 @@ class Refit:
                 raise PreemptError(
                     f"The checkpoint has a {what} that the job's set-up has not made this time, so "
                     "the job cannot go on from it here. "
-                    + (_AS_BEFORE if self.change else "Keep it in one variable throughout.")
+                    + (AS_BEFORE if self.change else "Keep it in one variable throughout.")
                 )
 
     def fit_loaders(self, loaded: list[Any]) -> None:

@@ -117,9 +117,10 @@ def _refit_for(
     from .refit import Refit
 
     if change:
+        more = _OTHER_BATCHES if "processes" in change else ""
         session.warn(
             f"Since the checkpoint, {change}. The job goes on, but its result will not have the "
-            "bits of a run on one kind of hardware." + _OTHER_BATCHES * ("processes" in change)
+            f"bits of a run on one kind of hardware.{more}"
         )
     return Refit(session, whole, own, pieces, change)
 

@@ -96,9 +96,7 @@ class Trainings:
         self.base: Checkpoint | None = None
         self.base_taken = time.monotonic()
         self._base_cost = 0.0
-        self.was_sharded = (
-            False  # Whether the latest loop's model can be saved only from inside it.
-        )
+        self.was_sharded = False  # Whether the latest loop's model can be saved only inside it.
 
     def begin(self, library: str) -> Training:
         self.begun += 1

@@ -10,6 +10,7 @@ import torch
 
 from ..disk.pieces import Pieces
 from ..formats import PreemptError
+from ..hardware import AS_BEFORE
 from ..state.anchor import KIND, Anchor, Path
 from ..state.reducers import Missing
 from ..state.unpacking import Unpacker, Unpacking
@@ -72,7 +73,7 @@ def _refuse_if_learned(path: Path, found: dict[Any, Any]) -> None:
     if has_tensor_keys or found[KIND] in ("Parameter", "DTensor"):
         raise PreemptError(
             f"The checkpoint has `{'.'.join(str(key) for _, key in path[1:])}`, which the library "
-            "has not made here. Resume the job with the --nodes, --gpus and --ranks that it had."
+            f"has not made here. {AS_BEFORE}"
         )
 
 

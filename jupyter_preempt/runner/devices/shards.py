@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..formats import PreemptError
+from ..hardware import AS_BEFORE
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -45,8 +46,7 @@ def _copy_overlap(target: Any, source: Any, source_corner: Sequence[int] | None)
     corner = corner_of(target) if is_sharded(target) else [0] * target.dim()
     if corner is None or source_corner is None:
         raise PreemptError(
-            "A tensor is sharded in a way that cannot be spread over other hardware. Resume the "
-            "job with the --nodes, --gpus and --ranks that it had."
+            f"A tensor is sharded in a way that cannot be spread over other hardware. {AS_BEFORE}"
         )
     local = (target._local_tensor if is_sharded(target) else target).data
     for dimension, (here, there) in enumerate(zip(corner, source_corner)):
