@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import random
 import re
 import subprocess
@@ -129,7 +130,13 @@ def test_no_secret_is_in_a_record_a_log_or_a_processs_arguments(cloud, s3, gated
         return job._status()["checkpoint"]["safe"]
 
     until(look)
-    files = [*Store().home.rglob("*"), *cloud.pod(1).volume.rglob("*")]
+    # The job is running and removes folders. `os.walk` passes over those, and `rglob` raises.
+    files = [
+        Path(folder, name)
+        for top in (Store().home, cloud.pod(1).volume)
+        for folder, _, names in os.walk(top)
+        for name in names
+    ]
     for path in files:
         with contextlib.suppress(OSError):
             seen.add("" if path.parent.name == "secrets" else path.read_text(errors="replace"))
