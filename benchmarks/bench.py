@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyter_preempt import Job
-from jupyter_preempt.runner.disk.events import read_events
+from jupyter_preempt.formats.events import read_events
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.append(str(TESTS))  # For the real kernel and cluster.

@@ -35,7 +35,7 @@ def command(*words: str) -> tuple[float, float]:
 
 
 def used_by(job: Job) -> tuple[float, float]:
-    usage = terminal.succeeds(job, timeout=3000)._status()["usage"]
+    usage = terminal.succeeds(job, timeout=3000).status()["usage"]
     return usage["seconds"], usage["memory"]
 
 

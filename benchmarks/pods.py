@@ -26,13 +26,13 @@ from rigs.ports import free_port
 from rigs.proxy import Proxy
 from rigs.waiting import until
 
+from jupyter_preempt.formats.pieces import PIECE_BYTES, Pieces
 from jupyter_preempt.model.records import Site
-from jupyter_preempt.runner.disk.pieces import PIECE_BYTES, Pieces
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.store.leases import Lease
-from jupyter_preempt.supervisor.targets import home_of
+from jupyter_preempt.supervisor.targets import client_of
 from jupyter_preempt.sync.jobs import fetch_pieces
-from jupyter_preempt.sync.link import Link, Upload
+from jupyter_preempt.sync.transfer_client import TransferClient, Upload
 from jupyter_preempt.transport import PodAccess
 
 
@@ -78,10 +78,10 @@ def _race(cloud: Cloud, root: Path, what: str, sizes: list[int], goals: dict[str
     here, there = root / "arrived", pod.volume / "arrived"
 
     def both_ways(label: str, port: int) -> None:
-        home = home_of(Store(), dict(os.environ))
+        client = client_of(Store(), dict(os.environ))
         address = f"127.0.0.1:{port}"
-        link = Link(
-            home.connect(address, pod=PodAccess(str(root / "pins"), False)),
+        link = TransferClient(
+            client.connect(address, pod=PodAccess(str(root / "pins"), False)),
             Site(host=address, root="/workspace"),
         )
         link.transport.run("true")
@@ -201,7 +201,7 @@ def memory(cloud: Cloud, root: Path) -> None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(process.memory_info().rss for process in (supervisor, *keepers)))
         time.sleep(0.2)
-    assert job._status()["checkpoint"]["safe"]["bytes"] >= 10 << 30
+    assert job.status()["checkpoint"]["safe"]["bytes"] >= 10 << 30
     report(
         "memory while syncing 10 GB",
         f"{peak >> 20} MB for supervisor and connection",

@@ -161,7 +161,7 @@ def listing(page: Any, server: Server) -> None:
 if __name__ == "__main__":
     with workspace() as root, lab.chromium() as browser:
         latency(browser, root / "notebooks")
-        (root / "notebooks/jobs").symlink_to(Store().home / "jobs")
+        (root / "notebooks/jobs").symlink_to(Store().root / "jobs")
         with Server(root / "notebooks", "jupyterlab") as server:
             page = lab.new_page(browser)
             page.goto(f"{server.url}lab?reset&token={server.token}")

@@ -1,7 +1,7 @@
 """Run a notebook cell as a job that survives eviction.
 
-This file is also the package's root inside a bundle, where only `runner` is beside it. It imports
-nothing until a name is used.
+This file is also the package's root inside a bundle, where only `formats` and `runner` are beside it.
+It imports nothing until a name is used.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import Job, Sweep, job, jobs, sweep
-    from .runner.formats import PreemptError
-    from .runner.injob import artifacts_dir, checkpoint, log, loop
-    from .runner.trainings import training
+    from .api.job import Job, job, jobs
+    from .api.sweep import Sweep, sweep
+    from .formats.errors import PreemptError
+    from .runner.job_process.user_api import artifacts_dir, checkpoint, log, loop
+    from .runner.library_loops.tracking import training
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,18 +31,21 @@ __all__ = [
     "training",
 ]
 
-_HOMES = {
-    **dict.fromkeys(("Job", "Sweep", "job", "jobs", "sweep"), "api"),
-    **dict.fromkeys(("artifacts_dir", "checkpoint", "log", "loop"), "runner.injob"),
-    "PreemptError": "runner.formats",
-    "training": "runner.trainings",
+_DEFINED_IN = {
+    **dict.fromkeys(("Job", "job", "jobs"), "api.job"),
+    **dict.fromkeys(("Sweep", "sweep"), "api.sweep"),
+    **dict.fromkeys(("artifacts_dir", "checkpoint", "log", "loop"), "runner.job_process.user_api"),
+    "PreemptError": "formats.errors",
+    "training": "runner.library_loops.tracking",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(
+        importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name
+    )
     return value
 
 

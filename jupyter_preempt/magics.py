@@ -7,25 +7,25 @@ from typing import Any
 from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from .capture import recorder
-from .runner.formats import PreemptError
+from .capture.kernel import recorder
+from .formats.errors import PreemptError
 
-_WITH_A_CARD = [("jupyter_preempt.api.handle", "Job"), ("jupyter_preempt.api.sweeps", "Sweep")]
+_WITH_A_CARD = [("jupyter_preempt.api.job", "Job"), ("jupyter_preempt.api.sweep", "Sweep")]
 
 
 @magics_class
 class PreemptMagics(Magics):
-    def __init__(self, shell: Any, session: recorder.Recorder) -> None:
+    def __init__(self, shell: Any, recording: recorder.Recorder) -> None:
         super().__init__(shell)
-        self._session = session
+        self._recording = recording
 
     def _run(self, name: str, line: str, cell: str = "") -> Any:
         from .commands import line as magic_line
         from .commands import tree
         from .commands.options import Caller
 
-        words = magic_line.split(line, self._session.shell.user_ns)
-        return tree.run(_command(name), words, name, Caller(self._session, cell))
+        words = magic_line.split(line, self._recording.shell.user_ns)
+        return tree.run(_command(name), words, name, Caller(self._recording, cell))
 
     @no_var_expand
     @cell_magic
@@ -37,17 +37,19 @@ class PreemptMagics(Magics):
     @cell_magic
     def preempt_setup(self, line: str, cell: str) -> None:
         """Record this cell to run on the worker before the job, without running it here."""
-        from .capture import translate
+        from .capture.kernel import translate
 
         if line.strip() and not line.strip().startswith("#"):
             raise PreemptError(
                 "%%preempt_setup takes no options. Put the code on the lines below it."
             )
-        session = self._session
-        text = translate.for_job(cell, f"<cell {session.number}>", first_line=2)
-        cell_id = session.running[-1].id if session.running else None
-        session.add(
-            recorder.Cell(session.number, text, cell_id, [session.now()], setup=True, first_line=2)
+        recording = self._recording
+        text = translate.for_job(cell, f"<cell {recording.number}>", first_line=2)
+        cell_id = recording.running[-1].id if recording.running else None
+        recording.add(
+            recorder.Cell(
+                recording.number, text, cell_id, [recording.now()], setup=True, first_line=2
+            )
         )
 
     @no_var_expand

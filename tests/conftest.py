@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jupyter_preempt.api import control
+from jupyter_preempt.api.lifecycle import control
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.store.leases import Lease
 

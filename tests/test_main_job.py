@@ -6,7 +6,7 @@ from rigs import digits, terminal
 from rigs.jobs import on_backends
 
 import jupyter_preempt as preempt
-from jupyter_preempt.runner.disk.events import read_events
+from jupyter_preempt.formats.events import read_events
 
 
 @on_backends("local", soak=["slurm"])

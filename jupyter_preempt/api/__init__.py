@@ -1,6 +1,1 @@
-"""What a user can do, each written once."""
-
-from .handle import Job, job, jobs
-from .sweeps import Sweep, sweep
-
-__all__ = ["Job", "Sweep", "job", "jobs", "sweep"]
+"""What a user can do. The magics, the terminal and the views all call this package."""

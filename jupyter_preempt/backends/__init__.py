@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from importlib.metadata import entry_points
 
+from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
-from ..runner.formats import PreemptError
 from .base import Backend
 
 

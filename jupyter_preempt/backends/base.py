@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from ..formats.bundle import BundleManifest
 from ..model.inventory import Inventory
 from ..model.observations import Observation
 from ..model.records import JobRecord, Launch, Site, Worker
 from ..model.spec import Spec
-from ..runner.bundle import Manifest
-from ..runner.slurm.clients import clean_environment
+from ..runner.slurm.commands import clean_environment
 from ..sync.jobs import settings_file
-from ..sync.link import Link, Upload
 from ..sync.storage import Storage
+from ..sync.transfer_client import TransferClient, Upload
 from ..transport import PodAccess, RefusedError, Transport, connect
 from ..transport.base import Frames
 
 
 @dataclass(frozen=True)
-class Home:
+class Client:
     """This end of every connection."""
 
     folder: Path  # The store.
@@ -44,16 +44,16 @@ class Home:
         if not as_a_pod:
             return Storage(self.connect(None))
         own = {"PATH": self.environment.get("PATH", ""), "HOME": "/nonexistent"}
-        return Storage(Home(self.folder, own).connect(None), self.environment)
+        return Storage(Client(self.folder, own).connect(None), self.environment)
 
-    def link(self, site: Site) -> Link:
+    def link(self, site: Site) -> TransferClient:
         if claim := site.claim:
             from ..transport.kubernetes.api import Api
-            from ..transport.kubernetes.visits import Visit
+            from ..transport.kubernetes.helper_pod import HelperPod
 
             api = Api.of(claim.context, claim.namespace, self.environment)
-            return Link(Visit.shared(api, claim.name, claim.visit), site)
-        return Link(self.connect(site.host, site.control_socket), site)
+            return TransferClient(HelperPod.shared(api, claim.name, claim.visit), site)
+        return TransferClient(self.connect(site.host, site.control_socket), site)
 
 
 @dataclass(frozen=True)
@@ -65,20 +65,20 @@ class Target:
     folder: Path  # Here. With a site, it mirrors the folder that the worker uses.
     secrets: dict[str, str]
     secrets_file: Path
-    home: Home
+    client: Client
 
     @property
     def transport(self) -> Transport:
-        return self.home.reach(self.job.spec)
+        return self.client.reach(self.job.spec)
 
     @property
     def settings_file(self) -> Upload:
         return settings_file(self.job.id, self.job.run_settings(sorted(self.secrets)))
 
     @property
-    def link(self) -> Link | None:
+    def link(self) -> TransferClient | None:
         site = self.job.worker.site
-        return Link(self.transport, site) if site else None
+        return TransferClient(self.transport, site) if site else None
 
     @property
     def worker_folder(self) -> Path:
@@ -108,20 +108,20 @@ class Target:
             return ""
 
 
-class Process(Protocol):
+class RemoteProcess(Protocol):
     def frames(self, send: Iterable[bytes], silence: float | None) -> Frames: ...
 
     def resize(self, columns: int, lines: int) -> None: ...
 
 
 @dataclass(frozen=True)
-class Entrance:
+class ExecTarget:
     """A way to run programs beside a job."""
 
     name: str
     python: str
     folder: str  # The job's, there.
-    start: Callable[[list[str], bool], Process]  # With True, on a terminal.
+    start: Callable[[list[str], bool], RemoteProcess]  # With True, on a terminal.
 
 
 def no_worker(job: JobRecord) -> RefusedError:
@@ -136,11 +136,11 @@ class Backend(abc.ABC):
     poll_seconds: tuple[float, float] = (0.0, 0.0)  # After a change, and when nothing happens.
 
     @abc.abstractmethod
-    def check(self, spec: Spec, home: Home) -> list[str]:
+    def check(self, spec: Spec, client: Client) -> list[str]:
         """Raise if the job could never run here. Returns what the user should know."""
 
     @abc.abstractmethod
-    def inspect(self, spec: Spec, home: Home) -> Inventory:
+    def inspect(self, spec: Spec, client: Client) -> Inventory:
         """What there is, and what is free."""
 
     @abc.abstractmethod
@@ -171,38 +171,40 @@ class Backend(abc.ABC):
         """Whether an evicted job is started again with no supervisor."""
         return False
 
-    def gpu_types(self, spec: Spec, home: Home) -> list[str]:
+    def gpu_types(self, spec: Spec, client: Client) -> list[str]:
         """A description of each kind of GPU that the job may get. Empty if there is no telling."""
         return [spec.gpus.type] if spec.gpus and spec.gpus.type else []
 
-    def settle(self, spec: Spec, manifest: Manifest, worker: Worker, home: Home) -> Worker:
+    def plan_worker(
+        self, spec: Spec, manifest: BundleManifest, worker: Worker, client: Client
+    ) -> Worker:
         """Add what has to stay as it was at the submit, for a job whose machines come later."""
         return worker
 
     def enter(
-        self, job: JobRecord, home: Home, or_a_copy: bool
-    ) -> AbstractContextManager[Entrance]:
+        self, job: JobRecord, client: Client, or_a_copy: bool
+    ) -> AbstractContextManager[ExecTarget]:
         """`or_a_copy` accepts a stand-in with the same files, where the job has no worker."""
         raise RefusedError(f"The {job.spec.backend} backend has no way into a job's worker.")
 
-    def bar(self, target: Target) -> None:
+    def fence_launch(self, target: Target) -> None:
         """Tell the worker's folder that this launch, which never arrived, is to start nothing."""
         if link := target.link:
             link.upload([target.settings_file])
 
-    def let_go(self, target: Target) -> None:
+    def release(self, target: Target) -> None:
         """The launch has ended, and no other is to follow it."""
         return None
 
-    def log_in(self, spec: Spec, home: Home) -> None:
+    def log_in(self, spec: Spec, client: Client) -> None:
         """Connect from a process that can ask the user for a code."""
-        home.reach(spec).run("true")
+        client.reach(spec).run("true")
 
-    def discard(self, job: JobRecord, folder: Path, home: Home) -> None:
+    def discard(self, job: JobRecord, folder: Path, client: Client) -> None:
         """Give up what the backend still keeps for a job that is being removed."""
         return None
 
-    def strays(self, spec: Spec, home: Home, owned: Collection[str]) -> list[str]:
+    def strays(self, spec: Spec, client: Client, owned: Collection[str]) -> list[str]:
         """A line for each machine of ours that costs money and is not among these names."""
         return []
 

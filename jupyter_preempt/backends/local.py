@@ -13,15 +13,15 @@ from collections.abc import Iterator, Sequence
 
 import psutil
 
+from ..formats.attempt_report import AttemptReport
+from ..formats.run_layout import RunLayout
 from ..model.inventory import Inventory, Node, Partition
 from ..model.observations import Absent, Cause, Ended, Observation, Running
 from ..model.records import JobRecord
 from ..model.spec import Spec
-from ..runner.formats import RunLayout
-from ..runner.history import AttemptReport
 from ..transport import RefusedError
-from ..transport.conversation import Conversation
-from .base import Backend, Entrance, Home, Target, no_worker
+from ..transport.interactive import InteractiveProcess
+from .base import Backend, Client, ExecTarget, Target, no_worker
 
 _SILENT = 90.0  # Nine heartbeats, and longer than NFS keeps a write to itself.
 
@@ -30,7 +30,7 @@ class LocalBackend(Backend):
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def check(self, spec: Spec, home: Home) -> list[str]:
+    def check(self, spec: Spec, client: Client) -> list[str]:
         asked = [f"--{name}" for name in ("gpus", "cpus", "mem", "disk") if getattr(spec, name)]
         if not asked:
             return []
@@ -39,7 +39,7 @@ class LocalBackend(Backend):
             "machine."
         ]
 
-    def inspect(self, spec: Spec, home: Home) -> Inventory:
+    def inspect(self, spec: Spec, client: Client) -> Inventory:
         cpus = psutil.cpu_count() or 1
         free = max(0, cpus - round(os.getloadavg()[0]))
         node = Node(socket.gethostname(), True, cpus, free, psutil.virtual_memory().total)
@@ -55,7 +55,7 @@ class LocalBackend(Backend):
                 child = subprocess.Popen(
                     command,
                     cwd=target.folder,
-                    env=target.home.environment,
+                    env=target.client.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -115,14 +115,16 @@ class LocalBackend(Backend):
                 os.killpg(process.pid, signal.SIGKILL)
 
     @contextlib.contextmanager
-    def enter(self, job: JobRecord, home: Home, or_a_copy: bool) -> Iterator[Entrance]:
+    def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
         host = ((job.launch and job.launch.handle) or "").rpartition(":")[0]
         if host not in ("", socket.gethostname()):
             raise RefusedError(f"Job {job.name} runs on {host}. Log in there first.")
         if not (host or or_a_copy):
             raise no_worker(job)
-        start = Conversation.starter(home.connect(None), job.python, job.spec.setup)
-        yield Entrance("the job's folder", job.python, str(home.folder / "jobs" / job.id), start)
+        start = InteractiveProcess.starter(client.connect(None), job.python, job.spec.setup)
+        yield ExecTarget(
+            "the job's folder", job.python, str(client.folder / "jobs" / job.id), start
+        )
 
 
 def _own_attempt(target: Target) -> AttemptReport | None:

@@ -14,7 +14,7 @@ from ..model.records import JobRecord, changed
 from ..model.spec import Spec
 from ..transport import NoAnswerError, PodAccess, RefusedError, Transport
 from ..transport.base import Done
-from .base import Home
+from .base import Client
 from .pods import POD_OPTIONS, PodBackend
 from .pods.provider import NoMachineError, Provider
 
@@ -35,7 +35,7 @@ def _ready(provider: Provider, machine: Machine, address: str) -> Machine:
     )
 
 
-class Listed(Provider):
+class ListedHosts(Provider):
     rents = False
 
     def obtain(self, machine: Machine) -> Machine:
@@ -57,7 +57,8 @@ class Listed(Provider):
 
     def _used_by_others(self) -> set[str | None]:
         folders = [
-            self.folder.with_name(marker.name) for marker in (self.home.folder / "active").iterdir()
+            self.folder.with_name(marker.name)
+            for marker in (self.client.folder / "active").iterdir()
         ]
         return {
             m.address
@@ -67,14 +68,14 @@ class Listed(Provider):
         }
 
 
-class Provisioned(Provider):
+class ProvisionedHosts(Provider):
     def _run(self, script: str, machine: Machine) -> Done:
         variables = {"PREEMPT_MACHINE": machine.name, "PREEMPT_HOST": machine.address or ""}
         start = "".join(
             f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()
         )
         start += f"cd {shlex.quote(self.job.folder)} 2>/dev/null\nset -e\n"
-        return self.home.connect(None).run(start + script, silence=1800)
+        return self.client.connect(None).run(start + script, silence=1800)
 
     def obtain(self, machine: Machine) -> Machine:
         if machine.unanswered:  # An earlier run of the command may have made one.
@@ -112,15 +113,17 @@ class SshBackend(PodBackend):
         "notice_url",
     )
 
-    def provider(self, job: JobRecord, folder: Path, home: Home) -> Provider:
-        return (Provisioned if job.spec.provision else Listed)(job, folder, home, Machines(folder))
-
-    def _reach(self, host: str, spec: Spec, home: Home) -> Transport:
-        return home.connect(
-            host, spec.control_socket, PodAccess(str(home.folder / "known_hosts"), False)
+    def provider(self, job: JobRecord, folder: Path, client: Client) -> Provider:
+        return (ProvisionedHosts if job.spec.provision else ListedHosts)(
+            job, folder, client, Machines(folder)
         )
 
-    def check(self, spec: Spec, home: Home) -> list[str]:
+    def _reach(self, host: str, spec: Spec, client: Client) -> Transport:
+        return client.connect(
+            host, spec.control_socket, PodAccess(str(client.folder / "known_hosts"), False)
+        )
+
+    def check(self, spec: Spec, client: Client) -> list[str]:
         if bool(spec.provision) == bool(_hosts(spec)) or bool(spec.provision) != bool(spec.release):
             raise RefusedError(
                 "An ssh profile needs either `host`, or both `provision` and `release`."
@@ -128,26 +131,26 @@ class SshBackend(PodBackend):
         errors = []
         for host in _hosts(spec):
             try:
-                self._reach(host, spec, home).run("true")
+                self._reach(host, spec, client).run("true")
             except (NoAnswerError, RefusedError) as error:
                 errors.append(error)
         if errors and len(errors) == len(_hosts(spec)):
             raise errors[0]
-        notes = list(map(str, errors)) + self.check_storage(spec, home)
+        notes = list(map(str, errors)) + self.check_storage(spec, client)
         if asked := [f"--{name}" for name in ("cpus", "mem", "disk") if getattr(spec, name)]:
             notes.append(f"The ssh backend does not reserve or limit {', '.join(asked)}.")
         return notes
 
-    def log_in(self, spec: Spec, home: Home) -> None:
+    def log_in(self, spec: Spec, client: Client) -> None:
         for host in _hosts(spec):
-            self._reach(host, spec, home).run("true")
+            self._reach(host, spec, client).run("true")
 
-    def inspect(self, spec: Spec, home: Home) -> Inventory:
+    def inspect(self, spec: Spec, client: Client) -> Inventory:
         nodes = []
         for host in _hosts(spec):
             try:
                 cpus, memory, load, *lines = (
-                    self._reach(host, spec, home).run(_SURVEY).out.splitlines()
+                    self._reach(host, spec, client).run(_SURVEY).out.splitlines()
                 )
                 gpus = [
                     (name, int(used)) for name, _, used in (line.rpartition(", ") for line in lines)

@@ -14,41 +14,45 @@ from types import ModuleType
 from typing import Any
 
 from ..environments.loaded import loaded_libraries
+from ..formats.bundle import BundleManifest
+from ..formats.errors import PreemptError
+from ..formats.secrets import Secrets
 from ..model.records import CellFacts
 from ..model.spec import Spec
 from ..model.suggest import did_you_mean
-from ..runner import adapters, machine
-from ..runner.bundle import Manifest
-from ..runner.code import names
-from ..runner.code.program import Role, Section
-from ..runner.code.reach import Reach
-from ..runner.code.rewrite import rewrite
-from ..runner.code.sources import Source
-from ..runner.code.syntax import parse_at
-from ..runner.formats import PreemptError
-from ..runner.prelude import answer
-from ..runner.rebuild import PLACED
-from ..runner.secrets import Secrets
-from ..runner.state import ambient, rng, variables
+from ..runner.cell import process_settings
+from ..runner.cell.prelude import answer
+from ..runner.checkpointing import load_adapters
+from ..runner.devices.rebuild import PLACED
+from ..runner.rewrite import names
+from ..runner.rewrite.program import Role, Section
+from ..runner.rewrite.reach import Reach
+from ..runner.rewrite.resumable_body import rewrite
+from ..runner.rewrite.sources import Source
+from ..runner.rewrite.syntax import parse_at
+from ..runner.state import rng, variables
 from ..runner.state.fingerprint import Fingerprint, fingerprint
 from ..runner.state.memory import size_of
 from ..runner.state.packing import Packer, Packing
-from . import checks, lineage, origin, placing, scripts, surroundings, sweeping, translate
+from ..runner.system import machine
+from . import checks, device_placement, lineage, origin, scripts, surroundings
 from .checks import Code
 from .contents import Contents
+from .dataflow import sweeping
+from .dataflow.effects import Analysis, is_trainable
+from .dataflow.send_or_replay import LARGE, TransferPlan, TransferPlanner
+from .dataflow.sweeping import Influence
 from .draft import Draft
-from .effects import Analysis, is_trainable
 from .files import Files, named_in
-from .history import History, Statement, star_names
 from .items import data_places, file_items, in_place_notes, refuse_if_too_large, variable_items
-from .libraries import Libraries
+from .kernel import translate
+from .kernel.history import History, Statement, star_names
+from .kernel.recorder import Run
+from .kernel.values import Values, is_plain
+from .libraries import LibraryNotes
 from .lineage import EarlierJob
-from .listing import Listing
 from .modules import LocalModules, imported_by
-from .recorder import Run
-from .sweeping import Influence
-from .travel import LARGE, Planner, Travel
-from .values import Values, is_plain
+from .prelude_text import PreludeText
 
 
 @dataclass
@@ -165,7 +169,7 @@ class _Capture:
         functions = scripts.functions_in({file.name: file for file in tracked})
         functions += contents.functions().values()
         values = [self._variables[name] for name in contents.needed & self._variables.keys()]
-        libraries = Libraries(trees, draft.manifest.imports, values)
+        libraries = LibraryNotes(trees, draft.manifest.imports, values)
         self._notes += checks.resume_notes(plan, functions, reach, self._variables, libraries.train)
         self._notes += libraries.notes(draft.manifest.env)
         draft.ranks = libraries.settle_ranks(spec, draft.manifest)
@@ -188,7 +192,7 @@ class _Capture:
         swept = {
             name: min(found) for name, found in origins.items() if found and name in self._variables
         }
-        planner = Planner(
+        planner = TransferPlanner(
             self._history,
             self._analysis,
             self._values,
@@ -256,28 +260,28 @@ class _Capture:
             files.visit(Path(self._parent.manifest.workdir["origin"]))
         surroundings.gather_files(files, contents, modules, spec.include)
         files.leave_to_data(data_places(spec))
-        listing = Listing(self._history, self._analysis, self._values, travel)
+        listing = PreludeText(self._history, self._analysis, self._values, travel)
         listing.write(files.root, kernel.now, map(sweeping.assignment, self._request.swept))
         credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(travel.replayed))
-        manifest = Manifest(files.plan(), env=env, flags=self._history.flags)
+        manifest = BundleManifest(files.plan(), env=env, flags=self._history.flags)
         imports = {
             name.partition(".")[0] for name in contents.imports() | imported_by(modules.trees)
         }
         manifest.imports = sorted(imports - modules.locations.keys())
         manifest.loaded = loaded_libraries(manifest.imports) if kernel.live else {}
         manifest.modules = [os.path.relpath(file, files.root) for file in modules.tracked()]
-        manifest.adapters = adapters.registered()
+        manifest.adapters = load_adapters.registered()
         cell = Section(Role.CELL, self._source.text, self._source.label, self._source.line)
         draft = Draft(manifest, files, secrets, [*listing.sections, cell])
         draft.items = variable_items(
-            contents, listing.imported, placing.notes(contents, self._analysis)
+            contents, listing.imported, device_placement.notes(contents, self._analysis)
         ) + file_items(files)
 
         for number, group in enumerate(contents.groups(sorted(listing.loaded))):
             content = {name: self._variables[name] for name in group}
-            content[PLACED] = placing.seen_places(contents, group)
+            content[PLACED] = device_placement.seen_places(contents, group)
             packer = Packer(packing).add(content)
             draft.packs[f"group {number}"] = packer.parts()
             manifest.pack_of.update(dict.fromkeys(group, f"group {number}"))
@@ -286,18 +290,20 @@ class _Capture:
             i.bytes or 0 for i in file_items(files)
         )
         refuse_if_too_large(total, spec.max_bundle, draft.items)
-        settings = ambient.capture(self._history.called) if kernel.live else {}
+        settings = process_settings.capture(self._history.called) if kernel.live else {}
         draft.packs["settings"] = Packer(packing).add(settings).parts()
         for key, states in listing.random.items():
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
         for key, draws in listing.draws.items():
             draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
         if travel.rebuild:
-            draft.packs["outlines"] = Packer(packing).add(placing.outlines(contents)).parts()
+            draft.packs["outlines"] = (
+                Packer(packing).add(device_placement.outlines(contents)).parts()
+            )
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
         self._describe(manifest, travel, packing)
-        placing.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
+        device_placement.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
         manifest.sys_path = [
             [
                 place,
@@ -306,11 +312,13 @@ class _Capture:
             for place, path in modules.search_path(files.cwd)
             if kernel.live or path == files.cwd
         ]
-        self._notes += placing.draws_in_training(self._history, self._analysis) if spec.gpus else []
+        self._notes += (
+            device_placement.draws_in_training(self._history, self._analysis) if spec.gpus else []
+        )
         self._notes += credentials.note() + in_place_notes(files, spec)
         return Captured(draft, facts)
 
-    def _describe(self, manifest: Manifest, travel: Travel, packing: Packing) -> None:
+    def _describe(self, manifest: BundleManifest, travel: TransferPlan, packing: Packing) -> None:
         """What the worker compares its values and its machine with."""
         for name in sorted(travel.main.from_kernel | set(travel.replayed)):
             found = Fingerprint(self._variables[name], packing)
@@ -333,7 +341,7 @@ class _Capture:
         if not self._kernel.live:
             manifest.random = {"seed": uuid.uuid4().hex}
         manifest.assigned = sorted(self._history.assigned)
-        manifest.called = ambient.setters_among(self._history.called)
+        manifest.called = process_settings.setters_among(self._history.called)
         manifest.machine = machine.describe() if self._kernel.live else {}
 
     def _values_given(self, name: str) -> str:

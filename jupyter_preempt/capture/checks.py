@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
-from ..runner.code import edits, names, scopes
-from ..runner.code.reach import Reach, may_train
-from ..runner.code.rewrite import Plan
-from ..runner.code.sources import Source, where
-from ..runner.formats import PreemptError
+from ..runner.rewrite import compiler, edits, names
+from ..runner.rewrite.reach import Reach, may_train
+from ..runner.rewrite.resumable_body import BodyOutline
+from ..runner.rewrite.sources import Source, where
 from . import modules
 
 PROVIDED = {
@@ -119,13 +119,13 @@ def refuse_missing_modules(label: str, body: Sequence[ast.stmt]) -> None:
                     )
 
 
-def function_plan(source: Source, reach: Reach) -> Plan:
+def function_plan(source: Source, reach: Reach) -> BodyOutline:
     free = frozenset(names.declared(source.node().body, ast.Nonlocal))
-    return scopes.twin(source, free, reach).plan
+    return compiler.twin(source, free, reach).plan
 
 
 def resume_notes(
-    cell: Plan,
+    cell: BodyOutline,
     functions: Sequence[Source],
     reach: Reach,
     variables: Mapping[str, Any],
@@ -175,7 +175,7 @@ def _unreachable(what: str, why: str) -> str:
     )
 
 
-def _out_of_reach(plan: Plan, entered: set[tuple[int, int]], reach: Reach) -> Iterator[str]:
+def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach) -> Iterator[str]:
     for node in names.in_scope(plan.written):
         if (getattr(node, "lineno", 0), getattr(node, "col_offset", 0)) in entered:
             continue
@@ -200,7 +200,7 @@ def _out_of_reach(plan: Plan, entered: set[tuple[int, int]], reach: Reach) -> It
                 yield _unreachable(what, "is in an `except`, `finally` or `async with` block")
 
 
-def _set_order(plan: Plan, variables: Mapping[str, Any]) -> Iterator[str]:
+def _set_order(plan: BodyOutline, variables: Mapping[str, Any]) -> Iterator[str]:
     nodes = list(names.in_scope(plan.written))
     sets = (
         {name for name, value in variables.items() if isinstance(value, set)}

@@ -13,22 +13,22 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..formats.bundle import BundleManifest
+from ..formats.errors import PreemptError
+from ..formats.secrets import Secrets
 from ..model.spec import Spec
-from ..runner import adapters
-from ..runner.bundle import Manifest
-from ..runner.byhand import ALONE
-from ..runner.code.program import Role, Section
-from ..runner.disk.watched import NEWEST
-from ..runner.disk.workdir import ARTIFACTS
-from ..runner.formats import PreemptError
-from ..runner.process import is_script_of_a_shell
-from ..runner.secrets import Secrets
+from ..runner.checkpointing import load_adapters
+from ..runner.launcher.processes import is_script_of_a_shell
+from ..runner.resume.explicit_loop import ALONE
+from ..runner.rewrite.program import Role, Section
+from ..runner.workdir.external_checkpoints import NEWEST
+from ..runner.workdir.working_folder import ARTIFACTS
 from . import scripts
 from .credentials import Credentials
 from .draft import Draft
 from .files import Files, named_in
 from .items import data_places, file_items, in_place_notes, refuse_if_too_large
-from .libraries import Libraries
+from .libraries import LibraryNotes
 from .modules import imported_by
 
 _PROJECT_SCRIPT = "lib/install_env.sh"
@@ -69,7 +69,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
         "jupyter_preempt" in imported_by([tree]) and "loop(" in ast.unparse(tree)
         for tree in trees.values()
     )
-    libraries = Libraries(list(trees.values()), imports)
+    libraries = LibraryNotes(list(trees.values()), imports)
     tracking = None if uses_loop or spec.watch else scripts.notes_for(script, trees, libraries)
     files.leave_to_data(data_places(spec))
     items = file_items(files)
@@ -98,7 +98,9 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
         )
     shown = "\n".join(f"# {row}" for row in shlex.join(command).split("\n"))
     sections = [Section(Role.STEPS, f"# This job is the command in bundle.json:\n{shown}")]
-    manifest = Manifest(files.plan(), command=command, prepare=prepare, imports=imports, env=env)
+    manifest = BundleManifest(
+        files.plan(), command=command, prepare=prepare, imports=imports, env=env
+    )
     draft = Draft(manifest, files, Secrets(credentials.values), sections, items=items, notes=notes)
     draft.ranks = spec.ranks or 1
     if tracking is not None:
@@ -106,7 +108,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
         manifest.modules = [
             os.path.relpath(path, files.root) for path in trees if path != cwd / script
         ]
-        manifest.random, manifest.adapters = {"seed": uuid.uuid4().hex}, adapters.registered()
+        manifest.random, manifest.adapters = {"seed": uuid.uuid4().hex}, load_adapters.registered()
     return draft
 
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from ..runner.code.sources import Source, Sources
-from ..runner.code.syntax import parse_at
-from ..runner.code.watching import prepare
+from ..runner.rewrite.instrument_calls import prepare
+from ..runner.rewrite.sources import Source, Sources
+from ..runner.rewrite.syntax import parse_at
 from ..runner.state import groups
-from .history import History
+from .dataflow.send_or_replay import TransferPlan
+from .kernel.history import History
+from .kernel.values import Values
 from .modules import imported_by
-from .travel import Travel
-from .values import Values
 
 
 class Contents:
-    def __init__(self, cell: Source, history: History, values: Values, travel: Travel) -> None:
+    def __init__(
+        self, cell: Source, history: History, values: Values, travel: TransferPlan
+    ) -> None:
         self.cell = cell
         self.history = history
         self.values = values

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from ..runner.code import names
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
+from ..runner.rewrite import names
 
 _NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY|PRIVATE_KEY)($|_(?!(FILE|PATH|DIR|URL|IDS?|LIMIT)$))",

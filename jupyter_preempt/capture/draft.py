@@ -9,11 +9,11 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runner.bundle import Bundle, Manifest
-from ..runner.code import program
-from ..runner.code.program import Section
-from ..runner.disk.pieces import file_digest
-from ..runner.secrets import Secrets
+from ..formats.bundle import Bundle, BundleManifest
+from ..formats.pieces import file_digest
+from ..formats.secrets import Secrets
+from ..runner.rewrite import program
+from ..runner.rewrite.program import Section
 from ..runner.state.memory import Part, pieces_of
 from .files import Files
 from .items import Item
@@ -23,7 +23,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 @dataclass
 class Draft:
-    manifest: Manifest
+    manifest: BundleManifest
     files: Files
     secrets: Secrets
     sections: list[Section] = field(default_factory=list)
@@ -52,12 +52,13 @@ class Draft:
 
     def write(self, folder: Path) -> None:
         bundle = Bundle(folder)
-        shutil.copytree(
-            _PACKAGE / "runner",
-            bundle.runtime / _PACKAGE.name / "runner",
-            ignore=shutil.ignore_patterns("__pycache__"),
-            copy_function=shutil.copyfile,
-        )
+        for part in ("formats", "runner"):
+            shutil.copytree(
+                _PACKAGE / part,
+                bundle.runtime / _PACKAGE.name / part,
+                ignore=shutil.ignore_patterns("__pycache__"),
+                copy_function=shutil.copyfile,
+            )
         shutil.copyfile(_PACKAGE / "__init__.py", bundle.runtime / _PACKAGE.name / "__init__.py")
         root = self.files.root
         for place, source in self.files.copied.items():

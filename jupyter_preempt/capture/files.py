@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..runner.disk.workdir import ARTIFACTS, FIGURES, size_and_time
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
+from ..runner.workdir.working_folder import ARTIFACTS, FIGURES, size_and_time
 
 LARGEST_COPY = 128 << 20  # Of one file or folder that the code names. Larger ones stay in place.
 _MOST_FILES = 2000

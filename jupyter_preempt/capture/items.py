@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 
+from ..formats.errors import PreemptError
 from ..model.sources import Source
 from ..model.spec import Spec
 from ..model.units import format_size
-from ..runner.formats import PreemptError
 from ..runner.state.registry import type_name
 from .contents import Contents
 from .files import Files

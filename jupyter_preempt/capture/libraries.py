@@ -10,13 +10,13 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..formats.bundle import BundleManifest
+from ..formats.errors import PreemptError
 from ..model.spec import Spec
-from ..runner import adapters
-from ..runner.adapters import fitting
-from ..runner.adapters.training import exactness
-from ..runner.bundle import Manifest
-from ..runner.code import names
-from ..runner.formats import PreemptError
+from ..runner.adapters import exactness
+from ..runner.checkpointing import load_adapters
+from ..runner.rewrite import names
+from ..runner.system import library_versions
 
 _ADAPTED = {"transformers", "lightning", "pytorch_lightning", "keras", "xgboost", "lightgbm"}
 _BUILT_ON = {
@@ -33,7 +33,7 @@ _SEARCHES = {"cross_val_score", "cross_validate", "cross_val_predict", "hyperpar
 _SEARCHES |= {"GridSearchCV", "RandomizedSearchCV", "optimize", "cv"}
 
 
-class Libraries:
+class LibraryNotes:
     def __init__(
         self, trees: Sequence[ast.AST], imports: Collection[str], values: Iterable[Any] = ()
     ) -> None:
@@ -74,7 +74,7 @@ class Libraries:
     @property
     def train(self) -> bool:
         """Whether a library whose loop resumes is asked to train."""
-        adapted = self._imports & (_ADAPTED | _BUILT_ON.keys() | adapters.registered().keys())
+        adapted = self._imports & (_ADAPTED | _BUILT_ON.keys() | load_adapters.registered().keys())
         return bool(adapted and self._called & {"fit", "train"})
 
     @property
@@ -94,7 +94,7 @@ class Libraries:
             if name in self._imports:
                 found += [next(filter(None, map(ask, self._settings)), None)]
         for package in sorted(self._imports):
-            found += map(fitting.describe, _BUILT_ON.get(package, [package]))
+            found += map(library_versions.describe, _BUILT_ON.get(package, [package]))
         found += map(_trains_by_itself, self._values)
         if self._imports & {"keras", "tensorflow"} and self._keras_shuffles_unseen(env):
             found.append(exactness.KERAS_DATA)
@@ -123,7 +123,7 @@ class Libraries:
             or bool(self._imports & {"tensorflow", "grain"})
         )
 
-    def settle_ranks(self, spec: Spec, manifest: Manifest) -> int:
+    def settle_ranks(self, spec: Spec, manifest: BundleManifest) -> int:
         """How many processes to start on each node. The manifest gets what holds on other hardware."""
         trainer = self.train and not self._imports.isdisjoint(
             {"transformers", "lightning", "pytorch_lightning", "trl", "sentence_transformers"}

@@ -9,26 +9,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..formats.bundle import BundleManifest
+from ..formats.checkpoints import Checkpoint
+from ..formats.errors import PreemptError
 from ..model.records import JobRecord
-from ..runner.bundle import Manifest
-from ..runner.code import edits
-from ..runner.code.reach import Reach
-from ..runner.code.rewrite import Plan, rewrite
-from ..runner.code.sources import Source
-from ..runner.disk.checkpoints import Checkpoint
-from ..runner.formats import PreemptError
+from ..runner.rewrite import edits
+from ..runner.rewrite.reach import Reach
+from ..runner.rewrite.resumable_body import BodyOutline, rewrite
+from ..runner.rewrite.sources import Source
 from ..runner.state.fingerprint import fingerprint
 from .checks import function_plan
-from .effects import is_trainable
-from .history import History
-from .values import Values
+from .dataflow.effects import is_trainable
+from .kernel.history import History
+from .kernel.values import Values
 
 
 @dataclass
 class EarlierJob:
     record: JobRecord
     changes: set[str]  # What it has changed if it has finished; else what it seems to change.
-    manifest: Manifest
+    manifest: BundleManifest
     work: Path  # Its working directory.
     variables: set[str] = field(default_factory=set)  # What it can hand on.
     checkpoints: list[tuple[str, Checkpoint]] = field(default_factory=list)  # Newest first.
@@ -138,12 +138,14 @@ def fitting_checkpoint(
         reach = Reach(trees, details["reach"])
         try:
             for old in details["frames"]:
-                plan: Plan | None = rewrite(body, source, reach) if not old["scope"] else None
+                plan: BodyOutline | None = (
+                    rewrite(body, source, reach) if not old["scope"] else None
+                )
                 if old["scope"] in functions:
                     plan = function_plan(functions[old["scope"]], reach)
                 if plan:
                     edits.fit(old, plan)
-        except edits.MisfitError as error:
+        except edits.IncompatibleEditError as error:
             reasons.append(str(error))
         else:
             return name, checkpoint

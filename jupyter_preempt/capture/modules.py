@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FunctionType
 
-from ..runner.code.sources import nested_code, signature
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
+from ..runner.rewrite.sources import nested_code, signature
 
 _INTERPRETER = tuple(
     {os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib")}

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 
 # In a job, the cells under these magics simply run in their turn.
 _OURS = re.compile(

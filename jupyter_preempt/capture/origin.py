@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ..runner.bundle import Manifest
-from ..runner.code import names
+from ..formats.bundle import BundleManifest
+from ..runner.rewrite import names
 from . import lineage
 from .contents import Contents
-from .effects import Analysis
-from .history import END
+from .dataflow.effects import Analysis
+from .kernel.history import END
 from .lineage import EarlierJob
 
 
@@ -52,7 +52,7 @@ def after(
     return Origin(description, notes)
 
 
-def edit_of(parent: EarlierJob, contents: Contents, manifest: Manifest) -> Origin:
+def edit_of(parent: EarlierJob, contents: Contents, manifest: BundleManifest) -> Origin:
     name, checkpoint = lineage.fitting_checkpoint(
         parent, contents.prepared_body(), contents.cell, contents.trees, contents.functions()
     )

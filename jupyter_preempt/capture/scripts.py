@@ -9,13 +9,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..runner.code.reach import Reach
-from ..runner.code.rewrite import rewrite
-from ..runner.code.sources import Source, Sources
-from ..runner.code.watching import prepare
-from ..runner.scripts import without_futures
+from ..runner.cell.scripts import without_futures
+from ..runner.rewrite.instrument_calls import prepare
+from ..runner.rewrite.reach import Reach
+from ..runner.rewrite.resumable_body import rewrite
+from ..runner.rewrite.sources import Source, Sources
 from . import checks
-from .libraries import Libraries
+from .libraries import LibraryNotes
 
 
 def start_of(command: list[str]) -> int | None:
@@ -40,7 +40,7 @@ def functions_in(files: Mapping[str, Path]) -> list[Source]:
 
 
 def notes_for(
-    name: str, trees: Mapping[Path, ast.Module], libraries: Libraries
+    name: str, trees: Mapping[Path, ast.Module], libraries: LibraryNotes
 ) -> list[str] | None:
     """What will not resume well. None if the script is better left to run as it is."""
     path = Path(os.path.abspath(name))

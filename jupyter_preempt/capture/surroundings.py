@@ -13,8 +13,8 @@ from ..model.spec import Spec
 from .contents import Contents
 from .credentials import Credentials
 from .files import Files, named_in
+from .kernel.values import is_plain
 from .modules import LocalModules
-from .values import is_plain
 
 
 def gather_files(

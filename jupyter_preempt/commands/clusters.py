@@ -8,12 +8,12 @@ from collections import Counter
 
 import click
 
-from ..api import clusters
-from ..api.doctor import examine
-from ..api.wording import tell
+from ..api.clusters import inventory
+from ..api.clusters.doctor import examine
+from ..api.status.status_text import tell
+from ..formats.errors import PreemptError
 from ..model.inventory import Partition
 from ..model.units import format_duration, format_size
-from ..runner.formats import PreemptError
 from .completion import complete_profile
 from .options import Seconds, json_option
 from .output import note, say, say_json, table
@@ -48,7 +48,7 @@ def _row(partition: Partition) -> tuple[str, ...]:
 @json_option
 def nodes(profile: str | None, as_json: bool) -> None:
     """Show a cluster's partitions, their limits, and what is free."""
-    name, found = clusters.inventory(profile)
+    name, found = inventory.inventory(profile)
     if as_json:
         say_json({"profile": name, **dataclasses.asdict(found)})
         return
@@ -79,7 +79,7 @@ def nodes(profile: str | None, as_json: bool) -> None:
 @click.option("--control-socket", is_flag=True, help="Use OpenSSH's open connection to it.")
 def init(host: str | None, control_socket: bool) -> None:
     """Write a profile for each preemptible partition of a Slurm cluster, and for its default one."""
-    path, names = clusters.add_profiles(clusters.working_profiles(host, control_socket))
+    path, names = inventory.add_profiles(inventory.working_profiles(host, control_socket))
     say(f"{path} has these profiles for the cluster: {', '.join(names)}.")
     say(f"Try one with: preempt submit --on {names[0]} --wait -- hostname")
 

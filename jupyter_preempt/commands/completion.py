@@ -9,8 +9,8 @@ import shlex
 import click
 from click.shell_completion import ShellComplete
 
+from ..formats.errors import PreemptError
 from ..model.profiles import load_profiles
-from ..runner.formats import PreemptError
 from ..store.jobs import Store
 from ..views.board import Board
 

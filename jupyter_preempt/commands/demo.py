@@ -14,11 +14,12 @@ from typing import Any
 
 import click
 
-from .. import api
-from ..api import control, wording
-from ..api import submit as submitting
+from ..api.job import Job
+from ..api.lifecycle import control
+from ..api.status import status_text
+from ..api.submit import prepare as submitting
+from ..formats.errors import PreemptError
 from ..model import records
-from ..runner.formats import PreemptError
 from .output import say
 
 
@@ -33,9 +34,9 @@ def _in_a_new_folder() -> Iterator[None]:
             os.chdir(before)
 
 
-def _evict_at(job: api.Job, share: float, notice: float) -> None:
+def _evict_at(job: Job, share: float, notice: float) -> None:
     def far_enough(record: records.JobRecord) -> bool:
-        now = job._status()
+        now = job.status()
         progress, working = now["progress"], now["state"] == records.RUNNING
         return not record.active or (
             working and progress["step"] >= share * (progress["total"] or 1e9)
@@ -43,7 +44,7 @@ def _evict_at(job: api.Job, share: float, notice: float) -> None:
 
     control.wait_until(job._store, job.id, far_enough, timeout=None)
     number = control.evict(job._store, job.id, notice)
-    step = job._status()["attempts"][number - 1]["last_step"]
+    step = job.status()["attempts"][number - 1]["last_step"]
     say(
         f"   Evicted at step {step}, "
         + ("with notice (SIGTERM)." if notice else "with no notice (SIGKILL).")
@@ -62,19 +63,19 @@ def demo() -> None:
 
     say("2. Running the same code as a job on the local backend.")
     with _in_a_new_folder():
-        order = submitting.Order(name="demo", profile="local")
+        order = submitting.SubmitOptions(name="demo", profile="local")
         job, _ = submitting.prepare_text(order, code, "<demo>").queue()
         _evict_at(job, 0.25, notice=0)
         _evict_at(job, 0.55, notice=10)
         if job.wait() != records.SUCCEEDED:
-            raise PreemptError(wording.as_text(job._status()))
+            raise PreemptError(status_text.as_text(job.status()))
         result = job.pull("weights", "losses", "accuracy")
     starts = re.findall(r"Resuming from step (\d+)", job.logs())
     say(f"   It resumed by itself, from step {' and from step '.join(starts)}.")
     say(f"   Loss {result['losses'][-1]!r}, accuracy {result['accuracy']:.1%}.")
     if (result["weights"], result["losses"]) != (plain["weights"], plain["losses"]):
         raise PreemptError(
-            f"The results differ. Please report this, with {Path(job._status()['dir'])}."
+            f"The results differ. Please report this, with {Path(job.status()['dir'])}."
         )
     say(f"3. The same result, bit for bit: every weight, and all {len(plain['losses'])} losses.")
     say("   `preempt show demo` and `preempt logs demo` have the details.")

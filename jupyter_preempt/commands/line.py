@@ -6,8 +6,8 @@ import re
 import shlex
 from typing import Any
 
+from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
-from ..runner.formats import PreemptError
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from ..api.submit import Order
-from ..capture.recorder import Recorder
+from ..api.submit.prepare import SubmitOptions
+from ..capture.kernel.recorder import Recorder
 from ..model.options import OPTIONS, parse_options
 from ..model.units import parse_duration
 from .completion import complete_job, complete_profile
@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Caller:
     """Who runs the command: a kernel, with its session and perhaps a cell, or a terminal."""
 
-    session: Recorder | None = None
+    recorder: Recorder | None = None
     cell: str = ""
 
 
@@ -111,8 +111,8 @@ def parsed(given: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def order_from(given: dict[str, Any]) -> Order:
+def order_from(given: dict[str, Any]) -> SubmitOptions:
     own = {
         key: given.pop(key) for key in ("name", "profile", "after", "edit_of", "rehearse", "sweep")
     }
-    return Order(parsed(given), **own)
+    return SubmitOptions(parsed(given), **own)

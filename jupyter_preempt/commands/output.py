@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..api.wording import plain_text, tell
+from ..api.status.status_text import plain_text, tell
 
 
 def say(text: str = "", end: str = "\n") -> None:

@@ -7,23 +7,24 @@ from typing import Any
 
 import click
 
-from .. import api
-from ..api import submit as submitting
-from ..api import wording
-from ..api.rehearsal import rehearse
-from ..api.submission import Submission
-from ..api.wording import tell
+from ..api.job import Job
+from ..api.status import status_text
+from ..api.status.status_text import tell
+from ..api.submit import prepare as submitting
+from ..api.submit.rehearsal import rehearse
+from ..api.submit.submission import Submission
+from ..api.sweep import Sweep
 from ..backends import backend_named
+from ..formats.errors import PreemptError
 from ..model import records
 from ..model.sources import Source
 from ..model.sweeps import label
 from ..model.units import format_size
-from ..runner.formats import PreemptError
 from . import sweeps
-from .acting import headline_of, pull_for
-from .looking import follow
+from .lifecycle import headline_of, pull_for
 from .options import Caller, json_option, order_from, pass_caller, submit_options
 from .output import note, say, say_json, table
+from .status import follow
 
 
 def _explain(submission: Submission) -> None:
@@ -55,7 +56,7 @@ def _explain(submission: Submission) -> None:
         say(f"Note: {text}")
 
 
-def _as_a_sweep(sweep: api.Sweep, is_new: bool, wait: bool) -> api.Sweep:
+def _as_a_sweep(sweep: Sweep, is_new: bool, wait: bool) -> Sweep:
     if not is_new:
         tell(f"This is sweep {sweep.id}, which is still active. For a second, give another --name.")
     if wait:
@@ -71,16 +72,16 @@ def _as_a_sweep(sweep: api.Sweep, is_new: bool, wait: bool) -> api.Sweep:
 
 def _carry_out(
     caller: Caller, submission: Submission, wait: bool, dry_run: bool
-) -> api.Job | api.Sweep | None:
+) -> Job | Sweep | None:
     if dry_run:
         _explain(submission)
         return None
     note(submission.record.notes)
-    if submission.order.rehearse:
+    if submission.rehearse:
         rehearse(submission, tell)
     job, is_new = submission.queue(tell)
     if member := job._record().sweep:
-        return _as_a_sweep(api.Sweep(job._store, member), is_new, wait)
+        return _as_a_sweep(Sweep(job._store, member), is_new, wait)
     if not is_new:
         tell(
             f"This is job {job.id}, which is still {job.state}. For a second run, give "
@@ -94,16 +95,16 @@ def _carry_out(
                 f"No longer waiting. Job {job.name} goes on; `preempt cancel {job.id}` would "
                 "end it."
             )
-            if caller.session:
+            if caller.recorder:
                 # The cells after this one expect its results, so they must not run.
                 raise PreemptError(
                     f"Interrupted. Fetch the results later with `%preempt pull {job.id}`."
                 ) from None
             raise click.exceptions.Exit(130) from None
-        now = job._status()
+        now = job.status()
         if now["state"] != records.SUCCEEDED:
             raise PreemptError(
-                wording.plain_text(f"{wording.headline(now)}\n{now['message']}".strip())
+                status_text.plain_text(f"{status_text.headline(now)}\n{now['message']}".strip())
             )
         pull_for(caller, job, ())
     return job
@@ -114,14 +115,14 @@ def _carry_out(
 @pass_caller
 def submit_cell(
     caller: Caller, /, shell: bool, wait: bool, dry_run: bool, **given: Any
-) -> api.Job | api.Sweep | None:
+) -> Job | Sweep | None:
     """Run this cell as a job that survives eviction."""
-    assert caller.session
+    assert caller.recorder
     order = order_from(given)
     if shell:
         submission = submitting.prepare_command(order, ["bash", "-c", caller.cell], "job")
     else:
-        submission = submitting.prepare_cell(order, caller.cell, caller.session)
+        submission = submitting.prepare_cell(order, caller.cell, caller.recorder)
     return _carry_out(caller, submission, wait, dry_run)
 
 
@@ -155,6 +156,6 @@ def submit(
         submission = submitting.prepare_command(order, list(words))
     found = _carry_out(caller, submission, wait, dry_run)
     if found and as_json:
-        say_json(found._rows() if isinstance(found, api.Sweep) else found._status())
+        say_json(found._rows() if isinstance(found, Sweep) else found.status())
     elif found:
         say(headline_of(found))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from ..api import comparison, why, wording
-from ..api.comparison import Row
-from ..api.sweeps import headline
+from ..api.results import comparison
+from ..api.results.comparison import Row
+from ..api.status import status_text, why
+from ..api.sweep import headline
 from ..model import records
 from .output import table
 
@@ -26,8 +27,8 @@ def as_text(rows: list[Row]) -> str:
             row["state"],
             *(str(row["sweep"]["values"][name]) for name in swept),
             *(_shown(row["numbers"][name]) if name in row["numbers"] else "" for name in metrics),
-            wording.progress_text(row),
-            str(wording.evictions(row)),
+            status_text.progress_text(row),
+            str(status_text.evictions(row)),
         )
         for row in rows
     ]
@@ -35,7 +36,7 @@ def as_text(rows: list[Row]) -> str:
     if costs := [row["cost"] for row in rows if row["cost"]]:
         sums = {key: [cost[key] for cost in costs] for key in ("spent", "lost", "saved")}
         total = {key: None if None in found else sum(found) for key, found in sums.items()}
-        parts.append(f"Cost: {wording.cost_text(total)}")
+        parts.append(f"Cost: {status_text.cost_text(total)}")
     parts += [f"Warning: {text}" for text in comparison.warnings(rows)]
     return "\n".join(parts)
 

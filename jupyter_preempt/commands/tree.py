@@ -11,9 +11,9 @@ import click
 from click.shell_completion import shell_complete
 
 from .. import __version__
+from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
-from ..runner.formats import PreemptError
-from . import acting, clusters, entering, looking, submitting
+from . import access, clusters, lifecycle, status, submitting
 from .demo import demo
 from .options import Caller
 
@@ -39,10 +39,17 @@ def preempt(context: click.Context) -> None:
 
 
 for _command in (
-    *(demo, submitting.submit, looking.list_jobs, looking.show, looking.logs, looking.wait),
-    *(acting.pull, acting.export, acting.cancel, acting.resume, acting.evict, acting.rm),
-    *(clusters.init, clusters.nodes, clusters.doctor, looking.panel, looking.why),
-    *(looking.metrics, entering.shell, entering.forward),
+    *(demo, submitting.submit, status.list_jobs, status.show, status.logs, status.wait),
+    *(
+        lifecycle.pull,
+        lifecycle.export,
+        lifecycle.cancel,
+        lifecycle.resume,
+        lifecycle.evict,
+        lifecycle.rm,
+    ),
+    *(clusters.init, clusters.nodes, clusters.doctor, status.panel, status.why),
+    *(status.metrics, access.shell, access.forward),
 ):
     preempt.add_command(_command)
 

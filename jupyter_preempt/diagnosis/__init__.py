@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..formats.attempt_report import AttemptReport
+from ..formats.run_layout import RunLayout
 from ..model.findings import Finding
 from ..model.records import JobRecord
-from ..runner.formats import RunLayout
-from ..runner.history import AttemptReport
 from . import failures, restarts, symptoms
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..formats.attempt_report import AttemptReport
+from ..formats.exits import FAILED, KILLED, OUT_OF_MEMORY
+from ..formats.run_layout import RunLayout
 from ..model import records
 from ..model.findings import Finding
 from ..model.records import JobRecord
 from ..model.units import format_size
-from ..runner import formats
-from ..runner.formats import RunLayout
-from ..runner.history import AttemptReport
 from . import sizing
 
 _TAIL = 16 << 10
@@ -146,7 +146,7 @@ def _recognise(
         for pattern, explain in _KNOWN.items():
             if found := re.search(pattern, line[:2000]):
                 summary, evidence, fix = explain(_Case(job, attempts, found))
-                said = [] if line == formats.OUT_OF_MEMORY else [line.strip()[:400]]
+                said = [] if line == OUT_OF_MEMORY else [line.strip()[:400]]
                 return [Finding(summary=summary, evidence=said + evidence, fix=fix)]
     return []
 
@@ -159,7 +159,7 @@ def of(job: JobRecord, attempts: Sequence[AttemptReport], layout: RunLayout) -> 
         lines += [text for text in warnings if re.search(_NO_SPACE, text)]
     # An exception speaks for itself. A command's cause, or an abort's, is only in the output.
     for attempt in recent[-2:] if job.active else recent[-1:]:
-        aborted = attempt.exit == formats.KILLED and attempt.code not in (-9, -15)
-        if aborted or (attempt.exit == formats.FAILED and "exited with" in (attempt.error or "")):
+        aborted = attempt.exit == KILLED and attempt.code not in (-9, -15)
+        if aborted or (attempt.exit == FAILED and "exited with" in (attempt.error or "")):
             lines += last_lines(layout, attempt)
     return _recognise(job, attempts, lines)

@@ -6,24 +6,25 @@ import contextlib
 import signal
 from collections.abc import Sequence
 
+from ..formats import restart_limits
+from ..formats.attempt_report import AttemptReport
+from ..formats.exits import EVICTED, KILLED, TIME_LIMIT
+from ..formats.restart_limits import Limit
 from ..model import records
 from ..model.findings import Finding
 from ..model.records import JobRecord
 from ..model.units import format_duration
-from ..runner import formats, limits
-from ..runner.history import AttemptReport
-from ..runner.limits import Limit
 
 
 def _how(job: JobRecord, attempt: AttemptReport) -> str:
-    if attempt.exit == formats.TIME_LIMIT:
+    if attempt.exit == TIME_LIMIT:
         return "reached its time limit"
     if any(drill.attempt == attempt.number for drill in job.drills):
         return "was evicted as a drill"
-    if attempt.exit == formats.KILLED and attempt.code and attempt.code < 0:
+    if attempt.exit == KILLED and attempt.code and attempt.code < 0:
         with contextlib.suppress(ValueError):
             return f"was killed by {signal.Signals(-attempt.code).name}"
-    if attempt.exit == formats.EVICTED:
+    if attempt.exit == EVICTED:
         return "was evicted with notice"
     return "ended with no notice, for a cause that is not known here"
 
@@ -43,7 +44,7 @@ def last_one(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Finding]
     if not (job.active and ended):
         return []
     fix = ""
-    if ended[-1].exit == formats.TIME_LIMIT:
+    if ended[-1].exit == TIME_LIMIT:
         longer = f"preempt resume {job.id} --on {job.profile} --time TIME"
         fix = f"It goes on by itself. `{longer}` gives it longer."
     elif len(ended) >= 3:
@@ -58,7 +59,9 @@ def why_stopped(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Findi
         return []
     resume, ran = f"preempt resume {job.id}", sum(attempt.seconds for attempt in attempts)
     evidence = _story(job, recent)
-    match limits.reached(recent, job.spec.max_restarts, [drill.attempt for drill in job.drills]):
+    match restart_limits.reached(
+        recent, job.spec.max_restarts, [drill.attempt for drill in job.drills]
+    ):
         case Limit.MAX_TIME:
             evidence = [f"Its attempts have run for {format_duration(ran)} together."]
             fix = f"`{resume} --max-time {format_duration(2 * max(ran, job.spec.max_time or 0))}`"

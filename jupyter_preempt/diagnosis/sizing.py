@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..formats.attempt_report import AttemptReport
 from ..model import records
 from ..model.records import JobRecord
 from ..model.units import format_duration
-from ..runner.history import AttemptReport
 
 _ROOM = 1.25
 

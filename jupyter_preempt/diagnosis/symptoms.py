@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
+from ..formats.attempt_report import AttemptReport, Divergence, IdleGpu, Stall
 from ..model import records
 from ..model.findings import Finding
 from ..model.records import JobRecord
 from ..model.units import format_duration, format_size
-from ..runner.history import AttemptReport, Divergence, IdleGpu, Stall
 
 
 def _clock(moment: float) -> str:

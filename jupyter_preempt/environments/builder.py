@@ -227,5 +227,5 @@ def settle(root: Path, request: dict[str, str]) -> Path:
         return Path(sys.executable)
 
 
-def main() -> None:
+if __name__ == "__main__":
     print(json.dumps(str(settle(Path(sys.argv[1]), json.load(sys.stdin)))))

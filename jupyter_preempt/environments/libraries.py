@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib.machinery import PathFinder
 
-from ..runner.installed import FRAMEWORKS, Installed, Package
+from ..runner.system.installed import FRAMEWORKS, Installed, Package
 from .cuda import TORCH_FAMILY
 
 # The runner brings these, or stands in for them.
@@ -21,7 +21,7 @@ _NOT_A_FEATURE = re.compile(
 _COMES_WITH_TORCH = ("nvidia-", "triton", "cuda-")
 
 
-class Libraries:
+class UsedLibraries:
     """The packages behind a job's `imports`. `loaded` is what `loaded_libraries` saw at the submit."""
 
     def __init__(self, imports: Iterable[str], loaded: Mapping[str, Sequence[str]]) -> None:

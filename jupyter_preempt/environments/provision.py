@@ -9,36 +9,36 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from ..formats.bundle import BundleManifest
+from ..formats.inputs import fingerprint
 from ..model.records import Site, Worker, changed
 from ..model.sources import Source, is_bucket, is_url
 from ..model.spec import POD_VOLUME, Spec
-from ..runner.bundle import Manifest
-from ..runner.disk.inputs import fingerprint
 from ..sync import data
-from ..sync.link import Link, Meter
 from ..sync.storage import Storage
+from ..sync.transfer_client import Meter, TransferClient
 from ..transport import RefusedError, Transport
 from . import site as at_site
-from .wanted import Wanted
+from .wanted import PackageRequest
 
 _DEFAULT_WORKDIR = "~/.jupyter-preempt"
 Tell = Callable[[str], object]
 
 
-def place_of(source: Source, manifest: Manifest) -> str:
+def place_of(source: Source, manifest: BundleManifest) -> str:
     return os.path.normpath(os.path.join(manifest.workdir["cwd"], source.place))
 
 
 class Provision:
-    """Making one only looks. `carry_out` builds and sends. Caches with no site go into `home`."""
+    """Making one only looks. `carry_out` builds and sends. Caches with no site go into `store_root`."""
 
     def __init__(
         self,
         spec: Spec,
-        manifest: Manifest,
+        manifest: BundleManifest,
         transport: Transport,
-        home: Path,
-        packages: Wanted | None,
+        store_root: Path,
+        packages: PackageRequest | None,
         meter: Meter | None = None,
     ) -> None:
         if spec.backend == "runpod":  # The pod is the image.
@@ -51,7 +51,7 @@ class Provision:
         self._packages = packages
         self.python = self._interpreter()
         site = self._site() if spec.host or spec.workdir else None
-        self._link = Link(transport, site or Site(root=str(home)), meter)
+        self._link = TransferClient(transport, site or Site(root=str(store_root)), meter)
         self.worker = Worker(site=site)
         self._sources = {
             source: self._locate("--data", source.origin) for source in map(Source.parse, spec.data)
@@ -145,7 +145,7 @@ class Provision:
             built=python != self.python,
         )
 
-    def interpreter_with(self, packages: Wanted, tell: Tell) -> str:
+    def interpreter_with(self, packages: PackageRequest, tell: Tell) -> str:
         """A pod's own, if that has them."""
         return self._make(
             packages.request() | ({"reuse": "yes"} if self._spec.on_pods else {}), tell

@@ -7,32 +7,15 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from importlib import resources
 
 from ..transport import RefusedError, Transport
 from ..transport.base import after_setup
+from ..transport.programs import program_arguments
 from .builder import BUILDING, NOTE
 
 _TELL_PATH = "import sys; assert sys.version_info >= (3, 9); print(sys.executable)"
 
-_LOAD_AND_BUILD = """import sys, types
-package = sys.modules["environments"] = types.ModuleType("environments")
-for name, source in {sources!r}.items():
-    module = types.ModuleType("environments." + name)
-    module.__package__ = "environments"
-    sys.modules[module.__name__] = vars(package)[name] = module
-    exec(compile(source, name + ".py", "exec"), vars(module))
-package.builder.main()
-"""
-
-
-def builder_program() -> str:
-    """The builder and the modules that it imports, as one script for a site that has none of them."""
-    sources = {
-        name: resources.files(__package__).joinpath(f"{name}.py").read_text(encoding="utf-8")
-        for name in ("cuda", "torch_install", "builder")
-    }
-    return _LOAD_AND_BUILD.format(sources=sources)
+BUILDER = ("environments.cuda", "environments.torch_install", "environments.builder")
 
 
 def _with_setup(transport: Transport, setup: Sequence[str], script: str) -> str:
@@ -70,7 +53,9 @@ def make(
 ) -> str:
     """The path of the environment's interpreter or of the image, which is made unless it is there."""
     what = f"the image {request['image']}" if "image" in request else "the job's environment"
-    script = f"exec {shlex.join([python, '-I', '-c', builder_program(), f'{root}/environments'])}"
+    script = (
+        f"exec {shlex.join([python, '-I', *program_arguments(*BUILDER), f'{root}/environments'])}"
+    )
     script, last = _with_setup(transport, setup, script), b""
     with transport.stream(script, [json.dumps(request).encode()], silence=None) as reply:
         for last in io.BufferedReader(reply):

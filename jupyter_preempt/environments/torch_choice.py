@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..model.spec import Spec
-from ..runner.installed import Package
+from ..runner.system.installed import Package
 from . import cards, cuda
 from .cuda import PYPI, Build, Hardware
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..formats.bundle import BundleManifest
+from ..formats.errors import PreemptError
 from ..model.spec import Spec
-from ..model.typed import read_text
-from ..runner.bundle import Manifest
-from ..runner.formats import PreemptError
+from ..model.user_files import read_text
 from . import cuda, torch_choice
-from .libraries import Libraries
+from .libraries import UsedLibraries
 
 _FOR_GPU = {
     "jax": "jax[cuda12]",
@@ -24,7 +24,7 @@ _FOR_GPU = {
 
 
 @dataclass(frozen=True)
-class Wanted:
+class PackageRequest:
     """An environment that is to be built. The first four are the texts of files."""
 
     requirements: str = ""
@@ -51,8 +51,8 @@ class Wanted:
 
 
 def for_job(
-    spec: Spec, manifest: Manifest, gpu_types: Callable[[], Sequence[str]]
-) -> Wanted | None:
+    spec: Spec, manifest: BundleManifest, gpu_types: Callable[[], Sequence[str]]
+) -> PackageRequest | None:
     """None if the job runs with an interpreter as it is. `gpu_types` may have to ask a cluster."""
     on_gpu = spec.gpus is not None and spec.backend != "local"
     if spec.requirements:
@@ -65,7 +65,7 @@ def for_job(
         return dataclasses.replace(packages, on_card=on_gpu and spec.on_pods and has_torch)
     if has_own_packages(spec, manifest) or not (spec.away or on_gpu or spec.torch_build):
         return None
-    libraries = Libraries(manifest.imports, manifest.loaded)
+    libraries = UsedLibraries(manifest.imports, manifest.loaded)
     if "torch" not in libraries.required:
         return _pinned(libraries, on_gpu) if spec.away else None
     torch = torch_choice.KernelTorch.of(libraries.installed.packages["torch"])
@@ -86,17 +86,17 @@ def for_job(
     )
 
 
-def has_own_packages(spec: Spec, manifest: Manifest) -> bool:
+def has_own_packages(spec: Spec, manifest: BundleManifest) -> bool:
     """Whether the user has said what the worker's packages are."""
     return bool(spec.requirements or spec.python or spec.image or manifest.prepare)
 
 
-def from_imports(imports: Iterable[str], gpu: bool) -> Wanted:
+def from_imports(imports: Iterable[str], gpu: bool) -> PackageRequest:
     """The versions that this interpreter has, of these modules and of all that they depend on."""
-    return _pinned(Libraries(imports, {}), gpu)
+    return _pinned(UsedLibraries(imports, {}), gpu)
 
 
-def _pinned(libraries: Libraries, gpu: bool) -> Wanted:
+def _pinned(libraries: UsedLibraries, gpu: bool) -> PackageRequest:
     def pins(names: Iterable[str], renamed: dict[str, str]) -> str:
         lines = []
         for name in sorted(names):
@@ -118,7 +118,7 @@ def _pinned(libraries: Libraries, gpu: bool) -> Wanted:
             "installed here, so the worker will not have it. Install it here (a CPU build will "
             "do), or list it in a file for --requirements."
         )
-    return Wanted(
+    return PackageRequest(
         requirements=pins(libraries.required, _FOR_GPU if gpu else {}),
         constraints=pins(libraries.dependencies, {}),
         optional=pins(libraries.optional, {}),
@@ -126,12 +126,12 @@ def _pinned(libraries: Libraries, gpu: bool) -> Wanted:
     )
 
 
-def from_file(path: Path, elsewhere: bool) -> Wanted:
+def from_file(path: Path, elsewhere: bool) -> PackageRequest:
     """pip's or conda's. What the file includes is read too, so that the hash covers it."""
     if path.suffix in (".yml", ".yaml"):
-        return Wanted(conda=read_text(path))
+        return PackageRequest(conda=read_text(path))
     lines = list(_lines(path, False, elsewhere, ()))
-    return Wanted(
+    return PackageRequest(
         "".join(f"{text}\n" for constrains, text in lines if not constrains),
         "".join(f"{text}\n" for constrains, text in lines if constrains),
     )

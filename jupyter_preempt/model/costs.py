@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..runner import formats
-from ..runner.history import AttemptReport
+from ..formats.attempt_report import AttemptReport
+from ..formats.exits import EVICTED, KILLED
 from .machines import Machine
 from .records import JobRecord
 
@@ -49,7 +49,7 @@ def _bills(
 def _wasted(attempts: Sequence[AttemptReport], now: float) -> Iterator[tuple[float, float]]:
     """From the checkpoint that the job went back to, until it ran again."""
     for attempt, following in itertools.pairwise(attempts):
-        if attempt.started and attempt.exit in (None, formats.EVICTED, formats.KILLED):
+        if attempt.started and attempt.exit in (None, EVICTED, KILLED):
             later = attempts[following.number - attempts[0].number :]
             resumed = next((a.resumed_at for a in later if a.resumed_at is not None), None)
             kept = attempt.saved_at.get(attempt.saved_step if resumed is None else resumed)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 from .options import OPTIONS
 from .records import changed
 from .spec import Spec

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from ..runner.formats import read_json, write_json
+from ..formats.json_files import read_json, write_json
 from .records import Worker, changed
 from .spec import Stored
 

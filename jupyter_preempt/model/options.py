@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 from . import values
 from .suggest import did_you_mean
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from jupyter_core.paths import jupyter_config_path
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 from .limits import Limits
 from .options import overlay, parse_options
 from .suggest import did_you_mean
-from .typed import read_text
+from .user_files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..runner.formats import RunSettings
-from ..runner.history import AttemptReport
+from ..formats.attempt_report import AttemptReport
+from ..formats.run_settings import RunSettings
 from .findings import Finding
 from .spec import Spec, Stored
 

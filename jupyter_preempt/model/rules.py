@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..runner import formats, limits
-from ..runner.history import AttemptReport
-from ..runner.limits import FRUITLESS_STARTS, SAME_STEP_DEATHS, Limit
+from ..formats import restart_limits
+from ..formats.attempt_report import AttemptReport
+from ..formats.exits import EVICTED, FAILED, KILLED, MAX_TIME, OUT_OF_MEMORY, SUCCEEDED
+from ..formats.restart_limits import FRUITLESS_STARTS, SAME_STEP_DEATHS, Limit
 from . import costs, records
 from .observations import Absent, Cause, Ended, Observation, Pending, Running, Unreachable
 from .records import JobRecord
@@ -16,7 +17,7 @@ from .units import format_duration, format_size
 CANCEL_GRACE = 10.0  # Seconds that a cancelled job gets to save before it is killed.
 _LIMIT_GRACE = 120.0  # The same, where it is we who end it.
 SHORT_STAYS = 3  # Evictions in a row, each within --fallback-after, at which a job falls back.
-_TAKEN = (None, formats.EVICTED, formats.KILLED)
+_TAKEN = (None, EVICTED, KILLED)
 ITS_TURN = "Waiting for its turn in the sweep."
 LOST = "lost"  # How a launch ends that its backend has never heard of.
 LOST_REQUEST = 10.0  # A request that a killed supervisor had under way may still arrive this late.
@@ -194,7 +195,7 @@ def _while_open(job: JobRecord, facts: Facts, own: list[AttemptReport], now: flo
     if current and waiting:  # The scheduler is about to start it again by itself.
         if facts.finished:
             return Stop(records.SUCCEEDED, "", force=False)
-        if current.exit == formats.FAILED and not _more_memory(job, current.error):
+        if current.exit == FAILED and not _more_memory(job, current.error):
             return Stop(records.FAILED, current.error or "The job failed.", force=False)
         if reason := limit_reached(job, job.recent(facts.attempts)):
             return Stop(records.STOPPED, reason, force=False)
@@ -213,11 +214,7 @@ def _while_open(job: JobRecord, facts: Facts, own: list[AttemptReport], now: flo
             return Kill(current.worker)
         if current.running:
             return Show(records.RUNNING)
-    if (
-        current
-        and not waiting
-        and current.exit in (formats.SUCCEEDED, formats.FAILED, formats.MAX_TIME)
-    ):
+    if current and not waiting and current.exit in (SUCCEEDED, FAILED, MAX_TIME):
         return Show(job.state)
     restarted = len(job.recent(facts.attempts)) > (
         1 if current and current.exit is None and not waiting else 0
@@ -237,50 +234,48 @@ def _is_bygone(attempt: AttemptReport, seen: Running) -> bool:
 def _after_end(job: JobRecord, facts: Facts, own: list[AttemptReport], ended: Ended) -> Action:
     last = own[-1] if own else None
     if facts.finished:
-        return Close(formats.SUCCEEDED, records.SUCCEEDED)
+        return Close(SUCCEEDED, records.SUCCEEDED)
     if job.ending and job.ending.state == records.MOVING:
-        if last and last.exit == formats.FAILED:
-            return Close(formats.FAILED, records.FAILED, last.error or "The job failed.")
-        return Close(formats.EVICTED, records.RECOVERING if facts.attempts else records.QUEUED)
+        if last and last.exit == FAILED:
+            return Close(FAILED, records.FAILED, last.error or "The job failed.")
+        return Close(EVICTED, records.RECOVERING if facts.attempts else records.QUEUED)
     if job.ending:
-        outcome = records.CANCELLED if job.ending.state == records.CANCELLED else formats.EVICTED
+        outcome = records.CANCELLED if job.ending.state == records.CANCELLED else EVICTED
         return Close(outcome, job.ending.state, job.ending.message)
     if ended.cause is Cause.REFUSED:
         return Close(
-            formats.EVICTED if last and last.exit != formats.FAILED else formats.FAILED,
+            EVICTED if last and last.exit != FAILED else FAILED,
             records.FAILED,
             ended.output,
         )
     if ended.cause is Cause.AT_LIMIT:
-        return Close(formats.EVICTED, records.STOPPED, ended.output)
+        return Close(EVICTED, records.STOPPED, ended.output)
     error = last.error if last else None
-    if mem := _more_memory(
-        job, formats.OUT_OF_MEMORY if ended.cause is Cause.OUT_OF_MEMORY else error
-    ):
+    if mem := _more_memory(job, OUT_OF_MEMORY if ended.cause is Cause.OUT_OF_MEMORY else error):
         had = format_size(job.spec.mem or 0)
         return Grow(mem, f"It ran out of its {had} of memory, and goes on with {format_size(mem)}.")
     if ended.cause is Cause.OUT_OF_MEMORY:
-        return Close(formats.FAILED, records.FAILED, formats.OUT_OF_MEMORY)
-    if last and last.exit == formats.FAILED:
-        return Close(formats.FAILED, records.FAILED, last.error or "The job failed.")
+        return Close(FAILED, records.FAILED, OUT_OF_MEMORY)
+    if last and last.exit == FAILED:
+        return Close(FAILED, records.FAILED, last.error or "The job failed.")
     if ended.cause is Cause.CANCELLED:
         return Close(records.CANCELLED, records.CANCELLED, "Cancelled through the scheduler.")
     if last is None and ended.cause is Cause.EXITED:
         message = f"The job could not be started:\n{ended.output or 'it printed nothing'}"
-        return Close(formats.FAILED, records.FAILED, message)
-    return Close(formats.EVICTED)
+        return Close(FAILED, records.FAILED, message)
+    return Close(EVICTED)
 
 
 def _more_memory(job: JobRecord, error: str | None) -> int | None:
     mem, most = job.spec.mem, job.spec.max_mem
-    can_grow = error == formats.OUT_OF_MEMORY and mem and most and mem < most
+    can_grow = error == OUT_OF_MEMORY and mem and most and mem < most
     return min(2 * mem, most) if mem and most and can_grow else None
 
 
 def limit_reached(job: JobRecord, attempts: Sequence[AttemptReport]) -> str | None:
     """Why a job whose attempts have all ended should not be started again."""
     drilled = {drill.attempt for drill in job.drills}
-    match limits.reached(attempts, job.spec.max_restarts, drilled):
+    match restart_limits.reached(attempts, job.spec.max_restarts, drilled):
         case Limit.MAX_TIME if _cost_came_first(job):
             return costs.at_max_cost(job)
         case Limit.MAX_TIME:

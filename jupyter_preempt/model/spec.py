@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..runner.pod import notices
+# The clouds whose spot notices a pod can watch for, with the seconds that each gives at best.
+NOTICE_SECONDS = {"aws": 120, "azure": 30, "gcp": 30}
+CLOUDS = tuple(NOTICE_SECONDS)
 
 POD_VOLUME = "/workspace"
 _RUNPODS_NOTICE = 5
@@ -95,7 +97,7 @@ class Spec(Stored):
         """The seconds that an eviction gives a pod. Slurm and Kubernetes are asked for theirs."""
         if self.backend == "runpod" and self.spot:
             return _RUNPODS_NOTICE
-        return notices.SECONDS.get(self.cloud or "")
+        return NOTICE_SECONDS.get(self.cloud or "")
 
     @property
     def on_pods(self) -> bool:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 
 MOST_MEMBERS = 1000  # Slurm's usual limit on an array, and three digits.
 _WORDS = {"true": True, "false": False, "none": None}

@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from ..runner.formats import FORMAT, read_json
+from ..formats.json_files import FORMAT, read_json
 from .spec import Stored
 
 _SIZE = 2048

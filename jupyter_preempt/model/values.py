@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..runner.formats import AUTO
-from ..runner.pod.notices import CLOUDS
+from ..formats.run_settings import AUTO
 from .sources import Source
-from .spec import Every, Gpus
+from .spec import CLOUDS, Every, Gpus
 from .units import parse_duration, parse_size
 
 _SERVICES = {"gke": "gcp", "eks": "aws", "aks": "azure"}

@@ -15,10 +15,10 @@ import httpx
 from jupyter_server.auth.decorator import authorized
 from tornado import iostream, web
 
-from ..api.tunnels import Tunnel
-from ..api.wording import plain_text
+from ..api.access.tunnels import Tunnel
+from ..api.status.status_text import plain_text
 from ..backends.base import no_worker
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 from ..store.jobs import Store
 from ..views.feed import checked_id
 from .base import Handler, off_loop

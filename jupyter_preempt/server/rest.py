@@ -11,8 +11,8 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import iostream, web
 
-from ..api.logs import LogReader
-from ..runner.formats import PreemptError
+from ..api.results.logs import LogReader
+from ..formats.errors import PreemptError
 from ..store.jobs import NoSuchJobError
 from ..views import files, requests
 from ..views.feed import checked_id

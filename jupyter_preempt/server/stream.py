@@ -15,7 +15,7 @@ from jupyter_server.auth.decorator import authorized, ws_authenticated
 from jupyter_server.base.websocket import WebSocketMixin
 from tornado import websocket
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 from ..views import requests
 from ..views.feed import TICK, Feed
 from ..views.nodes import free_nodes
@@ -32,12 +32,12 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
 
     def open(self, *args: Any, **keywords: Any) -> None:
         super().open(*args, **keywords)
-        root, home = self.settings["preempt_root"], self.board.store.home
+        root, store_root = self.settings["preempt_root"], self.board.store.root
         command = shlex.join([sys.executable, "-m", "jupyter_preempt"])
         self.write_message(
             {
                 "hello": {
-                    "home": str(home),
+                    "home": str(store_root),
                     "root": str(root),
                     "command": command,
                     "now": time.time(),

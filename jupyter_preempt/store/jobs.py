@@ -15,11 +15,14 @@ from pathlib import Path
 
 from jupyter_core.paths import jupyter_data_dir
 
+from ..formats.atomic_files import sync_folder
+from ..formats.bundle import Bundle, checkpoints_in
+from ..formats.disk_usage import unshared_bytes
+from ..formats.errors import PreemptError
+from ..formats.json_files import read_json, write_json
+from ..formats.run_layout import RunLayout
 from ..model.records import JobRecord, Member
 from ..model.suggest import did_you_mean
-from ..runner.bundle import Bundle, checkpoints_in
-from ..runner.disk.far import unshared_bytes
-from ..runner.formats import PreemptError, RunLayout, read_json, sync_folder, write_json
 
 _RECORD = "job.json"
 _GATHERING = 60.0
@@ -57,29 +60,29 @@ class JobFolder:
 
 
 class Store:
-    def __init__(self, home: Path | None = None) -> None:
+    def __init__(self, root: Path | None = None) -> None:
         given = (
-            home or os.environ.get("JUPYTER_PREEMPT_HOME") or Path(jupyter_data_dir(), "preempt")
+            root or os.environ.get("JUPYTER_PREEMPT_HOME") or Path(jupyter_data_dir(), "preempt")
         )
-        self.home = Path(given).expanduser().resolve()
-        self.active_folder = self.home / "active"
+        self.root = Path(given).expanduser().resolve()
+        self.active_folder = self.root / "active"
 
     def prepare(self) -> None:
         try:
-            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             for name in ("jobs", "active", "secrets", "staging", "supervisors"):
-                (self.home / name).mkdir(mode=0o700, exist_ok=True)
+                (self.root / name).mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise PreemptError(
-                f"Cannot use {self.home} for jobs: {error.strerror}. Point JUPYTER_PREEMPT_HOME at "
+                f"Cannot use {self.root} for jobs: {error.strerror}. Point JUPYTER_PREEMPT_HOME at "
                 "a folder that you can write to."
             ) from None
 
     def folder(self, job_id: str) -> JobFolder:
-        return JobFolder(self.home / "jobs" / job_id)
+        return JobFolder(self.root / "jobs" / job_id)
 
     def private_file(self, job_id: str) -> Path:
-        return self.home / "secrets" / f"{job_id}.json"
+        return self.root / "secrets" / f"{job_id}.json"
 
     def private(self, job_id: str) -> Private:
         try:
@@ -96,30 +99,30 @@ class Store:
     ) -> None:
         """The job appears whole or not at all."""
         self.prepare()
-        staged = self.home / "staging" / record.id
+        staged = self.root / "staging" / record.id
         try:
             staged.mkdir()
             fill(JobFolder(staged))
             write_json(staged / _RECORD, record.model_dump(mode="json"))
             self.set_private(record.id, private)
-            with locked(self.home / "lock"):
+            with locked(self.root / "lock"):
                 self._mark(record)
                 staged.rename(self.folder(record.id).path)
-            sync_folder(self.home / "jobs")
+            sync_folder(self.root / "jobs")
         except BaseException as error:
             shutil.rmtree(staged, ignore_errors=True)
             if not self.folder(record.id).path.exists():
                 self.private_file(record.id).unlink(missing_ok=True)
             if isinstance(error, OSError):
                 raise PreemptError(
-                    f"Cannot write the job to {self.home}: {error}. Nothing was queued."
+                    f"Cannot write the job to {self.root}: {error}. Nothing was queued."
                 ) from None
             raise
 
     def stamp(self, job_id: str) -> str:
         """Differs whenever the record does."""
         with contextlib.suppress(OSError):
-            status = os.stat(f"{self.home}/jobs/{job_id}/{_RECORD}")
+            status = os.stat(f"{self.root}/jobs/{job_id}/{_RECORD}")
             return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
         return uuid.uuid4().hex
 
@@ -162,11 +165,11 @@ class Store:
     def note_viewer(self) -> None:
         """Somebody is following a log, so it is worth fetching often."""
         with contextlib.suppress(OSError):
-            (self.home / "viewed").touch()
+            (self.root / "viewed").touch()
 
     def last_viewed(self) -> float:
         with contextlib.suppress(OSError):
-            return (self.home / "viewed").stat().st_mtime
+            return (self.root / "viewed").stat().st_mtime
         return 0.0
 
     def unmark(self, job_id: str) -> None:
@@ -174,12 +177,12 @@ class Store:
 
     def drop_if_orphaned(self, job_id: str) -> None:
         """Remove the marker of a job whose submit was cut off."""
-        with locked(self.home / "lock"):
+        with locked(self.root / "lock"):
             if not self.folder(job_id).path.exists():
                 self.unmark(job_id)
 
     def ids(self) -> list[str]:
-        return _listing(self.home / "jobs")
+        return _listing(self.root / "jobs")
 
     def active_ids(self) -> list[str]:
         return _listing(self.active_folder)
@@ -211,7 +214,7 @@ class Store:
     @contextlib.contextmanager
     def gathering(self, sweep_id: str) -> Iterator[None]:
         """No member of the sweep is started meanwhile, so that all can be started together."""
-        mark, over = self.home / "staging" / f"sweep-{sweep_id}", threading.Event()
+        mark, over = self.root / "staging" / f"sweep-{sweep_id}", threading.Event()
         mark.touch()
 
         def renew() -> None:
@@ -230,7 +233,7 @@ class Store:
     def is_gathering(self, sweep_id: str) -> bool:
         """The mark of a process that was killed goes stale."""
         with contextlib.suppress(OSError):
-            marked = (self.home / "staging" / f"sweep-{sweep_id}").stat().st_mtime
+            marked = (self.root / "staging" / f"sweep-{sweep_id}").stat().st_mtime
             return time.time() - marked < _GATHERING
         return False
 
@@ -269,7 +272,7 @@ class Store:
 
     def remove(self, job_id: str) -> int:
         """Returns the bytes that this has freed."""
-        aside = self.home / "staging" / uuid.uuid4().hex
+        aside = self.root / "staging" / uuid.uuid4().hex
         self.folder(job_id).path.rename(aside)
         self.private_file(job_id).unlink(missing_ok=True)
         for suffix in (".env", ".key"):

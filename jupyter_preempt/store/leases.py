@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import psutil
 
-from ..runner.formats import read_json, write_json
+from ..formats.json_files import read_json, write_json
 from .jobs import Store, locked
 
 TERM = 120.0  # Longer than any one call to a backend.
@@ -32,7 +32,7 @@ def process_mark(pid: int) -> str | None:
 class Lease:
     def __init__(self, store: Store, host: str | None = None) -> None:
         self._host = host or socket.gethostname()
-        self._path = store.home / "supervisors" / f"{quote(self._host, safe='')}.json"
+        self._path = store.root / "supervisors" / f"{quote(self._host, safe='')}.json"
         # While this file exists, somebody is waiting for the supervisor to look at every job.
         self.request = self._path.with_suffix(".request")
 

@@ -6,10 +6,10 @@ import contextlib
 import threading
 from typing import Any
 
-from ..runner.disk.checkpoints import FINAL, Checkpoint
-from ..runner.disk.events import read_events
-from ..runner.disk.pieces import DamagedError
-from ..runner.history import AttemptReport
+from ..formats.attempt_report import AttemptReport
+from ..formats.checkpoints import FINAL, Checkpoint
+from ..formats.events import read_events
+from ..formats.pieces import DamagedError
 from .jobs import JobFolder
 
 

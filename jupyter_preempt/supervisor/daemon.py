@@ -24,11 +24,11 @@ def ensure_running(store: Store) -> None:
     """Start a supervisor if a job needs one and none is alive."""
     if not store.active_ids() or Lease(store).holder():
         return
-    if time.monotonic() - _started.get(store.home, float("-inf")) < 2:  # It is still starting.
+    if time.monotonic() - _started.get(store.root, float("-inf")) < 2:  # It is still starting.
         return
-    _started[store.home] = time.monotonic()
-    with open(store.home / "supervisors" / "log", "ab") as output:
-        start_module(__package__, str(store.home), output=output)
+    _started[store.root] = time.monotonic()
+    with open(store.root / "supervisors" / "log", "ab") as output:
+        start_module(__package__, str(store.root), output=output)
 
 
 def supervise(store: Store) -> None:

@@ -10,10 +10,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..backends import backend_named
+from ..formats.errors import PreemptError
 from ..model import rules
 from ..model.observations import Absent, Observation, Unreachable
 from ..model.records import JobRecord
-from ..runner.formats import PreemptError
 from ..store.jobs import NoSuchJobError, Store
 from ..store.leases import Lease
 from ..store.reports import Reports

@@ -6,18 +6,18 @@ import time
 import uuid
 
 from ..backends import backend_named
+from ..formats.bundle import ORIGIN
+from ..formats.checkpoints import FINAL
+from ..formats.errors import PreemptError
 from ..model import costs, records, rules
 from ..model.machines import Machines
 from ..model.observations import Ended, Observation, Pending, Running, Unreachable
 from ..model.records import Ending, JobRecord, Launch, changed
-from ..runner.bundle import ORIGIN
-from ..runner.disk.checkpoints import FINAL
-from ..runner.formats import PreemptError
 from ..store.jobs import NoSuchJobError, Store
 from ..store.reports import Reports
 from ..transport import LoginNeededError, NoAnswerError, RefusedError
-from . import moving, webhook
-from .targets import bring_home, target_of, write_settings
+from . import fallback, webhook
+from .targets import download_checkpoints, target_of, write_settings
 
 
 class Steps:
@@ -91,8 +91,8 @@ class Steps:
         return costs.cost_of(job, self._reports.attempts(), machines, time.time())
 
     def _can_move(self, job: JobRecord) -> bool:
-        here = moving.shares_its_folder(job, job.fallbacks[0])
-        return here or moving.is_portable(job, self._store.folder(job.id))
+        here = fallback.shares_its_folder(job, job.fallbacks[0])
+        return here or fallback.is_portable(job, self._store.folder(job.id))
 
     def _act(self, job: JobRecord, action: rules.Action) -> JobRecord:
         write, backend = self._store.write, backend_named(job.spec.backend)
@@ -101,13 +101,13 @@ class Steps:
                 return write(changed(job, state=state, message=message))
             case rules.Close(outcome, state, message):
                 if state:
-                    backend.let_go(target_of(self._store, job))
+                    backend.release(target_of(self._store, job))
                 began = len(self._reports.attempts()) > job.settled_attempts
                 state = state or (records.RECOVERING if began else job.state)
                 job = job.with_launch(ended=outcome)
                 if outcome == rules.LOST:  # It may yet arrive, when nobody is watching the job.
                     write_settings(self._store, job)
-                    backend.bar(target_of(self._store, job, job.launches[-1]))
+                    backend.fence_launch(target_of(self._store, job, job.launches[-1]))
                 return write(changed(job, state=state, message=message, queue=None))
             case rules.Start():
                 return self._start(job)
@@ -119,7 +119,7 @@ class Steps:
             case rules.Move(because):
                 return self._move(job, because)
             case rules.Grow(mem, message):
-                backend.let_go(target_of(self._store, job))
+                backend.release(target_of(self._store, job))
                 job = changed(
                     job.with_launch(ended=records.FAILED), spec=changed(job.spec, mem=mem)
                 )
@@ -149,7 +149,7 @@ class Steps:
         if not self._can_move(job):  # It began to run just as it was taken out of the queue.
             return write(changed(job, ending=None, waiting_since=None))
         try:
-            job, notes = moving.moved(self._store, job, place)
+            job, notes = fallback.moved(self._store, job, place)
         except (NoAnswerError, RefusedError) as error:
             time.sleep(5)
             message = f"Its checkpoints cannot be fetched for the move to {place.profile}. {error}"
@@ -174,7 +174,7 @@ class Steps:
         store, write = self._store, self._store.write
         if job.awaits_parent and job.parent:
             try:
-                bring_home(store, store.read(job.parent), FINAL)
+                download_checkpoints(store, store.read(job.parent), FINAL)
                 origin = store.folder(job.id).bundle.origin.folder
                 store.folder(job.parent).checkpoints.lend(FINAL, origin, ORIGIN)
             except NoAnswerError as error:

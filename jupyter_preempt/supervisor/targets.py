@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import contextlib
 
-from ..backends.base import Home, Target
+from ..backends.base import Client, Target
+from ..formats.pieces import DamagedError
 from ..model.records import JobRecord, Launch
-from ..runner.disk.pieces import DamagedError
 from ..store.jobs import Store
 from ..sync import jobs as sync
-from ..sync.link import Link
 from ..sync.storage import Storage
+from ..sync.transfer_client import TransferClient
 
 
-def home_of(store: Store, environment: dict[str, str]) -> Home:
+def client_of(store: Store, environment: dict[str, str]) -> Client:
     if not store.active_folder.exists():  # A kept connection lasts as long as that does.
         store.prepare()
-    return Home(store.home, environment)
+    return Client(store.root, environment)
 
 
-def link_of(store: Store, job: JobRecord) -> Link | None:
+def link_of(store: Store, job: JobRecord) -> TransferClient | None:
     site = job.worker.site
-    return Home(store.home, store.private(job.id).environment).link(site) if site else None
+    return Client(store.root, store.private(job.id).environment).link(site) if site else None
 
 
 def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Target:
     launch, private = launch or job.launch, store.private(job.id)
     assert launch
-    home = Home(store.home, private.environment)
+    client = Client(store.root, private.environment)
     return Target(
-        job, launch, store.folder(job.id).path, private.secrets, store.private_file(job.id), home
+        job, launch, store.folder(job.id).path, private.secrets, store.private_file(job.id), client
     )
 
 
@@ -39,7 +39,7 @@ def write_settings(store: Store, job: JobRecord) -> None:
     )
 
 
-def bring_home(
+def download_checkpoints(
     store: Store, job: JobRecord, *checkpoints: str, only: list[str] | None = None
 ) -> None:
     """Make sure that these checkpoints' pieces, or `only` some of them, are on this machine."""
@@ -51,7 +51,7 @@ def bring_home(
             with contextlib.suppress(DamagedError):
                 if folder.checkpoints.pieces.missing(folder.checkpoints.manifest(name).digests()):
                     here = Storage(
-                        Home(store.home, store.private(job.id).environment).connect(None)
+                        Client(store.root, store.private(job.id).environment).connect(None)
                     )
                     here.ask(
                         "fetch", job.worker.storage, folder=str(folder.path), name=name, only=only

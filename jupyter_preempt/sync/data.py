@@ -7,13 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ..formats.inputs import files_under, short_digest
 from ..model.units import format_size
-from ..runner.disk.inputs import files_under, short_digest
 from ..transport import RefusedError
-from .link import Link
+from .transfer_client import TransferClient
 
 
-def upload(link: Link, source: Path, fingerprint: str, tell: Callable[[str], object]) -> str:
+def upload(
+    link: TransferClient, source: Path, fingerprint: str, tell: Callable[[str], object]
+) -> str:
     """Returns its path there. An upload that was cut off goes on with the files that are missing."""
     name = f"data/{fingerprint[:16]}/{source.name}"
     files = {str(name / path.relative_to(source)): path for path in files_under(source)}
@@ -31,7 +33,7 @@ def download_name(url: str) -> str:
     return f"data/{short_digest(url)}/{posixpath.basename(urlsplit(url).path).strip('.') or 'data'}"
 
 
-def download(link: Link, url: str) -> str:
+def download(link: TransferClient, url: str) -> str:
     """By the site's login node, since its workers may have no network. Returns its path there."""
     path = f"{link.site.root}/{download_name(url)}"
     try:
@@ -41,5 +43,5 @@ def download(link: Link, url: str) -> str:
     return path
 
 
-def find(link: Link, path: str) -> str | None:
+def find(link: TransferClient, path: str) -> str | None:
     return link.ask("exists", path=path)[0].get("path")

@@ -9,19 +9,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..runner.bundle import checkpoints_in
-from ..runner.disk.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
-from ..runner.disk.pieces import DamagedError
-from ..runner.formats import PreemptError, replacing, sync_folder
+from ..formats.atomic_files import replacing, sync_folder
+from ..formats.bundle import checkpoints_in
+from ..formats.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
+from ..formats.errors import PreemptError
+from ..formats.pieces import DamagedError
 from ..transport import NoAnswerError
-from .gauge import Gauge
 from .jobs import fetch_pieces
-from .link import Link
+from .progress import TransferProgress
+from .transfer_client import TransferClient
 
 Pin = Callable[[str], list[dict[str, Any]]]
 
 
-def trouble_at_home(error: OSError, folder: Path) -> str:
+def local_trouble(error: OSError, folder: Path) -> str:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     return (
         f"Cannot write to {folder}: {error.strerror}. Nothing is lost: the pod keeps its checkpoints, "
@@ -48,15 +49,17 @@ def note_stored(folder: Path, keep: int, name: str, manifest: str) -> None:
             checkpoints.path(old).unlink(missing_ok=True)
 
 
-class Incoming:
+class CheckpointDownloader:
     """One transfer at a time, which is carried to its end. The next is of the newest there is then."""
 
-    def __init__(self, folder: Path, keep: int, link: Link, gauge: Gauge, pin: Pin) -> None:
+    def __init__(
+        self, folder: Path, keep: int, link: TransferClient, progress: TransferProgress, pin: Pin
+    ) -> None:
         self._folder = folder
         self._checkpoints = checkpoints_in(folder)
         self._keep = keep
         self._link = link
-        self._gauge = gauge
+        self._progress = progress
         self._pin = pin
         self._changed = threading.Condition()
         self._wanted: str | None = None
@@ -94,19 +97,19 @@ class Incoming:
             try:
                 self._fetch(name)
                 begun, tries = None, 0
-                self._gauge.show(trouble="")
+                self._progress.show(trouble="")
             except NoAnswerError:
                 pause = 0.5
             except OSError as error:
-                self._gauge.show(trouble=trouble_at_home(error, self._folder))
+                self._progress.show(trouble=local_trouble(error, self._folder))
                 pause = 3
             except PreemptError as error:
                 begun, tries, pause = None, tries + 1, 1
                 if tries >= 3 and isinstance(error, DamagedError):
                     self.damaged = f"Checkpoint {name} cannot be fetched: {error}."
-                    self._gauge.show(trouble=self.damaged)
+                    self._progress.show(trouble=self.damaged)
             finally:
-                self._gauge.begin(0)
+                self._progress.begin(0)
             with self._changed:
                 self._changed.wait_for(lambda: self._closed, pause)
 
@@ -120,7 +123,7 @@ class Incoming:
         checkpoint = parse_manifest(str(offers[0].get("manifest")).encode())
         missing = checkpoints.pieces.missing(checkpoint.digests())
         with contextlib.suppress(TypeError, KeyError):
-            self._gauge.begin(sum(offers[0]["sizes"][digest] for digest in missing))
+            self._progress.begin(sum(offers[0]["sizes"][digest] for digest in missing))
         fetch_pieces(self._link, str(offers[0].get("folder")), missing, checkpoints.pieces)
         with self._changed:
             if not self._closed:

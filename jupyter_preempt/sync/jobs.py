@@ -14,12 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
-from ..runner.bundle import Bundle, checkpoints_in
-from ..runner.disk.far import REPORT
-from ..runner.disk.inputs import files_under
-from ..runner.disk.pieces import PIECE_BYTES, DamagedError, Pieces
-from ..runner.formats import FORMAT, RunSettings, replacing, sync_folder
-from .link import Link, Upload, read_exactly
+from ..formats.atomic_files import replacing, sync_folder
+from ..formats.bundle import Bundle, checkpoints_in
+from ..formats.inputs import files_under
+from ..formats.json_files import FORMAT
+from ..formats.pieces import PIECE_BYTES, DamagedError, Pieces
+from ..formats.run_settings import RunSettings
+from ..runner.remote.transfer_server import REPORT
+from .transfer_client import TransferClient, Upload, read_exactly
 
 _SENDING: dict[tuple[str, str], threading.Lock] = {}
 NONE_WHOLE = (
@@ -56,7 +58,7 @@ def bundle_files(folder: Path) -> dict[str, Path]:
     )
 
 
-def send_job(link: Link, folder: Path, then: Iterable[Upload]) -> str | None:
+def send_job(link: TransferClient, folder: Path, then: Iterable[Upload]) -> str | None:
     """Send what the site lacks, with the history of a job that ran elsewhere before.
 
     Returns the name of the checkpoint that went with it: the newest that is whole here.
@@ -79,7 +81,7 @@ def send_job(link: Link, folder: Path, then: Iterable[Upload]) -> str | None:
     return name
 
 
-def _share_bundle(link: Link, folder: Path, sweep: str) -> None:
+def _share_bundle(link: TransferClient, folder: Path, sweep: str) -> None:
     """It is sent once for all members, whose threads may come here together."""
     files = {str(p.relative_to(folder)): p for p in bundle_files(folder).values()}
     with _SENDING.setdefault((link.transport.name, sweep), threading.Lock()):
@@ -88,7 +90,7 @@ def _share_bundle(link: Link, folder: Path, sweep: str) -> None:
     link.ask("share", silence=600, names=list(files), **there)
 
 
-def fetch_reports(link: Link, folders: Sequence[Path]) -> None:
+def fetch_reports(link: TransferClient, folders: Sequence[Path]) -> None:
     """Logs, events and manifests of any number of jobs, in one call."""
     here = {link.site.folder(folder.name): folder for folder in folders}
     have = {there: report_sizes(folder) for there, folder in here.items()}
@@ -125,7 +127,9 @@ def _prune(folder: Path, gone: set[str], kept: list[str]) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def fetch_checkpoint(link: Link, folder: Path, name: str, only: list[str] | None = None) -> None:
+def fetch_checkpoint(
+    link: TransferClient, folder: Path, name: str, only: list[str] | None = None
+) -> None:
     """Fetch the pieces that are not here yet. One that is damaged there stays missing."""
     checkpoints = checkpoints_in(folder)
     with contextlib.suppress(DamagedError):
@@ -135,7 +139,7 @@ def fetch_checkpoint(link: Link, folder: Path, name: str, only: list[str] | None
         )
 
 
-def fetch_pieces(link: Link, there: str, wanted: Sequence[str], pieces: Pieces) -> None:
+def fetch_pieces(link: TransferClient, there: str, wanted: Sequence[str], pieces: Pieces) -> None:
     """Each is stored under the hash of what arrived, and is on the disk when this returns."""
     if not wanted:
         return
@@ -174,7 +178,7 @@ def _sync_many(paths: Sequence[Path]) -> None:
         sync_folder(path)
 
 
-def remove_job(link: Link, job_id: str, sweep: str | None = None) -> int:
+def remove_job(link: TransferClient, job_id: str, sweep: str | None = None) -> int:
     """`sweep` goes too, if given. Returns the bytes that this has freed."""
     secrets = link.site.secrets(job_id)
     paths = [link.site.folder(job_id), secrets, str(Path(secrets).with_suffix(".env"))]

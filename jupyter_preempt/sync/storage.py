@@ -13,15 +13,23 @@ from ..runner.pod.bucket import LASTING
 from ..runner.pod.folder import module_arguments
 from ..transport import NoAnswerError, RefusedError, Transport
 
-PACKAGE_HOME = str(Path(__file__).parents[2])
+PACKAGE_PARENT = str(Path(__file__).parents[2])
 _SETTINGS = ("AWS_", "AZURE_STORAGE_", "FSSPEC_")
 _ONLY_HERE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
 
 
 def runtime_files() -> list[Path]:
     """This release's runner. A job's own, in its bundle, may be an older one."""
-    package = Path(PACKAGE_HOME, "jupyter_preempt")
-    return [package / "__init__.py", *sorted((package / "runner").rglob("*.py"))]
+    package = Path(PACKAGE_PARENT, "jupyter_preempt")
+    parts = [*(package / "formats").rglob("*.py"), *(package / "runner").rglob("*.py")]
+    builder = (
+        "__init__",
+        "builder",
+        "cuda",
+        "torch_install",
+    )  # A Kubernetes pod runs it by itself.
+    parts += [package / "environments" / f"{name}.py" for name in builder]
+    return [package / "__init__.py", *sorted(parts)]
 
 
 def credentials(environment: Mapping[str, str]) -> dict[str, str]:
@@ -52,11 +60,11 @@ class Storage:
         transport: Transport,
         environment: Mapping[str, str] | None = None,
         python: str = sys.executable,
-        home: str = PACKAGE_HOME,
+        runtime: str = PACKAGE_PARENT,
     ) -> None:
         self._transport = transport
         self._environment = credentials(environment or {})
-        self._script = f"exec {shlex.join([python, *module_arguments(home, 'bucket')])}"
+        self._script = f"exec {shlex.join([python, *module_arguments(runtime, 'bucket')])}"
 
     def ask(self, do: str, url: str, **request: Any) -> Any:
         request.update(do=do, url=url, environment=self._environment)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from .base import LoginNeededError, NoAnswerError, RefusedError, Transport
-from .processes import ControlSocket, Here
+from .processes import ControlSocket, LocalTransport
 from .ssh import PodAccess
-from .ssh.client import Kept
+from .ssh.client import DaemonTransport
 
 __all__ = ["LoginNeededError", "NoAnswerError", "PodAccess", "RefusedError", "Transport", "connect"]
 
@@ -21,7 +21,7 @@ def connect(
 ) -> Transport:
     """Nothing happens until it is used. A kept connection ends when the folder `anchor` goes."""
     if host is None:
-        return Here(environment)
+        return LocalTransport(environment)
     if control_socket:
         return ControlSocket(host, control_socket, environment)
-    return Kept(host, anchor, pod)
+    return DaemonTransport(host, anchor, pod)

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 
 OUT, ERR, EXIT = b"o", b"e", b"x"
 Frames = Generator[tuple[bytes, bytes], None, None]  # The last is EXIT, with the status as text.

@@ -11,7 +11,7 @@ import subprocess
 import threading
 from collections.abc import Iterable
 
-from ..runner.formats import AUTO
+from ..formats.run_settings import AUTO
 from .base import ERR, EXIT, OUT, Frames, NoAnswerError, OverSsh, RefusedError, Transport
 
 
@@ -71,7 +71,7 @@ def _exchange(
                     os.killpg(child.pid, signal.SIGKILL)
 
 
-class Here(Transport):
+class LocalTransport(Transport):
     def __init__(self, environment: dict[str, str]) -> None:
         self._environment = environment
 

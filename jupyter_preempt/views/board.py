@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from ..api import status, wording
+from ..api.status import describe, status_text
+from ..formats.atomic_files import replacing
+from ..formats.attempt_report import AttemptReport
+from ..formats.errors import PreemptError
 from ..model import records
 from ..model.records import JobRecord
-from ..runner.formats import PreemptError, replacing
-from ..runner.history import AttemptReport
 from ..store.jobs import NoSuchJobError, Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
@@ -33,7 +34,7 @@ class Board:
         self.store = store
         self.unreadable: dict[str, str] = {}
         self._lock = threading.RLock()
-        self._cache = store.home / "listing.json"
+        self._cache = store.root / "listing.json"
         self._ended: dict[str, Any] | None = None  # Each a record's stamp and its row.
         self._unsaved = False
         self._active: dict[str, tuple[float, Row]] = {}
@@ -67,7 +68,7 @@ class Board:
             if job_id in self._active and now - self._active[job_id][0] < _FRESH:
                 return self._active[job_id][1]
             job, reports = self.store.read(job_id), self.reports(job_id)
-            row = _row(job, status.describe(job, self.store.folder(job_id), reports), reports)
+            row = _row(job, describe.describe(job, self.store.folder(job_id), reports), reports)
             if job.active:
                 ended.pop(job_id, None)
                 self._active[job_id], self._reports[job_id] = (now, row), reports
@@ -89,14 +90,14 @@ class Board:
             self._ended = {}
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 stored = json.loads(self._cache.read_bytes())
-                if stored["for"] == [_EDITION, str(self.store.home)]:
+                if stored["for"] == [_EDITION, str(self.store.root)]:
                     self._ended = dict(stored["rows"])
         return self._ended
 
     def _save(self, present: dict[str, Row]) -> None:
         kept = {job_id: entry for job_id, entry in self._load().items() if job_id in present}
         if self._unsaved or len(kept) < len(self._load()):
-            content = {"for": [_EDITION, str(self.store.home)], "rows": kept}
+            content = {"for": [_EDITION, str(self.store.root)], "rows": kept}
             with contextlib.suppress(OSError), replacing(self._cache, 0o600) as file:
                 file.write(json.dumps(content).encode())
         self._ended, self._unsaved = kept, False
@@ -108,8 +109,8 @@ def _row(job: JobRecord, now: dict[str, Any], reports: Reports) -> Row:
         "status": now,
         "notebook": job.notebook,
         "cell": job.cell_id,
-        "evictions": wording.evictions(now),
-        "remaining": status.seconds_left(job, now["progress"], attempts)
+        "evictions": status_text.evictions(now),
+        "remaining": describe.seconds_left(job, now["progress"], attempts)
         if job.state == records.RUNNING
         else None,
         "unsynced_since": _unsynced_since(now, attempts) if job.active else None,
@@ -119,12 +120,12 @@ def _row(job: JobRecord, now: dict[str, Any], reports: Reports) -> Row:
 
 def summary(now: dict[str, Any]) -> str:
     """What a saved notebook shows. Its size does not depend on the job's."""
-    count = wording.evictions(now)
-    lines = [wording.headline(now), *now["message"][:500].splitlines()[:4]]
+    count = status_text.evictions(now)
+    lines = [status_text.headline(now), *now["message"][:500].splitlines()[:4]]
     if now["attempts"]:
-        lines.append(f"Evictions: {count}. Safe checkpoint: {wording.checkpoint_text(now)}.")
+        lines.append(f"Evictions: {count}. Safe checkpoint: {status_text.checkpoint_text(now)}.")
     verb = "pull" if now["state"] == records.SUCCEEDED else "show"
-    return wording.plain_text("\n".join([*lines, f"%preempt {verb} {now['id']}"]))
+    return status_text.plain_text("\n".join([*lines, f"%preempt {verb} {now['id']}"]))
 
 
 def _unsynced_since(now: dict[str, Any], attempts: Sequence[AttemptReport]) -> float | None:

@@ -7,9 +7,9 @@ from array import array
 from collections import defaultdict
 from typing import Any
 
-from ..runner.disk.events import read_events
-from ..runner.formats import RunLayout
-from ..runner.history import AttemptReport
+from ..formats.attempt_report import AttemptReport
+from ..formats.events import read_events
+from ..formats.run_layout import RunLayout
 from ..store.reports import Reports
 
 _POINTS = 500

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..runner.formats import PreemptError
+from ..formats.errors import PreemptError
 from ..store.jobs import NoSuchJobError
 from . import files, lines
 from .board import Board, Row

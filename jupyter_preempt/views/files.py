@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..runner.disk.checkpoints import FINAL
-from ..runner.disk.pieces import DamagedError
-from ..runner.formats import PreemptError
+from ..formats.checkpoints import FINAL
+from ..formats.errors import PreemptError
+from ..formats.pieces import DamagedError
 from ..store.jobs import Store
 from ..store.reports import Reports
-from ..supervisor.targets import bring_home, link_of
+from ..supervisor.targets import download_checkpoints, link_of
 from ..sync.jobs import fetch_pieces
 
 _LISTED = 500
@@ -58,7 +58,7 @@ def content(store: Store, job_id: str, name: str) -> Iterator[bytes]:
             there = f"{link.site.folder(job_id)}/checkpoints/pieces"
             fetch_pieces(link, there, missing, checkpoints.pieces)
         else:
-            bring_home(
+            download_checkpoints(
                 store, job, *([FINAL] if Reports(folder).final() else checkpoints.names()[:1])
             )
     try:

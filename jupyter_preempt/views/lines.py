@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..api.wording import plain_text
-from ..runner.formats import RunLayout
+from ..api.status.status_text import plain_text
+from ..formats.run_layout import RunLayout
 
 Line = tuple[int, int, str]
 Place = tuple[int, int]

@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..api import clusters
+from ..api.clusters import inventory
+from ..formats.errors import PreemptError
+from ..formats.json_files import read_json, write_json
 from ..model.profiles import load_profiles
-from ..runner.formats import PreemptError, read_json, write_json
 from ..store.jobs import Store, locked
 
 _FRESH = 30.0
@@ -19,11 +20,11 @@ _FRESH = 30.0
 
 def free_nodes(store: Store, profile: str | None, beside: Path | None) -> dict[str, Any]:
     """When the cluster does not answer, its last answer, with the reason."""
-    name, spec = clusters.chosen(profile, beside)
+    name, spec = inventory.chosen(profile, beside)
     place = spec.model_dump_json(
         include={"backend", "host", "hosts", "gpus", "spot", "context", "namespace"}
     )
-    path = store.home / "nodes" / f"{hashlib.sha256(place.encode()).hexdigest()[:16]}.json"
+    path = store.root / "nodes" / f"{hashlib.sha256(place.encode()).hexdigest()[:16]}.json"
     store.prepare()
     path.parent.mkdir(exist_ok=True)
     known: dict[str, Any] = {"asked": 0, "answered": None, "partitions": [], "trouble": ""}
@@ -32,7 +33,7 @@ def free_nodes(store: Store, profile: str | None, beside: Path | None) -> dict[s
             known.update(read_json(path))
         if not 0 <= time.time() - known["asked"] < _FRESH:
             try:
-                found = dataclasses.asdict(clusters.inventory(name, beside)[1])
+                found = dataclasses.asdict(inventory.inventory(name, beside)[1])
                 trouble = " ".join(found["notes"])
                 known.update(answered=time.time(), partitions=found["partitions"], trouble=trouble)
             except PreemptError as error:

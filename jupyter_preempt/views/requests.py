@@ -8,9 +8,12 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..api import Sweep, control, tables, tunnels
-from ..api.resume import resume
-from ..runner.formats import PreemptError
+from ..api.access import tunnels
+from ..api.lifecycle import control
+from ..api.lifecycle.resume import resume
+from ..api.results import tables
+from ..api.sweep import Sweep
+from ..formats.errors import PreemptError
 from ..store.jobs import Store
 from . import lines
 from .feed import checked_id

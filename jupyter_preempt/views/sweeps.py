@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..api import comparison
-from ..api.sweeps import headline
+from ..api.results import comparison
+from ..api.sweep import headline
 from ..store.jobs import NoSuchJobError
 from .board import Board
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..api.logs import LogReader
-from ..api.pull import pull_into
-from ..capture import recorder
+from ..api.results.logs import LogReader
+from ..api.results.pull import pull_into
+from ..capture.kernel import recorder
+from ..formats.errors import PreemptError
 from ..model.units import format_size
-from ..runner.formats import PreemptError
 from ..store.jobs import Store
 from ..views import files, requests
 from ..views.feed import checked_id

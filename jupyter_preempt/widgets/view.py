@@ -17,9 +17,10 @@ import anywidget
 import traitlets
 from IPython.display import display
 
-from ..api import Job, Sweep
-from ..capture import recorder
-from ..runner.formats import PreemptError
+from ..api.job import Job
+from ..api.sweep import Sweep
+from ..capture.kernel import recorder
+from ..formats.errors import PreemptError
 from ..store.jobs import Store
 from ..views import requests
 from ..views.board import Board, summary
@@ -101,18 +102,18 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 @functools.cache
-def _board(home: Path) -> Board:
-    return Board(Store(home))
+def _board(store_root: Path) -> Board:
+    return Board(Store(store_root))
 
 
 def _subject(store: Store, job: str | None, kind: str) -> dict[str, Any]:
-    return {"job": job, "home": str(store.home), **({"sweep": True} if kind == "sweep" else {})}
+    return {"job": job, "home": str(store.root), **({"sweep": True} if kind == "sweep" else {})}
 
 
 def _bundle(store: Store, job: str | None, kind: str, text: str) -> dict[str, Any]:
     forms: dict[str, Any] = {MIME: _subject(store, job, kind), "text/plain": text}
     if (_STATIC / "widget.js").exists():
-        forms = {**View(_board(store.home), job, kind)._repr_mimebundle_()[0], **forms}
+        forms = {**View(_board(store.root), job, kind)._repr_mimebundle_()[0], **forms}
     return forms
 
 
@@ -120,7 +121,7 @@ def card(job: Job | Sweep) -> dict[str, Any]:
     try:
         if isinstance(job, Sweep):
             return _bundle(job._store, job.id, "sweep", sweep_summary(job._rows()))
-        return _bundle(job._store, job.id, "job", summary(job._status()))
+        return _bundle(job._store, job.id, "job", summary(job.status()))
     except PreemptError as error:
         return {"text/plain": str(error)}
 

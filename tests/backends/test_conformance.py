@@ -40,9 +40,9 @@ def test_a_notice_that_runs_out_ends_in_a_kill():
         "    time.sleep(200 if i and os.environ['JUPYTER_PREEMPT_ATTEMPT'] == '1' else 0)"
     )
     terminal.reaches(job)
-    until(lambda: job._status()["checkpoint"]["safe"])
+    until(lambda: job.status()["checkpoint"]["safe"])
     terminal.preempt("evict", job.id, "--notice", "1")
-    assert [a["reason"] for a in terminal.succeeds(job, 60)._status()["attempts"]] == [
+    assert [a["reason"] for a in terminal.succeeds(job, 60).status()["attempts"]] == [
         "evicted",
         "succeeded",
     ]
@@ -53,7 +53,7 @@ def test_a_cancel_is_not_an_eviction_and_resume_goes_on(gated):
     terminal.reaches(job, 10)
     assert "cancelled" in terminal.preempt("cancel", job.id)
     terminal.preempt("wait", job.id, status=1)
-    assert [attempt["reason"] for attempt in job._status()["attempts"]] == ["cancelled"]
+    assert [attempt["reason"] for attempt in job.status()["attempts"]] == ["cancelled"]
     terminal.preempt("resume", job.id, "--every", "5")
     first, second = gated.assert_exact(job)
     assert second["first_step"] == first["last_step"]
@@ -64,7 +64,7 @@ def test_an_exception_fails_the_job_with_its_place_and_is_not_retried():
     assert "ZeroDivisionError: division by zero (cell 1, line 2)" in terminal.preempt(
         "wait", job.id, status=1
     )
-    assert (job.state, len(job._status()["attempts"])) == ("failed", 1)
+    assert (job.state, len(job.status()["attempts"])) == ("failed", 1)
     assert 'File "<cell 1>", line 4' in job.logs()
     assert "jupyter_preempt" not in job.logs()
 
@@ -72,14 +72,14 @@ def test_an_exception_fails_the_job_with_its_place_and_is_not_retried():
 def test_a_job_that_keeps_dying_at_one_step_stops_and_says_so():
     job = queue("import ctypes\nfor i in range(9):\n    if i == 6: ctypes.string_at(0)", every=2)
     assert job.wait(500) == "stopped"
-    assert "keeps dying at the same step" in job._status()["message"]
-    assert "after step 6, by signal 11" in job._status()["message"]
+    assert "keeps dying at the same step" in job.status()["message"]
+    assert "after step 6, by signal 11" in job.status()["message"]
 
 
 def test_max_time_stops_a_job_that_can_be_resumed(gated):
     job = gated.queue(max_time=SHORT)
     assert job.wait(200) == "stopped"
-    assert f"--max-time {SHORT}" in job._status()["message"]
+    assert f"--max-time {SHORT}" in job.status()["message"]
     job.resume(max_time="1h")
     first, second = gated.assert_exact(job)
     assert (first["reason"], second["first_step"]) == ("max-time", first["last_step"])
@@ -113,4 +113,4 @@ def test_a_setup_line_that_fails_fails_the_job():
     configure('setup = ["export A=1", "no-such-module load"]')
     job = queue("x = 1")
     assert job.wait(200) == "failed"
-    assert "no-such-module: command not found" in job._status()["message"]
+    assert "no-such-module: command not found" in job.status()["message"]

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_preempt.runner.adapters import fitting
+from jupyter_preempt.runner.system import library_versions
 
 
 @pytest.mark.parametrize(
     "package", ["transformers", "lightning", "accelerate", "keras", "xgboost", "lightgbm"]
 )
 def test_the_installed_version_fits(package):
-    assert importlib.util.find_spec(package) and fitting.misfit(package) is None
+    assert importlib.util.find_spec(package) and library_versions.misfit(package) is None
 
 
 def test_a_changed_signature_is_named_at_submit(kernel, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.api import submit
+from jupyter_preempt.api.submit import prepare
 from jupyter_preempt.capture.cell import Kernel, Request, capture_cell
 from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.model.spec import Gpus, Spec
@@ -17,7 +17,9 @@ DDP = "import torch.distributed as dist\ndist.init_process_group()\nfor n in 'ab
 
 def notes_for(code):
     return " ".join(
-        submit.prepare_text(submit.Order(parse_options({})), code, "<cell 1>").record.notes
+        prepare.prepare_text(
+            prepare.SubmitOptions(parse_options({})), code, "<cell 1>"
+        ).record.notes
     )
 
 

@@ -27,7 +27,7 @@ def test_secrets_reach_the_job_and_no_record_bundle_or_log(new_kernel):
     job = kernel.assert_same(cell, "--secret DB", fate="1n")
     assert "<secret:HF_TOKEN> <secret:DB>" in job.logs()
     store = Store()
-    files = [path for path in store.home.rglob("*") if path.is_file()]
+    files = [path for path in store.root.rglob("*") if path.is_file()]
     holders = [p for p in files if any(s.encode() in p.read_bytes() for s in (TOKEN, KEY, PLAIN))]
     assert holders == [store.private_file(job.id)]
     assert stat.S_IMODE(holders[0].stat().st_mode) == 0o600

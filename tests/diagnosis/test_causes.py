@@ -70,8 +70,8 @@ def test_a_hang_is_shown_with_its_stack_until_the_job_goes_on(tmp_path):
     )
     explains(job, "no step for far longer", "cell 1, line 3, in next_batch", f"evict {job.id}")
     (tmp_path / "pipe").write_text("x")
-    until(lambda: not job._status()["why"])
-    assert len(job._status()["attempts"]) == 1
+    until(lambda: not job.status()["why"])
+    assert len(job.status()["attempts"]) == 1
 
 
 def test_time_limits(gated):
@@ -112,7 +112,7 @@ def test_a_disk_with_no_room_for_a_checkpoint_and_its_fix(small_disk, monkeypatc
     terminal.preempt("rm", "--state", "succeeded")
     terminal.is_safe(job, 1)
     gated.open(job)
-    assert not terminal.succeeds(job)._status()["why"]
+    assert not terminal.succeeds(job).status()["why"]
 
 
 @pytest.mark.confined
@@ -137,5 +137,5 @@ def test_a_profile_may_raise_the_memory_up_to_its_limit(own_cluster):
     explains(job, "ran out of memory", f"resume {job.id} --mem 512M")
     terminal.preempt("resume", job.id, "--mem", "1G")
     assert terminal.succeeds(job).pull("total") == {"total": 36}
-    assert [a["first_step"] > 0 for a in job._status()["attempts"]] == [False, True, True]
-    assert job._status()["usage"]["suggested"] == {"mem": "768M", "cpus": "1", "time": "5m"}
+    assert [a["first_step"] > 0 for a in job.status()["attempts"]] == [False, True, True]
+    assert job.status()["usage"]["suggested"] == {"mem": "768M", "cpus": "1", "time": "5m"}

@@ -57,14 +57,14 @@ def test_two_jobs_build_one_environment_at_once(index, folder):
 
     with ThreadPoolExecutor() as pool:
         assert ["tiny 1.0" in said for said in pool.map(run, "ab")] == [True, True]
-    assert len(built(Store().home)) == 1
+    assert len(built(Store().root)) == 1
 
 
 def test_a_build_that_fails_queues_nothing_and_leaves_nothing(index, folder):
     (folder / "r.txt").write_text("absent==9")
     said = terminal.preempt("submit", "--requirements", "r.txt", "--", "true", status=1)
     assert "absent==9" in said and "--python" in said
-    assert not built(Store().home) and not Store().all()
+    assert not built(Store().root) and not Store().all()
 
 
 def test_a_conda_file(folder):
@@ -101,4 +101,4 @@ def test_a_gpu_job_whose_framework_sees_none_fails_before_its_first_step(monkeyp
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     job = queue("import torch\nfor i in range(3): print('step', i)", gpus=1)
     assert job.wait(100) == "failed"
-    assert "torch sees none here" in job._status()["message"] and "step 0" not in job.logs()
+    assert "torch sees none here" in job.status()["message"] and "step 0" not in job.logs()

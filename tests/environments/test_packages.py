@@ -9,14 +9,16 @@ from rigs.wheels import add_wheel, install
 
 from jupyter_preempt.environments import wanted
 from jupyter_preempt.environments.loaded import loaded_libraries
+from jupyter_preempt.formats.bundle import BundleManifest
 from jupyter_preempt.model.spec import Gpus, Spec
-from jupyter_preempt.runner.bundle import Manifest
 
 POD = Spec(backend="ssh", gpus=Gpus(count=1))
 
 
 def for_job(*imports, loaded=None, spec=POD):
-    return wanted.for_job(spec, Manifest({}, imports=list(imports), loaded=loaded or {}), list)
+    return wanted.for_job(
+        spec, BundleManifest({}, imports=list(imports), loaded=loaded or {}), list
+    )
 
 
 def names(pins):

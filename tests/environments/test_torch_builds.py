@@ -13,15 +13,16 @@ from rigs.jobs import configure, queue
 from rigs.torches import add_models, add_nvidia_smi, add_torch
 from rigs.wheels import add_wheel, install
 
-from jupyter_preempt.api import submit
+from jupyter_preempt.api.submit import prepare
 from jupyter_preempt.backends.slurm import fit
 from jupyter_preempt.environments import cards, cuda, site, torch_install, wanted
 from jupyter_preempt.environments.cuda import Build, Hardware
+from jupyter_preempt.formats.bundle import BundleManifest
+from jupyter_preempt.formats.errors import PreemptError
 from jupyter_preempt.model.inventory import GpuCount, Inventory, Node, Partition
 from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.model.spec import Spec
-from jupyter_preempt.runner.bundle import Manifest
-from jupyter_preempt.runner.formats import PreemptError
+from jupyter_preempt.transport.programs import program_arguments
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def plan(tmp_path, monkeypatch):
         install(add_torch(tmp_path / "kernel", version, its_cuda), packages)
         monkeypatch.syspath_prepend(packages)
         spec = Spec(backend=backend, **parse_options({"gpus": 1, **options}))
-        return wanted.for_job(spec, Manifest({}, imports=["torch"]), lambda: types)
+        return wanted.for_job(spec, BundleManifest({}, imports=["torch"]), lambda: types)
 
     return ask
 
@@ -125,9 +126,9 @@ def test_a_build_that_cannot_be_read_is_refused(value, fix):
 
 
 def test_a_named_build_that_has_no_effect_is_said_to_have_none():
-    order = submit.Order(parse_options({"torch-build": "cu126", "python": sys.executable}))
+    order = prepare.SubmitOptions(parse_options({"torch-build": "cu126", "python": sys.executable}))
     assert "--torch-build has no effect" in str(
-        submit.prepare_command(order, ["true"]).record.notes
+        prepare.prepare_command(order, ["true"]).record.notes
     )
 
 
@@ -147,7 +148,7 @@ def test_pytorchs_index_is_not_added_to_a_sites_own(config, is_own):
 def build(tmp_path, packages, python=sys.executable):
     """As on a pod. Returns the builder's status and output."""
     done = subprocess.run(
-        [python, "-I", "-c", site.builder_program(), tmp_path / "environments"],
+        [python, "-I", *program_arguments(*site.BUILDER), tmp_path / "environments"],
         input=json.dumps({**packages.request(), "reuse": "yes"}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -157,7 +158,7 @@ def build(tmp_path, packages, python=sys.executable):
 
 
 def on_a_pod(requirements="torch===2.13.0\n", **fields):
-    return wanted.Wanted(requirements, on_card=True, **fields)
+    return wanted.PackageRequest(requirements, on_card=True, **fields)
 
 
 def version_in(said, module="torch"):

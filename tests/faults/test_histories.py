@@ -7,9 +7,7 @@ from rigs.crashes import SEED
 from rigs.simulation import World
 
 from jupyter_preempt.model import rules
-from jupyter_preempt.model.observations import (
-    Absent,
-)
+from jupyter_preempt.model.observations import Absent
 
 
 def outcomes(count, monkeypatch):

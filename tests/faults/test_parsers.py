@@ -13,15 +13,16 @@ from rigs.crashes import SEED
 from rigs.jobs import queue
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.api import comparison, status, tables, why, wording
+from jupyter_preempt.api.results import comparison, tables
+from jupyter_preempt.api.status import describe, status_text, why
 from jupyter_preempt.backends.slurm import inventory
 from jupyter_preempt.backends.slurm import queue as squeue
 from jupyter_preempt.commands import line
+from jupyter_preempt.formats import checkpoints
 from jupyter_preempt.model.options import OPTIONS, PROFILE_ONLY, parse_options
 from jupyter_preempt.model.records import changed
 from jupyter_preempt.model.spec import Spec
-from jupyter_preempt.runner.disk import checkpoints
-from jupyter_preempt.runner.slurm import clients, endings
+from jupyter_preempt.runner.slurm import commands, endings
 from jupyter_preempt.store.reports import Reports
 from jupyter_preempt.supervisor.targets import target_of
 from jupyter_preempt.views import board, files
@@ -131,7 +132,7 @@ def test_what_slurm_prints(job, monkeypatch):
         assert squeue.Snapshot.take(None, True).observe(target)
         assert [p.name for p in inventory.read(None).partitions] == ["a"]
         assert endings.ending("7", None, said["squeue"]) in (endings.CANCELLED, None)
-        assert (clients.job_id(row[0]) or "0").isascii()
+        assert (commands.job_id(row[0]) or "0").isascii()
 
     check()
 
@@ -148,9 +149,9 @@ EVENT = st.builds(
 
 def shown_everywhere(job, record):
     reports = Reports(job._folder)
-    now = status.describe(record, job._folder, reports)
+    now = describe.describe(record, job._folder, reports)
     texts = [
-        wording.as_text(now),
+        status_text.as_text(now),
         why.as_text(now),
         *(tables.export(job._store, [record], usage) for usage in (0, 1)),
     ]

@@ -15,9 +15,10 @@ from rigs.crashes import SEED
 from rigs.jobs import on_backends, queue, shut_the_laptop
 from rigs.waiting import until
 
-from jupyter_preempt.runner import formats
-from jupyter_preempt.runner.bundle import checkpoints_in
-from jupyter_preempt.runner.history import AttemptReport
+from jupyter_preempt.formats.attempt_report import AttemptReport
+from jupyter_preempt.formats.bundle import checkpoints_in
+from jupyter_preempt.formats.run_layout import RunLayout
+from jupyter_preempt.formats.run_variables import RUN
 
 AT_ONCE, KILLS_EACH = 3, 28
 CELL = """
@@ -39,7 +40,7 @@ def attempt_of(job):
     """The guard and the job's process, in whatever namespace."""
     for process in psutil.process_iter(["name"]):
         with contextlib.suppress(psutil.Error, AttributeError):
-            run = process.info["name"].startswith("python") and process.environ().get(formats.RUN)
+            run = process.info["name"].startswith("python") and process.environ().get(RUN)
             if run and run.endswith(job.id) and "job.py" in " ".join(process.parent().cmdline()):
                 return process.parent(), process
     return None
@@ -59,7 +60,7 @@ class Storm:
 
     def kill(self, job):
         """As its attempt starts, or after some steps. False if it is not time yet."""
-        layout = formats.RunLayout(self.folder_of(job))
+        layout = RunLayout(self.folder_of(job))
         number = max(layout.attempt_numbers(), default=0)
         if (layout, number) in self._struck or not number:
             return False
@@ -159,7 +160,7 @@ class Storm:
                     self.counts["resumed by hand"] += 1
                 active = job._record().active
                 assert (active or not left[job]) and time.monotonic() < deadline, (
-                    f"{job._status()}\n{job.logs()[-2000:]}"
+                    f"{job.status()}\n{job.logs()[-2000:]}"
                 )
                 if not active:
                     self.finish(job)

@@ -11,8 +11,8 @@ from rigs.jobs import queue
 from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
-from jupyter_preempt.runner.disk.events import read_events
-from jupyter_preempt.runner.disk.host_memory import left_in_group
+from jupyter_preempt.formats.events import read_events
+from jupyter_preempt.runner.system.host_memory import left_in_group
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 FROZEN = 80 << 20
@@ -182,7 +182,7 @@ report(model.state_dict())
 def test_the_checksum_sees_any_bit_and_any_swap(size, data):
     import torch
 
-    from jupyter_preempt.runner.adapters.torch_memory import sums_of
+    from jupyter_preempt.runner.adapters.torch.device_memory import sums_of
 
     device = "cuda" if gpus.IS_REAL else "cpu"
     generator = torch.Generator().manual_seed(size)

@@ -30,4 +30,4 @@ def test_it_is_idle():
         gpus=1,
     )
     explains(job, "The GPU is idle", "waiting for data", timeout=150)
-    assert job._status()["usage"]["gpu_memory"] >= 2 << 30
+    assert job.status()["usage"]["gpu_memory"] >= 2 << 30

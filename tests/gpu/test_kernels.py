@@ -31,7 +31,7 @@ DRAW = "\nreport(model.state_dict(), torch.rand(3, device=device), x.device.type
 def reported(kernel, cell, options=""):
     kernel.submit(cell, f"--every 2 {gpus.options(FATE='5')} {options}")
     job = succeeds(preempt.jobs()[0])
-    assert "Resuming from" in job.logs() and not job._status()["warnings"]
+    assert "Resuming from" in job.logs() and not job.status()["warnings"]
     return gpus.reported(job.logs())
 
 
@@ -72,7 +72,7 @@ def test_what_cannot_be_made_again_comes_from_the_kernel(new_kernel):
     kernel.submit(cell, gpus.options())
     job = succeeds(preempt.jobs()[0])
     gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(SET_UP, load.format(1), made, cell))
-    (warning,) = job._status()["warnings"]
+    (warning,) = job.status()["warnings"]
     assert "no network" in warning and "takes `model`, `opt` from the kernel" in warning
 
 

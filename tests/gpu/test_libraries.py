@@ -105,7 +105,7 @@ def test_it_trains_on_the_gpu_resumes_exactly_and_comes_back(name, new_kernel):
     kill_thrice(job, 40, seed=name)
     assert result_in(succeeds(job).logs()) == plain and plain.startswith("cuda")
     assert len(re.findall(r"Resuming from step [1-9]", job.logs())) == 3
-    assert not job._status()["warnings"]
+    assert not job.status()["warnings"]
     kernel.run("%preempt pull killed weights model")
     assert kernel.value("weights[0].device.type") == "cpu"
     assert kernel.value("digest(weights)") == plain.split()[1]

@@ -25,7 +25,7 @@ def run_as_a_job(kernel, name):
     plain = gpus.plainly(*cells, last)
     job = succeeds(preempt.jobs()[0])
     assert re.search(r"Resuming from step [1-9]", job.logs())
-    assert not job._status()["warnings"]
+    assert not job.status()["warnings"]
     assert "cuda" in plain[1]
     gpus.assert_same(gpus.reported(job.logs()), plain, exactly="trains in the kernel" not in header)
 

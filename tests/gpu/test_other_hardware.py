@@ -28,7 +28,7 @@ def moved(code, before, after, start=queue):
 def goes_on(job):
     succeeds(job, 400)
     assert re.search(r"Resuming from step [1-9]", job.logs())
-    (warning,) = job._status()["warnings"]
+    (warning,) = job.status()["warnings"]
     assert "The job goes on, but its result will not have the bits" in warning
     return gpus.reported(job.logs())[1]
 

@@ -79,7 +79,7 @@ def test_it_resumes_exactly_and_its_model_is_pulled_whole(name):
     job = succeeds(queue(CASES[name], **given), 400)
     assert re.search(r"Resuming from step [36] ", job.logs())
     assert gpus.reported(job.logs()) == gpus.reported(plain.logs())
-    assert not job._status()["warnings"]
+    assert not job.status()["warnings"]
     weights = [each.pull("model")["model"] for each in (plain, job)]
     first, second = (w if isinstance(w, dict) else w.state_dict() for w in weights)
     assert first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)

@@ -28,9 +28,9 @@ while True:
 def test_training_on_the_cpu_is_said_at_once_and_goes_on():
     env = [f"{name}={value}" for name, value in gpus.environment().items()]
     job = queue(SET_UP.strip() + FOR_EVER, gpus=1, env=env)
-    (warning,) = until(lambda: job._status()["warnings"], 90, job.logs)
+    (warning,) = until(lambda: job.status()["warnings"], 90, job.logs)
     assert "has a GPU, but trains on the CPU at cell 1, line 7" in warning
-    assert job._status()["state"] == "running"
+    assert job.status()["state"] == "running"
 
 
 def test_a_move_that_only_the_kernels_training_makes_stops_the_job(new_kernel):

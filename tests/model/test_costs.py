@@ -3,11 +3,11 @@ from rigs import terminal
 from rigs.jobs import configure, on_backends
 
 import jupyter_preempt as preempt
+from jupyter_preempt.formats.attempt_report import AttemptReport
 from jupyter_preempt.model import costs
 from jupyter_preempt.model.machines import Machine
 from jupyter_preempt.model.records import JobRecord
 from jupyter_preempt.model.spec import Spec
-from jupyter_preempt.runner.history import AttemptReport
 
 HOUR = 3600.0
 
@@ -35,7 +35,7 @@ def test_max_cost_saves_stops_and_releases_and_the_job_goes_on(backend, gated, r
     limit = 4 if backend == "local" else 25
     job = gated.queue(max_cost=limit, every="1h")
     assert job.wait(100) == "stopped"
-    now = job._status()
+    now = job.status()
     assert f"--max-cost {limit}" in now["message"]
     assert now["checkpoint"]["safe"]["step"] == now["progress"]["step"]
     assert now["cost"]["spent"] >= 0.8 * limit and now["cost"]["saved"] == now["cost"]["spent"]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.api import placement
+from jupyter_preempt.api.targets import placement
 
 CONFIG = """default = "café"
 

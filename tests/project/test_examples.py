@@ -50,7 +50,7 @@ def test_the_mpi_program(folder, tmp_path):
         shutil.copy(EXAMPLES.parent / "mpi/train.py", place)
     job = command(*words, watch=["step-*"])
     for attempt, notice in ((1, 10), (2, 0)):
-        until(lambda n=attempt: len(job._status()["attempts"]) == n and "running" in job.state)
+        until(lambda n=attempt: len(job.status()["attempts"]) == n and "running" in job.state)
         until(lambda n=attempt: (job._folder.layout.work / f"step-{60 * n}").exists())
         terminal.preempt("evict", job.id, "--notice", notice)
     plain = subprocess.check_output(words, cwd=tmp_path / "plain", text=True)

@@ -19,5 +19,5 @@ def test_the_runner_needs_only_the_standard_library(cells):
 
 def test_the_runner_is_python_3_9():
     root = Path(jupyter_preempt.__file__).parent
-    files = [root / "__init__.py", *(root / "runner").rglob("*.py")]
+    files = [root / "__init__.py", *root.glob("formats/*.py"), *(root / "runner").rglob("*.py")]
     assert len([ast.parse(file.read_text(), feature_version=(3, 9)) for file in files]) > 50

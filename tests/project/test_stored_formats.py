@@ -10,7 +10,7 @@ import pytest
 from rigs import terminal
 
 import jupyter_preempt as preempt
-from jupyter_preempt.api import placement
+from jupyter_preempt.api.targets import placement
 from jupyter_preempt.store.jobs import Store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 def stored(request, folder):
     Store().prepare()
     with tarfile.open(FIXTURES / f"{request.param}.tar.gz") as archive:
-        archive.extractall(Store().home, filter="data")
+        archive.extractall(Store().root, filter="data")
 
 
 def assert_whole(job):
@@ -40,7 +40,7 @@ def test_a_finished_job_is_pulled():
 def test_a_stopped_job_is_resumed():
     job = preempt.job("unfinished")
     job.resume(max_time="1h", python=sys.executable)
-    first, second = terminal.succeeds(job)._status()["attempts"]
+    first, second = terminal.succeeds(job).status()["attempts"]
     assert 0 < first["last_step"] == second["first_step"]
     assert_whole(job)
 

@@ -33,7 +33,7 @@ def end_of_step(step, evict=True):
 def stored(folder):
     Store().prepare()
     with tarfile.open(FIXTURES / "format-1-jobs.tar.gz") as archive:
-        archive.extractall(Store().home, filter="data")
+        archive.extractall(Store().root, filter="data")
 
 
 class Notebook:
@@ -76,8 +76,8 @@ def assert_no_step_is_repeated(resumed, edited, edited_steps):
     def counts(job):
         return [row["count"] for row in job.metrics() if "count" in row]
 
-    first, second = terminal.succeeds(resumed)._status()["attempts"]
-    (only,) = terminal.succeeds(edited)._status()["attempts"]
+    first, second = terminal.succeeds(resumed).status()["attempts"]
+    (only,) = terminal.succeeds(edited).status()["attempts"]
     assert first["last_step"] == second["first_step"] == only["first_step"] == STOP
     assert counts(resumed) == list(range(1, 16))
     assert counts(edited) == list(range(STOP + 1, edited_steps + 1))
@@ -172,7 +172,7 @@ def test_a_sweep_goes_on_with_the_member_that_stopped(kernel):
     assert_goes_on_exactly(
         notebook, stopped, names, ("15", "20"), lambda: sweep.resume(python=sys.executable)
     )
-    assert len(finished._status()["attempts"]) == 1
+    assert len(finished.status()["attempts"]) == 1
     assert (sweep.best("distance"), sweep.best("distance", highest=True)) == (finished, stopped)
     slower = notebook.setup.replace("rate = 3", "rate = 2")
     assert notebook.pull(finished, *names) == notebook.run_plainly(notebook.cell, slower)[1]

@@ -13,7 +13,7 @@ from jupyter_preempt.commands.tree import preempt as tree
 from jupyter_preempt.model import records
 from jupyter_preempt.model.limits import PARSERS
 from jupyter_preempt.model.options import OPTIONS, PROFILE_ONLY
-from jupyter_preempt.runner.trainings import Training
+from jupyter_preempt.runner.cell.trainings import Training
 from jupyter_preempt.server.app import ROUTES
 
 SNAPSHOT = Path(__file__).parents[1] / "fixtures/surface.txt"

@@ -11,10 +11,10 @@ import textwrap
 
 from rigs.waiting import until
 
-from jupyter_preempt.api import submit
+from jupyter_preempt.api.submit import prepare
+from jupyter_preempt.formats.checkpoints import Checkpoints
+from jupyter_preempt.formats.exits import LEFT_ON_NOTICE
 from jupyter_preempt.model.options import parse_options
-from jupyter_preempt.runner.disk.checkpoints import Checkpoints
-from jupyter_preempt.runner.formats import LEFT_ON_NOTICE
 
 SHOW = "\nprint('RESULT', repr(result))"
 
@@ -27,7 +27,9 @@ def result_in(output):
 
 class Bundle:
     def __init__(self, folder, code, python=sys.executable, **options):
-        submission = submit.prepare_text(submit.Order(parse_options(options)), code, "<cell 1>")
+        submission = prepare.prepare_text(
+            prepare.SubmitOptions(parse_options(options)), code, "<cell 1>"
+        )
         submission.captured.draft.write(folder)
         submission.record.run_settings([]).write(folder / "run.json")
         self.notes = submission.record.notes

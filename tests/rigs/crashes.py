@@ -16,9 +16,9 @@ from rigs.lab import write_notebook
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
-from jupyter_preempt.api import removal
-from jupyter_preempt.runner.disk.pieces import DamagedError
-from jupyter_preempt.runner.history import read_attempts
+from jupyter_preempt.api.lifecycle import removal
+from jupyter_preempt.formats.attempt_report import read_attempts
+from jupyter_preempt.formats.pieces import DamagedError
 from jupyter_preempt.store.jobs import Store
 
 SEED = int(os.environ.get("CI_FAULT_SEED", 1))
@@ -83,7 +83,7 @@ class Crashes:
         assert len(store.ids()) == 1, "the job is lost or doubled"
         job = preempt.job(store.ids()[0])
         self._follow(job)
-        assert job.state == "succeeded", f"{job._status()}\n{job.logs()}"
+        assert job.state == "succeeded", f"{job.status()}\n{job.logs()}"
         assert not (self._folder / "twice").exists(), "it ran twice at once"
         self._command("pull", job.id, "draws")
         generator = random.Random(1)
@@ -111,7 +111,7 @@ class Crashes:
                     safe_since.setdefault(checkpoints.verified(name).step, time.time())
             return not job._record().active
 
-        until(ended, 120, lambda: f"{job._status()}\n{job.logs()}")
+        until(ended, 120, lambda: f"{job.status()}\n{job.logs()}")
         for attempt in filter(lambda a: a.running_since, read_attempts(job._folder.layout)):
             safe = [step for step, since in safe_since.items() if since < attempt.started]
             assert (attempt.resumed_at or 0) >= max(safe, default=0), "a safe checkpoint is lost"

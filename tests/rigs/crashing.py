@@ -15,13 +15,19 @@ import threading
 _HERE = os.path.dirname(__file__)
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.link", "os.symlink", "os.truncate"}
 _CALLS = {"subprocess.Popen", "os.killpg", "os.kill", "socket.connect"}
-# What is taken out to show that the checks can fail, as text to replace in `formats.py`.
+# What is taken out to show that the checks can fail, as text to replace in a module of `formats`.
 _SAFEGUARDS = {
-    "the atomic rename": {
-        'path.with_name(f".{uuid.uuid4().hex}.tmp")': "path",
-        "os.O_EXCL": "os.O_TRUNC",
-    },
-    "the attempt fence": {"return self.attempt(number + 1).exists()": "return False"},
+    "the atomic rename": (
+        "atomic_files",
+        {
+            'path.with_name(f".{os.urandom(16).hex()}.tmp")': "path",
+            "os.O_EXCL": "os.O_TRUNC",
+        },
+    ),
+    "the attempt fence": (
+        "run_layout",
+        {"return self.attempt(number + 1).exists()": "return False"},
+    ),
 }
 _busy = threading.local()
 
@@ -70,11 +76,11 @@ def _watched(name):
     setattr(os, name, call)
 
 
-def _take_out(replacements):
+def _take_out(module, replacements):
     real = importlib.machinery.SourceFileLoader.get_code
 
     def get_code(loader, name):
-        if name != "jupyter_preempt.runner.formats":
+        if name != f"jupyter_preempt.formats.{module}":
             return real(loader, name)
         source = loader.get_source(name)
         for old, new in replacements.items():
@@ -89,7 +95,7 @@ if __name__ == "sitecustomize":
     with open(f"{_HERE}/plan.json") as file:
         _plan = json.load(file)
     if _plan.get("without"):
-        _take_out(_SAFEGUARDS[_plan["without"]])
+        _take_out(*_SAFEGUARDS[_plan["without"]])
     _watched("write")
     _watched("fsync")
     sys.addaudithook(_audit)

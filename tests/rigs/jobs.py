@@ -7,7 +7,7 @@ import psutil
 import pytest
 from rigs import terminal
 
-from jupyter_preempt.api import submit
+from jupyter_preempt.api.submit import prepare
 from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.store.jobs import Store
 
@@ -29,13 +29,13 @@ def configure(*lines):
 
 
 def command(*words, on=None, **options):
-    order = submit.Order(parse_options(options), name="job", profile=on)
-    return submit.prepare_command(order, list(words)).queue()[0]
+    order = prepare.SubmitOptions(parse_options(options), name="job", profile=on)
+    return prepare.prepare_command(order, list(words)).queue()[0]
 
 
 def queue(code, name="job", on=None, **options):
-    order = submit.Order(parse_options(options), name=name, profile=on)
-    return submit.prepare_text(order, code, "<cell 1>").queue()[0]
+    order = prepare.SubmitOptions(parse_options(options), name=name, profile=on)
+    return prepare.prepare_text(order, code, "<cell 1>").queue()[0]
 
 
 class Gated:
@@ -64,7 +64,7 @@ class Gated:
         generator = random.Random(3)
         assert draws and draws == [generator.random() for _ in draws]
         assert [row["count"] for row in job.metrics()] == list(range(1, len(draws) + 1))
-        return job._status()["attempts"]
+        return job.status()["attempts"]
 
 
 def on_backends(*names, soak=()):
@@ -79,7 +79,7 @@ def shut_the_laptop():
     for process in psutil.process_iter(["cmdline"]):  # A second one may be starting up.
         if (process.info["cmdline"] or [])[-2:] == [
             "jupyter_preempt.supervisor",
-            str(Store().home),
+            str(Store().root),
         ]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -6,15 +6,15 @@ import signal
 import struct
 import time
 
-from jupyter_preempt.runner.disk.events import read_events
+from jupyter_preempt.formats.events import read_events
 
 
 def _step_and_process(layout):
     number = max(layout.attempt_numbers(), default=0)
     events = read_events(layout.events(number))[0]
     pids = [event["pid"] for event in events if event["event"] == "process"]
-    gauge = layout.gauge(number).read_bytes() if pids else b""
-    return (struct.unpack("q", gauge)[0], pids[0]) if len(gauge) == 8 else (-1, None)
+    step_counter = layout.step_counter(number).read_bytes() if pids else b""
+    return (struct.unpack("q", step_counter)[0], pids[0]) if len(step_counter) == 8 else (-1, None)
 
 
 def kill_thrice(job, steps, seed, victim=lambda pid: pid):

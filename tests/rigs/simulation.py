@@ -8,19 +8,12 @@ import random
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from jupyter_preempt.api import control
+from jupyter_preempt.api.lifecycle import control
+from jupyter_preempt.formats.attempt_report import AttemptReport
 from jupyter_preempt.model import records, rules
-from jupyter_preempt.model.observations import (
-    Absent,
-    Cause,
-    Ended,
-    Pending,
-    Running,
-    Unreachable,
-)
+from jupyter_preempt.model.observations import Absent, Cause, Ended, Pending, Running, Unreachable
 from jupyter_preempt.model.records import JobRecord
 from jupyter_preempt.model.spec import Spec
-from jupyter_preempt.runner.history import AttemptReport
 from jupyter_preempt.supervisor import steps
 from jupyter_preempt.transport import NoAnswerError
 
@@ -119,10 +112,10 @@ class World:
         if queued := self._arrived().get(tag):
             self._end(queued, None if force else "evicted")
 
-    def let_go(self, tag):
+    def release(self, tag):
         self._may_die()
 
-    bar = let_go
+    fence_launch = release
 
     def _arrived(self):
         return {tag: q for tag, q in self.queue.items() if q.arrives <= self.now}

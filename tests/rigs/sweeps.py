@@ -1,13 +1,14 @@
 import itertools
 
-from jupyter_preempt.api import Sweep, submit
+from jupyter_preempt.api.submit import prepare
+from jupyter_preempt.api.sweep import Sweep
+from jupyter_preempt.formats.attempt_report import read_attempts
 from jupyter_preempt.model.options import parse_options
-from jupyter_preempt.runner.history import read_attempts
 
 
 def queue_sweep(code, *axes, on=None, **options):
-    order = submit.Order(parse_options(options), name="sweep", profile=on, sweep=axes)
-    first = submit.prepare_text(order, code, "<cell 1>").queue()[0]
+    order = prepare.SubmitOptions(parse_options(options), name="sweep", profile=on, sweep=axes)
+    first = prepare.prepare_text(order, code, "<cell 1>").queue()[0]
     return Sweep(first._store, first._record().sweep)
 
 

@@ -6,7 +6,7 @@ import sys
 
 from rigs.waiting import until
 
-from jupyter_preempt.api import why
+from jupyter_preempt.api.status import why
 
 
 def preempt(*words, status=0, **options):
@@ -25,30 +25,30 @@ def reaches(job, step=1, attempt=1, timeout=90):
     """Wait until that attempt, or a later one, is running and has got this far."""
 
     def there():
-        now = job._status()
+        now = job.status()
         assert now["state"] not in ("failed", "succeeded", "stopped"), f"{now}\n{job.logs()}"
         last = now["attempts"][attempt - 1 :][-1:]
         return now["state"] == "running" and last and (last[0]["last_step"] or 0) >= step
 
-    until(there, timeout, lambda: f"{job._status()}\n{job.logs()}")
+    until(there, timeout, lambda: f"{job.status()}\n{job.logs()}")
 
 
 def succeeds(job, timeout=200):
-    assert job.wait(timeout) == "succeeded", f"{job._status()}\n{job.logs()}"
+    assert job.wait(timeout) == "succeeded", f"{job.status()}\n{job.logs()}"
     return job
 
 
 def is_safe(job, step, timeout=120):
     """Wait until a checkpoint of this step, or a later one, is safe."""
     until(
-        lambda: (job._status()["checkpoint"]["safe"] or {"step": -1})["step"] >= step,
+        lambda: (job.status()["checkpoint"]["safe"] or {"step": -1})["step"] >= step,
         timeout,
-        job._status,
+        job.status,
     )
 
 
 def explains(job, *parts, timeout=90):
     """Wait until `why` gives the first of these. It must then give all."""
-    until(lambda: parts[0] in why.as_text(job._status()), timeout, job._status)
-    said = why.as_text(job._status())
+    until(lambda: parts[0] in why.as_text(job.status()), timeout, job.status)
+    said = why.as_text(job.status())
     assert [part for part in parts if part not in said] == [], said

@@ -5,8 +5,8 @@ from pathlib import Path
 from rigs.jobs import shut_the_laptop
 from rigs.waiting import until
 
-from jupyter_preempt.runner.formats import RunLayout
-from jupyter_preempt.runner.history import read_attempts
+from jupyter_preempt.formats.attempt_report import read_attempts
+from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.store.leases import Lease
 

@@ -10,7 +10,7 @@ from rigs.jobs import queue, shut_the_laptop
 from rigs.server import Stream
 from rigs.waiting import until
 
-from jupyter_preempt.runner.history import read_attempts
+from jupyter_preempt.formats.attempt_report import read_attempts
 from jupyter_preempt.server.app import ROUTES
 
 READ_ONLY = """

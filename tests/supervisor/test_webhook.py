@@ -39,7 +39,7 @@ def test_ends_are_announced_once_and_the_address_stays_private():
         assert told.count("has ended: 2 succeeded, 1 failed") == told.count("Job s-") == 1
     stored = [
         path
-        for path in (Store().home / "jobs").rglob("*")
+        for path in (Store().root / "jobs").rglob("*")
         if path.is_file() and not path.is_symlink()
     ]
     assert not [path for path in stored if b"s3cret" in path.read_bytes()]

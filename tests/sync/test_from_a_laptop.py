@@ -19,7 +19,7 @@ def test_the_laptop_is_shut_while_the_job_is_preempted_and_ends(login, gated):
     assert login.cluster.queue()
     alone = Unwatched(job, login.cluster)
     login.stop()
-    home = Store().home
+    home = Store().root
     home.rename(away := home.with_name("away"))
     alone.reaches()
     login.cluster.take_all_nodes(1)
@@ -58,7 +58,7 @@ def test_files_modules_and_secrets_travel_and_the_laptops_environment_does_not(
 def test_a_job_moves_to_the_cluster_and_back(gated):
     job = gated.queue(on="local", every="1h")
     for attempt, profile in enumerate(("far", "local"), 1):
-        terminal.reaches(job, (job._status()["progress"]["step"]) + 10, attempt)
+        terminal.reaches(job, (job.status()["progress"]["step"]) + 10, attempt)
         job.cancel()
         job.resume(on=profile)
     first, second, third = gated.assert_exact(job)

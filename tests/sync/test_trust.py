@@ -4,7 +4,7 @@ import pytest
 
 from jupyter_preempt.model.records import Site
 from jupyter_preempt.sync.jobs import fetch_reports
-from jupyter_preempt.sync.link import Link
+from jupyter_preempt.sync.transfer_client import TransferClient
 from jupyter_preempt.transport import NoAnswerError, Transport
 from jupyter_preempt.transport.base import EXIT, OUT
 
@@ -21,5 +21,5 @@ def test_a_site_can_write_only_reports(tmp_path, name):
 
     (folder := tmp_path / "store/id").mkdir(parents=True)
     with pytest.raises(NoAnswerError, match="names the file"):
-        fetch_reports(Link(Stranger(), Site(root="/far")), [folder])
+        fetch_reports(TransferClient(Stranger(), Site(root="/far")), [folder])
     assert list(folder.parent.rglob("*")) == [folder]

@@ -11,14 +11,14 @@ from rigs.waiting import until
 
 import jupyter_preempt as preempt
 from jupyter_preempt.store.jobs import Store
-from jupyter_preempt.supervisor.targets import home_of
+from jupyter_preempt.supervisor.targets import client_of
 from jupyter_preempt.transport import NoAnswerError, RefusedError
 
 pytestmark = pytest.mark.confined
 
 
 def to(host="cluster"):
-    return home_of(Store(), dict(os.environ)).connect(host)
+    return client_of(Store(), dict(os.environ)).connect(host)
 
 
 def test_only_the_commands_own_bytes_come_back_through_one_connection(login):
@@ -75,7 +75,7 @@ def test_a_code_is_asked_once_in_the_notebook_and_again_only_after_a_loss(login,
     assert login.logins == 1
 
     login.drop_connections()
-    until(lambda: "needs a password or a code" in job._status()["message"])
+    until(lambda: "needs a password or a code" in job.status()["message"])
     gated.gate.touch()
     until(lambda: not login.cluster.queue())
     reply, _ = kernel.answering("%preempt pull job draws", login.code(1))

@@ -39,9 +39,9 @@ def test_a_notebook_resumes_exactly_or_is_told_why_not(path, kernel):
     resumes = [int(step) for step in re.findall(r"Resuming from step (\d+)", job.logs())]
     assert len(resumes) == 3 and resumes[-1] > 3, job.logs()
     if warning := re.search(r"Is told: (.*)", header):
-        assert warning[1] in said and warning[1] in job._status()["warnings"][0]
+        assert warning[1] in said and warning[1] in job.status()["warnings"][0]
         return
     assert result_in(job.logs()) == result_in(kernel.run(training + SHOW).text)
-    assert not job._status()["warnings"] and not job._record().notes, said
+    assert not job.status()["warnings"] and not job._record().notes, said
     pulled = kernel.run(f"%preempt pull {job.id}").text
     assert "could not" not in pulled

@@ -16,11 +16,11 @@ def test_the_listing_is_never_behind_the_records(gated):
     assert "cancelled" in terminal.preempt("panel")
     job.resume()
     gated.assert_exact(job)
-    until(lambda: board.rows()[job.id]["status"] == job._status())
+    until(lambda: board.rows()[job.id]["status"] == job.status())
     for cache in (None, "[", '{"for": 1}'):
         if cache:
-            (Store().home / "listing.json").write_text(cache)
-        assert json.loads(terminal.preempt("list", "--json")) == [job._status()]
+            (Store().root / "listing.json").write_text(cache)
+        assert json.loads(terminal.preempt("list", "--json")) == [job.status()]
 
 
 def test_time_left_comes_from_the_pace_so_far():

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jupyter_preempt.runner.formats import RunLayout
+from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.views import lines
 
 

@@ -7,45 +7,45 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...formats.bundle import BundleManifest
 from ...model.inventory import Inventory
 from ...model.observations import Observation
 from ...model.records import JobRecord, OnCluster, Worker
 from ...model.spec import Spec
 from ...model.units import format_duration
-from ...runner.bundle import Manifest
-from ...runner.kubernetes.order import ROOT
+from ...runner.kubernetes.pod_config import ROOT
 from ...sync import storage
 from ...transport import NoAnswerError, RefusedError
 from ...transport.kubernetes.api import Api, locate
 from ...transport.kubernetes.commands import Command
-from ...transport.kubernetes.visits import JOB_NAME, Visit
-from ..base import Backend, Entrance, Home, Target
-from . import fit, inventory, launch, manifests, settling, template
-from .attendant import agent_in
-from .cluster import Cluster, Sight
-from .driver import Driver
+from ...transport.kubernetes.helper_pod import JOB_NAME, HelperPod
+from ..base import Backend, Client, ExecTarget, Target
+from . import fit, inventory, launch, manifests, storage_plan, template
+from .cluster import Cluster, JobObservation
+from .driver import KubernetesDriver
 from .objects import Pod
+from .pod_connection import agent_in
 
 _FIRST_LOOK = 12.0
 
 
-def _place(spec: Spec, home: Home) -> OnCluster:
-    context, namespace = locate(spec.context, spec.namespace, home.environment)
+def _place(spec: Spec, client: Client) -> OnCluster:
+    context, namespace = locate(spec.context, spec.namespace, client.environment)
     user = os.environ.get("JUPYTERHUB_USER") or os.environ.get("USER") or str(os.getuid())
     return OnCluster(
         context=context, namespace=namespace, user=user, template=template.read(spec.template)
     )
 
 
-def _api(place: OnCluster | None, home: Home) -> Api:
+def _api(place: OnCluster | None, client: Client) -> Api:
     assert place
-    return Api.of(place.context, place.namespace, home.environment)
+    return Api.of(place.context, place.namespace, client.environment)
 
 
 def _first_pod(api: Api, tag: str) -> Pod | None:
     """Asked for directly, by a process that has no watch."""
     pods = api.find("pods", labelSelector=f"{JOB_NAME}={manifests.name_of(tag)}")
-    return Sight(None, sorted(map(Pod.parse, pods), key=lambda pod: pod.created)).first
+    return JobObservation(None, sorted(map(Pod.parse, pods), key=lambda pod: pod.created)).first
 
 
 class KubernetesBackend(Backend):
@@ -58,20 +58,20 @@ class KubernetesBackend(Backend):
     script_name = "manifests"
 
     def __init__(self) -> None:
-        self._drivers: dict[str, Driver] = {}
+        self._drivers: dict[str, KubernetesDriver] = {}
 
     def recovers_alone(self, spec: Spec) -> bool:
         return bool(spec.volume or spec.storage)
 
-    def check(self, spec: Spec, home: Home) -> list[str]:
+    def check(self, spec: Spec, client: Client) -> list[str]:
         fit.check_options(spec)
-        place = _place(spec, home)
-        notes = fit.check(Cluster.of(_api(place, home)), spec, place.template, place.user)
+        place = _place(spec, client)
+        notes = fit.check(Cluster.of(_api(place, client)), spec, place.template, place.user)
         if spec.storage:
             # A service account may give the pod credentials of its own.
             has_own = "serviceAccountName" in place.template.get("spec", {})
             storage.modules_for(spec.storage)
-            home.storage(as_a_pod=not has_own).ask("probe", spec.storage)
+            client.storage(as_a_pod=not has_own).ask("probe", spec.storage)
         elif not spec.volume:
             notes.append(
                 "The profile has neither `volume` nor `storage`, so checkpoints are safe only once "
@@ -81,25 +81,27 @@ class KubernetesBackend(Backend):
             )
         return notes
 
-    def settle(self, spec: Spec, manifest: Manifest, worker: Worker, home: Home) -> Worker:
-        return settling.settle(spec, manifest, worker, _place(spec, home))
+    def plan_worker(
+        self, spec: Spec, manifest: BundleManifest, worker: Worker, client: Client
+    ) -> Worker:
+        return storage_plan.plan_worker(spec, manifest, worker, _place(spec, client))
 
-    def inspect(self, spec: Spec, home: Home) -> Inventory:
-        return inventory.read(Cluster(_api(_place(spec, home), home)).capacity())
+    def inspect(self, spec: Spec, client: Client) -> Inventory:
+        return inventory.read(Cluster(_api(_place(spec, client), client)).capacity())
 
     def script(self, target: Target) -> str:
-        nodes = Cluster.of(_api(target.job.worker.cluster, target.home)).nodes()
+        nodes = Cluster.of(_api(target.job.worker.cluster, target.client)).nodes()
         job, given, secret = launch.objects(target, nodes or ())
         given["binaryData"] = dict.fromkeys(given["binaryData"], "")
         given["data"]["builder.py"] = "(left out here)"
         secret["stringData"] = dict.fromkeys(secret["stringData"], "(left out here)")
         return template.as_yaml([job, given, secret])
 
-    def _driver(self, target: Target, is_new: bool = False) -> Driver:
+    def _driver(self, target: Target, is_new: bool = False) -> KubernetesDriver:
         tag = target.launch.tag
         if tag not in self._drivers:
-            cluster = Cluster.of(_api(target.job.worker.cluster, target.home))
-            self._drivers[tag] = Driver(target, cluster, is_new)
+            cluster = Cluster.of(_api(target.job.worker.cluster, target.client))
+            self._drivers[tag] = KubernetesDriver(target, cluster, is_new)
             self._drivers[tag].informed.wait(0 if is_new else _FIRST_LOOK)
         self._drivers[tag].target = target
         return self._drivers[tag]
@@ -116,29 +118,31 @@ class KubernetesBackend(Backend):
     def cancel(self, target: Target, force: bool) -> None:
         self._driver(target).cancel(force)
 
-    def let_go(self, target: Target) -> None:
-        self._driver(target).let_go()
+    def release(self, target: Target) -> None:
+        self._driver(target).release()
         del self._drivers[target.launch.tag]
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
-        api = _api(target.job.worker.cluster, target.home)
+        api = _api(target.job.worker.cluster, target.client)
         if pod := _first_pod(api, target.launch.tag):
             agent = agent_in(api, pod.name, target)
             with contextlib.suppress(NoAnswerError):  # It ends under the command.
                 api.delete("pods", pod.name) if notice else agent.ask("die", worker=worker)
 
-    def discard(self, job: JobRecord, folder: Path, home: Home) -> None:
-        launch.remove(_api(job.worker.cluster, home), job, visits=True)
+    def discard(self, job: JobRecord, folder: Path, client: Client) -> None:
+        launch.remove(_api(job.worker.cluster, client), job, visits=True)
 
     @contextlib.contextmanager
-    def enter(self, job: JobRecord, home: Home, or_a_copy: bool) -> Iterator[Entrance]:
+    def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
         assert job.worker.cluster
-        api, python = _api(job.worker.cluster, home), manifests.python_of(job.spec)
+        api, python = _api(job.worker.cluster, client), manifests.python_of(job.spec)
         folder = f"{ROOT}/jobs/{job.id}"
 
-        def entrance(pod: str, name: str) -> Entrance:
+        def entrance(pod: str, name: str) -> ExecTarget:
             setup = manifests.setup_prefix(job.spec)
-            return Entrance(name, python, folder, lambda w, tty: Command(api, pod, setup + w, tty))
+            return ExecTarget(
+                name, python, folder, lambda w, tty: Command(api, pod, setup + w, tty)
+            )
 
         if job.launch and (pod := _first_pod(api, job.launch.tag)):
             yield entrance(pod.name, f"the pod {pod.name}")
@@ -146,7 +150,7 @@ class KubernetesBackend(Backend):
         if not or_a_copy:
             raise RefusedError(f"Job {job.name} has no running pod: its state is {job.state}.")
         manifest = manifests.visit(job.spec, job.worker.cluster.template, job_id=job.id)
-        visit = Visit(api, job.spec.volume, manifest)
+        visit = HelperPod(api, job.spec.volume, manifest)
         visit.name = "the job's image" if not job.spec.volume else visit.name
         try:
             yield entrance(visit.pod(), f"a debug pod with {visit.name}")

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ...transport.kubernetes.api import Api, Json, ignoring
-from ...transport.kubernetes.visits import PREFIX
+from ...transport.kubernetes.helper_pod import PREFIX
 from .manifests import OURS
-from .objects import Event, Job, Node, Pod, Said, condition
+from .objects import Event, Job, Node, Pod, StatusReason, condition
 from .watch import Watch
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _KUEUE = "kueue.x-k8s.io"
 
 
 @dataclass(frozen=True)
-class Sight:
+class JobObservation:
     """Of one Job."""
 
     job: Job | None
@@ -82,11 +82,11 @@ class Cluster:
     def _remember(self, pod: Pod) -> None:
         self._removed.append(dataclasses.replace(pod, gone=True))
 
-    def sight(self, name: str) -> Sight:
+    def sight(self, name: str) -> JobObservation:
         pods = {pod.name: pod for pod in self._pods.of(name)}
         pods.update({pod.name: pod for pod in self._removed.copy() if pod.job == name})
         events = [event for about in (name, *pods) for event in self._events.of(about)]
-        return Sight(
+        return JobObservation(
             next(iter(self._jobs.of(name)), None),
             sorted(pods.values(), key=lambda pod: (pod.created, pod.live)),
             sorted(events, key=lambda event: (event.time, event.name), reverse=True),
@@ -119,10 +119,10 @@ class Cluster:
 
         return Capacity(self.nodes(), *self._lately("pods", 30, ask))
 
-    def admission(self, job: Job) -> Said | None:
+    def admission(self, job: Job) -> StatusReason | None:
         """What Kueue says of a Job that it holds back."""
 
-        def ask() -> dict[str, Said | None]:
+        def ask() -> dict[str, StatusReason | None]:
             for version in ("v1beta2", "v1beta1"):
                 path = f"/apis/{_KUEUE}/{version}/namespaces/{self.api.namespace}/workloads"
                 if (found := self._anywhere(path)) is not None:
@@ -135,10 +135,10 @@ class Cluster:
         return self._lately("workloads", 5, ask).get(job.uid)
 
 
-def _standing(workload: Json) -> Said | None:
+def _standing(workload: Json) -> StatusReason | None:
     checks = workload.get("status", {}).get("admissionChecks") or ()
     open_checks = (
-        Said(f"The admission check {c['name']} is {c['state']}", c.get("message", ""))
+        StatusReason(f"The admission check {c['name']} is {c['state']}", c.get("message", ""))
         for c in checks
         if c["state"] != "Ready"
     )

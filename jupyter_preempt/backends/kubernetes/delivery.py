@@ -7,28 +7,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...environments.wanted import Wanted
+from ...environments.wanted import PackageRequest
+from ...formats.bundle import checkpoints_in
+from ...formats.inputs import files_under
 from ...model.records import JobRecord
-from ...runner.bundle import checkpoints_in
-from ...runner.disk.inputs import files_under
-from ...runner.kubernetes.order import READY, ROOT, Order
+from ...runner.kubernetes.pod_config import READY, ROOT, PodConfig
 from ...sync import jobs as sync
-from ...sync.link import Link, Upload
 from ...sync.storage import Storage
+from ...sync.transfer_client import TransferClient, Upload
 from ...transport import RefusedError
 from ..base import Target
 from . import manifests
 
 
-def order_of(target: Target) -> Order:
+def order_of(target: Target) -> PodConfig:
     job, worker = target.job, target.job.worker
     assert worker.cluster
 
     def request(packages: dict[str, Any] | None) -> dict[str, str] | None:
-        return Wanted(**packages).request() if packages else None
+        return PackageRequest(**packages).request() if packages else None
 
     settings = job.run_settings(sorted(target.secrets))
-    return Order(
+    return PodConfig(
         job=job.id,
         tag=target.launch.tag,
         number=len(job.launches),
@@ -63,7 +63,7 @@ def _marker(target: Target) -> Path:
     return target.folder / "launches" / f"{target.job.worker.cluster.delivery}.sent"
 
 
-def ahead(target: Target, link: Link | None, tell: Callable[[str], object]) -> None:
+def ahead(target: Target, link: TransferClient | None, tell: Callable[[str], object]) -> None:
     """To a claim or a bucket, before there is a pod."""
     job, folder, marker = target.job, target.folder, _marker(target)
     marker.parent.mkdir(exist_ok=True)
@@ -74,7 +74,7 @@ def ahead(target: Target, link: Link | None, tell: Callable[[str], object]) -> N
     elif url := job.worker.storage:
         tell(f"Sending the job to {url}.")
         files = {} if marker.exists() else {**sync.bundle_files(folder), **_inputs(job)}
-        Storage(target.home.connect(None)).ask(
+        Storage(target.client.connect(None)).ask(
             "seed",
             url,
             folder=str(folder),
@@ -84,7 +84,7 @@ def ahead(target: Target, link: Link | None, tell: Callable[[str], object]) -> N
     marker.touch()
 
 
-def to_pod(target: Target, link: Link) -> None:
+def to_pod(target: Target, link: TransferClient) -> None:
     """Where there is neither, each pod is sent all of it."""
     if not sync.send_job(link, target.folder, []) and checkpoints_in(target.folder).names():
         raise RefusedError(sync.NONE_WHOLE)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from ...model.findings import Finding
-from ...model.spec import Spec
 from ...model.units import format_size
-from .cluster import Capacity, Sight
-from .objects import Job, Pod, Said
+from .case import Evidence
+from .cluster import JobObservation
+from .objects import Job, Pod
 from .unschedulable import why_unplaced
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -24,27 +23,7 @@ _DISRUPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Case:
-    job_id: str
-    spec: Spec
-    namespace: str
-    sight: Sight
-    now: float
-    # These two cost requests, so they are called only when they can tell something.
-    capacity: Callable[[], Capacity]
-    admission: Callable[[Job], Said | None]
-
-    def event(self, about: str, *reasons: str) -> Said | None:
-        events = self.sight.events
-        return next((e.said for e in events if e.about == about and e.said.reason in reasons), None)
-
-    def resume(self, options: str = "") -> str:
-        command = f"preempt resume {self.job_id} {options}".strip()
-        return f"`preempt cancel {self.job_id}`, then `{command}`"
-
-
-def why_waiting(case: Case, count: int) -> list[Finding]:
+def why_waiting(case: Evidence, count: int) -> list[Finding]:
     """`count` is how many pods the Job should have."""
     job, live = case.sight.job, case.sight.live
     if job and job.suspended:
@@ -79,7 +58,7 @@ def _missing(missing: list[int], count: int, live: list[Pod]) -> Finding:
     )
 
 
-def _suspended(case: Case, job: Job) -> Finding:
+def _suspended(case: Evidence, job: Job) -> Finding:
     said, queue, kubectl = case.admission(job), case.spec.queue, f"kubectl -n {case.namespace}"
     if not (queue or said):
         return Finding(
@@ -98,7 +77,7 @@ def _suspended(case: Case, job: Job) -> Finding:
     )
 
 
-def _not_created(case: Case, message: str) -> Finding:
+def _not_created(case: Evidence, message: str) -> Finding:
     # Each try names another pod.
     message = re.sub(r'^.*?Error creating: (pods "[^"]*" is forbidden: )?', "", message)
     kubectl = f"kubectl -n {case.namespace}"
@@ -114,7 +93,7 @@ def _not_created(case: Case, message: str) -> Finding:
     return Finding(summary=summary, evidence=[message], fix=fix)
 
 
-def _about_pod(case: Case, pod: Pod) -> Finding | None:
+def _about_pod(case: Evidence, pod: Pod) -> Finding | None:
     if pod.due and case.now > pod.due + _OVERDUE:
         return Finding(
             summary="A pod that was told to go has not been seen to, so it is not replaced yet.",
@@ -195,7 +174,7 @@ def fatal(job_id: str, pod: Pod) -> Finding | None:
     return found if found and not found.past else None
 
 
-def why_lost(job_id: str, sight: Sight) -> list[Finding]:
+def why_lost(job_id: str, sight: JobObservation) -> list[Finding]:
     """Of the latest pod that was taken away."""
     for pod in reversed(sight.pods):
         if pod.live or pod.phase == "Succeeded":

@@ -10,21 +10,24 @@ import sys
 import threading
 import time
 
+from ...formats import restart_limits
+from ...formats.errors import PreemptError
+from ...formats.json_files import read_json, write_json
+from ...formats.run_layout import RunLayout
 from ...model.findings import Finding
 from ...model.observations import Cause, Ended, Observation, Pending, Running, Unreachable
 from ...model.records import Queue
 from ...model.units import format_duration
-from ...runner import limits
-from ...runner.formats import PreemptError, RunLayout, read_json, write_json
-from ...sync.gauge import Gauge
-from ...sync.incoming import trouble_at_home
+from ...sync.incoming import local_trouble
+from ...sync.progress import TransferProgress
 from ...transport import NoAnswerError, RefusedError
 from ..base import Target
-from . import delivery, diagnosis, endings, launch, manifests, placing
-from .attendant import Attendant
-from .cluster import Cluster, Sight
-from .mirror import Mirror
+from . import delivery, diagnosis, endings, launch, manifests, node_selection
+from .case import Evidence
+from .cluster import Cluster, JobObservation
+from .mirror import ReportFetcher
 from .objects import Job
+from .pod_connection import PodConnection
 
 log = logging.getLogger(__name__)
 _GLANCE = 0.1
@@ -35,15 +38,15 @@ _QUIET = 15.0  # How long a job has no pod before its volume is visited for its 
 _LEFT_TO_THE_CLUSTER = 30.0
 
 
-class Driver:
+class KubernetesDriver:
     def __init__(self, target: Target, cluster: Cluster, is_new: bool) -> None:
         self.target = target
         self._cluster, self._api = cluster, cluster.api
         self._name = manifests.name_of(target.launch.tag)
         self._verdict = target.output.with_suffix(".end")
-        self._gauge = Gauge(target.folder)
-        self._mirror = Mirror(target, self._gauge, behind=not is_new)
-        self._attendant: Attendant | None = None
+        self._progress = TransferProgress(target.folder)
+        self._mirror = ReportFetcher(target, self._progress, behind=not is_new)
+        self._attendant: PodConnection | None = None
         self._exists = bool(target.job.queue)
         self._stop: bool | None = False if target.job.ending else None
         self._stop_at = self._quiet_since = self._changed = self._began = self._measured = (
@@ -66,7 +69,7 @@ class Driver:
         self._stop, self._changed = force, time.monotonic()
         self._woken.set()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         if not self._verdict.exists():  # It has left its Job to be replaced.
             launch.remove(self._api, self.target.job)
 
@@ -90,7 +93,7 @@ class Driver:
         if seen != before:
             self._changed = time.monotonic()
             with contextlib.suppress(OSError):  # The supervisor looks at once.
-                os.utime(self.target.home.folder / "active")
+                os.utime(self.target.client.folder / "active")
 
     def _run(self) -> None:
         pause = 0.5
@@ -102,7 +105,7 @@ class Driver:
                 self._doing = ""
                 self._show(Unreachable(str(error)))
             except OSError as error:
-                self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
+                self._progress.show(trouble=local_trouble(error, self.target.folder))
             except Exception:  # The job is running, and must not be left alone for this.
                 log.exception("%s", self.target.job.id)
             self.informed.set()
@@ -131,7 +134,7 @@ class Driver:
         while self.target.folder.exists():
             sight = self._cluster.sight(self._name)
             if not sight.job and (raw := self._api.get("jobs", self._name)):  # The watch is behind.
-                sight = Sight(Job.parse(raw), sight.pods, sight.events)
+                sight = JobObservation(Job.parse(raw), sight.pods, sight.events)
             if len(sight.live) >= self.target.job.spec.nodes:
                 relaunch_from = time.monotonic()
             relaunch_from = relaunch_from or time.monotonic() + _LEFT_TO_THE_CLUSTER
@@ -183,7 +186,7 @@ class Driver:
                 return Ended(Cause.REFUSED, f"{found.summary} {found.fix}", (found,))
         return None
 
-    def _attend(self, sight: Sight) -> None:
+    def _attend(self, sight: JobObservation) -> None:
         first, attendant, mirror = sight.first, self._attendant, self._mirror
         if attendant and attendant.pod != (first and first.name):
             self._part()
@@ -191,11 +194,11 @@ class Driver:
             self._changed = time.monotonic()
         mirror.note(sight)
         if first and not self._attendant:
-            self._attendant = Attendant(
+            self._attendant = PodConnection(
                 self._api,
                 first.name,
                 self.target,
-                self._gauge,
+                self._progress,
                 lambda: self._stop,
                 mirror.before_a_pod,
             )
@@ -216,19 +219,22 @@ class Driver:
         if time.monotonic() < self._measured:
             return
         self._measured = time.monotonic() + min(600, max(5, (time.monotonic() - self._began) / 4))
-        spot, needed = placing.spot_of(self.target.job.spec), launch.time_to_save(self.target) or 0
+        spot, needed = (
+            node_selection.spot_of(self.target.job.spec),
+            launch.time_to_save(self.target) or 0,
+        )
         notice = min(grace, spot.notice) if spot else grace
         if needed > notice:
             cause = "The next Job that the supervisor makes gets longer." if needed > grace else ""
-            self._gauge.show(
+            self._progress.show(
                 notice=f"Saving takes about {format_duration(needed)}, and the pod gets "
                 f"{format_duration(notice)} of notice. An eviction may go back to the last safe "
                 f"checkpoint. {cause}".strip()
             )
         else:
-            self._gauge.show(notice="")
+            self._progress.show(notice="")
 
-    def _ending(self, sight: Sight, may_relaunch: bool) -> Ended | None:
+    def _ending(self, sight: JobObservation, may_relaunch: bool) -> Ended | None:
         job, attendant = self.target.job, self._attendant
         if attendant and attendant.refusal:
             return Ended(Cause.REFUSED, attendant.refusal)
@@ -246,7 +252,7 @@ class Driver:
     def _may_go_on(self) -> bool:
         """The rules will start another launch, which is what removes this one's Job."""
         job, layout = self.target.job, RunLayout(self.target.folder)
-        over = limits.verdict(layout, job.settled_attempts, job.spec.max_restarts)
+        over = restart_limits.verdict(layout, job.settled_attempts, job.spec.max_restarts)
         return not over and self._mirror.has_seen_an_attempt()
 
     def _wind_up(self, ended: Ended) -> Ended:
@@ -268,7 +274,7 @@ class Driver:
                 if not job.ending:  # Its volume keeps them for a resume.
                     raise
         self._mirror.leave()
-        if ended.cause is Cause.CANCELLED and limits.verdict(
+        if ended.cause is Cause.CANCELLED and restart_limits.verdict(
             RunLayout(self.target.folder), job.settled_attempts, job.spec.max_restarts
         ):
             return Ended(Cause.UNKNOWN)  # It ended long ago, and the cluster has tidied it away.
@@ -285,9 +291,9 @@ class Driver:
             self._mirror.behind |= any(pod.running for pod in live)
             time.sleep(_GLANCE)
 
-    def _case(self, sight: Sight) -> diagnosis.Case:
+    def _case(self, sight: JobObservation) -> Evidence:
         job, cluster = self.target.job, self._cluster
-        return diagnosis.Case(
+        return Evidence(
             job.id,
             job.spec,
             self._api.namespace,
@@ -297,7 +303,7 @@ class Driver:
             cluster.admission,
         )
 
-    def _describe(self, sight: Sight) -> Observation:
+    def _describe(self, sight: JobObservation) -> Observation:
         job, attendant = self.target.job, self._attendant
         self._earlier = diagnosis.why_lost(job.id, sight) or self._earlier
         now = diagnosis.why_waiting(self._case(sight), job.spec.nodes)
@@ -308,7 +314,7 @@ class Driver:
                 self._name, reason, Queue(id=self._name, reason=reason or None), findings
             )
         follower, queue = attendant.follower, Queue(id=self._name)
-        if attendant.trouble and time.monotonic() - self._gauge.heard > _DEAF:
+        if attendant.trouble and time.monotonic() - self._progress.heard > _DEAF:
             self.informed.set()
             return Running(self._name, attendant.trouble, queue, silent=True, findings=findings)
         if not follower.heard_all and not self.informed.is_set():

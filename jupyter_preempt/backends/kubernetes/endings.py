@@ -5,9 +5,9 @@ from __future__ import annotations
 from ...model.findings import Finding
 from ...model.observations import Cause, Ended
 from ...model.spec import Spec
-from ...runner.kubernetes.order import NOBODY_HOME, OVER
+from ...runner.kubernetes.pod_config import NO_CLIENT, OVER
 from . import diagnosis
-from .cluster import Sight
+from .cluster import JobObservation
 from .manifests import RESTARTED
 from .objects import Pod
 
@@ -15,7 +15,7 @@ NOT_STARTED = ("StartError", "ContainerCannotRun")
 _LOSSES_BORNE = 2  # By a job of several pods, whose others would have to give up their nodes.
 
 
-def ending(job_id: str, spec: Spec, sight: Sight) -> Ended | None:
+def ending(job_id: str, spec: Spec, sight: JobObservation) -> Ended | None:
     job, lost = sight.job, [pod for pod in sight.pods if not pod.live]
     running = {pod.index for pod in sight.pods if pod.running}
     latest = {pod.index: pod for pod in lost if pod.index not in running}
@@ -37,7 +37,7 @@ def ending(job_id: str, spec: Spec, sight: Sight) -> Ended | None:
 
 
 def _by_its_own_exit(spec: Spec, pod: Pod) -> Ended | None:
-    if not pod.ended or pod.ended.code in (OVER, NOBODY_HOME):
+    if not pod.ended or pod.ended.code in (OVER, NO_CLIENT):
         return Ended(Cause.UNKNOWN)
     said = pod.ended.message.strip() or f"Its pod exited with status {pod.ended.code}."
     message = f"The job could not be started:\n{said}"
@@ -55,7 +55,7 @@ def no_python(spec: Spec, pod: Pod) -> Finding:
     )
 
 
-def is_better_relaunched(spec: Spec, sight: Sight) -> bool:
+def is_better_relaunched(spec: Spec, sight: JobObservation) -> bool:
     """The Job controller waits up to ten minutes before it replaces a pod. A new Job does not.
 
     But a new Job would lose its place with Kueue.

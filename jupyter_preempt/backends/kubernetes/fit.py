@@ -10,8 +10,8 @@ from ...model.spec import Spec
 from ...model.units import format_duration
 from ...transport import RefusedError
 from ...transport.kubernetes.api import Api, ApiError, ignoring
-from ...transport.kubernetes.visits import users_of
-from . import manifests, placing
+from ...transport.kubernetes.helper_pod import users_of
+from . import manifests, node_selection
 from .cluster import Cluster
 from .objects import Json
 
@@ -61,7 +61,7 @@ def check(cluster: Cluster, spec: Spec, template: Json, user: str) -> list[str]:
             f"The cluster would not accept the job. {error} Mend the profile or its `template`."
         ) from None
     notes += [f"Kubernetes warns: {text}" for text in warnings]
-    if spot := placing.spot_of(spec):
+    if spot := node_selection.spot_of(spec):
         notes.append(
             f"{spot.service} gives a pod on a spot node at most {format_duration(spot.notice)} of "
             "notice. If saving takes longer, an eviction goes back to the last safe checkpoint."

@@ -7,8 +7,8 @@ from collections import defaultdict
 from ...model import inventory
 from ...transport import RefusedError
 from .cluster import Capacity
+from .node_selection import SPOT
 from .objects import Node
-from .placing import SPOT
 
 _POOLS = (
     "cloud.google.com/gke-nodepool",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...formats.attempt_report import read_attempts
+from ...formats.run_layout import RunLayout
 from ...model.records import JobRecord
 from ...model.transfers import Transfer
-from ...runner.formats import RunLayout
-from ...runner.history import read_attempts
 from ...sync import storage
 from ...transport.kubernetes.api import Api, ignoring
 from ..base import Target
@@ -28,7 +28,7 @@ def objects(target: Target, nodes: Sequence[Node]) -> list[Json]:
     assert job.worker.cluster
     grace = manifests.grace_for(time_to_save(target))
     cluster = job.worker.cluster
-    keys = storage.credentials(target.home.environment) if job.worker.storage_packages else {}
+    keys = storage.credentials(target.client.environment) if job.worker.storage_packages else {}
     return [
         manifests.job(job.spec, cluster.template, job.id, order.tag, cluster.user, nodes, grace),
         manifests.config_map(order),

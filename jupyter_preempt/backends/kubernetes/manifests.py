@@ -14,17 +14,17 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...environments.site import builder_program
+from ...formats.attempt_report import AttemptReport
+from ...formats.exits import LEFT_ON_NOTICE
+from ...formats.json_files import FORMAT
 from ...model.spec import Spec
-from ...runner.formats import FORMAT, LEFT_ON_NOTICE
-from ...runner.history import AttemptReport
-from ...runner.kubernetes import order as there
-from ...runner.kubernetes.order import Order
+from ...runner.kubernetes import pod_config as there
+from ...runner.kubernetes.pod_config import PodConfig
 from ...runner.pod.folder import ELSEWHERE, module_arguments
-from ...sync.storage import PACKAGE_HOME, runtime_files
+from ...sync.storage import PACKAGE_PARENT, runtime_files
 from ...transport.kubernetes.commands import CONTAINER
-from ...transport.kubernetes.visits import IDLE, PREFIX
-from . import placing
+from ...transport.kubernetes.helper_pod import IDLE, PREFIX
+from . import node_selection
 from .objects import NVIDIA, Json, Node
 from .template import merged
 
@@ -114,14 +114,14 @@ def _base(spec: Spec, template: Json, nodes: Sequence[Node]) -> Json:
     }
     asked = {
         "nodeSelector": spec.node_selector,
-        "tolerations": placing.tolerations(spec),
+        "tolerations": node_selection.tolerations(spec),
         "priorityClassName": spec.priority_class,
         "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
         "containers": spec.image and [{"name": CONTAINER, "image": spec.image}],
     }
     pod = merged({"metadata": {}, "spec": ours}, copy.deepcopy(template))
     pod = merged(pod, {"spec": {key: value for key, value in asked.items() if value}})
-    placing.narrow(pod["spec"], spec, nodes)
+    node_selection.narrow(pod["spec"], spec, nodes)
     return dict(pod)
 
 
@@ -266,7 +266,7 @@ def _runtime() -> str:
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as files:
         for path in runtime_files():
-            files.write(path, path.relative_to(PACKAGE_HOME))
+            files.write(path, path.relative_to(PACKAGE_PARENT))
     return base64.b64encode(archive.getvalue()).decode()
 
 
@@ -274,23 +274,19 @@ def _versioned(content: Json) -> str:
     return json.dumps({"format": FORMAT, **content}, indent=1)
 
 
-def config_map(order: Order) -> Json:
+def config_map(order: PodConfig) -> Json:
     """All that a pod needs to fetch the rest. The bundle may be of any size, so it is not in here."""
-    texts = {
-        "order.json": _versioned(dataclasses.asdict(order)),
-        "builder.py": builder_program(),
-    }
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
         "metadata": _metadata(order.job, order.tag),
         "immutable": True,
-        "data": texts,
+        "data": {"order.json": _versioned(dataclasses.asdict(order))},
         "binaryData": {Path(there.RUNTIME).name: _runtime()},
     }
 
 
-def secret(order: Order, secrets: dict[str, str], storage: dict[str, str]) -> Json:
+def secret(order: PodConfig, secrets: dict[str, str], storage: dict[str, str]) -> Json:
     content = _versioned({"secrets": secrets, "storage": storage})
     return {
         "apiVersion": "v1",

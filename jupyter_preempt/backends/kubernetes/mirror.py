@@ -6,30 +6,32 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from ...runner.disk.pieces import DamagedError
-from ...runner.formats import RunLayout
-from ...runner.history import AttemptReport
+from ...formats.attempt_report import AttemptReport
+from ...formats.pieces import DamagedError
+from ...formats.run_layout import RunLayout
 from ...sync import jobs as sync
-from ...sync.gauge import Gauge
 from ...sync.incoming import note_stored
-from ...sync.link import Link
+from ...sync.progress import TransferProgress
 from ...sync.storage import Storage
-from ...transport.kubernetes.visits import Visit
+from ...sync.transfer_client import TransferClient
+from ...transport.kubernetes.helper_pod import HelperPod
 from ..base import Target
-from .cluster import Sight
+from .cluster import JobObservation
 
 
-class Mirror:
-    def __init__(self, target: Target, gauge: Gauge, behind: bool) -> None:
+class ReportFetcher:
+    def __init__(self, target: Target, progress: TransferProgress, behind: bool) -> None:
         self.behind = behind  # A pod may have reported something that is not here.
         self._target = target
         site = target.job.worker.site
-        self._link = Link(target.home.link(site).transport, site, gauge) if site else None
+        self._link = (
+            TransferClient(target.client.link(site).transport, site, progress) if site else None
+        )
         transport = self._link and self._link.transport
-        self._visit = transport if isinstance(transport, Visit) else None
+        self._visit = transport if isinstance(transport, HelperPod) else None
         self._started: set[str] = set()
 
-    def note(self, sight: Sight) -> None:
+    def note(self, sight: JobObservation) -> None:
         started = {pod.name for pod in sight.pods if pod.running or pod.ended}
         self.behind |= bool(started - self._started)
         self._started |= started
@@ -40,7 +42,7 @@ class Mirror:
             AttemptReport(n).update(layout).launch == tag for n in layout.attempt_numbers()[-1:]
         )
 
-    def link(self, give_up: Callable[[], object]) -> Link | None:
+    def link(self, give_up: Callable[[], object]) -> TransferClient | None:
         if self._visit:
             self._visit.give_up_when(give_up)
         return self._link
@@ -65,7 +67,7 @@ class Mirror:
             finally:
                 self.leave()
         elif url := target.job.worker.storage:
-            here = Storage(target.home.connect(None))
+            here = Storage(target.client.connect(None))
             if newest := here.ask("catch_up", url, folder=str(target.folder), number=None):
                 with contextlib.suppress(DamagedError):
                     note_stored(target.folder, target.job.spec.keep, *newest)

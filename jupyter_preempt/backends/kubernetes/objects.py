@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kubernetes.utils.quantity import parse_quantity
 
 from ...transport.kubernetes.commands import CONTAINER
-from ...transport.kubernetes.visits import JOB_NAME
+from ...transport.kubernetes.helper_pod import JOB_NAME
 
 Json = dict[str, Any]
 NVIDIA = "nvidia.com/gpu"
@@ -23,7 +23,7 @@ GPU_LABELS = (
 )
 
 
-class Said(NamedTuple):
+class StatusReason(NamedTuple):
     reason: str
     message: str = ""
     code: int | None = None
@@ -32,13 +32,13 @@ class Said(NamedTuple):
         return ": ".join(filter(None, [self.reason, self.message.strip()]))
 
 
-def _said(entry: Json | None) -> Said | None:
+def _said(entry: Json | None) -> StatusReason | None:
     if not entry:
         return None
-    return Said(entry.get("reason", ""), entry.get("message", ""), entry.get("exitCode"))
+    return StatusReason(entry.get("reason", ""), entry.get("message", ""), entry.get("exitCode"))
 
 
-def condition(raw: Json, *kinds: str, status: str = "True") -> Said | None:
+def condition(raw: Json, *kinds: str, status: str = "True") -> StatusReason | None:
     conditions = raw.get("status", {}).get("conditions") or ()
     return _said(
         next((c for c in conditions if c["type"] in kinds and c["status"] == status), None)
@@ -60,7 +60,7 @@ class Job:
     uid: str
     suspended: bool = False
     complete: bool = False
-    failed: Said | None = None
+    failed: StatusReason | None = None
     deleted: bool = False
 
     @classmethod
@@ -94,11 +94,11 @@ class Pod:
     image: str = ""
     selector: dict[str, str] = field(default_factory=dict)
     nominated: str | None = None  # The node on which others are being preempted for it.
-    unschedulable: Said | None = None
-    waiting: Said | None = None
-    ended: Said | None = None
-    stopped: Said | None = None  # By the kubelet, as a whole.
-    disruption: Said | None = None
+    unschedulable: StatusReason | None = None
+    waiting: StatusReason | None = None
+    ended: StatusReason | None = None
+    stopped: StatusReason | None = None  # By the kubelet, as a whole.
+    disruption: StatusReason | None = None
 
     @property
     def live(self) -> bool:
@@ -145,13 +145,13 @@ class Pod:
 class Event:
     name: str
     about: str
-    said: Said
+    said: StatusReason
     time: float
 
     @classmethod
     def parse(cls, raw: Json) -> Event:
         when = raw.get("lastTimestamp") or raw["metadata"].get("creationTimestamp")
-        said = Said(raw.get("reason", ""), raw.get("message", ""))
+        said = StatusReason(raw.get("reason", ""), raw.get("message", ""))
         about = raw["involvedObject"].get("name", "")
         return cls(raw["metadata"]["name"], about, said, _time(when) or 0.0)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ...model.typed import read_text
+from ...model.user_files import read_text
 from ...transport import RefusedError
 from ...transport.kubernetes.commands import CONTAINER
 from .objects import Json

@@ -7,20 +7,17 @@ in that order. So the latest kind that is named is that of the nodes that came n
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
 from ...model.findings import Finding
+from .case import Evidence
+from .node_selection import is_of_type, spot_of
 from .objects import Node, Pod
-from .placing import is_of_type, spot_of
-
-if TYPE_CHECKING:
-    from .diagnosis import Case
 
 _SHOWN = 8
 _HIDDEN = "You may not list nodes, so that is all that can be seen."
 
 
-def why_unplaced(case: Case, pod: Pod) -> Finding:
+def why_unplaced(case: Evidence, pod: Pod) -> Finding:
     assert pod.unschedulable
     message = pod.unschedulable.message.partition(" preemption:")[0].strip()
     message = message.removesuffix("no new claims to deallocate,").strip()
@@ -41,7 +38,7 @@ def why_unplaced(case: Case, pod: Pod) -> Finding:
     return found.model_copy(update={"evidence": evidence})
 
 
-def _objection(case: Case, pod: Pod, message: str) -> Finding:
+def _objection(case: Evidence, pod: Pod, message: str) -> Finding:
     kubectl = f"kubectl -n {case.namespace}"
     if re.search(r"PersistentVolumeClaim|persistentvolumeclaim|persistent volumes", message):
         in_use = "ReadWriteOncePod" in message
@@ -95,7 +92,7 @@ def _objection(case: Case, pod: Pod, message: str) -> Finding:
     )
 
 
-def _suits(case: Case, pod: Pod, node: Node) -> bool:
+def _suits(case: Evidence, pod: Pod, node: Node) -> bool:
     kind, spot = case.spec.gpus and case.spec.gpus.type, spot_of(case.spec)
     return (
         node.matches(pod.selector)
@@ -104,7 +101,7 @@ def _suits(case: Case, pod: Pod, node: Node) -> bool:
     )
 
 
-def _labels(case: Case, pod: Pod, nodes: list[Node] | None) -> Finding:
+def _labels(case: Evidence, pod: Pod, nodes: list[Node] | None) -> Finding:
     evidence = [_HIDDEN] if nodes is None else []
     for key, value in pod.selector.items() if nodes else ():
         if value not in (values := {n.labels[key] for n in nodes or () if key in n.labels}):
@@ -121,7 +118,7 @@ def _labels(case: Case, pod: Pod, nodes: list[Node] | None) -> Finding:
     )
 
 
-def _gpus(case: Case, pod: Pod) -> Finding:
+def _gpus(case: Evidence, pod: Pod) -> Finding:
     capacity = case.capacity()
     nodes = [node for node in capacity.nodes or () if _suits(case, pod, node)]
     most = max((node.gpus for node in nodes), default=0)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ...runner.formats import PreemptError
+from ...formats.errors import PreemptError
 from ...transport import NoAnswerError
 from ...transport.kubernetes.api import Api, ApiError, Json
 

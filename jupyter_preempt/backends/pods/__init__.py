@@ -8,21 +8,21 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...formats.errors import PreemptError
 from ...model import machines as states
 from ...model.observations import Observation
 from ...model.records import JobRecord
 from ...model.spec import Spec
-from ...runner.formats import PreemptError
 from ...sync import jobs as sync
 from ...sync import storage
-from ...sync.link import Link
+from ...sync.transfer_client import TransferClient
 from ...transport import RefusedError
-from ...transport.conversation import Conversation
-from ..base import Backend, Entrance, Home, Target, no_worker
-from .driver import Driver
-from .follower import Agent
+from ...transport.interactive import InteractiveProcess
+from ..base import Backend, Client, ExecTarget, Target, no_worker
+from .driver import PodDriver
+from .follower import AgentClient
+from .machine_use import job_on
 from .provider import Provider
-from .tenure import job_on
 
 POD_OPTIONS = ("workdir", "storage")
 
@@ -31,12 +31,12 @@ class PodBackend(Backend):
     """A launch lasts until the job ends. A thread in the supervisor drives it."""
 
     def __init__(self) -> None:
-        self._drivers: dict[str, Driver] = {}
+        self._drivers: dict[str, PodDriver] = {}
 
     @abc.abstractmethod
-    def provider(self, job: JobRecord, folder: Path, home: Home) -> Provider: ...
+    def provider(self, job: JobRecord, folder: Path, client: Client) -> Provider: ...
 
-    def check_storage(self, spec: Spec, home: Home) -> list[str]:
+    def check_storage(self, spec: Spec, client: Client) -> list[str]:
         """Returns what depends on this machine staying awake."""
         start = "Keep this machine awake until the job is running."
         if not spec.storage:
@@ -46,17 +46,17 @@ class PodBackend(Backend):
                 "`storage` in the profile keeps checkpoints safe without it."
             ]
         storage.modules_for(spec.storage)
-        home.storage(as_a_pod=True).ask("probe", spec.storage)
+        client.storage(as_a_pod=True).ask("probe", spec.storage)
         return [
             f"{start} After that its checkpoints are safe in {spec.storage}, but a lost pod is "
             "replaced only while this machine is awake."
         ]
 
-    def _driver(self, target: Target) -> Driver:
+    def _driver(self, target: Target) -> PodDriver:
         tag = target.launch.tag
         if tag not in self._drivers:
-            self._drivers[tag] = Driver(
-                target, self.provider(target.job, target.folder, target.home)
+            self._drivers[tag] = PodDriver(
+                target, self.provider(target.job, target.folder, target.client)
             )
         self._drivers[tag].target = target
         return self._drivers[tag]
@@ -77,26 +77,28 @@ class PodBackend(Backend):
         self._driver(target).cancel(force)
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
-        provider = self.provider(target.job, target.folder, target.home)
+        provider = self.provider(target.job, target.folder, target.client)
         for machine in provider.machines.in_use()[:1]:
             if machine.worker and machine.worker.site:
-                agent = Agent(Link(provider.reach(machine), machine.worker.site), target.job.id)
+                agent = AgentClient(
+                    TransferClient(provider.reach(machine), machine.worker.site), target.job.id
+                )
                 there = dataclasses.replace(target, job=job_on(target.job, machine))
                 agent.link.upload([there.settings_file])
                 agent.ask("evict", worker=worker, notice=notice)
 
     @contextlib.contextmanager
-    def enter(self, job: JobRecord, home: Home, or_a_copy: bool) -> Iterator[Entrance]:
-        provider = self.provider(job, home.folder / "jobs" / job.id, home)
+    def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
+        provider = self.provider(job, client.folder / "jobs" / job.id, client)
         machine = next(iter(provider.machines.in_use()), None)
         if not (job.launch and machine and machine.worker and machine.worker.site):
             raise no_worker(job)
         transport, folder = provider.reach(machine), machine.worker.site.folder(job.id)
-        start = Conversation.starter(transport, machine.python, job.spec.setup)
-        yield Entrance(transport.name, machine.python, folder, start)
+        start = InteractiveProcess.starter(transport, machine.python, job.spec.setup)
+        yield ExecTarget(transport.name, machine.python, folder, start)
 
-    def discard(self, job: JobRecord, folder: Path, home: Home) -> None:
-        provider = self.provider(job, folder, home)
+    def discard(self, job: JobRecord, folder: Path, client: Client) -> None:
+        provider = self.provider(job, folder, client)
         for machine in provider.machines.all:
             if provider.rents and machine.state != states.RELEASED:
                 provider.release(machine)
@@ -105,7 +107,7 @@ class PodBackend(Backend):
         for machine in left.values():
             with contextlib.suppress(PreemptError):  # It may be gone for good.
                 assert machine.worker and machine.worker.site
-                link = Link(provider.reach(machine), machine.worker.site)
+                link = TransferClient(provider.reach(machine), machine.worker.site)
                 with contextlib.suppress(RefusedError):
-                    Agent(link, job.id).ask("stop", force=True)
+                    AgentClient(link, job.id).ask("stop", force=True)
                 sync.remove_job(link, job.id, job.sweep.id if job.sweep else None)

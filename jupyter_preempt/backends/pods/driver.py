@@ -7,24 +7,25 @@ import logging
 import threading
 import time
 
+from ...formats import restart_limits
+from ...formats.attempt_report import read_attempts
+from ...formats.bundle import checkpoints_in
+from ...formats.checkpoints import FINAL
+from ...formats.errors import PreemptError
+from ...formats.run_layout import RunLayout
 from ...model import machines as states
 from ...model.costs import at_max_cost
 from ...model.machines import Machine
 from ...model.observations import Cause, Ended, Observation, Pending, Running, Unreachable
-from ...runner import limits
-from ...runner.bundle import checkpoints_in
-from ...runner.disk.checkpoints import FINAL
-from ...runner.formats import PreemptError, RunLayout
-from ...runner.history import read_attempts
 from ...runner.pod.folder import DOOMED, MAX_COST, UNSTARTABLE
-from ...sync.gauge import Gauge
-from ...sync.incoming import trouble_at_home
+from ...sync.incoming import local_trouble
+from ...sync.progress import TransferProgress
 from ...transport import LoginNeededError, NoAnswerError, RefusedError
 from ..base import Target
-from .follower import KeepError
-from .provider import NoMachineError, Provider, Sight
-from .returns import Returns
-from .tenure import DiskLostError, Tenure
+from .follower import UnfetchedResultsError
+from .machine_use import DiskLostError, MachineUse
+from .provider import MachineObservation, NoMachineError, Provider
+from .release import MachineRelease
 
 log = logging.getLogger(__name__)
 SILENT = 12.0  # Seconds after which a machine counts as lost, once there is another that answers.
@@ -39,16 +40,16 @@ class _OverError(Exception):
         self.ended = Ended(cause, text)
 
 
-class Driver:
+class PodDriver:
     def __init__(self, target: Target, provider: Provider) -> None:
         self.target = target
         self._provider = provider
         self._machines = provider.machines
         self._layout = RunLayout(target.folder)
         self._checkpoints = checkpoints_in(target.folder)
-        self._returns = Returns(provider)
-        self._gauge = Gauge(target.folder)
-        self._tenure: Tenure | None = None
+        self._returns = MachineRelease(provider)
+        self._progress = TransferProgress(target.folder)
+        self._tenure: MachineUse | None = None
         self._stop: bool | None = None
         self._activity = ""
         self._silence = ""
@@ -74,8 +75,8 @@ class Driver:
         if self._needs_login and not self.target.job.ending:
             return Unreachable(self._silence, needs_login=True, heard=self._in_touch)
         if tenure and tenure.following and tenure.began:
-            if time.monotonic() - self._gauge.heard < SILENT:
-                self._in_touch = time.time() - (time.monotonic() - self._gauge.heard)
+            if time.monotonic() - self._progress.heard < SILENT:
+                self._in_touch = time.time() - (time.monotonic() - self._progress.heard)
                 return Running(handle)
             said = self._silence or "The machine has stopped answering."
             paused = f"{said} {self._activity}".strip()
@@ -97,7 +98,7 @@ class Driver:
                     self._returns.wind_up()
                     self._ended = over.ended
             except OSError as error:
-                self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
+                self._progress.show(trouble=local_trouble(error, self.target.folder))
                 time.sleep(3)
             except Exception as error:  # The job is running, and must not be left alone for this.
                 log.error(
@@ -115,10 +116,10 @@ class Driver:
         if not (first and first.worker):
             self._end_if_over()
         machine = first if first and first.state == states.READY else self._wait_for_machine()
-        tenure = self._tenure = Tenure(self.target, self._provider, self._gauge, self._tell)
+        tenure = self._tenure = MachineUse(self.target, self._provider, self._progress, self._tell)
         self._retry_at = 0.0
         tenure.stop, self._activity, self._wake_at = self._stop, "", 0.0
-        self._gauge.heard = time.monotonic()
+        self._progress.heard = time.monotonic()
         try:
             self._serve(machine, tenure)
         finally:
@@ -147,8 +148,8 @@ class Driver:
 
     def _end_if_over(self) -> None:
         job = self.target.job
-        over = limits.verdict(self._layout, job.settled_attempts, job.spec.max_restarts)
-        if over == limits.HAS_SUCCEEDED and not self._checkpoints.path(FINAL).exists():
+        over = restart_limits.verdict(self._layout, job.settled_attempts, job.spec.max_restarts)
+        if over == restart_limits.HAS_SUCCEEDED and not self._checkpoints.path(FINAL).exists():
             over = None  # Its results went with its machine.
         if over or self._stop is not None or self._checkpoints.path(FINAL).exists():
             raise _OverError(Cause.UNKNOWN)
@@ -194,7 +195,7 @@ class Driver:
             self._activity, self._retry_at = str(error), time.monotonic() + 60
         return None
 
-    def _serve(self, machine: Machine, tenure: Tenure) -> None:
+    def _serve(self, machine: Machine, tenure: MachineUse) -> None:
         """Returns when the job has left this machine."""
         refusals: list[float] = []
         while True:
@@ -203,11 +204,11 @@ class Driver:
                 tenure.run(machine)
             except DiskLostError:
                 return self._part(machine, tenure, lost=True)
-            except KeepError as error:
+            except UnfetchedResultsError as error:
                 self._returns.keep(machine, "has results that could not be fetched")
                 raise _OverError(Cause.REFUSED, str(error)) from None
             except OSError as error:
-                self._gauge.show(trouble=trouble_at_home(error, self.target.folder))
+                self._progress.show(trouble=local_trouble(error, self.target.folder))
                 time.sleep(3)
             except (NoAnswerError, RefusedError) as error:
                 machine = self._machines.save(machine)
@@ -224,33 +225,33 @@ class Driver:
                 self._needs_login = isinstance(error, LoginNeededError) and not self._provider.rents
                 if self._has_gone(machine, tenure):
                     return None
-                time.sleep(0.5 if time.monotonic() - self._gauge.heard < 60 else 5)
+                time.sleep(0.5 if time.monotonic() - self._progress.heard < 60 else 5)
             else:
                 self._in_touch = time.time()
                 tenure.leave(finished=self._checkpoints.path(FINAL).exists())
                 self._machines.save(machine, doomed=tenure.why == DOOMED)
                 return self._part(machine, tenure, lost=False)
 
-    def _give_up_on(self, machine: Machine, tenure: Tenure) -> None:
+    def _give_up_on(self, machine: Machine, tenure: MachineUse) -> None:
         nothing_ran = tenure.following and not self._layout.attempt_numbers()
         if machine.worker and not nothing_ran:
             tenure.close()
             self._returns.keep(machine, "cannot run the job, and may have a newer checkpoint")
 
-    def _has_gone(self, machine: Machine, tenure: Tenure) -> bool:
+    def _has_gone(self, machine: Machine, tenure: MachineUse) -> bool:
         """Decide about a machine that does not answer. Silence alone is never enough."""
-        sight = Sight.UNKNOWN
+        sight = MachineObservation.UNKNOWN
         with contextlib.suppress(NoAnswerError, RefusedError):
             sight, machine = self._provider.look(machine)
-        silent, top = time.monotonic() - self._gauge.heard, self.target.job.spec.max_price
+        silent, top = time.monotonic() - self._progress.heard, self.target.job.spec.max_price
         if top and not machine.worker and machine.price > 1.05 * top:
             raise _OverError(
                 Cause.REFUSED,
                 f"The pod costs ${machine.price:g} an hour, above `max-price`. It is given back.",
             )
-        if sight is Sight.GONE or (not machine.worker and self._stop is not None):
+        if sight is MachineObservation.GONE or (not machine.worker and self._stop is not None):
             self._part(machine, tenure, lost=True)
-        elif sight is Sight.STOPPED:
+        elif sight is MachineObservation.STOPPED:
             return self._when_stopped(machine, tenure)
         elif self._stop is not None and silent > 2 * SILENT:
             tenure.close()
@@ -260,7 +261,7 @@ class Driver:
                 return False
             self._part(machine, tenure, lost=True)
         elif (
-            silent > (_SILENT_YET_RUNNING if sight is Sight.RUNNING else SILENT)
+            silent > (_SILENT_YET_RUNNING if sight is MachineObservation.RUNNING else SILENT)
             and not self._needs_login
         ):
             with contextlib.suppress(NoAnswerError, RefusedError):
@@ -279,7 +280,7 @@ class Driver:
             return False
         return True
 
-    def _is_delivered(self, machine: Machine, tenure: Tenure) -> bool:
+    def _is_delivered(self, machine: Machine, tenure: MachineUse) -> bool:
         """Its results are safe, so it needs no successor."""
         if (
             machine.worker
@@ -289,7 +290,7 @@ class Driver:
             tenure.catch_up(machine)
         return self._checkpoints.path(FINAL).exists()
 
-    def _when_stopped(self, machine: Machine, tenure: Tenure) -> bool:
+    def _when_stopped(self, machine: Machine, tenure: MachineUse) -> bool:
         """It was evicted, or its watchdog has stopped it. Its volume may have the newest checkpoint."""
         spec, lately = self.target.job.spec, self._lately()
         machine = self._machines.save(machine, until=machine.until or self._last_alive(machine))
@@ -301,7 +302,7 @@ class Driver:
             self._wake_at = time.monotonic() + 30
             try:
                 self._provider.wake(self._machines.save(machine, only_deliver=True))
-                self._gauge.heard, self._cannot_wake = time.monotonic(), False
+                self._progress.heard, self._cannot_wake = time.monotonic(), False
             except (NoAnswerError, RefusedError) as error:
                 self._cannot_wake = True
                 self._activity = (
@@ -326,7 +327,7 @@ class Driver:
         seen = [a.last_seen or 0.0 for a in read_attempts(self._layout)]
         return min(time.time(), max([machine.since, *seen]) + self.target.job.spec.linger)
 
-    def _part(self, machine: Machine, tenure: Tenure, lost: bool) -> None:
+    def _part(self, machine: Machine, tenure: MachineUse, lost: bool) -> None:
         tenure.close()
         if lost and machine.worker:
             tenure.catch_up(machine)
@@ -341,7 +342,7 @@ class Driver:
         if (
             tenure
             and tenure.following
-            and time.monotonic() - self._gauge.heard < 2
+            and time.monotonic() - self._progress.heard < 2
             and time.monotonic() > self._retry_at
         ):
             self._activity = self._silence = ""

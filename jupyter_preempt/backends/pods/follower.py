@@ -8,21 +8,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...runner.disk.checkpoints import FINAL
-from ...runner.disk.events import read_events
-from ...runner.disk.pieces import DamagedError
+from ...formats.checkpoints import FINAL
+from ...formats.events import read_events
+from ...formats.pieces import DamagedError
 from ...runner.pod.folder import module_arguments
 from ...sync import jobs as sync
-from ...sync.gauge import Gauge
-from ...sync.incoming import Incoming, note_stored
-from ...sync.link import Link
+from ...sync.incoming import CheckpointDownloader, note_stored
+from ...sync.progress import TransferProgress
+from ...sync.transfer_client import TransferClient
 from ..base import Target
 
 _SILENCE = 6.0  # The pod speaks every second.
 _BUCKET_SILENCE = 30.0
 
 
-class KeepError(Exception):
+class UnfetchedResultsError(Exception):
     """The machine has results that cannot be fetched."""
 
 
@@ -30,10 +30,10 @@ class _EnoughError(Exception):
     """Leaves a call without waiting for the rest of its reply."""
 
 
-class Agent:
+class AgentClient:
     """Calls on `runner.pod.agent`."""
 
-    def __init__(self, link: Link, job_id: str, runtime: str | None = None) -> None:
+    def __init__(self, link: TransferClient, job_id: str, runtime: str | None = None) -> None:
         self.link = link
         self.folder = link.site.folder(job_id)
         self.runtime = runtime or f"{self.folder}/pod/runtime"
@@ -49,19 +49,28 @@ class Follower:
     """`stop` says whether the job is cancelled: None if not, and True for at once."""
 
     def __init__(
-        self, target: Target, agent: Agent, name: str, gauge: Gauge, stop: Callable[[], bool | None]
+        self,
+        target: Target,
+        agent: AgentClient,
+        name: str,
+        progress: TransferProgress,
+        stop: Callable[[], bool | None],
     ) -> None:
         self._folder, self._job = target.folder, target.job
         self._agent = agent
         self._journal = target.folder / "launches" / f"{name}.jsonl"
         self._journal_at = 0
-        self._gauge = gauge
+        self._progress = progress
         self._stop = stop
         self._stopped: bool | None = None
         self._bucket_fails = False
         self._bucket_moved = time.monotonic()
-        self._incoming = Incoming(
-            self._folder, self._job.spec.keep, agent.link, gauge, lambda n: agent.ask("pin", name=n)
+        self._incoming = CheckpointDownloader(
+            self._folder,
+            self._job.spec.keep,
+            agent.link,
+            progress,
+            lambda n: agent.ask("pin", name=n),
         )
         self.following = False
         self.heard_all = False  # What the machine had reported when the following began.
@@ -87,7 +96,7 @@ class Follower:
         ):
             self.following, self._bucket_moved = True, time.monotonic()
             for line in lines:
-                self._gauge.heard = time.monotonic()
+                self._progress.heard = time.monotonic()
                 if "state" not in line:
                     if line["name"].startswith("checkpoints"):
                         raise ValueError("it sent a manifest with no pieces")
@@ -117,7 +126,7 @@ class Follower:
 
     def _distrust_bucket(self, why: object) -> None:
         self._bucket_fails = True
-        self._gauge.show(
+        self._progress.show(
             bucket=f"The pod cannot write to its bucket ({why}). Checkpoints come to this machine "
             "meanwhile, so keep it awake."
         )
@@ -126,11 +135,11 @@ class Follower:
         while not self._incoming.has(newest):
             if self._incoming.damaged:
                 if newest == FINAL:
-                    raise KeepError(self._incoming.damaged)
+                    raise UnfetchedResultsError(self._incoming.damaged)
                 return
-            if time.monotonic() - self._gauge.heard > 3:
+            if time.monotonic() - self._progress.heard > 3:
                 self._agent.link.ask("exists", silence=silence, path="/")
-                self._gauge.heard = time.monotonic()
+                self._progress.heard = time.monotonic()
             time.sleep(0.02)
 
     def read_journal(self) -> None:
@@ -145,12 +154,12 @@ class Follower:
                     self.doing, self.first_attempt = "", event["first_attempt"]
                 case "sending" if isinstance(event.get("bytes"), int):
                     rate = event.get("rate") if isinstance(event.get("rate"), float) else None
-                    self._gauge.show(bytes_in_flight=event["bytes"], rate=rate)
+                    self._progress.show(bytes_in_flight=event["bytes"], rate=rate)
                     self._bucket_moved = time.monotonic()
                     if event.get("done"):
                         self._bucket_fails = False
-                        self._gauge.show(bucket="")
+                        self._progress.show(bucket="")
                 case "undelivered":
                     self._distrust_bucket(event.get("text"))
                 case "trouble":
-                    self._gauge.show(trouble=str(event.get("text")))
+                    self._progress.show(trouble=str(event.get("text")))

@@ -10,10 +10,10 @@ from typing import Any
 from ...model.machines import Machine, Machines
 from ...model.records import JobRecord
 from ...transport import NoAnswerError, PodAccess, RefusedError, Transport
-from ..base import Home
+from ..base import Client
 
 
-class Sight(Enum):
+class MachineObservation(Enum):
     """What a provider says of a machine that does not answer."""
 
     UNKNOWN = "unknown"
@@ -33,11 +33,11 @@ class NoMachineError(NoAnswerError):
 class Provider(abc.ABC):
     rents = True  # Giving a machine back destroys its disk.
 
-    def __init__(self, job: JobRecord, folder: Path, home: Home, machines: Machines) -> None:
+    def __init__(self, job: JobRecord, folder: Path, client: Client, machines: Machines) -> None:
         self.job = job
         self.spec = job.spec
         self.folder = folder
-        self.home = home
+        self.client = client
         self.machines = machines
 
     def name(self, number: int) -> str:
@@ -47,8 +47,8 @@ class Provider(abc.ABC):
     def obtain(self, machine: Machine) -> Machine:
         """Make it READY. Asking again after a crash or with no answer never gives a second one."""
 
-    def look(self, machine: Machine) -> tuple[Sight, Machine]:
-        return Sight.UNKNOWN, machine
+    def look(self, machine: Machine) -> tuple[MachineObservation, Machine]:
+        return MachineObservation.UNKNOWN, machine
 
     def release(self, machine: Machine) -> None:
         """Safe to repeat, and for a machine that was asked for and may not exist."""
@@ -72,7 +72,7 @@ class Provider(abc.ABC):
     def pins(self, machine: Machine) -> Path:
         """Removing the file of a rented machine closes the connection to it."""
         if not self.rents:
-            return self.home.folder / "known_hosts"
+            return self.client.folder / "known_hosts"
         boot = "".join(filter(str.isalnum, machine.boot))
         return self.folder / "launches" / f"{machine.name}-{boot}.known_hosts"
 
@@ -83,7 +83,7 @@ class Provider(abc.ABC):
         if not self.pins(machine).exists():
             self.pins(machine).touch()
         access = PodAccess(str(self.pins(machine)), self.rents, self.identity())
-        return self.home.connect(machine.address, self.spec.control_socket, access)
+        return self.client.connect(machine.address, self.spec.control_socket, access)
 
     def answers(self, machine: Machine) -> bool:
         try:

@@ -10,30 +10,30 @@ from ...model.machines import Machines
 from ...model.records import JobRecord
 from ...model.spec import POD_VOLUME, Spec
 from ...transport import RefusedError
-from ..base import Home
+from ..base import Client
 from ..pods import POD_OPTIONS, PodBackend
 from ..pods.provider import Provider
 from . import offers
-from .client import Client
-from .renting import STOPPED_GB_MONTH, RunPod
+from .client import RunPodApi
+from .renting import STOPPED_GB_MONTH, RunPodProvider
 
 
 class RunPodBackend(PodBackend):
     options = (*POD_OPTIONS, "image", "spot", "max_price", "volume")
 
-    def provider(self, job: JobRecord, folder: Path, home: Home) -> Provider:
-        return RunPod(job, folder, home, Machines(folder))
+    def provider(self, job: JobRecord, folder: Path, client: Client) -> Provider:
+        return RunPodProvider(job, folder, client, Machines(folder))
 
-    def check(self, spec: Spec, home: Home) -> list[str]:
+    def check(self, spec: Spec, client: Client) -> list[str]:
         if spec.scratch or not f"{spec.workdir or POD_VOLUME}/".startswith(f"{POD_VOLUME}/"):
             raise RefusedError(
                 f"Only {POD_VOLUME} outlives a pod's stop, so a RunPod profile has no `scratch`, and "
                 "its `workdir` must be in there."
             )
-        client = Client(home.environment)
+        api = RunPodApi(client.environment)
         if spec.volume:
-            client.data_centre(spec.volume)
-        found = offers.offers(client, spec)
+            api.data_centre(spec.volume)
+        found = offers.offers(api, spec)
         if not found:
             raise RefusedError(
                 "RunPod offers no spot pod of that type at present. Choose another type, or set "
@@ -54,11 +54,11 @@ class RunPodBackend(PodBackend):
         ]
         if not spec.spot and (spec.cpus or spec.mem):
             notes.append("An on-demand pod has the CPUs and memory that come with its GPUs.")
-        return notes + self.check_storage(spec, home)
+        return notes + self.check_storage(spec, client)
 
-    def inspect(self, spec: Spec, home: Home) -> Inventory:
+    def inspect(self, spec: Spec, client: Client) -> Inventory:
         partitions = []
-        for gpu in sorted(Client(home.environment).gpu_types(), key=lambda gpu: gpu.price):
+        for gpu in sorted(RunPodApi(client.environment).gpu_types(), key=lambda gpu: gpu.price):
             name, facts = (
                 offers.short_name(gpu),
                 [f"${gpu.price:g} an hour", f"{gpu.memory_gb} GB a GPU"],
@@ -69,7 +69,7 @@ class RunPodBackend(PodBackend):
             partitions.append(Partition(name, [node]))
         return Inventory(partitions)
 
-    def strays(self, spec: Spec, home: Home, owned: Collection[str]) -> list[str]:
+    def strays(self, spec: Spec, client: Client, owned: Collection[str]) -> list[str]:
         return [
             f"Pod {pod.name} ({pod.id}) is {pod.status.lower()}, costs "
             + (
@@ -79,6 +79,6 @@ class RunPodBackend(PodBackend):
             )
             + ", and belongs to no job here. Unless another computer's job has it, terminate it in "
             "RunPod's console."
-            for pod in Client(home.environment).pods()
+            for pod in RunPodApi(client.environment).pods()
             if pod.name.startswith("preempt-") and pod.name not in owned
         ]

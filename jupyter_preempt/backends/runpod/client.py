@@ -78,7 +78,7 @@ def _literal(value: Any) -> str:
     return str(value) if isinstance(value, Enum) else json.dumps(value)
 
 
-class Client:
+class RunPodApi:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.address = environment.get("RUNPOD_API_BASE_URL", "https://api.runpod.io").rstrip("/")
         self._key = environment.get("RUNPOD_API_KEY", "").strip()

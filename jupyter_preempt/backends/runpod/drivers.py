@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from ...environments import cards
 from ...environments.cuda import Hardware
 from ...environments.torch_install import builds_for
-from ...environments.wanted import Wanted
+from ...environments.wanted import PackageRequest
 
 _OF_THE_IMAGE = (12, 8)  # The default image does not start with an older driver.
 
 
-def allowed_cuda_versions(packages: Wanted, gpu: str, offered: Sequence[str]) -> list[str]:
+def allowed_cuda_versions(packages: PackageRequest, gpu: str, offered: Sequence[str]) -> list[str]:
     """Those of `offered` that run the first choice of build, or else the first that any runs."""
     versions = {text: tuple(map(int, text.split("."))) for text in offered}
     card = cards.capability(gpu)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...model.spec import Spec
 from ...model.suggest import did_you_mean
 from ...transport import RefusedError
-from .client import Client, GpuType
+from .client import GpuType, RunPodApi
 
 
 class Offer(NamedTuple):
@@ -46,7 +46,7 @@ def matching(spec: Spec, types: list[GpuType]) -> list[GpuType]:
     return enough
 
 
-def offers(client: Client, spec: Spec) -> list[Offer]:
+def offers(client: RunPodApi, spec: Spec) -> list[Offer]:
     """Cheapest first, whatever the top price. With `spot`, never one on demand."""
     types, count = matching(spec, client.gpu_types()), spec.gpus.count if spec.gpus else 1
     prices = {gpu.id: client.least_bid(gpu.id, count) if spec.spot else gpu.price for gpu in types}

@@ -10,17 +10,17 @@ from typing import Any
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ...environments.wanted import Wanted
+from ...environments.wanted import PackageRequest
+from ...formats.atomic_files import replacing
 from ...model import machines as states
 from ...model.machines import Machine, Machines
 from ...model.records import JobRecord
 from ...model.spec import POD_VOLUME, Spec
-from ...runner.formats import replacing
 from ...transport import RefusedError
-from ..base import Home
-from ..pods.provider import NoMachineError, Provider, Sight
+from ..base import Client
+from ..pods.provider import MachineObservation, NoMachineError, Provider
 from . import drivers, offers
-from .client import Client, Enum, Pod
+from .client import Enum, Pod, RunPodApi
 
 IMAGE = "runpod/pytorch:2.8.0-py3.11-cuda12.8.1-cudnn-devel-ubuntu22.04"
 STOPPED_GB_MONTH = 0.20
@@ -32,15 +32,19 @@ def volume_gb(spec: Spec) -> int:
     return max(10, math.ceil((spec.disk or 50 << 30) / 2**30))
 
 
-class RunPod(Provider):
-    def __init__(self, job: JobRecord, folder: Path, home: Home, machines: Machines) -> None:
-        super().__init__(job, folder, home, machines)
-        self._client = Client(home.environment)
-        self._looked: tuple[float, str, Sight] = (-math.inf, "", Sight.UNKNOWN)
+class RunPodProvider(Provider):
+    def __init__(self, job: JobRecord, folder: Path, client: Client, machines: Machines) -> None:
+        super().__init__(job, folder, client, machines)
+        self._api = RunPodApi(client.environment)
+        self._looked: tuple[float, str, MachineObservation] = (
+            -math.inf,
+            "",
+            MachineObservation.UNKNOWN,
+        )
 
     def identity(self) -> str:
         """A key for this job's pods alone."""
-        path = self.home.folder / "secrets" / f"{self.job.id}.key"
+        path = self.client.folder / "secrets" / f"{self.job.id}.key"
         if not path.exists():
             form = serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH
             with replacing(path, 0o600) as file:
@@ -58,7 +62,7 @@ class RunPod(Provider):
         ).decode()
 
     def _named(self, machine: Machine) -> list[Pod]:
-        return [pod for pod in self._client.pods() if pod.name == machine.name]
+        return [pod for pod in self._api.pods() if pod.name == machine.name]
 
     def obtain(self, machine: Machine) -> Machine:
         if machine.unanswered:
@@ -68,7 +72,7 @@ class RunPod(Provider):
                 raise NoMachineError(
                     "RunPod did not answer a request for a pod. Looking for that pod.", 3
                 )
-        found_offers = offers.offers(self._client, self.spec)
+        found_offers = offers.offers(self._api, self.spec)
         # Another type of GPU may give other last bits.
         before = next((m.kind for m in reversed(self.machines.all) if m.worker), None)
         choices = sorted(
@@ -111,16 +115,16 @@ class RunPod(Provider):
 
     def _allowed_cuda_versions(self, offer: offers.Offer) -> list[str] | None:
         """None if any will do, or if there is no telling."""
-        packages = Wanted(**self.job.worker.packages or {})
+        packages = PackageRequest(**self.job.worker.packages or {})
         if not (self.spec.gpus and (packages.own_build or packages.other_builds)):
             return None
-        offered = self._client.cuda_versions(offer.gpu, self.spec.gpus.count)
+        offered = self._api.cuda_versions(offer.gpu, self.spec.gpus.count)
         return drivers.allowed_cuda_versions(packages, offer.gpu, offered) if offered else None
 
     def _create(self, machine: Machine, offer: offers.Offer, allowed: list[str] | None) -> str:
         spec, count = self.spec, self.spec.gpus.count if self.spec.gpus else 1
         image = (spec.image or IMAGE).removeprefix("docker://")
-        centre = spec.volume and self._client.data_centre(spec.volume)
+        centre = spec.volume and self._api.data_centre(spec.volume)
         if spec.spot:
             request: dict[str, Any] = {
                 "name": machine.name,
@@ -143,7 +147,7 @@ class RunPod(Provider):
                 "allowedCudaVersions": allowed,
             }
             wishes["minMemoryInGb"] = spec.mem and math.ceil(spec.mem / 2**30)
-            return self._client.create_spot(request | {k: v for k, v in wishes.items() if v})
+            return self._api.create_spot(request | {k: v for k, v in wishes.items() if v})
         request = {
             "name": machine.name,
             "image": image,
@@ -161,16 +165,22 @@ class RunPod(Provider):
                 mounts={"network": [{"volumeId": spec.volume, "path": POD_VOLUME}]},
                 dataCenterIds=[centre],
             )
-        return self._client.create(request)
+        return self._api.create(request)
 
-    def look(self, machine: Machine) -> tuple[Sight, Machine]:
+    def look(self, machine: Machine) -> tuple[MachineObservation, Machine]:
         when, name, sight = self._looked
         if name == machine.name and time.monotonic() - when < 3:  # 60 calls a minute are allowed.
             return sight, machine
-        pod = self._client.pod(str(machine.id))
-        statuses = {"TERMINATED": Sight.GONE, "EXITED": Sight.STOPPED, "ERROR": Sight.STOPPED}
-        sight = statuses.get(pod.status, Sight.RUNNING) if pod else Sight.GONE
-        if pod and sight is Sight.RUNNING and pod.address:
+        pod = self._api.pod(str(machine.id))
+        statuses = {
+            "TERMINATED": MachineObservation.GONE,
+            "EXITED": MachineObservation.STOPPED,
+            "ERROR": MachineObservation.STOPPED,
+        }
+        sight = (
+            statuses.get(pod.status, MachineObservation.RUNNING) if pod else MachineObservation.GONE
+        )
+        if pod and sight is MachineObservation.RUNNING and pod.address:
             price = machine.price if machine.only_deliver else pod.price or machine.price
             machine = self.machines.save(
                 machine, address=pod.address, boot=pod.started, price=price
@@ -181,24 +191,24 @@ class RunPod(Provider):
     def release(self, machine: Machine) -> None:
         ids = {pod.id for pod in self._named(machine)} if machine.unanswered else set()
         for pod_id in ids | ({machine.id} if machine.id else set()):
-            self._client.terminate(pod_id)
+            self._api.terminate(pod_id)
 
     def keep(self, machine: Machine) -> str:
         if self.spec.volume:  # The volume outlives the pod.
             self.release(machine)
             return "Its files are on the network volume, and the pod is terminated."
-        if self.look(machine)[0] is Sight.RUNNING:
-            self._client.stop(str(machine.id))
+        if self.look(machine)[0] is MachineObservation.RUNNING:
+            self._api.stop(str(machine.id))
         return f"Its volume costs about ${STOPPED_GB_MONTH * volume_gb(self.spec):.2f} a month."
 
     def wake(self, machine: Machine) -> None:
-        self._client.start_without_gpu(str(machine.id))
-        self._looked = -math.inf, "", Sight.UNKNOWN
+        self._api.start_without_gpu(str(machine.id))
+        self._looked = -math.inf, "", MachineObservation.UNKNOWN
 
     def watchdog(self, machine: Machine) -> dict[str, Any]:
         left = None
         if self.spec.max_cost and machine.price and not machine.only_deliver:
             left = (self.spec.max_cost - self.machines.spent()) / machine.price * 3600
             left -= min(120, left / 10)  # Saving and fetching cost money too.
-        settings = {"api": self._client.address, "linger": self.spec.linger}
+        settings = {"api": self._api.address, "linger": self.spec.linger}
         return {**settings, "seconds_left": left, "network_volume": bool(self.spec.volume)}

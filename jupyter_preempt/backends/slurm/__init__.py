@@ -12,12 +12,12 @@ from ...model.inventory import Inventory
 from ...model.observations import Observation
 from ...model.records import RUNNING, STARTING, JobRecord
 from ...model.spec import Spec
-from ...runner.slurm import clients
+from ...runner.slurm import commands
 from ...sync import jobs as sync
-from ...sync.link import Upload
+from ...sync.transfer_client import Upload
 from ...transport import NoAnswerError, RefusedError, Transport
-from ...transport.conversation import Conversation
-from ..base import Backend, Entrance, Home, Target, no_worker
+from ...transport.interactive import InteractiveProcess
+from ..base import Backend, Client, ExecTarget, Target, no_worker
 from . import fit, inventory, queue, script
 from .calls import call
 
@@ -44,7 +44,7 @@ def _sbatch(targets: Sequence[Target], words: Sequence[str]) -> str:
     )
     before = f"{script.unset_overrides(targets[0].job.spec)}; {save}"
     said = call(targets[0].transport, ["sbatch", "--parsable", *words], before).out
-    if not (handle := clients.job_id(said)):
+    if not (handle := commands.job_id(said)):
         raise NoAnswerError(f"sbatch gave no job id: {said.strip()}")
     return handle
 
@@ -73,20 +73,20 @@ class SlurmBackend(Backend):
     def recovers_alone(self, spec: Spec) -> bool:
         return True
 
-    def check(self, spec: Spec, home: Home) -> list[str]:
-        transport = home.reach(spec)
+    def check(self, spec: Spec, client: Client) -> list[str]:
+        transport = client.reach(spec)
         if spec.host:  # A controller that is away is waited for. A host that is away is an error.
             transport.run("true")
         return fit.check(spec, transport)
 
-    def inspect(self, spec: Spec, home: Home) -> Inventory:
-        return inventory.read(home.reach(spec))
+    def inspect(self, spec: Spec, client: Client) -> Inventory:
+        return inventory.read(client.reach(spec))
 
-    def gpu_types(self, spec: Spec, home: Home) -> list[str]:
+    def gpu_types(self, spec: Spec, client: Client) -> list[str]:
         with contextlib.suppress(NoAnswerError, RefusedError):
-            if found := fit.gpu_types(spec, self.inspect(spec, home)):
+            if found := fit.gpu_types(spec, self.inspect(spec, client)):
                 return found
-        return super().gpu_types(spec, home)
+        return super().gpu_types(spec, client)
 
     def script(self, target: Target) -> str:
         return script.for_launch(target)
@@ -118,7 +118,7 @@ class SlurmBackend(Backend):
         transport, link = targets[0].transport, targets[0].link
         # Other users' jobs are fetched only to tell a waiting job its place.
         waiting = any(target.job.queue and target.job.queue.reason for target in targets)
-        snapshot = queue.Snapshot.take(transport, everyone=waiting)
+        snapshot = queue.QueueListing.take(transport, everyone=waiting)
         if link:
             sync.fetch_reports(link, [target.folder for target in targets])
         seen = [snapshot.observe(target) for target in targets]
@@ -148,9 +148,9 @@ class SlurmBackend(Backend):
             call(target.transport, ["scancel", "--quiet", signal, worker])
 
     @contextlib.contextmanager
-    def enter(self, job: JobRecord, home: Home, or_a_copy: bool) -> Iterator[Entrance]:
-        transport, site = home.reach(job.spec), job.worker.site
-        folder = site.folder(job.id) if site else str(home.folder / "jobs" / job.id)
+    def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
+        transport, site = client.reach(job.spec), job.worker.site
+        folder = site.folder(job.id) if site else str(client.folder / "jobs" / job.id)
         name, step = transport.name, []
         if job.launch and job.queue and job.state in (STARTING, RUNNING):
             # `srun` takes an array's task only by its number.
@@ -162,5 +162,5 @@ class SlurmBackend(Backend):
             step += [f"--cpus-per-task={job.spec.cpus}"] * bool(job.spec.cpus)
         elif not or_a_copy:
             raise no_worker(job)
-        start = Conversation.starter(transport, job.python, job.spec.setup, step)
-        yield Entrance(name, job.python, folder, start)
+        start = InteractiveProcess.starter(transport, job.python, job.spec.setup, step)
+        yield ExecTarget(name, job.python, folder, start)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...model.inventory import Qos
 from ...model.spec import Spec
 from ...model.units import format_duration, format_size, parse_size
-from ...runner.slurm.clients import seconds
+from ...runner.slurm.commands import seconds
 from ...transport import NoAnswerError, RefusedError, Transport
 from .calls import call
 

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ...runner.slurm.clients import NO_ANSWER
+from ...runner.slurm.commands import NO_ANSWER
 from ...transport import NoAnswerError, RefusedError, Transport
 from ...transport.base import Done
 

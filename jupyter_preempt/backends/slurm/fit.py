@@ -8,7 +8,7 @@ from ...model.inventory import Inventory, Node, Partition
 from ...model.spec import Spec
 from ...model.suggest import did_you_mean
 from ...model.units import format_duration, format_size
-from ...runner.slurm.clients import seconds
+from ...runner.slurm.commands import seconds
 from ...transport import NoAnswerError, RefusedError, Transport
 from . import inventory, script
 from .accounting import Accounting

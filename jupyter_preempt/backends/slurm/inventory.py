@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 
 from ...model.inventory import GpuCount, Inventory, Node, Partition
-from ...runner.slurm.clients import number, seconds
+from ...runner.slurm.commands import number, seconds
 from ...transport import Transport
 from .accounting import Accounting
 from .calls import call

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...formats.events import read_events
 from ...model.observations import Absent, Cause, Ended, Observation, Pending, Running
 from ...model.records import Queue
 from ...model.rules import ITS_TURN
-from ...runner.disk.events import read_events
-from ...runner.slurm import endings, turns
-from ...runner.slurm.clients import number
+from ...runner.slurm import endings, sweep_throttle
+from ...runner.slurm.commands import number
 from ...transport import Transport
 from ..base import Target
 from .calls import call
@@ -44,9 +44,9 @@ class Row(NamedTuple):
     command: str  # The batch script's path, which has the launch's tag in it.
 
 
-class Snapshot:
+class QueueListing:
     @classmethod
-    def take(cls, transport: Transport, everyone: bool) -> Snapshot:
+    def take(cls, transport: Transport, everyone: bool) -> QueueListing:
         # Hidden partitions need --all.
         words = [
             "squeue",
@@ -60,7 +60,11 @@ class Snapshot:
             transport, words if everyone else [*words, "--me"], "export SLURM_TIME_FORMAT=%s"
         ).out.splitlines()
         rows = (line.split("|", len(Row._fields) - 1) for line in lines)
-        whole = [Row(*row) for row in rows if len(row) == len(Row._fields) and turns.is_job(row[0])]
+        whole = [
+            Row(*row)
+            for row in rows
+            if len(row) == len(Row._fields) and sweep_throttle.is_job(row[0])
+        ]
         return cls(whole, everyone)
 
     def __init__(self, rows: Sequence[Row], everyone: bool) -> None:
@@ -68,7 +72,7 @@ class Snapshot:
         self._of_job: dict[str, list[tuple[str, Row]]] = defaultdict(list)
         self._lines: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         for row in rows:
-            if found := turns.launch_of(row.id, row.command):
+            if found := sweep_throttle.launch_of(row.id, row.command):
                 self._of_job[found[0]].append((found[1], row))
             if everyone and row.state == "PENDING" and not _NOT_IN_LINE.search(row.reason):
                 for partition in row.partitions.split(","):
@@ -80,7 +84,9 @@ class Snapshot:
         """Oldest first. A site's wrapper may hide the script's path, so the handle counts too."""
         ids = {row.id for tag, row in self._of_job[target.job.id] if tag == target.launch.tag}
         ids.update((target.launch.handle or "").split(","))
-        return [self._rows[job] for job in sorted(ids & self._rows.keys(), key=turns.order_of)]
+        return [
+            self._rows[job] for job in sorted(ids & self._rows.keys(), key=sweep_throttle.order_of)
+        ]
 
     def observe(self, target: Target) -> Observation:
         own = self._own(target)
@@ -103,9 +109,9 @@ class Snapshot:
         known = [*(row.id for row in own), *follows, *(target.launch.handle or "").split(",")]
         log = endings.read_log(target.output)
         known += re.findall(endings.greeting(r"([\d_]+)"), log)
-        if not (known := [job for job in known if turns.is_job(job)]):
+        if not (known := [job for job in known if sweep_throttle.is_job(job)]):
             return Absent()
-        last = live[0].id if live else max(known, key=turns.order_of)
+        last = live[0].id if live else max(known, key=sweep_throttle.order_of)
         if not live and self._state(last) not in (None, *endings.STATES):
             return Pending(last)  # A successor that only the journal knows to be this launch's.
         whys = [str(event.get("why")) for event in journal if event.get("event") == "end"]
@@ -119,7 +125,7 @@ class Snapshot:
         return self._rows[job].state if job in self._rows else None
 
     def _pending(self, target: Target, handle: str, row: Row) -> Pending:
-        if row.reason == turns.HELD and "_" in row.id:
+        if row.reason == sweep_throttle.HELD and "_" in row.id:
             return Pending(handle, ITS_TURN, Queue(id=row.id, held=True))
         lines = [self._lines[name] for name in row.partitions.split(",") if self._lines[name]]
         places = [bisect.bisect_left(line, _rank(row)) + 1 for line in lines]
@@ -146,7 +152,7 @@ class Snapshot:
                 caps[target.job.sweep.id] -= 1
         live = [r for r in self._rows.values() if r.state not in endings.STATES] if caps else []
         queued = [(row.id, row.reason, row.command) for row in live]
-        return [job for pair in caps.items() for job in turns.to_release(queued, *pair)]
+        return [job for pair in caps.items() for job in sweep_throttle.to_release(queued, *pair)]
 
     def strays(self, target: Target, seen: Observation) -> list[str]:
         """The successor of a launch that has ended, and an earlier launch whose sbatch came late."""
@@ -156,4 +162,4 @@ class Snapshot:
 
 
 def _rank(row: Row) -> tuple[int, ...]:
-    return -(number(row.priority) or 0), *turns.order_of(row.id)
+    return -(number(row.priority) or 0), *sweep_throttle.order_of(row.id)

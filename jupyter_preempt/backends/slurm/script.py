@@ -12,8 +12,8 @@ from pathlib import Path
 from ...model.records import JobRecord
 from ...model.spec import Spec
 from ...model.suggest import did_you_mean
-from ...model.typed import read_text
-from ...runner.slurm import chain, endings
+from ...model.user_files import read_text
+from ...runner.slurm import endings, successor
 from ...transport import RefusedError
 from ..base import Target
 
@@ -185,7 +185,10 @@ def environment_file(target: Target) -> Path:
 
 def for_launch(target: Target) -> str:
     output = target.worker_folder / target.output.relative_to(target.folder)
-    paths = {chain.SCRIPT: output.with_suffix(".sh"), chain.ENVIRONMENT: environment_file(target)}
+    paths = {
+        successor.SCRIPT: output.with_suffix(".sh"),
+        successor.ENVIRONMENT: environment_file(target),
+    }
     words = target.command
     return _for_job(
         target.job,
@@ -217,7 +220,7 @@ def for_array(first: Target) -> tuple[str, list[str]]:
 def for_export(job: JobRecord) -> str:
     """To be submitted from the bundle's folder, wherever that has been copied to."""
     command = f'{shlex.quote(job.python)} "$SLURM_SUBMIT_DIR/job.py"'
-    variable = f'{chain.SCRIPT}="$SLURM_SUBMIT_DIR/{EXPORTED}"'
+    variable = f'{successor.SCRIPT}="$SLURM_SUBMIT_DIR/{EXPORTED}"'
     return _for_job(job, [f"--output={Path(EXPORTED).with_suffix('.log')}"], [variable], [command])
 
 

@@ -11,12 +11,12 @@ from typing import Any
 from accelerate import data_loader, optimizer, state
 from accelerate.utils import operations
 
-from .. import machine
 from ..flow import iterators
-from ..state.packing import SESSION, Packer
+from ..state.packing import UNPACKING, Packer
 from ..state.reducers import by_attributes
 from ..state.registry import UnsaveableError, content_of, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
+from ..system import machine
 from .patching import wrap
 
 _SHARED = (state.PartialState, state.AcceleratorState, state.GradientState)
@@ -36,7 +36,7 @@ def _inner(wrapper: Any) -> Any:
 
 @reduces(*_SHARED)
 def _shared(packer: Packer, value: Any) -> Any:
-    saved = SESSION, dict(vars(value)), machine.devices()
+    saved = UNPACKING, dict(vars(value)), machine.devices()
     return object.__new__, (type(value),), saved, None, None, _share_again
 
 
@@ -48,12 +48,12 @@ def _no_content(value: Any) -> Any:
 @stored("accelerate.shared")
 def _share_again(value: Any, saved: tuple[Unpacking, dict[str, Any], str]) -> None:
     """All instances of these classes have one dict, part of which describes the process."""
-    session, attributes, devices = saved
-    made_again = session.purpose is Purpose.START and devices != machine.devices()
-    if session.purpose is Purpose.PULL or made_again or session.on_host:
+    unpacking, attributes, devices = saved
+    made_again = unpacking.purpose is Purpose.START and devices != machine.devices()
+    if unpacking.purpose is Purpose.PULL or made_again or unpacking.on_host:
         vars(value).update(attributes)
-        if session.purpose is not Purpose.PULL:
-            session.later(functools.partial(_share_this_process, value))
+        if unpacking.purpose is not Purpose.PULL:
+            unpacking.later(functools.partial(_share_this_process, value))
         return
     value.__dict__ = type(value)._shared_state
     own = {}

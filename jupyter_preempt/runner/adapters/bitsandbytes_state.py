@@ -8,9 +8,9 @@ import torch
 from bitsandbytes import functional
 from bitsandbytes.optim import GlobalOptimManager
 
-from ..devices import names
+from ..state import device_names
 from ..state.memory import Region, Span
-from ..state.packing import SESSION, Packer
+from ..state.packing import UNPACKING, Packer
 from ..state.reducers import by_attributes, by_the_objects
 from ..state.registry import reduces, stored
 from ..state.unpacking import Purpose, Unpacking
@@ -20,15 +20,15 @@ from ..state.unpacking import Purpose, Unpacking
 def _paged(tensor: Any) -> Any:
     """Paged state is managed memory. It passes for the host's, but the GPU writes to it unseen."""
     memory = Span(tensor.data_ptr(), tensor.nbytes, tensor, watchable=False)
-    return _page_again, (SESSION, memory, tuple(tensor.shape), tensor.dtype, tensor.page_deviceid)
+    return _page_again, (UNPACKING, memory, tuple(tensor.shape), tensor.dtype, tensor.page_deviceid)
 
 
 @stored("bitsandbytes.paged")
 def _page_again(
-    session: Unpacking, memory: tuple[Region, int], shape: Any, dtype: Any, index: int
+    unpacking: Unpacking, memory: tuple[Region, int], shape: Any, dtype: Any, index: int
 ) -> Any:
-    device = names.present(f"cuda:{index or 0}")
-    is_paged = device.type == "cuda" and session.purpose is not Purpose.PULL
+    device = device_names.present(f"cuda:{index or 0}")
+    is_paged = device.type == "cuda" and unpacking.purpose is not Purpose.PULL
     region, offset = memory
     view = (region.mapped() if is_paged else region.view)[offset:]
     saved = torch.frombuffer(view, dtype=dtype, count=torch.Size(shape).numel()).view(shape)

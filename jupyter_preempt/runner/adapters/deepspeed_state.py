@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import deepspeed
 
-from .. import attempt
+from ..checkpointing import attempt
 from ..state.packing import Packer
 from ..state.reducers import Missing
 from ..state.registry import COLLECTORS, VETOES, UnsaveableError, reduces
+from . import exactness
 from .patching import wrap
-from .training import exactness
 from .whole_models import places_of_models
 
 _trained: weakref.WeakSet[Any] = weakref.WeakSet()  # Engines, and each module in one.

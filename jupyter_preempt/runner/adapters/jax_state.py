@@ -12,9 +12,9 @@ import jax
 import numpy
 from jax._src.array import ArrayImpl
 
-from ..disk.pieces import PIECE_BYTES
+from ...formats.pieces import PIECE_BYTES
 from ..state.memory import OWN_PART, OnDevice, Region, Span
-from ..state.packing import SESSION, Packer
+from ..state.packing import UNPACKING, Packer
 from ..state.registry import content_of, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
 
@@ -126,15 +126,15 @@ def _device_again(platform: str | None, number: int) -> Any:
 def _mesh(packer: Packer, mesh: Any) -> Any:
     places = [_place_of(device) for device in mesh.devices.flat]
     options = {"axis_types": mesh.axis_types} if hasattr(mesh, "axis_types") else {}
-    return _mesh_again, (SESSION, places, mesh.devices.shape, mesh.axis_names, options)
+    return _mesh_again, (UNPACKING, places, mesh.devices.shape, mesh.axis_names, options)
 
 
 @stored("jax.mesh")
-def _mesh_again(session: Unpacking, places: Any, shape: Any, names: Any, options: Any) -> Any:
+def _mesh_again(unpacking: Unpacking, places: Any, shape: Any, names: Any, options: Any) -> Any:
     devices = [_device_again(*place) for place in places]
     if len(set(devices)) < len(devices):
-        if session.purpose is not Purpose.PULL:
-            session.warn(
+        if unpacking.purpose is not Purpose.PULL:
+            unpacking.warn(
                 f"A JAX mesh of {len(devices)} devices does not fit this machine, so what was "
                 "sharded over it is on one device now. The result will differ in its last bits."
             )

@@ -11,7 +11,7 @@ import numpy
 import numpy.random
 
 from ..state.memory import Region, Span
-from ..state.packing import SESSION, Packer
+from ..state.packing import UNPACKING, Packer
 from ..state.reducers import by_reference
 from ..state.registry import IN_PLACE, content_of, reduces, stored
 from ..state.rng import Stream
@@ -53,7 +53,7 @@ def _array(packer: Packer, array: Any) -> Any:
     path = os.path.relpath(file.filename)
     path = os.fspath(file.filename) if path.startswith("..") else path
     packer.note("path", path)
-    return _map_again, (SESSION, path, file.offset + start - _bounds(file)[0], *layout)
+    return _map_again, (UNPACKING, path, file.offset + start - _bounds(file)[0], *layout)
 
 
 @stored("numpy.array")
@@ -70,9 +70,15 @@ def _revive(
 
 @stored("numpy.memmap")
 def _map_again(
-    session: Unpacking, path: str, start: int, shape: Any, dtype: Any, strides: Any, writeable: bool
+    unpacking: Unpacking,
+    path: str,
+    start: int,
+    shape: Any,
+    dtype: Any,
+    strides: Any,
+    writeable: bool,
 ) -> Any:
-    if session.purpose is Purpose.PULL:
+    if unpacking.purpose is Purpose.PULL:
         file = numpy.memmap(path, mode="c")
     else:
         # Opened through Python, so that a link to the notebook's file is copied before a write.

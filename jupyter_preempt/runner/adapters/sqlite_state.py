@@ -6,7 +6,7 @@ import os
 import sqlite3
 from typing import Any
 
-from ..state.packing import SESSION, Packer
+from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Missing
 from ..state.registry import UnsaveableError, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
@@ -22,18 +22,18 @@ def _connection(packer: Packer, connection: sqlite3.Connection) -> Any:
         return Missing, ("closed sqlite3.Connection",)
     options = connection.isolation_level, connection.row_factory
     if not path:
-        return _connect, (SESSION, ":memory:", "\n".join(connection.iterdump()), *options)
+        return _connect, (UNPACKING, ":memory:", "\n".join(connection.iterdump()), *options)
     if connection.in_transaction:
         raise UnsaveableError("holds an SQLite connection with a transaction that is not committed")
     relative = os.path.relpath(path)
     path = path if relative.startswith("..") else relative
     packer.note("path", path)
-    return _connect, (SESSION, path, "", *options)
+    return _connect, (UNPACKING, path, "", *options)
 
 
 @stored("sqlite.connection")
-def _connect(session: Unpacking, path: str, dump: str, isolation: Any, row_factory: Any) -> Any:
-    if session.purpose is Purpose.PULL and not dump:
+def _connect(unpacking: Unpacking, path: str, dump: str, isolation: Any, row_factory: Any) -> Any:
+    if unpacking.purpose is Purpose.PULL and not dump:
         return Missing("sqlite3.Connection")
     connection = sqlite3.connect(path, isolation_level=isolation, check_same_thread=False)
     connection.executescript(dump)

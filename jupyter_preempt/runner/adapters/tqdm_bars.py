@@ -10,7 +10,7 @@ from typing import Any
 import tqdm.std
 
 from ..flow import iterators
-from ..state.packing import SESSION, Packer
+from ..state.packing import UNPACKING, Packer
 from ..state.registry import content_of, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
 
@@ -48,7 +48,7 @@ def _bar(packer: Packer, bar: Any) -> Any:
     options.update(initial=bar.n, disable=bar.disable)
     if options.get("bar_format") is not None and "notebook" in str(type(bar).__mro__):
         del options["bar_format"]
-    state = SESSION, bar.iterable, options
+    state = UNPACKING, bar.iterable, options
     return _blank, (), state, None, None, _reopen
 
 
@@ -59,8 +59,8 @@ def _blank() -> Any:
 
 @stored("tqdm.bar")
 def _reopen(bar: Any, saved: tuple[Unpacking, Any, dict[str, Any]]) -> None:
-    session, iterable, options = saved
-    bar.__init__(**{**options, "disable": options["disable"] or session.purpose is Purpose.PULL})
+    unpacking, iterable, options = saved
+    bar.__init__(**{**options, "disable": options["disable"] or unpacking.purpose is Purpose.PULL})
     bar.iterable = iterable
     vars(bar).setdefault("desc", options.get("desc", ""))
 

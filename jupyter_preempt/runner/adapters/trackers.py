@@ -14,11 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..history import events_named
-from ..scalars import as_number
-from ..state.packing import SESSION, Packer
+from ...formats.attempt_report import events_named
+from ..flow.scalars import as_number
+from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Missing, by_attributes
-from ..state.registry import content_of, reduces, stored
+from ..state.registry import FLUSHES, content_of, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
 from .patching import wrap
 
@@ -36,6 +36,9 @@ def flush() -> None:
         writer.flush()
 
 
+FLUSHES.append(flush)
+
+
 def let_go() -> None:
     """Before files are put back. A writer opens a new file when it is next used."""
     for writer in list(_writers):
@@ -44,7 +47,7 @@ def let_go() -> None:
 
 def _earlier_run(tracker: str) -> tuple[str | None, Callable[[str], None]]:
     """The id that an earlier attempt got for the run that is being started, and a way to note one."""
-    from ..attempt import of_this_process
+    from ..checkpointing.attempt import of_this_process
 
     _started[tracker] += 1
     key, attempt = f"{tracker} {_started[tracker]}", of_this_process()
@@ -135,8 +138,8 @@ def _description(run: Any) -> dict[str, Any]:
 
 
 @stored("tracker.wandb")
-def _wandb_run(session: Unpacking | None, description: dict[str, Any] | None) -> Any:
-    if description is None or (session and session.purpose is Purpose.PULL):
+def _wandb_run(unpacking: Unpacking | None, description: dict[str, Any] | None) -> Any:
+    if description is None or (unpacking and unpacking.purpose is Purpose.PULL):
         return Missing("wandb.Run")
     import wandb
 
@@ -164,7 +167,7 @@ def wandb_set(wandb: Any, state: dict[str, Any]) -> None:
 
 def _run(packer: Packer, run: Any) -> Any:
     is_open = run is sys.modules["wandb"].run
-    return _wandb_run, (SESSION, _description(run) if is_open else None)
+    return _wandb_run, (UNPACKING, _description(run) if is_open else None)
 
 
 def register() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..adapters.torch_state import is_dense
+from ..adapters.torch.tensors import is_dense
 from .parts import is_a, parts_of
 
 _BLOCK = 1 << 20

@@ -19,15 +19,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats import PreemptError
-from ..state import rng
+from ...formats.errors import PreemptError
+from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
+from ..state import device_names, rng
 from ..state.definitions import is_constant
 from ..state.reducers import Missing
-from . import names, outline, references
+from . import outline, references
 from .outline import Outline
 from .parts import ATTRIBUTE, ITEM, Step, is_a, parts_of, put, remove
-from .shards import SavedShard, Shards, is_sharded
-from .tensors import Placement, is_trained
+from .placement import Placement, is_trained
 
 _ABSENT: Any = object()
 # These describe the hardware or the process, and hold nothing that was learned.
@@ -112,7 +112,7 @@ class Merge:
     def _pair(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
         """What takes the place of both. What is inside it is looked at later."""
         if outline.is_setting(saved):
-            is_device = names.is_device(saved) and names.is_device(fresh)
+            is_device = device_names.is_device(saved) and device_names.is_device(fresh)
             return fresh if outline.matches(before, saved) or (is_device and not before) else saved
         if saved is fresh or id(saved) in self._results:
             return self.result(saved)
@@ -228,10 +228,10 @@ class Merge:
     def _name_devices_in(self, holder: Any, flips: bool) -> None:
         chosen = self.placement.chosen if flips and id(holder) not in self._results else None
         for step, part in parts_of(holder).items():
-            other = names.here(step[1], part)
-            is_the_cpu = names.is_device(part) and str(part) == "cpu"
+            other = device_names.here(step[1], part)
+            is_the_cpu = device_names.is_device(part) and str(part) == "cpu"
             if is_the_cpu and chosen is not None and _THE_DEVICE.fullmatch(str(step[1])):
-                other = names.spelled_like(part, chosen)
+                other = device_names.spelled_like(part, chosen)
             if other is not part:
                 put(holder, step, other)
 

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..state import device_names
 from ..state.definitions import is_constant
 from ..state.packing import ATOMS
-from . import names
 from .parts import is_a, length_of, parts_of
 
 # Its "kind" and "size", and an outline for each of its "parts". A setting has its "text" instead.
@@ -119,8 +119,8 @@ def devices_named_in(value: Any, most: int = _MOST_PARTS) -> list[Any]:
     """The devices that it names, and those of its tensors that are not on the CPU."""
     torch, found = sys.modules.get("torch"), []
     for part in near(value, most):
-        if names.is_device(part):
+        if device_names.is_device(part):
             found.append(part)
-        elif torch and is_a(part, torch.Tensor) and names.is_accelerator(part.device):
+        elif torch and is_a(part, torch.Tensor) and device_names.is_accelerator(part.device):
             found.append(part.device)
     return found

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol, cast
 
-from .. import adapters
-from ..code import scopes
-from ..code.reach import Reach, may_train
-from ..code.rewrite import Plan
-from ..code.sources import SOURCES, Source
-from ..scalars import Scalars
-from ..state.packing import SESSION
+from ..rewrite import compiler
+from ..rewrite.reach import Reach, may_train
+from ..rewrite.resumable_body import BodyOutline
+from ..rewrite.sources import SOURCES, Source
+from ..state import registry
+from ..state.packing import UNPACKING
 from ..state.reducers import Onward
 from ..state.registry import from_notebook, stored
 from ..state.unpacking import Unpacking
 from .iterators import DONE, finished, iterate
+from .scalars import Scalars
 
 
 class Tracker(Protocol):
     """What frames need of the session."""
 
-    home: dict[str, Any]
+    namespace: dict[str, Any]
     reach: Reach
     stack: list[Frame]
     waiting: list[Frame]  # Restored frames that are yet to be entered, outermost first.
@@ -33,7 +33,7 @@ class Tracker(Protocol):
     alarm: int  # `boundary` is called once `step` has reached this.
     notes_loops: bool  # Whether `loop_opened` is wanted.
     looks_at_steps: bool  # Whether `look_at_step` is wanted at the end of this one.
-    gauge: Any
+    step_counter: Any
     scalars: Scalars
 
     def boundary(self) -> None: ...
@@ -92,7 +92,7 @@ class Frame:
 
     def __init__(
         self,
-        outline: Plan,
+        outline: BodyOutline,
         namespace: dict[str, Any],
         cells: dict[str, CellType],
         ticks: bool = True,
@@ -133,7 +133,7 @@ class Frame:
         run = tracker
         innermost = run.step == loop.last_step  # No inner loop has counted steps meanwhile.
         if innermost:
-            run.gauge[0] = run.step = run.step + 1
+            run.step_counter[0] = run.step = run.step + 1
         if run.step >= run.scalars.due or not innermost:
             run.scalars.sample(self.outline.sites[key].node, self.value_of, run.step, innermost)
         if run.looks_at_steps:
@@ -192,7 +192,11 @@ class Frame:
         self.at = key
         tracked = resumable(function)
         call = functools.partial(tracked, *args, **keywords)
-        if adapters.trains and tracked is function and may_train(self.outline.sites[key].node):
+        if (
+            registry.LOOP_ADAPTERS
+            and tracked is function
+            and may_train(self.outline.sites[key].node)
+        ):
             return IntoLibrary(self._call_library, key, call, tracker.before_library)
         return call
 
@@ -221,7 +225,7 @@ class Frame:
 
     def start(self) -> Any:
         source = self.outline.source
-        twin = scopes.twin(source, self.slots["free"], tracker.reach if self.ticks else None)
+        twin = compiler.twin(source, self.slots["free"], tracker.reach if self.ticks else None)
         closure = tuple(_cell(self.cells, name) for name in twin.code.co_freevars)
         return FunctionType(twin.code, self.namespace, source.name, None, closure)(self)
 
@@ -237,10 +241,12 @@ class Frame:
 
     def reduce_generator(self) -> Any:
         source = tuple(self.outline.source)
-        home = self.namespace if self.namespace is tracker.home else _module_of(self.namespace)
+        namespace = (
+            self.namespace if self.namespace is tracker.namespace else _module_of(self.namespace)
+        )
         cells = (*self.cells.items(),)  # A new tuple: the generator may be reached through it.
-        arguments = SESSION, source, self.slots["free"], home, cells
-        return _revive_generator, arguments, (SESSION, self.at, self.slots), None, None, _suspend
+        arguments = UNPACKING, source, self.slots["free"], namespace, cells
+        return _revive_generator, arguments, (UNPACKING, self.at, self.slots), None, None, _suspend
 
 
 class IntoLibrary(functools.partial):  # type: ignore[type-arg]
@@ -260,7 +266,8 @@ def _module_of(namespace: dict[str, Any]) -> ModuleType | None:
 def _is_own(function: Any) -> bool:
     """Whether it is from the notebook or from one of the user's modules."""
     return type(function) is FunctionType and (
-        function.__globals__ is tracker.home or function.__code__.co_filename in SOURCES.modules
+        function.__globals__ is tracker.namespace
+        or function.__code__.co_filename in SOURCES.modules
     )
 
 
@@ -277,7 +284,7 @@ def frame_for(
     cells: dict[str, CellType],
     ticks: bool,
 ) -> Frame:
-    twin = scopes.twin(source, free, tracker.reach if ticks else None)
+    twin = compiler.twin(source, free, tracker.reach if ticks else None)
     frame = Frame(twin.plan, namespace, cells, ticks)
     frame.slots["free"] = free
     return frame
@@ -287,7 +294,9 @@ def closure_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
-def bind(function: FunctionType, twin: scopes.Twin, args: Any, keywords: Any) -> dict[str, Any]:
+def bind(
+    function: FunctionType, twin: compiler.TrackedFunction, args: Any, keywords: Any
+) -> dict[str, Any]:
     binder = FunctionType(twin.binder, {}, function.__name__, function.__defaults__)
     binder.__kwdefaults__ = function.__kwdefaults__
     return dict(zip(twin.parameters, binder(*args, **keywords)))
@@ -325,7 +334,7 @@ def _has_sites(source: Source, free: frozenset[str], reach: Reach) -> bool:
     return (
         source.name in reach.leading
         and reach.can_enter(source.node())
-        and bool(scopes.twin(source, free, reach).plan.sites)
+        and bool(compiler.twin(source, free, reach).plan.sites)
     )
 
 
@@ -341,12 +350,12 @@ def resumable(callee: Any) -> Any:
         return callee
 
     def call(*args: Any, **keywords: Any) -> Any:
-        twin = scopes.twin(source, free, tracker.reach)
+        twin = compiler.twin(source, free, tracker.reach)
         given = bind(function, twin, (*first, *args), {**defaults, **keywords})
         cells = {**closure_of(function), **{name: CellType(v) for name, v in given.items()}}
         frame = frame_for(source, free, function.__globals__, cells, ticks=True)
         frame.slots["implicit"] = len(first), tuple(defaults)
-        if function.__globals__ is not tracker.home:
+        if function.__globals__ is not tracker.namespace:
             frame.slots["module"] = _module_of(function.__globals__)
         if context:
             frame.slots["context"] = context
@@ -357,25 +366,25 @@ def resumable(callee: Any) -> Any:
 
 @stored("frame.generator")
 def _revive_generator(
-    session: Unpacking, source: Any, free: frozenset[str], home: Any, cells: Any
+    unpacking: Unpacking, source: Any, free: frozenset[str], owner: Any, cells: Any
 ) -> Any:
-    if session.handles is None:  # Not in a job.
+    if unpacking.handles is None:  # Not in a job.
         return finished()
     adopted = SOURCES.adopt(Source(*source))
-    namespace = vars(home) if isinstance(home, ModuleType) else home or session.home
+    namespace = vars(owner) if isinstance(owner, ModuleType) else owner or unpacking.namespace
     frame = frame_for(adopted, free, namespace, dict(cells), ticks=False)
     generator = frame.start()
-    session.revived["frame", id(generator)] = frame, generator
+    unpacking.revived["frame", id(generator)] = frame, generator
     return generator
 
 
 @stored("frame.suspend")
 def _suspend(generator: Any, saved: tuple[Unpacking, str, dict[str, Any]]) -> None:
-    session, key, slots = saved
-    frame, _ = session.revived.pop(("frame", id(generator)), (None, None))
+    unpacking, key, slots = saved
+    frame, _ = unpacking.revived.pop(("frame", id(generator)), (None, None))
     if frame:
         frame.slots = slots
         if key:
             # Running up to its `yield` enters the `with` and `try` blocks around that again.
             frame.seek(key)
-            session.later(functools.partial(next, generator))
+            unpacking.later(functools.partial(next, generator))

@@ -12,11 +12,10 @@ from collections.abc import Callable, Generator, Iterator
 from types import GeneratorType
 from typing import Any
 
-from ..code.syntax import FRAME
+from ..rewrite.syntax import FRAME
 from ..state import rng
 from ..state.handles import Handles
-from ..state.memento import Memento
-from ..state.packing import ATOMS, SESSION, Packer
+from ..state.packing import ATOMS, UNPACKING, Packer
 from ..state.reducers import Onward
 from ..state.registry import (
     CONTENTS,
@@ -28,6 +27,7 @@ from ..state.registry import (
     stored,
     type_name,
 )
+from ..state.temporary_state import TemporaryState
 from ..state.unpacking import Unpacking
 
 DONE = object()
@@ -89,7 +89,7 @@ class Tape:
 
     def __init__(self, call: functools.partial[Any], global_draws: float = float("inf")) -> None:
         self.call = call
-        self.birth = Memento.around(
+        self.birth = TemporaryState.around(
             [call.args, call.keywords, getattr(call.func, "__self__", None)]
         )
         self.birth_random = rng.capture()
@@ -169,8 +169,8 @@ def is_library_generator(value: Any) -> bool:
 
 
 @stored("iterator.replay")
-def _replay(session: Unpacking, tape: Tape) -> Iterator[Any]:
-    session.later(lambda: tape.seek(session.warn) if tape.iterator is None else None)
+def _replay(unpacking: Unpacking, tape: Tape) -> Iterator[Any]:
+    unpacking.later(lambda: tape.seek(unpacking.warn) if tape.iterator is None else None)
     return tape.items()
 
 
@@ -197,7 +197,7 @@ def _generator(packer: Packer, generator: Any) -> Any:
     variables = generator.gi_frame.f_locals
     if FRAME in variables:
         return variables[FRAME].reduce_generator()
-    return _replay, (SESSION, variables["self"])
+    return _replay, (UNPACKING, variables["self"])
 
 
 @content_of(GeneratorType)

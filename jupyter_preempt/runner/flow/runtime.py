@@ -7,9 +7,8 @@ import sys
 from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
-from .. import injob
-from ..code.sources import FIRST_ITERABLE, SOURCES, Source
-from ..code.watching import Use
+from ..rewrite.instrument_calls import Use
+from ..rewrite.sources import FIRST_ITERABLE, SOURCES, Source
 from . import frames, iterators
 from .blocks import Block, SetUpIsOver, is_dropping_the_run
 
@@ -35,8 +34,6 @@ class _Iterating(functools.partial):  # type: ignore[type-arg]
 def plan(use: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
     if use == Use.KEPT:
         return functools.partial(function, *args, **keywords)
-    if function is injob.loop and args:  # The loop is tracked already, with all of its state.
-        return functools.partial(lambda: args[0])
     if id(function) in iterators.STAND_INS:
         return functools.partial(iterators.STAND_INS[id(function)], *args, **keywords)
     call = _Iterating(function, *args, **keywords)

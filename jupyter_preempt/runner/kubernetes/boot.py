@@ -9,12 +9,12 @@ import subprocess
 import sys
 import time
 
-from ..bundle import checkpoints_in
-from ..disk.checkpoints import FINAL
-from ..formats import LEFT_ON_NOTICE
-from .first import First
-from .order import ROOT, SECRETS, Order
-from .rounds import Rounds
+from ...formats.bundle import checkpoints_in
+from ...formats.checkpoints import FINAL
+from ...formats.exits import LEFT_ON_NOTICE
+from .leader import Leader
+from .pod_config import ROOT, SECRETS, PodConfig
+from .rendezvous import Rendezvous
 
 
 def _be_init() -> None:
@@ -33,8 +33,8 @@ def _be_init() -> None:
             os._exit(code if code >= 0 else 128 - code)
 
 
-def _serve_other_node(order: Order, node: int) -> int:
-    rounds, final, doomed = Rounds(order), checkpoints_in(order.folder).path(FINAL), []
+def _serve_other_node(order: PodConfig, node: int) -> int:
+    rounds, final, doomed = Rendezvous(order), checkpoints_in(order.folder).path(FINAL), []
     signal.signal(signal.SIGTERM, lambda *_: doomed.append(True))
     status = 0
     while not (final.exists() or doomed or status > 0):
@@ -49,7 +49,9 @@ def _serve_other_node(order: Order, node: int) -> int:
     return 0 if final.exists() else LEFT_ON_NOTICE if doomed else status
 
 
-def _take_part(order: Order, rounds: Rounds, node: int, python: str, doomed: list[bool]) -> int:
+def _take_part(
+    order: PodConfig, rounds: Rendezvous, node: int, python: str, doomed: list[bool]
+) -> int:
     command = [python, str(order.folder / "bundle/job.py"), "--run", str(order.folder)]
     child = subprocess.Popen(
         [*command, "--secrets", SECRETS],
@@ -70,11 +72,11 @@ def _take_part(order: Order, rounds: Rounds, node: int, python: str, doomed: lis
 
 def main() -> int:
     _be_init()
-    order = Order.read()
+    order = PodConfig.read()
     try:
         if node := int(os.environ.get("JOB_COMPLETION_INDEX", 0)):
             return _serve_other_node(order, node)
-        return First(order).serve()
+        return Leader(order).serve()
     except OSError as error:
         print(
             f"The pod cannot go on: {error}. Check that user {os.getuid()} can write to {ROOT}, "

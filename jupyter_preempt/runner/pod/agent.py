@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from ..disk import far
-from ..disk.far import Request, say
-from ..disk.pieces import DamagedError
+from ...formats.pieces import DamagedError
+from ..remote import transfer_server
+from ..remote.transfer_server import Request, say
 from .folder import CANCELLED, PodFolder, module_command
 
 _GLANCE = 0.05
@@ -57,7 +57,7 @@ def start(pod: PodFolder, request: Request) -> None:
     if not pod.pid("steward") and (undelivered or not pod.ended()):
         if request["only_deliver"] and not pod.stop.exists():
             pod.stop.write_text(request["only_deliver"])
-        pod.spawn("steward", module_command(None, "steward", pod.layout.root))
+        pod.spawn("steward", module_command(None, "restart_loop", pod.layout.root))
 
 
 def stop(pod: PodFolder, request: Request) -> None:
@@ -86,7 +86,7 @@ def follow(pod: PodFolder, request: Request) -> None:
                     manifest = pod.checkpoints.path(str(name)).read_text()
                     on_volume = json.dumps({"name": name, "manifest": manifest})
                 state["stored"] = on_volume
-        far.growing_files(root, have)
+        transfer_server.growing_files(root, have)
         if state != last or time.monotonic() - said_at > _HEARTBEAT:
             unchanged = last and last["stored"] == state["stored"]
             say(state={**state, "stored": None if unchanged else state["stored"]})

@@ -22,13 +22,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
-from ..bundle import checkpoints_in
-from ..disk import inputs
-from ..disk.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
-from ..disk.events import EventLog
-from ..disk.far import REPORT
-from ..disk.pieces import DamagedError
-from ..formats import RunLayout, replacing
+from ...formats import inputs
+from ...formats.atomic_files import replacing
+from ...formats.bundle import checkpoints_in
+from ...formats.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
+from ...formats.events import EventLog
+from ...formats.pieces import DamagedError
+from ...formats.run_layout import RunLayout
+from ..remote.transfer_server import REPORT
 
 # How the errors begin that trying again does not mend.
 LASTING = ("FileNotFound", "Permission", "NoCredentials", "Import", "Module", "Damaged")

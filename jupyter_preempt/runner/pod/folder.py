@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..bundle import checkpoints_in
-from ..disk.checkpoints import FINAL
-from ..disk.events import EventLog, read_events
-from ..formats import RunLayout, read_json
+from ...formats.bundle import checkpoints_in
+from ...formats.checkpoints import FINAL
+from ...formats.events import EventLog, read_events
+from ...formats.json_files import read_json
+from ...formats.run_layout import RunLayout
 
 # Why a steward has ended, besides the verdicts of `limits`.
 CANCELLED = "it was cancelled"
@@ -30,7 +31,7 @@ ELSEWHERE = "JUPYTER_PREEMPT_POD_FOLDER"
 
 
 @dataclass(frozen=True)
-class Plan:
+class PodPlan:
     machine: str
     number: int  # Of this machine, among the job's.
     command: list[str] = field(default_factory=list)
@@ -58,8 +59,8 @@ class PodFolder:
             self.path / "delivered"
         )  # The job has ended, and the bucket has everything.
 
-    def plan(self) -> Plan:
-        return Plan(**read_json(self.path / "plan.json"))
+    def plan(self) -> PodPlan:
+        return PodPlan(**read_json(self.path / "plan.json"))
 
     @property
     def log(self) -> Path:
@@ -140,14 +141,14 @@ def _identity(pid: int) -> str | None:
     return None
 
 
-def module_arguments(home: object, module: str, package: str | None = __package__) -> list[str]:
-    """What makes Python run a module of this package, from the copy in the folder `home`."""
+def module_arguments(runtime: object, module: str, package: str | None = __package__) -> list[str]:
+    """What makes Python run a module of this package, from the copy in the folder `runtime`."""
     code = "import sys, runpy; sys.path[:] = [p for p in sys.path if p]; "
     code += "sys.path.insert(0, sys.argv.pop(1)); "
     return [
         "-c",
         f"{code}runpy.run_module('{package}.{module}', run_name='__main__')",
-        str(home),
+        str(runtime),
     ]
 
 

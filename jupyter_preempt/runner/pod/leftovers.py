@@ -5,11 +5,12 @@ from __future__ import annotations
 import glob
 import os
 
-from ..bundle import Bundle
-from ..disk.checkpoints import FINAL, Checkpoint
-from ..disk.watched import ITEMS
-from ..disk.workdir import Workdir
-from ..formats import RunLayout, RunSettings
+from ...formats.bundle import Bundle
+from ...formats.checkpoints import FINAL, Checkpoint
+from ...formats.run_layout import RunLayout
+from ...formats.run_settings import RunSettings
+from ..workdir.external_checkpoints import ITEMS
+from ..workdir.working_folder import Workdir
 
 
 def keep_everything(layout: RunLayout, bundle: Bundle) -> None:

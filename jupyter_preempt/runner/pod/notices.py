@@ -11,8 +11,6 @@ _ADDRESSES = {
     "azure": "http://169.254.169.254",
     "gcp": "http://metadata.google.internal",
 }
-CLOUDS = tuple(_ADDRESSES)
-SECONDS = {"aws": 120, "azure": 30, "gcp": 30}  # The notice that each gives, at best.
 
 
 def _aws(get: Get) -> bool:

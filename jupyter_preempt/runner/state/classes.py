@@ -10,9 +10,9 @@ import weakref
 from types import FunctionType, new_class
 from typing import Any
 
-from ..code import names
-from ..code.sources import SOURCES, Source
-from ..code.syntax import expression
+from ..rewrite import names
+from ..rewrite.sources import SOURCES, Source
+from ..rewrite.syntax import expression
 from .definitions import (
     find_in,
     global_reads,
@@ -24,7 +24,7 @@ from .definitions import (
     namespace_for,
     same_text,
 )
-from .packing import SESSION, Packer
+from .packing import UNPACKING, Packer
 from .registry import UnsaveableError, from_notebook, reduces, stored
 from .unpacking import Purpose, Unpacking
 
@@ -120,13 +120,13 @@ def _class(packer: Packer, cls: type) -> Any:
         packer.note("module", cls.__module__)
         if cls in (type(None), type(...), type(NotImplemented)) or is_importable(cls):
             return NotImplemented
-    home = packer.packing.home
+    notebook = packer.packing.namespace
     source = class_source(cls) if from_notebook(cls) else None
     if source is None:
         return _class_by_value(packer, cls)
     methods = [f for value in vars(cls).values() for f in _functions_in(value)]
-    namespace = next((f.__globals__ for f in methods if SOURCES.of(f.__code__)), home)
-    origin = "home" if namespace is home else f"private {identity_of(namespace)}"
+    namespace = next((f.__globals__ for f in methods if SOURCES.of(f.__code__)), notebook)
+    origin = "home" if namespace is notebook else f"private {identity_of(namespace)}"
     wanted = global_reads(source)
     hooks = [vars(base).get("__init_subclass__") for base in cls.__mro__[1:]]
     hooks += vars(type(cls)).values() if from_notebook(type(cls)) else ()
@@ -137,8 +137,8 @@ def _class(packer: Packer, cls: type) -> Any:
     bound = find_in(namespace, source.path) is cls
     return (
         _revive_class,
-        (SESSION, identity_of(cls), origin, tuple(source), bound, bases, inputs),
-        (SESSION, _class_state(cls), taken, origin),
+        (UNPACKING, identity_of(cls), origin, tuple(source), bound, bases, inputs),
+        (UNPACKING, _class_state(cls), taken, origin),
         None,
         None,
         _set_class_state,
@@ -160,7 +160,7 @@ def _inputs(wanted: list[str], hooks: list[Any], namespace: dict[str, Any]) -> d
 
 @stored("class.source")
 def _revive_class(
-    session: Unpacking,
+    unpacking: Unpacking,
     identity: Any,
     origin: str,
     details: tuple[Any, ...],
@@ -168,16 +168,16 @@ def _revive_class(
     bases: tuple[Any, ...],
     inputs: dict[str, Any],
 ) -> Any:
-    if identity in session.revived:
-        return session.revived[identity]
+    if identity in unpacking.revived:
+        return unpacking.revived[identity]
     source = Source(*details)
-    for namespace in (session.home, *session.definitions) if bound else ():
+    for namespace in (unpacking.namespace, *unpacking.definitions) if bound else ():
         found = find_in(namespace, source.path)
         known = class_source(found) if isinstance(found, type) and from_notebook(found) else None
-        if known and session.purpose is Purpose.EDIT:
+        if known and unpacking.purpose is Purpose.EDIT:
             old, new = _assignments(source), _assignments(known)
             edited = {n for n in new if n not in old or ast.dump(old[n]) != ast.dump(new[n])}
-            session.revived["edited", id(found)] = edited | {"__init__.defaults"}
+            unpacking.revived["edited", id(found)] = edited | {"__init__.defaults"}
             return found
         if known and same_text(known, source):
             return found
@@ -188,7 +188,7 @@ def _revive_class(
     scope["_preempt_bases_"] = tuple(base for base in bases if base is not object)
     node.bases = [expression("*_preempt_bases_,", node).elts[0]]
     module = ast.fix_missing_locations(ast.Module([node], []))
-    namespace = namespace_for(session, origin)
+    namespace = namespace_for(unpacking, origin)
     # The statement runs among the values that it read, and leaves the namespace as it was.
     before = {name: namespace[name] for name in (*scope, node.name) if name in namespace}
     namespace.update(scope)
@@ -201,23 +201,23 @@ def _revive_class(
         namespace.update(before)
     cls.__qualname__ = source.path
     _CLASS_SOURCES[cls] = source
-    session.revived[identity] = cls
+    unpacking.revived[identity] = cls
     return cls
 
 
 @stored("class.state")
 def _set_class_state(cls: type, saved: tuple[Any, ...]) -> None:
-    session, state, taken, origin = saved
-    if keeps_its_own(session, cls):
+    unpacking, state, taken, origin = saved
+    if keeps_its_own(unpacking, cls):
         return
     for name, value in taken.items():
-        namespace_for(session, origin).setdefault(name, value)
+        namespace_for(unpacking, origin).setdefault(name, value)
     for name, value in state.items():
-        if name in session.revived.get(("edited", id(cls)), ()):
+        if name in unpacking.revived.get(("edited", id(cls)), ()):
             continue
         if name == "__init__.defaults":
             init: Any = cls.__init__  # type: ignore[misc]
-            if value and not session.made_here(cls):
+            if value and not unpacking.made_here(cls):
                 init.__defaults__ = tuple(value.get(*pair) for pair in enumerate(init.__defaults__))
         elif vars(cls).get(name, _EMPTY) is not value:
             setattr(cls, name, value)
@@ -243,7 +243,7 @@ def _class_by_value(packer: Packer, cls: type) -> Any:
     )
     state = {n: v for n, v in vars(cls).items() if kind == "class" and n not in generated}
     arguments = (
-        SESSION,
+        UNPACKING,
         identity_of(cls),
         kind,
         cls.__module__,
@@ -251,14 +251,14 @@ def _class_by_value(packer: Packer, cls: type) -> Any:
         cls.__bases__,
         body,
     )
-    return _new_class, arguments, (SESSION, state, {}, "home"), None, None, _set_class_state
+    return _new_class, arguments, (UNPACKING, state, {}, "home"), None, None, _set_class_state
 
 
 @stored("class.new")
 def _new_class(
-    session: Unpacking, identity: Any, kind: str, module: str, path: str, bases: Any, body: Any
+    unpacking: Unpacking, identity: Any, kind: str, module: str, path: str, bases: Any, body: Any
 ) -> Any:
-    if identity not in session.revived:
+    if identity not in unpacking.revived:
         name = path.rpartition(".")[2]
         if kind == "namedtuple":
             make: Any = collections.namedtuple
@@ -269,5 +269,5 @@ def _new_class(
             slots = {} if body[1] is None else {"__slots__": body[1]}
             cls = new_class(name, bases, {"metaclass": body[0]}, lambda scope: scope.update(slots))
         cls.__module__, cls.__qualname__ = module, path
-        session.revived[identity] = cls
-    return session.revived[identity]
+        unpacking.revived[identity] = cls
+    return unpacking.revived[identity]

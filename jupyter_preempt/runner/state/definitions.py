@@ -13,10 +13,10 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ..code import names
-from ..code.sources import SOURCES, Source, nested_code
-from ..formats import PreemptError
-from .packing import ATOMS, SESSION, Packer
+from ...formats.errors import PreemptError
+from ..rewrite import names
+from ..rewrite.sources import SOURCES, Source, nested_code
+from .packing import ATOMS, UNPACKING, Packer
 from .registry import from_notebook, reduces, stored
 from .unpacking import Purpose, Unpacking
 
@@ -69,13 +69,15 @@ def globals_for(
     packer: Packer, namespace: dict[str, Any], source: Source, wanted: list[str]
 ) -> dict[str, Any]:
     """What a definition takes along, so that it also works where its notebook is not loaded."""
-    home = namespace is packer.packing.home
-    if home:
+    is_the_notebooks = namespace is packer.packing.namespace
+    if is_the_notebooks:
         packer.note("source", source)
     present = {
         n: namespace[n] for n in wanted if n in namespace and not _is_ipythons_open(namespace[n])
     }
-    return {n: v for n, v in present.items() if not home or is_code(v) or is_constant(v)}
+    return {
+        n: v for n, v in present.items() if not is_the_notebooks or is_code(v) or is_constant(v)
+    }
 
 
 @stored("code.cell")
@@ -116,7 +118,9 @@ def _function(packer: Packer, function: FunctionType) -> Any:
         packer.note("module", module)
         origin, recipe = module, _library_code(module, code) or _bytecode(code)
     else:
-        origin = "home" if namespace is packer.packing.home else f"private {identity_of(namespace)}"
+        origin = (
+            "home" if namespace is packer.packing.namespace else f"private {identity_of(namespace)}"
+        )
         source = SOURCES.of(code)
         if source:
             wanted = [read.name for read in global_reads(source) if read.within]
@@ -134,8 +138,8 @@ def _function(packer: Packer, function: FunctionType) -> Any:
             )
     # The tuple of cells is a new one, so that a function can be reached again through its cells.
     cells = (*(function.__closure__ or ()),)
-    arguments = SESSION, identity_of(function), origin, recipe, place, code.co_freevars, cells
-    return _revive_function, arguments, (SESSION, state, taken), None, None, _set_function_state
+    arguments = UNPACKING, identity_of(function), origin, recipe, place, code.co_freevars, cells
+    return _revive_function, arguments, (UNPACKING, state, taken), None, None, _set_function_state
 
 
 def _bytecode(code: CodeType) -> tuple[Any, ...]:
@@ -171,7 +175,7 @@ def _library_code(module: str, code: CodeType) -> tuple[Any, ...] | None:
 
 @stored("code.function")
 def _revive_function(
-    session: Unpacking,
+    unpacking: Unpacking,
     identity: Any,
     origin: str,
     recipe: tuple[Any, ...],
@@ -179,18 +183,18 @@ def _revive_function(
     free: tuple[str, ...],
     cells: tuple[CellType, ...],
 ) -> FunctionType:
-    if not cells and identity in session.revived:
-        return session.revived[identity]
+    if not cells and identity in unpacking.revived:
+        return unpacking.revived[identity]
     kind, *details = recipe
     if kind == "source":
         source = Source(*details)
-        for namespace in (session.home, *session.definitions) if place else ():
+        for namespace in (unpacking.namespace, *unpacking.definitions) if place else ():
             found = find_in(namespace, source.path)
             known = SOURCES.of(found.__code__) if isinstance(found, FunctionType) else None
             if known and same_text(known, source):
                 return found
-            if known and session.purpose is Purpose.EDIT:
-                session.revived["edited", id(found)] = True
+            if known and unpacking.purpose is Purpose.EDIT:
+                unpacking.revived["edited", id(found)] = True
                 return found
         code = SOURCES.compile(SOURCES.adopt(source), free)
     elif kind == "library":
@@ -205,21 +209,21 @@ def _revive_function(
     closure = dict(zip(free, cells))
     function = FunctionType(
         code,
-        namespace_for(session, origin),
+        namespace_for(unpacking, origin),
         None,
         None,
         tuple(closure[n] for n in code.co_freevars),
     )
-    session.revived[identity] = function
+    unpacking.revived[identity] = function
     return function
 
 
-def namespace_for(session: Unpacking, origin: str) -> dict[str, Any]:
+def namespace_for(unpacking: Unpacking, origin: str) -> dict[str, Any]:
     if origin == "home":
-        return session.home
+        return unpacking.namespace
     if origin.startswith("private "):
         fresh = {"__name__": "__main__", "__builtins__": __builtins__}
-        return session.revived.setdefault(origin, fresh)
+        return unpacking.revived.setdefault(origin, fresh)
     return vars(importlib.import_module(origin))
 
 
@@ -227,22 +231,22 @@ def same_text(one: Source, other: Source) -> bool:
     return one.text == other.text or ast.dump(one.node()) == ast.dump(other.node())
 
 
-def keeps_its_own(session: Unpacking, namespace: Any) -> bool:
+def keeps_its_own(unpacking: Unpacking, namespace: Any) -> bool:
     """A pull changes no function or class that the user has already."""
-    return session.purpose is Purpose.PULL and not any(
-        namespace is v for v in session.revived.values()
+    return unpacking.purpose is Purpose.PULL and not any(
+        namespace is v for v in unpacking.revived.values()
     )
 
 
 @stored("code.function-state")
 def _set_function_state(function: FunctionType, saved: tuple[Any, ...]) -> None:
-    session, state, taken = saved
-    if keeps_its_own(session, function):
+    unpacking, state, taken = saved
+    if keeps_its_own(unpacking, function):
         return
     for name, value in taken.items():
         function.__globals__.setdefault(name, value)
     vars(function).update(state["__dict__"])
-    if ("edited", id(function)) not in session.revived and not session.made_here(function):
+    if ("edited", id(function)) not in unpacking.revived and not unpacking.made_here(function):
         for name, value in state.items():
             if name != "__dict__":
                 setattr(function, name, value)

@@ -10,7 +10,7 @@ import io
 import os
 from typing import Any
 
-from .packing import SESSION, Packer
+from .packing import UNPACKING, Packer
 from .reducers import Missing
 from .registry import UnsaveableError, reduces, stored
 from .unpacking import Purpose, Unpacking
@@ -56,7 +56,7 @@ def _file(packer: Packer, file: Any) -> Any:
         options["buffering"] = 1 if file.line_buffering else -1
     packer.note("path", path)
     size = os.fstat(raw.fileno()).st_size
-    return _reopen, (SESSION, path, getattr(file, "mode", raw.mode), options, position, size)
+    return _reopen, (UNPACKING, path, getattr(file, "mode", raw.mode), options, position, size)
 
 
 def _is_at(raw: io.FileIO, path: str) -> bool:
@@ -71,14 +71,14 @@ def _newline(file: io.TextIOWrapper) -> str | None:
 
 @stored("file.open")
 def _reopen(
-    session: Unpacking, path: str, mode: str, options: dict[str, Any], position: Any, size: int
+    unpacking: Unpacking, path: str, mode: str, options: dict[str, Any], position: Any, size: int
 ) -> Any:
-    if session.purpose is Purpose.PULL:
+    if unpacking.purpose is Purpose.PULL:
         return ClosedFile(path)
     replaces = bool(set(mode) & set("wx"))
     file = builtins.open(path, ("r+b" if "b" in mode else "r+") if replaces else mode, **options)  # noqa: SIM115
     if position is not None and "a" not in mode:
-        if replaces and session.purpose is Purpose.RESUME and os.path.isfile(path):
+        if replaces and unpacking.purpose is Purpose.RESUME and os.path.isfile(path):
             file.truncate(size)
         file.seek(position)
     return file

@@ -6,10 +6,10 @@ import hashlib
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..code.sources import SOURCES
+from ..rewrite.sources import SOURCES
 from . import registry
 from .classes import class_source
-from .packing import ATOMS, SESSION, Packer, Packing, is_flat
+from .packing import ATOMS, UNPACKING, Packer, Packing, is_flat
 from .registry import UnsaveableError
 
 
@@ -20,7 +20,7 @@ class Fingerprint:
         """A `quick` one copies nothing large off a device. It compares only with another such."""
         self._tables = (registry.SUMMARIES, registry.CONTENTS) if quick else (registry.CONTENTS,)
         self.partial = False  # Some part could be told only by its type.
-        self._packer = Packer(Packing(packing.home, trial=True))
+        self._packer = Packer(Packing(packing.namespace, trial=True))
         self._secrets = packing.secrets
         self._seen: dict[int, tuple[int, Any]] = {}
         self.digest = self._of(value)
@@ -47,7 +47,7 @@ class Fingerprint:
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
-        if value is SESSION or value is self._packer.packing.home:
+        if value is UNPACKING or value is self._packer.packing.namespace:
             return []
         if kind in (list, tuple):
             return list(value)

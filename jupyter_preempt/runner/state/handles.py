@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import memento
+from . import temporary_state
 from .groups import can_change
-from .packing import SESSION, Packer, Packing, why_unsaveable
+from .packing import UNPACKING, Packer, Packing, why_unsaveable
 from .reducers import Missing
 from .registry import REDUCERS, from_notebook, lookup, stored, type_name
 from .unpacking import Purpose, Unpacking
@@ -25,10 +25,10 @@ _STATELESS = re.compile(
 
 
 class Handles:
-    def __init__(self, home: dict[str, Any]) -> None:
-        self._packing = Packing(home, handles=self)
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._packing = Packing(namespace, handles=self)
         self._entries: dict[int, tuple[Callable[[], Any], Any]] = {}
-        self._rebuilt: dict[memento.Path, Any] = {}
+        self._rebuilt: dict[temporary_state.Path, Any] = {}
         self.ordinary: set[type] = set()
 
     def __contains__(self, key: int) -> bool:
@@ -63,17 +63,17 @@ class Handles:
     def adopt(self, variables: Iterable[str]) -> None:
         """These variables are rebuilt before every attempt, with whatever handles they hold."""
         for name in variables:
-            if name in self._packing.home:
-                self._adopt(self._packing.home[name], ((False, name),), set())
+            if name in self._packing.namespace:
+                self._adopt(self._packing.namespace[name], ((False, name),), set())
 
-    def _adopt(self, value: Any, path: memento.Path, seen: set[int]) -> None:
+    def _adopt(self, value: Any, path: temporary_state.Path, seen: set[int]) -> None:
         if id(value) in seen or not why_unsaveable(value, self._packing):
             return
         seen.add(id(value))
         # Whatever may hold training state is saved, and only the handle inside it is rebuilt.
         holds_state = from_notebook(type(value)) or hasattr(type(value), "state_dict")
         if holds_state or isinstance(value, (list, tuple, dict)):
-            for step, child in memento.children(value):
+            for step, child in temporary_state.children(value):
                 self._adopt(child, (*path, step), seen)
         elif _can_be_remade(value):
             self._rebuilt[path] = value
@@ -83,33 +83,33 @@ class Handles:
         how = self._entries[id(value)][1]
         packer.note("handle", value)
         if callable(how[0]):
-            return _make_again, (SESSION, type_name(value), *how)
-        return _find_rebuilt, (SESSION, type_name(value), how)
+            return _make_again, (UNPACKING, type_name(value), *how)
+        return _find_rebuilt, (UNPACKING, type_name(value), how)
 
     @staticmethod
     def worth_a_warning(value: Any) -> bool:
         return not _STATELESS.fullmatch(type_name(value))
 
     @staticmethod
-    def links(packer: Packer) -> list[tuple[Any, memento.Path, Any]]:
+    def links(packer: Packer) -> list[tuple[Any, temporary_state.Path, Any]]:
         """Where a handle refers to something in the pack. `relink` makes it do so again."""
         found = []
         saved = packer.objects() if "handle" in packer.found else {}
         for handle in packer.found.get("handle", ()):
-            skipped: list[memento.Path] = []
-            for path, holder in memento.reachable(handle):
+            skipped: list[temporary_state.Path] = []
+            for path, holder in temporary_state.reachable(handle):
                 if any(path[: len(inside)] == inside for inside in skipped):
                     continue
-                for step, child in memento.children(holder):
+                for step, child in temporary_state.children(holder):
                     if id(child) in saved and can_change(child) and not isinstance(holder, tuple):
                         skipped.append((*path, step))
                         found.append((handle, (*path, step), child))
         return found
 
     @staticmethod
-    def relink(links: list[tuple[Any, memento.Path, Any]]) -> None:
+    def relink(links: list[tuple[Any, temporary_state.Path, Any]]) -> None:
         for handle, path, value in links:
-            memento.replace(memento.follow(handle, path[:-1]), path[-1], value)
+            temporary_state.replace(temporary_state.follow(handle, path[:-1]), path[-1], value)
 
 
 def _can_be_remade(value: Any) -> bool:
@@ -133,15 +133,15 @@ def _opens_for_writing(call: functools.partial[Any]) -> bool:
 
 
 @stored("handle.make")
-def _make_again(session: Unpacking, kind: str, function: Any, args: Any, keywords: Any) -> Any:
-    if session.purpose is Purpose.PULL:
+def _make_again(unpacking: Unpacking, kind: str, function: Any, args: Any, keywords: Any) -> Any:
+    if unpacking.purpose is Purpose.PULL:
         return Missing(kind)
     value = function(*args, **keywords)
-    session.handles._add(value, (function, args, keywords))
+    unpacking.handles._add(value, (function, args, keywords))
     return value
 
 
 @stored("handle.rebuilt")
-def _find_rebuilt(session: Unpacking, kind: str, path: memento.Path) -> Any:
-    rebuilt = session.handles._rebuilt if session.handles else {}
+def _find_rebuilt(unpacking: Unpacking, kind: str, path: temporary_state.Path) -> Any:
+    rebuilt = unpacking.handles._rebuilt if unpacking.handles else {}
     return rebuilt[path] if path in rebuilt else Missing(kind)

@@ -11,8 +11,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
 
-from ..disk.parallel import in_parallel
-from ..disk.pieces import PIECE_BYTES, Pieces, split
+from ...formats.parallel import in_parallel
+from ...formats.pieces import PIECE_BYTES, Pieces, split
 from .registry import resolve
 
 OWN_PART = 64 << 10  # Anything smaller shares one part with the other small things.

@@ -19,12 +19,12 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from ..secrets import Secrets
+from ...formats.secrets import Secrets
 from . import memory, registry
 from .memory import OWN_PART, Blob, Part, Span
 from .registry import UnsaveableError
 
-SESSION = object()  # Among a reducer's arguments, stands for the `Unpacking` that will read them.
+UNPACKING = object()  # Among a reducer's arguments, stands for the `Unpacking` that will read them.
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LONG = 64
@@ -35,7 +35,7 @@ WORK = "\0work\0"
 class Packing:
     """What stays the same from one pack to the next."""
 
-    home: dict[str, Any]
+    namespace: dict[str, Any]
     secrets: Secrets = field(default_factory=Secrets)
     # Objects that the reader will have already, by id, with their variable's name.
     named: dict[int, str] = field(default_factory=dict)
@@ -70,8 +70,8 @@ class Packer(pickle.Pickler):
         self._reducers: dict[type, Any] = {}
         self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
         self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
-        self._fixed[id(SESSION)] = ("session", "")
-        self._fixed[id(packing.home)] = ("home", "")
+        self._fixed[id(UNPACKING)] = ("session", "")
+        self._fixed[id(packing.namespace)] = ("home", "")
         for name in ("__stdout__", "__stderr__", "stdin", "stdout", "stderr"):
             self._fixed[id(getattr(sys, name))] = ("stream", name.strip("_"))
 
@@ -217,7 +217,7 @@ def reduce_plainly(value: Any) -> Any:
 
 
 def why_unsaveable(value: Any, packing: Packing) -> str | None:
-    trial = Packing(packing.home, named=packing.named, handles=packing.handles, trial=True)
+    trial = Packing(packing.namespace, named=packing.named, handles=packing.handles, trial=True)
     trial.anchored = packing.anchored
     try:
         Packer(trial).add(value)
@@ -230,7 +230,9 @@ def device_memory_of(variables: Mapping[str, Any], packing: Packing) -> dict[str
     """For each variable that has memory on a device, the owners of that memory."""
     found = {}
     for name in sorted(variables):
-        packer = Packer(Packing(packing.home, handles=packing.handles, lenient=True, trial=True))
+        packer = Packer(
+            Packing(packing.namespace, handles=packing.handles, lenient=True, trial=True)
+        )
         with contextlib.suppress(UnsaveableError):
             packer.add(variables[name])
         if owners := [span.owner for span in packer.spans if span.device]:

@@ -16,25 +16,25 @@ _MODULES = {
     "class": ("state.classes", "builtins"),
     "file": ("state.files", "builtins"),
     "handle": ("state.handles", "builtins"),
-    "memento": ("state.memento", "builtins"),
+    "memento": ("state.temporary_state", "builtins"),
     "iterator": ("flow.iterators", "builtins"),
     "frame": ("flow.frames", "builtins"),
     "block": ("flow.blocks", "builtins"),
     "numpy": ("adapters.numpy_state", "numpy"),
-    "torch": ("adapters.torch_state", "torch"),
-    "cuda": ("adapters.torch_cuda", "torch"),
+    "torch": ("adapters.torch.tensors", "torch"),
+    "cuda": ("adapters.torch.cuda_objects", "torch"),
     "unplaced": ("devices.unplaced", None),
     "bitsandbytes": ("adapters.bitsandbytes_state", "bitsandbytes"),
     "jax": ("adapters.jax_state", "jax"),
-    "loader": ("adapters.torch_loader", "torch"),
+    "loader": ("adapters.torch.data_loader", "torch"),
     "tqdm": ("adapters.tqdm_bars", "tqdm"),
     "sqlite": ("adapters.sqlite_state", "sqlite3"),
-    "distributed": ("adapters.torch_distributed", "torch"),
-    "compiled": ("adapters.torch_compiled", "torch"),
-    "sharded": ("adapters.torch_sharded", "torch.distributed.fsdp"),
+    "distributed": ("adapters.torch.process_groups", "torch"),
+    "compiled": ("adapters.torch.compiled", "torch"),
+    "sharded": ("adapters.torch.sharded_models", "torch.distributed.fsdp"),
     "accelerate": ("adapters.accelerate_state", "accelerate"),
     "keras": ("adapters.keras_state", "keras"),
-    "keras-fit": ("adapters.training.keras_fit", None),
+    "keras-fit": ("library_loops.keras_fit", None),
     "xgboost": ("adapters.xgboost_state", "xgboost"),
     "lightgbm": ("adapters.lightgbm_state", "lightgbm"),
     "tracker": ("adapters.trackers", "builtins"),
@@ -59,6 +59,12 @@ DEVICE_WAITS: list[Callable[[], None]] = []
 COLLECTORS: list[Callable[[dict[str, Any]], None]] = []
 # Each looks over a finished pack of a running job, and raises UnsaveableError to put it off.
 VETOES: list[Callable[[Any], None]] = []
+# Each writes out what a library holds back from its files. They are called before a checkpoint.
+FLUSHES: list[Callable[[], None]] = []
+# Settings that have to be in place before variables are loaded: how to get each, and how to set it.
+EARLY: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
+# The adapters that are installed in this job for libraries whose training loop resumes.
+LOOP_ADAPTERS: set[str] = set()
 
 
 class UnsaveableError(Exception):
@@ -121,6 +127,11 @@ def load_tables() -> None:
 def wait_for_devices() -> None:
     for wait in DEVICE_WAITS:
         wait()
+
+
+def flush_libraries() -> None:
+    for flush in FLUSHES:
+        flush()
 
 
 def resolve(name: str) -> Any:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..imports import when_imported
+from ..system.import_hooks import when_imported
 
 
 class Stream(NamedTuple):

@@ -25,11 +25,11 @@ class Selection:
     def note(self, region: Region, digests: Sequence[str]) -> None:
         self._hollow.append((region, tuple(digests)))
 
-    def add_those_of(self, values: Any, home: dict[str, Any]) -> bool:
+    def add_those_of(self, values: Any, namespace: dict[str, Any]) -> bool:
         """False if one of their tensors is a copy that was made as they were loaded."""
         hollow = {region.owner.data_ptr(): digests for region, digests in self._hollow}
         self._hollow.clear()
-        for span in Packer(Packing(home, lenient=True, trial=True)).add(values).spans:
+        for span in Packer(Packing(namespace, lenient=True, trial=True)).add(values).spans:
             if span.allocator == _OF_A_TENSOR and span.size >= OWN_PART:
                 if span.address not in hollow:
                     return False

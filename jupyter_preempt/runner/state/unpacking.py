@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from ..devices import names
-from ..disk.pieces import Pieces
-from ..secrets import Secrets
-from . import memory, registry
+from ...formats.pieces import Pieces
+from ...formats.secrets import Secrets
+from . import device_names, memory, registry
 from .packing import WORK
 from .selection import Selection
 
@@ -31,7 +30,7 @@ class Purpose(Enum):
 class Unpacking:
     """What the packs that are read together share."""
 
-    home: dict[str, Any]
+    namespace: dict[str, Any]
     purpose: Purpose
     secrets: Secrets = field(default_factory=Secrets)
     handles: Any = None
@@ -81,7 +80,7 @@ class Unpacker(pickle.Unpickler):
     def load(self) -> Any:
         loaded = super().load()
         if self._unpacking.purpose is Purpose.PULL:
-            names.replace_absent(self.objects())
+            device_names.replace_absent(self.objects())
         return loaded
 
     def objects(self) -> list[Any]:
@@ -90,9 +89,9 @@ class Unpacker(pickle.Unpickler):
 
     def persistent_load(self, reference: tuple[str, Any]) -> Any:
         kind, key = reference
-        session = self._unpacking
+        unpacking = self._unpacking
         if kind == "stored":
-            return session.instead.get(key) or registry.resolve(key)
+            return unpacking.instead.get(key) or registry.resolve(key)
         if kind == "span":
             number, offset = self._index["spans"][key]
             return self._region(number), offset
@@ -103,17 +102,17 @@ class Unpacker(pickle.Unpickler):
                 self._blobs[key] = self._moved(pickle.loads(data))
             return self._blobs[key]
         if kind == "secret":
-            text = session.secrets.reveal(os.fsdecode(key))
+            text = unpacking.secrets.reveal(os.fsdecode(key))
             return text if isinstance(key, str) else os.fsencode(text)
         if kind == "path":
-            return key.replace(WORK, session.work or self._index["work"])
+            return key.replace(WORK, unpacking.work or self._index["work"])
         if kind == "variable":
-            return session.home[key]
+            return unpacking.namespace[key]
         if kind in ("anchored", "id"):
-            return session.anchored(key) if kind == "anchored" else id(session.anchored(key))
+            return unpacking.anchored(key) if kind == "anchored" else id(unpacking.anchored(key))
         if kind == "stream":
             return getattr(sys, key)
-        return {"session": session, "home": session.home}[kind]
+        return {"session": unpacking, "home": unpacking.namespace}[kind]
 
     def _moved(self, flat: Any) -> Any:
         old, new = self._index.get("work"), self._unpacking.work

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from ..code.sources import nested_code
+from ..rewrite.sources import nested_code
 from .groups import can_change
 from .registry import from_notebook
 
@@ -24,10 +24,10 @@ _NOT_THE_USERS = (
 )
 
 
-def globals_of(home: Mapping[str, Any]) -> dict[str, Any]:
+def globals_of(namespace: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
-        for name, value in home.items()
+        for name, value in namespace.items()
         if not name.startswith(_NOT_THE_USERS) and name != "get_ipython" and not _is_special(name)
     }
 
@@ -48,13 +48,13 @@ def assigned_attributes(trees: Iterable[ast.AST]) -> set[str]:
 
 
 def module_state(
-    home: Mapping[str, Any], assigned: Iterable[str], local_modules: Iterable[str]
+    namespace: Mapping[str, Any], assigned: Iterable[str], local_modules: Iterable[str]
 ) -> dict[str, Any]:
     """What the code sets on modules and library classes, and what local modules can change."""
     state = {}
     for target in sorted(assigned):
         first, _, path = target.partition(".")
-        root = home.get(first)
+        root = namespace.get(first)
         if isinstance(root, type) and not from_notebook(root) and "<" not in root.__qualname__:
             path = f"{root.__qualname__}.{path}"
             root = sys.modules.get(root.__module__)
@@ -111,10 +111,10 @@ def of_modules(wanted: Iterable[str]) -> dict[str, Any]:
     return found
 
 
-def bind(home: dict[str, Any], name: str, value: Any) -> None:
+def bind(namespace: dict[str, Any], name: str, value: Any) -> None:
     module, _, path = name.rpartition(":")
     if not module:
-        home[name] = value
+        namespace[name] = value
         return
     *parents, attribute = path.split(".")
     setattr(functools.reduce(getattr, parents, importlib.import_module(module)), attribute, value)

@@ -47,7 +47,7 @@ def _ask(question: str, echo: bool) -> str:
     return input(question) if echo else getpass.getpass(question)
 
 
-class Kept(OverSsh):
+class DaemonTransport(OverSsh):
     def __init__(self, host: str, anchor: Path, pod: PodAccess | None) -> None:
         self._pod = pod
         self.name = host
@@ -63,7 +63,7 @@ class Kept(OverSsh):
                 started = time.monotonic()
                 words = self.name, str(self._anchor), json.dumps(self._pod)
                 with open(log, "wb") as output:
-                    start_module(f"{__package__}.keeper", *words, output=output)
+                    start_module(f"{__package__}.connection_daemon", *words, output=output)
             elif time.monotonic() - started > 30:
                 raise NoAnswerError(f"The connection's keeper did not start. See {log}.")
             time.sleep(0.02)

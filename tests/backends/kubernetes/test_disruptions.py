@@ -5,7 +5,7 @@ from rigs import terminal
 from rigs.jobs import configure, queue, shut_the_laptop
 from rigs.waiting import until
 
-from jupyter_preempt.api import control
+from jupyter_preempt.api.lifecycle import control
 from jupyter_preempt.backends import backend_named
 from jupyter_preempt.model.observations import Ended, Running
 from jupyter_preempt.model.records import Ending, changed
@@ -90,8 +90,8 @@ def test_an_error_in_the_code_is_final_and_is_told_after_the_cluster_has_tidied_
     assert ends_unwatched(kube, job)["conditions"][-1]["reason"] == "PodFailurePolicy"
     kube.call("DELETE", "jobs", body={"propagationPolicy": "Background"})
     assert job.wait(200) == "failed"
-    assert "ZeroDivisionError" in job._status()["message"]
-    assert len(job._status()["attempts"]) == 2
+    assert "ZeroDivisionError" in job.status()["message"]
+    assert len(job.status()["attempts"]) == 2
 
 
 def test_a_job_that_is_deleted_with_kubectl_saves_and_counts_as_cancelled(kube, gated):

@@ -47,7 +47,7 @@ def test_a_bundle_larger_than_a_config_map_with_data_and_a_secret(kube, folder, 
     pulled = terminal.succeeds(job).pull("back", "rows", "who")
     assert pulled == {"back": weights, "rows": ["a.txt"], "who": (1000, True, False)}
     assert f"token <secret:TOKEN> {len(SECRET)}" in job.logs()
-    assert not job._status()["warnings"]
+    assert not job.status()["warnings"]
     until(lambda: not kube.all("secrets"))
 
 
@@ -85,7 +85,7 @@ def test_a_bucket_carries_a_job_through_a_kill_with_nobody_at_home(kube, gated, 
     until(lambda: kube.pods(job, "Succeeded"), 200, kube.story)
     kube.call("DELETE", "pods")
     assert gated.assert_exact(job)[1]["first_step"] >= 40
-    assert "seven" in job.logs() and not job._status()["warnings"]
+    assert "seven" in job.logs() and not job.status()["warnings"]
     assert s3.find(f"jobs/{kube.namespace}/", prefix=job.id)
     terminal.preempt("rm", job.id)
     assert not s3.find(f"jobs/{kube.namespace}/", prefix=job.id)
@@ -118,7 +118,7 @@ def test_with_neither_it_is_told_the_risk_and_its_checkpoints_come_home(kube, ga
     instead_of_the_claim()
     gated.end_in_attempt(3)
     job = gated.queue(every=20)
-    assert "neither `volume` nor `storage`" in " ".join(job._status()["notes"])
+    assert "neither `volume` nor `storage`" in " ".join(job.status()["notes"])
     terminal.is_safe(job, 20)
     terminal.preempt("evict", job.id)
     terminal.reaches(job, 30, attempt=2)
@@ -158,8 +158,8 @@ def test_packages_are_installed_in_the_pod_and_a_failure_is_told(kube, folder):
     (folder / "needs.txt").write_text("--no-index\nno-such-package==1.0\n")
     job = command("python3", "-V", requirements="needs.txt")
     assert job.wait(600) == "failed"
-    assert "Cannot prepare the job's environment" in job._status()["message"]
-    assert "no-such-package" in job._status()["message"]
+    assert "Cannot prepare the job's environment" in job.status()["message"]
+    assert "no-such-package" in job.status()["message"]
     (folder / "needs.txt").write_text("--no-index\npip\n")
     job.resume(requirements="needs.txt")
     assert "Python 3" in terminal.succeeds(job, 600).logs()

@@ -9,10 +9,11 @@ from rigs.jobs import command, configure
 from rigs.kube.plane import DOCS
 from rigs.waiting import until
 
-from jupyter_preempt.api import placement, submit
+from jupyter_preempt.api.submit.prepare import SubmitOptions, prepare_command
+from jupyter_preempt.api.targets import placement
 from jupyter_preempt.backends.kubernetes import fit
+from jupyter_preempt.formats.errors import PreemptError
 from jupyter_preempt.model.options import parse_options
-from jupyter_preempt.runner.formats import PreemptError
 from jupyter_preempt.store.jobs import Store
 
 TEMPLATE = """
@@ -32,7 +33,7 @@ spec:
 
 
 def prepare(on=None, **options):
-    return submit.prepare_command(submit.Order(parse_options(options), profile=on), ["true"])
+    return prepare_command(SubmitOptions(parse_options(options), profile=on), ["true"])
 
 
 def refusal(*profile, **options):

@@ -36,7 +36,7 @@ def pods_watch(kube):
 
 def test_many_waiting_jobs_share_one_watch_of_each_kind(kube):
     jobs = [command("echo", str(n), cpus=64) for n in range(4)]
-    until(lambda: all("free cpu" in job._status()["message"] for job in jobs))
+    until(lambda: all("free cpu" in job.status()["message"] for job in jobs))
     until(lambda: not kube.all("pods", fieldSelector="status.phase=Running"))
     before = len(kube.plane.requests_of(kube.namespace))
     for job in jobs:
@@ -138,8 +138,8 @@ def test_a_restart_of_the_api_server_neither_loses_nor_doubles_a_job(kube, gated
         job = gated.queue(every=20)
         terminal.is_safe(job, 20)
         server.kill()
-        until(lambda: job._status()["stale_since"])
-        assert "Cannot reach the Kubernetes cluster" in job._status()["message"]
+        until(lambda: job.status()["stale_since"])
+        assert "Cannot reach the Kubernetes cluster" in job.status()["message"]
         kube.evict(kube.pods(job)[0])
         until(lambda: not kube.all("pods", labelSelector=f"jupyter-preempt/job={job.id}"))
         server = kube.plane.start_server(port)

@@ -7,7 +7,7 @@ from rigs import terminal
 from rigs.jobs import command, configure, queue
 from rigs.waiting import until
 
-from jupyter_preempt.api import why
+from jupyter_preempt.api.status import why
 
 pytestmark = pytest.mark.confined
 GPU = "nvidia.com/gpu"
@@ -15,7 +15,7 @@ GPU = "nvidia.com/gpu"
 
 def says(job, *parts, timeout=90):
     def text():
-        return why.as_text(job._status())
+        return why.as_text(job.status())
 
     until(lambda: all(part in text() for part in parts), timeout, text)
     return text()
@@ -35,7 +35,7 @@ def test_a_gpu_job_from_a_missing_plugin_to_a_free_gpu(kube):
     assert "NVIDIA-A100-SXM4-80GB 0/2" in row
     job.resume()
     says(job, "No GPU is free", f"{kube.namespace}/greedy holds 2 on {node}")
-    assert (job.state, job._status()["message"]) == ("queued", "No GPU is free.")
+    assert (job.state, job.status()["message"]) == ("queued", "No GPU is free.")
     (finding,) = json.loads(terminal.preempt("why", job.id, "--json"))
     assert f"Insufficient {GPU}" in finding["evidence"][0] and "priority-class" in finding["fix"]
 
@@ -94,7 +94,7 @@ def test_quota_and_a_missing_worker_with_only_the_namespace_s_rights(kube):
         "quota has no room",
         "exceeded quota: small",
     )
-    assert not job._status()["attempts"]
+    assert not job.status()["attempts"]
     assert "may not list the cluster's nodes" in terminal.preempt("nodes", status=1)
     kube.call("DELETE", "resourcequotas", "small")
     terminal.succeeds(job)
@@ -134,8 +134,8 @@ def test_out_of_memory_is_final_and_its_fix_works(kube):
         job, "ran out of memory", "OOMKilled", "Its limit was 300 MB", f"resume {job.id} --mem 600M"
     )
     job.resume(mem="600M")
-    assert terminal.succeeds(job)._status()["attempts"][-1]["first_step"] >= 5
-    assert not job._status()["why"]
+    assert terminal.succeeds(job).status()["attempts"][-1]["first_step"] >= 5
+    assert not job.status()["why"]
 
 
 @pytest.mark.soak

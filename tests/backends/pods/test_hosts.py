@@ -79,10 +79,10 @@ def test_a_changed_key_on_the_same_pod_is_refused_and_the_job_can_still_be_cance
     terminal.reaches(job)
     pod.stop()
     pod.start(new_key=True)
-    until(lambda: "host key of 127.0.0.1 has changed" in job._status()["message"], what=job._status)
+    until(lambda: "host key of 127.0.0.1 has changed" in job.status()["message"], what=job.status)
     assert "has changed" in terminal.preempt("submit", "--", "true", status=1)
     job.cancel()
-    assert (job.state, len(job._status()["attempts"])) == ("cancelled", 1)
+    assert (job.state, len(job.status()["attempts"])) == ("cancelled", 1)
 
 
 def test_data_goes_once_to_each_disk_and_goes_on_where_it_was_cut_off(listed, folder):
@@ -106,7 +106,7 @@ def test_data_that_has_changed_before_a_new_pod_gets_it_is_reported(cloud, gated
     (folder / "set").write_text("12")
     cloud.pod(1).destroy()
     terminal.reaches(job, attempt=2)
-    assert "has changed since the job began" in job._status()["warnings"][0]
+    assert "has changed since the job began" in job.status()["warnings"][0]
 
 
 def test_no_secret_is_in_a_record_a_log_or_a_processs_arguments(cloud, s3, gated, monkeypatch):
@@ -127,13 +127,13 @@ def test_no_secret_is_in_a_record_a_log_or_a_processs_arguments(cloud, s3, gated
                     ),
                 ]
             )
-        return job._status()["checkpoint"]["safe"]
+        return job.status()["checkpoint"]["safe"]
 
     until(look)
     # The job is running and removes folders. `os.walk` passes over those, and `rglob` raises.
     files = [
         Path(folder, name)
-        for top in (Store().home, cloud.pod(1).volume)
+        for top in (Store().root, cloud.pod(1).volume)
         for folder, _, names in os.walk(top)
         for name in names
     ]
@@ -157,7 +157,7 @@ def test_no_secret_is_in_a_record_a_log_or_a_processs_arguments(cloud, s3, gated
 def test_a_provision_command_that_cannot_work_fails_the_job(laptop, lines, message):
     configure('default = "pod"', "[profiles.pod]", 'backend = "ssh"', *lines)
     job = queue("x = 1")
-    assert job.wait(60) == "failed" and message in job._status()["message"]
+    assert job.wait(60) == "failed" and message in job.status()["message"]
 
 
 class Metadata(Service):

@@ -11,7 +11,7 @@ from rigs.jobs import command, queue, shut_the_laptop
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
-from jupyter_preempt.api.wording import as_text
+from jupyter_preempt.api.status.status_text import as_text
 
 pytestmark = pytest.mark.confined
 # Each step changes 6 MB. It waits before the step that the file HOLD names.
@@ -26,11 +26,11 @@ last = state[-9:]
 
 
 def safe_step(job):
-    return (job._status()["checkpoint"]["safe"] or {}).get("step")
+    return (job.status()["checkpoint"]["safe"] or {}).get("step")
 
 
 def in_flight(job):
-    sync = job._status()["sync"]
+    sync = job.status()["sync"]
     return sync["bytes_in_flight"] > 1 << 20 and sync["rate"]
 
 
@@ -50,7 +50,7 @@ def test_killed_at_step_832_of_1500_a_trainer_goes_on_from_750_on_a_new_pod(
 ):
     hold, options = trainers.set_up(tmp_path, hold_at=832)
     job = command(*trainers.COMMAND, **options)
-    until(lambda: "holding at 832" in job.logs() and safe_step(job) == 750, what=job._status)
+    until(lambda: "holding at 832" in job.logs() and safe_step(job) == 750, what=job.status)
     cloud.pod(1).destroy()
     hold.unlink()
     terminal.succeeds(job).pull()
@@ -67,9 +67,9 @@ def test_a_notebook_cell_loses_its_pod_and_gives_the_same_bits(cloud, new_kernel
     assert "all work since then is at risk" in kernel.submit(digits.TRAINING, "--every 250").text
     kernel.shut_down()
     job = preempt.job("job")
-    until(lambda: (safe_step(job) or 0) >= 750, 120, job._status)
+    until(lambda: (safe_step(job) or 0) >= 750, 120, job.status)
     cloud.pod(1).destroy()
-    first, second = terminal.succeeds(job)._status()["attempts"]
+    first, second = terminal.succeeds(job).status()["attempts"]
     assert first["reason"] == "evicted" and second["first_step"] >= 750
     tomorrow = new_kernel()
     tomorrow.run("%preempt pull job model losses")
@@ -79,11 +79,11 @@ def test_a_notebook_cell_loses_its_pod_and_gives_the_same_bits(cloud, new_kernel
 @pytest.mark.soak
 def test_killed_during_a_download_and_then_during_the_restore(cloud, tmp_path, monkeypatch):
     hold, job = large_job(tmp_path, hold_at=1)
-    until(lambda: safe_step(job) == 1, what=job._status)
+    until(lambda: safe_step(job) == 1, what=job.status)
     cloud.rate = cloud.pod(1).proxy.rate = 1 << 20
     hold.write_text("2")
     until(lambda: in_flight(job))
-    status = job._status()
+    status = job.status()
     assert (status["checkpoint"]["latest"]["step"], status["sync"]["at_risk"]["steps"]) == (2, 1)
     assert "latest: step 2 · " in as_text(status) and " in flight at " in as_text(status)
     cloud.pod(1).destroy()
@@ -93,7 +93,7 @@ def test_killed_during_a_download_and_then_during_the_restore(cloud, tmp_path, m
     cloud.pod(2).destroy()
     hold.unlink()
     assert_exact(job, monkeypatch)
-    assert [attempt["first_step"] for attempt in job._status()["attempts"]] == [0, 1]
+    assert [attempt["first_step"] for attempt in job.status()["attempts"]] == [0, 1]
     assert cloud.released == cloud.pods and len(cloud.pods) == 3
 
 
@@ -163,7 +163,7 @@ def test_no_network_and_no_supervisor_do_not_disturb_a_job_or_its_log(cloud, gat
     terminal.reaches(job, 300)
     cloud.sold_out = True
     cloud.pod(1).proxy.passing.clear()
-    until(lambda: "`provision` command failed" in job._status()["message"], what=job._status)
+    until(lambda: "`provision` command failed" in job.status()["message"], what=job.status)
     cloud.pod(1).proxy.passing.set()
     terminal.reaches(job, 1000)
     (only,) = gated.assert_exact(job)
@@ -186,7 +186,7 @@ def test_a_full_disk_at_home_is_reported_and_loses_nothing(
     assert (safe_step(job), job.state != "succeeded", cloud.released) == (1, True, [])
     (small_disk / "filler").unlink()
     assert_exact(job, monkeypatch)
-    assert not job._status()["warnings"]
+    assert not job.status()["warnings"]
 
 
 def test_a_failed_commands_files_come_home_before_its_pod_goes(cloud, folder):
@@ -206,4 +206,4 @@ def test_a_pod_that_answers_but_can_no_longer_run_the_job_ends_it_and_is_kept(cl
     shut_the_laptop()
     shutil.rmtree(cloud.pod(1).job_folder(job) / "pod/runtime")
     assert job.wait(200) == "failed"
-    assert "is kept" in as_text(job._status()) and not cloud.released
+    assert "is kept" in as_text(job.status()) and not cloud.released

@@ -30,8 +30,8 @@ def stored_step(s3, job, machine=1):
 def test_checkpoints_made_with_the_laptop_shut_outlive_the_pod(cloud, s3, tmp_path):
     hold, options = trainers.set_up(tmp_path, hold_at=1)
     job = command(*trainers.COMMAND, **options)
-    assert "safe in s3://jobs/mine" in job._status()["notes"][0]
-    until(lambda: "holding at 1" in job.logs(), what=job._status)
+    assert "safe in s3://jobs/mine" in job.status()["notes"][0]
+    until(lambda: "holding at 1" in job.logs(), what=job.status)
     shut_the_laptop()
     hold.write_text("832")
     until(lambda: stored_step(s3, job) == 750)
@@ -49,7 +49,7 @@ def test_checkpoints_made_with_the_laptop_shut_outlive_the_pod(cloud, s3, tmp_pa
 def test_a_job_that_ended_and_lost_its_pod_overnight_has_succeeded(cloud, s3, gated):
     gated.code += "print('done')"
     job = gated.queue(every=20)
-    until(lambda: job._status()["checkpoint"]["safe"], what=job._status)
+    until(lambda: job.status()["checkpoint"]["safe"], what=job.status)
     assert not job._folder.checkpoints.pieces.folder.exists()
     shut_the_laptop()
     gated.gate.touch()
@@ -64,7 +64,7 @@ def test_a_job_that_ended_and_lost_its_pod_overnight_has_succeeded(cloud, s3, ga
 def test_a_pod_that_was_given_up_cannot_touch_its_successors_checkpoints(cloud, s3, gated):
     cloud.give_back = lambda pod: None
     job = gated.queue(every=50, keep=1)
-    until(lambda: job._status()["checkpoint"]["safe"], what=job._status)
+    until(lambda: job.status()["checkpoint"]["safe"], what=job.status)
     cloud.pod(1).proxy.close()
     terminal.reaches(job, attempt=2, timeout=120)
     until(lambda: stored_step(s3, job, 2))
@@ -79,16 +79,16 @@ def test_where_the_pod_cannot_reach_the_bucket_checkpoints_come_home(cloud, gate
     with contextlib.closing(Proxy(int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]))) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.port}")
         job = gated.queue(every=20)
-        until(lambda: job._status()["checkpoint"]["safe"], what=job._status)
+        until(lambda: job.status()["checkpoint"]["safe"], what=job.status)
     until(
-        lambda: job._status()["warnings"],
+        lambda: job.status()["warnings"],
         70,
         lambda: (
-            job._status(),
+            job.status(),
             [p.read_text()[-600:] for p in job._folder.path.glob("launches/*l*")],
         ),
     )
-    assert "keep it awake" in job._status()["warnings"][0]
+    assert "keep it awake" in job.status()["warnings"][0]
     gated.assert_exact(job)
 
 
@@ -98,11 +98,11 @@ def test_data_from_a_bucket_is_compared_on_each_new_pod(cloud, s3, gated):
     gated.code = f"print(open('pets/cats/1').read())\n{gated.code}"
     job = gated.queue(data="s3://jobs/sets/pets")
     terminal.reaches(job)
-    assert job.logs() == "cat\n" and not job._status()["warnings"]
+    assert job.logs() == "cat\n" and not job.status()["warnings"]
     s3.pipe("jobs/sets/pets/2", b"cow")
     cloud.pod(1).destroy()
     terminal.reaches(job, attempt=2)
-    assert "has changed since the job began" in job._status()["warnings"][0]
+    assert "has changed since the job began" in job.status()["warnings"][0]
 
 
 def test_a_bucket_that_cannot_be_written_is_refused_at_the_submit(cloud, monkeypatch):

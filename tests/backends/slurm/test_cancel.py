@@ -10,7 +10,7 @@ pytestmark = pytest.mark.confined
 
 def assert_cancelled(job, attempts):
     assert job.wait(60) == "cancelled"
-    assert [attempt["reason"] for attempt in job._status()["attempts"]] == ["cancelled"] * attempts
+    assert [attempt["reason"] for attempt in job.status()["attempts"]] == ["cancelled"] * attempts
 
 
 @pytest.mark.parametrize("how", ["ID", "--name=job", "--user=researcher", "--signal=KILL ID"])
@@ -55,7 +55,7 @@ def test_preempt_cancel_of_a_waiting_and_of_a_running_job(cluster, gated):
     running = gated.queue(on="slurm", name="running")
     terminal.reaches(running)
     waiting = gated.queue(on="slurm", name="waiting", sbatch="--begin=now+1hour")
-    until(lambda: waiting._status()["queue"])
+    until(lambda: waiting.status()["queue"])
     terminal.preempt("cancel", "running", "waiting")
     assert_cancelled(running, 1)
     assert_cancelled(waiting, 0)

@@ -35,7 +35,7 @@ def test_a_controller_restart(own_cluster, gated):
     terminal.reaches(before)
     cluster.stop("slurmctld")
     during = gated.queue(on="slurm", name="during")
-    until(lambda: "does not answer" in before._status()["message"])
+    until(lambda: "does not answer" in before.status()["message"])
     assert before.state == "running"
     cluster.start("slurmctld")
     terminal.reaches(during, timeout=200)

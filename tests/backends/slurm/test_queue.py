@@ -22,7 +22,7 @@ def test_a_waiting_job_says_why_where_and_until_when(cluster, gated):
     cluster.run("sbatch", "--nodes=2", "--exclusive", "--time=30", "--wrap=sleep 100")
     cluster.take_all_nodes(1)
     job = gated.queue(on="slurm", time="1h")
-    until(lambda: (job._status()["queue"] or {}).get("position"))
+    until(lambda: (job.status()["queue"] or {}).get("position"))
     status = terminal.show(job.id)
     assert (status["state"], status["queue"]["position"]) == ("queued", 2)
     # Slurm gives either reason, depending on which of its two schedulers has looked last.
@@ -30,7 +30,7 @@ def test_a_waiting_job_says_why_where_and_until_when(cluster, gated):
         ("Waiting behind jobs of higher", "Waiting for a node with")
     )
     cluster.run("scancel", "--name=urgent")
-    start = until(lambda: job._status()["queue"]["expected_start"])
+    start = until(lambda: job.status()["queue"]["expected_start"])
     assert 1600 < start - time.time() < 1900
     assert "in line, expected to start in " in terminal.preempt("show", job.id)
 
@@ -39,7 +39,7 @@ def test_a_suspended_job_says_so(cluster, gated):
     job = gated.queue(on="slurm", partition="pausing")
     terminal.reaches(job)
     cluster.take_all_nodes(100)
-    until(lambda: "Suspended" in job._status()["message"])
+    until(lambda: "Suspended" in job.status()["message"])
     assert job.state == "recovering"
 
 
@@ -103,7 +103,7 @@ def test_a_job_for_a_drained_node_waits_for_it(own_cluster):
     cluster = own_cluster()
     cluster.run("scontrol", "update", "NodeName=node2", "State=drain", "Reason=repair")
     job = command("true", on="slurm", gpus=1)
-    until(lambda: "down, drained" in job._status()["message"], what=job._status)
+    until(lambda: "down, drained" in job.status()["message"], what=job.status)
     cluster.run("scontrol", "update", "NodeName=node2", "State=resume")
     terminal.succeeds(job)
 

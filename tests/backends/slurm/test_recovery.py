@@ -111,7 +111,7 @@ def test_where_nodes_cannot_submit_the_job_is_requeued_and_says_so(cluster, gate
     until(lambda: alone.attempts[1:])
     first, second = finish(gated, alone)
     assert second["first_step"] == first["last_step"]
-    assert "No successor could be queued (Access denied)" in alone.job._status()["warnings"][0]
+    assert "No successor could be queued (Access denied)" in alone.job.status()["warnings"][0]
 
 
 def test_a_script_under_a_shell_gets_the_time_to_save(cluster, folder):

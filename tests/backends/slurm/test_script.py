@@ -9,8 +9,8 @@ from rigs.jobs import command, configure, queue
 from rigs.waiting import until
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.runner.formats import RunLayout
-from jupyter_preempt.runner.history import read_attempts
+from jupyter_preempt.formats.attempt_report import read_attempts
+from jupyter_preempt.formats.run_layout import RunLayout
 
 pytestmark = pytest.mark.confined
 
@@ -29,7 +29,7 @@ def test_every_option_reaches_slurm_whatever_the_sites_defaults(cluster, gated, 
     sbatch = [f"--comment={comment}", "--nice 5"]
     job = gated.queue(name=name, partition="scavenger", account="lab", sbatch=sbatch, **options)
     terminal.reaches(job)
-    said = cluster.run("scontrol", "show", "job", job._status()["queue"]["id"])
+    said = cluster.run("scontrol", "show", "job", job.status()["queue"]["id"])
     for expected in (
         *(
             f"JobName={name}\n",
@@ -47,7 +47,7 @@ def test_every_option_reaches_slurm_whatever_the_sites_defaults(cluster, gated, 
         ),
     ):
         assert expected in said
-    assert 5000 < job._status()["queue"]["time_left"] <= 5400
+    assert 5000 < job.status()["queue"]["time_left"] <= 5400
 
 
 def test_dry_run_shows_the_script_that_is_kept_with_the_job():
@@ -81,7 +81,7 @@ def test_setup_runs_once_in_each_attempt_in_a_login_shell(tmp_path, monkeypatch)
         "import os\nfrom fate import tick\nfor i in range(4): tick()\nseen = os.environ['LOADED']"
     )
     job = terminal.succeeds(queue(code, env="FATE=2n"))
-    assert (job.pull("seen")["seen"], len(job._status()["attempts"])) == (":cuda", 2)
+    assert (job.pull("seen")["seen"], len(job.status()["attempts"])) == (":cuda", 2)
 
 
 def test_a_sites_own_template(folder):

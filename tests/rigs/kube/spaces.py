@@ -9,12 +9,12 @@ from rigs.kube.kubelet import Kubelet
 from rigs.kube.plane import DOCS, RUNNING
 from rigs.waiting import until
 
-from jupyter_preempt.api import removal
-from jupyter_preempt.runner.formats import RunLayout
-from jupyter_preempt.runner.history import read_attempts
+from jupyter_preempt.api.lifecycle import removal
+from jupyter_preempt.formats.attempt_report import read_attempts
+from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.supervisor.targets import link_of
-from jupyter_preempt.sync.link import Upload
+from jupyter_preempt.sync.transfer_client import Upload
 
 GIVEN = "PREEMPT_TEST_PROFILE"  # A file with the keys of a profile, for somebody's own cluster.
 GUEST = "other"  # The name of the real kubelet's node, which resolves to loopback here.

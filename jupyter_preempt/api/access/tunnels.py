@@ -1,0 +1,169 @@
+"""Carries connections to a port of whichever worker a job has."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ...backends.base import no_worker
+from ...formats.errors import PreemptError
+from ...model.records import changed
+from ...runner.remote import port_relay
+from ...runner.remote.port_relay import DATA, END, HEAD, OPEN, REFUSED
+from ...store.jobs import Store
+from ...store.reports import Reports
+from ...transport.base import ERR, OUT, source_from_input
+from .remote_exec import entrance, start_in
+
+_LONGEST_FRAME = 1 << 20
+
+
+def allow(store: Store, job_id: str, port: int, command: Sequence[str]) -> str:
+    """Let the Jupyter server lead to this port. Returns the path, under the server's base URL."""
+    with store.holding(job_id) as job:
+        if not job.active:
+            raise no_worker(job)
+        store.write(changed(job, forwards={**job.forwards, str(port): list(command)}))
+    return f"preempt/forward/{job_id}/{port}/"
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise PreemptError(
+            f"Cannot listen on port {port}: {error.strerror}. Choose another, as in 16006:6006."
+        ) from None
+
+
+class _Passage:
+    """One relay on one worker. On Slurm each is a job step, so connections share it."""
+
+    def __init__(self, tunnel: Tunnel, attempt: object) -> None:
+        self.attempt = attempt
+        self.over = False
+        self._tunnel = tunnel
+        self._lines: dict[int, socket.socket] = {}
+        self._numbers = itertools.count()
+        self._outgoing: queue.Queue[bytes] = queue.Queue(256)
+        self._said = ""
+        threading.Thread(target=self._run, name="tunnel", daemon=True).start()
+
+    def _send(self, number: int, kind: bytes, data: bytes = b"") -> None:
+        while not self.over:
+            with contextlib.suppress(queue.Full):
+                return self._outgoing.put(HEAD.pack(number, kind, len(data)) + data, timeout=1)
+
+    def carry(self, line: socket.socket) -> None:
+        self._lines[number := next(self._numbers)] = line
+        self._send(number, OPEN)
+        with contextlib.suppress(OSError):
+            while not self.over and (data := line.recv(1 << 16)):
+                self._send(number, DATA, data)
+        self._send(number, END)
+        if self.over:
+            self._drop(number)
+
+    def close(self) -> None:
+        self.over = True
+        for number in list(self._lines):
+            self._drop(number)
+
+    def _drop(self, number: int) -> None:
+        if line := self._lines.pop(number, None):
+            with line, contextlib.suppress(OSError):
+                # A close alone would wait for the thread that reads.
+                line.shutdown(socket.SHUT_RDWR)
+
+    def _frames(self, source: bytes) -> Iterator[bytes]:
+        yield source
+        while not self.over:
+            with contextlib.suppress(queue.Empty):
+                yield self._outgoing.get(timeout=0.5)
+
+    def _run(self) -> None:
+        tunnel, source, held = self._tunnel, Path(port_relay.__file__).read_bytes(), bytearray()
+        try:
+            with entrance(tunnel.store, tunnel.job_id, or_a_copy=False) as there:
+                words = [there.python, "-I", "-S", "-c", source_from_input(source)]
+                words += [str(tunnel.port), *tunnel.command]
+                process = start_in(there, tunnel.store, tunnel.job_id, words, None)
+                for kind, data in process.frames(self._frames(source), None):
+                    if kind == ERR:
+                        self._said = (self._said + data.decode(errors="replace"))[-600:]
+                    elif kind == OUT:
+                        held += data
+                        self._deliver(held)
+            if self._lines:
+                tunnel.tell(f"The way to the worker has closed. {self._said}".strip())
+        except (PreemptError, OSError) as error:
+            tunnel.tell(str(error))
+        finally:
+            self.close()
+
+    def _deliver(self, held: bytearray) -> None:
+        while len(held) >= HEAD.size:
+            number, kind, size = HEAD.unpack_from(held)
+            if size > _LONGEST_FRAME:
+                raise PreemptError("The worker has sent something else than the port's data.")
+            if len(held) < HEAD.size + size:
+                return
+            data = bytes(held[HEAD.size : HEAD.size + size])
+            del held[: HEAD.size + size]
+            if kind == REFUSED:
+                why = f"{data.decode(errors='replace')}. {self._said}".strip()
+                self._tunnel.tell(f"Nothing listens on port {self._tunnel.port} there: {why}")
+            try:
+                self._lines[number].sendall(data) if kind == DATA else self._drop(number)
+            except (OSError, KeyError):
+                self._drop(number)
+
+
+class Tunnel:
+    """`command` is started on each worker where nothing listens on the port, and ends with this."""
+
+    def __init__(
+        self,
+        store: Store,
+        job_id: str,
+        port: int,
+        command: Sequence[str],
+        tell: Callable[[str], object],
+    ) -> None:
+        self.store = store
+        self.job_id = job_id
+        self.port = port
+        self.command = command
+        self.tell = tell
+        self._passage: _Passage | None = None
+
+    def serve(self, server: socket.socket, until: Callable[[], bool] = lambda: False) -> None:
+        """Until the job ends."""
+        reports = Reports(self.store.folder(self.job_id))
+        server.settimeout(0.5)
+        try:
+            while not until():
+                line = None
+                with contextlib.suppress(TimeoutError):
+                    line = server.accept()[0]
+                if not self.store.read(self.job_id).active:
+                    return
+                passage, attempt = (
+                    self._passage,
+                    [(a.number, a.running) for a in reports.attempts()[-1:]],
+                )
+                # Its machine may never answer again, or its working directory has been laid out anew.
+                if passage and passage.attempt != attempt:
+                    passage.close()
+                if line:
+                    if not passage or passage.over:
+                        passage = self._passage = _Passage(self, attempt)
+                    threading.Thread(target=passage.carry, args=(line,), daemon=True).start()
+        finally:
+            if self._passage:
+                self._passage.close()

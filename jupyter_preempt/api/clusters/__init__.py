@@ -1,0 +1,1 @@
+"""Lists what a cluster has, and checks that a profile works."""

@@ -1,0 +1,116 @@
+"""Looks at what a profile's cluster has, and writes profiles for it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from jupyter_core.paths import jupyter_config_dir
+
+from ...backends import backend_named
+from ...backends.base import Client
+from ...formats.atomic_files import replacing
+from ...formats.errors import PreemptError
+from ...model.inventory import Inventory
+from ...model.options import parse_options
+from ...model.profiles import FILE, load_profiles
+from ...model.spec import Spec
+from ...model.user_files import read_text
+from ...store.jobs import Store
+from ...supervisor.targets import client_of
+from ...transport import RefusedError
+from ..targets import placement
+
+
+def _client() -> Client:
+    return client_of(Store(), placement.inherited_environment())
+
+
+def inventory(profile: str | None, beside: Path | None = None) -> tuple[str, Inventory]:
+    name, spec = chosen(profile, beside)
+    return name, backend_named(spec.backend).inspect(spec, _client())
+
+
+def chosen(profile: str | None, beside: Path | None) -> tuple[str, Spec]:
+    """By default the one that has most to show."""
+    profiles = load_profiles(beside)
+    if not profile and profiles.default == "local" and "slurm" in profiles.options:
+        profile = "slurm"
+    name, options = profiles.choose(profile)
+    return name, Spec(**options)
+
+
+def _candidates(cluster: Inventory) -> dict[str, dict[str, Any]]:
+    """Preemptible ones first, then the default partition."""
+    found: dict[str, dict[str, Any]] = {}
+    partitions = sorted((p for p in cluster.partitions if p.up), key=lambda p: not p.default)
+    for partition in sorted(partitions, key=lambda p: p.hidden):
+        if partition.preemption:
+            found[partition.name] = {"partition": partition.name}
+    for qos in cluster.qos:
+        if qos.preemptible:
+            found.setdefault(qos.name, {"qos": qos.name})
+    for partition in partitions[:1]:
+        found.setdefault(partition.name, {"partition": partition.name})
+    return found
+
+
+def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[str, Any]]:
+    """Those that Slurm has accepted a trial job for."""
+    base: dict[str, Any] = {"backend": "slurm", **({"host": host} if host else {})}
+    base |= {"control-socket": True} if control_socket else {}
+    backend, client, spec = backend_named("slurm"), _client(), Spec(**parse_options(base, "`init`"))
+    cluster, profiles, refusal = (
+        backend.inspect(spec, client),
+        {},
+        "It has no partition that is up.",
+    )
+    # A site may demand an account, or a QOS that goes with the partition.
+    accounts = [{}, *({"account": account} for account in cluster.accounts)]
+    by_risk = sorted(cluster.qos, key=lambda qos: not qos.preemptible)
+    for name, own in _candidates(cluster).items():
+        others = [{}, *({"qos": qos.name} for qos in by_risk)] if "partition" in own else [{}]
+        for keys in (
+            {**base, **account, **other, **own} for other in others for account in accounts
+        ):
+            try:
+                backend.check(Spec(**parse_options(keys, "`init`")), client)
+            except RefusedError as error:
+                refusal = str(error)
+            else:
+                profiles[re.sub(r"[^\w-]", "-", name)] = keys
+                break
+    if not profiles:
+        raise PreemptError(
+            f"The cluster accepts no job from you, so nothing was written. {refusal}"
+        )
+    return profiles
+
+
+def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
+    """Add them to the user's own file, and change nothing that is in it. Returns their names."""
+    import tomlkit
+
+    known, path = load_profiles(), Path(jupyter_config_dir(), FILE).resolve()
+    document = tomlkit.parse(read_text(path) if path.exists() else "")
+    names, added = [], ""
+    for name, keys in profiles.items():
+        parsed = parse_options(keys, "`init`")
+        while not parsed.items() <= known.options.get(name, parsed).items():
+            name += "-2"
+        names.append(name)
+        added += "" if name in known.options else "\n" + tomlkit.dumps({"profiles": {name: keys}})
+    if "default" not in document and known.default == "local":
+        document["default"] = names[0]
+    text = tomlkit.dumps(document).rstrip("\n") + f"\n{added}"
+    try:
+        tomlkit.parse(text)
+    except ValueError:
+        raise PreemptError(
+            f"Cannot add to {path} as it is written. Add this yourself:\n{added}"
+        ) from None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, path.stat().st_mode & 0o777 if path.exists() else 0o666) as file:
+        file.write(text.encode())
+    return path, names

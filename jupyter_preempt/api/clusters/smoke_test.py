@@ -1,0 +1,79 @@
+"""Takes a tiny job along the whole path: queue, worker, log, checkpoint, eviction and results."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...environments.provision import Tell
+from ...formats.checkpoints import FINAL
+from ...formats.errors import PreemptError
+from ...model import records
+from ...model.spec import Spec
+from ...model.units import format_duration
+from ...supervisor.targets import download_checkpoints
+from ..job import Job
+from ..lifecycle import control, removal
+from ..status import why
+from ..submit import prepare
+
+_GREETING = "The trial job runs."
+_CODE = f"""import os, time
+print({_GREETING!r})
+steps = 0
+while os.environ["JUPYTER_PREEMPT_ATTEMPT"] == "1":
+    time.sleep(0.05)
+    steps += 1
+open("steps.txt", "w").write(str(steps))
+"""
+
+
+def try_a_job(profile: str, spec: Spec, timeout: float, tell: Tell) -> str:
+    """Raises with the stage that failed, and why."""
+    # Its own limit ends it even if this process is killed.
+    options: dict[str, Any] = {
+        "gpus": spec.gpus,
+        "max_time": timeout,
+        "watch": [],
+        "webhook": None,
+        "max_restarts": None,
+    }
+    order = prepare.SubmitOptions(options, name="doctor", profile=profile)
+    began, job = time.monotonic(), prepare.prepare_text(order, _CODE, "<doctor>").queue(tell)[0]
+    tell(f"Trying {profile} with job {job.id}.")
+    try:
+        _follow(job, began + timeout, timeout)
+    finally:
+        with contextlib.suppress(PreemptError):
+            removal.remove(job._store, job.id, force=True)
+    took = format_duration(time.monotonic() - began)
+    return f"A job ran, saved, was evicted, resumed and brought its results home, in {took}."
+
+
+def _follow(job: Job, deadline: float, timeout: float) -> None:
+    def stage(what: str, reached: Callable[[dict[str, Any]], object]) -> None:
+        while not reached(now := job.status()):
+            if now["state"] in records.ENDED or time.monotonic() > deadline:
+                late = f" within {format_duration(timeout)}" * (now["state"] not in records.ENDED)
+                raise PreemptError(
+                    f"A trial job did not {what}{late}.\n{why.as_text(now, fixes=False)}"
+                )
+            time.sleep(0.1)
+
+    stage("start", lambda now: now["state"] == records.RUNNING)
+    stage("send its output", lambda now: _GREETING in job.logs())
+    stage("get a checkpoint safe", lambda now: now["checkpoint"]["safe"])
+    control.evict(job._store, job.id, notice=0)
+    stage("recover from an eviction", lambda now: now["state"] == records.SUCCEEDED)
+    download_checkpoints(job._store, job._record(), FINAL)
+    checkpoints = job._folder.checkpoints
+    files = checkpoints.verified(FINAL).files
+    steps = [
+        checkpoints.pieces.read(e["pieces"]) for n, e in files.items() if n.endswith("steps.txt")
+    ]
+    if steps in ([], [b"0"]):
+        raise PreemptError(
+            "A trial job did not go on from its checkpoint, or lost the file that it wrote."
+        )

@@ -1,0 +1,1 @@
+"""Waits for, cancels, evicts, resumes and removes jobs."""

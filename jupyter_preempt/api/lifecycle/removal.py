@@ -1,0 +1,90 @@
+"""Removes jobs: by name, or by their age and state."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+
+from ...backends import backend_named
+from ...formats.errors import PreemptError
+from ...model.machines import Machines
+from ...model.records import JobRecord
+from ...store.jobs import Store
+from ...store.reports import Reports
+from ...supervisor.targets import client_of
+from ...sync import jobs as sync
+from ...sync.storage import Storage
+from . import control
+
+
+def _waiting_for(store: Store, job_id: str) -> list[str]:
+    return [j.name for j in store.active() if j.parent == job_id and j.awaits_parent and j.active]
+
+
+def choose(
+    store: Store,
+    among: Collection[JobRecord],
+    older_than: float | None,
+    states: Collection[str],
+    tell: Callable[[str], object],
+) -> list[JobRecord]:
+    """The jobs that have ended, and fit. Their age counts from when they last ran."""
+    chosen = []
+    for job in among:
+        if job.active or (states and job.state not in states):
+            continue
+        folder = store.folder(job.id)
+        ran = [attempt.last_seen or 0 for attempt in Reports(folder).attempts()[-1:]]
+        last = max([job.created, *ran, *(launch.made for launch in job.launches)])
+        if older_than is not None and time.time() - last < older_than:
+            continue
+        if waiting := _waiting_for(store, job.id):
+            tell(f"Job {job.name} stays, because {waiting[0]} is waiting for its results.")
+        elif any(machine.note for machine in Machines(folder.path).kept()):
+            tell(
+                f"Job {job.name} stays, because a pod is kept for it. `preempt rm {job.id}` ends that."
+            )
+        else:
+            chosen.append(job)
+    return chosen
+
+
+def remove(store: Store, job_id: str, force: bool) -> int:
+    """Returns the bytes that this has freed, here and at the job's sites."""
+    freed = 0
+    job = store.read(job_id)
+    waiting = _waiting_for(store, job_id)
+    if waiting and not force:
+        raise PreemptError(
+            f"Job {waiting[0]} is waiting for the results of {job.name}. Cancel it first, or pass "
+            "--force."
+        )
+    if job.active and force:
+        control.cancel(store, job_id)
+    with store.holding(job_id) as job:
+        if job.active:
+            raise PreemptError(
+                f"Job {job.name} is {job.state}. Cancel it "
+                f"first{'' if force else ', or pass --force'}."
+            )
+        try:
+            freed = _remove_elsewhere(store, job)
+        except PreemptError as error:
+            if not force:
+                raise PreemptError(
+                    f"Job {job.name} has files or machines elsewhere. {error} With --force, it is "
+                    "removed here and they stay."
+                ) from None
+        return freed + store.remove(job_id)
+
+
+def _remove_elsewhere(store: Store, job: JobRecord) -> int:
+    client = client_of(store, store.private(job.id).environment)
+    backend_named(job.spec.backend).discard(job, store.folder(job.id).path, client)
+    # The other members have links of their own to the sweep's bundle, or are sent it again.
+    sweep = job.sweep.id if job.sweep else None
+    sites = filter(None, [job.worker.site, *job.earlier_sites])
+    freed = sum(sync.remove_job(client.link(site), job.id, sweep) for site in sites)
+    for url in filter(None, {job.worker.storage, *job.earlier_storage}):
+        Storage(client.connect(None)).ask("erase", url)
+    return freed

@@ -1,0 +1,199 @@
+"""Resumes a job that has ended, perhaps with other options or somewhere else."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...capture.credentials import Credentials
+from ...environments.provision import Tell
+from ...formats.checkpoints import FINAL
+from ...formats.errors import PreemptError
+from ...formats.secrets import Secrets
+from ...model import records
+from ...model.options import BACKEND_OWN, overlay
+from ...model.records import Announcement, JobRecord, Place, changed
+from ...model.spec import Spec
+from ...model.units import format_duration
+from ...store.jobs import JobFolder, Private, Store
+from ...store.reports import Reports
+from ...supervisor import fallback
+from ...supervisor.daemon import ensure_running
+from ...supervisor.targets import client_of, download_checkpoints, link_of
+from ..targets import placement
+from ..targets.provision import WorkerPreparation
+from . import control
+
+_PLACE = {
+    "backend",
+    "setup",
+    "scratch",
+    "control_socket",
+    "price",
+    "on_demand_price",
+    "torch_build",
+    *BACKEND_OWN,
+}
+_SHAPES_THE_WORKER = (
+    *("backend", "host", "workdir", "control_socket", "setup", "scratch", "storage", "template"),
+    *("python", "requirements", "image", "gpus", "torch_build"),
+    *("volume", "context", "namespace", "node_selector", "tolerations", "pull_secrets", "spot"),
+)
+
+
+def resume(
+    store: Store, job_id: str, on: str | None, options: Mapping[str, Any], tell: Tell
+) -> None:
+    requeue(store, job_id, on, options, tell)
+    ensure_running(store)
+    control.wait_until_delivered(store, job_id, tell)
+
+
+def requeue(
+    store: Store,
+    job_id: str,
+    on: str | None,
+    options: Mapping[str, Any],
+    tell: Tell,
+) -> None:
+    """With `on`, an active job is cancelled first, but only once its new place is ready."""
+    folder, job = store.folder(job_id), store.read(job_id)
+    if job.active and not on:
+        raise PreemptError(
+            f"Job {job.name} is {job.state} already. To change its options, cancel it first, or give "
+            "--on."
+        )
+    folder.bundle.manifest(), Reports(folder).safe()  # These refuse a newer format.
+    _refuse_if_finished(store, job)
+    if not job.active:
+        placement.check_room(store)
+    places, private = _new_places(store, job, on, options, tell)
+    _refuse_if_bound(job, folder, places[0])
+    if job.active and control.cancel(store, job_id, to_go_on=True).active:
+        raise PreemptError(
+            f"Job {job.name} has not left {job.profile} yet, so it is not started elsewhere. Try "
+            "again once `preempt show` has it as cancelled."
+        )
+    with store.holding(job_id) as job:
+        if job.active:
+            raise PreemptError(f"Job {job.name} has been resumed meanwhile.")
+        _refuse_if_finished(store, job)
+        _refuse_if_bound(job, folder, places[0])
+        job, notes = fallback.moved(store, job, places[0])
+        for text in notes:
+            tell(text)
+        _drop_damaged_results(store, job)
+        store.set_private(job_id, private)
+        store.write(
+            changed(
+                job,
+                state=records.QUEUED,
+                message="",
+                ending=None,
+                findings=[],
+                waiting_since=None,
+                fallbacks=places[1:],
+                announcement=Announcement() if private.webhook else None,
+                host=socket.gethostname(),
+                settled_attempts=len(folder.layout.attempt_numbers()),
+                settled_launches=len(job.launches),
+            )
+        )
+
+
+def _refuse_if_finished(store: Store, job: JobRecord) -> None:
+    download_checkpoints(store, job, FINAL)
+    if store.folder(job.id).checkpoints.finished():
+        raise PreemptError(
+            f"Job {job.name} has finished. To run more, edit its cell and submit it with "
+            f"--from {job.id}."
+        )
+
+
+def _refuse_if_bound(job: JobRecord, folder: JobFolder, place: Place) -> None:
+    if not (fallback.shares_its_folder(job, place) or fallback.is_portable(job, folder)):
+        raise PreemptError(
+            f"Job {job.name} is a command, which goes on from the files that it left where it "
+            "ran. Resume it there, or submit it anew."
+        )
+
+
+def _new_places(
+    store: Store, job: JobRecord, on: str | None, options: Mapping[str, Any], tell: Tell
+) -> tuple[list[Place], Private]:
+    """Each checked and made ready: where it goes on, and then its fallbacks."""
+    private, folder = store.private(job.id), store.folder(job.id)
+    if on:  # Another backend needs this shell's variables, such as where Slurm's commands are.
+        found = placement.resolve_all(on, {})
+        wanted = [(job.place, name, _spec_on(job.spec, there)) for name, there in found]
+        environment = {**private.environment, **placement.inherited_environment()}
+        private = Private(private.secrets, environment, found[0][1].webhook or private.webhook)
+    else:
+        wanted = [(place, place.profile, place.spec) for place in (job.place, *job.fallbacks)]
+    unwanted = [key for key in options if not any(placement.takes(s, key) for *_, s in wanted)]
+    used = sum(attempt.seconds for attempt in Reports(folder).attempts())
+    places: list[Place] = []
+    for before, name, spec in wanted:
+        given = {k: v for k, v in options.items() if k in unwanted or placement.takes(spec, k)}
+        spec = Spec(**overlay({key: getattr(spec, key) for key in spec.model_fields_set}, given))
+        if spec.gpus != before.spec.gpus and "ranks" not in options:
+            spec = placement.with_ranks(spec, folder.bundle.manifest())
+        spec, notes = _with_time_left(spec, used, "max_time" in options)
+        spec, private = _with_secrets(spec, private, options.get("secret", ()))
+        spec = placement.within_limits(spec)
+        notes += placement.check(store, name, spec, private.environment)
+        place = changed(before, profile=name, spec=spec)
+        reread = "requirements" in options or (on and spec.template)
+        provision = None
+        if reread or any(getattr(spec, n) != getattr(before.spec, n) for n in _SHAPES_THE_WORKER):
+            client = client_of(store, private.environment)
+            provision = WorkerPreparation(job.id, spec, folder.bundle.manifest(), client)
+            notes += provision.notes
+        for text in notes:
+            tell(f"On {name}: {text}" if places else text)
+        places.append(provision.ready(place, tell, job.worker.fingerprints) if provision else place)
+    for text in placement.check_fallbacks(
+        [(place.profile, place.spec) for place in places], folder.bundle.manifest()
+    ):
+        tell(text)
+    return places, private
+
+
+def _spec_on(spec: Spec, there: Spec) -> Spec:
+    """What the job asks for, in another profile's place."""
+    elsewhere = (there.away, there.host) != (spec.away, spec.host) or spec.image
+    dropped = {*_PLACE, *["python"] * bool(elsewhere), *["max_cost"] * (not there.has_a_price)}
+    kept = {name: getattr(spec, name) for name in spec.model_fields_set - dropped}
+    own = {name: getattr(there, name) for name in there.model_fields_set - {"data"}}
+    return Spec(**overlay(kept, own))
+
+
+def _with_secrets(spec: Spec, private: Private, renewed: Sequence[str]) -> tuple[Spec, Private]:
+    credentials = Credentials(n for n in spec.secret if n not in private.secrets or n in renewed)
+    env = credentials.sift(spec.env)
+    secrets = {**private.secrets, **credentials.values}
+    hidden = {name: Secrets(secrets).hide(value or "") for name, value in env.items()}
+    return changed(spec, env=hidden), dataclasses.replace(private, secrets=secrets)
+
+
+def _drop_damaged_results(store: Store, job: JobRecord) -> None:
+    final = store.folder(job.id).checkpoints.path(FINAL)
+    if final.exists() and (link := link_of(store, job)):
+        link.ask("remove", paths=[f"{link.site.folder(job.id)}/checkpoints/{final.name}"])
+    final.unlink(missing_ok=True)
+
+
+def _with_time_left(spec: Spec, used: float, asked: bool) -> tuple[Spec, list[str]]:
+    if spec.max_time is None or spec.max_time - used > min(60, spec.max_time / 10):
+        return spec, []
+    if asked:
+        raise PreemptError(
+            f"--max-time counts all attempts, and the job has run for {format_duration(used)} "
+            "already. Give a longer time."
+        )
+    note = (
+        f"The job has used up its --max-time, and is given {format_duration(spec.max_time)} more."
+    )
+    return changed(spec, max_time=used + spec.max_time), [note]

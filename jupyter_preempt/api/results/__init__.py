@@ -1,0 +1,1 @@
+"""What a job has produced: variables, files, logs and metrics."""

@@ -1,0 +1,303 @@
+"""Brings a job's results home. This is the only place where what a worker wrote is unpickled."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from ...capture.kernel import recorder
+from ...capture.kernel.history import History
+from ...formats.atomic_files import replacing
+from ...formats.checkpoints import FINAL, Checkpoint
+from ...formats.errors import PreemptError
+from ...formats.pieces import DamagedError, Pieces
+from ...formats.secrets import Secrets
+from ...model import records
+from ...model.records import JobRecord, changed
+from ...model.suggest import did_you_mean
+from ...runner.devices.outline import near
+from ...runner.devices.parts import is_a
+from ...runner.resume import checkpoint_variables
+from ...runner.resume.checkpoint_variables import CheckpointVariables
+from ...runner.state import results
+from ...runner.state.packing import Packing
+from ...runner.state.reducers import Missing
+from ...runner.state.selection import Selection
+from ...runner.state.unpacking import Purpose, Unpacking
+from ...store.jobs import JobFolder, Store
+from ...supervisor.targets import download_checkpoints
+from ..lifecycle.refresh import catch_up
+from .artifacts import inside, write_artifacts
+from .fetching import PiecesOnDemand
+
+_TRIES = 10
+
+
+@dataclass
+class Pulled:
+    variables: dict[str, Any] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def as_text(self, job: str) -> str:
+        shown = [os.path.relpath(path) for path in self.files]
+        more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
+        lines = [f"Variables: {', '.join(self.variables)}"] * bool(self.variables)
+        lines += [f"Files: {', '.join(shown[:20])}{more}"] * bool(shown)
+        title = f"Pulled from job {job}:" if lines else f"Job {job} left nothing to pull."
+        return "\n  ".join([title, *lines])
+
+
+def _checkpoint(store: Store, job: JobRecord) -> Checkpoint:
+    """Its results, or else its last safe checkpoint, with all its pieces here."""
+    checkpoints = store.folder(job.id).checkpoints
+    if job.state == records.SUCCEEDED or checkpoints.path(FINAL).exists():
+        download_checkpoints(store, job, FINAL)
+        try:
+            return checkpoints.verified(FINAL)
+        except DamagedError as error:
+            raise PreemptError(
+                f"The results of job {job.name} are damaged: {error}. `preempt resume {job.id}` "
+                "makes them again from its last checkpoint."
+            ) from None
+    for name in checkpoints.names():
+        download_checkpoints(store, job, name)
+        with contextlib.suppress(DamagedError):
+            return checkpoints.verified(name)
+    if checkpoints.names():
+        raise DamagedError(f"No checkpoint of job {job.name} could be fetched whole. Try again.")
+    advice = (
+        f"Wait for it with `preempt wait {job.id}`."
+        if job.active
+        else f"See `preempt why {job.id}`."
+    )
+    raise PreemptError(
+        f"Job {job.name} has no results yet, and no safe checkpoint: its state is {job.state}. "
+        f"{advice}"
+    )
+
+
+def pull(
+    store: Store, job_id: str, names: Sequence[str], namespace: dict[str, Any] | None, into: Path
+) -> Pulled:
+    """Load variables, and write the artifacts under `into`.
+
+    The functions and classes among them get `namespace` as their globals, which gains what they
+    need and it lacks. With no `namespace`, they get a namespace of their own.
+    """
+    catch_up(store, [store.read(job_id)])
+    for tries_left in reversed(range(_TRIES)):
+        job = store.read(job_id)
+        try:
+            pulled = _pull(store, job, names, namespace, into)
+            break
+        except (DamagedError, FileNotFoundError):  # A running job prunes what is being read.
+            if not (job.active and tries_left):
+                raise
+            time.sleep(0.2)
+    with store.holding(job_id) as job:
+        store.write(changed(job, pulled=sorted({*job.pulled, *pulled.variables})))
+    return pulled
+
+
+def _pull(
+    store: Store, job: JobRecord, names: Sequence[str], namespace: dict[str, Any] | None, into: Path
+) -> Pulled:
+    checkpoints = store.folder(job.id).checkpoints
+    newest = [FINAL] if checkpoints.path(FINAL).exists() else checkpoints.names()[:1]
+    if names and newest and (job.state != records.SUCCEEDED or newest == [FINAL]):
+        with contextlib.suppress(DamagedError):  # An older one may be whole.
+            pieces = PiecesOnDemand(store, job, newest[0])
+            return _pull_from(
+                store, job, checkpoints.manifest(newest[0]), pieces, names, namespace, into
+            )
+    return _pull_from(
+        store, job, _checkpoint(store, job), checkpoints.pieces, names, namespace, into
+    )
+
+
+def _pull_from(
+    store: Store,
+    job: JobRecord,
+    checkpoint: Checkpoint,
+    pieces: Pieces,
+    names: Sequence[str],
+    namespace: dict[str, Any] | None,
+    into: Path,
+) -> Pulled:
+    folder, pulled = store.folder(job.id), Pulled()
+    is_final = job.state == records.SUCCEEDED or "groups" in checkpoint.details
+    if recorder.active:
+        History.of(recorder.active)  # So that classes which the kernel has already are recognised.
+    namespace = {"__name__": "__main__"} if namespace is None else namespace
+    if is_final:
+        wanted = _of_the_results(job, checkpoint, names, pulled.notes)
+    else:
+        pulled.notes.append(
+            f"Job {job.name} is {job.state}. This is its last safe checkpoint, of step "
+            f"{checkpoint.step}."
+        )
+
+    def load(space: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
+        unpacking = Unpacking(
+            space,
+            Purpose.PULL,
+            Secrets(store.private(job.id).secrets),
+            definitions=[recorder.active.shell.user_ns] if recorder.active else [],
+            **how,
+        )
+        if is_final:
+            loaded = results.load(checkpoint, pieces, wanted, unpacking)
+        elif checkpoint.packs and (names or not folder.bundle.manifest().command):
+            found = checkpoint_variables.load(checkpoint, pieces, unpacking)
+            loaded = _of_a_checkpoint(job, folder, found, names, unpacking)
+            notes += [found.note] if found.note else []
+        else:
+            _refuse_unknown(job, names, ())
+            loaded = {}
+        return {
+            name: value
+            for name, value in loaded.items()
+            if ":" not in name
+            if not names or name in names or name in namespace or not _holds_an_optimizer(value)
+        }
+
+    pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, pulled.notes)
+    with _loading(job, folder):
+        has_torch = "torch" in checkpoint.details.get("machine", {"torch": "perhaps"})
+        selection = _tensors_needed(load, namespace) if names and has_torch else None
+        pulled.variables = load(namespace, pulled.notes, selection=selection)
+    return pulled
+
+
+def _tensors_needed(
+    load: Callable[..., dict[str, Any]], namespace: dict[str, Any]
+) -> Selection | None:
+    """None if that cannot be told, so that all are loaded."""
+    selection, trial = Selection(), dict(namespace)
+    try:
+        values = load(trial, [], selection=selection, on_host=True)
+        values.update({name: trial[name] for name in trial.keys() - namespace.keys()})
+        return selection if selection.add_those_of(values, trial) else None
+    except DamagedError:
+        raise
+    except Exception:  # A `__setstate__` may check its numbers. Any other fault comes up again.
+        return None
+
+
+def _holds_an_optimizer(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch) and any(is_a(part, torch.optim.Optimizer) for part in near(value, 10_000))  # type: ignore[union-attr]
+
+
+def _refuse_unknown(job: JobRecord, names: Sequence[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise PreemptError(
+                f"Job {job.name} has no variable `{name}`.{did_you_mean(name, known)}"
+            )
+
+
+def _of_the_results(
+    job: JobRecord, final: Checkpoint, names: Sequence[str], notes: list[str]
+) -> Sequence[str]:
+    known = [name for name in results.names_in(final) if ":" not in name]
+    incomplete: dict[str, str] = final.details.get("incomplete", {})
+    for name in names:
+        if name in incomplete and name not in known:
+            raise PreemptError(f"`{name}` could not be saved: {incomplete[name]}.")
+    _refuse_unknown(job, names, known)
+    groups = [g for g in final.details.get("groups", {}).values() if set(g) & set(names)]
+    along = {name for group in groups for name in group}
+    notes += [
+        f"`{n}` is not whole: {why}." for n, why in incomplete.items() if n in along or not names
+    ]
+    changes = final.details.get("changed", ())
+    return names or [name for name in changes if name in known and not name.startswith("_")]
+
+
+def _of_a_checkpoint(
+    job: JobRecord,
+    folder: JobFolder,
+    found: CheckpointVariables,
+    names: Sequence[str],
+    unpacking: Unpacking,
+) -> dict[str, Any]:
+    """As of the results: with what shares memory with them, and what their functions read."""
+    variables = {name: value for name, value in found.variables.items() if ":" not in name}
+    _refuse_unknown(job, names, variables)
+    details = results.pack(
+        variables,
+        Packing(unpacking.namespace, trial=True),
+        folder.bundle.manifest().fingerprints,
+        {},
+    )[1]
+    changes = [
+        name
+        for name in details["changed"]
+        if not (name.startswith("_") or isinstance(variables[name], ModuleType | Missing))
+    ]
+    wanted = set(names or found.current or changes)
+    for key, group in details["groups"].items():
+        # What holds a library's model is from before its loop, and would only mislead.
+        wanted.update(group if wanted.intersection(group) and not found.current else ())
+        for name in details["needs"][key]:
+            unpacking.namespace.setdefault(name, variables[name])
+    return {name: value for name, value in variables.items() if name in wanted}
+
+
+@contextlib.contextmanager
+def _loading(job: JobRecord, folder: JobFolder) -> Iterator[None]:
+    search = [
+        os.path.join(folder.bundle.files, path) for _, path in folder.bundle.manifest().sys_path
+    ]
+    added = [path for path in search if path not in sys.path]
+    sys.path += added  # The job's own modules, in case they are not beside this notebook.
+    try:
+        yield
+    except (PreemptError, FileNotFoundError):
+        raise
+    except Exception as error:  # Unpickling runs the code of any library.
+        raise PreemptError(
+            f"Cannot load the results of job {job.name} here: {type(error).__name__}: {error}. "
+            "Use an environment with the job's libraries, or pull other variables by name."
+        ) from None
+    finally:
+        sys.path[:] = [path for path in sys.path if path not in added]
+
+
+def pull_into(
+    recording: recorder.Recorder, store: Store, job_id: str, names: Sequence[str]
+) -> Pulled:
+    pulled = pull(store, job_id, names, recording.shell.user_ns, Path.cwd())
+    recording.shell.user_ns.update(pulled.variables)
+    recording.add(recorder.Cell(recording.number, "", pulled=tuple(pulled.variables)))
+    return pulled
+
+
+def write_variables(pulled: Pulled, folder: Path) -> list[Path]:
+    """One pickle for each variable. Classes from the notebook are inside it."""
+    written = []
+    for name, value in pulled.variables.items():
+        try:
+            data = cloudpickle.dumps(value)
+        except Exception as error:  # A user's `__getstate__` can raise anything.
+            pulled.notes.append(
+                f"`{name}` cannot be written as a file ({error}). Pull it in a notebook."
+            )
+            continue
+        path = inside(folder, f"{name}.pkl")
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(data)
+        written.append(path)
+    return written

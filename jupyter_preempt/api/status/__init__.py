@@ -1,0 +1,1 @@
+"""What state a job is in, and why."""

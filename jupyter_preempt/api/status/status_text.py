@@ -1,0 +1,130 @@
+"""A job's status, as `status.describe` gives it, in words."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from typing import Any
+
+from ...formats.exits import EVICTED
+from ...model.units import format_duration, format_size
+
+_CONTROL = re.compile(
+    r"\x1b\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(\x07|\x1b\\)"
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+_HARMLESS = bytes([*b"\t\n\r", *range(0x20, 0x7F)])
+
+
+def plain_text(text: str) -> str:
+    """Without the codes that would steer a terminal. What comes from a worker is only text."""
+    encoded = text.encode(errors="replace")
+    # Most of a log has none, and this finds that out many times as fast as the pattern.
+    has_more = encoded.translate(None, _HARMLESS)
+    return _CONTROL.sub("", encoded.decode()) if has_more else encoded.decode()
+
+
+def tell(text: str) -> None:
+    print(f"Note: {plain_text(text)}", file=sys.stderr, flush=True)
+
+
+def queue_text(status: dict[str, Any]) -> str:
+    if not (queue := status["queue"]):
+        return ""
+    parts = [f"{status['backend'].title()} job {queue['id']}"]
+    if queue["position"]:
+        parts.append(f"number {queue['position']} in line")
+    if queue["expected_start"] and (wait := queue["expected_start"] - time.time()) > 0:
+        parts.append(f"expected to start in {format_duration(wait)}")
+    if queue["time_left"] is not None:
+        parts.append(f"{format_duration(queue['time_left'])} left in this attempt")
+    return ", ".join(parts)
+
+
+def sync_text(status: dict[str, Any]) -> str:
+    sync, latest, safe = (
+        status["sync"],
+        status["checkpoint"]["latest"],
+        status["checkpoint"]["safe"],
+    )
+    parts = (
+        [f"latest: step {latest['step']}"]
+        if latest and latest["step"] != (safe or {}).get("step")
+        else []
+    )
+    if sync["bytes_in_flight"]:
+        rate = f" at {format_size(sync['rate'])}/s" if sync["rate"] else ""
+        parts.append(f"{format_size(sync['bytes_in_flight'])} in flight{rate}")
+    if risk := sync["at_risk"]:
+        parts.append(
+            f"at risk: {risk['steps']} step{'s' * (risk['steps'] != 1)}, "
+            + format_duration(risk["seconds"])
+        )
+    return " · ".join(parts)
+
+
+def cost_text(cost: dict[str, float | None]) -> str:
+    words = {"spent": "spent", "projected": "projected", "lost": "lost to evictions"}
+    words["saved"] = (
+        "saved against on-demand" if (cost["saved"] or 0) >= 0 else "more than on-demand"
+    )
+    return ", ".join(f"${abs(n):.2f} {words[key]}" for key, n in cost.items() if n is not None)
+
+
+def _usage_text(usage: dict[str, Any]) -> str:
+    parts = [f"{format_size(usage['memory'])} of memory"]
+    parts += [f"{usage['cpus']:.1f} cores"] if usage["cpus"] is not None else []
+    parts += [f"{format_size(usage['gpu_memory'])} on the GPU"] if usage["gpu_memory"] else []
+    return ", ".join(parts)
+
+
+def progress_text(status: dict[str, Any]) -> str:
+    step, total = status["progress"]["step"], status["progress"]["total"]
+    return f"{step}/{total}" if total else str(step)
+
+
+def evictions(status: dict[str, Any]) -> int:
+    return sum(attempt["reason"] == EVICTED for attempt in status["attempts"])
+
+
+def checkpoint_text(status: dict[str, Any]) -> str:
+    safe = status["checkpoint"]["safe"]
+    return f"step {safe['step']} ({format_size(safe['bytes'])})" if safe else "none yet"
+
+
+def headline(status: dict[str, Any]) -> str:
+    text = f"Job {status['name']} ({status['id']}) on {status['profile']}: {status['state']}"
+    return plain_text(
+        text + (f", step {progress_text(status)}" if status["progress"]["step"] else "")
+    )
+
+
+def as_text(status: dict[str, Any]) -> str:
+    lines = [headline(status), *status["message"].splitlines()]
+    if status["stale_since"]:
+        age = format_duration(time.time() - status["stale_since"])
+        lines.append(f"  last heard       {age} ago")
+    lines += [f"  queue            {queue_text(status)}"] * bool(status["queue"])
+    lines.append(f"  safe checkpoint  {checkpoint_text(status)}")
+    lines += [f"  sync             {sync_text(status)}"] * bool(sync_text(status))
+    if status["cost"]:
+        lines.append(f"  cost             {cost_text(status['cost'])}")
+    if status["usage"]["memory"]:
+        lines.append(f"  peak use         {_usage_text(status['usage'])}")
+    if options := " ".join(f"--{k} {v}" for k, v in status["usage"]["suggested"].items()):
+        lines.append(f"  next time        {options}")
+    lines += [f"  falls back to    {', '.join(status['fallbacks'])}"] * bool(status["fallbacks"])
+    lines.append(f"  folder           {status['dir']}")
+    for attempt in status["attempts"]:
+        first, last = attempt["first_step"], attempt["last_step"]
+        steps = "" if first is None else f", steps {first} to {last}"
+        lines.append(
+            f"  attempt {attempt['number']:<8} {attempt['reason'] or 'under way'} on "
+            f"{attempt['host']}, {format_duration(attempt['seconds'])}{steps}"
+        )
+    if any(not finding["past"] for finding in status["why"]):
+        lines.append(f"`preempt why {status['id']}` has the evidence and the fix.")
+    lines += [f"Note: {text}" for text in status["notes"]]
+    lines += [f"Warning: {text}" for text in status["warnings"]]
+    return plain_text("\n".join(lines))

@@ -1,0 +1,1 @@
+"""Turns a cell, a notebook or a command into a queued job."""

@@ -1,0 +1,279 @@
+"""Prepares a cell, a notebook or a command to be queued."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import os
+import re
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...backends import backend_named
+from ...capture import cell as cell_capture
+from ...capture.cell import Captured, Kernel, Request
+from ...capture.command import capture_command, refuse_if_unused
+from ...capture.credentials import Credentials
+from ...capture.draft import Draft
+from ...capture.kernel import recorder
+from ...capture.kernel.history import History
+from ...capture.kernel.recorder import this_notebook
+from ...capture.lineage import EarlierJob
+from ...capture.notebook import notebook_as_cell
+from ...formats.errors import PreemptError
+from ...formats.secrets import Secrets
+from ...model import sweeps
+from ...model.records import Announcement, CellFacts, JobRecord, Place, changed
+from ...model.spec import Spec
+from ...runner.job_process.rehearsal import SWITCH
+from ...store.jobs import Store
+from ...supervisor.targets import client_of
+from ..lifecycle.refresh import catch_up
+from ..targets import placement
+from ..targets.provision import WorkerPreparation
+from . import parents
+from .submission import Submission
+
+
+@dataclass(frozen=True)
+class SubmitOptions:
+    """The options of one submit."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    name: str | None = None
+    profile: str | None = None
+    after: str | None = None
+    edit_of: str | None = None
+    rehearse: bool = False
+    sweep: Sequence[str] = ()
+
+
+def _cell_id() -> str | None:
+    return recorder.active.running[0].id if recorder.active and recorder.active.running else None
+
+
+class Preparation:
+    def __init__(self, order: SubmitOptions, default_name: str) -> None:
+        self.order = order
+        self.store = Store()
+        self.name = order.name if order.name is not None else default_name
+        if (
+            not self.name.strip()
+            or re.search(r"[\x00-\x1f\x7f]", self.name)
+            or len(self.name) > 200
+        ):
+            raise PreemptError("--name needs one line of text, of at most 200 characters.")
+        if order.after and order.edit_of:
+            raise PreemptError(
+                "Choose one of --after (a new cell on a job's final variables) and --from (an "
+                "edited cell on its last checkpoint)."
+            )
+        if order.sweep and (order.after or order.edit_of):
+            raise PreemptError(
+                "--sweep goes with neither --after nor --from: what that job has derived from a "
+                "swept name cannot be made again. Pull its results, and sweep from those."
+            )
+        places = placement.resolve_all(order.profile, order.options)
+        (self.profile, first), *self.fallbacks = places
+        self.spec = changed(
+            first, secret=list(dict.fromkeys(n for _, s in places for n in s.secret))
+        )
+        self.environment = placement.inherited_environment()
+        self.notes = placement.check(self.store, self.profile, self.spec, self.environment)
+        for name, spec in self.fallbacks:
+            self.notes += [
+                f"On {name}: {t}" for t in placement.check(self.store, name, spec, self.environment)
+            ]
+        self.members: list[dict[str, str]] = []
+        self.parent: EarlierJob | None = None
+
+    def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
+        store, order = self.store, self.order
+        self.members = sweeps.members(order.sweep, kernel.namespace) if order.sweep else []
+        if order.after or order.edit_of:
+            catch_up(store, [store.find(order.after or order.edit_of or "")])
+        after = parents.to_wait_for(store, store.find(order.after)) if order.after else None
+        edit_of = (
+            parents.with_checkpoints(store, store.find(order.edit_of)) if order.edit_of else None
+        )
+        self.parent = after or edit_of
+        unpulled = parents.unpulled(store, kernel, self.parent) if kernel.live else []
+        inherited = store.private(self.parent.record.id).secrets if self.parent else {}
+        request = Request(
+            text,
+            label,
+            first_line,
+            self.spec,
+            store.root,
+            order.name,
+            unpulled,
+            after,
+            edit_of,
+            inherited,
+            list(self.members[0]) if self.members else (),
+        )
+        return self.finish(cell_capture.capture_cell(kernel, request))
+
+    def command(self, words: list[str]) -> Submission:
+        if self.order.after or self.order.edit_of or self.spec.send or self.spec.replay:
+            raise PreemptError(
+                "--after, --from, --send and --replay are about a cell's variables, and a "
+                "command has none."
+            )
+        draft = capture_command(words, self.spec, self.store.root)
+        if self.order.sweep:
+            self.members = sweeps.members(self.order.sweep, None)
+            refuse_if_unused(draft, self.members[0])
+        if self.fallbacks and not (self.spec.watch or self.spec.on_pods):
+            self.notes.append(
+                "A command goes on from the files that it left where it ran. So once it has begun, "
+                "it falls back only to a profile with the same folder."
+            )
+        return self.finish(Captured(draft, CellFacts()))
+
+    def _sweep_notes(self) -> list[str]:
+        spec, count = self.spec, len(self.members)
+        if count < 2:
+            return []
+        notes = [f"It is a sweep of {count} jobs, {min(count, spec.max_parallel)} at a time."]
+        if count > spec.max_parallel and not backend_named(spec.backend).has_arrays:
+            notes.append(
+                f"The later ones start only while the supervisor on {socket.gethostname()} runs."
+            )
+        if spec.max_cost:
+            notes.append(f"--max-cost is for each of them, so ${spec.max_cost * count:g} in all.")
+        return notes
+
+    def finish(self, captured: Captured) -> Submission:
+        draft = captured.draft
+        spec, *others = (
+            _as_stored(spec, self.spec, draft)
+            for spec in (self.spec, *(s for _, s in self.fallbacks))
+        )
+        named = [self.profile, *(name for name, _ in self.fallbacks)]
+        moving = placement.check_fallbacks(
+            list(zip(named, [spec, *others], strict=True)), draft.manifest
+        )
+        parent = self.parent.record.id if self.parent else None
+        same = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
+        same += [name for name, _ in self.fallbacks] + list(map(str, self.members))
+        job_id, client = uuid.uuid4().hex[:8], client_of(self.store, self.environment)
+        provision, *spares = (
+            WorkerPreparation(job_id, s, draft.manifest, client) for s in (spec, *others)
+        )
+        fallbacks = [
+            Place(profile=name, spec=other, python=spare.python, worker=spare.worker)
+            for (name, _), other, spare in zip(self.fallbacks, others, spares, strict=True)
+        ]
+        if (
+            self.order.after
+            and self.parent
+            and self.parent.record.active
+            and spec.backend != "local"
+        ):
+            self.notes.append(
+                f"The supervisor on {socket.gethostname()} queues this job once the other has "
+                "succeeded. If it is not running then, the next `preempt` command does."
+            )
+        if spec.nodes * draft.ranks > 1:
+            self.notes.append(
+                f"It runs as {spec.nodes * draft.ranks} processes. --ranks sets how many on each node."
+            )
+        record = JobRecord(
+            id=job_id,
+            name=self.name,
+            created=time.time(),
+            host=socket.gethostname(),
+            folder=os.getcwd(),
+            notebook=this_notebook(),
+            cell_id=_cell_id(),
+            profile=self.profile,
+            spec=spec,
+            python=provision.python,
+            worker=provision.worker,
+            fallbacks=fallbacks,
+            announcement=Announcement() if spec.webhook else None,
+            identity=hashlib.sha256(repr(same).encode()).hexdigest(),
+            cell=captured.facts,
+            notes=[*self.notes, *moving, *self._sweep_notes(), *provision.notes, *draft.notes],
+            parent=parent,
+            awaits_parent=bool(self.order.after),
+        )
+        return Submission(
+            self.store,
+            record,
+            captured,
+            provision,
+            spares,
+            self.members,
+            self.spec.webhook,
+            self.order.rehearse,
+            lambda: self._rehearsal(captured),
+        )
+
+    def _rehearsal(self, captured: Captured) -> Submission:
+        if not captured.draft.manifest.tracked or self.order.edit_of:
+            raise PreemptError(
+                "--rehearse needs a cell or a Python script with a loop that resumes, from its "
+                "start. Leave it out."
+            )
+        other = copy.copy(self)
+        other.name = f"rehearsal of {other.name}"
+        other.spec = changed(
+            other.spec, env={**other.spec.env, SWITCH: "1"}, max_restarts=None, webhook=None
+        )
+        other.members, other.fallbacks = other.members[:1], []
+        return other.finish(captured)
+
+
+def _as_stored(spec: Spec, first: Spec, draft: Draft) -> Spec:
+    """With no secret in it, and with what capture has settled by the `first` profile."""
+    credentials = Credentials(())
+    env = credentials.sift({k: v for k, v in spec.env.items() if k not in draft.secrets.values})
+    draft.secrets = Secrets({**credentials.values, **draft.secrets.values})
+    return changed(
+        spec if spec.ranks else placement.with_ranks(spec, draft.manifest),
+        env={name: draft.secrets.hide(value or "") for name, value in env.items()},
+        data=first.data,
+        watch=first.watch,
+    )
+
+
+def prepare_cell(order: SubmitOptions, text: str, recording: recorder.Recorder) -> Submission:
+    shell = recording.shell
+    kernel = Kernel(
+        shell.user_ns, shell.user_ns_hidden, History.of(recording), recording.now(), live=True
+    )
+    preparation = Preparation(order, Path(this_notebook()).stem or "job")
+    return preparation.cell(kernel, text, f"<cell {recording.number}>", first_line=2)
+
+
+def prepare_text(
+    order: SubmitOptions, text: str, label: str, default_name: str = "job"
+) -> Submission:
+    """Code that needs nothing from a kernel."""
+    return Preparation(order, default_name).cell(Kernel(), text, label, first_line=1)
+
+
+def prepare_notebook(order: SubmitOptions, path: Path) -> Submission:
+    text, before = notebook_as_cell(path), os.getcwd()
+    os.chdir(folder := str(path.resolve().parent))  # Where a kernel would run it, and find modules.
+    sys.path.insert(0, folder)
+    try:
+        return prepare_text(order, text, f"<{path.name}>", path.stem)
+    finally:
+        sys.path.remove(folder)
+        os.chdir(before)
+
+
+def prepare_command(
+    order: SubmitOptions, words: list[str], default_name: str | None = None
+) -> Submission:
+    script = next((word for word in words if re.fullmatch(r"[^\s]+\.(py|sh)", word)), words[0])
+    return Preparation(order, default_name or Path(script).stem or "job").command(words)

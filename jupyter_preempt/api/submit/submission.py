@@ -1,0 +1,103 @@
+"""A job that has been prepared: its records, its rehearsal, and how it is queued."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...backends import backend_named
+from ...capture.cell import Captured
+from ...capture.kernel import recorder
+from ...environments.provision import Tell
+from ...model.records import JobRecord, Launch, Member, Worker, changed
+from ...model.sweeps import member_id
+from ...store.jobs import Store
+from ...supervisor.daemon import ensure_running
+from ...supervisor.targets import target_of
+from ..job import Job
+from ..lifecycle import control
+from ..targets import placement
+from ..targets.provision import WorkerPreparation
+from . import creation
+
+
+@dataclass
+class Submission:
+    """A job that is ready to be queued."""
+
+    store: Store
+    record: JobRecord
+    captured: Captured
+    provision: WorkerPreparation
+    fallbacks: list[WorkerPreparation]
+    members: list[dict[str, str]]  # The swept values of each member of a sweep.
+    webhook: str | None
+    rehearse: bool
+    rehearsal: Callable[[], Submission]  # The same bundle, as a job that stops after a few steps.
+
+    @property
+    def records(self) -> list[JobRecord]:
+        """The job, or else each member of the sweep."""
+        record, members = self.record, self.members
+        return [
+            changed(
+                record,
+                id=member_id(record.id, number),
+                name=f"{record.name}-{number}",
+                identity=hashlib.sha256(f"{record.identity}{values}".encode()).hexdigest(),
+                worker=_for_member(record.worker, number),
+                fallbacks=[
+                    changed(p, worker=_for_member(p.worker, number)) for p in record.fallbacks
+                ],
+                sweep=Member(
+                    id=record.id, name=record.name, number=number, size=len(members), values=values
+                ),
+            )
+            for number, values in enumerate(members)
+        ] or [record]
+
+    def script(self) -> str | None:
+        """What the backend would be given. The paths of what is yet to be built are left open."""
+        record = self.records[0]
+        if self.provision.packages:
+            record = changed(record, python="ENVIRONMENT/bin/python")
+        target = target_of(self.store, record, Launch(tag=f"{record.id}-LAUNCH", made=0))
+        return backend_named(record.spec.backend).script(target)
+
+    def queue(self, tell: Tell = print) -> tuple[Job, bool]:
+        """The job or the sweep's first member, and False if an identical one was active already."""
+        store, identities = self.store, {record.identity for record in self.records}
+        twins = [
+            j for j in store.active() if j.active and not j.ending and j.identity in identities
+        ]
+        if not twins:
+            placement.check_room(store, len(identities))
+            self._make_ready(tell)
+            creation.create(store, self.records, self.captured, self.webhook)
+        queued = twins or self.records
+        if recording := recorder.active:
+            for record in queued:
+                recording.add(recorder.Cell(recording.number, "", submitted=record.id))
+        ensure_running(store)
+        control.wait_until_delivered(store, queued[0].id, tell)
+        return Job(store, queued[0]), not twins
+
+    def _make_ready(self, tell: Tell) -> None:
+        """The fallbacks too, so that none of them can refuse the job when it is needed."""
+        record = self.record
+        first, *rest = (
+            provision.ready(place, tell, {})
+            for provision, place in zip(
+                [self.provision, *self.fallbacks], [record.place, *record.fallbacks], strict=True
+            )
+        )
+        self.record = changed(
+            record, python=first.python, worker=first.worker, fallbacks=rest, created=time.time()
+        )
+
+
+def _for_member(worker: Worker, number: int) -> Worker:
+    """A job's place in a bucket ends in its id."""
+    return changed(worker, storage=worker.storage and member_id(worker.storage, number))

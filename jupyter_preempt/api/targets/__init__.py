@@ -1,0 +1,1 @@
+"""Decides where a job runs, and prepares that place for it."""

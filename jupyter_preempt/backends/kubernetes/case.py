@@ -1,0 +1,30 @@
+"""The evidence from which a job's wait is explained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...model.spec import Spec
+from .cluster import Capacity, JobObservation
+from .objects import Job, StatusReason
+
+
+@dataclass(frozen=True)
+class Evidence:
+    job_id: str
+    spec: Spec
+    namespace: str
+    sight: JobObservation
+    now: float
+    # These two cost requests, so they are called only when they can tell something.
+    capacity: Callable[[], Capacity]
+    admission: Callable[[Job], StatusReason | None]
+
+    def event(self, about: str, *reasons: str) -> StatusReason | None:
+        events = self.sight.events
+        return next((e.said for e in events if e.about == about and e.said.reason in reasons), None)
+
+    def resume(self, options: str = "") -> str:
+        command = f"preempt resume {self.job_id} {options}".strip()
+        return f"`preempt cancel {self.job_id}`, then `{command}`"

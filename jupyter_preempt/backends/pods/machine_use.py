@@ -1,0 +1,237 @@
+"""A job's time on one machine. Every step is safe to repeat."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+
+from ...environments import wanted
+from ...environments.provision import Provision
+from ...formats.bundle import Bundle, checkpoints_in
+from ...formats.errors import PreemptError
+from ...formats.pieces import DamagedError
+from ...formats.run_layout import RunLayout
+from ...model.machines import Machine
+from ...model.records import JobRecord, Site, changed
+from ...runner.pod.folder import DOOMED, PodPlan
+from ...sync import jobs as sync
+from ...sync import storage
+from ...sync.incoming import note_stored
+from ...sync.progress import TransferProgress
+from ...sync.transfer_client import TransferClient, Upload
+from ...transport import NoAnswerError, RefusedError
+from ..base import Target
+from .follower import AgentClient, Follower
+from .provider import Provider
+
+
+class DiskLostError(Exception):
+    """The machine answers, and no longer has the job."""
+
+
+def job_on(job: JobRecord, machine: Machine) -> JobRecord:
+    """The record, with this machine's paths."""
+    return changed(job, python=machine.python, worker=machine.worker)
+
+
+class MachineUse:
+    def __init__(
+        self,
+        target: Target,
+        provider: Provider,
+        progress: TransferProgress,
+        tell: Callable[[str], object],
+    ) -> None:
+        self.target = target
+        self._provider = provider
+        self._progress = progress
+        self._tell = tell
+        self._layout = RunLayout(target.folder)
+        self._follower: Follower | None = None
+        self._agent: AgentClient | None = None
+        self._closed = threading.Event()
+        self._greeting: threading.Thread | None = None
+        self._attempts_before = len(self._layout.attempt_numbers())
+        self.stop: bool | None = None  # Set to cancel: True for at once.
+
+    @property
+    def following(self) -> bool:
+        return bool(self._follower and self._follower.following)
+
+    @property
+    def why(self) -> str | None:
+        return self._follower.why if self._follower else None
+
+    @property
+    def began(self) -> bool:
+        return len(self._layout.attempt_numbers()) > self._attempts_before
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._follower:
+            self._follower.close()
+
+    def run(self, machine: Machine) -> None:
+        """Returns when the steward has ended and all that it left is safe."""
+        transport = self._provider.reach(machine)
+        transport.run("true", silence=15)
+        self._progress.heard = time.monotonic()
+        machine = self._provider.machines.save(machine, contacted=True)
+        if not machine.worker:
+            machine = self._prepare(machine)
+        else:
+            self._attempts_before = -1
+        assert machine.worker and machine.worker.site
+        agent = self._connect(machine, machine.worker.site)
+        if agent.link.ask("read", path=f"{agent.folder}/pod/owner") != [{"text": machine.name}]:
+            raise DiskLostError
+        self._greet(machine)
+        assert self._follower
+        for _ in range(5):  # A steward that is killed is started again.
+            self._follower.pass_on_stop()
+            agent.ask("start", only_deliver=DOOMED if machine.only_deliver else None)
+            self._follower.follow()
+            if self.why:
+                return
+        raise RefusedError(
+            f"The job cannot be started on {transport.name}:\n{self.output(machine)}"
+        )
+
+    def output(self, machine: Machine) -> str:
+        return dataclasses.replace(
+            self.target, launch=changed(self.target.launch, tag=machine.name)
+        ).output_tail()
+
+    def _connect(self, machine: Machine, site: Site) -> AgentClient:
+        link = TransferClient(self._provider.reach(machine), site, self._progress)
+        if self._agent:
+            self._agent.link.transport, self._agent.link.site = link.transport, site
+            return self._agent
+        agent = self._agent = AgentClient(link, self.target.job.id)
+        self._follower = Follower(
+            self.target, agent, machine.name, self._progress, lambda: self.stop
+        )
+        return agent
+
+    def _greet(self, machine: Machine) -> None:
+        """Start the pod's watchdog, and keep telling it that somebody is at home."""
+        settings, agent = self._provider.watchdog(machine), self._agent
+        if not (settings and agent):
+            return
+        agent.ask("hello", watchdog=settings)
+
+        def again() -> None:
+            while not self._closed.wait(settings["linger"] / 4):
+                with contextlib.suppress(PreemptError):
+                    agent.ask("hello", watchdog=None)
+
+        if not self._greeting:
+            self._greeting = threading.Thread(target=again, name="greeting", daemon=True)
+            self._greeting.start()
+
+    def _prepare(self, machine: Machine) -> Machine:
+        target, job, provider = self.target, self.target.job, self._provider
+        transport, manifest = provider.reach(machine), Bundle(target.folder / "bundle").manifest()
+        self._tell(f"Setting up {transport.name}.")
+        packages = wanted.PackageRequest(**job.worker.packages) if job.worker.packages else None
+        spec = changed(job.spec, host=machine.address)
+        provision = Provision(
+            spec, manifest, transport, target.client.folder, packages, self._progress
+        )
+        assert provision.worker.site
+        agent = self._connect(machine, provision.worker.site)
+        agent.link.upload(_runtime(job.id))
+        earlier = [m.name for m in provider.machines.all if m.worker and m.number < machine.number]
+        attempts = max(self._layout.attempt_numbers(), default=0)
+        agent.ask(
+            "adopt",
+            machine=machine.name,
+            previous=earlier[-1] if earlier else None,
+            attempts=attempts,
+        )
+        self._greet(machine)
+
+        bucket, storage_python = None, None
+        if job.worker.storage_packages:
+            storage_python = provision.interpreter_with(
+                wanted.PackageRequest(**job.worker.storage_packages), self._tell
+            )
+            bucket = storage.Storage(
+                transport, target.client.environment, storage_python, agent.runtime
+            )
+        python, worker = provision.carry_out(self._tell, job.worker.fingerprints, bucket)
+        there = dataclasses.replace(target, job=changed(job, python=python, worker=worker))
+        plan = PodPlan(
+            machine.name,
+            machine.number,
+            there.command,
+            spec.setup,
+            str(there.worker_secrets),
+            spec.cloud,
+            spec.notice_url,
+            job.worker.storage,
+            storage_python,
+        )
+        private = {
+            "secrets": target.secrets,
+            "storage": storage.credentials(target.client.environment) if plan.storage else {},
+        }
+        last = [there.settings_file, sync.as_json(f"secrets/{job.id}.json", private)]
+        last.append(sync.as_json(f"jobs/{job.id}/pod/plan.json", dataclasses.asdict(plan)))
+        self._tell(f"Sending the job to {transport.name}.")
+        sent = sync.send_job(agent.link, target.folder, last)
+        self._restore(agent, bucket, sent)
+        return provider.machines.save(machine, worker=worker, python=python)
+
+    def _restore(
+        self, agent: AgentClient, bucket: storage.Storage | None, sent: str | None
+    ) -> None:
+        """A newer checkpoint than the one that went with the job is in the bucket."""
+        url, names = self.target.job.worker.storage, checkpoints_in(self.target.folder).names()
+        if bucket and url and names and names[0] != sent:
+            self._tell(f"Restoring a checkpoint from {url}.")
+            sent = (
+                bucket.ask("fetch", url, folder=agent.folder, name=names[0], or_another=True)
+                or sent
+            )
+            if sent and sent != names[0]:  # Its log and metrics may be ahead of those here.
+                here, last = (
+                    storage.Storage(self.target.client.connect(None)),
+                    int(sent.split("-")[0]),
+                )
+                for machine in filter(lambda m: m.worker, self._provider.machines.all[-3:]):
+                    here.ask(
+                        "catch_up",
+                        url,
+                        folder=str(self.target.folder),
+                        number=machine.number,
+                        last=last,
+                    )
+        if names and not sent:
+            raise RefusedError(sync.NONE_WHOLE)
+
+    def catch_up(self, machine: Machine) -> None:
+        """The machine has gone, perhaps long ago. Its bucket knows how far it came."""
+        if url := self.target.job.worker.storage:
+            here = storage.Storage(self.target.client.connect(None))
+            newest = here.ask(
+                "catch_up", url, folder=str(self.target.folder), number=machine.number
+            )
+            if newest:
+                with contextlib.suppress(DamagedError):
+                    note_stored(self.target.folder, self.target.job.spec.keep, *newest)
+            if self._follower:
+                self._follower.read_journal()
+
+    def leave(self, finished: bool) -> None:
+        if self._agent:
+            with contextlib.suppress(NoAnswerError, RefusedError):
+                self._agent.ask("leave", finished=finished)
+
+
+def _runtime(job_id: str) -> list[Upload]:
+    names = {path: path.relative_to(storage.PACKAGE_PARENT) for path in storage.runtime_files()}
+    return [Upload(f"jobs/{job_id}/pod/runtime/{name}", path) for path, name in names.items()]

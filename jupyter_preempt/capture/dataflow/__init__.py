@@ -1,0 +1,1 @@
+"""Which earlier statements a cell depends on, and whether each value is sent or made again."""

@@ -1,0 +1,349 @@
+"""What a piece of notebook code may change, and what it depends on, judged from its text.
+
+This is an estimate. What is rebuilt on the strength of it is compared with the kernel's value.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...runner.devices.parts import is_a
+from ...runner.rewrite import names
+from ...runner.state import rng
+from ...runner.state.groups import can_change
+from ...runner.state.registry import from_notebook
+from ...runner.system import machine
+from ..kernel import translate
+from ..kernel.history import END, History, Statement
+
+_CHANGES_SELF = re.compile(
+    r"append|appendleft|extend|insert|pop|popleft|popitem|remove|clear|update|setdefault|add|discard"
+    r"|sort|reverse|fill|resize|put|step|zero_grad|backward|partial_fit|write|writerows?|seed"
+    r"|(fit|set|add|load|register)(_\w+)?|[^_]\w*[^_]_"
+)
+_CHANGES_FIRST = re.compile(r"shuffle|setattr|delattr|copyto|heappush|heappop|[^_]\w*[^_]_")
+_ONLY_LOOKS = re.compile(
+    r"head|tail|info|describe|plot|hist|show|display|summary|keys|items|values|size|mean|sum|max|min"
+    r"|sample|value_counts|unique|score|predict\w*|to_\w+|save\w*|tolist|item|get\w*|query"
+)
+_TRAINS = {"backward", "fit", "partial_fit"}
+_LONG_LOOP = 30.0
+_ASKS_MACHINE = re.compile(
+    r"(.+\.)?(is_available|device_count|cpu_count|process_cpu_count|sched_getaffinity|getenv|gethostname"
+    r"|is_bf16_supported|get_device_(name|capability|properties)|current_accelerator|default_backend"
+    r"|environ\.get|jax\.devices|list_physical_devices)|platform\.\w+"
+)
+# torch's own questions are seen as they are asked. These calls may follow an answer that it has cached.
+_ASKS_TORCH = re.compile(r"cuda|is_\w*(cuda|gpu|mps|bf16|tf32)\w*")
+# Other libraries' setters may talk to a service, as `mlflow.set_tag` does, and are not repeated.
+_COMPUTES = re.compile(r"\b(torch|jax|keras|tensorflow)\b")
+_SETS_A_LIBRARY = re.compile(r"(set|use|enable|disable)_\w+|update|manual_seed(_all)?")
+
+
+@dataclass
+class Effects:
+    mutates: set[str] = field(default_factory=set)  # Variables whose objects it may change.
+    rebinds: set[str] = field(default_factory=set)  # Through a function's `global`.
+    through_functions: set[str] = field(default_factory=set)  # Read by the functions that it uses.
+    probes: set[str] = field(default_factory=set)  # The questions that it asks of the machine.
+    # The setters that it may call on a library, and the attributes that it may assign there, where
+    # that follows a condition or a value.
+    sets: set[str] = field(default_factory=set)
+    sets_always: set[str] = field(default_factory=set)  # The same, where it follows neither.
+    trains: bool = False
+    seeds: bool = False
+    moves_to_cuda: bool = False  # It has a `.cuda()`, which a kernel with no GPU has gone past.
+
+
+def is_trainable(value: Any) -> bool:
+    kind = type(value)
+    trained = any(hasattr(kind, name) for name in ("parameters", "fit", "zero_grad"))
+    return trained or (
+        kind.__module__.startswith("torch") and getattr(value, "requires_grad", False)
+    )
+
+
+class Analysis:
+    def __init__(self, history: History, namespace: Mapping[str, Any]) -> None:
+        self._history = history
+        self._namespace = namespace
+        self._effects: dict[int, Effects] = {}
+
+    def of(self, statement: Statement) -> Effects:
+        if statement.index not in self._effects:
+            effects = self.of_code(statement.nodes, statement.index, loosely=True)
+            loops = any(isinstance(node, names.LOOPS) for node in names.in_scope(statement.nodes))
+            slow = statement.run is not None and statement.run.seconds > _LONG_LOOP
+            changes_model = any(is_trainable(self._namespace.get(n)) for n in effects.mutates)
+            effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
+            if statement.run:
+                seen = statement.run.seen
+                effects.trains |= seen.trained
+                effects.mutates |= seen.changed | seen.placed
+                effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
+            self._effects[statement.index] = effects
+        return self._effects[statement.index]
+
+    def of_code(self, nodes: Sequence[ast.stmt], at: int = END, loosely: bool = False) -> Effects:
+        """`loosely` counts any method whose result is thrown away as one that changes its object."""
+        walk = _Walk(self._history, at, nodes, loosely)
+        effects = walk.effects
+        direct = walk.scope(nodes)
+        ran = {r.name for r in names.reads(nodes) if not r.within} | effects.through_functions
+        direct |= {name for name in ran if rng.stream_of(self._namespace.get(name))}
+        held = self._held_by(direct | effects.mutates, at)
+        if effects.trains:  # A trainer holds its data too, but changes only the model.
+            held = {name for name in held | ran if is_trainable(self._namespace.get(name))} & (
+                held | walk.handed_on
+            )
+        effects.mutates = {
+            name
+            for name in direct | effects.mutates | held
+            if self._can_change(name)
+            and (name in walk.assigned_to or not is_a(self._namespace.get(name), type))
+        }
+        return effects
+
+    def _can_change(self, name: str) -> bool:
+        value = self._namespace.get(name)
+        is_own_class = is_a(value, type) and from_notebook(value)
+        return name not in self._namespace or is_own_class or can_change(value)
+
+    def _held_by(self, holders: set[str], at: int) -> set[str]:
+        """The variables that these were made from without a copy, as an optimizer from its model."""
+        found: set[str] = set()
+        waiting = [(name, at) for name in holders]
+        while waiting:
+            name, before = waiting.pop()
+            binder = self._history.binder(name, before)
+            for inner in _aliases(binder.nodes).get(name, set()) - found if binder else ():
+                assert binder
+                if (
+                    rebound := self._history.binder(inner, at)
+                ) is None or rebound.index < binder.index:
+                    found.add(inner)
+                    waiting.append((inner, binder.index))
+        return found
+
+    def changers(self, name: str, start: int, end: int) -> list[Statement]:
+        """The statements in this range of indexes that may bind or change `name`."""
+        changes = self._can_change(name)
+        return [
+            statement
+            for statement in self._history.statements[start:end]
+            if name in statement.binds
+            or (
+                not (statement.is_import or statement.is_definition)
+                and (
+                    name in self.of(statement).rebinds
+                    or (changes and name in self.of(statement).mutates)
+                )
+            )
+        ]
+
+    def why_unrepeatable(self, statement: Statement) -> str | None:
+        """Completes "it cannot be made again on the worker, because ..."."""
+        if statement.cell.pulled:
+            return "it comes from a job that was pulled"
+        if self.of(statement).trains and not statement.cell.setup:
+            return f"that would repeat the training in {statement.place}"
+        return f"{statement.place} stopped half way, with an error" if statement.failed else None
+
+
+def _is_given_a_device(call: ast.Call) -> bool:
+    given = [word.value for word in call.keywords if (word.arg or "").startswith("device")]
+    if names.callee_name(call) == "to":
+        given += [part for part in call.args[:1] if "dev" in ast.unparse(part).lower()]
+    return any(getattr(part, "value", None) != "cpu" for part in given)
+
+
+def _settings_in(node: ast.AST) -> list[tuple[str, ast.expr, list[ast.expr]]]:
+    """What a statement such as `a.b = c` or `a.set_b(c)` sets, on what, and to what."""
+    if isinstance(node, ast.Assign):
+        return [(t.attr, t, [node.value]) for t in node.targets if isinstance(t, ast.Attribute)]
+    call = node.value if isinstance(node, ast.Expr) else None
+    if isinstance(call, ast.Call) and _SETS_A_LIBRARY.fullmatch(name := names.callee_name(call)):
+        return [(name, call.func, [*call.args, *(word.value for word in call.keywords)])]
+    return []
+
+
+def _holds(node: ast.AST) -> set[str]:
+    """The variables whose objects the value of this expression may be, or be part of, or hold."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    if isinstance(node, (ast.Attribute, ast.Subscript, ast.Starred, ast.keyword)):
+        return _holds(node.value)
+    parts: list[Any] = []
+    if isinstance(node, (ast.List, ast.Tuple, ast.Dict)):
+        parts = node.values if isinstance(node, ast.Dict) else node.elts
+    elif isinstance(node, names.COMPREHENSIONS):
+        parts = [generator.iter for generator in node.generators]
+    elif isinstance(node, ast.Call):
+        name = names.callee_name(node)
+        if name[:1].isupper() or name in (
+            "list",
+            "zip",
+            "enumerate",
+            "chain",
+            "filter",
+            "from_numpy",
+        ):
+            parts = [*node.args, *node.keywords]
+        elif re.fullmatch(
+            r"(named_)?(parameters|modules|children|buffers)|items|values|view|numpy", name
+        ):
+            parts = [node.func]
+    return set().union(*map(_holds, parts))
+
+
+def _aliases(nodes: Iterable[ast.AST]) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for node in names.in_scope(nodes):
+        if isinstance(node, (ast.Assign, ast.For)):
+            targets, value = (
+                (node.targets, node.value)
+                if isinstance(node, ast.Assign)
+                else ([node.target], node.iter)
+            )
+            for name in names.bindings(targets):
+                found.setdefault(name, set()).update(_holds(value) - {name})
+    return found
+
+
+class _Walk:
+    """Follows code into the notebook functions that it uses."""
+
+    def __init__(self, history: History, at: int, own: Sequence[ast.stmt], loosely: bool) -> None:
+        self._history = history
+        self._at = at
+        self._loosely = loosely
+        self._own = {n.name: n for n in names.in_scope(own) if isinstance(n, names.DEFINITIONS)}
+        self._changed_parameters: dict[int, set[str]] = {}
+        self.effects = Effects()
+        self.assigned_to: set[str] = set()
+        self.handed_on: set[str] = set()  # Given to a function whose code is not the notebook's.
+
+    def _definition(self, name: str) -> Any:
+        binder = self._history.binder(name, self._at)
+        return self._own.get(name) or (binder.nodes[0] if binder and binder.is_definition else None)
+
+    def _methods(self, name: str) -> list[Any]:
+        earlier = (s.nodes[0] for s in self._history.classes if s.index < self._at)
+        classes = [n for n in (*earlier, *self._own.values()) if isinstance(n, ast.ClassDef)]
+        return [
+            m for c in classes for m in c.body if isinstance(m, ast.FunctionDef) and m.name == name
+        ]
+
+    def scope(self, nodes: Sequence[ast.AST]) -> set[str]:
+        """The names of this scope whose objects it changes."""
+        changed: set[str] = set()
+        discarded = {id(n.value) for n in names.in_scope(nodes) if isinstance(n, ast.Expr)}
+        for node in names.in_scope([*nodes, *translate.hidden_code(nodes)]):
+            if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(
+                node.ctx, ast.Load
+            ):
+                changed |= _holds(node)
+                self.assigned_to |= _holds(node)
+            elif isinstance(node, ast.AugAssign):
+                changed |= _holds(node.target)
+            elif (
+                isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ")
+            ) or (isinstance(node, ast.Compare) and ast.unparse(node).endswith("environ")):
+                self.effects.probes.add(ast.unparse(node))
+            elif isinstance(node, ast.Call):
+                changed |= self._call(node, id(node) in discarded)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                self._use(self._definition(node.id))
+        self._find_settings(nodes)
+        aliases = _aliases(nodes)
+        while more := set().union(*(aliases.get(name, ()) for name in changed)) - changed:
+            changed |= more
+        return changed
+
+    def _find_settings(self, nodes: Sequence[ast.AST]) -> None:
+        branches = [n for n in names.in_scope(nodes) if isinstance(n, (ast.If, ast.Try))]
+        guarded = set(map(id, names.in_scope(branches)))
+        for node in names.in_scope(nodes):
+            for name, owner, given in _settings_in(node):
+                binder = self._history.binder(names.root_name(owner) or "", self._at)
+                if not (binder and binder.is_import):
+                    continue
+                if isinstance(node, ast.Expr) and not _COMPUTES.search(binder.text):
+                    continue
+                varies = "seed" not in name and not all(isinstance(g, ast.Constant) for g in given)
+                is_decided = varies or id(node) in guarded
+                (self.effects.sets if is_decided else self.effects.sets_always).add(name)
+
+    def _use(self, definition: Any) -> None:
+        if isinstance(definition, ast.ClassDef) and id(definition) not in self._changed_parameters:
+            self._changed_parameters[id(definition)] = set()
+            self.effects.through_functions |= names.read_names([definition])
+            for part in (*definition.bases, *definition.body):
+                if isinstance(part, ast.Name):
+                    self._use(self._definition(part.id))
+                elif getattr(part, "name", "") in ("__init__", "__post_init__"):
+                    self._function(part)
+        elif isinstance(definition, names.FUNCTIONS):
+            self._function(definition)
+
+    def _function(self, node: Any) -> set[str]:
+        if id(node) not in self._changed_parameters:
+            self._changed_parameters[id(node)] = set()
+            changed = self.scope(node.body)
+            self.effects.through_functions |= {r.name for r in names.reads([node]) if r.within}
+            self.effects.mutates |= changed - names.local_names(node)
+            self.effects.rebinds |= names.declared(node.body, ast.Global) & {
+                *names.bindings(node.body)
+            }
+            self._changed_parameters[id(node)] = changed & set(names.parameters(node))
+        return self._changed_parameters[id(node)]
+
+    def _call(self, call: ast.Call, discarded: bool) -> set[str]:
+        name = names.callee_name(call)
+        receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+        if _ASKS_MACHINE.fullmatch(ast.unparse(call.func)):
+            self.effects.probes.add(ast.unparse(call))
+        if _ASKS_TORCH.fullmatch(name) or _is_given_a_device(call):
+            self.effects.probes.add(machine.DEVICES)
+        self.effects.moves_to_cuda |= name == "cuda"
+        self.effects.seeds |= "seed" in name.lower()
+        own = self._methods(name) if receiver else [self._definition(name)]
+        own = [node for node in own if isinstance(node, names.FUNCTIONS)]
+        changed: set[str] = set()
+        for function in own:
+            given = dict(
+                zip(
+                    names.parameters(function),
+                    [receiver, *call.args] if receiver else call.args,
+                    strict=False,
+                )
+            )
+            given.update({word.arg: word.value for word in call.keywords if word.arg})
+            changed = changed.union(
+                *(_holds(given[p]) for p in self._function(function) if p in given)
+            )
+        if own and not receiver:
+            return changed
+        self.handed_on = self.handed_on.union(*map(_holds, [*call.args, *call.keywords]))
+        holder = (
+            self._history.binder(names.root_name(receiver) or "", self._at) if receiver else None
+        )
+        is_trainer = name == "train" and "trainer" in ast.unparse(receiver or call.func).lower()
+        self.effects.trains |= name in _TRAINS or is_trainer or (name == "train" and not receiver)
+        changed = changed.union(*(_holds(w) for w in call.keywords if w.arg in ("out", "file")))
+        if receiver and not (holder and holder.is_import):
+            in_place = any(word.arg == "inplace" for word in call.keywords)
+            loosely = self._loosely and discarded and not own and not _ONLY_LOOKS.fullmatch(name)
+            if _CHANGES_SELF.fullmatch(name) or is_trainer or in_place or loosely:
+                changed |= _holds(receiver)
+        if (
+            call.args
+            and _CHANGES_FIRST.fullmatch(name)
+            and (name == "shuffle" or not receiver or (holder and holder.is_import))
+        ):
+            changed |= _holds(call.args[0])
+        return changed

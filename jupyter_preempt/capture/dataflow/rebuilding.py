@@ -1,0 +1,244 @@
+"""Plans what a worker unlike the kernel's machine runs again. `runner.rebuild` carries it out."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...runner.devices.parts import is_a
+from ...runner.rewrite import names
+from ...runner.state import groups
+from ..kernel.history import END, History, Statement
+from ..kernel.values import Values
+from .dependence import Dependence, Probes
+from .effects import Analysis
+from .slicing import Slice
+
+
+class _Shadow(Slice):
+    """A slice that leaves out the statements which cannot be repeated."""
+
+    def __init__(self, planner: RebuildPlanner) -> None:
+        super().__init__(
+            planner.history, planner.analysis, planner.values, frozenset(planner.replayed)
+        )
+        self._planner = planner
+        # With the variables that they change.
+        self.left_out: dict[Statement, set[str]] = collections.defaultdict(set)
+
+    def _is_sent(self, name: str) -> bool:
+        return name not in self._planner.again and self._planner.can_send(name)
+
+    def _binds_only_there(self, binder: Statement, name: str) -> bool:
+        depends = binder.is_a_branch and self._planner.dependence.of_statements.get(binder)
+        return binder.cell.setup or bool(depends and name in binder.did_not_bind)
+
+    def _may_keep(self, binder: Statement) -> set[str]:
+        return self._planner.dependence.may_keep(binder)
+
+    def _include_for(self, name: str, statement: Statement) -> None:
+        if not self._analysis.why_unrepeatable(statement):
+            self._include(statement)
+            return
+        self.left_out[statement].add(name)
+        if name in statement.binds and name in names.read_names(statement.nodes):
+            self._waiting.append((name, statement.index, False))
+        if name in self._values.variables and self._planner.can_send(name):
+            self._follow(name, statement.index)
+
+    def _include(self, statement: Statement) -> None:
+        if statement not in self.statements and not self._analysis.why_unrepeatable(statement):
+            super()._include(statement)
+
+    def _has_no_history(self, name: str, at: int) -> None:
+        """The kernel's value will have to do. Without one, what needs it fails on the worker."""
+        if self._planner.can_send(name):
+            self.taken[at].add(name)
+
+
+@dataclass
+class RebuildPlan:
+    slice: _Shadow
+    only_draw: set[Statement]  # These matter only for the state that they leave the generator in.
+    # By the index of the statement that they follow: the variables that are taken from the kernel.
+    kept: dict[int, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
+    kept_for_now: dict[int, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
+    made_by: dict[str, set[Statement]] = field(default_factory=dict)
+    depends_on: dict[str, Probes] = field(default_factory=dict)
+    sets: set[str] = field(default_factory=set)  # The libraries' settings that it makes anew.
+
+    @property
+    def events(self) -> list[Statement]:
+        return sorted({*self.slice.statements, *self.slice.left_out}, key=lambda s: s.index)
+
+    @property
+    def all_kept(self) -> set[str]:
+        return set().union(*self.kept.values())
+
+    @property
+    def from_kernel(self) -> set[str]:
+        return self.slice.from_kernel.union(self.all_kept, *self.kept_for_now.values())
+
+
+@dataclass
+class RebuildPlanner:
+    history: History
+    analysis: Analysis
+    values: Values
+    dependence: Dependence
+    main: Slice
+    replayed: Iterable[str]
+    send: set[str]
+    room: int  # The bytes that inputs may take which only a rebuild needs.
+    again: set[str] = field(default_factory=set)
+    _admitted: set[str] = field(default_factory=set)
+
+    def plan(self, wanted: Iterable[str], setups: Sequence[Statement]) -> RebuildPlan | None:
+        """None if nothing that the job needs depends on the machine."""
+        depends_on = dict(self.dependence.of)
+        # What is made from the kernel's numbers follows the device too, even with --send.
+        as_they_are = {name for name in self.send if not self._tensors_in(name)}
+        self.again = (depends_on.keys() - as_they_are) | set(self.replayed)
+        sets = set().union(*(self.analysis.of(s).sets for s in self.dependence.settings))
+        settings = [*self.dependence.settings, *self._that_always_set(sets)]
+        while True:
+            shadow = _Shadow(self)
+            for statement in (*self.history.drawn_before(END), *setups, *settings):
+                shadow.include(statement)
+            for name in wanted:
+                shadow.need(name)
+            only_draw = self._add_draws(shadow)
+            if not self._close_over_sharing(shadow, depends_on):
+                break
+        involved = [self.dependence.of_statements.get(s) for s in shadow.statements]
+        if not any(involved) and depends_on.keys().isdisjoint(shadow.made):
+            return None
+        plan = RebuildPlan(shadow, only_draw, depends_on=depends_on, sets=sets)
+        self._follow_the_numbers(plan)
+        return plan
+
+    def _that_always_set(self, sets: set[str]) -> list[Statement]:
+        """A later statement may undo one that depends on the machine. Seeds follow the draws."""
+        wanted = {name for name in sets if "seed" not in name}
+        return [
+            statement
+            for statement in (self.history.statements if wanted else ())
+            if wanted & (self.analysis.of(statement).sets | self.analysis.of(statement).sets_always)
+            if not (statement.is_definition or statement.cell.setup)
+        ]
+
+    def can_send(self, name: str) -> bool:
+        if name in self.main.from_kernel or name in self._admitted:
+            return True
+        if name in self.replayed or name not in self.values.variables:
+            return False
+        inspection = self.values.inspect(name, self.replayed)
+        if inspection.problem or inspection.size > self.room:
+            return False
+        self.room -= inspection.size
+        self._admitted.add(name)
+        return True
+
+    def _add_draws(self, shadow: _Shadow) -> set[Statement]:
+        """Returns those that need not run while the CPU's generator is as it was in the kernel."""
+        draws_before = self.dependence.draws_before
+        added: set[Statement] = set()
+        while more := {
+            earlier
+            for index in (END, *(statement.index for statement in shadow.statements))
+            for earlier in draws_before.get(index, ())
+        }.difference(shadow.statements, added):
+            added |= more
+            for statement in sorted(more, key=lambda s: s.index):
+                if self._may_draw_on_a_device(statement):
+                    shadow.include(statement)
+        only_draw = added - shadow.statements
+        for statement in sorted(only_draw, key=lambda s: s.index):
+            shadow.include(statement)
+        return only_draw
+
+    def _may_draw_on_a_device(self, statement: Statement) -> bool:
+        effects = self.analysis.of(statement)
+        read = names.read_names(statement.nodes) | effects.through_functions
+        return bool(effects.probes) or not self.dependence.of.keys().isdisjoint(read)
+
+    def _tensors_in(self, name: str, kinds: Callable[[Any], Any] = lambda t: t.Tensor) -> set[int]:
+        torch = sys.modules.get("torch")
+        if not torch or name not in self.values.variables:
+            return set()
+        held = self.values.inspect(name, self.replayed).packer.objects()
+        return {key for key, value in held.items() if is_a(value, kinds(torch))}
+
+    def _close_over_sharing(self, shadow: _Shadow, depends_on: dict[str, Probes]) -> bool:
+        """A module is moved in place, so whatever holds it or its parameters is moved with it."""
+
+        def movable(name: str) -> set[int]:
+            return self._tensors_in(name, lambda torch: (torch.nn.Module, torch.nn.Parameter))
+
+        remade = {name: movable(name) for name in self.again & depends_on.keys()}
+        sharing = False
+        for name in sorted(shadow.from_kernel - self.again):
+            binder = self.history.binder(name)
+            own = movable(name) if binder and not binder.is_import else set()
+            for other in (other for other, held in remade.items() if own & held):
+                depends_on[name] = depends_on.get(name, frozenset()) | depends_on[other]
+                self.again.add(name)
+                sharing = True
+        return sharing
+
+    def _follow_the_numbers(self, plan: RebuildPlan) -> None:
+        """Finds what a rebuild cannot make exactly, and when to take it from the kernel."""
+        shadow, events = plan.slice, plan.events
+        sendable = [
+            n
+            for n in sorted({*shadow.made, *shadow.from_kernel}.union(*shadow.left_out.values()))
+            if self.can_send(n)
+        ]
+        mates = groups.groups_of(self.values.memory(sendable, self.replayed))
+        last = {name: self._last_change(name) for name in sendable}
+        made_by: dict[str, set[Statement]] = collections.defaultdict(set)
+        inexact: set[str] = set()
+        for statement in events:
+            effects = self.analysis.of(statement)
+            read = names.read_names(statement.nodes) | effects.through_functions
+            read = (
+                {r.name for r in statement.reads if not r.within}
+                if statement.is_definition
+                else read
+            )
+            changed = {*statement.binds, *effects.mutates, *effects.rebinds}
+            if statement in shadow.left_out:
+                inexact |= changed
+                plan.kept_for_now[statement.index] = shadow.left_out[statement].intersection(
+                    sendable
+                )
+            else:
+                new = set(statement.binds) - self.dependence.may_keep(statement)
+                sources = {statement}.union(*(made_by[name] for name in read | changed - new))
+                made_by.update(dict.fromkeys(changed, sources))
+                inexact = inexact | changed if inexact & read else inexact - new
+            inexact |= changed & self.send
+            for group in (group for group in mates if inexact.intersection(group)):
+                waiting = inexact.intersection(group)
+                if all(last[name] <= statement.index for name in waiting):
+                    plan.kept[statement.index].update(
+                        n for n in group if last[n] <= statement.index
+                    )
+                    inexact -= waiting
+        for group in (group for group in mates if inexact.intersection(group, shadow.made)):
+            plan.kept[END].update(group)
+        for index, waiting in plan.kept_for_now.items():
+            later = [s for s in shadow.statements if s.index > index]
+            waiting -= plan.kept[index]
+            waiting &= set().union(
+                *(names.read_names(s.nodes) | self.analysis.of(s).through_functions for s in later)
+            )
+        plan.made_by = {name: made_by[name] for name in shadow.made}
+
+    def _last_change(self, name: str) -> int:
+        binder = self.history.binder(name)
+        changers = self.analysis.changers(name, binder.index if binder else 0, END)
+        return changers[-1].index if changers else -1

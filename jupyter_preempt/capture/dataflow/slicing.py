@@ -1,0 +1,202 @@
+"""Finds the earlier statements that a set of variables needs, by following data flow backwards."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Set
+
+from ...runner.rewrite import names
+from ...runner.state.registry import from_notebook
+from ..kernel import translate
+from ..kernel.history import END, History, Statement
+from ..kernel.values import Values
+from .effects import Analysis
+
+
+class CannotReplayError(Exception):
+    """The message completes "it cannot be made again on the worker, because ..."."""
+
+
+class Slice:
+    """Variables are taken from the kernel where it still has the value that is wanted."""
+
+    def __init__(
+        self, history: History, analysis: Analysis, values: Values, replayed: Set[str]
+    ) -> None:
+        self._history = history
+        self._analysis = analysis
+        self._values = values
+        self._replayed = replayed
+        self._visited: set[tuple[str, int]] = set()
+        self._waiting: list[tuple[str, int, bool]] = []
+        self._before: list[Statement] = []  # They leave a generator as an included one needs it.
+        self.statements: set[Statement] = set()
+        self.taken: dict[int, set[str]] = defaultdict(set)  # By the index that needs them.
+        self.made: set[str] = set()  # The variables whose final values the statements give.
+
+    @property
+    def from_kernel(self) -> set[str]:
+        return set().union(*self.taken.values())
+
+    def need(self, name: str, at: int = END, surely: bool = False) -> None:
+        self._waiting.append((name, at, surely))
+        self._work()
+
+    def include(self, statement: Statement) -> None:
+        self._include(statement)
+        self._work()
+
+    def _work(self) -> None:
+        while self._waiting or self._before:
+            if self._before:
+                self._include(self._before.pop())
+                continue
+            name, at, surely = self._waiting.pop()
+            if (name, at) not in self._visited:
+                self._visited.add((name, at))
+                self._resolve(name, at, surely)
+
+    def _resolve(self, name: str, at: int, surely: bool) -> None:
+        binder = self._history.binder(name, at) or self._bound_by_a_function(name, at)
+        in_kernel = name in self._values.variables and not (binder and binder.cell.setup)
+        if in_kernel and self._unchanged_since(name, at) and self._is_sent(name):
+            self.taken[at].add(name)
+            self._follow(name, at)
+        elif binder and (at != END or in_kernel or self._binds_only_there(binder, name)):
+            if at == END:
+                self.made.add(name)
+                if in_kernel:
+                    self._follow(name, at)
+            for statement in self._analysis.changers(name, self._origin(name, binder).index, at):
+                self._include_for(name, statement)
+        elif in_kernel and (surely or (at == END and not self._is_sent(name))):
+            self._has_no_history(name, at)
+
+    def _binds_only_there(self, binder: Statement, name: str) -> bool:
+        """Whether the worker may get from it a variable that the kernel does not have."""
+        return binder.cell.setup
+
+    def _may_keep(self, binder: Statement) -> set[str]:
+        """The names that it may leave as they were, when it runs on the worker."""
+        return binder.did_not_bind if binder.is_a_branch else set()
+
+    def _origin(self, name: str, binder: Statement) -> Statement:
+        """Back to the default, past an `if` that may not be taken."""
+        while name in self._may_keep(binder):
+            if not (earlier := self._history.binder(name, binder.index)):
+                break
+            binder = earlier
+        return binder
+
+    def _bound_by_a_function(self, name: str, at: int) -> Statement | None:
+        """The first statement that may have bound it through a `global`."""
+        if name not in self._values.variables or self._is_sent(name):
+            return None
+        changers = self._analysis.changers(name, 0, at)
+        return next((s for s in changers if name in self._analysis.of(s).rebinds), None)
+
+    def _is_sent(self, name: str) -> bool:
+        return name not in self._replayed
+
+    def _include_for(self, name: str, statement: Statement) -> None:
+        self._include(statement)
+
+    def _has_no_history(self, name: str, at: int) -> None:
+        raise CannotReplayError(f"no cell that this kernel ran shows how `{name}` was made")
+
+    def _unchanged_since(self, name: str, at: int) -> bool:
+        return at == END or all(s.cell.setup for s in self._analysis.changers(name, at, END))
+
+    def _follow(self, name: str, at: int) -> None:
+        """A value needs the globals that its functions read, and its classes by name."""
+        inspection = self._values.inspect(name, self._replayed)
+        wanted = {read.name for _, read in inspection.reads} | set(inspection.noted("variable"))
+        for source in inspection.sources:
+            wanted |= names.read_names(translate.hidden_code([source.node()]))
+            value = self._values.variables.get(source.path)
+            if (
+                isinstance(value, type)
+                and from_notebook(value)
+                and id(value) in inspection.packer.objects()
+            ):
+                wanted.add(source.path)
+        self._waiting += [(other, at, False) for other in sorted(wanted)]
+
+    def _include(self, statement: Statement) -> None:
+        if statement in self.statements:
+            return
+        effects = self._analysis.of(statement)
+        if reason := self._analysis.why_unrepeatable(statement):
+            raise CannotReplayError(reason)
+        self.statements.add(statement)
+        index = statement.index
+        direct = {read.name for read in statement.reads if not read.within}
+        possible = effects.through_functions | names.read_names(
+            translate.hidden_code(statement.nodes)
+        )
+        if not statement.is_definition:
+            possible |= {read.name for read in statement.reads}
+        self._waiting += [(name, index, True) for name in sorted(direct)]
+        self._waiting += [(name, index, False) for name in sorted(possible - direct)]
+        if statement.cell.setup:  # Its functions are called later, by the cell.
+            self._waiting += [(read.name, END, False) for read in statement.reads if read.within]
+        for earlier in self._sets_random_state_for(statement):
+            self._include(earlier)
+        self._before += self._history.drawn_before(index)
+
+    def _sets_random_state_for(self, statement: Statement) -> list[Statement]:
+        """Where no state was recorded: the statements back to the last seed or recorded state."""
+        run = statement.run
+        if (
+            statement.cell.setup
+            or not may_draw(statement)
+            or (run and (run.random or not run.drew))
+        ):
+            return []
+        found = []
+        for earlier in reversed(self._history.statements[: statement.index]):
+            effects = self._analysis.of(earlier)
+            if effects.trains or earlier.failed or (run and earlier.cell is not statement.cell):
+                return []
+            if (
+                effects.seeds
+                or (may_draw(earlier) and earlier.binds)
+                or (earlier.run and earlier.run.random)
+            ):
+                found.append(earlier)
+            if effects.seeds or (earlier.run and earlier.run.random):
+                return (
+                    [] if self._analysis.of(statement).seeds else found + self._other_seeds(earlier)
+                )
+        return []
+
+    def _other_seeds(self, seed: Statement) -> list[Statement]:
+        earlier = self._history.statements[: seed.index]
+        return [s for s in earlier if s.cell is seed.cell and self._analysis.of(s).seeds]
+
+
+def may_draw(statement: Statement) -> bool:
+    """Whether it makes a model or calls something random, going by the names of what it calls."""
+    if statement.is_definition:
+        return False
+    called = [
+        names.callee_name(n) for n in names.in_scope(statement.nodes) if isinstance(n, ast.Call)
+    ]
+    return any(name not in _NEVER_RANDOM for name in called)
+
+
+_NEVER_RANDOM = {
+    *(
+        "is_available",
+        "device",
+        "device_count",
+        "cpu_count",
+        "getenv",
+        "get",
+        "print",
+        "len",
+        "int",
+    ),
+    *("float", "str", "min", "max", "range", "open", "connect", "Lock", "Path", "join", "to"),
+}

@@ -1,0 +1,147 @@
+"""What the worker and the user are told of where a job's values belong."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ..formats.bundle import BundleManifest
+from ..runner.devices import outline
+from ..runner.devices.parts import is_a
+from ..runner.state import device_names
+from ..runner.system import machine
+from .contents import Contents
+from .dataflow.effects import Analysis
+from .dataflow.slicing import may_draw
+from .kernel.history import END, History, Statement
+from .kernel.values import is_plain
+
+
+def _held(contents: Contents, name: str, kind: Any) -> list[Any]:
+    objects = contents.values.inspect(name, contents.travel.replayed).packer.objects()
+    return [value for value in objects.values() if is_a(value, kind)]
+
+
+def _trained_in(contents: Contents, name: str) -> list[Any]:
+    torch = sys.modules["torch"]
+    tensors = _held(contents, name, torch.Tensor)
+    return [t for t in tensors if is_a(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf)]
+
+
+def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str]]:
+    """The parameters among these that were last placed by a statement which the worker leaves out."""
+    plan, found = contents.travel.rebuild, {}
+    if not plan or "torch" not in sys.modules:
+        return []
+    repeated = {id(s.run.seen) for s in plan.slice.statements if s.run}
+    for tensor in (tensor for name in group for tensor in _trained_in(contents, name)):
+        where, statement = contents.history.torch.place_of(tensor) or (None, None)
+        if where == device_names.HOST or (where and id(statement) not in repeated):
+            found[id(tensor)] = tensor, where
+    return list(found.values())
+
+
+def outlines(contents: Contents) -> dict[Any, outline.Outline]:
+    known = contents.history.torch.outlines
+    return {
+        k: part
+        for k, part in known.items()
+        if (k if isinstance(k, str) else k[1]) in contents.inputs
+    }
+
+
+def describe_rebuild(
+    manifest: BundleManifest, contents: Contents, analysis: Analysis, changed_by_the_cell: set[str]
+) -> None:
+    travel, variables = contents.travel, contents.values.variables
+    if not (plan := travel.rebuild):
+        return
+    manifest.made_by = {n: sorted({s.place for s in made}) for n, made in plan.made_by.items()}
+    essential = travel.main.statements.union(
+        *(plan.made_by.get(name, ()) for name in travel.main.made)
+    )
+    manifest.essential = sorted({statement.place for statement in essential})
+    unseen = (
+        s for s in plan.slice.statements if not (s.run and s.run.random_after) and may_draw(s)
+    )
+    manifest.unobserved = sorted({statement.place for statement in unseen})
+    manifest.of_the_machine = sorted(
+        name
+        for name, probes in travel.depends_on.items()
+        if is_plain(variables.get(name)) and name not in changed_by_the_cell | plan.all_kept
+        if not any(map(machine.is_about_devices, probes))
+    )
+    torch = sys.modules.get("torch")
+    if not torch:
+        return
+    manifest.on_the_cpu = not (torch.cuda.is_available() or torch.backends.mps.is_available())
+    trained = {
+        n: set(map(id, _trained_in(contents, n)))
+        for n in sorted(plan.slice.made & variables.keys())
+    }
+    models = [n for n in trained if is_a(variables[n], (torch.nn.Module, torch.Tensor))]
+    for name, held in trained.items():
+        binder = contents.history.binder(name)
+        model = next((model for model in models if trained[model] & held), None)
+        if binder and model and is_a(variables[name], torch.optim.Optimizer):
+            manifest.optimizers[name] = [model, binder.place]
+    for statement, changed in plan.slice.left_out.items():
+        if analysis.of(statement).moves_to_cuda:
+            manifest.unseen_moves.update(
+                dict.fromkeys(changed.intersection(models), statement.place)
+            )
+
+
+def draws_in_training(history: History, analysis: Analysis) -> list[str]:
+    """Which of them a GPU would have drawn cannot be told without repeating the training."""
+    runs = [(statement, statement.run) for statement in history.statements if statement.run]
+    seeding = runs[-1][1].seeding_after if runs else None
+    for statement, run in reversed(runs):
+        if not seeding or run.seeding_after is not seeding:
+            break
+        if "torch" in run.drew and analysis.of(statement).trains and not statement.cell.setup:
+            return [
+                f"The training in {statement.place} is not repeated, and drew random numbers on the "
+                "CPU. If a GPU would have drawn some itself, as for dropout, the job's are not those "
+                "of the whole notebook run there. Seeding again after it settles them."
+            ]
+    return []
+
+
+def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:
+    """For `--dry-run`: where each variable with tensors will be on a worker that has a GPU."""
+    torch, travel = sys.modules.get("torch"), contents.travel
+    found = {}
+    for name in contents.needed & contents.values.variables.keys() if torch else ():
+        tensors = _held(contents, name, torch.Tensor)  # type: ignore[union-attr]
+        depends = any(map(machine.is_about_devices, travel.depends_on.get(name, ())))
+        if contents.values.inspect(name, travel.replayed).noted("on a device"):
+            found[name] = "on the GPU"
+        elif depends and tensors:
+            found[name] = _where_it_goes(contents, analysis, name, tensors)
+        elif _trained_in(contents, name):
+            found[name] = "on the CPU, unless the cell moves it"
+    return found
+
+
+def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: list[Any]) -> str:
+    history, plan = contents.history, contents.travel.rebuild
+    assert plan
+    places = [place for place in map(history.torch.place_of, tensors) if place]
+    statement: Statement | None = None
+    if places:
+        statement = next(
+            (s for s in history.statements if s.run and s.run.seen is places[0][1]), None
+        )
+    if statement and places[0][0] == device_names.HOST:
+        return f"on the CPU, where {statement.place} puts it"
+    numbers = ", with the kernel's numbers" if name in plan.all_kept else ""
+    if statement:
+        return f"on the GPU, where {statement.place} puts it{numbers}"
+    binder = history.binder(name)
+    changers = analysis.changers(name, binder.index if binder else 0, END)
+    repeated = [s for s in changers if s in plan.slice.statements and analysis.of(s).probes]
+    if repeated:
+        return f"on the GPU if {repeated[-1].place} puts it there{numbers}"
+    return f"on the device of the tensors that it belongs with{numbers}"

@@ -1,0 +1,1 @@
+"""What the kernel has run, and what its variables hold."""

@@ -1,0 +1,219 @@
+"""The kernel's past as a list of statements, in the order in which they ran."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import contextlib
+import dataclasses
+import functools
+import sys
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from ...runner.rewrite import names
+from ...runner.rewrite.sources import LAZY_ANNOTATIONS, SOURCES, where
+from ...runner.rewrite.syntax import parse_at
+from ...runner.state.variables import assigned_attributes
+from . import translate
+from .recorder import Cell, Recorder, Run
+from .torch_watch import TorchWatch
+
+END = sys.maxsize  # The index of the moment of the submit.
+
+
+@dataclass(eq=False)
+class Statement:
+    """One top-level statement, or a whole `%%preempt_setup` cell."""
+
+    index: int
+    cell: Cell
+    line: int
+    text: str
+    nodes: list[ast.stmt]
+    run: Run | None  # None: when and how it ran is not known.
+    binds: list[str]
+
+    @property
+    def label(self) -> str:
+        return f"<cell {self.cell.number}>"
+
+    @property
+    def place(self) -> str:
+        return where(self.label, self.line)
+
+    @property
+    def failed(self) -> bool:
+        return self.run is not None and self.run.failed
+
+    @property
+    def is_import(self) -> bool:
+        return bool(self.nodes) and all(
+            isinstance(n, (ast.Import, ast.ImportFrom)) for n in self.nodes
+        )
+
+    @property
+    def is_definition(self) -> bool:
+        return len(self.nodes) == 1 and isinstance(self.nodes[0], names.DEFINITIONS)
+
+    @property
+    def is_a_branch(self) -> bool:
+        return any(isinstance(node, (ast.If, ast.Try, ast.Match)) for node in self.nodes)
+
+    @functools.cached_property
+    def may_not_bind(self) -> set[str]:
+        """Those of its names that may keep their earlier values, as under an `if`."""
+        has_a_body = any(hasattr(node, "body") for node in self.nodes) or self.is_a_branch
+        if self.cell.setup or not has_a_body:
+            return set()
+        return set(self.binds) - names.surely_bound(self.nodes)
+
+    @property
+    def did_not_bind(self) -> set[str]:
+        """Those of them that did so in the kernel."""
+        return self.may_not_bind - self.run.rebound if self.run else set()
+
+    @functools.cached_property
+    def reads(self) -> list[names.Read]:
+        return names.reads(self.nodes)
+
+
+class History:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.submits: dict[
+            str, int
+        ] = {}  # For each job, the index of the first statement after it.
+        self.assigned: set[str] = set()
+        self.called: set[str] = set()
+        self.flags = 0
+        self.torch = TorchWatch()
+        # In a sweep, by a statement's index and then by generator: the index of the statement that
+        # leaves it in the member's state, or None where the kernel's state holds.
+        self.draws: dict[int, dict[str, int | None]] = {}
+        self._binders: dict[str, list[int]] = defaultdict(list)
+        self.classes: list[Statement] = []
+        self._cells_read = 0
+
+    @classmethod
+    def of(cls, recorder: Recorder) -> History:
+        """Each cell is read once, at the first submit or pull after it ran."""
+        recorder.catch_up()
+        history: History = recorder.analysis or cls()
+        recorder.analysis, history.torch = history, recorder.torch
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The kernel has shown any SyntaxWarning already.
+            for cell in recorder.cells[history._cells_read :]:
+                with contextlib.suppress(SyntaxError, ValueError):
+                    history._read(cell)
+        history._cells_read = len(recorder.cells)
+        return history
+
+    def binder(self, name: str, before: int = END) -> Statement | None:
+        """The last statement before this index that may have bound `name`."""
+        indexes = self._binders.get(name, [])
+        count = bisect.bisect_left(indexes, before)
+        return self.statements[indexes[count - 1]] if count else None
+
+    def drawn_before(self, index: int) -> list[Statement]:
+        earlier = self.draws.get(index, {}).values()
+        return [self.statements[at] for at in earlier if at is not None]
+
+    def _read(self, cell: Cell) -> None:
+        if cell.submitted:
+            self.submits[cell.submitted] = len(self.statements)
+        if cell.pulled:
+            self._add(cell, 1, "", [], None, list(cell.pulled))
+        if not cell.text or cell.runs == []:
+            return
+        if cell.setup:
+            nodes = parse_at(cell.text, cell.first_line)
+            self._add(cell, cell.first_line, cell.text, nodes, (cell.runs and cell.runs[0]) or None)
+            return
+        wrapped = cell.text.lstrip().startswith("%%")
+        if wrapped and cell.runs is not None and not cell.text.lstrip().startswith("%%time"):
+            return  # `%%capture` runs its body as a cell of its own; others run no Python here.
+        text = translate.to_python(cell.text)
+        rows = text.split("\n")
+        for position, node in enumerate(parse_at(text, 1)):
+            run = None
+            if cell.runs is not None:
+                if position < cell.reported:
+                    continue
+                if wrapped:
+                    run = _share(cell.runs[0], position)
+                elif position < len(cell.runs):
+                    run = cell.runs[position]
+                else:
+                    break
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+            own = _segment(rows, first, node)
+            if "'time'" in own:
+                own = (
+                    translate.inline_timing(own)
+                    .removeprefix("_job.tic(); ")
+                    .removesuffix("; _job.toc()")
+                )
+            line = first + cell.first_line - 1
+            self._add(cell, line, own, parse_at(own, line), run)
+
+    def _add(
+        self,
+        cell: Cell,
+        line: int,
+        text: str,
+        nodes: list[ast.stmt],
+        run: Run | None,
+        binds: list[str] | None = None,
+    ) -> None:
+        statement = Statement(len(self.statements), cell, line, text, nodes, run, binds or [])
+        if statement.failed and not statement.cell.text.lstrip().startswith("%%"):
+            simple = all(
+                not hasattr(node, "body") or isinstance(node, names.DEFINITIONS) for node in nodes
+            )
+            if simple and not any(isinstance(node, ast.Expr) for node in nodes):
+                return  # It bound nothing. A call or a loop may have done part of its work.
+        statement.binds += names.bindings(nodes)
+        for node in (part for tree in nodes for part in ast.walk(tree)):
+            if isinstance(node, ast.Call):
+                self.called.add(names.callee_name(node))
+            elif isinstance(node, ast.ImportFrom):
+                statement.binds += star_names(node) or ()
+                if node.module == "__future__" and "annotations" in statement.binds:
+                    self.flags = LAZY_ANNOTATIONS
+        self.assigned |= assigned_attributes(nodes)
+        if text and not cell.setup:
+            SOURCES.add(statement.label, line, text, self.flags)
+        self.statements.append(statement)
+        if statement.is_definition and isinstance(nodes[0], ast.ClassDef):
+            self.classes.append(statement)
+        for name in set(statement.binds):
+            self._binders[name].append(statement.index)
+
+
+def star_names(node: ast.ImportFrom) -> list[str] | None:
+    """What `from x import *` binds. None when `x` has not been imported here."""
+    if node.names[0].name != "*":
+        return []
+    module = sys.modules.get(node.module or "")
+    if module is None:
+        return None
+    return list(
+        getattr(module, "__all__", None) or (n for n in vars(module) if not n.startswith("_"))
+    )
+
+
+def _share(run: Run, position: int) -> Run:
+    """`%%time` runs its body at once, so only its first statement has a known random state."""
+    return dataclasses.replace(run, random=run.random if position == 0 else {}, random_after={})
+
+
+def _segment(rows: list[str], first: int, node: Any) -> str:
+    if hasattr(node, "body") or hasattr(node, "cases"):
+        return "\n".join(rows[first - 1 : node.end_lineno])
+    own = [row.encode() for row in rows[first - 1 : node.end_lineno]]
+    own[-1] = own[-1][: node.end_col_offset]
+    own[0] = own[0][node.col_offset :]
+    return b"\n".join(own).decode()

@@ -1,0 +1,156 @@
+"""Notes what the kernel runs. It is on the path of every cell, so it analyses nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...runner.state import rng
+from .torch_watch import TorchActivity, TorchWatch
+
+Seeding = tuple[int, object]  # See `rng.pending_gpu_seed`.
+
+
+@dataclass
+class Run:
+    """One top-level statement's execution."""
+
+    random: dict[str, Any]  # The generators before it.
+    cwd: str
+    drew: tuple[str, ...] = ()
+    rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
+    seconds: float = 0.0
+    failed: bool = False
+    random_after: dict[str, Any] = field(default_factory=dict)
+    # What torch had last been seeded with for a GPU that it had not started, before it and after.
+    seeding: Seeding | None = None
+    seeding_after: Seeding | None = None
+    seen: TorchActivity = field(default_factory=TorchActivity)
+
+
+@dataclass
+class Cell:
+    number: int
+    text: str
+    id: str | None = None
+    runs: list[Run] | None = None  # None: it ran before the extension was loaded.
+    setup: bool = False  # Recorded by `%%preempt_setup`, and never run here.
+    first_line: int = 1
+    reported: int = 0  # So many of its statements are in an earlier entry.
+    pulled: tuple[str, ...] = ()  # Not code: `pull` bound these names.
+    submitted: str = ""  # Not code: the id of a job that was submitted at this point.
+
+
+@dataclass
+class Recorder:
+    shell: Any
+    kernel: str = field(default_factory=lambda: uuid.uuid4().hex)
+    cells: list[Cell] = field(default_factory=list)  # Those that have finished, in that order.
+    running: list[Cell] = field(default_factory=list)
+    analysis: Any = None  # Kept here by `history`.
+    torch: TorchWatch = field(default_factory=TorchWatch)
+    _seeding: Seeding | None = None
+    _random: dict[str, Any] = field(default_factory=dict)
+    _number: int = 0
+
+    def start(self) -> None:
+        earlier = (
+            list(self.shell.history_manager.input_hist_raw) if self.shell.history_manager else []
+        )
+        self.cells += [Cell(n, text) for n, text in enumerate(earlier) if text and n > self._number]
+        self._number = max(self._number, len(earlier) - 1)
+        self.shell.events.register("pre_run_cell", self._before)
+        self.shell.events.register("post_run_cell", self._after)
+        self.torch.start()
+        run_code = self.shell.run_code
+
+        # IPython has no event for a statement, but runs each one through this method.
+        async def recorded(code: Any, *args: Any, **keywords: Any) -> Any:
+            runs = self.running[-1].runs if self.running else None
+            if runs is None:
+                return await run_code(code, *args, **keywords)
+            run, began = self.now(), time.monotonic()
+            runs.append(run)
+            variables = self.shell.user_ns
+            before = {name: id(variables.get(name, code)) for name in code.co_names}
+            with self.torch.statement(code, variables, run.seen):
+                run.failed = bool(await run_code(code, *args, **keywords))
+            run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
+            run.seconds = time.monotonic() - began
+            run.random_after, run.seeding_after = self._generators(), self._latest_seeding()
+            run.drew = tuple(
+                n for n, state in run.random.items() if run.random_after.get(n) is not state
+            )
+            return run.failed
+
+        self.shell.run_code = recorded
+
+    def stop(self) -> None:
+        self.shell.events.unregister("pre_run_cell", self._before)
+        self.shell.events.unregister("post_run_cell", self._after)
+        vars(self.shell).pop("run_code", None)
+        self.running.clear()
+        self.torch.is_on = False
+
+    def now(self) -> Run:
+        try:
+            cwd = os.getcwd()
+        except OSError:
+            cwd = ""
+        return Run(self._generators(), cwd, seeding=self._latest_seeding())
+
+    def _latest_seeding(self) -> Seeding | None:
+        """The same object for as long as torch has not been seeded again."""
+        now = rng.pending_gpu_seed()
+        if now != self._seeding:
+            self._seeding = now
+        return self._seeding
+
+    def _generators(self) -> dict[str, Any]:
+        """States that have not changed are shared, so a long session keeps few of them."""
+        known, states = self._random, rng.capture()
+        if states != known:
+            self._random = {n: known[n] if known.get(n) == s else s for n, s in states.items()}
+        return self._random
+
+    @property
+    def number(self) -> int:
+        """The running cell's execution count."""
+        return self.running[-1].number if self.running else self._number + 1
+
+    def _before(self, info: Any) -> None:
+        history = self.shell.history_manager
+        if self.running:  # `%%capture` runs its body as a cell.
+            self.running.append(Cell(self.number, info.raw_cell, runs=[], first_line=2))
+            return
+        counted = info.store_history and history
+        self._number = len(history.input_hist_raw) if counted else self._number + 1
+        self.running.append(Cell(self._number, info.raw_cell, getattr(info, "cell_id", None), []))
+
+    def _after(self, result: Any) -> None:
+        if self.running:
+            self.cells.append(self.running.pop())
+
+    def add(self, cell: Cell) -> None:
+        """Add an entry after what the running cell has done so far."""
+        if self.running and (runs := self.running[-1].runs):
+            current = self.running[-1]
+            self.cells.append(dataclasses.replace(current, runs=runs[:-1]))
+            current.reported = len(runs) - 1
+        self.cells.append(cell)
+
+    def catch_up(self) -> None:
+        self.add(Cell(self.number, ""))
+
+
+def this_notebook() -> str:
+    """Its path, as the server gave it when the kernel started."""
+    name = os.environ.get("JPY_SESSION_NAME", "")
+    return name if name.endswith(".ipynb") else ""
+
+
+active: Recorder | None = None  # Set while the extension is loaded.

@@ -1,0 +1,107 @@
+"""Quick stamps of a kernel's variables, which show whether a statement has changed them in place."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from ...runner.devices import outline
+from ...runner.devices.parts import is_a, length_of
+from ...runner.state import device_names, rng
+
+_NEAR = 300
+
+
+class _Contents(NamedTuple):
+    identity: int
+    holders: list[weakref.ref[Any]]
+    is_placed: bool  # It leads to a tensor or names a device.
+
+
+class Stamps:
+    """Only of variables that may be on another device elsewhere. It keeps no value alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, _Contents] = {}
+
+    def holders(self, variables: Mapping[str, Any], used: Collection[str]) -> dict[str, list[Any]]:
+        """The modules, optimizers and parameters in each. Those that are `used` may have new ones."""
+        found = {}
+        for name, value in variables.items():
+            known = self._known.get(name)
+            if not known or known.identity != id(value) or name in used:
+                known = self._known[name] = _contents_of(value)
+            if known.is_placed:
+                found[name] = [held for ref in known.holders if (held := ref()) is not None]
+        return found
+
+    @staticmethod
+    def take(
+        variables: Mapping[str, Any], holders: Mapping[str, list[Any]], used: Collection[str]
+    ) -> dict[str, Any]:
+        """Of the holders' tensors, and of the other parts too for the variables that are `used`."""
+        distinct = {id(holder): holder for found in holders.values() for holder in found}
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            of = {key: hash(tuple(map(_of_a_tensor, tensors_of(h)))) for key, h in distinct.items()}
+            surfaces = {name: _of_the_surface(variables[name]) for name in holders if name in used}
+        return {
+            name: ([of[id(holder)] for holder in found], surfaces.get(name))
+            for name, found in holders.items()
+        }
+
+
+def _contents_of(value: Any) -> _Contents:
+    torch = sys.modules["torch"]
+    kinds = torch.nn.Module, torch.optim.Optimizer
+    if is_a(value, (*kinds, torch.Tensor)):
+        return _Contents(id(value), [weakref.ref(value)], True)
+    parts = list(outline.near(value, _NEAR, enters=lambda part: not is_a(part, kinds)))
+    holders = [weakref.ref(part) for part in parts if is_a(part, (*kinds, torch.nn.Parameter))]
+    has_data = any(is_a(part, torch.Tensor) or device_names.is_device(part) for part in parts[1:])
+    return _Contents(id(value), holders, bool(holders) or has_data)
+
+
+def tensors_of(holder: Any) -> list[Any]:
+    torch = sys.modules["torch"]
+    if is_a(holder, torch.Tensor):
+        return [holder]
+    if is_a(holder, torch.optim.Optimizer):
+        return [part for group in vars(holder).get("param_groups", ()) for part in group["params"]]
+    found, waiting, seen = [], [holder], {id(holder)}
+    while waiting:  # Several times as fast as `parameters()`, and none of a subclass's code runs.
+        own = vars(waiting.pop())
+        found += [*own.get("_parameters", {}).values(), *own.get("_buffers", {}).values()]
+        inside = [part for part in own.get("_modules", {}).values() if part is not None]
+        waiting += [part for part in inside if id(part) not in seen]
+        seen.update(map(id, inside))
+    return [part for part in found if part is not None]
+
+
+def _of_the_surface(value: Any) -> int:
+    """Of its nearest parts: counters, lengths, plain tensors and the states of generators."""
+    tensor = sys.modules["torch"].Tensor
+    found: list[Any] = []
+    for part in outline.near(value, _NEAR):
+        if is_a(part, tensor):
+            found.append(_of_a_tensor(part))
+        elif outline.is_setting(part):
+            found.append(part if part == part else None)  # A NaN's hash is not always the same.
+        elif stream := rng.stream_of(part):
+            found.append(repr(stream.get()))
+        else:
+            found.append(length_of(part))
+    return hash(tuple(found))
+
+
+def _of_a_tensor(tensor: Any) -> Any:
+    """A write through `.data` leaves the version as it is, so the first bytes count too."""
+    try:
+        has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes() >= 32
+        size = min(32, tensor.nbytes) if has_bytes and tensor.is_contiguous() else 0
+        start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
+        return id(tensor), tensor._version, tensor.requires_grad, tensor.dtype, start
+    except RuntimeError:  # It is sparse, or was made in inference mode.
+        return id(tensor)

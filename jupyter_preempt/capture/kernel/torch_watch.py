@@ -1,0 +1,248 @@
+"""Sees what each of the kernel's statements does with torch: asks about devices, places, trains.
+
+That may happen in a class body, a module or a library, where no reading of the cell would find it.
+Nothing here changes what torch does, and nothing keeps a value alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from ...runner.adapters.patching import wrap
+from ...runner.devices import classes, outline
+from ...runner.devices.outline import Outline
+from ...runner.devices.parts import is_a
+from ...runner.rewrite.sources import nested_code
+from ...runner.state import device_names
+from ...runner.state.registry import from_notebook
+from ...runner.system.import_hooks import when_imported
+from .stamps import Stamps, tensors_of
+
+_QUESTIONS = {
+    "cuda": ("is_available", "device_count", "is_bf16_supported", "get_device_properties"),
+    "backends.mps": ("is_available",),
+    "mps": ("is_available",),
+    "accelerator": ("is_available", "device_count", "current_accelerator"),
+}
+# These ask at each step or epoch, and keep nothing of the answer.
+_ASK_IN_PASSING = re.compile(
+    r"torch\.(optim|utils|random|autograd|serialization|_dynamo|amp\.autocast)"
+)
+_MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
+
+
+@dataclass
+class TorchActivity:
+    """What one statement did."""
+
+    asked: bool = False  # Which devices there are.
+    trained: bool = False
+    placed: set[str] = field(default_factory=set)  # Variables with a module that it moved.
+    changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
+    chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
+
+
+class TorchWatch:
+    def __init__(self) -> None:
+        self.is_on = False
+        # For each variable that training may have changed, what it was like before all such training.
+        self.outlines: dict[Any, Outline] = {}
+        self._seen = TorchActivity()
+        self._has_asked = self._is_installed = False
+        self._placed_now: set[int] = set()
+        self._places: dict[int, tuple[weakref.ref[Any], str, TorchActivity]] = {}
+        self._stamps = Stamps()
+
+    def start(self) -> None:
+        self.is_on = True
+        if not self._is_installed:
+            self._is_installed = True
+            when_imported("torch", self._install)
+
+    def _install(self) -> None:
+        torch = sys.modules["torch"]
+        with contextlib.suppress(AttributeError, ImportError):  # Something else of that name.
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            register_optimizer_step_post_hook(self._stepped)
+            wrap(torch.autograd, "backward", self._backward)
+            wrap(torch.nn.Module, "to", self._to)
+            wrap(torch.nn.Module, "cpu", self._cpu)
+        for path, questions in _QUESTIONS.items():
+            for name in questions:
+                if hasattr(module := sys.modules.get(f"torch.{path}"), name):
+                    wrap(module, name, self._ask)
+
+    def _is_watching(self) -> bool:
+        return self.is_on and not sys.modules["torch"].compiler.is_compiling()
+
+    def _ask(self, real: Any, *args: Any, **keywords: Any) -> Any:
+        if self._is_watching() and not self._seen.asked and _keeps_the_answer(sys._getframe(2)):
+            self._seen.asked = self._has_asked = True
+        return real(*args, **keywords)
+
+    def _stepped(self, *_: Any) -> None:
+        if self._is_watching():
+            self._seen.trained = True
+
+    def _backward(self, real: Any, *args: Any, **keywords: Any) -> Any:
+        self._stepped()
+        return real(*args, **keywords)
+
+    def _to(self, real: Any, module: Any, *args: Any, **keywords: Any) -> Any:
+        result = real(module, *args, **keywords)
+        if self._is_watching() and any(map(device_names.is_device, (*args, *keywords.values()))):
+            is_spelled_out = _is_given_the_cpu(sys._getframe(2))
+            self._note_place(module, device_names.HOST if is_spelled_out else device_names.CHOSEN)
+        return result
+
+    def _cpu(self, real: Any, module: Any) -> Any:
+        if self._is_watching():
+            self._note_place(module, device_names.HOST)
+        return real(module)
+
+    def _note_place(self, module: Any, where: str) -> None:
+        self._seen.chose_a_device |= where == device_names.CHOSEN
+        self._has_asked |= where == device_names.CHOSEN
+        for part in (*module.parameters(), *module.buffers()):
+            self._placed_now.add(id(part))
+            forget = functools.partial(self._places.pop, id(part))
+            self._places[id(part)] = weakref.ref(part, forget), where, self._seen
+
+    def place_of(self, tensor: Any) -> tuple[str, TorchActivity] | None:
+        """Where it was last put, and by which statement."""
+        return self._places[id(tensor)][1:] if id(tensor) in self._places else None
+
+    @contextlib.contextmanager
+    def statement(
+        self, code: CodeType, variables: Mapping[str, Any], seen: TorchActivity
+    ) -> Iterator[None]:
+        """Around its execution. `variables` is live."""
+        outer, self._seen, self._placed_now = self._seen, seen, set()
+        if "torch" not in sys.modules or not hasattr(sys.modules["torch"], "optim"):
+            try:
+                yield
+            finally:
+                self._seen = outer
+            return
+        mentioned = _names_in(code)
+        own = _users(variables)
+        runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
+        used = _reached_from(mentioned, own)
+        watched = self._stamps.holders(own, used)
+        may_change = runs_own_code or mentioned & watched.keys()
+        stamps = self._stamps.take(own, watched, used) if may_change else {}
+        may_train = runs_own_code or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
+        before = self._outline(own) if self._has_asked and stamps and may_train else {}
+        identities = {name: id(value) for name, value in own.items()}
+        del own, watched
+        try:
+            yield
+        finally:
+            self._seen = outer
+            own = _users(variables)
+            same = {name: own[name] for name in own if identities.get(name) == id(own[name])}
+            watched = self._stamps.holders(same, used) if stamps or self._placed_now else {}
+            after = self._stamps.take(same, watched, used) if stamps else {}
+            seen.changed = {
+                name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
+            }
+            if self._placed_now:
+                seen.placed = {
+                    name
+                    for name, holders in watched.items()
+                    if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
+                }
+            self._keep_outlines(before if seen.trained else {}, same)
+
+    @staticmethod
+    def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:
+        parts = outline.outline_of({**variables, **classes.attributes_in(variables)}).get(
+            "parts", {}
+        )
+        return {step[1]: part for step, part in parts.items()}
+
+    def _keep_outlines(self, before: dict[Any, Outline], same: Mapping[str, Any]) -> None:
+        def is_current(key: Any) -> bool:
+            return (key if isinstance(key, str) else key[1]) in same
+
+        for key in [key for key in self.outlines if not is_current(key)]:
+            del self.outlines[key]
+        for key in filter(is_current, before):
+            earlier = self.outlines.get(key)
+            self.outlines[key] = outline.in_common(earlier, before[key]) if earlier else before[key]
+
+
+def _users(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Without IPython's record of inputs and outputs."""
+    hidden = ("In", "Out", "exit", "quit", "get_ipython")
+    return {n: v for n, v in list(namespace.items()) if n[:1] != "_" and n not in hidden}
+
+
+def _is_own(value: Any) -> bool:
+    return from_notebook(value if is_a(value, (type, FunctionType)) else type(value))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return {name for part in (code, *nested_code(code)) for name in part.co_names}
+
+
+def _reached_from(mentioned: set[str], variables: Mapping[str, Any]) -> set[str]:
+    """These variables, and those that their functions and methods from the notebook mention."""
+    waiting = list(mentioned & variables.keys())
+    found = set(waiting)
+    while waiting:
+        if not _is_own(value := variables[waiting.pop()]):
+            continue
+        kinds = filter(from_notebook, (value if is_a(value, type) else type(value)).__mro__)
+        for part in (value, *(member for kind in kinds for member in vars(kind).values())):
+            if is_a(part, FunctionType) and is_a(inner := inspect.unwrap(part), FunctionType):
+                more = (_names_in(inner.__code__) & variables.keys()) - found
+                found |= more
+                waiting += more
+    return found
+
+
+def _has_a_loop(code: CodeType) -> bool:
+    return any(
+        step.opname == "FOR_ITER"
+        or (step.opcode in dis.hasjrel + dis.hasjabs and step.argval < step.offset)
+        for step in dis.get_instructions(code)
+    )
+
+
+def _keeps_the_answer(caller: FrameType) -> bool:
+    """Not while a library is being imported: the worker imports it by itself."""
+    frame: FrameType | None = caller
+    while frame and frame.f_globals.get("__name__") != "__main__":
+        module = frame.f_globals.get("__name__", "")
+        is_a_librarys_import = (
+            frame.f_code.co_name == "<module>" and "-packages" in frame.f_code.co_filename
+        )
+        if is_a_librarys_import or _ASK_IN_PASSING.match(module):
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _is_given_the_cpu(caller: FrameType) -> bool:
+    """Whether its call is `to("cpu")` or `to(torch.device("cpu"))`, and not `to(device)`."""
+    if "cpu" not in caller.f_code.co_consts:
+        return False
+    earlier = [
+        step for step in dis.get_instructions(caller.f_code) if step.offset <= caller.f_lasti
+    ]
+    for step in reversed(earlier):
+        if step.is_jump_target or not re.search("CALL|KW_NAMES", step.opname):
+            return not step.is_jump_target and step.opname == "LOAD_CONST" and step.argval == "cpu"
+    return False

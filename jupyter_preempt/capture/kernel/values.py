@@ -1,0 +1,98 @@
+"""Looks into the kernel's variables without changing them."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...runner.rewrite import names
+from ...runner.rewrite.sources import Source
+from ...runner.state import groups
+from ...runner.state.definitions import global_reads
+from ...runner.state.packing import ATOMS, Packer, Packing
+from ...runner.state.registry import UnsaveableError, from_notebook
+
+
+@dataclass
+class Inspection:
+    packer: Packer
+    problem: str | None  # Why it cannot be sent, completing "it ...".
+
+    def noted(self, kind: str) -> list[Any]:
+        return self.packer.found.get(kind, [])
+
+    @property
+    def size(self) -> int:
+        return self.packer.size()
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(self.noted("source")))
+
+    @property
+    def reads(self) -> list[tuple[Source, names.Read]]:
+        """The globals that the notebook's functions and classes in it read when they are used."""
+        closures = dict(self.noted("closure"))
+        return [
+            (source, read)
+            for source in self.sources
+            for read in global_reads(source)
+            if read.within and read.name not in closures.get(source, ())
+        ]
+
+
+class Values:
+    def __init__(self, variables: Mapping[str, Any], packing: Packing) -> None:
+        self.variables = variables
+        self.packing = packing
+        self._inspected: dict[tuple[str, frozenset[str]], Inspection] = {}
+
+    def named(self, replayed: Iterable[str]) -> dict[int, str]:
+        """The replayed variables, which a sent value refers to instead of holding a copy."""
+        present = [name for name in sorted(replayed) if name in self.variables]
+        return {id(self.variables[n]): n for n in present if groups.can_change(self.variables[n])}
+
+    def inspect(self, name: str, replayed: Iterable[str] = ()) -> Inspection:
+        key = name, frozenset(replayed) - {name}
+        if key not in self._inspected:
+            packing = dataclasses.replace(self.packing, named=self.named(key[1]), trial=True)
+            try:
+                self._inspected[key] = Inspection(Packer(packing).add(self.variables[name]), None)
+            except UnsaveableError as error:
+                packer = Packer(dataclasses.replace(packing, lenient=True))
+                try:
+                    packer.add(self.variables[name])
+                except UnsaveableError:
+                    packer = Packer(packing)
+                self._inspected[key] = Inspection(packer, str(error))
+        return self._inspected[key]
+
+    def size_of(self, wanted: Iterable[str], replayed: Iterable[str]) -> int:
+        """Roughly, with what they share counted once."""
+        spans = [span for name in wanted for span in self.inspect(name, replayed).packer.spans]
+        return sum({span.address: span.size for span in spans}.values())
+
+    def memory(self, wanted: Iterable[str], replayed: Iterable[str] = ()) -> dict[str, set[Any]]:
+        replayed = frozenset(replayed)
+        present = [name for name in wanted if name in self.variables]
+        return groups.memory_of({name: self.inspect(name, replayed).packer for name in present})
+
+
+def is_plain(value: Any, depth: int = 4) -> bool:
+    """Whether this is a setting: numbers and text, perhaps in a container or a config object."""
+    kind = type(value)
+    if kind in ATOMS or kind is range or kind.__module__.startswith("pathlib"):
+        return True
+    torch = sys.modules.get("torch")
+    if torch and kind in (torch.device, torch.dtype):
+        return True
+    if not depth:
+        return False
+    if kind in (list, tuple, set, dict):
+        items = value.values() if kind is dict else value
+        return len(value) <= 1000 and all(is_plain(item, depth - 1) for item in items)
+    is_record = from_notebook(kind) or kind.__name__ in ("Namespace", "SimpleNamespace")
+    return is_record and hasattr(value, "__dict__") and is_plain(vars(value), depth - 1)

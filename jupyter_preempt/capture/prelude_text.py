@@ -1,0 +1,293 @@
+"""Writes the part of `job.py` that comes before the cell."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..runner.rewrite import names
+from ..runner.rewrite.program import Role, Section
+from ..runner.state.definitions import is_constant
+from ..runner.state.registry import from_notebook
+from ..runner.system import machine
+from .dataflow.dependence import TORCHS_GENERATORS
+from .dataflow.effects import Analysis
+from .dataflow.rebuilding import RebuildPlan
+from .dataflow.send_or_replay import TransferPlan
+from .dataflow.slicing import Slice
+from .kernel.history import END, History, Statement
+from .kernel.recorder import Run, Seeding
+from .kernel.values import Values
+
+
+class PreludeText:
+    """Imports and definitions are written out for the reader. The packs have them too, and win."""
+
+    def __init__(
+        self, history: History, analysis: Analysis, values: Values, travel: TransferPlan
+    ) -> None:
+        self._history = history
+        self._analysis = analysis
+        self._values = values
+        self._travel = travel
+        self.sections: list[Section] = []
+        self.random: dict[str, dict[str, Any]] = {}
+        self.draws: dict[str, dict[str, Any]] = {}  # For `Rebuild.draws`.
+        self.imported: dict[str, str] = {}
+        self.defined: dict[str, Statement] = {}
+        self.loaded: set[str] = set()
+        self._bound: set[str] = set()
+        self._last_setup: Statement | None = None
+        self._seeding: Seeding | None = None
+        self._last_drawn = -1
+        inputs = travel.rebuild.slice.from_kernel if travel.rebuild else set()
+        for name in sorted(travel.main.from_kernel | inputs, key=self._age):
+            self._place(name)
+
+    def _age(self, name: str) -> tuple[int, str]:
+        binder = self._history.binder(name)
+        return binder.index if binder else -1, name
+
+    def _place(self, name: str) -> bool:
+        """Whether `name` can be had before anything is replayed."""
+        if name in self.imported or name in self.defined:
+            return True
+        if name not in self._values.variables or name in self._travel.replayed:
+            return False
+        value, binder = self._values.variables[name], self._history.binder(name)
+        if line := _import_line(name, value, binder):
+            self.imported[name] = line
+            return True
+        if name in self._travel.depends_on:
+            return False
+        if binder and binder.is_definition and self._still_as_defined(name, binder):
+            effects = self._analysis.of(binder)
+            inputs = {read.name for read in binder.reads if not read.within}
+            inputs |= effects.through_functions if _runs_notebook_code(binder, value) else set()
+            present = [other for other in inputs - {name} if self._history.binder(other)]
+            older = all(self._age(other)[0] < binder.index for other in present)
+            if (
+                older
+                and not effects.probes
+                and name not in inputs
+                and all(map(self._place, present))
+            ):
+                self.defined[name] = binder
+                return True
+        return is_constant(value)
+
+    def _still_as_defined(self, name: str, binder: Statement) -> bool:
+        sources = self._values.inspect(name).sources
+        return any(source.path == name and source.text == binder.text for source in sources)
+
+    def _step(self, text: str, role: Role = Role.STEPS) -> None:
+        if self.sections and (self.sections[-1].role, self.sections[-1].label) == (role, "<job>"):
+            text = f"{self.sections.pop().text}\n{text}"
+        self.sections.append(Section(role, text))
+
+    def _call(
+        self, function: str, arguments: Iterable[str], role: Role = Role.STEPS, why: str = ""
+    ) -> None:
+        if listed := ", ".join(map(repr, sorted(arguments))):
+            self._step(f"_job.{function}({listed}){why and f'  # {why}'}", role)
+
+    def _load(self, wanted: Iterable[str], role: Role = Role.STEPS, why: str = "") -> None:
+        missing = set(wanted) - self._bound
+        self._call("load", missing, role, why)
+        self._bound |= missing
+        self.loaded |= missing
+
+    def _set_random(self, states: dict[str, Any], key: str, role: Role = Role.STEPS) -> None:
+        if states:
+            self.random[key] = states
+            self._step(f"_job.random({key!r})", role)
+
+    def write(self, root: Path, now: Run, first: Iterable[str]) -> None:
+        travel = self._travel
+        for line in first:
+            self._step(line)
+        for line in dict.fromkeys(self.imported.values()):
+            self._step(line)
+        self._bound |= set(self.imported)
+        self._step("_job.settings()  # Such as torch's default dtype, and the set-up of logging.")
+        for binder in sorted(self.defined.values(), key=lambda statement: statement.index):
+            inputs = {read.name for read in binder.reads if not read.within}
+            inputs |= self._analysis.of(binder).through_functions & self._constants()
+            self._load(inputs & self._constants())
+            self.sections.append(Section(Role.EARLIER, binder.text, binder.label, binder.line))
+        if travel.rebuild:
+            self._write_rebuild(travel.rebuild, root, now)
+        self._replay(travel.main, sorted(travel.main.statements, key=lambda s: s.index), root, now)
+        self._load_the_rest(travel.main, Role.STEPS)
+        self._set_random(self._since_setup(now, END), "at the submit")
+
+    def _load_the_rest(self, chosen: Slice, role: Role) -> None:
+        travel = self._travel
+        self._load(chosen.from_kernel - set(self.defined) - chosen.made, role)
+        self._load(set(self.defined) - chosen.made, role, why="What was set on them since.")
+        self._call("check", travel.replayed.keys() - travel.swept, role)
+        self._call("check_if_as_in_the_kernel", travel.replayed.keys() & travel.swept, role)
+
+    def _write_rebuild(self, plan: RebuildPlan, root: Path, now: Run) -> None:
+        asked = names.read_names(
+            map(ast.parse, self._travel.probes - {machine.DEVICES, machine.CARD})
+        )
+        self._load(sorted(asked & self._constants() & plan.slice.from_kernel))
+        bound, role = set(self._bound), Role.REBUILD
+        self._step("_job.rebuild.begin()  # If the machine differs, what follows is all that runs.")
+        attributes = [name for name in plan.slice.from_kernel if ":" in name]
+        self._load((n for n in attributes if re.split("[.:]", n)[-1] in plan.sets), role)
+        if "set_default_device" in plan.sets:
+            self._step("_job.rebuild.forget_the_default_device()", role)
+        self._replay(plan.slice, plan.events, root, now, plan)
+        self._keep(plan, END)
+        self._load_the_rest(plan.slice, role)
+        self._set_draws(self._since_setup(now, END), "at the end of a rebuild", now, None, plan)
+        self._step("_job.rebuild.end()", role)
+        self._bound, self._last_setup = bound, None
+
+    def _keep(self, plan: RebuildPlan, index: int) -> None:
+        for function, kept in (("keep", plan.kept), ("keep_for_now", plan.kept_for_now)):
+            self._call(f"rebuild.{function}", kept.get(index, ()), Role.REBUILD)
+            self.loaded |= kept.get(index, set())
+        self._bound |= plan.kept.get(index, set())
+
+    def _constants(self) -> set[str]:
+        variables = self._values.variables
+        return {
+            n
+            for n in variables
+            if is_constant(variables[n])
+            and n not in self._travel.replayed
+            and n not in self._travel.depends_on
+        }
+
+    def _replay(
+        self,
+        chosen: Slice,
+        statements: list[Statement],
+        root: Path,
+        now: Run,
+        plan: RebuildPlan | None = None,
+    ) -> None:
+        role, steps = (Role.REBUILD, Role.REBUILD) if plan else (Role.EARLIER, Role.STEPS)
+        cwd = now.cwd
+        for statement in statements:
+            run = statement.run
+            self._load(chosen.taken.get(statement.index, ()), steps)
+            if statement in chosen.statements:
+                if run and run.cwd and run.cwd != cwd:
+                    cwd = run.cwd
+                    self._step(f"_job.cd({os.path.relpath(cwd, root)!r})", steps)
+                self._set_generators(statement, plan)
+                self.sections.append(Section(role, statement.text, statement.label, statement.line))
+                self._bound -= {*statement.binds, *self._analysis.of(statement).rebinds}
+            elif plan:
+                self._step(f"_job.rebuild.skip()  # {statement.place} is not repeated.", steps)
+            if plan:
+                self._keep(plan, statement.index)
+        if cwd != now.cwd:
+            self._step(f"_job.cd({os.path.relpath(now.cwd, root)!r})", steps)
+
+    def _set_generators(self, statement: Statement, plan: RebuildPlan | None) -> None:
+        run = statement.run
+        if not run:
+            return
+        if statement.cell.setup:
+            states, key = self._since_setup(run, statement.index), f"before setup {statement.index}"
+            self._last_setup = statement
+        else:
+            touched = self._history.draws.get(statement.index) or dict.fromkeys(run.drew)
+            states = {n: s for n, s in run.random.items() if touched.get(n, END) is None}
+            key = f"before {statement.place} ({statement.index})"
+        if plan:
+            self._set_draws(states, f"{key} of a rebuild", run, statement, plan)
+        else:
+            self._set_random(states, key)
+
+    def _set_draws(
+        self,
+        states: dict[str, Any],
+        key: str,
+        run: Run,
+        statement: Statement | None,
+        plan: RebuildPlan,
+    ) -> None:
+        """In a rebuild, torch's generators may go on from where earlier statements left them."""
+        index = statement.index if statement else END
+        is_swept = self._history.draws.get(index, {}).get("torch") is not None
+        on_a_device = bool(
+            {"cuda", "mps"} & {*run.drew, *run.random_after.keys() - run.random.keys()}
+        )
+        may_seed = statement and any("seed" in name for name in self._analysis.of(statement).sets)
+        matters = "torch" in states or on_a_device or may_seed
+        if "torch" in run.random and not is_swept and matters:
+            between = self._history.statements[self._last_drawn + 1 : index]
+            skips = any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
+            is_reseeded = run.seeding is not self._seeding
+            self.draws[key] = {
+                "before": run.random["torch"],
+                "after": run.random_after.get("torch"),
+                "seed": run.seeding[0] if run.seeding and is_reseeded else None,
+                "follows on": bool(run.seeding) and not (is_reseeded or skips),
+                "on a device": on_a_device,
+                "only draws": statement in plan.only_draw,
+            }
+            self._seeding, self._last_drawn = run.seeding_after, index
+            self._step(f"_job.rebuild.draws({key!r})", Role.REBUILD)
+        self._set_random(
+            {n: state for n, state in states.items() if n != "torch"}, key, Role.REBUILD
+        )
+
+    def _since_setup(self, run: Run, index: int) -> dict[str, Any]:
+        """A generator that the kernel has left alone since a setup cell goes on from that cell."""
+        last, swept = self._last_setup, self._history.draws.get(index, {})
+        states = {name: state for name, state in run.random.items() if name not in swept}
+        if last is None or last.run is None:
+            return states
+        between = self._history.statements[last.index + 1 : index]
+        touched = {name for s in between if s.run and not s.cell.setup for name in s.run.drew}
+        return {name: state for name, state in states.items() if name in touched}
+
+
+def _runs_notebook_code(binder: Statement, value: Any) -> bool:
+    """Whether making this definition calls something, as a decorator or a metaclass does."""
+    hooked = isinstance(value, type) and (
+        from_notebook(type(value))
+        or any(from_notebook(b) and "__init_subclass__" in vars(b) for b in value.__mro__[1:])
+    )
+    node: Any = binder.nodes[0]
+    evaluated = names.in_scope([node, *(node.body if isinstance(node, ast.ClassDef) else ())])
+    return (
+        hooked or bool(node.decorator_list) or any(isinstance(part, ast.Call) for part in evaluated)
+    )
+
+
+def _import_line(name: str, value: Any, binder: Statement | None) -> str | None:
+    """The import that gives `value`, if the statement which bound `name` has one."""
+    for node in reversed(list(names.in_scope(binder.nodes))) if binder else ():
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                module = alias.name if alias.asname else alias.name.partition(".")[0]
+                if names.bindings([alias]) == [name] and sys.modules.get(module) is value:
+                    return ast.unparse(ast.Import([alias]))
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            for alias in node.names:
+                wanted = ast.alias(name) if alias.name == "*" else copy.copy(alias)
+                found = getattr(sys.modules.get(node.module or ""), wanted.name, node)
+                if names.bindings([wanted]) == [name] and found is value:
+                    return ast.unparse(ast.ImportFrom(node.module, [wanted], 0))
+    if (
+        isinstance(value, ModuleType)
+        and name.isidentifier()
+        and sys.modules.get(value.__name__) is value
+    ):
+        return f"import {value.__name__} as {name}"
+    return None

@@ -1,0 +1,186 @@
+"""`pull`, `export`, `cancel`, `resume`, `evict` and `rm`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..api.job import Job
+from ..api.job import job as find_job
+from ..api.lifecycle import control, removal
+from ..api.lifecycle import resume as resuming
+from ..api.results import pull as pulling
+from ..api.status import status_text
+from ..api.status.status_text import tell
+from ..api.sweep import Sweep, headline, job_or_sweep
+from ..formats.disk_usage import unshared_bytes
+from ..formats.errors import PreemptError
+from ..model import records
+from ..model.sweeps import label
+from ..model.units import format_size, parse_duration
+from ..store.jobs import Store
+from .completion import complete_job
+from .options import Caller, Seconds, job_argument, job_options, json_option, parsed, pass_caller
+from .output import note, say, say_json
+
+
+def headline_of(found: Job | Sweep) -> str:
+    return (
+        headline(found._rows())
+        if isinstance(found, Sweep)
+        else status_text.headline(found.status())
+    )
+
+
+def pull_for(caller: Caller, job: Job, names: Sequence[str], as_json: bool = False) -> None:
+    """Variables go into the kernel, or become files where there is none."""
+    if caller.recorder:
+        pulled = pulling.pull_into(caller.recorder, job._store, job.id, names)
+    else:
+        pulled = pulling.pull(job._store, job.id, names, None, Path.cwd())
+        pulled.files += pulling.write_variables(pulled, Path.cwd() / f"preempt-{job.id}")
+    shown = [os.path.relpath(path) for path in pulled.files]
+    if as_json:
+        say_json({"variables": list(pulled.variables), "files": shown})
+    else:
+        say(pulled.as_text(job.name))
+    note(pulled.notes)
+
+
+@click.command()
+@job_argument
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--lowest", metavar="METRIC", help="Of a sweep, the member with the lowest of this.")
+@click.option(
+    "--highest", metavar="METRIC", help="Of a sweep, the member with the highest of this."
+)
+@json_option
+@pass_caller
+def pull(
+    caller: Caller,
+    job: str,
+    names: tuple[str, ...],
+    lowest: str | None,
+    highest: str | None,
+    as_json: bool,
+) -> None:
+    """Fetch a job's variables (all that it changed, if none is named) and its files."""
+    found = job_or_sweep(job)
+    if isinstance(found, Sweep):
+        if bool(lowest) == bool(highest):
+            raise PreemptError(
+                f"`{job}` is a sweep. Choose its best member with one of --lowest METRIC and "
+                f"--highest METRIC, or name one, such as {found.jobs[0].name}."
+            )
+        found = found.best(str(lowest or highest), highest=bool(highest))
+        member = found._record().sweep
+        tell(f"The best is {found.name}, with {label(member.values if member else {})}.")
+    elif lowest or highest:
+        raise PreemptError(f"--lowest and --highest choose among a sweep, and `{job}` is one job.")
+    pull_for(caller, found, names, as_json)
+
+
+@click.command()
+@job_argument
+@click.argument("folder", metavar="DIR", type=Path)
+def export(job: str, folder: Path) -> None:
+    """Copy a job's bundle, which runs without jupyter-preempt."""
+    found = find_job(job)
+    secrets, command = control.export(found._store, found.id, folder.expanduser())
+    say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(folder / 'job.py'))}")
+    if command:
+        say(f"Or submit it with: cd {shlex.quote(str(folder))} && {shlex.join(command)}")
+    note([f"It needs these secrets in its environment: {', '.join(secrets)}."] * bool(secrets))
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, required=True, metavar="JOB...", shell_complete=complete_job)
+def cancel(jobs: tuple[str, ...]) -> None:
+    """End jobs, after a last checkpoint. They can be resumed."""
+    for found in list(map(job_or_sweep, jobs)):
+        found.cancel()
+        say(headline_of(found))
+
+
+@click.command()
+@job_argument
+@job_options(at_capture=False)
+def resume(job: str, profile: str | None, **given: Any) -> None:
+    """Go on from a job's last safe checkpoint, perhaps with other resources or elsewhere."""
+    found = job_or_sweep(job)
+    if isinstance(found, Sweep):
+        found._resume(profile, parsed(given), tell)
+    else:
+        resuming.resume(found._store, found.id, profile, parsed(given), tell)
+    say(headline_of(found))
+
+
+@click.command()
+@job_argument
+@click.option(
+    "--notice",
+    type=Seconds(),
+    default=0,
+    metavar="S",
+    help="Send SIGTERM this long before SIGKILL.",
+)
+def evict(job: str, notice: float) -> None:
+    """Take a job's worker away for real, as a drill."""
+    found = find_job(job)
+    say(f"Evicted attempt {control.evict(found._store, found.id, notice)} of job {found.name}.")
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, metavar="[JOB]...", shell_complete=complete_job)
+@click.option("--older-than", metavar="TIME", help="Those that ended longer ago, such as 7d.")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(records.ENDED),
+    help="Those in this state.",
+)
+@click.option("--dry-run", is_flag=True, help="Only list them.")
+@click.option("-f", "--force", is_flag=True, help="Cancel a job that is active.")
+def rm(
+    jobs: tuple[str, ...],
+    older_than: str | None,
+    states: tuple[str, ...],
+    dry_run: bool,
+    force: bool,
+) -> None:
+    """Delete jobs, with their checkpoints, results and secrets."""
+    if not (jobs or older_than or states):
+        raise click.UsageError("Name a job, or give --older-than or --state.")
+    try:
+        age = parse_duration(older_than) if older_than is not None else None
+    except ValueError as error:
+        raise PreemptError(f"Cannot read `{older_than}` for --older-than: {error}.") from None
+    store, named = Store(), list(dict.fromkeys(map(job_or_sweep, jobs)))
+    members = [
+        job for f in named for job in (f._records() if isinstance(f, Sweep) else [f._record()])
+    ]
+    chosen = list({job.id: job for job in members}.values()) if jobs else store.all()
+    if age or states:
+        chosen = removal.choose(store, chosen, age, states, tell)
+    elif (active := next((job for job in chosen if job.active), None)) and not (force or dry_run):
+        raise PreemptError(
+            f"Job {active.name} is {active.state}. Cancel it first, or pass --force."
+        )
+    for sweep in (found for found in named if isinstance(found, Sweep)):
+        if force and not (dry_run or age or states):
+            sweep.cancel()
+    freed = 0
+    for job in chosen:
+        freed += 0 if dry_run else removal.remove(store, job.id, force)
+        say(f"{'Would remove' if dry_run else 'Removed'} job {job.name} ({job.id}).")
+    if dry_run and chosen:
+        size = unshared_bytes(*(str(store.folder(job.id).path) for job in chosen))
+        say(f"That would free {format_size(size)} on this machine.")
+    else:
+        say(f"Freed {format_size(freed)}." if chosen else "No job fits.")

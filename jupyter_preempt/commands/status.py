@@ -1,0 +1,174 @@
+"""`list`, `panel`, `show`, `why`, `logs` and `wait`."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from typing import Any
+
+import click
+
+from ..api.job import Job
+from ..api.job import job as find_job
+from ..api.lifecycle.refresh import catch_up
+from ..api.results import tables
+from ..api.results.logs import LogReader
+from ..api.status import status_text
+from ..api.status import why as explaining
+from ..api.sweep import Sweep, headline, job_or_sweep
+from ..formats.errors import PreemptError
+from ..model import records
+from ..model.units import format_duration
+from ..store.jobs import Store
+from ..views.board import Board
+from . import sweeps
+from .options import Caller, Seconds, job_argument, json_option, pass_caller
+from .output import say, say_json, table
+
+TIMED_OUT = 124
+
+
+def _listing(board: Board) -> list[dict[str, Any]]:
+    store = board.store
+    catch_up(store, list(store.active()))
+    found = [row["status"] for row in board.rows().values()]
+    for text in board.unreadable.values():
+        print(text, file=sys.stderr)
+    return found
+
+
+def _as_table(found: list[dict[str, Any]]) -> str:
+    if not found:
+        return "No jobs yet. Put %%preempt_submit on a cell, or try `preempt demo`."
+    rows = [
+        (
+            *(job[key] for key in ("id", "name", "state", "profile")),
+            status_text.progress_text(job),
+            str(status_text.evictions(job)),
+            format_duration(time.time() - job["created"]),
+        )
+        for job in found
+    ]
+    return table(("ID", "NAME", "STATE", "PROFILE", "STEP", "EVICTIONS", "AGE"), rows)
+
+
+@click.command("list")
+@json_option
+def list_jobs(as_json: bool) -> None:
+    """List jobs, newest first."""
+    found = _listing(Board(Store()))
+    say_json(found) if as_json else say(_as_table(found))
+
+
+@click.command()
+@pass_caller
+def panel(caller: Caller) -> None:
+    """Show all jobs, live: with logs and charts in a notebook, as a table in a terminal."""
+    if caller.recorder and hasattr(caller.recorder.shell, "kernel"):
+        from ..widgets.view import show_panel
+
+        show_panel()
+        return
+    board = Board(Store())
+    while sys.stdout.isatty():
+        lines = _as_table(_listing(board)).splitlines()
+        click.clear()
+        say("\n".join(lines[: shutil.get_terminal_size().lines - 1]))
+        time.sleep(2)
+    say(_as_table(_listing(board)))
+
+
+@click.command()
+@job_argument
+@json_option
+def show(job: str, as_json: bool) -> None:
+    """Show a job's state, attempts and checkpoint, or a sweep's table."""
+    found = job_or_sweep(job)
+    if isinstance(found, Sweep):
+        say_json(found._rows()) if as_json else say(sweeps.as_text(found._rows()))
+    else:
+        say_json(found.status()) if as_json else say(status_text.as_text(found.status()))
+
+
+@click.command()
+@job_argument
+@json_option
+def why(job: str, as_json: bool) -> None:
+    """Say why a job waits, is slow, has failed or restarts, with the evidence and the fix."""
+    found = job_or_sweep(job)
+    if isinstance(found, Sweep):
+        title, findings = headline(rows := found._rows()), sweeps.reasons(rows)
+    else:
+        title, findings = status_text.headline(now := found.status()), explaining.answers(now)
+    say_json(findings) if as_json else say(explaining.written_out(title, findings))
+
+
+@click.command()
+@job_argument
+@click.option("--usage", is_flag=True, help="CPU, memory and GPU instead.")
+def metrics(job: str, usage: bool) -> None:
+    """Print the metrics of a job or a sweep as CSV."""
+    found = job_or_sweep(job)
+    jobs = found._records() if isinstance(found, Sweep) else [found._record()]
+    say(tables.export(found._store, jobs, usage), end="")
+
+
+def follow(
+    job: Job,
+    attempt: int | None = None,
+    until_end: bool = True,
+    rank: int = 0,
+    timestamps: bool = False,
+) -> None:
+    spec = job._record().spec
+    if not 0 <= rank < (count := spec.nodes * (spec.ranks or 1)):
+        raise PreemptError(f"The job has no rank {rank}. Its ranks are 0 to {count - 1}.")
+    reader = LogReader(job._folder.layout, attempt, rank, timestamps)
+    while True:
+        over = not until_end or not job._record().active
+        over = over or (attempt is not None and job._folder.layout.superseded(attempt))
+        for text in reader.read():
+            print(text, end="", flush=True)  # The reader has made it plain.
+        if over:
+            return
+        time.sleep(0.1)
+
+
+@click.command()
+@job_argument
+@click.option("-f", "--follow", "until_end", is_flag=True, help="Go on until the job ends.")
+@click.option("--attempt", type=int, metavar="N", help="Only this attempt.")
+@click.option("--rank", type=int, default=0, metavar="N", help="This process of several.")
+@click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
+def logs(job: str, until_end: bool, attempt: int | None, rank: int, timestamps: bool) -> None:
+    """Print a job's output."""
+    follow(find_job(job), attempt, until_end, rank, timestamps)
+
+
+@click.command()
+@job_argument
+@click.option("--timeout", type=Seconds(), metavar="S", help="Give up after this long.")
+@json_option
+def wait(job: str, timeout: float | None, as_json: bool) -> None:
+    """Wait for a job to end. Exits 0 if it succeeded, 1 for any other end, 124 on timeout."""
+    found = job_or_sweep(job)
+    try:
+        states = found.wait(timeout) if isinstance(found, Sweep) else [found.wait(timeout)]
+        code = int(set(states) != {records.SUCCEEDED})
+    except TimeoutError:
+        code = TIMED_OUT
+    if isinstance(found, Sweep):
+        say_json(found._rows()) if as_json else say(sweeps.as_text(found._rows()))
+        raise click.exceptions.Exit(code)
+    now = found.status()
+    if as_json:
+        say_json(now)
+    else:
+        lines = [
+            status_text.headline(now),
+            now["message"],
+            *(f"Warning: {w}" for w in now["warnings"]),
+        ]
+        say("\n".join(filter(None, lines)))
+    raise click.exceptions.Exit(code)

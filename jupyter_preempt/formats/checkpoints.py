@@ -1,0 +1,203 @@
+"""Checkpoints on disk: a checksummed manifest each, over shared pieces."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .json_files import parse_json, write_json
+from .pieces import DamagedError, Pieces
+from .run_layout import RunLayout
+
+FINAL = "final"
+INSIDE = "training"  # The key of a checkpoint's details that says where in a library it is from.
+GUIDE = "model paths"  # A pack that tells `pull` which of a library loop's changes are the model's.
+ONLY_A_BASE = "only a base"  # The key of one that no attempt is to go on from.
+_NUMBERED = re.compile(r"(\d+)-(\d+)", re.ASCII)
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+@dataclass
+class Checkpoint:
+    """A manifest. The final one holds a job's results; the others a place to go on from."""
+
+    step: int
+    bytes: int = 0
+    packs: dict[str, list[list[str]]] = field(default_factory=dict)
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def digests(self) -> set[str]:
+        found = {digest for pack in self.packs.values() for part in pack for digest in part}
+        return found.union(*(entry.get("pieces", ()) for entry in self.files.values()))
+
+
+def part_of(whole: Checkpoint, rank: int) -> Checkpoint:
+    """What one rank has saved. Rank 0 has the files."""
+    details, others = dict(whole.details), whole.details.get("ranks", ())
+    details.pop("ranks", None)
+    prefix = f"rank {rank}: " if rank else ""
+    packs = {k.removeprefix(prefix): v for k, v in whole.packs.items() if k.startswith(prefix)}
+    if rank:
+        return Checkpoint(
+            others[rank - 1]["step"], packs=packs, details=others[rank - 1]["details"]
+        )
+    packs = {key: pack for key, pack in packs.items() if not key.startswith("rank ")}
+    return Checkpoint(whole.step, whole.bytes, packs, whole.files, details)
+
+
+def joined(parts: Sequence[Checkpoint]) -> Checkpoint:
+    first, *others = parts
+    packs = {f"rank {n}: {k}": v for n, part in enumerate(others, 1) for k, v in part.packs.items()}
+    ranks = [{"step": part.step, "details": part.details} for part in others]
+    size = sum(part.bytes for part in parts)
+    details = {**first.details, "ranks": ranks}
+    return Checkpoint(first.step, size, {**first.packs, **packs}, first.files, details)
+
+
+class SupersededError(Exception):
+    """A newer attempt has started, so this one may change nothing."""
+
+
+def fence_of(layout: RunLayout, attempt: int) -> Callable[[], None]:
+    """What an attempt calls before each change to the checkpoints."""
+
+    def fence() -> None:
+        if layout.superseded(attempt):
+            raise SupersededError
+
+    return fence
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def newest_first(names: Iterable[str]) -> list[str]:
+    """Whatever a later attempt wrote counts as newer. Names of no checkpoint are dropped."""
+    names = list(names)
+    matches = filter(None, (_NUMBERED.fullmatch(name) for name in names))
+    ordered = sorted(((int(m[1]), int(m[2]), m[0]) for m in matches), reverse=True)
+    return [FINAL] * (FINAL in names) + [name for _, _, name in ordered]
+
+
+def _check_types(checkpoint: Checkpoint) -> None:
+    entries = checkpoint.files.values()
+    numbers = [entry.get(key, 0) for entry in entries for key in ("bytes", "mode")]
+    counts = all(
+        type(n) is int and abs(n) < 1e18 for n in (checkpoint.step, checkpoint.bytes, *numbers)
+    )
+    lists = all(type(entry.get("pieces", [])) is list for entry in entries)
+    if not (counts and lists and type(checkpoint.details) is dict):
+        raise ValueError("a field has the wrong type")
+
+
+def parse_manifest(data: bytes, source: object = "A checkpoint") -> Checkpoint:
+    """It may come from a stranger's machine, so nothing in it may lead out of the job's folder."""
+    try:
+        stored = parse_json(data, source)
+        if _checksum(stored["checkpoint"]) != stored["sha256"]:
+            raise ValueError("its checksum does not match")
+        checkpoint = Checkpoint(**stored["checkpoint"])
+        _check_types(checkpoint)
+        links = {name for name, entry in checkpoint.files.items() if entry["kind"] == "link"}
+        for name in checkpoint.files:
+            parts = name.split("/")
+            through = links and not links.isdisjoint("/".join(parts[:n]) for n in range(len(parts)))
+            if through or {"", ".", ".."}.intersection(parts) or "\0" in name:
+                raise ValueError(f"it names a file outside the job's folder, {name!r}")
+        if not all(map(_DIGEST.fullmatch, checkpoint.digests())):
+            raise ValueError("it names a piece wrongly")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedError(f"its manifest is damaged ({error})") from None
+    return checkpoint
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, spares: Sequence[Path] = ()) -> None:
+        self.folder = folder
+        self.pieces = Pieces(folder / "pieces", spares)
+
+    def names(self) -> list[str]:
+        """The numbered ones, newest first."""
+        return newest_first(path.stem for path in self.folder.glob("*-*.json"))
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.json"
+
+    def manifest(self, name: str) -> Checkpoint:
+        try:
+            return parse_manifest(self.path(name).read_bytes(), self.path(name))
+        except FileNotFoundError:
+            raise DamagedError("its manifest is missing") from None
+
+    def verified(self, name: str, go_on: Callable[[], None] = lambda: None) -> Checkpoint:
+        checkpoint = self.manifest(name)
+        self.pieces.require(checkpoint.digests(), go_on)
+        return checkpoint
+
+    def whole(
+        self, warn: Callable[[str], object], having: str | None = None
+    ) -> Iterator[tuple[str, Checkpoint]]:
+        """The checkpoints that verify, newest first. `having` is a key that their details must have."""
+        for name in self.names():
+            try:
+                if having is None or having in self.manifest(name).details:
+                    yield name, self.verified(name)
+            except DamagedError as error:
+                warn(f"Checkpoint {name} is damaged: {error}. Falling back to the one before it.")
+
+    def finished(self) -> bool:
+        try:
+            self.verified(FINAL)
+        except DamagedError:
+            return False
+        return True
+
+    def commit(self, name: str, checkpoint: Checkpoint, fence: Callable[[], None]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.pieces.sync()
+        self.pieces.require(checkpoint.digests())
+        content = asdict(checkpoint)
+        stored = {"sha256": _checksum(content), "checkpoint": content}
+        write_json(self.path(name), stored, fence=fence)
+
+    def shut_out_older_attempts(self) -> None:
+        """One that is past its fence has a temporary file here, which it now cannot rename."""
+        for path in self.folder.glob(".*.tmp"):
+            path.unlink(missing_ok=True)
+
+    def lend(self, name: str, folder: Path, new_name: str) -> None:
+        """Make a checkpoint available in another folder, where it outlives this one."""
+        checkpoint = self.verified(name)
+        borrower = Checkpoints(folder)
+        self.pieces.lend(checkpoint.digests(), borrower.pieces.folder)
+        borrower.commit(new_name, checkpoint, fence=lambda: None)
+
+    def prune(
+        self, keep: int, fence: Callable[[], None], go_on: Callable[[], None] = lambda: None
+    ) -> None:
+        """Keep the newest `keep` whole checkpoints and the final one, and drop unused pieces.
+
+        `go_on` is called while older checkpoints are read, and raises to stop.
+        """
+        present = list(self.pieces.folder.iterdir()) if self.pieces.folder.exists() else []
+        kept: dict[str, Checkpoint] = {}
+        for name in self.names():
+            with contextlib.suppress(DamagedError):
+                kept[name] = self.verified(name, go_on)
+            if sum(ONLY_A_BASE not in one.details for one in kept.values()) == keep:
+                break
+        with contextlib.suppress(DamagedError):
+            kept[FINAL] = self.manifest(FINAL)
+        used = set().union(*(checkpoint.digests() for checkpoint in kept.values()))
+        manifests = [self.path(name) for name in self.names() if name not in kept]
+        for path in manifests + [piece for piece in present if piece.name not in used]:
+            fence()
+            path.unlink(missing_ok=True)

@@ -1,0 +1,14 @@
+"""How an attempt can end."""
+
+# How an attempt ended, as its `exit` event says.
+SUCCEEDED = "succeeded"
+FAILED = "failed"
+EVICTED = "evicted"
+KILLED = "killed"
+TIME_LIMIT = "time-limit"
+MAX_TIME = "max-time"
+SUPERSEDED = "superseded"
+
+OUT_OF_MEMORY = "The job ran out of memory. Resume it with a larger --mem."
+
+LEFT_ON_NOTICE = 75  # EX_TEMPFAIL: the exit status of an attempt that should be started again.

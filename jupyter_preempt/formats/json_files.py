@@ -1,0 +1,40 @@
+"""JSON files that carry the version of the stored format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .atomic_files import replacing, sync_folder
+from .errors import NewerFormatError
+
+FORMAT = 1
+
+
+def write_json(
+    path: Path, content: dict[str, Any], mode: int = 0o666, fence: Callable[[], None] = lambda: None
+) -> None:
+    with replacing(path, mode) as file:
+        fence()
+        file.write(json.dumps({"format": FORMAT, **content}, indent=1).encode() + b"\n")
+    sync_folder(path.parent)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a versioned file. Raises ValueError when it is damaged."""
+    return parse_json(path.read_bytes(), path)
+
+
+def parse_json(data: bytes, path: object) -> dict[str, Any]:
+    content = json.loads(data)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError(f"{path} has no format version")
+    version = content.pop("format")
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}. "
+            "Upgrade jupyter-preempt to open it."
+        )
+    return content

@@ -1,0 +1,57 @@
+"""The files and folders of a run."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunLayout:
+    """Where a run keeps what. A job's folder is a run folder with a record in it."""
+
+    root: Path
+
+    @property
+    def settings(self) -> Path:
+        return self.root / "run.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def work(self) -> Path:
+        return self.root / "work"
+
+    def attempt(self, number: int) -> Path:
+        return self.root / "attempts" / str(number)
+
+    def events(self, number: int) -> Path:
+        return self.attempt(number) / "events.jsonl"
+
+    def metrics(self, number: int) -> Path:
+        return self.attempt(number) / "metrics.jsonl"
+
+    def log(self, number: int, rank: int = 0) -> Path:
+        return self.attempt(number) / (f"rank-{rank}.log" if rank else "output.log")
+
+    def step_counter(self, number: int) -> Path:
+        """A native 64-bit integer: the step that the attempt is at, or -1 before it is running."""
+        return self.attempt(number) / "step"
+
+    def notice(self, number: int) -> Path:
+        """Made by one who shares the folder but cannot signal the attempt, to ask it to leave."""
+        return self.attempt(number) / "notice"
+
+    def superseded(self, number: int) -> bool:
+        """Whether a later attempt has started."""
+        return self.attempt(number + 1).exists()
+
+    def attempt_numbers(self) -> list[int]:
+        try:
+            names = os.listdir(self.root / "attempts")
+        except FileNotFoundError:
+            return []
+        return sorted(int(name) for name in names if name.isdecimal())

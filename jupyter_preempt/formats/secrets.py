@@ -1,0 +1,52 @@
+"""Keeps the values of secrets out of everything that is written."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from .errors import PreemptError
+
+SHORTEST = 4  # A shorter value would match all over ordinary text.
+_PLACEHOLDER = re.compile(r"<secret:(\w+)>")
+
+
+class Secrets:
+    """Swaps each secret's value for `<secret:NAME>`, and back."""
+
+    def __init__(self, values: Mapping[str, str] | None = None) -> None:
+        self.values = dict(values or {})
+        self._names = {value: name for name, value in self.values.items() if len(value) >= SHORTEST}
+        longest_first = sorted(self._names, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+        self.encoded = [os.fsencode(value) for value in longest_first]
+
+    @classmethod
+    def from_environment(cls, names: Iterable[str]) -> Secrets:
+        missing = [name for name in names if name not in os.environ]
+        if missing:
+            raise PreemptError(
+                f"This job needs the secret {', '.join(missing)}. Set it in the environment."
+            )
+        return cls({name: os.environ[name] for name in names})
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def hide(self, text: str) -> str:
+        if not self._names:
+            return text
+        return self._pattern.sub(lambda found: f"<secret:{self._names[found[0]]}>", text)
+
+    def reveal(self, text: str) -> str:
+        return _PLACEHOLDER.sub(lambda found: self.values.get(found[1], found[0]), text)
+
+    def hide_bytes(self, data: bytes) -> bytes:
+        return os.fsencode(self.hide(os.fsdecode(data))) if self._names else data
+
+    def unfinished(self, data: bytes) -> int:
+        """How many bytes at the end of `data` could be the start of a secret."""
+        return max(
+            (n for v in self.encoded for n in range(1, len(v)) if data.endswith(v[:n])), default=0
+        )

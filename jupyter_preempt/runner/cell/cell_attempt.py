@@ -1,0 +1,350 @@
+"""A running cell: where it is, its checkpoints and its results."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ...formats.bundle import ORIGIN
+from ...formats.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
+from ...formats.pieces import Pieces
+from ..adapters import trackers
+from ..checkpointing.attempt import Attempt, Snapshot
+from ..checkpointing.rank_coordinator import Moment
+from ..flow import frames
+from ..flow.frames import Frame, Loop
+from ..flow.scalars import final_numbers
+from ..rewrite import compiler, edits, syntax
+from ..rewrite.reach import Reach
+from ..rewrite.sources import SOURCES
+from ..state import registry, results, rng, variables
+from ..state.handles import Handles
+from ..state.packing import Packer, Packing
+from ..state.unpacking import Purpose, Unpacking
+from ..system import hardware, machine
+from ..system.hardware import HARDWARE
+from ..workdir import scratch
+from ..workdir.library_checkpoints import LibraryCheckpoints
+from ..workdir.working_folder import Workdir
+from . import current_call, display, snapshot
+from .landmarks import LANDMARK, Landmark
+from .prelude import Prelude
+from .trainings import Trainings
+
+_GLANCE = 0.1
+_LONG_LOOP = 10.0  # Seconds. The end of such a loop is always worth a checkpoint.
+
+
+class Refitting(Protocol):
+    """A resume that runs the job's set-up again. See `resume.refit`."""
+
+    change: str  # What is different about the hardware, if anything.
+
+    def stop_if_set_up(self, stack: Sequence[Frame], before_a_library: bool) -> None: ...
+
+
+class Rehearsing(Protocol):
+    """`--rehearse`, which chooses the steps that are saved. See `job_process.rehearsal`."""
+
+    def wants_a_checkpoint(self, is_a_base: bool) -> bool: ...
+
+    def conclude(self) -> None: ...
+
+
+class CellAttempt(Attempt):
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        super().__init__()
+        self.namespace = namespace
+        self.stack: list[Frame] = []
+        self.waiting: list[Frame] = []
+        self.reach = Reach([])
+        self.total = self._total
+        self.handles = Handles(namespace)
+        self.packing = Packing(
+            namespace, self.secrets, handles=self.handles, work=str(self.workdir.root)
+        )
+        self._snapshots = snapshot.Snapshots(self.packing)
+        self.prelude = Prelude(
+            self.bundle,
+            self.manifest,
+            self.workdir,
+            self.unpacking(Purpose.START),
+            self.settings.swept,
+        )
+        self.prelude.shell.on_kill = lambda: self.notice and self.leave()
+        self._assigned: set[str] = set()
+        self.process: snapshot.ProcessState
+        # A restored checkpoint with its name and its process's state, until the code gets there.
+        self.arriving: tuple[str, Checkpoint, dict[str, Any]] | None = None
+        self.longest_loop = -1
+        self._saved_at: tuple[Any, ...] = ()
+        self.trainings = Trainings(self)
+        self.edited = False  # It is on its way to another job's checkpoint.
+        self.rehearsal: Rehearsing | None = None
+        self.landmark: Landmark | None = None
+        self.notes_loops, self.looks_at_steps, self.has_trained = True, False, False
+        self.setting_up: Refitting | None = None  # While the job's code runs only to set things up.
+        self.refit: Refitting | None = None  # From then until the job has gone on.
+        self.at_the_start: dict[
+            str, str
+        ] = {}  # Quick fingerprints of what is on a device, or rebuilt.
+        self.own_checkpoints = LibraryCheckpoints(
+            self.layout,
+            self.number,
+            self.checkpoints,
+            self.workdir,
+            self.settings,
+            self.events,
+            self.warn,
+            self.writer.commit_amended,
+        )
+        frames.tracker = self
+
+    def unpacking(self, purpose: Purpose) -> Unpacking:
+        return Unpacking(
+            self.namespace,
+            purpose,
+            self.secrets,
+            self.handles,
+            self.warn,
+            work=str(self.workdir.root),
+        )
+
+    def trees(self) -> list[ast.AST]:
+        return [*self.prelude.trees, *(source.node() for source in SOURCES)]
+
+    def compile(self, known: Any = ((), False)) -> Any:
+        trees = self.trees()
+        self.reach = Reach(trees, known)
+        self._assigned = variables.assigned_attributes(trees) | set(self.manifest.assigned)
+        plan, code = compiler.compile_cell(self.prelude.cell, self.prelude.cell_source, self.reach)
+        self.stack = [Frame(plan, self.namespace, {})]
+        setattr(builtins, syntax.FRAME, self.stack[0])
+        return code
+
+    def put_files_back(self, checkpoint: Checkpoint, pieces: Pieces) -> None:
+        details = checkpoint.details
+        trackers.let_go()
+        self.opened.take_back([self.number, 0] if self.edited else details["appended"], self.warn)
+        if self.coordinator:
+            self.coordinator.gather("before files")
+        if not self.rank:
+            files = self.workdir.rebased(checkpoint.files, details["origin"])
+            self.workdir.restore(files, pieces, spare=trackers.IN_USE)
+        if self.coordinator:
+            self.coordinator.gather("after files")
+
+    def variables(self) -> dict[str, Any]:
+        local = variables.modules_under(str(self.workdir.root))
+        found = variables.globals_of(self.namespace)
+        found.update(variables.module_state(self.namespace, self._assigned, local))
+        return {
+            name: value for name, value in found.items() if name not in self.manifest.of_the_machine
+        }
+
+    def arrive(self) -> None:
+        assert self.arriving
+        (name, checkpoint, process), self.arriving = self.arriving, None
+        self.process.resume(process)
+        if not self.trainings.awaited:
+            self.go_on_from(name, checkpoint)
+        elif self.edited or self.refit:  # The base is another job's, or is for other hardware.
+            self.trainings.base = None
+            self.save("the start", lambda: self._snapshot({ONLY_A_BASE: True}), block=True)
+            self.alarm = sys.maxsize
+
+    def go_on_from(self, name: str, checkpoint: Checkpoint) -> None:
+        refit, self.refit = self.refit, None
+        self.take_up(name, checkpoint, is_refitted=bool(refit and refit.change))
+        if refit and refit.change:  # The next attempt is not to depend on the old hardware's state.
+            self.saved_step = -1
+            self.trainings.base = self.trainings.base if INSIDE in checkpoint.details else None
+        if self.edited:
+            self.saved_step, self.logged = -1, 0
+            self.trainings.base = self.trainings.base if INSIDE in checkpoint.details else None
+        self.edited = False
+        self._saved_at = self._position() if self.saved_step >= 0 else ()
+        self.catch_notice()
+        self.run()
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if not (self.trainings.awaited or self.setting_up):
+            super().log(metrics)
+
+    def run(self) -> None:
+        is_first = not self._running
+        super().run()
+        if is_first and not (self.rank or self.manifest.command):
+            threading.Thread(target=self._keep_own_checkpoints, name="preempt", daemon=True).start()
+
+    def _keep_own_checkpoints(self) -> None:
+        while self._running:
+            call = None if self.trainings.is_inside_one_that_resumes else current_call.under_way()
+            self.own_checkpoints.look(call and (self.step, call))
+            time.sleep(_GLANCE)
+
+    def optimizer_stepped(self) -> None:
+        if not (self.has_trained or self.trainings.current):
+            self.has_trained = self.looks_at_steps = True
+
+    def loop_opened(self) -> None:
+        if "torch" in sys.modules and len(self._loops()) == 1:
+            self.looks_at_steps = True
+
+    def look_at_step(self, before_a_library: bool = False) -> None:
+        if self.setting_up:
+            self.setting_up.stop_if_set_up(self.stack, before_a_library)
+            self.looks_at_steps = True
+            return
+        self.looks_at_steps = False
+        if self.notes_loops and "torch" in sys.modules:
+            self.landmark = Landmark.here(self.variables(), self.stack, self.packing)
+            if self.has_trained:
+                self.settle_landmark()
+
+    def settle_landmark(self) -> None:
+        """The job is training, so its set-up is over."""
+        if self.landmark and self.notes_loops:
+            self.landmark.details["trains"] = True
+        self.notes_loops = False
+
+    def _loops(self) -> list[Loop]:
+        return [
+            v for frame in list(self.stack) for v in list(frame.slots.values()) if type(v) is Loop
+        ]
+
+    @property
+    def in_tracked_loop(self) -> bool:
+        return bool(self._loops())
+
+    def _position(self) -> tuple[Any, ...]:
+        return self.step, *(frame.at for frame in self.stack)
+
+    def checkpoint(
+        self, place: str, take: Callable[[], Snapshot], moment: Moment, is_needed: bool = True
+    ) -> None:
+        if self.by_hand or self.awaits_loop_by_hand or self.trainings.awaited or self.setting_up:
+            return
+        rehearsal = self.rehearsal
+        if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
+            self.save(place, take, rehearsal is not None, moment, is_needed)
+
+    def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
+        top = self.stack[-1]
+        self.checkpoint(top.outline.sites[top.at].place, self._snapshot, moment, is_needed)
+
+    def before_library(self) -> None:
+        self.look_at_step(before_a_library=True)
+        if self.trainings.wants_a_base:
+            is_first = self.saved_step < 0
+            self.boundary(Moment.BEFORE_A_LIBRARY)
+            if is_first and not self.trainings.awaited:
+                self.alarm = min(self.alarm, self.step + 1)
+
+    def after_library(self, first_step: int, began: float) -> None:
+        if self._is_main(self.step - first_step, began) and not self._loops():
+            self.longest_loop = max(self.step - first_step, self.longest_loop)
+            self.boundary(is_needed=not self.trainings.was_sharded)
+
+    def _is_main(self, steps: int, began: float) -> bool:
+        return steps > 0 and (steps > self.longest_loop or time.time() - began > _LONG_LOOP)
+
+    def exhausted(self, loop: Loop) -> None:
+        """The end of a main loop is saved: `--from` adds epochs there, or mends what follows."""
+        steps = self.step - loop.first_step
+        main = self._is_main(steps, loop.opened) and self._loops()[0] is loop
+        if not main or self._saved_at == self._position():
+            return
+        node = self.stack[-1].outline.sites[self.stack[-1].at].node
+        # A resume evaluates a `while`'s test again.
+        if isinstance(node, ast.For) or edits.is_pure(node.test):
+            self.longest_loop = max(steps, self.longest_loop)
+            self.boundary()
+
+    def _snapshot(self, more: dict[str, Any] | None = None) -> Snapshot:
+        found = self.variables()
+        process = self.process.capture()
+        state, noted = self._snapshots.take(found, self.stack)
+        for warning in noted["warning"]:
+            self.warn(warning)
+        details = {
+            "frames": snapshot.outlines(self.stack),
+            "reach": self.reach.known,
+            "variables": sorted(found),
+            "longest loop": self.longest_loop,
+            "trainings": self.trainings.note_snapshot(),
+            **(more or {}),
+        }
+        packs = {"state": state, "process": Packer(self.packing).add(process).parts()}
+        if "torch" in sys.modules:
+            details[HARDWARE] = hardware.describe(self.ranks)
+        if registry.GRAPHS in noted:
+            details[registry.GRAPHS] = max(noted[registry.GRAPHS])
+        if self.landmark:
+            details[LANDMARK], packs[LANDMARK] = dict(self.landmark.details), self.landmark.pack
+        self._saved_at = self._position()
+        return packs, details
+
+    def _total(self) -> int | None:
+        loops, training = self._loops(), self.trainings.current
+        inner = training.total if training and training.tracked else 1
+        if not loops:
+            return training.first_step + inner if training and training.tracked and inner else None
+        if loops[0].length is None:
+            return None
+        outer = loops[0]
+        if outer.begun > 1:
+            each = (outer.last_step - outer.first_step) / (outer.begun - 1)
+        else:
+            each = math.prod(loop.length or math.nan for loop in loops[1:]) * (inner or math.nan)
+        total = outer.first_step + each * (outer.length or 0)
+        return None if math.isnan(total) else max(self.step, round(total))
+
+    def finish(self) -> None:
+        """Save the results. The job has succeeded once this returns."""
+        if self.trainings.awaited:
+            self.warn("The job has ended without coming to the training that it was to resume.")
+        if self.rehearsal:
+            self.rehearsal.conclude()
+        self.writer.wait()
+        trackers.flush()
+        self.opened.flush()
+        found = self.variables()
+        if self.coordinator:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # No checkpoint can be taken any more.
+            self.coordinator.gather("end")
+        for collect in () if self.manifest.command else registry.COLLECTORS:
+            collect(found)
+        self.stop_reporting()
+        self.report_progress(total=self.step)
+        if self.rank or self.manifest.command:  # The guard saves a command's files.
+            return
+        self.catch_notice()
+        display.show_figures()
+        os.chdir(self.workdir.cwd)
+        if self.workdir.root != self.layout.work:
+            lasting = Workdir.of(self.layout, self.manifest, self.settings, None)
+            scratch.gather(self.layout, lasting, self.workdir)
+        packs, details = results.pack(
+            found, self.packing, self.manifest.fingerprints, self.at_the_start
+        )
+        if self.manifest.origin and self.manifest.origin["kind"] == "after":
+            inherited = self.bundle.origin.manifest(ORIGIN).details.get("changed", [])
+            details["changed"] += [
+                n for n in inherited if n in found and n not in details["changed"]
+            ]
+        details["machine"] = machine.describe()
+        details["numbers"] = final_numbers(found, details["changed"])
+        packs["random"] = Packer(self.packing).add(rng.capture()).parts()
+        if not self.writer.finish(
+            Checkpoint(self.step, details=details), packs, lambda: self.notice
+        ):
+            self.leave()

@@ -1,0 +1,65 @@
+"""Notes where a job's set-up ends, and what its values look like there.
+
+A resume on other hardware runs the set-up again, up to the same place: see `refit`. That place is the
+end of the first step in which an optimizer has stepped, or the call of a library that trains. Until
+there is one of those, it is the end of the first step of the latest outermost loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...formats.checkpoints import Checkpoint
+from ...formats.pieces import Pieces
+from ..devices import classes, outline
+from ..flow.frames import Frame, Loop
+from ..state.memory import Blob, Part, data_of
+from ..state.packing import Packer, Packing
+from ..state.variables import values_in
+
+LANDMARK = "landmark"  # The key of both its pack and its details.
+
+
+def position_of(stack: Sequence[Frame]) -> list[list[str]]:
+    return [[frame.outline.source.path, frame.at] for frame in stack]
+
+
+def values_of(found: Mapping[str, Any], frames: Sequence[tuple[str, Any]]) -> dict[Any, Any]:
+    """The variables, the attributes of classes, and the locals of these pairs of a path and cells."""
+    values: dict[Any, Any] = {**found, **classes.attributes_in(found)}
+    for path, cells in frames[1:]:
+        values.update({("local", path, name): value for name, value in values_in(cells).items()})
+    return values
+
+
+def loops_in(frames: Sequence[tuple[str, dict[str, Any]]]) -> dict[str, Loop]:
+    """The open ones, of these pairs of a path and slots."""
+    slots = ((path, key, slot) for path, own in frames for key, slot in own.items())
+    return {f"{path} {key}": slot for path, key, slot in slots if type(slot) is Loop}
+
+
+def extent_of(loop: Loop) -> list[Any]:
+    return [loop.length, repr(loop.range)]
+
+
+class Landmark:
+    def __init__(self, details: dict[str, Any], pack: list[Part]) -> None:
+        self.details, self.pack = details, pack
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, pieces: Pieces) -> Landmark | None:
+        if LANDMARK not in checkpoint.packs:
+            return None
+        pack: list[Part] = [Blob(pieces.read(part)) for part in checkpoint.packs[LANDMARK]]
+        return cls(checkpoint.details[LANDMARK], pack)
+
+    @classmethod
+    def here(cls, found: Mapping[str, Any], stack: Sequence[Frame], packing: Packing) -> Landmark:
+        values = values_of(found, [(frame.outline.source.path, frame.cells) for frame in stack])
+        parts = outline.outline_of(values).get("parts", {})
+        pack = Packer(packing).add({step[1]: part for step, part in parts.items()}).parts()
+        slots = [(frame.outline.source.path, frame.slots) for frame in stack]
+        loops = {key: extent_of(loop) for key, loop in loops_in(slots).items()}
+        details = {"at": position_of(stack), "loops": loops, "trains": False}
+        return cls(details, [Blob(bytes(data_of(part))) for part in pack])

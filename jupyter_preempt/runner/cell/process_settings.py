@@ -1,0 +1,225 @@
+"""Settings that live in the process and not in a variable. All are plain values."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import decimal
+import functools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..adapters import trackers
+from ..state import rng
+from ..system.import_hooks import when_imported
+
+
+def _torch_get(torch: Any) -> dict[str, Any]:
+    return {
+        "grad": torch.is_grad_enabled(),
+        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "anomaly": torch.is_anomaly_enabled(),
+        "gpu": torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
+        "gpu seed": (rng.pending_gpu_seed() or [torch.initial_seed()])[0],
+        "next_hook": torch.utils.hooks.RemovableHandle.next_id,
+    }
+
+
+def choose_gpu(state: dict[str, Any]) -> None:
+    cuda = sys.modules["torch"].cuda
+    if 0 < state.get("gpu", 0) < cuda.device_count():
+        cuda.set_device(state["gpu"])
+
+
+def _torch_set(torch: Any, state: dict[str, Any]) -> None:
+    now = _torch_get(torch)
+    torch.set_grad_enabled(state["grad"])
+    torch.set_default_dtype(getattr(torch, state["dtype"]))
+    torch.set_anomaly_enabled(state["anomaly"])
+    choose_gpu(state)
+    if "gpu seed" in state:  # Where CUDA had started, its generators are restored after this.
+        torch.cuda.manual_seed_all(state["gpu seed"])
+    # A new hook must not take the key of one that was restored.
+    torch.utils.hooks.RemovableHandle.next_id = max(now["next_hook"], state["next_hook"])
+    # This one imports the compiler, which takes seconds.
+    if any(now[key] != state[key] for key in ("deterministic", "warn_only")):
+        torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])
+
+
+def _style_get(matplotlib: Any) -> dict[str, Any]:
+    now, usual = dict.items(matplotlib.rcParams), matplotlib.rcParamsDefault
+    changed = {k: v for k, v in now if k not in ("backend", "interactive") and v != usual.get(k)}
+    plain = (str, int, float, list, tuple, type(None))
+    return {k: v if type(v) in plain else getattr(v, "value", str(v)) for k, v in changed.items()}
+
+
+def _logging_get(module: Any) -> dict[str, Any]:
+    def handlers(logger: logging.Logger) -> list[tuple[Any, ...]]:
+        return [
+            (target, handler.level, *_format_of(handler))
+            for handler in logger.handlers
+            if (target := _target_of(handler))
+        ]
+
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    # A library sets up its own logger when it is imported.
+    libraries = set(sys.modules) - {"__main__"} | {"IPKernelApp"}
+    return {
+        name: (logger.level, logger.propagate, handlers(logger))
+        for name, logger in loggers.items()
+        if isinstance(logger, logging.Logger)
+        and name.partition(".")[0] not in libraries
+        and (logger.level or logger.handlers)
+    }
+
+
+def _format_of(handler: logging.Handler) -> tuple[Any, ...]:
+    formatter = handler.formatter or logging.Formatter()
+    style = {"StrFormatStyle": "{", "StringTemplateStyle": "$"}.get(type(formatter._style).__name__)
+    return formatter._fmt, formatter.datefmt, style or "%"
+
+
+def _target_of(handler: logging.Handler) -> tuple[str, str] | None:
+    if type(handler) is logging.FileHandler:
+        relative = os.path.relpath(handler.baseFilename)
+        return "file", handler.baseFilename if relative.startswith("..") else relative
+    if type(handler) is logging.StreamHandler:
+        return "stream", "stdout" if handler.stream is sys.stdout else "stderr"
+    return None
+
+
+def _logging_set(module: Any, state: dict[str, Any]) -> None:
+    for name, (level, propagate, handlers) in state.items():
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        for old in [handler for handler in logger.handlers if _target_of(handler)]:
+            logger.removeHandler(old)
+            old.close()
+        for (kind, target), threshold, *form in handlers:
+            handler: logging.Handler = (
+                logging.FileHandler(target)
+                if kind == "file"
+                else logging.StreamHandler(getattr(sys, target))
+            )
+            handler.setLevel(threshold)
+            handler.setFormatter(logging.Formatter(*form))
+            logger.addHandler(handler)
+
+
+def _filters_get(module: Any) -> list[tuple[Any, ...]]:
+    return [
+        (
+            action,
+            getattr(text, "pattern", text),
+            kind.__name__,
+            getattr(where, "pattern", where),
+            line,
+        )
+        for action, text, kind, where, line in warnings.filters
+        if isinstance(kind, type) and kind.__module__ == "builtins"
+    ]
+
+
+def _filters_set(module: Any, state: list[tuple[Any, ...]]) -> None:
+    for action, text, kind, where, line in reversed(state):
+        warnings.filterwarnings(
+            action, text or "", getattr(sys.modules["builtins"], kind), where or "", line
+        )
+
+
+_KERAS_STATE = "keras.src.backend.common.global_state"
+
+
+def _keras_get(keras: Any) -> dict[str, Any]:
+    shared = vars(sys.modules[_KERAS_STATE].GLOBAL_STATE_TRACKER)
+    generator = shared.get("global_seed_generator")
+    return {
+        "names": dict(shared.get("object_name_uids") or {}),
+        "seed": shared.get("global_random_seed"),
+        "generator": generator and keras.ops.convert_to_numpy(generator.state).tolist(),
+        "floats": keras.config.floatx(),
+        "policy": keras.config.dtype_policy().name,
+    }
+
+
+def _keras_set(keras: Any, state: dict[str, Any]) -> None:
+    keras.config.set_floatx(state["floats"])
+    keras.config.set_dtype_policy(state["policy"])
+    shared = vars(sys.modules[_KERAS_STATE].GLOBAL_STATE_TRACKER)
+    generator = state["generator"] and keras.random.SeedGenerator(0)
+    if generator:
+        generator.state.assign(state["generator"])
+    shared.update(global_seed_generator=generator, global_random_seed=state["seed"])
+    shared["object_name_uids"] = collections.defaultdict(int, state["names"])
+
+
+def _jax_get(jax: Any) -> dict[str, Any]:
+    names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
+    return {name: jax.config.values[name] for name in names if name in jax.config.values}
+
+
+def _jax_set(jax: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        jax.config.update(name, value)
+
+
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "torch": (_torch_get, _torch_set),
+    "numpy": (lambda numpy: numpy.geterr(), lambda numpy, state: numpy.seterr(**state)),
+    "sklearn": (lambda sk: sk.get_config(), lambda sk, state: sk.set_config(**state)),
+    "matplotlib": (_style_get, lambda matplotlib, state: matplotlib.rcParams.update(state)),
+    "keras": (_keras_get, _keras_set),
+    "jax": (_jax_get, _jax_set),
+    "mlflow": (trackers.mlflow_get, trackers.mlflow_set),
+    "wandb": (trackers.wandb_get, trackers.wandb_set),
+    "logging": (_logging_get, _logging_set),
+    "warnings": (_filters_get, _filters_set),
+    "decimal": (lambda _: decimal.getcontext().copy(), lambda _, state: decimal.setcontext(state)),
+    "sys": (lambda _: sys.getrecursionlimit(), lambda _, limit: sys.setrecursionlimit(limit)),
+}
+
+# Settings whose default depends on the machine, or which cannot always be read back. Each is
+# carried over only where the job's code calls its setter.
+_ON_REQUEST: dict[str, tuple[str, str]] = {
+    "set_num_threads": ("torch", "get_num_threads"),
+    "set_float32_matmul_precision": ("torch", "get_float32_matmul_precision"),
+    "set_default_device": ("torch", "get_default_device"),
+}
+
+
+def setters_among(called: set[str]) -> list[str]:
+    return sorted(called.intersection(_ON_REQUEST))
+
+
+def capture(called: set[str]) -> dict[str, Any]:
+    """`called` has the names of the functions that the code calls."""
+    state = {}
+    for name, (get, _) in _SETTINGS.items():
+        with contextlib.suppress(KeyError, AttributeError):  # Not loaded, or a version without it.
+            state[name] = get(sys.modules[name])
+    for setter, (module, getter) in _ON_REQUEST.items():
+        if setter in called and module in sys.modules:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                value = getattr(sys.modules[module], getter)()
+                state[setter] = value if isinstance(value, int) else str(value)
+    return state
+
+
+def restore(state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        module = _ON_REQUEST[name][0] if name in _ON_REQUEST else name
+        when_imported(module, functools.partial(_apply, module, name, value))
+
+
+def _apply(module: str, name: str, value: Any) -> None:
+    if name in _ON_REQUEST:
+        getattr(sys.modules[module], name)(value)
+    else:
+        _SETTINGS[name][1](sys.modules[module], value)

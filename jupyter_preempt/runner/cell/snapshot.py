@@ -1,0 +1,180 @@
+"""The content of a cell's checkpoint: variables, frames, and the state of the process."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..flow.frames import Frame
+from ..rewrite import edits
+from ..rewrite.compiler import still_read
+from ..rewrite.sources import SOURCES
+from ..state import registry, rng
+from ..state.definitions import global_reads
+from ..state.handles import Handles
+from ..state.memory import Part
+from ..state.packing import Packer, Packing, why_unsaveable
+from ..state.registry import EARLY, UnsaveableError
+from ..system import hardware
+from ..system.import_hooks import is_awaited
+from . import display, process_settings
+
+
+class ProcessState:
+    """What the job has changed about its process since the cell began."""
+
+    def __init__(self, cwd: Path, called: set[str]) -> None:
+        self._cwd = cwd
+        self._called = called
+        self._environment = dict(os.environ)
+        self._modules = set(sys.modules)
+        self._path = list(sys.path)
+
+    def capture(self) -> dict[str, Any]:
+        now, before = os.environ, self._environment
+        names = sorted({*now, *before} - {"WANDB_SERVICE"})  # That names a socket of this process.
+        return {
+            "env": {name: now.get(name) for name in names if now.get(name) != before.get(name)},
+            "cwd": os.path.relpath(os.getcwd(), self._cwd),
+            "path": [entry for entry in sys.path if entry not in self._path],
+            "modules": [name for name in list(sys.modules) if name not in self._modules],
+            "early": {name: get() for name, (get, _) in EARLY.items()},
+            "settings": process_settings.capture(self._called),
+            "random": rng.capture(),
+        }
+
+    def as_set_up(self, saved: dict[str, Any], keeps_its_draws: bool) -> dict[str, Any]:
+        """`saved`, less what this process's own set-up has settled for other hardware."""
+        own = self.capture()
+        torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed")}
+        settings = {**saved["settings"], "torch": {**saved["settings"]["torch"], **torch}}
+        settings.update(
+            {key: value for key, value in own["settings"].items() if key.startswith("set_")}
+        )
+        random = saved["random"] if keeps_its_draws else own["random"]
+        env = {**saved["env"], **own["env"]}
+        return {**saved, "env": env, "early": {}, "settings": settings, "random": random}
+
+    def prepare(self, saved: dict[str, Any]) -> None:
+        """The part that has to be in place before variables are loaded."""
+        hardware.set_environment(saved["env"])
+        os.chdir(self._cwd / saved["cwd"])
+        sys.path[:0] = [entry for entry in saved["path"] if entry not in sys.path]
+        # An import can draw random numbers, so one that the job had made is not left for later.
+        # A library comes before its adapter, which cannot be installed while it is half imported.
+        for name in sorted(saved["modules"], key=lambda name: not is_awaited(name)):
+            if name not in sys.modules and not name.endswith(("__main__", "__mp_main__")):
+                with contextlib.suppress(Exception):  # Many are aliases that another one creates.
+                    importlib.import_module(name)
+        if "torch" in saved["settings"]:  # Or each rank's groups would start up the first GPU too.
+            process_settings.choose_gpu(saved["settings"]["torch"])
+        for name, state in saved.get("early", {}).items():
+            EARLY[name][1](state)
+        process_settings.restore({k: v for k, v in saved["settings"].items() if k == "jax"})
+
+    @staticmethod
+    def resume(saved: dict[str, Any]) -> None:
+        """The last thing before the job's code goes on."""
+        process_settings.restore(saved["settings"])
+        rng.restore(saved["random"])
+
+
+class Snapshots:
+    def __init__(self, packing: Packing) -> None:
+        self._packing = packing
+        self._left_out: dict[tuple[str, ...], set[tuple[int, str]]] = {}
+
+    def take(
+        self, variables: dict[str, Any], stack: Sequence[Frame]
+    ) -> tuple[list[Part], dict[str, list[Any]]]:
+        """A pack of the variables and frames, and what was noted on the way, such as warnings."""
+        if "asyncio" in sys.modules and _other_tasks():
+            raise UnsaveableError(
+                "other asyncio tasks are running", ready=lambda: not _other_tasks()
+            )
+        position = tuple(frame.at for frame in stack)
+        try:
+            packer = self._pack(variables, stack, self._left_out.get(position, set()))
+        except UnsaveableError:
+            self._left_out[position] = self._spent(variables, stack)
+            packer = self._pack(variables, stack, self._left_out[position])
+        for veto in registry.VETOES:
+            try:
+                veto(packer)
+            except UnsaveableError as error:
+                raise UnsaveableError(f"a variable {error}", error.ready) from None
+        packer.found["warning"] = packer.found.get("warning", []) + [
+            f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If "
+            "the loop changes it in a way that matters, the result will differ: give it "
+            "`__getstate__` and `__setstate__`, or make it inside the loop."
+            for handle in packer.found.get("handle", ())
+            if Handles.worth_a_warning(handle)
+        ]
+        packer.add(Handles.links(packer))
+        self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
+        return packer.parts(), packer.found
+
+    def _pack(
+        self, variables: dict[str, Any], stack: Sequence[Frame], left_out: set[tuple[int, str]]
+    ) -> Packer:
+        frames = [
+            (
+                tuple(frame.outline.source),
+                frame.at,
+                {name: cell for name, cell in frame.cells.items() if (depth, name) not in left_out},
+                frame.slots,
+            )
+            for depth, frame in enumerate(stack)
+        ]
+        kept = {name: value for name, value in variables.items() if (0, name) not in left_out}
+        figures = [] if (0, "<figures>") in left_out else display.open_figures()
+        return Packer(self._packing).add((kept, frames, figures))
+
+    def _spent(self, variables: dict[str, Any], stack: Sequence[Frame]) -> set[tuple[int, str]]:
+        """The variables that cannot be saved but will not be read again. Raises for any other."""
+        by_functions = {
+            read.name
+            for source in SOURCES
+            if source.label not in SOURCES.modules
+            for read in global_reads(source)
+            if read.within
+        }
+        spent = set()
+        for depth, frame in enumerate(stack):
+            site = frame.outline.sites[frame.at]
+            live = still_read(frame.outline, site) | (by_functions if depth == 0 else set())
+            own = {**variables, "<figures>": display.open_figures()} if depth == 0 else frame.cells
+            for name, value in own.items():
+                if reason := why_unsaveable(value, self._packing):
+                    if name in live:
+                        raise UnsaveableError(f"`{name}` {reason}")
+                    spent.add((depth, name))
+            for key, value in frame.slots.items():
+                if reason := why_unsaveable(value, self._packing):
+                    loop = frame.outline.sites.get(key)
+                    what = (
+                        f"the iterator at {loop.place}"
+                        if loop
+                        else f"a `{key.split()[0]}` around it"
+                    )
+                    raise UnsaveableError(f"{what} {reason}")
+        return spent
+
+
+def _other_tasks() -> bool:
+    try:
+        return len(sys.modules["asyncio"].all_tasks()) > 1
+    except RuntimeError:  # No event loop is running.
+        return False
+
+
+def outlines(stack: Sequence[Frame]) -> list[dict[str, Any]]:
+    return [
+        {**edits.outline(frame.outline, frame.outline.sites[frame.at]), "library": frame.in_library}
+        for frame in stack
+    ]

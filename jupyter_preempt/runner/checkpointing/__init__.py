@@ -1,0 +1,1 @@
+"""When an attempt takes a checkpoint, and how that is written."""

@@ -1,1 +1,0 @@
-"""Reads and rewrites the job's source."""

@@ -1,0 +1,243 @@
+"""Makes a kernel's values as they would be on this worker. `job.py` has this as `_job.rebuild`.
+
+The notebook's statements that depend on the machine run again. One that trained is left out: what it
+changed comes from the kernel, and is merged into what the statements before it have set up here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from ...formats.bundle import BundleManifest
+from ...formats.errors import PreemptError
+from ..state import device_names, rng, variables
+from ..state.fingerprint import fingerprint
+from ..state.packing import Packing
+from ..state.registry import from_notebook
+from ..state.unpacking import Unpacking
+from ..system import machine
+from ..system.import_hooks import when_imported
+from . import classes, outline
+
+PLACED = "<placed>"  # In a pack: pairs of a parameter and where the kernel has seen it being put.
+
+
+class Rebuild:
+    def __init__(
+        self,
+        manifest: BundleManifest,
+        unpacking: Unpacking,
+        load: Callable[[str, Unpacking], Any],
+        differing: Callable[[Iterable[str]], list[str]],
+    ) -> None:
+        """`load` reads a pack anew. `differing` picks the questions that have other answers here."""
+        self._manifest = manifest
+        self._unpacking = unpacking
+        self._namespace = unpacking.namespace
+        self._load = load
+        self._differing = differing
+        self.is_under_way = self.is_done = False
+        self._remade: set[str] = set()
+        self._kept: set[str] = set()
+        self._failures: dict[str, str] = {}  # By variable.
+        self._draws: dict[str, Any] | None = None  # Those of the statement that is to run next.
+        self._diverged = False  # torch's CPU generator has left the kernel's states.
+        self._ahead: set[str] = set()  # These have the work of later statements in them already.
+        self._drew_on_a_device = False
+        self._drawn: Any = None  # What has been drawn on a GPU since the last training.
+        self._drawn_anew: set[str] = set()
+
+    def begin(self) -> None:
+        """The sections up to `end` run, in place of those after it, if the machine differs."""
+        if "torch" in self._manifest.machine and machine.DEVICES in self._manifest.probes:
+            with contextlib.suppress(ImportError):  # The job's own imports will say so.
+                importlib.import_module("torch")
+        self.is_under_way = bool(self._differing(self._manifest.probes))
+        if self.is_under_way:
+            print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
+            self._unpacking.made_here = self._is_remade
+
+    def _is_remade(self, definition: Any) -> bool:
+        name = definition.__qualname__.partition(".")[0]
+        return from_notebook(definition) and name in self._remade
+
+    @contextlib.contextmanager
+    def sparing_classes(self) -> Iterator[None]:
+        """A value brings its class along, with the attributes that it had in the kernel."""
+        own = classes.attributes_in(
+            {n: self._namespace[n] for n in self._remade & self._namespace.keys()}
+        )
+        yield
+        classes.set_attributes(self._namespace, own)
+
+    def forget_the_default_device(self) -> None:
+        """The kernel's was restored with its other settings, and the statements choose it anew."""
+        importlib.import_module("torch").set_default_device(None)
+
+    def draws(self, key: str) -> None:
+        """Set torch's generators for the next statement, unless an earlier one has left them here."""
+        self._draws = draws = self._load(f"draws {key}", self._unpacking)
+        if draws["seed"] is not None:
+            when_imported("torch", lambda: sys.modules["torch"].cuda.manual_seed_all(draws["seed"]))
+        self._diverged = self._diverged and draws["follows on"]
+        if not self._diverged:
+            rng.restore({"torch": draws["before"]})
+
+    def run(self, place: str, binds: Collection[str], execute: Callable[[], None]) -> None:
+        """One of the notebook's statements."""
+        draws, self._draws = self._draws, None
+        made = [name for name, places in self._manifest.made_by.items() if place in places]
+        if draws and draws["only draws"] and not self._diverged:
+            return
+        try:
+            with self._watching_draws() if draws and self._ahead else contextlib.nullcontext():
+                execute()
+        except Exception as error:  # It may need a file or a network that only the kernel has.
+            if place in self._manifest.essential:
+                raise
+            changed = self._namespace.keys() & made
+            if not binds and changed and changed <= self._ahead:
+                return  # Such as `add_param_group`, which refuses to be done twice.
+            failure = f"{place} fails on the worker ({type(error).__name__}: {error})"
+            self._failures = {**dict.fromkeys(made, failure), **self._failures}
+            if draws and (self._diverged or draws["on a device"]):
+                self._unpacking.warn(f"{failure}, so the random numbers after it are others.")
+            self._diverged = False
+            return
+        self._remade.update(binds)
+        if draws:
+            self._diverged = rng.capture().get("torch") != draws["after"]
+            self._drew_on_a_device |= self._diverged or draws["on a device"]
+        if self._drew_on_a_device or place in self._manifest.unobserved:
+            self._drawn_anew.update(made)
+
+    def _watching_draws(self) -> Any:
+        from .drawn import Drawn
+
+        self._drawn = self._drawn or Drawn()
+        return self._drawn
+
+    def skip(self) -> None:
+        """In place of a statement that has trained."""
+        self._drawn = None
+
+    def keep(self, *kept: str) -> None:
+        """Take these from the kernel, onto the devices that they have here."""
+        values = map(self._namespace.get, kept)
+        with self._drawn.spared_in(values) if self._drawn else contextlib.nullcontext():
+            self._merge(kept)
+        self._kept.update(kept)
+        self._ahead.difference_update(kept)
+
+    def keep_for_now(self, *kept: str) -> None:
+        """The same, for statements whose work the kernel's values have in them already."""
+        self._merge(kept)
+        self._ahead.update(kept)
+
+    def _from_the_kernel(self, wanted: Iterable[str]) -> tuple[dict[Any, Any], dict[int, str]]:
+        unpacking = dataclasses.replace(self._unpacking, on_host="torch" in sys.modules)
+        packs = {self._manifest.pack_of[name]: name for name in wanted}
+        loaded = [self._load(key, unpacking) for key in packs]
+        placed = {id(part): where for pack in loaded for part, where in pack.get(PLACED, ())}
+        return {name: pack[name] for pack in loaded for name in wanted if name in pack}, placed
+
+    def _merge(self, kept: Iterable[str], has_outlines: bool = True) -> None:
+        namespace, kept = self._namespace, list(kept)
+        fresh = {**variables.globals_of(namespace), **variables.of_modules(kept)}
+        fresh.update(classes.attributes_in({name: namespace.get(name) for name in kept}))
+        with self.sparing_classes():
+            saved, placed = self._from_the_kernel(kept)
+            saved.update(classes.attributes_in(saved))
+        if "torch" in sys.modules:
+            from .merge import Merge
+
+            merge = Merge(self._unpacking.warn, strict=False)
+            merge.placement.chosen, merge.placement.seen = self._chosen_gpu(), placed
+            before = self._load("outlines", self._unpacking) if has_outlines else {}
+            mates = {name for name in kept for name in self._mates_of(name)}
+            others = [fresh[name] for name in self._manifest.made_by.keys() & fresh.keys() - mates]
+            merge.run(saved, fresh, before, others)
+        for name, value in {**fresh, **saved}.items():
+            if isinstance(name, str) and (name in saved or ":" not in name):
+                variables.bind(namespace, name, value)
+        classes.set_attributes(namespace, saved)
+        self._unpacking.finish()
+
+    def _mates_of(self, name: str) -> list[str]:
+        packs = self._manifest.pack_of
+        return [other for other, key in packs.items() if key == packs[name]]
+
+    def _chosen_gpu(self) -> Any:
+        """Where the code puts things here that it put on the CPU in the kernel."""
+        torch = sys.modules["torch"]
+        if not self._manifest.on_the_cpu or not torch.cuda.is_available():
+            return None
+        remade = {name: self._namespace[name] for name in self._remade & self._namespace.keys()}
+        named = outline.devices_named_in(remade)
+        gpus = [device for device in named if device_names.is_accelerator(device)]
+        if named and not gpus:
+            return None
+        return torch.device(gpus[0] if gpus else "cuda")
+
+    def end(self) -> None:
+        if not self.is_under_way:
+            return
+        failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
+        if failed:
+            mates = {mate for name in failed for mate in self._mates_of(name)}
+            self._merge(sorted(mates & self._manifest.made_by.keys()), has_outlines=False)
+            cause, listed = self._failures[failed[0]], "`, `".join(failed)
+            self._unpacking.warn(f"{cause}, so the job takes `{listed}` from the kernel.")
+        rebuilt = (
+            self._manifest.made_by.keys() & self._manifest.pack_of.keys() & self._namespace.keys()
+        )
+        for name in sorted(rebuilt - self._kept - self._drawn_anew - set(failed)):
+            self._check(name)
+        self._unpacking.made_here = lambda definition: False
+        self.is_under_way, self.is_done = False, True
+        if "torch" in sys.modules:
+            self._check_what_trains()
+
+    def _check(self, name: str) -> None:
+        """Statements can give another value than they did, as when a file has changed."""
+        packing = Packing(self._namespace, self._unpacking.secrets)
+        if (
+            fingerprint(self._namespace[name], packing, quick=True)
+            == self._manifest.checksums[name]
+        ):
+            return
+        probes = self._differing(self._manifest.depends_on.get(name, ()))
+        if others := [probe for probe in probes if not machine.is_about_devices(probe)]:
+            self._unpacking.warn(f"`{name}` differs from the kernel's, because {others[0]} does.")
+        elif not probes:
+            self._merge([name], has_outlines=False)
+        elif "torch" in sys.modules:
+            from .compare import take_the_kernels_numbers
+
+            with self.sparing_classes():
+                saved = self._from_the_kernel([name])[0][name]
+            if take_the_kernels_numbers(saved, self._namespace[name]):
+                self._unpacking.warn(
+                    f"The statements that made `{name}` give other numbers on the worker, so the "
+                    "job takes the kernel's. If the worker's are wanted, make it in a "
+                    "%%preempt_setup cell."
+                )
+
+    def _check_what_trains(self) -> None:
+        from . import gpu_use
+
+        for optimizer, (model, place) in self._manifest.optimizers.items():
+            if not gpu_use.updates(self._namespace[optimizer], self._namespace[model]):
+                raise PreemptError(
+                    f"On this worker `{optimizer}` ({place}) does not hold the parameters of "
+                    f"`{model}`, so nothing would be learned. Create it after `{model}` is on its "
+                    "device, or in the submitted cell."
+                )
+        if self._chosen_gpu() is not None:
+            for name, place in self._manifest.unseen_moves.items():
+                gpu_use.expect_on_a_gpu(name, self._namespace[name], place)

@@ -1,1 +1,0 @@
-"""What the runner keeps on disk: pieces, checkpoints, events and the working directory."""

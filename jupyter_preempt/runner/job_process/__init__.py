@@ -1,0 +1,1 @@
+"""The entry points of the process that runs the user's code."""

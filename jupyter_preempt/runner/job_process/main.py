@@ -1,0 +1,75 @@
+"""The process in which a cell runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import traceback
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from ...formats.errors import PreemptError
+from ..cell.cell_attempt import CellAttempt
+from ..rewrite.sources import where
+from ..system.own_code import is_runner_code
+from . import user_api
+from .rehearsal import SWITCH, Rehearsal
+from .run_cell import start
+
+_FOR_OTHER_RANKS = 2.0
+
+
+def main() -> None:
+    notebook = ModuleType("__main__")
+    # A process that multiprocessing spawns runs this module to get the notebook's definitions.
+    notebook.__spec__ = ModuleSpec(f"{__package__}.multiprocessing_main", None)
+    sys.modules["__main__"] = notebook
+    cell = CellAttempt(vars(notebook))
+    if SWITCH in cell.settings.env:
+        cell.rehearsal, cell.stops_at_each_step = Rehearsal(cell), True
+    user_api.pass_through_tracked_loops()
+    sys.argv = sys.argv[1:] if cell.manifest.command else ["job.py"]
+    try:
+        try:
+            start(cell)
+        except SystemExit as leaving:
+            if leaving.code not in (None, 0):
+                raise
+        cell.finish()
+    except BaseException as error:
+        if os.getpid() != cell.pid:
+            raise
+        if (
+            cell.coordinator
+        ):  # If the cause is another rank's death, the guard ends this one meanwhile.
+            time.sleep(_FOR_OTHER_RANKS)
+        else:
+            cell.writer.wait()
+        if isinstance(error, SystemExit) and cell.manifest.command:
+            raise
+        cell.report_progress()
+        _report(error, cell)
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def _is_hidden(filename: str) -> bool:
+    return is_runner_code(filename) or filename.startswith("<job>")
+
+
+def _report(error: BaseException, cell: CellAttempt) -> None:
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link:
+        link.stack[:] = [f for f in link.stack if not _is_hidden(f.filename)]
+        link = link.__cause__ or link.__context__
+    own = "<", str(cell.workdir.root)
+    in_cells = [frame for frame in report.stack if frame.filename.startswith(own) and frame.line]
+    place = where(in_cells[-1].filename, in_cells[-1].lineno or 0) if in_cells else None
+    ours = isinstance(error, PreemptError)
+    message = str(error) if ours else "".join(report.format_exception_only()).strip()
+    print(
+        f"[preempt] {message}" if ours else "".join(report.format()).rstrip(), file=sys.__stderr__
+    )
+    cell.events.emit("error", message=message, place=place)

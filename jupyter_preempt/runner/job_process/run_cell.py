@@ -1,0 +1,161 @@
+"""Runs a cell: from its start, from its own checkpoint, or from another job's."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from typing import Any
+
+from ...formats.bundle import ORIGIN
+from ...formats.checkpoints import ONLY_A_BASE, Checkpoint, part_of
+from ...formats.errors import PreemptError
+from ..cell import display, scripts, snapshot
+from ..cell.cell_attempt import CellAttempt
+from ..checkpointing import load_adapters
+from ..flow import iterators
+from ..resume.restoring import restore
+from ..rewrite import names, syntax
+from ..state import results, rng, variables
+from ..state.fingerprint import fingerprint
+from ..state.memory import Places
+from ..state.packing import device_memory_of
+from ..state.unpacking import Purpose, Unpacker
+from ..system import hardware, machine
+from ..system.hardware import HARDWARE
+from ..workdir.external_checkpoints import NEWEST
+from ..workdir.library_checkpoints import FROM_THE_START, OWN
+
+
+def start(cell: CellAttempt) -> None:
+    name, whole = _lay_out(cell)
+    cell.install()
+    load_adapters.install_registered(cell.manifest.adapters, cell.warn)
+    if not cell.manifest.command:
+        display.install(cell.workdir.cwd)
+        if whole is None:
+            cell.opened.take_back([0, 0], cell.warn)
+    if seed := cell.manifest.random.get("seed"):
+        scripts.seed(seed)
+    cell.prelude.run()
+    cell.handles.adopt(cell.manifest.rebuilt)
+    iterators.handles = cell.handles
+    holders = _note_the_start(cell)
+    is_elsewhere = any(map(machine.is_about_devices, cell.prelude.differing(cell.manifest.probes)))
+    if changes := machine.changes(cell.manifest.machine, is_elsewhere or cell.settings.gpus > 0):
+        cell.warn(f"Unlike in the kernel, {changes}. The result may differ in its last bits.")
+    called = {
+        names.callee_name(n)
+        for tree in cell.trees()
+        for n in ast.walk(tree)
+        if isinstance(n, ast.Call)
+    }
+    cell.packing.backpropagates = bool(called & {"backward", "grad"})
+    cell.process = snapshot.ProcessState(cell.workdir.cwd, called | set(cell.manifest.called))
+    origin = cell.manifest.origin or {}
+    store, base = cell.checkpoints, None
+    if whole is None and origin.get("kind") == "from":
+        cell.edited, store = True, cell.bundle.origin
+        name, whole = ORIGIN, store.verified(ORIGIN)
+    checkpoint = whole and _own_part(cell, whole)
+    if checkpoint and "by hand" not in checkpoint.details:
+        base = cell.trainings.take_up(name, checkpoint)
+    if whole and base:
+        code = restore(cell, name, whole, base, store.pieces, holders)
+    else:
+        if origin.get("kind") == "after":
+            _inherit(cell, origin)
+        code = cell.compile()
+        cell.awaits_loop_by_hand = bool(checkpoint and not cell.trainings.awaited)
+        if cell.stack[0].outline.sites and not cell.trainings.awaited:
+            cell.catch_notice()
+        if checkpoint is None:
+            cell.run()
+    cell.prelude.execute(code)
+    if (result := cell.namespace.pop(syntax.RESULT, None)) is not None:
+        display.display(result)
+
+
+def _note_the_start(cell: CellAttempt) -> list[str]:
+    """Returns the variables that hold memory on a device."""
+    torch, found = sys.modules.get("torch"), cell.variables()
+    has_devices = (torch and torch.cuda.is_initialized()) or "jax" in sys.modules
+    memory = device_memory_of(found, cell.packing) if has_devices else {}
+    cell.packing.places = Places.in_order(memory)
+    rebuilt = cell.manifest.made_by if cell.prelude.rebuild.is_done else {}
+    for name in (memory.keys() | rebuilt.keys()) & cell.manifest.fingerprints.keys() & found.keys():
+        cell.at_the_start[name] = fingerprint(found[name], cell.packing, quick=True)
+    return list(memory)
+
+
+def _own_part(cell: CellAttempt, whole: Checkpoint) -> Checkpoint:
+    """A rank that the checkpoint did not have begins as a copy of one that it had."""
+    then = hardware.ranks_of(whole)
+    if then != cell.ranks and HARDWARE not in whole.details:
+        raise PreemptError(
+            f"The checkpoint is of {then} processes, and this attempt has {cell.ranks}. Resume "
+            "with the --nodes, --gpus and --ranks that the job had."
+        )
+    return part_of(whole, cell.rank % then)
+
+
+def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
+    """Returns the checkpoint to go on from."""
+    found: tuple[str, Checkpoint | None] = "", None
+    if not (cell.rank or cell.manifest.command):
+        cell.own_checkpoints.take_those_left_behind()
+    if not cell.rank:
+        whole = cell.checkpoints.whole(cell.warn)
+        found = next((pair for pair in whole if ONLY_A_BASE not in pair[1].details), found)
+    if not (cell.rank or cell.manifest.command):
+        for changed in cell.workdir.lay_out(cell.bundle.files):
+            cell.warn(
+                f"{changed} was too large to copy, and has changed since the job was submitted."
+            )
+        found = _with_own_checkpoints(cell, *found)
+    name, checkpoint = cell.coordinator.gather("start", found)[0] if cell.coordinator else found
+    cell.workdir.take_over()
+    return name, checkpoint
+
+
+def _with_own_checkpoints(
+    cell: CellAttempt, name: str, checkpoint: Checkpoint | None
+) -> tuple[str, Checkpoint | None]:
+    """Puts back those of a job that has no other checkpoint. Returns the one to go on from."""
+    if not (checkpoint and checkpoint.details.get(OWN)):
+        return name, checkpoint
+    newest = os.path.relpath(cell.workdir.root / checkpoint.details[OWN][-1], cell.workdir.cwd)
+    os.environ[NEWEST] = newest
+    cell.warn(
+        "A call that was cut off starts again, with the checkpoints that it had written put back "
+        f"(the newest is in ${NEWEST}). Whether it goes on from them, and gives the same result, is "
+        "up to its library."
+    )
+    if FROM_THE_START not in checkpoint.details:
+        return name, checkpoint
+    cell.workdir.restore(checkpoint.files, cell.checkpoints.pieces, exactly=False)
+    return "", None
+
+
+def _inherit(cell: CellAttempt, origin: dict[str, Any]) -> None:
+    """`--after`: take what the earlier job changed."""
+    final, pieces = cell.bundle.origin.verified(ORIGIN), cell.bundle.origin.pieces
+    unpacking = cell.unpacking(Purpose.START)
+    if final.files and not cell.rank:
+        cell.workdir.restore(
+            cell.workdir.rebased(final.files, origin["folder"]), pieces, exactly=False
+        )
+    if cell.coordinator:
+        cell.coordinator.gather("after files")
+    known = results.names_in(final)
+    wanted = [n for n in known if n in final.details["changed"] or n in origin["missing"]]
+    wanted = [name for name in wanted if name not in origin["newer"]]
+    for name, value in results.load(final, pieces, wanted, unpacking).items():
+        if name not in origin["newer"]:
+            variables.bind(cell.namespace, name, value)
+    unpacking.finish()
+    if "random" in final.packs:
+        states = Unpacker(unpacking, pieces, final.packs["random"]).load()
+        rng.restore(
+            {name: state for name, state in states.items() if name not in origin["reseeded"]}
+        )

@@ -1,0 +1,1 @@
+"""The parent process of an attempt. It starts the job's processes and reports how they end."""

@@ -1,0 +1,354 @@
+"""The first process of an attempt. It starts the job's process and reports how that ends.
+
+It is apart from the job so that it survives the job's crashes, sees output from C and from
+subprocesses, and can take secrets out of that output.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from ...formats import inputs
+from ...formats.attempt_report import earlier_attempts
+from ...formats.bundle import Bundle
+from ...formats.checkpoints import FINAL, Checkpoint
+from ...formats.errors import PreemptError
+from ...formats.events import EventLog, read_events
+from ...formats.exits import (
+    EVICTED,
+    FAILED,
+    KILLED,
+    LEFT_ON_NOTICE,
+    MAX_TIME,
+    OUT_OF_MEMORY,
+    SUCCEEDED,
+    SUPERSEDED,
+    TIME_LIMIT,
+)
+from ...formats.json_files import read_json
+from ...formats.run_layout import RunLayout
+from ...formats.run_settings import RunSettings
+from ...formats.secrets import Secrets
+from ..slurm.successor import Successors
+from ..system import usage
+from ..system.stalls import Stalls
+from ..workdir.external_checkpoints import NEWEST, ExternalCheckpoints
+from ..workdir.scratch import Scratch, choose_folder
+from ..workdir.working_folder import Workdir
+from . import gpu_check, processes
+from .output import Output
+from .rank_launcher import RankLauncher, node_number, serve_node
+
+GRACE_AT_LIMIT = 120.0  # How long a job at its time limit gets to finish its step and save.
+_GRACE_AFTER_FINAL = 30.0
+_HEARTBEAT = 10.0
+
+
+def start(program: str) -> NoReturn:
+    parser = argparse.ArgumentParser(description="Run this job, or resume it.")
+    parser.add_argument("--run", type=Path, help="the folder for checkpoints and logs (./run)")
+    parser.add_argument(
+        "--secrets", type=Path, help="a file of secrets; else they come from the environment"
+    )
+    parser.add_argument("--launch", help="a tag for this start; output then goes to the log alone")
+    options = parser.parse_args()
+    bundle = Bundle(Path(program).resolve().parent)
+    layout = RunLayout((options.run or bundle.folder / "run").resolve())
+    try:
+        if bundle.checkpoints(layout).finished():
+            print("This job has finished already.")
+            sys.exit(0)
+        settings = RunSettings.read(layout.settings, bundle.settings)
+        if node_number(settings):
+            os.environ.update(read_json(options.secrets)["secrets"] if options.secrets else {})
+            serve_node(bundle, layout, settings)
+            sys.exit(0)
+        chain = Successors.join(layout, settings, options.launch)
+        if chain and (why := chain.refusal()):
+            print(f"The job does not go on: {why}.")
+            sys.exit(0)
+        if options.secrets:
+            os.environ.update(read_json(options.secrets)["secrets"])
+        sys.exit(AttemptMonitor(bundle, layout, settings, options.launch, chain).run())
+    except PreemptError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(
+            f"The job cannot go on: {error}. Check that {layout.root} has room, then resume it."
+        )
+
+
+class AttemptMonitor:
+    def __init__(
+        self,
+        bundle: Bundle,
+        layout: RunLayout,
+        settings: RunSettings,
+        launch: str | None,
+        chain: Successors | None,
+    ) -> None:
+        self._bundle = bundle
+        self._layout = layout
+        self._settings = settings
+        self._by_hand = launch is None
+        self._chain = chain
+        self._manifest = bundle.manifest()
+        self._secrets = Secrets.from_environment(settings.secrets)
+        self._workdir = Workdir.of(layout, self._manifest, settings, None)
+        self._scratch: Scratch | None = None
+        self._watcher: ExternalCheckpoints | None = None
+        self._crew: RankLauncher | None = None
+        self._checkpoints = bundle.checkpoints(layout)
+        self._notice = ""
+        self._child: subprocess.Popen[bytes] | None = None
+        self._kill_at = math.inf
+        self._began = time.monotonic()
+        self._paused = 0.0
+        self._continued = False
+        self._warned: set[str] = set()
+        self._oom_kills = processes.oom_kills()
+        signal.signal(signal.SIGTERM, lambda *_: self._give_notice(EVICTED))
+        signal.signal(signal.SIGINT, lambda *_: self._give_notice(EVICTED))
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_continued", True))
+        self._number = self._claim_number()
+        self._used = earlier_attempts(layout, self._number)[0] if settings.max_time else 0.0
+        self._events = EventLog(layout.events(self._number), self._secrets)
+        worker = chain.worker if chain else str(os.getpid())
+        self._events.emit(
+            "start", host=socket.gethostname(), pid=os.getpid(), launch=launch, worker=worker
+        )
+        self._peaks = usage.Peaks(self._events, wants_gpu=bool(settings.gpus))
+        self._stalls = Stalls(layout.attempt(self._number), self._events)
+        self._output = Output(layout.log(self._number), self._secrets, echo=self._by_hand)
+
+    def _claim_number(self) -> int:
+        """Making the folder is also what stops older attempts from writing."""
+        self._checkpoints.pieces.clear_cut_off()  # First, since the folder needs room too.
+        while True:
+            number = max(self._layout.attempt_numbers(), default=0) + 1
+            with contextlib.suppress(FileExistsError):
+                self._layout.attempt(number).mkdir(parents=True)
+                self._checkpoints.shut_out_older_attempts()
+                for name in ("scratch", "spool"):
+                    shutil.rmtree(self._layout.attempt(number - 1) / name, ignore_errors=True)
+                return number
+
+    def _superseded(self) -> bool:
+        return self._layout.superseded(self._number)
+
+    def _give_notice(self, reason: str) -> None:
+        self._notice = self._notice or reason
+        if self._child and self._child.returncode is None:
+            processes.give_notice(self._child.pid)
+        if self._crew:
+            self._crew.give_notice()
+
+    def run(self) -> int:
+        if self._chain:
+            self._chain.keep(lambda: bool(self._notice), self._warn)
+        try:
+            code = self._watch(self._spawn())
+        except (OSError, PreemptError) as error:
+            self._fail(f"The job could not be started: {error}.")
+            code = 1
+        if self._crew:
+            self._crew.end()
+        if self._watcher:
+            self._watcher.finish(cut_off=code != 0 or bool(self._notice))
+        reason = self._conclude(code) if self._leave_scratch(code) else self._notice
+        shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
+        self._peaks.conclude()
+        self._events.emit("exit", reason=reason, code=code)
+        if self._chain and not self._superseded():
+            self._chain.leave()
+        if not self._by_hand and os.getpgrp() == os.getpid():
+            processes.end_leftovers()
+        return {SUCCEEDED: 0, FAILED: 1}.get(reason, LEFT_ON_NOTICE)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        manifest, settings, layout = self._manifest, self._settings, self._layout
+        layout.step_counter(self._number).write_bytes(struct.pack("q", -1))
+        inputs.check(layout, settings, self._warn)
+        # A command may keep checkpoints of its own, so its files stay as it left them.
+        if fresh := bool(manifest.command) and not self._workdir.take_over():
+            self._workdir.lay_out(self._bundle.files)
+        workdir, stage = self._workdir, None
+        if settings.scratch:
+            stage = choose_folder(settings.scratch, layout, self._warn)
+            self._scratch = Scratch(stage, self._bundle, layout, settings, workdir, self._warn)
+            self._scratch.stage_in()
+            workdir = self._scratch.workdir
+        starter = processes.ProcessStarter(
+            self._bundle, layout, settings, self._number, workdir, stage
+        )
+        env = starter.env
+        if manifest.command:
+            self._watcher = ExternalCheckpoints(
+                layout, self._number, self._checkpoints, workdir, settings, self._events, self._warn
+            )
+            env.pop(NEWEST, None)
+            if newest := self._watcher.put_back(fresh):
+                env[NEWEST] = newest
+                self._output.say(f"Put back the watched files. The newest is {newest}.")
+            if settings.watch:
+                self._events.emit("running", step=self._watcher.step)
+        gpu_check.require_gpu(starter, manifest, settings, layout)
+        command = manifest.command
+        if settings.nodes * settings.ranks > 1 or manifest.joins_ranks:
+            self._crew = RankLauncher(layout, settings, self._number)
+            self._crew.start(starter, self._secrets)
+        self._child = starter.start_job(
+            self._crew.variables(0, starter.tracked) if self._crew else {}
+        )
+        self._events.emit("process", pid=self._child.pid, command=bool(command))
+        usage.follow(self._child, layout.metrics(self._number), self._peaks)
+        if self._notice:
+            self._give_notice(self._notice)
+        if self._watcher:
+            self._watcher.start()
+        if self._scratch:
+            self._scratch.start(
+                lambda: not self._superseded() and (bool(command) or self._step() >= 0)
+            )
+        return self._child
+
+    def _limit(self) -> tuple[float, str]:
+        """When the job is asked to leave, and why: ahead of a limit that a scheduler enforces."""
+        settings, limits = self._settings, [(math.inf, "")]
+        ends = [(self._began + settings.time, settings.time)] if settings.time else []
+        ends += [self._chain.time_limit] if self._chain and self._chain.time_limit else []
+        limits += [(at - min(GRACE_AT_LIMIT, span / 10), TIME_LIMIT) for at, span in ends]
+        if settings.max_time:
+            limits.append((self._began + settings.max_time - self._used, MAX_TIME))
+        at, reason = min(limits)
+        return at + self._paused, reason
+
+    def _watch(self, child: subprocess.Popen[bytes]) -> int:
+        assert child.stdout
+        pipes = [child.stdout.fileno()]
+        looked = beat = now = time.monotonic()
+        # A shell dies of a notice at once, while the program that it started is still saving.
+        while child.poll() is None or (pipes and self._notice and self._manifest.command):
+            if select.select(pipes, [], [], 0.1 if pipes else 0.005)[0]:
+                pipes = pipes if self._output.pump(pipes[0]) else []
+            before, now = now, time.monotonic()
+            if (
+                self._continued and now - before > 1
+            ):  # Time spent suspended counts towards no limit.
+                self._paused += now - before
+                self._events.emit("paused", seconds=now - before)
+            self._continued = False
+            at, reason = self._limit()
+            if now >= at and not self._notice:
+                self._give_notice(reason)
+                self._kill_at = now + GRACE_AT_LIMIT
+            if now - looked >= 1:
+                looked = now
+                self._look_for_a_stall(now - self._began - self._paused)
+            if now - beat >= min(_HEARTBEAT, max(1.0, (now - self._began) / 30)):
+                beat = now
+                self._events.emit("heartbeat")
+                if not self._notice and self._layout.notice(self._number).exists():
+                    self._give_notice(EVICTED)
+                if self._superseded():
+                    self._notice, self._kill_at = SUPERSEDED, now
+                elif self._kill_at == math.inf and self._checkpoints.path(FINAL).exists():
+                    self._kill_at = now + _GRACE_AFTER_FINAL  # A thread of the job's never ends.
+            if self._crew and (failed := self._crew.status()):
+                child.kill()
+                child.wait()
+                self._output.drain(pipes)
+                return failed
+            if now >= self._kill_at:
+                child.kill()
+                break
+        child.wait()
+        self._output.drain(pipes)
+        return child.returncode or self._wait_for_crew()
+
+    def _look_for_a_stall(self, age: float) -> None:
+        with contextlib.suppress(OSError, struct.error):
+            # A command that reports no steps has no usual pace.
+            if (step := self._step()) >= 0 or self._manifest.tracked:
+                self._stalls.look(step, age, usage.family(os.getpid()))
+
+    def _wait_for_crew(self) -> int:
+        """The other ranks of a command may still be writing its files."""
+        while self._crew and not (self._notice or self._checkpoints.path(FINAL).exists()):
+            if (status := self._crew.status()) is not None:
+                return status
+            time.sleep(0.05)
+        return 0
+
+    def _leave_scratch(self, code: int) -> bool:
+        """False if a notice came while the node still had the only copy of a command's files."""
+        if self._scratch is None or self._superseded():
+            return True
+        while not self._scratch.finish(killed=code < 0) and self._manifest.command:
+            if self._notice:
+                return False
+            time.sleep(5)
+        self._scratch.remove()
+        return True
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._events.emit("warning", text=text)
+            self._output.say(text)
+
+    def _fail(self, message: str) -> None:
+        self._events.emit("error", message=message)
+        self._output.say(message)
+
+    def _conclude(self, code: int) -> str:
+        if self._manifest.command and code == 0 and not self._notice:
+            self._save_files()
+        if self._checkpoints.path(FINAL).exists() and self._checkpoints.finished():
+            return SUCCEEDED
+        if self._notice or code == LEFT_ON_NOTICE:
+            # An error after a notice is put down to it: the signal may have ended a subprocess.
+            return self._notice or EVICTED
+        if code < 0 or (self._manifest.command and code - 128 in (signal.SIGKILL, signal.SIGTERM)):
+            if processes.oom_kills() == self._oom_kills:
+                return KILLED
+            self._fail(OUT_OF_MEMORY)
+        events, _ = read_events(self._layout.events(self._number))
+        if not any(event.get("event") == "error" for event in events):
+            what = "command" if self._manifest.command else "job's process"
+            self._fail(f"The {what} exited with status {code}.")
+        return FAILED
+
+    def _step(self) -> int:
+        return int(struct.unpack("q", self._layout.step_counter(self._number).read_bytes())[0])
+
+    def _save_files(self) -> None:
+        from ..checkpointing.writer import CheckpointWriter
+
+        writer = CheckpointWriter(
+            self._layout,
+            self._number,
+            self._checkpoints,
+            self._workdir,
+            self._events,
+            self._settings,
+            self._warn,
+        )
+        writer.finish(
+            Checkpoint(max(self._step(), self._watcher.step if self._watcher else 0)),
+            {},
+            give_up=lambda: bool(self._notice),
+        )

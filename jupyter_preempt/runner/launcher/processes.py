@@ -1,0 +1,225 @@
+"""The job's process: its command line, and the signals that end it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import csv
+import ctypes
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ...formats.bundle import Bundle
+from ...formats.errors import PreemptError
+from ...formats.run_layout import RunLayout
+from ...formats.run_settings import RunSettings
+from ...formats.run_variables import ATTEMPT, BUNDLE, RUN, SCRATCH, STAGE
+from ...formats.secrets import Secrets
+from ..workdir.working_folder import Workdir
+
+# A script whose interpreter is too old for the runner is run as it is.
+_WORKER = """import os, sys
+sys.path[0] = sys.argv.pop(1)
+if sys.version_info < (3, 9) and sys.argv[1:]: os.execv(sys.executable, sys.argv[1:])
+import jupyter_preempt.runner.job_process.main as job_process
+job_process.main()"""
+_MODULE = """import importlib, sys
+sys.path[0] = sys.argv.pop(1)
+importlib.import_module(sys.argv.pop(1)).main()"""
+# The script is sourced, so that its modules and its venv hold. It may end with `exit 0`.
+_AFTER_SCRIPT = """job=("$@"); set --; folder=$PWD
+trap '[ $? = 0 ] && cd "$folder" && exec "${job[@]}"' EXIT
+source "$0"
+"""
+_LEFTOVERS_GRACE = 2.0
+_SHELLS = ("bash", "sh", "dash", "zsh")
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+class ProcessStarter:
+    """Starts programs the way that the job's own is: in its image, after its project's script."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        layout: RunLayout,
+        settings: RunSettings,
+        number: int,
+        workdir: Workdir,
+        stage: Path | None,
+    ) -> None:
+        manifest = self._manifest = bundle.manifest()
+        self._bundle = bundle
+        self._layout = layout
+        self._settings = settings
+        self._number = number
+        self._secrets = Secrets.from_environment(settings.secrets)
+        self._workdir = Workdir.of(layout, manifest, settings, None)
+        self._cwd = workdir.cwd if manifest.command else layout.root
+        swept = settings.swept if manifest.command else {}
+        self._swept = {name: str(ast.literal_eval(text)) for name, text in swept.items()}
+        self.env = self._environment(workdir, stage)
+        self.tracked = manifest.tracked
+        visible = [layout.root, bundle.folder, stage or "", *workdir.inputs.values()]
+        visible += [] if settings.away else [manifest.workdir["origin"]]
+        self._prefix = _container(settings, self._cwd, visible) if settings.image else []
+        if manifest.prepare:
+            self._prefix += ["bash", "-c", _AFTER_SCRIPT, manifest.prepare]
+        self._python = (settings.image_python or "python3") if settings.image else sys.executable
+
+    def _environment(self, workdir: Workdir, stage: Path | None) -> dict[str, str]:
+        scratch = self._layout.attempt(self._number) / "scratch"
+        scratch.mkdir(exist_ok=True)
+        given = {
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # The order of sets of text.
+            **os.environ,
+            "PYTHONUNBUFFERED": "1",
+            "MPLBACKEND": "module://jupyter_preempt.runner.cell.matplotlib_backend",
+            **self._manifest.env,
+            **self._settings.env,
+            **self._swept,
+            "ARTIFACTS_DIR": str(workdir.artifacts),
+            "PERSISTENT_ARTIFACTS_DIR": str(self._workdir.artifacts),
+            BUNDLE: str(self._bundle.folder),
+            RUN: str(self._layout.root),
+            ATTEMPT: str(self._number),
+            SCRATCH: str(scratch),
+            STAGE: str(stage) if stage else None,
+        }
+        env = {
+            name: self._secrets.reveal(value) for name, value in given.items() if value is not None
+        }
+        if self._settings.isolated and "PYTHONPATH" not in {
+            **self._manifest.env,
+            **self._settings.env,
+        }:
+            env.pop("PYTHONPATH", None)
+        if self._settings.bin:
+            env["PATH"] = os.pathsep.join([self._settings.bin, env.get("PATH", os.defpath)])
+        if self._manifest.command:
+            paths = [env.get("PYTHONPATH"), str(self._bundle.runtime)]
+            env.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PWD=str(workdir.cwd))
+        return env
+
+    def start_job(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        command = [
+            re.sub(r"\{(\w+)\}", lambda field: self._swept.get(field[1], field[0]), word)
+            if not is_script_of_a_shell(self._manifest.command or [], place)
+            else word
+            for place, word in enumerate(map(self._secrets.reveal, self._manifest.command or ()))
+        ]
+        if self.tracked:
+            python = command[: self._manifest.script] or [self._python]
+            command = [*python, "-c", _WORKER, str(self._bundle.runtime), *command]
+        return self._start(command, variables)
+
+    def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [*self._prefix, *command],
+            cwd=self._cwd,
+            env={**self.env, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            preexec_fn=_die_with_parent,
+        )
+
+    @property
+    def interpreter(self) -> list[str]:
+        """The job's Python. For a command that names none, it is the one on the PATH."""
+        if not (command := self._manifest.command):
+            return [self._python]
+        is_python = re.fullmatch(r"python[\d.]*", os.path.basename(command[0]))
+        return command[:1] if is_python else ["env", "python3"]
+
+    def run_module(self, module: str, arguments: list[str]) -> str:
+        """Call `main` of a module of the runner's in the job's Python. Returns all that it prints."""
+        command = [*self.interpreter, "-c", _MODULE, str(self._bundle.runtime), module, *arguments]
+        return self._start(command, {}).communicate()[0].decode(errors="replace")
+
+
+def is_script_of_a_shell(command: list[str], place: int) -> bool:
+    """A swept value is not written into one, where it would become code. It has `$NAME`."""
+    option = command[place - 1] if place else ""
+    return os.path.basename(command[0]) in _SHELLS and bool(re.fullmatch(r"-\w*c", option))
+
+
+def _container(settings: RunSettings, cwd: Path, visible: Iterable[object]) -> list[str]:
+    program = shutil.which("apptainer") or shutil.which("singularity")
+    if not program:
+        raise PreemptError(
+            "--image needs `apptainer`, which this node does not have on its PATH. Load its module "
+            "in the profile's `setup`"
+        )
+    words = [program, "--quiet", "exec", *(["--nv"] if settings.gpus else []), "--pwd", str(cwd)]
+    for path in sorted({str(path) for path in visible if os.path.exists(str(path))}):
+        mount = io.StringIO()
+        csv.writer(mount, lineterminator="").writerow(["type=bind", f"src={path}", f"dst={path}"])
+        words += ["--mount", mount.getvalue()]
+    return [*words, str(settings.image)]
+
+
+def _die_with_parent() -> None:
+    if _prctl:
+        _prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def give_notice(pid: int) -> None:
+    """A shell does not pass SIGTERM on, so what it has started is told too."""
+    for target in list(_through_shells(pid)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(target, signal.SIGTERM)
+
+
+def _through_shells(pid: int) -> Iterator[int]:
+    yield pid
+    with contextlib.suppress(OSError):
+        if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
+            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                yield from _through_shells(int(child))
+
+
+def end_leftovers() -> None:
+    """The rest of this process's group, which would hold memory and GPUs against the next attempt.
+
+    SIGTERM alone misses one that ignores it, or that hangs in a lock which it was forked with.
+    """
+    os.killpg(0, signal.SIGTERM)
+    deadline = time.monotonic() + _LEFTOVERS_GRACE
+    while (left := list(_rest_of_group())) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for pid in left:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _rest_of_group() -> Iterator[int]:
+    own = os.getpid()
+    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
+        with contextlib.suppress(OSError, IndexError):
+            if name.isdigit() and int(name) != own and os.getpgid(int(name)) == own:
+                state = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[0]
+                if state != b"Z":
+                    yield int(name)
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes of this control group the kernel has killed for lack of memory."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = {"": f"{group}/memory.events", "memory": f"memory{group}/memory.oom_control"}
+            counters = Path(f"{root}/sys/fs/cgroup/{name.get(controllers, '')}")
+            if counters.is_file() and (
+                n := re.search(r"^oom_kill (\d+)", counters.read_text(), re.M)
+            ):
+                return int(n[1])
+    return 0

@@ -1,0 +1,284 @@
+"""Checkpoints inside a library's own loop, such as `trainer.train()`.
+
+Such a checkpoint has two layers. Its *base* is an ordinary one, mostly from just before the call. The
+rest is what has changed since the library set its loop up. A resume goes on from the base, lets the
+library set up again, and makes those changes in place before its first step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from ...formats.checkpoints import GUIDE, INSIDE, ONLY_A_BASE, Checkpoint
+from ...formats.errors import PreemptError
+from ..cell.cell_attempt import CellAttempt
+from ..cell.landmarks import LANDMARK
+from ..cell.trainings import PACKS_OF_A_BASE, Training, Trainings
+from ..checkpointing import attempt
+from ..checkpointing.rank_coordinator import Moment
+from ..devices import schedules
+from ..flow.scalars import as_number
+from ..state import registry, variables
+from ..state.inplace_restore import Anchor
+from ..state.memory import Blob, Part, data_of
+from ..state.packing import Packer, why_unsaveable
+from ..state.registry import UnsaveableError
+from ..state.unpacking import Purpose, Unpacker
+from ..system import hardware
+from ..system.hardware import HARDWARE
+from ..workdir.library_checkpoints import OWN
+
+if TYPE_CHECKING:
+    from ..resume.refit import Refit
+
+_BASE_FILES = "base files"
+_WORTH_A_WORD = 60.0
+_SHARDED_BY = ("FullyShardedDataParallel", "DeepSpeedEngine")
+
+
+@contextlib.contextmanager
+def training(library: str) -> Iterator[Training]:
+    """For the adapter of a library whose loop is to resume. See docs/libraries.md."""
+    cell = attempt.of_this_process()
+    is_main_thread = threading.current_thread().name == "MainThread"
+    if not isinstance(cell, CellAttempt) or cell.trainings.current or not is_main_thread:
+        yield Training()
+        return
+    trainings = cell.trainings
+    run = trainings.current = _begin(cell, library)
+    try:
+        yield run
+        if isinstance(run, _Tracked):
+            run.end()
+    finally:
+        trainings.current = None
+        trainings.is_inside_one_that_resumes = False
+
+
+def _begin(cell: CellAttempt, library: str) -> Training:
+    trainings = cell.trainings
+    trainings.begun += 1
+    wanted = trainings.awaited[1].details[INSIDE] if trainings.awaited else None
+    if cell.by_hand or cell.awaits_loop_by_hand or cell.setting_up:
+        return Training()
+    cell.settle_landmark()
+    if wanted and wanted["number"] != trainings.begun:
+        return Training()
+    if wanted and wanted["library"] != library:
+        raise PreemptError(
+            f"The checkpoint is from inside {wanted['library']}, but this time the job has "
+            f"come to {library}. What it runs depends on something that is not saved."
+        )
+    if (
+        trainings.begun > trainings.begun_at_base + 1
+        and time.monotonic() - trainings.base_taken > _WORTH_A_WORD
+    ):
+        cell.warn(
+            f"One statement runs {library} several times. After an eviction, the runs that "
+            "had ended are repeated. Write the loop in the cell to keep them."
+        )
+    return _Tracked(cell, trainings, library, wanted)
+
+
+class _Tracked(Training):
+    tracked = True
+
+    def __init__(self, cell: CellAttempt, trainings: Trainings, library: str, wanted: Any) -> None:
+        self._cell = cell
+        self._trainings = trainings
+        self._library = library
+        self._anchor: Anchor | None = None
+        self._spared: set[str] = set()
+        self._stepping = False
+        self.model: Any = None
+        self.first_step = wanted["first step"] if wanted else cell.step
+        self.place = wanted["place"] if wanted else None
+        if trainings.awaited:
+            self._pieces = (cell.bundle.origin if cell.edited else cell.checkpoints).pieces
+            pack = trainings.awaited[1].packs["carried"]
+            self._is_on_other_hardware = bool(cell.refit and cell.refit.change)
+            self.carried = Unpacker(cell.unpacking(Purpose.RESUME), self._pieces, pack).load()
+        else:
+            cell.catch_notice()
+
+    def anchor(self, *roots: Any, leave: Collection[str] = ()) -> None:
+        cell = self._cell
+        modules = [vars(sys.modules[n]) for n in variables.modules_under(str(cell.workdir.root))]
+        spaces = {id(space) for space in (cell.namespace, *modules)}
+        named = {
+            "notebook": cell.namespace,
+            "loop": roots,
+            "modules": {space["__name__"]: space for space in modules},
+        }
+        self.model = roots[0]
+        try:
+            self._anchor = Anchor(named, lambda f: id(f.__globals__) in spaces, leave)
+        except Exception as error:  # Any object may be among the variables.
+            if self._trainings.awaited:
+                raise
+            self.warn(
+                f"No checkpoint can be taken inside {self._library} ({error!r}), so after an "
+                "eviction that call starts again."
+            )
+            return
+        self._trainings.is_inside_one_that_resumes = True
+        objects = self._anchor.objects()
+        self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
+        self._schedulers = schedules.among(objects)
+        self._lengths = [schedules.lengths_of(one, cell.namespace) for one in self._schedulers]
+        guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
+        self._guide = [Blob(bytes(data_of(part))) for part in guide]
+        self._packing = dataclasses.replace(
+            cell.packing,
+            anchored=self._anchor.paths,
+            handles=None,
+            blobs={},
+            places=self._anchor.places,
+        )
+
+    def step(self, place: Any, before_saving: Callable[[], object] | None = None) -> None:
+        cell = self._cell
+        if self._anchor is None or cell.pid != os.getpid():
+            return
+        if self._trainings.awaited:
+            self._restore(*self._trainings.awaited)
+        elif self._stepping:
+            cell.step_counter[0] = cell.step = cell.step + 1
+            if cell.step >= cell.alarm:
+                snapshot = functools.partial(self._snapshot, place, before_saving)
+                cell.checkpoint(self._library, snapshot, Moment.INSIDE)
+        self._stepping = True
+
+    def end(self) -> None:
+        cell = self._cell
+        if self._trainings.awaited:
+            raise PreemptError(
+                f"{self._library} has ended before the step of the checkpoint. What it runs depends "
+                "on something that is not saved, such as a file outside the job's folder."
+            )
+        cell.step_counter[0] = cell.step = cell.step + self._stepping
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        numbers = {k: v if type(v) is int else as_number(v) for k, v in metrics.items()}
+        if values := {str(name): value for name, value in numbers.items() if value is not None}:
+            self._cell.log(values)
+
+    def warn(self, text: str | None) -> None:
+        if text:
+            self._cell.warn(text)
+
+    def _snapshot(self, place: Any, before_saving: Any) -> attempt.Snapshot:
+        cell = self._cell
+        carried = Packer(cell.packing).add(before_saving and before_saving()).parts()
+        self._trainings.settle()
+        base = self._trainings.base
+        process = Packer(cell.packing).add(cell.process.capture()).parts()
+        packs: dict[str, Any] = {
+            "changes": self._pack(),
+            "process now": process,
+            "carried": carried,
+            GUIDE: self._guide,
+        }
+        inside = {
+            "library": self._library,
+            "number": self._trainings.begun,
+            "place": place,
+            "first step": self.first_step,
+            "model": self._holder(),
+            "total": self.total,
+            "schedules": self._lengths,
+            "is sharded": self._trainings.was_sharded,
+            "base": base and {"step": base.step, "files": base.files},
+        }
+        if base:
+            packs.update({name: base.packs[name] for name in PACKS_OF_A_BASE if name in base.packs})
+            packs[_BASE_FILES] = [sorted(Checkpoint(0, files=base.files).digests())]
+        details = {**(base.details if base else {}), INSIDE: inside}
+        details.pop(ONLY_A_BASE, None)
+        details.pop(OWN, None)
+        if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
+            details[HARDWARE] = hardware.describe(cell.ranks)
+        if cell.landmark and LANDMARK in details:
+            details[LANDMARK] = {**details[LANDMARK], "trains": True}
+        return packs, details
+
+    def _holder(self) -> list[str] | None:
+        """Where the base has the model: in a variable, or in an attribute of one."""
+        cell = self._cell
+        if self._trainings.begun != self._trainings.begun_at_base + 1:
+            return None
+        found = variables.globals_of(cell.namespace)
+        for frame in cell.stack[1:]:
+            found = {**variables.values_in(frame.cells), **found}
+        places = [[name] for name, value in found.items() if value is self.model]
+        places += [
+            [name, "model"]
+            for name, value in found.items()
+            if type(value).__name__.endswith("Trainer") and vars(value).get("model") is self.model
+        ]
+        return places[0] if places else None
+
+    def _pack(self) -> list[Part]:
+        assert self._anchor
+
+        def cannot_be_saved(value: Any, name: str) -> bool:
+            if name not in self._spared and (reason := why_unsaveable(value, self._packing)):
+                self._spared.add(name)
+                self.warn(
+                    f"`{name}` {reason}, so a resume inside {self._library} does not bring it back. "
+                    "If the training depends on its state, the result will differ."
+                )
+            return name in self._spared
+
+        try:
+            changes = self._anchor.changes(lambda value, name: name in self._spared)
+            packer = Packer(self._packing).add(changes)
+        except UnsaveableError:
+            packer = Packer(self._packing).add(self._anchor.changes(cannot_be_saved))
+        for veto in registry.VETOES:
+            veto(packer)
+        for warning in packer.found.get("warning", ()):
+            self.warn(warning)
+        self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
+        return packer.parts()
+
+    def _restore(self, name: str, checkpoint: Checkpoint) -> None:
+        cell, anchor = self._cell, self._anchor
+        assert anchor
+        pieces = self._pieces
+        refit = cast("Refit", cell.refit) if cell.refit and cell.refit.change else None
+        unpacking = cell.unpacking(Purpose.RESUME)
+        unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
+        cell.put_files_back(checkpoint, pieces)
+        cell.opened.move_to_ends()
+        process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
+        if refit:
+            process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
+        cell.process.prepare(process)
+        if refit:
+            from ..resume.refit_library import apply_on_other_hardware
+
+            inside = checkpoint.details[INSIDE]
+            if refit.has_other_ranks and (inside["is sharded"] or self._trainings.was_sharded):
+                raise refit.refusal()
+            apply_on_other_hardware(anchor, refit, unpacking, pieces, checkpoint.packs["changes"])
+            ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
+            for scheduler, then, now in zip(self._schedulers, inside["schedules"], self._lengths):
+                schedules.stretch(scheduler, then, now, ratios)
+        elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
+            self.warn(
+                f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
+                "and the result may differ."
+            )
+        unpacking.finish()
+        cell.process.resume(process)
+        self.place = self._trainings.awaited = None
+        cell.go_on_from(name, checkpoint)

@@ -1,0 +1,104 @@
+"""Starts a job's attempts on this machine, one after another, until there is a reason not to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from ...formats import restart_limits
+from ...formats.bundle import Bundle
+from ...formats.json_files import read_json
+from ...formats.run_settings import RunSettings
+from . import notices
+from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, module_command
+from .leftovers import keep_everything
+
+
+class RestartLoop:
+    def __init__(self, pod: PodFolder, plan: PodPlan | None = None) -> None:
+        self._pod = pod
+        self._plan = plan or pod.plan()
+        self._doomed = False
+
+    def _doom(self, *_: object) -> None:
+        self._doomed = True
+        self._pod.signal("guard", signal.SIGTERM)
+
+    def _listen(self, cloud: str) -> None:
+        while not notices.has_come(cloud, self._plan.notice_url):
+            time.sleep(1)
+        self._pod.note("notice", cloud=cloud)
+        self._doom()
+
+    def run(self) -> str | None:
+        """Returns why it has ended, unless an earlier steward had ended already."""
+        pod, plan, courier, why = self._pod, self._plan, None, None
+        signal.signal(signal.SIGTERM, self._doom)
+        if plan.cloud:
+            threading.Thread(target=self._listen, args=(plan.cloud,), daemon=True).start()
+        if plan.storage:
+            pod.signal("courier", signal.SIGKILL)
+            command = module_command(plan.storage_python, "bucket_uploader", pod.layout.root)
+            environment = {**os.environ, **read_json(Path(plan.secrets))["storage"]}
+            courier = pod.spawn("courier", command, env=environment)
+        if not pod.ended():
+            while pod.pid("guard"):  # An earlier steward's.
+                time.sleep(0.2)
+            why = self._run_attempts()
+            # A doomed machine has no time for that, and the checkpoint comes first.
+            if why not in (DOOMED, REPLACED):
+                keep_everything(pod.layout, Bundle(pod.layout.root / "bundle"))
+            pod.note("end", why=why)
+        self._wait_until_safe(courier)
+        return why
+
+    def _wait_until_safe(self, courier: subprocess.Popen[bytes] | None) -> None:
+        if courier:
+            courier.wait()
+
+    def _reason_to_stop(self) -> str | None:
+        pod = self._pod
+        if pod.checkpoints.finished():
+            return restart_limits.HAS_SUCCEEDED
+        settings = RunSettings.read(pod.layout.settings)
+        verdict = restart_limits.verdict(pod.layout, settings.settled, settings.max_restarts)
+        if verdict == restart_limits.HAS_SUCCEEDED:  # Its results went with an earlier machine.
+            verdict = None
+        return (
+            verdict
+            or (pod.stop.read_text() if pod.stop.exists() else None)
+            or (DOOMED if self._doomed else None)
+        )
+
+    def _run_attempts(self) -> str:
+        pod, command = self._pod, self._plan.command
+        if self._plan.setup:
+            lines = ["set -e", *self._plan.setup, f"exec {shlex.join(command)}"]
+            command = ["bash", "-lc", "\n".join(lines)]
+        while not (why := self._reason_to_stop()):
+            before = pod.layout.attempt_numbers()
+            code = self._attempt(command)
+            if code is not None and code >= 0 and pod.layout.attempt_numbers() == before:
+                return self._reason_to_stop() or UNSTARTABLE
+        return why
+
+    def _attempt(self, command: list[str]) -> int | None:
+        """The guard's exit status, if one was started."""
+        guard = self._pod.spawn("guard", command)
+        if self._doomed or self._pod.stop.exists():
+            guard.terminate()
+        code = guard.wait()
+        with contextlib.suppress(ProcessLookupError):  # What it left running.
+            os.killpg(guard.pid, signal.SIGKILL)
+        return code
+
+
+if __name__ == "__main__":
+    RestartLoop(PodFolder(Path(sys.argv[1]))).run()

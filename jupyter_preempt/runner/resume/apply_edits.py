@@ -1,0 +1,216 @@
+"""`--from`: brings an edit's new settings into the state that the old code saved."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+from ...formats.errors import PreemptError
+from ..flow import frames
+from ..flow.frames import Frame, Loop
+from ..rewrite import compiler, edits, names, syntax
+from ..rewrite.resumable_body import BodyOutline, ResumePoint
+from ..rewrite.sources import where
+from ..state.definitions import is_constant
+from ..state.variables import values_in
+
+_KEEP: Any = object()
+
+
+def define_early(plan: BodyOutline, site: ResumePoint, namespace: dict[str, Any]) -> list[ast.stmt]:
+    """Run the cell's definitions, so that saved objects get the new classes. Returns the rest."""
+    waiting: list[ast.stmt] = []
+    for node in edits.behind(plan, site)[0]:
+        if isinstance(node, edits.REDEFINITIONS):
+            try:
+                exec(compiler.compile_top_level([node], plan.source), namespace)
+            except (NameError, ImportError):  # It needs something from the checkpoint.
+                waiting.append(node)
+    return waiting
+
+
+def update_in_place(old: Any, new: Any) -> Any:
+    """`new`, as the object `old` where that is possible, so that whatever holds `old` sees it."""
+    if type(old) is not type(new) or is_constant(old):
+        return new
+    if isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, (dict, set)) or hasattr(old, "__dict__"):
+        target, source = (old, new) if isinstance(old, (dict, set)) else (vars(old), vars(new))
+        target.clear()
+        target.update(source)
+    else:
+        return new
+    return old
+
+
+class EditApplier:
+    def __init__(
+        self, namespace: dict[str, Any], changed: set[str], warn: Callable[[str], object]
+    ) -> None:
+        self._namespace = namespace
+        self._changed_globals = changed
+        self._warn = warn
+
+    def apply(self, stack: Sequence[Frame], outlines: Sequence[dict[str, Any]]) -> None:
+        changed = self._changed_globals
+        for depth, (frame, old) in enumerate(zip(stack, outlines)):
+            site = frame.outline.sites[frame.at]
+            self._redo_settings(frame, site, old, changed)
+            for loop in edits.open_loops(frame.outline, site):
+                self._extend(frame, loop, old["loops"][loop.key][0], changed)
+            if frame.in_library and (stale := names.read_names([site.node]) & changed):
+                raise PreemptError(
+                    f"`{min(stale)}` has changed, but the library at {site.place} has already been "
+                    "given it. Undo that edit, or train on with --after."
+                )
+            if depth + 1 < len(stack):
+                callee = stack[depth + 1]
+                given = self._pass_arguments(frame, site, old, changed, callee)
+                changed = (self._changed_globals - set(callee.cells)) | given
+
+    def _evaluate(self, node: ast.expr, frame: Frame) -> Any:
+        return eval(
+            compile(ast.Expression(node), frame.outline.source.label, "eval"), self._scope(frame)
+        )
+
+    def _scope(self, frame: Frame) -> dict[str, Any]:
+        return {**self._namespace, syntax.FRAME: frame, **values_in(frame.cells)}
+
+    def _assign(self, frame: Frame, name: str, value: Any) -> None:
+        if frame.outline.source.path:
+            frame.cells.setdefault(name, CellType()).cell_contents = value
+        else:
+            self._namespace[name] = value
+
+    def _redo_settings(
+        self, frame: Frame, site: ResumePoint, old: dict[str, Any], changed: set[str]
+    ) -> None:
+        plan, known = frame.outline, dict(old["done"])
+        for node in edits.behind(plan, site)[0]:
+            stale = sorted({r.name for r in names.reads([node]) if not r.within} & changed)
+            edited = edits.digest(node) not in known
+            nested_definition = plan.source.path and isinstance(node, edits.REDEFINITIONS)
+            if (edits.is_setting(node, plan) and (edited or stale)) or (
+                nested_definition and edited
+            ):
+                scope = self._scope(frame)
+                before = dict(scope)
+                exec(compiler.compile_top_level([node], plan.source), scope)
+                for name in names.bindings([node]):
+                    value = scope[name]
+                    if not nested_definition and type(value) in (dict, list):
+                        value = update_in_place(before.get(name), value)
+                    self._assign(frame, name, value)
+                    changed.add(name)
+            elif stale and not isinstance(node, (ast.Expr, *edits.REDEFINITIONS)):
+                self._warn(
+                    f"{where(plan.source.label, node.lineno)} used the old value of `{stale[0]}` "
+                    "before the checkpoint, and does not run again."
+                )
+
+    def _extend(self, frame: Frame, site: ResumePoint, old_header: int, changed: set[str]) -> None:
+        iterable = site.node.iter
+        stale = sorted(names.read_names([iterable]) & changed)
+        if edits.digest(iterable) == old_header and not stale:
+            return
+        if not edits.range_in(iterable):
+            self._warn(
+                f"The loop at {site.place} goes on over what it began with, although `{stale[0]}` "
+                "has changed."
+            )
+            return
+        old: Loop = frame.slots[site.key]
+        new = Loop(self._evaluate(iterable, frame), old.first_step)
+        if (
+            old.range is None
+            or new.range is None
+            or (old.range.start, old.range.step) != (new.range.start, new.range.step)
+        ):
+            raise PreemptError(
+                f"The loop at {site.place} ran over {old.range} and now runs over {new.range}. "
+                "Only the end of a range can change with --from."
+            )
+        if len(new.range) < old.begun:
+            self._warn(
+                f"The loop at {site.place} has already run {old.begun} times, more than it now "
+                "asks for."
+            )
+        for _ in range(old.begun):
+            next(new.iterator, None)
+        old.iterator, old.length, old.range = new.iterator, new.length, new.range
+
+    def _pass_arguments(
+        self, frame: Frame, site: ResumePoint, old: dict[str, Any], changed: set[str], callee: Frame
+    ) -> set[str]:
+        """Give the running function the arguments that the edit changes. Returns their names."""
+
+        def value(key: str, node: ast.expr) -> Any:
+            edited = edits.digest(node) != old["arguments"].get(key)
+            if (edited or names.read_names([node]) & changed) and edits.is_pure(node):
+                return self._evaluate(node, frame)
+            return _KEEP
+
+        positions, given_names = callee.slots["implicit"]
+        args, keywords = [_KEEP] * positions, dict.fromkeys(given_names, _KEEP)
+        for key, node in edits.arguments_of(site.node).items():
+            if isinstance(node, ast.Starred) or key == "**":
+                whole = getattr(node, "value", node) if key != "**" else node
+                if not edits.is_pure(whole):
+                    return set()
+                spread, fresh = (
+                    self._evaluate(whole, frame),
+                    bool(names.read_names([whole]) & changed),
+                )
+                if key == "**":
+                    keywords.update(
+                        {k: v if fresh and is_constant(v) else _KEEP for k, v in spread.items()}
+                    )
+                else:
+                    args += [v if fresh and is_constant(v) else _KEEP for v in spread]
+            elif key.isdecimal():
+                args.append(value(key, node))
+            else:
+                keywords[key] = value(key, node)
+        return self._rebind(callee, args, keywords)
+
+    def _rebind(self, callee: Frame, args: list[Any], keywords: dict[str, Any]) -> set[str]:
+        source = callee.outline.source
+        twin = compiler.twin(source, callee.slots["free"], frames.tracker.reach)
+        spec = source.node().args
+
+        def default(node: ast.expr | None) -> Any:
+            with contextlib.suppress(NameError):
+                if (
+                    node
+                    and edits.is_pure(node)
+                    and is_constant(found := self._evaluate(node, callee))
+                ):
+                    return found
+            return _KEEP
+
+        function = FunctionType(twin.binder, {}, source.name, tuple(map(default, spec.defaults)))
+        function.__kwdefaults__ = {
+            a.arg: default(d) for a, d in zip(spec.kwonlyargs, spec.kw_defaults)
+        }
+        scope, rebound, changed = (
+            self._scope(callee),
+            set(names.bindings(callee.outline.written)),
+            set(),
+        )
+        for name, new in frames.bind(function, twin, args, keywords).items():
+            now = scope.get(name, _KEEP) if name in callee.cells else _KEEP
+            if spec.vararg and name == spec.vararg.arg:
+                new = tuple(now[i] if v is _KEEP else v for i, v in enumerate(new))
+            elif spec.kwarg and name == spec.kwarg.arg:
+                new = {k: now[k] if v is _KEEP else v for k, v in new.items()}
+            if new is _KEEP or (is_constant(new) and is_constant(now) and new == now):
+                continue
+            if name in rebound and now is not _KEEP:
+                continue
+            self._assign(callee, name, new)
+            changed.add(name)
+        return changed

@@ -1,0 +1,95 @@
+"""The variables of a checkpoint that was taken on the way, for a user to look at."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from ...formats.checkpoints import GUIDE, INSIDE, Checkpoint, part_of
+from ...formats.errors import PreemptError
+from ...formats.pieces import Pieces
+from ..state.inplace_restore import ATTRIBUTE, KEY, Anchor, Path
+from ..state.unpacking import Unpacker, Unpacking
+from ..state.variables import values_in
+
+
+class CheckpointVariables(NamedTuple):
+    variables: dict[str, Any]
+    current: list[str] | None = None  # Those that are as at the checkpoint, if not all are.
+    note: str = ""
+
+
+class _Unneeded(dict[Any, Any]):
+    """Stands for a part of the library's loop, in objects that are loaded only to be dropped."""
+
+
+def load(checkpoint: Checkpoint, pieces: Pieces, unpacking: Unpacking) -> CheckpointVariables:
+    checkpoint = part_of(checkpoint, 0)
+
+    def unpack(key: str, how: Unpacking = unpacking) -> Any:
+        return Unpacker(how, pieces, checkpoint.packs[key]).load()
+
+    if "by hand" in checkpoint.details:
+        saved = unpack(checkpoint.details["by hand"])[0]
+        found = {n: v[0] if type(v) is tuple and len(v) == 3 else v for n, v in saved.items()}
+        return CheckpointVariables(
+            found, list(found), "An object with a `state_dict()` comes as that."
+        )
+    found = {}
+    if "state" in checkpoint.packs:
+        found, frames, _figures = unpack("state")
+        for _source, _at, cells, _slots in frames[1:]:  # The innermost function's own win.
+            found.update(values_in(cells))
+    if not (inside := checkpoint.details.get(INSIDE)):
+        return CheckpointVariables(found)
+    library, place = inside["library"], inside.get("model")
+    note = f"The checkpoint is from inside {library}. Other variables are from before that call."
+    if library in ("XGBoost", "LightGBM"):
+        return CheckpointVariables(
+            {**found, "booster": _booster(library, unpack("carried"))}, ["booster"], note
+        )
+    refusal = PreemptError(
+        f"The checkpoint is from inside {library}, and its model cannot be put together outside "
+        "the job. That needs a variable with the model, fully built, before the call."
+    )
+    if not (place and place[0] in found):
+        raise refusal
+    model = found[place[0]] if len(place) == 1 else getattr(found[place[0]], place[1])
+    guide: dict[Path, Path] = unpack(GUIDE)
+    anchor = Anchor({"model": model}, lambda function: False, ())
+
+    def here(path: Path) -> Path:
+        return ((KEY, "model"), *guide[path])
+
+    def find(path: Path) -> Any:
+        try:
+            return anchor.resolve(here(path))
+        except (KeyError, PreemptError):
+            return _Unneeded()
+
+    for path, changes, _spared in unpack("changes", dataclasses.replace(unpacking, anchored=find)):
+        weights = {step: value for step, value in changes.items() if _is_weight(step, value)}
+        # Keras keeps its metrics' sums among the model's parts, and makes them in `fit`.
+        lost = weights and path in guide and not anchor.apply_to(here(path), weights)
+        if lost and not any("metric" in str(key) or "loss" in str(key) for _, key in guide[path]):
+            raise refusal
+    return CheckpointVariables(
+        {**found, "model": model} if len(place) > 1 else found, [place[-1]], note
+    )
+
+
+def _is_weight(step: tuple[str, Any], value: Any) -> bool:
+    is_array = hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+    return step[0] == "content" or (step[0] in (ATTRIBUTE, KEY) and is_array)
+
+
+def _booster(library: str, carried: Any) -> Any:
+    if library == "LightGBM":
+        import lightgbm
+
+        return lightgbm.Booster(model_str=carried)
+    import xgboost
+
+    booster = xgboost.Booster()
+    booster.__setstate__(carried)
+    return booster

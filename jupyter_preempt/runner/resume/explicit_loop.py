@@ -1,0 +1,175 @@
+"""`preempt.loop`: checkpoints for code that the runner does not rewrite.
+
+The program runs again from its top. Each loop that had finished then only loads its final state,
+and the one that was under way loads its state and goes on.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from ...formats.checkpoints import Checkpoint
+from ...formats.errors import PreemptError
+from ..checkpointing.attempt import Attempt, Snapshot
+from ..flow.iterators import DONE, Samples
+from ..state import rng
+from ..state.groups import can_change
+from ..state.memory import Blob, Part, Places, data_of
+from ..state.packing import Packer, Packing, device_memory_of
+from ..state.unpacking import Purpose, Unpacker, Unpacking
+from .apply_edits import update_in_place
+
+ALONE = (
+    "preempt.loop() takes no checkpoints in a job of several processes, so after an eviction its "
+    "loop starts again. Use a plain `for` loop, which resumes, or save from the ranks with --watch."
+)
+
+
+def check(state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if not can_change(value):
+            raise TypeError(
+                f"preempt.loop() cannot update `{name}` in place: it is a {type(value).__name__}. "
+                f"Keep it in a dict, as in `state = {{{name!r}: {name}}}`, and pass that."
+            )
+
+
+def _extract(value: Any) -> Any:
+    if stream := rng.stream_of(value):
+        return stream.get()
+    if hasattr(value, "state_dict"):
+        gradients = [p.grad for p in value.parameters()] if hasattr(value, "parameters") else []
+        modes = [m.training for m in value.modules()] if hasattr(value, "modules") else []
+        return value.state_dict(), gradients, modes
+    return value
+
+
+def _load(target: Any, saved: Any) -> None:
+    if stream := rng.stream_of(target):
+        stream.set(saved)
+    elif hasattr(target, "state_dict"):
+        state, gradients, modes = saved
+        target.load_state_dict(state)
+        for parameter, gradient in zip(target.parameters() if gradients else (), gradients):
+            parameter.grad = gradient
+        for module, training in zip(target.modules() if modes else (), modes):
+            module.training = training
+    elif hasattr(target, "copy_"):
+        target.data.copy_(saved.data)
+        target.grad = saved.grad
+    elif hasattr(target, "ndim"):
+        target[...] = saved
+    elif update_in_place(target, saved) is not target:
+        raise PreemptError(f"preempt.loop() cannot update a {type(target).__name__} in place.")
+
+
+def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> Iterable[Any]:
+    if attempt.by_hand is None and not attempt.in_tracked_loop:
+        # Each rank would write over the others' checkpoints, and all would resume from one's.
+        if attempt.coordinator or os.environ.get("WORLD_SIZE", "1") != "1":
+            attempt.warn(ALONE)
+            return iterable
+        attempt.by_hand = _Loops(attempt)
+    # Inside another loop it is part of that one's step.
+    if attempt.by_hand is None or attempt.by_hand.open:
+        return iterable
+    caller = sys._getframe(2)
+    place = f"{caller.f_code.co_filename.strip('<>')}, line {caller.f_lineno}"
+    return attempt.by_hand.run(iterable, state, place)
+
+
+class _Loops:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._packing = Packing(
+            vars(sys.modules["__main__"]), attempt.secrets, work=str(attempt.workdir.root)
+        )
+        self._finished: dict[str, list[Part]] = {}
+        found = attempt.checkpoints.whole(attempt.warn)
+        self._resume: Checkpoint | None
+        self._name, self._resume = next((f for f in found if "by hand" in f[1].details), ("", None))
+        self.open = False
+
+    def _unpack(self, key: str, state: dict[str, Any]) -> tuple[Samples, Any]:
+        assert self._resume
+        attempt = self._attempt
+        # The program has defined its classes again, and its objects must keep those.
+        unpacking = Unpacking(
+            self._packing.namespace,
+            Purpose.RESUME,
+            attempt.secrets,
+            warn=attempt.warn,
+            work=self._packing.work,
+            places=self._packing.places,
+        )
+        saved, samples, random = Unpacker(
+            unpacking, attempt.checkpoints.pieces, self._resume.packs[key]
+        ).load()
+        if set(saved) != set(state):
+            raise PreemptError(
+                f"The checkpoint has {sorted(saved)}, but preempt.loop() was given {sorted(state)}."
+            )
+        return samples, functools.partial(self._apply, state, saved, random)
+
+    @staticmethod
+    def _apply(state: dict[str, Any], saved: dict[str, Any], random: Any) -> None:
+        for name, value in state.items():
+            _load(value, saved[name])
+        rng.restore(random)
+
+    def _pack(self, state: dict[str, Any], samples: Samples) -> list[Part]:
+        saved = {name: _extract(value) for name, value in state.items()}
+        return Packer(self._packing).add((saved, samples, rng.capture())).parts()
+
+    def run(self, iterable: Iterable[Any], state: dict[str, Any], place: str) -> Iterator[Any]:
+        attempt, resume, key = self._attempt, self._resume, f"loop {len(self._finished)}"
+        self._packing.places = Places.in_order(device_memory_of(state, self._packing))
+        if resume and resume.details["by hand"] != key:
+            self._unpack(key, state)[1]()
+            self._finished[key] = [
+                Blob(attempt.checkpoints.pieces.read(p)) for p in resume.packs[key]
+            ]
+            return
+        samples, iterator = Samples(), iter(iterable)
+
+        def snapshot() -> Snapshot:
+            return {**self._finished, key: self._pack(state, samples)}, {"by hand": key}
+
+        if resume:
+            wanted, load = self._unpack(key, state)
+            while samples.count < wanted.count and (item := next(iterator, DONE)) is not DONE:
+                samples.add(item)
+            wanted.check(samples, f"The loop at {place}", attempt.warn)
+            load()
+            attempt.opened.take_back(resume.details["appended"], attempt.warn)
+            attempt.workdir.restore(resume.files, attempt.checkpoints.pieces)
+            attempt.opened.move_to_ends()
+            attempt.take_up(self._name, resume)
+            self._resume = None
+        attempt.catch_notice()
+        attempt.run()
+        total = (
+            attempt.step - samples.count + len(iterable) if isinstance(iterable, Sized) else None
+        )
+        attempt.total = lambda: total
+        if not resume:  # So that a resume knows what the files were before the loop.
+            attempt.save(place, snapshot, block=True)
+        self.open = True
+        try:
+            while (item := next(iterator, DONE)) is not DONE:
+                samples.add(item)
+                yield item
+                attempt.step_counter[0] = attempt.step = attempt.step + 1
+                if attempt.step >= attempt.alarm:
+                    attempt.save(place, snapshot)
+        finally:
+            self.open = False
+            attempt.writer.wait()
+            attempt.report_progress()
+            self._finished[key] = [
+                Blob(bytes(data_of(part))) for part in self._pack(state, samples)
+            ]

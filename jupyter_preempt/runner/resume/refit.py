@@ -1,0 +1,256 @@
+"""Resumes where the saved objects cannot simply be loaded: on other hardware, or with CUDA graphs.
+
+The job's code runs from its start to the end of its set-up, which makes its devices, groups, shards
+and graphs as they have to be here. That run is dropped, and the checkpoint is merged into its values.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ...formats.checkpoints import Checkpoint, part_of
+from ...formats.errors import PreemptError
+from ...formats.pieces import Pieces
+from ...formats.run_variables import SCRATCH
+from ..adapters.torch import cuda_objects, data_loader
+from ..adapters.torch.device_memory import is_capturing
+from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
+from ..cell.cell_attempt import CellAttempt
+from ..cell.landmarks import LANDMARK, Landmark, extent_of, loops_in, position_of, values_of
+from ..devices import classes, outline, references, schedules
+from ..devices.merge import Merge
+from ..devices.parts import is_a
+from ..flow.blocks import SetUpIsOver
+from ..flow.frames import Frame, Loop
+from ..rewrite.sources import Source
+from ..state import device_names
+from ..state.reducers import Missing
+from ..state.registry import GRAPHS
+from ..state.unpacking import Purpose, Unpacker, Unpacking
+from ..system.hardware import AS_BEFORE, HARDWARE, ranks_of
+from ..workdir import append_tracking
+
+_REMOVALS = ("os.remove", "shutil.rmtree")
+
+
+class Refit:
+    def __init__(
+        self, cell: CellAttempt, whole: Checkpoint, own: Checkpoint, pieces: Pieces, change: str
+    ) -> None:
+        """`change` says what is different about the hardware. With none, it is for CUDA graphs."""
+        self._cell = cell
+        self._whole = whole
+        self._details = own.details
+        self._packs = own.packs
+        self._pieces = pieces
+        self.change = change
+        self.ranks_before = ranks_of(whole)
+        self.has_other_ranks = self.ranks_before != cell.ranks
+        self._fresh: dict[Any, Any] = {}
+        self._loops: dict[str, Loop] = {}
+        self._shards: list[SavedShard] = []
+        self._wrappers: list[Any] = []
+        self.chosen: Any = None
+
+    def set_up(self, code: CodeType) -> None:
+        cell = self._cell
+        print("[preempt] Running the job's set-up again.", file=sys.__stderr__)
+        cell.setting_up, append_tracking.diverting = self, Path(os.environ[SCRATCH])
+        sys.addaudithook(_Removals(cell, time.time()))
+        begun, cell.scalars.due = cell.trainings.begun, sys.maxsize
+        try:
+            cell.prelude.execute(code)
+        except SetUpIsOver:
+            return
+        finally:
+            cell.setting_up = append_tracking.diverting = None
+            cell.trainings.begun, cell.scalars.due = begun, 0
+        raise PreemptError(
+            "Here the job's code ends without coming to the loop that it was in, so it cannot go on "
+            f"from its checkpoint. {AS_BEFORE}"
+        )
+
+    def stop_if_set_up(self, stack: Sequence[Frame], before_a_library: bool) -> None:
+        """Called after each step, and before each call of a library that may train."""
+        cell, landmark = self._cell, self._details.get(LANDMARK)
+        if self.change and landmark and not cell.has_trained:
+            is_at_its_place = position_of(stack) == landmark["at"]
+            if not is_at_its_place or (landmark["trains"] and not before_a_library):
+                return
+        if cuda_objects.captured < self._details.get(GRAPHS, 0) or is_capturing():
+            return
+        found = cell.variables()
+        self._fresh = values_of(
+            found, [(frame.outline.source.path, frame.cells) for frame in stack]
+        )
+        self._loops = loops_in([(frame.outline.source.path, frame.slots) for frame in stack])
+        if self.change:
+            cell.landmark = Landmark.here(found, stack, cell.packing)
+            cell.landmark.details["trains"] = bool(landmark and landmark["trains"])
+        raise SetUpIsOver
+
+    def loading(self, unpacking: Unpacking) -> Unpacking:
+        """What is bound to the devices and groups of the attempt that saved it is loaded as data."""
+
+        def shard(*arguments: Any) -> SavedShard:
+            self._shards.append(SavedShard(*arguments))
+            return self._shards[-1]
+
+        def wrapper(*arguments: Any) -> Any:
+            self._wrappers.append(object.__new__(torch.nn.DataParallel))
+            return self._wrappers[-1]
+
+        instead = {
+            "sharded.tensor": shard,
+            "distributed.blank": wrapper,
+            "distributed.group": lambda *_: Missing("torch.ProcessGroup"),
+        }
+        own = {"on_host": True, "instead": instead, "made_here": lambda definition: True}
+        return dataclasses.replace(unpacking, **own)  # type: ignore[arg-type]
+
+    def merge(self, saved: dict[str, Any], saved_frames: list[Any], loaded: list[Any]) -> None:
+        """Leaves the results in `saved` and in the frames. `loaded` has all of their objects."""
+        cell = self._cell
+        frames = [(Source(*source).path, cells) for source, _, cells, _ in saved_frames]
+        slots = [(Source(*source).path, slots) for source, _, _, slots in saved_frames]
+        values = {**values_of(saved, frames), ("slots",): [own for _, own in slots]}
+        before = {}
+        if self.change and LANDMARK in self._packs:
+            unpacking = cell.unpacking(Purpose.RESUME)
+            before = Unpacker(unpacking, self._pieces, self._packs[LANDMARK]).load()
+        if self.has_other_ranks:
+            self._refuse_unless_data_parallel(loaded)
+        merge = Merge(cell.warn, strict=True, in_place=GRAPHS in self._details)
+        merge.placement.chosen = self.chosen = self._chosen_gpu()
+        lengths = {id(one): schedules.lengths_of(one, saved) for one in schedules.among(loaded)}
+        schedulers = schedules.among(outline.near(self._fresh, 100_000))
+        now = [schedules.lengths_of(one, self._fresh) for one in schedulers]
+        functions = [list(vars(one).get("lr_lambdas", ())) for one in schedulers]
+        objects = merge.run(values, self._fresh, before)
+        self._refuse_what_is_not_set_up(objects)
+        self.fill_shards(merge.shards, "state")
+        saved.update({name: value for name, value in values.items() if isinstance(name, str)})
+        classes.set_attributes(saved, values)
+        for path, cells in frames[1:]:
+            for name in [name for name in cells if ("local", path, name) in values]:
+                cells[name].cell_contents = values["local", path, name]
+        if self.change:
+            self.fit_loaders(loaded)
+            ratios = [*self._fit_loops(loops_in(slots)), self.ranks_before / cell.ranks]
+            for scheduler, new, own in zip(map(merge.result, schedulers), now, functions):
+                if (
+                    schedules.stretch(scheduler, lengths.get(id(scheduler), []), new, ratios)
+                    and own
+                ):
+                    scheduler.lr_lambdas = own
+        self._fresh, self._loops = {}, {}
+
+    def _chosen_gpu(self) -> Any:
+        if self._details.get(HARDWARE, {}).get("gpus", 1):
+            return None
+        named = outline.devices_named_in(self._fresh)
+        is_in_a_library = self._cell.trainings.awaited and torch.cuda.is_available()
+        gpus = [device for device in named if device_names.is_accelerator(device)]
+        return torch.device(gpus[0]) if gpus else torch.device("cuda") if is_in_a_library else None
+
+    def fill_shards(self, shards: Shards, pack: str, anchored: Any = None) -> None:
+        """From that pack of each rank that there was. This rank's own has been loaded."""
+        own, cell = list(self._shards), self._cell
+
+        def of_rank(rank: int) -> list[SavedShard]:
+            self._shards = []
+            looking = Unpacking(dict(cell.namespace), Purpose.PULL, cell.secrets, anchored=anchored)
+            Unpacker(
+                self.loading(looking), self._pieces, part_of(self._whole, rank).packs[pack]
+            ).load()
+            return self._shards
+
+        if own:
+            others = map(of_rank, range(self.ranks_before))
+            shards.fill(own, others if self.has_other_ranks else [own])
+        self._shards = []
+
+    def _refuse_unless_data_parallel(self, loaded: list[Any]) -> None:
+        """Otherwise each rank has work of its own, which would be lost or done twice."""
+        fresh = references.replace_within([self._fresh], lambda step, part: part).values()
+        ddp = torch.nn.parallel.DistributedDataParallel
+        was = self.ranks_before == 1 or self._wrappers or self._shards
+        is_now = self._cell.ranks == 1 or any(is_a(v, ddp) or is_sharded(v) for v in fresh)
+        splits_its_state = any(type(v).__name__ == "ZeroRedundancyOptimizer" for v in loaded)
+        in_a_library = bool(self._cell.trainings.awaited)
+        trains = self._details.get(LANDMARK, {}).get("trains")
+        if not (in_a_library or (was and is_now and trains)) or splits_its_state:
+            raise self.refusal()
+
+    def refusal(self) -> PreemptError:
+        return PreemptError(
+            f"Since the checkpoint, {self.change}. That can change only for a job that is "
+            f"training with DistributedDataParallel or `fully_shard`. {AS_BEFORE}"
+        )
+
+    def _refuse_what_is_not_set_up(self, objects: list[Any]) -> None:
+        wrappers = set(map(id, self._wrappers if self._cell.ranks > 1 else ()))
+        for value in objects:
+            if id(value) in wrappers or is_a(value, cuda_objects.SavedGraph):
+                what = "DDP model" if id(value) in wrappers else "CUDA graph"
+                raise PreemptError(
+                    f"The checkpoint has a {what} that the job's set-up has not made this time, so "
+                    "the job cannot go on from it here. "
+                    + (AS_BEFORE if self.change else "Keep it in one variable throughout.")
+                )
+
+    def fit_loaders(self, loaded: list[Any]) -> None:
+        for value in loaded:
+            data_loader.fit_to_the_hardware(value, deals_anew=self.has_other_ranks)
+
+    def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
+        """One whose extent depends on the hardware goes on at the same share of the new extent.
+
+        Returns how many times longer each of those has become.
+        """
+        then, ratios = self._details.get(LANDMARK, {}).get("loops", {}), []
+        for key, loop in loops.items():
+            fresh = self._loops.get(key)
+            if not (fresh and then.get(key) == extent_of(loop) != extent_of(fresh)):
+                continue
+            if not (loop.length and fresh.length):
+                continue
+            begun = loop.begun * fresh.length // loop.length
+            inside = references.replace_within([loop.iterator], lambda step, part: part).values()
+            if not any(map(data_loader.is_an_iterator, inside)):
+                for _ in range(begun - fresh.begun):
+                    next(fresh.iterator, None)
+                loop.iterator, loop.range = fresh.iterator, fresh.range
+            ratios.append(fresh.length / loop.length)
+            loop.begun, loop.length = begun, fresh.length
+        return ratios
+
+
+class _Removals:
+    """Set-up may clear a folder for its outputs, which by now has those of the earlier attempts."""
+
+    def __init__(self, cell: CellAttempt, began: float) -> None:
+        self._cell = cell
+        self._began = began
+
+    def __call__(self, event: str, arguments: Any) -> None:
+        if event not in _REMOVALS or not self._cell.setting_up:
+            return
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        is_relative_to_a_descriptor = arguments[1:] and arguments[1] not in (None, -1)
+        if is_relative_to_a_descriptor or not os.path.exists(path) or path.endswith(".lock"):
+            return
+        if os.path.getmtime(path) < self._began - 1 and not self._cell.workdir.contains(path):
+            raise PreemptError(
+                f"To go on here the job runs its set-up again, and that would delete {path}. Nothing "
+                "is lost. Leave that out of the cell, and submit it with --from."
+            )

@@ -1,0 +1,186 @@
+"""Puts a checkpoint's variables and frames in place, so that the cell's code goes on from there."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import os
+import re
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from ...formats.checkpoints import Checkpoint
+from ...formats.pieces import Pieces
+from ..cell.cell_attempt import CellAttempt
+from ..cell.landmarks import Landmark
+from ..flow import frames
+from ..flow.frames import Frame
+from ..rewrite import compiler, edits
+from ..rewrite.sources import SOURCES, Source
+from ..state import variables
+from ..state.definitions import is_code
+from ..state.fingerprint import fingerprint
+from ..state.handles import Handles
+from ..state.registry import GRAPHS
+from ..state.unpacking import Purpose, Unpacker
+from ..system import hardware, machine
+from ..system.hardware import HARDWARE
+from . import apply_edits
+
+if TYPE_CHECKING:
+    from .refit import Refit
+
+_ASKS_FOR_A_GPU = re.compile(r"cuda|(?i:accelerator)|Trainer")
+_OTHER_BATCHES = (
+    " A step may now have more or fewer samples. Epochs and schedulers go on at the same share of "
+    "their length, and counters of your own keep their values."
+)
+
+
+def restore(
+    cell: CellAttempt,
+    name: str,
+    whole: Checkpoint,
+    checkpoint: Checkpoint,
+    pieces: Pieces,
+    on_devices: list[str],
+) -> CodeType:
+    """Returns the code to run. `checkpoint` is what this rank restores of the `whole` one.
+
+    `on_devices` are the variables that hold memory on a device now.
+    """
+    details, edited = checkpoint.details, cell.edited
+    unpacking = cell.unpacking(Purpose.EDIT if edited else Purpose.RESUME)
+    process = Unpacker(unpacking, pieces, checkpoint.packs["process"]).load()
+    cell.landmark = Landmark.of(checkpoint, pieces)
+    if refit := _refit_for(cell, whole, checkpoint, pieces, process["env"]):
+        refit.set_up(cell.compile(details["reach"]))
+        unpacking = refit.loading(unpacking)
+        if refit.change:
+            process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
+    else:
+        _let_go_of(
+            cell, set(on_devices).intersection(details["variables"]) if edited else on_devices
+        )
+        if not edited:
+            unpacking.places = cell.packing.places
+    cell.refit = refit
+    cell.looks_at_steps = cell.has_trained = False
+    if cell.landmark and cell.landmark.details["trains"]:
+        cell.settle_landmark()
+    code = cell.compile(details["reach"])
+    top = cell.stack[0]
+    cell.put_files_back(checkpoint, pieces)
+    cell.process.prepare(process)
+    late = []
+    if edited and not refit:
+        site = edits.fit(details["frames"][0], top.outline)
+        late = apply_edits.define_early(top.outline, site, cell.namespace)
+    newest = {_identity(source): source for source in SOURCES}
+    unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
+    saved, saved_frames, _figures = unpacker.load()
+    Handles.relink(unpacker.load())
+    if refit:
+        refit.merge(saved, saved_frames, unpacker.objects())
+    changed = _merge(cell, saved) if edited else set()
+    if not edited:
+        for variable in set(cell.variables()) - set(saved):
+            cell.namespace.pop(variable, None)
+    for variable, value in saved.items():
+        variables.bind(cell.namespace, variable, value)
+    for node in late:
+        exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
+    stack = _stack_of(cell, saved_frames, details["frames"], newest)
+    cell.waiting = stack[1:]
+    unpacking.finish()
+    if edited:
+        apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
+    cell.step, cell.arriving = checkpoint.step, (name, checkpoint, process)
+    cell.longest_loop = details["longest loop"]
+    return code
+
+
+def _refit_for(
+    cell: CellAttempt, whole: Checkpoint, own: Checkpoint, pieces: Pieces, env: dict[str, Any]
+) -> Refit | None:
+    """None if the saved state can be loaded as it is. `env` has the job's own variables."""
+    if HARDWARE not in own.details:
+        return None
+    undo = hardware.set_environment(env)  # torch reads it when it is imported.
+    change = hardware.change_since(own.details[HARDWARE], cell.ranks, _wants_a_gpu(cell))
+    hardware.set_environment(undo)
+    has_graphs = GRAPHS in own.details
+    if cell.coordinator:  # A set-up has collective calls in it, so all ranks run it or none does.
+        changes, graphs = zip(*cell.coordinator.gather("refit", (change, has_graphs)))
+        change, has_graphs = max(changes), any(graphs)
+    if not (change or has_graphs):
+        return None
+    from .refit import Refit
+
+    if change:
+        more = _OTHER_BATCHES if "processes" in change else ""
+        cell.warn(
+            f"Since the checkpoint, {change}. The job goes on, but its result will not have the "
+            f"bits of a run on one kind of hardware.{more}"
+        )
+    return Refit(cell, whole, own, pieces, change)
+
+
+def _wants_a_gpu(cell: CellAttempt) -> bool:
+    if cell.settings.gpus or any(map(machine.is_about_devices, cell.manifest.probes)):
+        return True
+    nodes = (node for tree in cell.trees() for node in ast.walk(tree))
+    words = (getattr(node, "attr", None) or getattr(node, "id", "") for node in nodes)
+    return any(map(_ASKS_FOR_A_GPU.search, words))
+
+
+def _let_go_of(cell: CellAttempt, replaced: Any) -> None:
+    """So that the device never has both a variable's old value and the restored one."""
+    for name in replaced:
+        if ":" not in name and not is_code(cell.namespace[name]):
+            del cell.namespace[name]
+    if replaced:
+        gc.collect()
+
+
+def _stack_of(
+    cell: CellAttempt,
+    saved_frames: list[Any],
+    outlines: list[dict[str, Any]],
+    newest: dict[tuple[str, str], Source],
+) -> list[Frame]:
+    stack, edited = [], cell.edited
+    for depth, (source, at, cells, slots) in enumerate(saved_frames):
+        frame = cell.stack[0]
+        if depth:
+            source = Source(*source)
+            source = (edited and newest.get(_identity(source))) or SOURCES.adopt(source)
+            namespace = vars(slots["module"]) if slots.get("module") else cell.namespace
+            frame = frames.frame_for(source, slots["free"], namespace, cells, ticks=True)
+        frame.slots = slots
+        frame.seek(edits.fit(outlines[depth], frame.outline).key if edited else at)
+        stack.append(frame)
+    return stack
+
+
+def _merge(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
+    """`--from`: new definitions and settings win over saved ones. Returns the settings' names."""
+    assert cell.manifest.origin
+    before, changed = cell.manifest.origin["fingerprints"], set()
+    old_work = cell.manifest.origin["work"]
+    for name, value in list(saved.items()):
+        new = cell.namespace.get(name)
+        if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
+            del saved[name]
+        elif name in cell.manifest.plain and cell.manifest.fingerprints[name] != before.get(name):
+            if fingerprint(value, cell.packing) == before.get(name):  # The job left it alone.
+                saved[name] = apply_edits.update_in_place(value, new)
+                changed.add(name)
+        elif isinstance(value, (str, os.PathLike)) and f"{value}/".startswith(f"{old_work}/"):
+            saved[name] = type(value)(str(value).replace(old_work, str(cell.workdir.cwd), 1))  # type: ignore[call-arg]
+    return changed
+
+
+def _identity(source: Source) -> tuple[str, str]:
+    """What stays the same about a function when it is edited."""
+    return "" if source.label.startswith("<") else os.path.basename(source.label), source.path

@@ -1,0 +1,117 @@
+"""Compiles the cell, and the tracked twins of the notebook's functions."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from . import names
+from .instrument_calls import prepare
+from .reach import Reach
+from .resumable_body import BodyOutline, ResumePoint, rewrite
+from .sources import Source, compile_alone, mangled
+from .syntax import FRAME, expression, no_arguments, statements
+
+
+def compile_cell(
+    body: list[ast.stmt], source: Source, reach: Reach
+) -> tuple[BodyOutline, CodeType]:
+    plan = rewrite(body, source, reach)
+    return plan, compile_top_level(plan.body, source)
+
+
+def compile_top_level(body: list[ast.stmt], source: Source) -> CodeType:
+    module = ast.fix_missing_locations(ast.Module(body, []))
+    flags = source.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return compile(module, source.label, "exec", flags, dont_inherit=True)
+
+
+@dataclass(frozen=True)
+class TrackedFunction:
+    """A function's body with every local in a cell of the frame, so that all can be saved."""
+
+    plan: BodyOutline
+    code: CodeType
+    binder: CodeType  # Has the function's signature, and returns its arguments as a tuple.
+    parameters: tuple[str, ...]
+
+
+@functools.cache
+def twin(source: Source, free: frozenset[str], reach: Reach | None) -> TrackedFunction:
+    node = source.node()
+    parameters, local = names.parameters(node), names.local_names(node)
+    outer = names.declared(node.body, ast.Global)
+    shared = local | names.declared(node.body, ast.Nonlocal)
+    body = [_Unscoped(parameters[:1]).visit(prepare(part, source)) for part in node.body]
+    plan = rewrite(body, source, reach)
+    declarations = [
+        kind(sorted(found))
+        for kind, found in ((ast.Global, outer), (ast.Nonlocal, shared))
+        if found
+    ]
+    node.body, node.args = declarations + plan.body, no_arguments()
+    node.args.args = [ast.arg(FRAME)]
+    code = compile_alone(node, source, free | {mangled(name, source.owner) for name in local})
+
+    binder = source.node()
+    binder.body = statements("return ()", binder)
+    binder.body[0].value.elts = [ast.Name(name, ast.Load()) for name in parameters]
+    variables = tuple(mangled(name, source.owner) for name in parameters)
+    return TrackedFunction(plan, code, compile_alone(binder, source, ()), variables)
+
+
+class _Unscoped(ast.NodeTransformer):
+    """Removes what needs a function's variables to be its own."""
+
+    def __init__(self, first: list[str]) -> None:
+        self._first = first
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, (*names.FUNCTIONS, ast.ClassDef)):
+            return node
+        if isinstance(node, (ast.Global, ast.Nonlocal)):
+            return ast.copy_location(ast.Pass(), node)
+        if isinstance(node, ast.AnnAssign):
+            plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+            node = ast.copy_location(plain, node)
+        if isinstance(node, ast.Call) and self._first and ast.unparse(node) == "super()":
+            first = ast.copy_location(ast.Name(self._first[0], ast.Load()), node)
+            return expression("super(__class__, first)", node, first=first)
+        return self.generic_visit(node)
+
+
+def path_to(plan: BodyOutline, site: ResumePoint) -> Iterator[tuple[list[ast.stmt], int]]:
+    """From the outside in, each block around a site and the index of the statement that has it."""
+    block: Any = plan.written
+    while True:
+        index = next(i for i, node in enumerate(block) if site.statement in ast.walk(node))
+        yield block, index
+        node = block[index]
+        if node is site.statement:
+            return
+        blocks = [
+            getattr(part, name, ())
+            for part in (node, *getattr(node, "cases", ()))
+            for name in ("body", "orelse")
+        ]
+        block = next(b for b in blocks if any(site.statement in ast.walk(part) for part in b))
+
+
+def still_read(plan: BodyOutline, site: ResumePoint) -> set[str]:
+    """The names whose present values the scope may yet read when it goes on from `site`."""
+    found = {read.name for read in names.reads(plan.written) if read.within}
+    for node in names.in_scope(plan.written):
+        if isinstance(node, (*names.FUNCTIONS, ast.ClassDef)):
+            found |= names.read_names([node])
+    for block, index in path_to(plan, site):
+        node = block[index]
+        found |= names.read_names(block[index + 1 :])
+        if isinstance(node, names.LOOPS) or node is site.statement:
+            found |= names.read_names([node])
+        for part in ("handlers", "orelse", "finalbody"):
+            found |= names.read_names(getattr(node, part, ()))
+    return found

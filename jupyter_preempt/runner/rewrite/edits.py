@@ -1,0 +1,183 @@
+"""Whether edited code can go on from a position that was saved with the code as it was."""
+
+from __future__ import annotations
+
+import ast
+import zlib
+from collections import Counter
+from typing import Any
+
+from ...formats.errors import PreemptError
+from . import names
+from .compiler import path_to
+from .resumable_body import BodyOutline, ResumePoint
+from .sources import where
+
+_PURE_CALLS = {"len", "int", "float", "min", "max", "round", "abs", "dict", "list", "str", "ceil"}
+_ONLY_SHOWS = {"print", "display", "tic", "toc"}
+_RANGE_WRAPPERS = {"tqdm", "enumerate", "loop"}
+_GROWS = {"append", "extend", "update", "add", "pop", "insert", "setdefault", "remove", "clear"}
+REDEFINITIONS = (*names.DEFINITIONS, ast.Import, ast.ImportFrom)
+
+
+class IncompatibleEditError(PreemptError):
+    pass
+
+
+def digest(node: ast.AST | None) -> int:
+    return zlib.crc32(ast.unparse(node).encode()) if node else 0
+
+
+def is_pure(node: ast.AST) -> bool:
+    """Whether evaluating this again can change nothing."""
+    return not any(
+        isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield))
+        or (isinstance(part, ast.Call) and names.callee_name(part) not in _PURE_CALLS)
+        for part in ast.walk(node)
+    )
+
+
+def is_setting(node: ast.stmt, plan: BodyOutline) -> bool:
+    """Whether this gives a name its only value, as `epochs = 10` does."""
+    if (
+        not isinstance(node, (ast.Assign, ast.AnnAssign))
+        or not node.value
+        or not is_pure(node.value)
+    ):
+        return False
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    if any(
+        isinstance(part, (ast.Attribute, ast.Subscript)) for t in targets for part in ast.walk(t)
+    ):
+        return False
+    counts = Counter(names.bindings(plan.written))
+    return all(counts[name] == 1 for name in names.bindings(targets))
+
+
+def _is_changed_in_place(name: str, plan: BodyOutline) -> bool:
+    return any(
+        names.root_name(node) == name
+        and (isinstance(node.ctx, ast.Store) or getattr(node, "attr", "") in _GROWS)
+        for node in names.in_scope(plan.written)
+        if isinstance(node, (ast.Attribute, ast.Subscript))
+    )
+
+
+def _is_harmless(node: ast.stmt, plan: BodyOutline) -> bool:
+    if isinstance(node, ast.Expr):
+        shows = isinstance(node.value, ast.Call) and names.callee_name(node.value) in _ONLY_SHOWS
+        return shows or isinstance(node.value, ast.Constant)
+    return isinstance(node, (*REDEFINITIONS, ast.Pass)) or is_setting(node, plan)
+
+
+def behind(plan: BodyOutline, site: ResumePoint) -> tuple[list[ast.stmt], list[ast.expr]]:
+    """The statements that have run once and for all by `site`, and the conditions that led there."""
+    done: list[ast.stmt] = []
+    conditions: list[ast.expr] = []
+    for block, index in path_to(plan, site):
+        done += block[:index]
+        node = block[index]
+        if isinstance(node, names.LOOPS):
+            break
+        if isinstance(node, ast.If):
+            conditions.append(node.test)
+    return done, conditions
+
+
+def open_loops(plan: BodyOutline, site: ResumePoint) -> list[ResumePoint]:
+    around = [plan.sites[key] for key in site.inside if key in plan.sites]
+    return [loop for loop in (*around, site) if isinstance(loop.node, ast.For)]
+
+
+def range_in(iterable: ast.expr) -> ast.Call | None:
+    """The `range(...)` that a loop runs over, whose end is allowed to change."""
+    while isinstance(iterable, ast.Call) and iterable.args:
+        if names.callee_name(iterable) in ("range", "trange"):
+            return iterable if all(map(is_pure, iterable.args)) else None
+        if names.callee_name(iterable) not in _RANGE_WRAPPERS:
+            break
+        iterable = iterable.args[0]
+    return None
+
+
+def _fixed_part(iterable: ast.expr) -> list[int]:
+    counted = range_in(iterable)
+    if counted is None:
+        return [digest(iterable)]
+    enumerated = "enumerate" in names.read_names([iterable])
+    return [enumerated, *map(digest, counted.args[:-1][:1] + counted.args[2:])]
+
+
+def arguments_of(call: ast.Call) -> dict[str, ast.expr]:
+    given = {str(index): part for index, part in enumerate(call.args)}
+    return {**given, **{word.arg or "**": word.value for word in call.keywords}}
+
+
+def outline(plan: BodyOutline, site: ResumePoint) -> dict[str, Any]:
+    """What a checkpoint keeps of the code around one frame's position."""
+    if site.key not in plan.outlines:
+        done, conditions = behind(plan, site)
+        is_call = isinstance(site.node, ast.Call)
+        given = {**arguments_of(site.node), "callee": site.node.func} if is_call else {}
+        plan.outlines[site.key] = {
+            "scope": plan.source.path,
+            "at": site.key,
+            "place": site.place,
+            "inside": list(site.inside),
+            "done": [[digest(node), _is_harmless(node, plan)] for node in done],
+            "bound": sorted(set(names.bindings(done))),
+            "conditions": [digest(test) for test in conditions],
+            "loops": {
+                loop.key: [digest(loop.node.iter), _fixed_part(loop.node.iter)]
+                for loop in open_loops(plan, site)
+            },
+            "arguments": {key: digest(part) for key, part in given.items()},
+        }
+    return plan.outlines[site.key]
+
+
+def fit(old: dict[str, Any], plan: BodyOutline) -> ResumePoint:
+    """The site in `plan` that the old position corresponds to."""
+    site = plan.sites.get(old["at"])
+    if site is None or list(site.inside) != old["inside"]:
+        what = old["at"].rpartition(" #")[0].replace("loop ", "").replace("call ", "call to ")
+        raise IncompatibleEditError(
+            f"it was taken in the `{what}` at {old['place']}, which is no longer there"
+        )
+    new = outline(plan, site)
+    done, _ = behind(plan, site)
+    for node in done:
+        if digest(node) in dict(old["done"]):
+            continue
+        reset = [
+            n for n in names.bindings([node]) if n in old["bound"] and _is_changed_in_place(n, plan)
+        ]
+        if not _is_harmless(node, plan) or (reset and is_setting(node, plan)):
+            raise IncompatibleEditError(
+                f"{where(plan.source.label, node.lineno)} is new or edited, but comes before the "
+                f"place where it was taken ({site.place}), so it would never run"
+            )
+    if any(not harmless and text not in dict(new["done"]) for text, harmless in old["done"]):
+        raise IncompatibleEditError(
+            f"a statement that had run before {site.place} has been removed"
+        )
+    if new["conditions"] != old["conditions"]:
+        raise IncompatibleEditError(f"a condition around {site.place} has changed")
+    for loop in open_loops(plan, site):
+        if new["loops"][loop.key][1] != old["loops"][loop.key][1]:
+            raise IncompatibleEditError(
+                f"the loop at {loop.place} runs over something else now; only the end of a "
+                "`range` can change"
+            )
+    if isinstance(site.node, ast.Call):
+        given = {**arguments_of(site.node), "callee": site.node.func}
+        edited = [part for key, part in given.items() if digest(part) != old["arguments"].get(key)]
+        if old.get("library") and new["arguments"] != old["arguments"]:
+            raise IncompatibleEditError(
+                f"the library at {site.place} has already been given its arguments"
+            )
+        if not all(map(is_pure, edited)) or site.node.func in edited:
+            raise IncompatibleEditError(
+                f"the call at {site.place} is given something that would have to be made anew"
+            )
+    return site

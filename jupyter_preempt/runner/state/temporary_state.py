@@ -1,0 +1,143 @@
+"""The small, changeable state around an object, to be put back in place for a while."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from . import rng
+from .definitions import is_code
+from .packing import ATOMS, is_flat
+from .registry import stored
+
+Path = tuple[tuple[bool, Any], ...]  # For each step: whether it is an attribute, and its key.
+
+_MOST_OBJECTS = 300
+_WIDEST = 64
+_LONGEST = 100_000
+
+
+def children(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
+    found: list[tuple[tuple[bool, Any], Any]] = []
+    if isinstance(value, (list, tuple)) and len(value) <= _WIDEST:
+        found = [((False, index), item) for index, item in enumerate(value)]
+    elif isinstance(value, dict) and len(value) <= _WIDEST:
+        found = [((False, key), item) for key, item in value.items() if type(key) in ATOMS]
+    return found + [((True, name), item) for name, item in _attributes(value).items()]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def reachable(root: Any) -> Iterator[tuple[Path, Any]]:
+    """The objects nearest to `root`, breadth first. Iterators and files are not entered."""
+    waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), root)])
+    seen = {id(root)}
+    while waiting:
+        path, value = waiting.popleft()
+        yield path, value
+        if is_code(value) or isinstance(value, (io.IOBase, logging.Logger)):
+            continue
+        if path and hasattr(type(value), "__next__"):
+            continue
+        for step, child in children(value):
+            if type(child) not in ATOMS and id(child) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(child))
+                waiting.append(((*path, step), child))
+
+
+def follow(root: Any, path: Path) -> Any:
+    for is_attribute, key in path:
+        root = _attributes(root)[key] if is_attribute else root[key]
+    return root
+
+
+def replace(holder: Any, step: tuple[bool, Any], value: Any) -> None:
+    (_attributes(holder) if step[0] else holder)[step[1]] = value
+
+
+def _take(value: Any) -> tuple[str, Any] | None:
+    if stream := rng.stream_of(value):
+        return "random", stream.get()
+    if isinstance(value, (list, dict)):
+        kind = list if isinstance(value, list) else dict
+        return (kind.__name__, kind(value)) if len(value) <= _LONGEST else None
+    if type(value).__name__ == "ndarray":  # An order that is shuffled in place.
+        is_order = value.ndim == 1 and value.dtype.kind in "iu" and value.flags.writeable
+        return ("array", value.copy()) if is_order and len(value) <= _LONGEST else None
+    if is_code(value) or hasattr(type(value), "__next__") or isinstance(value, logging.Logger):
+        return None
+    return ("attributes", dict(_attributes(value))) if _attributes(value) else None
+
+
+def _put(value: Any, kind: str, state: Any) -> None:
+    if kind == "random":
+        stream = rng.stream_of(value)
+        assert stream
+        stream.set(state)
+    elif kind in ("list", "array"):
+        value[:] = state
+    elif kind == "scalars":
+        present = _attributes(value)
+        present.update({k: v for k, v in state.items() if not rng.stream_of(present.get(k))})
+    else:
+        target = value if kind == "dict" else _attributes(value)
+        target.clear()
+        target.update(state)
+
+
+@stored("memento.memento")
+class TemporaryState:
+    def __init__(self, objects: list[Any]) -> None:
+        self.entries = [(value, *taken) for value in objects if (taken := _take(value))]
+
+    @classmethod
+    def around(cls, root: Any) -> TemporaryState:
+        return cls([value for _, value in reachable(root)])
+
+    def generators(self) -> list[Any]:
+        return [value for value, kind, _ in self.entries if kind == "random"]
+
+    def put_back(self) -> None:
+        for entry in self.entries:
+            _put(*entry)
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Go back to the remembered state, and afterwards return to the present one."""
+        now, streams = TemporaryState([value for value, _, _ in self.entries]), rng.capture()
+        self.put_back()
+        try:
+            yield
+        finally:
+            now.put_back()
+            rng.restore(streams)
+
+
+def portable(root: Any) -> dict[Path, tuple[str, Any]]:
+    """As much of a memento as another process can apply to its own copy of `root`."""
+    states: dict[Path, tuple[str, Any]] = {}
+    for path, value in reachable(root):
+        kind, state = _take(value) or ("", {})
+        if kind == "attributes":
+            # Generators are included whole, since one may have been made on first use.
+            own = {k: v for k, v in state.items() if type(v) in ATOMS or rng.stream_of(v)}
+            states[path] = "scalars", own
+        elif kind in ("random", "array") or (kind == "list" and is_flat(state)):
+            states[path] = kind, state
+    return states
+
+
+def apply_portable(root: Any, states: dict[Path, tuple[str, Any]]) -> None:
+    for path, (kind, state) in states.items():
+        with contextlib.suppress(LookupError, TypeError):  # A cache that this copy lacks so far.
+            _put(follow(root, path), kind, state)

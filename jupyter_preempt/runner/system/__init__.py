@@ -1,0 +1,1 @@
+"""What the runner asks of the machine, the operating system and the interpreter."""

@@ -1,0 +1,95 @@
+"""Notices when a job takes no step for far longer than usual, and finds out where it stands."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import re
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...formats.events import EventLog
+from .own_code import is_runner_code
+
+# A process that has no handler for it ignores it.
+_ASK = signal.SIGURG
+_TIMES_USUAL = 10
+_SOONEST, _USUALLY, _FIRST_STEP = 8.0, 60.0, 600.0
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_GENERATED = ("<job>", "<string>")
+_DEPTH = 12
+
+
+def offer_stack(folder: Path, rank: int) -> None:
+    """In the job's process. It answers even from inside C code that holds the interpreter."""
+    with contextlib.suppress(OSError):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        descriptor = os.open(folder / f"stack-{rank}-{os.getpid()}", flags, 0o666)
+        # Other threads run on meanwhile, so their frames cannot be read safely.
+        faulthandler.register(_ASK, descriptor, all_threads=False)
+
+
+class Stalls:
+    """In the guard. Times are seconds that the attempt has run."""
+
+    def __init__(self, folder: Path, events: EventLog) -> None:
+        self._folder = folder
+        self._events = events
+        self._step = -1
+        self._since = self._longest = 0.0
+        self._stepped = self._reported = False
+        self._asked: dict[Path, int] | None = None
+
+    def look(self, step: int, now: float, family: Iterable[int]) -> None:
+        """Call about once a second."""
+        if step != self._step:
+            if self._step >= 0:
+                self._longest = max(self._longest, now - self._since)
+                self._stepped = True
+            if self._reported:
+                self._events.emit("unstalled")
+            self._step, self._since, self._reported, self._asked = step, now, False, None
+        elif self._reported or now - self._since < self._patience():
+            return
+        elif self._asked is None:
+            self._asked = self._ask(set(family))
+        else:
+            self._reported = True
+            usual = self._longest if self._stepped else None
+            stack = "\n".join(_stacks(self._asked))
+            self._events.emit(
+                "stalled", step=step, seconds=now - self._since, usual=usual, stack=stack
+            )
+
+    def _patience(self) -> float:
+        if not self._stepped:
+            return _FIRST_STEP
+        return max(_TIMES_USUAL * self._longest, _SOONEST, min(_USUALLY, self._since))
+
+    def _ask(self, family: set[int]) -> dict[Path, int]:
+        """The files that the answers go to, and how long they were."""
+        asked = {}
+        for path in sorted(self._folder.glob("stack-*-*")):
+            with contextlib.suppress(OSError, ValueError):
+                if (pid := int(path.name.rpartition("-")[2])) in family:
+                    asked[path] = path.stat().st_size
+                    os.kill(pid, _ASK)
+        return asked
+
+
+def _stacks(asked: dict[Path, int]) -> Iterable[str]:
+    for path, offset in asked.items():
+        with contextlib.suppress(OSError):
+            frames = _FRAME.findall(path.read_bytes()[offset:].decode(errors="replace"))
+            rank = f"Rank {path.name.split('-')[1]}: " * (len(asked) > 1)
+            shown = [
+                frame
+                for frame in frames
+                if not (is_runner_code(frame[0]) or frame[0] in _GENERATED)
+            ]
+            # The innermost are often a library's, and the outermost the user's.
+            shown[_DEPTH // 2 : -_DEPTH // 2] = []
+            for file, line, function in shown:
+                yield f"{rank}{file.strip('<>')}, line {line}, in {function}"

@@ -1,0 +1,151 @@
+"""Reports how much CPU, memory and GPU the job's processes use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...formats.events import EventLog
+
+_QUERY = ["--query-gpu=index,uuid,utilization.gpu,memory.used", "--format=csv,noheader,nounits"]
+_IDLE_LOAD, _IDLE_FOR = 5, 60.0  # Percent, and seconds.
+
+
+class Peaks:
+    """Repeats among the events the little that a glance at the job needs of its many samples."""
+
+    def __init__(self, events: EventLog, wants_gpu: bool) -> None:
+        self._events = events
+        self._wants_gpu = wants_gpu
+        self._peaks: dict[str, float] = {}
+        self._told: dict[str, float] = {}
+        self._busy_at = 0.0
+        self._idle = False
+
+    def add(self, values: dict[str, float], age: float) -> None:
+        for name, value in values.items():
+            self._peaks[name] = max(value, self._peaks.get(name, 0))
+        if any(peak > 1.05 * self._told.get(name, -1) for name, peak in self._peaks.items()):
+            self._tell()
+        if not self._wants_gpu or values.get("gpu", _IDLE_LOAD) >= _IDLE_LOAD:
+            self._busy_at = age
+        if (idle := age - self._busy_at >= _IDLE_FOR) != self._idle:
+            self._idle = idle
+            self._events.emit("gpu", idle=idle, seconds=age - self._busy_at, values=values)
+
+    def conclude(self) -> None:
+        """The kernel knows the peak of the largest process, however short that was."""
+        largest = peak_memory(resource.RUSAGE_CHILDREN)
+        self._peaks["memory"] = max(largest, self._peaks.get("memory", 0))
+        self._tell()
+
+    def _tell(self) -> None:
+        self._told = dict(self._peaks)
+        self._events.emit("peaks", values=self._told)
+
+
+def peak_memory(of: int = resource.RUSAGE_SELF) -> int:
+    return resource.getrusage(of).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Load:
+    """The share of its cores that a job keeps busy, if each rank is as busy as this one."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._last = time.monotonic(), self._used()
+
+    @staticmethod
+    def _used() -> float:
+        return max(time.process_time(), sum(map(_cpu_seconds, family(os.getpid()))))
+
+    def since_last(self) -> float:
+        (then, before), self._last = self._last, (time.monotonic(), self._used())
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        return (self._last[1] - before) * self._ranks / cores / max(self._last[0] - then, 1e-3)
+
+
+def follow(child: subprocess.Popen[bytes], path: Path, peaks: Peaks) -> None:
+    """In a thread, since a sick GPU makes `nvidia-smi` hang."""
+    if os.path.exists("/proc/self/stat"):
+        threading.Thread(target=_report, args=(child, EventLog(path), peaks), daemon=True).start()
+
+
+def _report(child: subprocess.Popen[bytes], events: EventLog, peaks: Peaks) -> None:
+    began = before = time.monotonic()
+    used = 0.0
+    while True:
+        time.sleep(min(30.0, max(1.0, (before - began) / 60)))
+        if child.returncode is not None:
+            return
+        now = time.monotonic()
+        total = sum(map(_cpu_seconds, family(child.pid)))
+        values = {
+            "cpu": round(max(0.0, total - used) / (now - before), 3),
+            "memory": memory_of_family(child.pid),
+            **gpus(),
+        }
+        events.emit("usage", values=values)
+        peaks.add(values, now - began)
+        before, used = now, total
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""
+
+
+def family(pid: int) -> Iterator[int]:
+    yield pid
+    with contextlib.suppress(OSError):
+        for task in os.listdir(f"/proc/{pid}/task"):
+            for child in _read(f"/proc/{pid}/task/{task}/children").split():
+                yield from family(int(child))
+
+
+def _cpu_seconds(pid: int) -> float:
+    """With that of its children that have ended."""
+    ticks = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
+def memory_of_family(pid: int) -> int:
+    pids = list(family(pid))
+    return sum(_memory(member, shares=len(pids) > 1) for member in pids)
+
+
+def _memory(pid: int, shares: bool) -> int:
+    """Forked workers share pages, which Pss counts once. It is slower to read."""
+    found = shares and re.search(r"^Pss:\s+(\d+)", _read(f"/proc/{pid}/smaps_rollup"), re.M)
+    found = found or re.search(r"^VmRSS:\s+(\d+)", _read(f"/proc/{pid}/status"), re.M)
+    return int(found[1]) << 10 if found else 0
+
+
+def gpus() -> dict[str, float]:
+    """The mean load in percent, and the memory in use, of the GPUs that the job may use."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible == "" or not shutil.which("nvidia-smi"):
+        return {}
+    with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        said = subprocess.check_output(
+            ["nvidia-smi", *_QUERY], text=True, timeout=20, stderr=subprocess.DEVNULL
+        )
+        rows = [line.split(", ") for line in said.splitlines()]
+        # Where a control group hides the others, the numbers need not match.
+        rows = [row for row in rows if set(row[:2]) & set((visible or "").split(","))] or rows
+        if rows:
+            return {
+                "gpu": sum(float(row[2]) for row in rows) / len(rows),
+                "gpu memory": sum(int(row[3]) for row in rows) << 20,
+            }
+    return {}

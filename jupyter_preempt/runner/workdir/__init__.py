@@ -1,0 +1,1 @@
+"""The job's working folder, and the files that the job writes."""

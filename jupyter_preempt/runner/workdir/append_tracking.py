@@ -1,0 +1,128 @@
+"""Watches the files that the job opens for writing, so that a resume repeats no line in them."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import gc
+import io
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from ...formats.events import EventLog, read_events
+from ...formats.run_layout import RunLayout
+from .working_folder import Workdir
+
+_open = io.open
+# While set-up that has run before runs again: where its writes to files outside the job's folder go.
+diverting: Path | None = None
+
+
+class OpenedFiles:
+    """Files in the working directory are saved whole with each checkpoint.
+
+    A file elsewhere may have other writers, so it is never replaced. Each append to it is noted
+    first, and a resume takes back exactly the bytes that this job appended after the checkpoint.
+    """
+
+    def __init__(self, layout: RunLayout, attempt: int, workdir: Workdir, rank: int = 0) -> None:
+        self._layout = layout
+        self._attempt = attempt
+        self._workdir = workdir
+        self._name = f"appends-{rank}.jsonl" if rank else "appends.jsonl"
+        self._journal = EventLog(layout.attempt(attempt) / self._name)
+        self._appends = 0
+        self._writing: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
+
+    def install(self) -> None:
+        builtins.open = io.open = self.open  # type: ignore[assignment]
+
+    def adopt(self) -> None:
+        """A script may have opened its files before it first calls on the runner."""
+        for file in gc.get_objects():
+            if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(ValueError, AttributeError):  # Closed, or not a file.
+                    if file.writable() and isinstance(file.name, str) and os.path.isfile(file.name):
+                        self._watch(file, file.name, file.mode)
+
+    def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+        if isinstance(file, int) or not set(mode) & set("wax+"):
+            return _open(file, mode, *args, **kwargs)
+        path = os.fsdecode(file)
+        if diverting and os.path.isfile(path) and not self._workdir.contains(path):
+            file = path = _stand_in_for(path, diverting, with_content="r" in mode)
+        if "x" not in mode:
+            self._workdir.claim(path, keep_content="w" not in mode)
+        opened: IO[Any] = _open(file, mode, *args, **kwargs)
+        self._watch(opened, path, mode)
+        return opened
+
+    def _watch(self, opened: IO[Any], path: str, mode: str) -> None:
+        if "a" in mode and os.path.isfile(path) and not self._workdir.contains(path):
+            self._note_appends(opened, os.path.realpath(path))
+        self._writing.add(opened)
+
+    def _note_appends(self, opened: IO[Any], path: str) -> None:
+        buffered: Any = getattr(opened, "buffer", opened)
+        raw = getattr(buffered, "raw", buffered)
+        descriptor = raw.fileno()
+
+        def write(data: bytes) -> int:
+            self._appends += 1
+            start, size = os.fstat(descriptor).st_size, memoryview(data).nbytes
+            self._journal.emit("append", number=self._appends, path=path, start=start, bytes=size)
+            return os.write(descriptor, data)
+
+        raw.write = write
+
+    def flush(self) -> list[int]:
+        """Flush every file, and return a mark for `take_back`."""
+        for file in list(self._writing):
+            with contextlib.suppress(ValueError):  # Closed.
+                file.flush()
+        return [self._attempt, self._appends]
+
+    def move_to_ends(self) -> None:
+        for file in list(self._writing):
+            with contextlib.suppress(ValueError, OSError):
+                file.seek(0, os.SEEK_END)
+
+    def take_back(self, mark: list[int], warn: Callable[[str], object]) -> None:
+        """Remove what this job has appended to outside files since `mark`."""
+        self.flush()
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for attempt in self._layout.attempt_numbers():
+            for event in read_events(self._layout.attempt(attempt) / self._name)[0]:
+                if event["event"] == "taken-back":
+                    spans[event["path"]] = [
+                        span for span in spans.get(event["path"], []) if span[0] < event["start"]
+                    ]
+                elif [attempt, event["number"]] > mark:
+                    spans.setdefault(event["path"], []).append((event["start"], event["bytes"]))
+        for path, ours in spans.items():
+            if not ours or not os.path.isfile(path):
+                continue
+            start = end = ours[0][0]
+            for offset, size in ours:
+                if offset <= end:
+                    end = offset + size
+            size = Path(path).stat().st_size
+            if size > end:
+                warn(
+                    f"Something else also writes to {path}, so the lines that this job added "
+                    "after its last checkpoint stay, and will appear twice. Give the job a file "
+                    "of its own."
+                )
+            elif size > start:
+                os.truncate(path, start)
+            self._journal.emit("taken-back", path=path, start=start)
+
+
+def _stand_in_for(path: str, folder: Path, with_content: bool) -> str:
+    other = os.path.join(tempfile.mkdtemp(dir=folder), os.path.basename(path))
+    return shutil.copyfile(path, other) if with_content else other

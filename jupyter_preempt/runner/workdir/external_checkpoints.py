@@ -1,0 +1,209 @@
+"""`--watch`: makes checkpoints out of the files that someone else's trainer saves."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ...formats.checkpoints import Checkpoint, Checkpoints, SupersededError, fence_of
+from ...formats.events import EventLog
+from ...formats.inputs import files_under
+from ...formats.pieces import DamagedError
+from ...formats.run_layout import RunLayout
+from ...formats.run_settings import RunSettings
+from ..system import completeness
+from .working_folder import Entry, Stamp, Workdir, stamp_of
+
+NEWEST = "PREEMPT_CHECKPOINT"
+ITEMS = "watched"  # In a manifest's details: each file or folder that matched, oldest first.
+_GLANCE = 0.2
+# How long an item has to stay as it is. A folder is written file by file, with pauses.
+_QUIET = 1.0
+_QUIET_FIRST_FOLDER = 10.0
+_QUIET_SMALLER_FOLDER = 60.0
+
+Shape = dict[str, Stamp]
+
+
+class ExternalCheckpoints:
+    def __init__(
+        self,
+        layout: RunLayout,
+        attempt: int,
+        checkpoints: Checkpoints,
+        workdir: Workdir,
+        settings: RunSettings,
+        events: EventLog,
+        warn: Callable[[str], object],
+    ) -> None:
+        self._layout = layout
+        self._attempt = attempt
+        self._checkpoints = checkpoints
+        self._workdir = workdir
+        self._settings = settings
+        self._events = events
+        self._warn = warn
+        self._fence = fence_of(layout, attempt)
+        self._items: dict[str, dict[str, Entry]] = {}
+        self._taken: dict[str, Shape] = {}
+        self._seen: dict[str, tuple[Shape, float]] = {}
+        self._count = self.step = 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="watch", daemon=True)
+
+    def put_back(self, fresh: bool) -> str | None:
+        """Leave only whole items, as the last checkpoint has them. Returns the newest one's path."""
+        found = (c for _, c in self._checkpoints.whole(self._warn, having=ITEMS))
+        checkpoint, root = (
+            next(found, None) or Checkpoint(0, details={ITEMS: []}),
+            self._workdir.root,
+        )
+        files, self.step = checkpoint.files, checkpoint.step
+        for item in checkpoint.details[ITEMS]:
+            self._items[item] = {n: e for n, e in files.items() if f"{n}/".startswith(f"{item}/")}
+        for item, shape in self._matches().items():
+            saved = {
+                name: (e["bytes"], e.get("mtime")) for name, e in self._items.get(item, {}).items()
+            }
+            if saved != {name: (stamp[1], stamp[2]) for name, stamp in shape.items()}:
+                aside = self._layout.attempt(self._attempt) / "unfinished" / item
+                aside.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(str(root / item), aside)
+        if not fresh:
+            files = {
+                n: e
+                for entries in self._items.values()
+                for n, e in entries.items()
+                if not (root / n).exists()
+            }
+        self._workdir.restore(files, self._checkpoints.pieces, exactly=False)
+        self._taken = self._matches()
+        of_first_pattern = self._matches(self._settings.watch[:1])
+        main = [item for item in self._items if item in of_first_pattern]
+        return os.path.relpath(root / main[-1], self._workdir.cwd) if main else None
+
+    def start(self) -> None:
+        if self._settings.watch:
+            self._thread.start()
+
+    def finish(self, cut_off: bool) -> None:
+        """A last look, once the trainer has gone. If it was `cut_off`, it may have been writing."""
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+            self._try_to_look(ended=True, cut_off=cut_off)
+
+    def _follow(self) -> None:
+        pause = _GLANCE
+        while not self._stopping.wait(pause):
+            began = time.thread_time()
+            saved = self._try_to_look()
+            pause = max(_GLANCE, min(1.0, 20 * (time.thread_time() - began))) if saved else 10
+
+    def _try_to_look(self, ended: bool = False, cut_off: bool = False) -> bool:
+        try:
+            self._look(ended, cut_off)
+        except (SupersededError, FileNotFoundError):  # Or the trainer has just removed something.
+            return True
+        except (OSError, DamagedError) as error:
+            self._warn(f"A watched file could not be saved: {error}. It is tried again.")
+            return False
+        return True
+
+    def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
+        found, root = {}, self._workdir.root
+        for pattern in self._settings.watch if patterns is None else patterns:
+            for match in map(
+                Path, glob.glob(f"{glob.escape(str(self._workdir.cwd))}/{pattern}", recursive=True)
+            ):
+                with contextlib.suppress(FileNotFoundError):
+                    own = [p for p in files_under(match) if self._workdir.contains(str(p))]
+                    shape = {str(path.relative_to(root)): stamp_of(path.stat()) for path in own}
+                    if (
+                        not all(map(self._workdir.is_original, shape, shape.values()))
+                        and not match.is_symlink()
+                    ):
+                        found[str(match.relative_to(root))] = shape
+        return found
+
+    def _look(self, ended: bool, cut_off: bool) -> None:
+        now, matches = time.monotonic(), self._matches()
+        self._seen = {
+            item: self._seen[item] if self._seen.get(item, ({},))[0] == shape else (shape, now)
+            for item, shape in matches.items()
+        }
+        new = sorted(
+            (i for i in matches if self._taken.get(i) != matches[i]),
+            key=lambda i: age_of(matches[i]),
+        )
+        busy = completeness.open_for_writing() if new and not ended else set()
+        items, taken = dict(self._items), {}
+        for item in new:
+            shape, since = self._seen[item]
+            if not ended and not busy.isdisjoint(stamp[0] for stamp in shape.values()):
+                self._seen[item] = shape, now  # Quiet counts from when it is closed.
+                continue
+            followed = any(kind_of(other) == kind_of(item) for other in new[new.index(item) + 1 :])
+            sure = (ended and not cut_off) or followed
+            if self._is_whole(item, shape, now - since, sure):
+                entries = {name: self._store(name, stamp) for name, stamp in shape.items()}
+                if self._matches().get(item) == shape:  # It was not written again meanwhile.
+                    items.pop(item, None)
+                    items[item], taken[item] = entries, shape
+        if taken:
+            # What the trainer has removed goes only now that there is something newer.
+            self._commit({item: entries for item, entries in items.items() if item in matches})
+            self._taken.update(taken)
+
+    def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
+        told = [completeness.by_its_format(self._workdir.root / name) for name in shape]
+        if False in told or sure:
+            return False not in told
+        if item in shape:  # One file.
+            return told[0] or quiet >= _QUIET
+        before = next((i for i in reversed(self._items) if kind_of(i) == kind_of(item)), None)
+        if before is None:
+            return quiet >= _QUIET_FIRST_FOLDER
+        as_full = {n[len(before) :] for n in self._items[before]} <= {n[len(item) :] for n in shape}
+        return quiet >= (_QUIET if as_full else _QUIET_SMALLER_FOLDER)
+
+    def _store(self, name: str, stamp: Stamp) -> Entry:
+        path = self._workdir.root / name
+        mode, pieces = stat.S_IMODE(path.stat().st_mode), self._checkpoints.pieces.put_file(path)
+        return {
+            "kind": "file",
+            "mode": mode,
+            "bytes": stamp[1],
+            "mtime": stamp[2],
+            "pieces": pieces,
+        }
+
+    def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
+        files = {name: entry for entries in items.values() for name, entry in entries.items()}
+        numbers = re.findall(r"\d{1,15}", Path(list(items)[-1]).name)
+        step = int(numbers[-1]) if numbers else self.step + 1
+        size = sum(entry["bytes"] for entry in files.values())
+        name = f"{self._attempt:04}-{self._count + 1:06}"
+        self._checkpoints.commit(
+            name, Checkpoint(step, size, {}, files, {ITEMS: list(items)}), self._fence
+        )
+        self._items, self._count, self.step = items, self._count + 1, step
+        self._events.emit("progress", step=step)
+        self._events.emit("checkpoint", name=name, step=step, bytes=size)
+        self._checkpoints.prune(self._settings.keep, self._fence)
+
+
+def age_of(shape: Shape) -> int:
+    return max(stamp[2] for stamp in shape.values())
+
+
+def kind_of(item: str) -> str:
+    return re.sub(r"\d+", "#", item)

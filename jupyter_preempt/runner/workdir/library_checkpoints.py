@@ -1,0 +1,145 @@
+"""Keeps the checkpoints that a library writes by itself, during a call that a resume starts again.
+
+A cell's folder is put back as it was at the job's last checkpoint, which would remove them. So while
+such a call goes on, they are added to a copy of that checkpoint as they become whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ...formats.checkpoints import ONLY_A_BASE, Checkpoint, Checkpoints
+from ...formats.events import EventLog
+from ...formats.json_files import read_json, write_json
+from ...formats.run_layout import RunLayout
+from ...formats.run_settings import RunSettings
+from ..system import completeness
+from .external_checkpoints import ExternalCheckpoints, Shape, age_of, kind_of
+from .working_folder import Entry, Workdir, stamp_of
+
+OWN = "own checkpoints"  # In a manifest's details: each file or folder, oldest first.
+FROM_THE_START = "from the start"  # The key of one that has nothing else.
+_LOOKS_LIKE_ONE = re.compile(
+    r".*(check_?point|ckpt).*|.*\.(pt|pth|safetensors|keras|h5|zip|msgpack|joblib|pkl|npz|bin)",
+    re.I,
+)
+_NOT_WHOLE = re.compile(r"(.*/)?(\.|te?mp[-_]).*|.*[._-](te?mp|part)\b.*", re.I)
+_CALL = "call.json"  # In an attempt's folder, while such a call goes on.
+
+
+class LibraryCheckpoints(ExternalCheckpoints):
+    def __init__(
+        self,
+        layout: RunLayout,
+        attempt: int,
+        checkpoints: Checkpoints,
+        workdir: Workdir,
+        settings: RunSettings,
+        events: EventLog,
+        warn: Callable[[str], object],
+        commit: Callable[[Callable[[], Checkpoint]], None],
+    ) -> None:
+        """`commit` gets a function that makes the manifest, and calls it between other writes."""
+        super().__init__(layout, attempt, checkpoints, workdir, settings, events, warn)
+        self._commit_with = commit
+        self._call: object = None
+        self._called_at = self._next_look = 0.0
+        self._since: float | None = None  # When the call began, by the file system's clock.
+        self._has_ended = False
+
+    def look(self, call: object) -> None:
+        """Several times a second. `call` tells apart the calls that would start again, or is None."""
+        now, marker = time.time(), self._layout.attempt(self._attempt) / _CALL
+        with contextlib.suppress(OSError):
+            if call is None or call != self._call:
+                was_marked = self._since is not None
+                self._call, self._called_at, self._since = call, now, None
+                if was_marked:
+                    marker.unlink()
+            elif now >= self._next_look:
+                if self._since is None:
+                    write_json(marker, {"age": now - self._called_at})
+                    self._since = _start_of(marker)
+                began = time.thread_time()
+                self._try_to_look()
+                self._next_look = time.time() + 20 * (time.thread_time() - began)
+
+    def take_those_left_behind(self) -> None:
+        """Of a call that was cut off in the attempt before. Call before the folder is laid out."""
+        with contextlib.suppress(OSError, ValueError):
+            self._since = _start_of(self._layout.attempt(self._attempt - 1) / _CALL)
+            self._has_ended = True
+            if self._workdir.take_over():
+                self._try_to_look(ended=True, cut_off=True)
+        self._since, self._has_ended = None, False
+
+    def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
+        found, since = super()._matches(), (self._since or 0) * 1e9
+        named = tuple(f"{item}/" for item in found)
+        for name, status in self._workdir.scan():
+            if stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named):
+                is_own = not self._workdir.is_original(name, stamp_of(status))
+                if is_own and _LOOKS_LIKE_ONE.fullmatch(name) and not _NOT_WHOLE.fullmatch(name):
+                    found.setdefault(_item_of(name), {})[name] = stamp_of(status)
+        return {item: shape for item, shape in found.items() if age_of(shape) >= since}
+
+    def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
+        if not self._has_ended:
+            return super()._is_whole(item, shape, quiet, sure)
+        if False in (completeness.by_its_format(self._workdir.root / name) for name in shape):
+            return False
+        others = [
+            (age_of(s), i, s) for i, s in self._matches().items() if kind_of(i) == kind_of(item)
+        ]
+        _, before, files = max(
+            (other for other in others if other[1] != item), default=(0, item, {})
+        )
+        return sure or {n[len(before) :] for n in files} <= {n[len(item) :] for n in shape}
+
+    def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
+        def amended() -> Checkpoint:
+            whole = (
+                c for _, c in self._checkpoints.whole(self._warn) if ONLY_A_BASE not in c.details
+            )
+            last = next(whole, None) or Checkpoint(0, details={FROM_THE_START: True})
+            earlier = [item for item in last.details.get(OWN, ()) if item not in items]
+            gone = [item for item in earlier if not (self._workdir.root / item).exists()]
+            replaced = tuple(f"{item}/" for item in (*gone, *items))
+            files = {n: e for n, e in last.files.items() if not f"{n}/".startswith(replaced)}
+            for entries in items.values():
+                folders = {
+                    str(folder) for name in entries for folder in list(Path(name).parents)[:-1]
+                }
+                files.update({folder: {"kind": "folder"} for folder in folders}, **entries)
+            own = [*(item for item in earlier if item not in gone), *items]
+            sizes = [
+                sum(entry.get("bytes", 0) for entry in side.values())
+                for side in (files, last.files)
+            ]
+            details = {**last.details, OWN: own}
+            return dataclasses.replace(
+                last, bytes=last.bytes + sizes[0] - sizes[1], files=files, details=details
+            )
+
+        self._commit_with(amended)
+        self._items = items
+
+
+def _start_of(marker: Path) -> float:
+    return float(marker.stat().st_mtime - read_json(marker)["age"])
+
+
+def _item_of(name: str) -> str:
+    """A numbered folder, such as `checkpoint-500`, is one checkpoint. So is any other file."""
+    folders = Path(name).parts[:-1]
+    for depth in range(1, len(folders) + 1):
+        folder = "/".join(folders[:depth])
+        if _LOOKS_LIKE_ONE.fullmatch(folder) and re.search(r"\d", folders[depth - 1]):
+            return folder
+    return name

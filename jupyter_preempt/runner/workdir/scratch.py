@@ -1,0 +1,224 @@
+"""Runs a job on its node's own disk, and copies what it writes back while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ...formats import inputs
+from ...formats.atomic_files import replacing
+from ...formats.bundle import Bundle
+from ...formats.json_files import read_json, write_json
+from ...formats.run_layout import RunLayout
+from ...formats.run_settings import AUTO, RunSettings
+from ..system.completeness import open_for_writing
+from .working_folder import Stamp, Workdir, stamp_of
+
+_PAUSE = 2.0
+_COPIES = "copies.json"
+
+
+def choose_folder(setting: str, layout: RunLayout, warn: Callable[[str], object]) -> Path:
+    """A private folder. Its name is the same for each attempt, unless another user has taken it."""
+    candidates = [os.environ.get("SLURM_TMPDIR", ""), os.environ.get("TMPDIR", ""), "/tmp"]
+    if setting != AUTO:
+        named = os.path.expanduser(os.path.expandvars(setting))
+        with contextlib.suppress(OSError):
+            if "$" not in named:
+                os.makedirs(named, exist_ok=True)
+        if not os.access(named, os.W_OK):
+            warn(f"This node has no scratch folder {named}. Its temporary folder is used instead.")
+        candidates.insert(0, named)
+    base = Path(next(path for path in candidates if os.access(path, os.W_OK))).resolve()
+    folder = base / f"preempt-{os.getuid()}-{inputs.short_digest(str(layout.root))}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid() or folder.is_symlink():
+        folder = folder.with_name(f"{folder.name}-{os.urandom(8).hex()}")
+        folder.mkdir(mode=0o700)
+    return folder
+
+
+class Scratch:
+    """A command's whole folder is copied back, since its files are all the state that it has.
+
+    A cell's files are in its checkpoints. Its artifacts are copied only so that they can be seen.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        bundle: Bundle,
+        layout: RunLayout,
+        settings: RunSettings,
+        lasting: Workdir,
+        warn: Callable[[str], object],
+    ) -> None:
+        self._folder = folder
+        self._bundle = bundle
+        self._layout = layout
+        self._settings = settings
+        self._lasting = lasting
+        self._warn = warn
+        manifest = bundle.manifest()
+        self._is_command = bool(manifest.command)
+        self.workdir = Workdir.of(layout, manifest, settings, folder)
+        self._copied: dict[str, Stamp | None] = {}
+        self._staged: dict[str, str] = {}
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def stage_in(self) -> None:
+        shutil.rmtree(self._folder / "data", ignore_errors=True)
+        for name, source in self._settings.inputs.items():
+            target = Path(self.workdir.inputs[name])
+            (target if os.path.isdir(source) else target.parent).mkdir(parents=True, exist_ok=True)
+            for path in inputs.files_under(Path(source)):
+                copy = target / path.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, copy)
+            self._staged[name] = inputs.fingerprint(target)
+        if self._is_command:
+            self.workdir.lay_out(self._bundle.files)
+            changed, removed = self._lasting.changes()
+            for name in reversed(removed):
+                _remove(self.workdir.root / name)
+            for name in changed:
+                _copy(self._lasting.root / name, self.workdir.root / name)
+            self._copied = {name: stamp_of(status) for name, status in self.workdir.scan()}
+        else:
+            self._lasting.discard_layout()
+            self._lasting.artifacts.mkdir(parents=True, exist_ok=True)
+            self._copied = dict.fromkeys(_copies(self._layout))
+
+    def start(self, ready: Callable[[], bool]) -> None:
+        def run() -> None:
+            pause = _PAUSE
+            while not self._stopping.wait(pause):
+                began = time.monotonic()
+                if ready():
+                    self._try_to_copy_back(open_for_writing)
+                pause = max(_PAUSE, 4 * (time.monotonic() - began))
+
+        self._thread = threading.Thread(target=run, name="scratch", daemon=True)
+        self._thread.start()
+
+    def finish(self, killed: bool) -> bool:
+        """The last copy, once the job's process has gone. False if something was left behind."""
+        ended = time.time()
+        self._stopping.set()
+        if self._thread is None:
+            return True
+        self._thread.join()
+        for name, before in self._staged.items():
+            if inputs.fingerprint(Path(self.workdir.inputs[name])) != before:
+                self._warn(f"The job wrote into its scratch copy of {name}. That is not kept.")
+
+        def cut_off() -> set[int]:
+            return {s.st_ino for _, s in self.workdir.scan() if killed and s.st_mtime > ended - 1}
+
+        return self._try_to_copy_back(cut_off)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _try_to_copy_back(self, unfinished: Callable[[], set[int]]) -> bool:
+        try:
+            self._copy_back(unfinished)
+        except OSError as error:
+            self._warn(
+                f"Files could not be copied back from scratch: {error.strerror}. It is tried again. "
+                f"Free some space in {self._layout.root}."
+            )
+            return False
+        return True
+
+    def _copy_back(self, unfinished: Callable[[], set[int]]) -> None:
+        artifacts = f"{self.workdir.artifacts.relative_to(self.workdir.root)}/"
+        found = dict(self.workdir.scan("" if self._is_command else artifacts))
+        changed = [n for n, status in found.items() if self._copied.get(n) != stamp_of(status)]
+        if not self._is_command:
+            changed = [name for name in changed if not stat.S_ISLNK(found[name].st_mode)]
+            if set(changed) - set(self._copied):
+                write_json(
+                    self._layout.root / _COPIES, {"names": sorted({*self._copied, *changed})}
+                )
+        being_written, whole = unfinished() if changed else set(), True
+        for name in changed:
+            source, target = self.workdir.root / name, self._lasting.root / name
+            try:
+                # Half a file must not take the place of a whole one. A log may grow, though.
+                if found[name].st_ino in being_written:
+                    whole = whole and target.exists()  # Or it may be what replaces an older file.
+                    if _extends(source, target):
+                        _copy(source, target)
+                else:
+                    _copy(source, target, unchanged=stamp_of(found[name]))
+                    self._copied[name] = stamp_of(found[name])
+            except (FileNotFoundError, _ChangedError):
+                whole = False
+        for name in sorted(self._copied.keys() - found.keys(), reverse=True) if whole else ():
+            _remove(self._lasting.root / name)
+            del self._copied[name]
+
+
+def gather(layout: RunLayout, lasting: Workdir, scratch: Workdir) -> None:
+    """Add what a cell wrote straight into PERSISTENT_ARTIFACTS_DIR to its results."""
+    names = [name for name, _ in lasting.scan(f"{lasting.artifacts.relative_to(lasting.root)}/")]
+    copies = set(_copies(layout))
+    for name in names:
+        if name not in copies and not name.endswith(".tmp"):
+            _copy(lasting.root / name, scratch.root / name)
+
+
+def _copies(layout: RunLayout) -> list[str]:
+    path = layout.root / _COPIES
+    return read_json(path)["names"] if path.exists() else []
+
+
+class _ChangedError(Exception):
+    pass
+
+
+def _copy(source: Path, target: Path, unchanged: Stamp | None = None) -> None:
+    status = source.lstat()
+    if os.path.lexists(target) and stat.S_ISDIR(status.st_mode) != stat.S_ISDIR(
+        target.lstat().st_mode
+    ):
+        _remove(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if stat.S_ISDIR(status.st_mode):
+        target.mkdir(exist_ok=True)
+    elif stat.S_ISLNK(status.st_mode):
+        _remove(target)
+        target.symlink_to(os.readlink(source))
+    elif stat.S_ISREG(status.st_mode):
+        with (
+            open(source, "rb") as original,
+            replacing(target, stat.S_IMODE(status.st_mode)) as copy,
+        ):
+            shutil.copyfileobj(original, copy, 1 << 20)
+            if unchanged and stamp_of(os.fstat(original.fileno())) != unchanged:
+                raise _ChangedError
+        # Scripts often take the newest file for their latest checkpoint.
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _remove(path: Path) -> None:
+    """A folder that has other files in it stays."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif not any(path.iterdir()):
+        path.rmdir()
+
+
+def _extends(source: Path, target: Path) -> bool:
+    if not target.is_file():
+        return True
+    with open(source, "rb") as new, open(target, "rb") as old:
+        return all(new.read(len(block)) == block for block in iter(lambda: old.read(1 << 20), b""))
