@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shutil
 import sys
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from jupyter_preempt import Job
-from jupyter_preempt.formats.events import read_events
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.append(str(TESTS))  # For the real kernel and cluster.
@@ -33,7 +33,8 @@ def workspace() -> Iterator[Path]:
 
 
 def events(job: Job, kind: str, attempt: int = 1) -> list[dict[str, Any]]:
-    return [e for e in read_events(job._folder.layout.events(attempt))[0] if e["event"] == kind]
+    lines = job._folder.layout.events(attempt).read_text().split("\n")[:-1]
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
 def report(what: str, ours: str, baseline: str, goal: str, met: bool) -> None:

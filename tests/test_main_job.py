@@ -6,7 +6,8 @@ from rigs import digits, terminal
 from rigs.jobs import on_backends
 
 import jupyter_preempt as preempt
-from jupyter_preempt.formats.events import read_events
+from jupyter_preempt.formats.event_log import events_of_kind
+from jupyter_preempt.formats.events import Start
 
 
 @on_backends("local", soak=["slurm"])
@@ -23,8 +24,8 @@ def test_a_notebook_cell_survives_five_kills_with_no_kernel(backend, new_kernel)
     moments = sorted(random.Random(backend).sample(range(digits.STEPS * 3 // 4), 5))
     for attempt, step in enumerate(moments, 1):
         terminal.reaches(job, step, attempt)
-        start = read_events(job._folder.layout.events(attempt))[0][0]
-        os.killpg(os.getpgid(start["pid"]), signal.SIGKILL)
+        start = events_of_kind(job._folder.layout.events(attempt), Start)[0]
+        os.killpg(os.getpgid(start.pid), signal.SIGKILL)
     terminal.succeeds(job)
 
     status = terminal.show("digits")

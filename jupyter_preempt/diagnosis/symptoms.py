@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
-from ..formats.attempt_report import AttemptReport, Divergence, IdleGpu, Stall
+from ..formats.attempt_report import AttemptReport, IdleGpu, Stall
+from ..formats.events import Diverged
 from ..model import records
 from ..model.findings import Finding
 from ..model.records import JobRecord
@@ -28,7 +29,7 @@ def _stalled(job: JobRecord, stall: Stall) -> Finding:
     return Finding(summary=summary, evidence=evidence, fix=fix)
 
 
-def _diverged(job: JobRecord, loss: Divergence) -> Finding:
+def _diverged(job: JobRecord, loss: Diverged) -> Finding:
     name = loss.name[:100]
     evidence = [f"`{name}` was {loss.value} at step {loss.step}."]
     if loss.finite_at is not None and loss.finite_at < loss.step:

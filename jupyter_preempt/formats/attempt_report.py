@@ -7,37 +7,36 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .events import read_events
+from . import events
+from .event_log import E, Event, events_of_kind, read_events
 from .exits import EVICTED, KILLED
 from .run_layout import RunLayout
 
 
 class Stall(NamedTuple):
+    """A job that has taken no step since the time `since`."""
+
     step: int
     since: float
     usual: float | None  # The longest that a step had taken, to about a second.
     stack: list[str]  # Innermost first.
 
 
-class Divergence(NamedTuple):
-    name: str
-    value: str
-    step: int
-    finite_at: int | None
-
-
 class IdleGpu(NamedTuple):
+    """A GPU that has been idle since the time `since`, and what the job used meanwhile."""
+
     since: float
     usage: dict[str, float]
 
 
-def _numbers(values: Any) -> dict[str, float]:
-    pairs = values.items() if type(values) is dict else ()
-    return {name: n for name, n in pairs if type(n) in (int, float) and 0 <= n < 1e18}
+def _numbers(values: dict[str, Any]) -> dict[str, float]:
+    return {name: n for name, n in values.items() if type(n) in (int, float) and 0 <= n < 1e18}
 
 
 @dataclass
 class AttemptReport:
+    """What one attempt has reported so far. Times are seconds since the epoch."""
+
     number: int
     launch: str | None = None
     host: str | None = None
@@ -63,10 +62,10 @@ class AttemptReport:
     warnings: list[str] = field(default_factory=list)
     peaks: dict[str, float] = field(default_factory=dict)
     stall: Stall | None = None
-    diverged: Divergence | None = None
+    diverged: events.Diverged | None = None
     idle_gpu: IdleGpu | None = None
     error: str | None = None
-    exit: str | None = None  # None while it runs, and if it was killed along with its guard.
+    exit: str | None = None  # None while it runs, and if it was killed along with its monitor.
     code: int | None = None
     _offset: int = 0
 
@@ -82,86 +81,89 @@ class AttemptReport:
 
     def update(self, layout: RunLayout) -> AttemptReport:
         """Read what has been reported since the last call."""
-        events, self._offset = read_events(layout.events(self.number), self._offset)
-        for event in events:
-            self._apply(event)
+        logged, self._offset = read_events(layout.events(self.number), self._offset)
+        for moment, event in logged:
+            self.last_seen = moment
+            self._note_progress(event, moment)
+            self._note_saving(event, moment)
+            self._note_trouble(event, moment)
         with contextlib.suppress(OSError, struct.error):
             (step,) = struct.unpack("q", layout.step_counter(self.number).read_bytes())
             self.step = max(step, self.step or 0) if step >= 0 else self.step
         return self
 
-    def _apply(self, event: dict[str, Any]) -> None:
-        """Events come from the worker, so a field of the wrong type counts as absent."""
+    def _note_progress(self, event: Event | None, moment: float) -> None:
+        if isinstance(event, events.Start):
+            self.started, self.launch = moment, event.launch
+            self.host, self.pid, self.worker = event.host, event.pid, event.worker
+        elif isinstance(event, events.ProcessStarted):
+            self.is_command = event.command
+        elif isinstance(event, events.Running):
+            self.resumed_at = self.step = event.step
+            self.running_since = moment
+            self.logged_before = event.logged
+        elif isinstance(event, events.Progress):
+            self.step = event.step
+            self.total = event.total or self.total
+            self.rate = self._rate_until(moment)
+        elif isinstance(event, events.Paused):
+            self.paused += event.seconds
+        elif isinstance(event, events.PeakUsage):
+            self.peaks = _numbers(event.values)
+        elif isinstance(event, events.Exit):
+            self.exit, self.code = event.reason, event.code
+            self.saving = None
 
-        def get(name: str, kind: type) -> Any:
-            value: Any = event.get(name)
-            is_sane = not isinstance(value, (int, float)) or abs(value) < 1e18
-            return value if is_sane and type(value) is kind else None
+    def _rate_until(self, moment: float) -> float | None:
+        seconds = moment - (self.running_since or moment) - self.paused
+        steps = (self.step or 0) - (self.resumed_at or 0)
+        return steps / seconds if steps > 0 and seconds > 1 else None
 
-        self.last_seen, kind = event["time"], event.get("event")
-        since = event["time"] - (get("seconds", float) or 0)
-        if kind == "start":
-            self.started, self.launch = event["time"], get("launch", str)
-            self.host, self.pid, self.worker = get("host", str), get("pid", int), get("worker", str)
-        elif kind == "process":
-            self.is_command = bool(event.get("command"))
-        elif kind == "running":
-            self.resumed_at = self.step = get("step", int)
-            self.running_since = event["time"]
-            self.logged_before = get("logged", int) or 0
-        elif kind == "progress":
-            self.step, self.total = get("step", int), get("total", int) or self.total
-            seconds = event["time"] - (self.running_since or event["time"]) - self.paused
-            steps = (self.step or 0) - (self.resumed_at or 0)
-            self.rate = steps / seconds if steps > 0 and seconds > 1 else None
-        elif kind == "saving":
-            self.saving = get("step", int) or 0, get("bytes", int) or 0
-        elif kind == "checkpoint":
-            self.saving, self.saved_step = None, get("step", int)
-            self.cannot_save = False
-            self.saved_bytes = get("bytes", int) or 0
-            self.changed_bytes = get("changed", int) or self.saved_bytes
+    def _note_saving(self, event: Event | None, moment: float) -> None:
+        if isinstance(event, events.Saving):
+            self.saving = event.step, event.bytes
+        elif isinstance(event, events.Saved):
+            self.saving, self.cannot_save = None, False
+            self.saved_step, self.saved_bytes = event.step, event.bytes
+            self.changed_bytes = event.changed or event.bytes
             # Only an attempt's first checkpoint has to write what never changes.
             earlier = self.longest_save if len(self.saved_at) > 1 else 0
-            self.longest_save = max(earlier, get("seconds", float) or 0)
-            self.saved_at[self.saved_step] = since
-        elif kind == "unsaved":
+            self.longest_save = max(earlier, event.seconds)
+            self.saved_at[event.step] = moment - event.seconds
+        elif isinstance(event, events.NotSaved):
             self.saving, self.cannot_save = None, True
-        elif kind == "paused":
-            self.paused += get("seconds", float) or 0.0
-        elif kind == "peaks":
-            self.peaks = _numbers(event.get("values"))
-        elif kind in ("stalled", "unstalled"):
-            stack = (get("stack", str) or "").splitlines()[:100]
-            stall = Stall(get("step", int) or 0, since, get("usual", float), stack)
-            self.stall = stall if kind == "stalled" else None
-        elif kind in ("diverged", "finite"):
-            what = get("name", str), get("value", str), get("step", int) or 0
-            self.diverged = Divergence(*what, get("finite_at", int)) if what[0] else None
-        elif kind == "gpu":
-            idle = IdleGpu(since, _numbers(event.get("values")))
-            self.idle_gpu = idle if event.get("idle") else None
-        elif kind == "warning" and get("text", str):
-            self.warnings.append(event["text"])
-        elif kind == "error":
-            place = get("place", str)
-            self.error = (get("message", str) or "") + (f" ({place})" if place else "")
-        elif kind == "exit":
-            self.exit, self.code, self.saving = get("reason", str), get("code", int), None
+
+    def _note_trouble(self, event: Event | None, moment: float) -> None:
+        if isinstance(event, events.Stalled):
+            stack = event.stack.splitlines()[:100]
+            self.stall = Stall(event.step, moment - event.seconds, event.usual, stack)
+        elif isinstance(event, events.Unstalled):
+            self.stall = None
+        elif isinstance(event, events.Diverged) and event.name:
+            self.diverged = event
+        elif isinstance(event, events.FiniteAgain):
+            self.diverged = None
+        elif isinstance(event, events.GpuIdle):
+            idle = IdleGpu(moment - event.seconds, _numbers(event.values))
+            self.idle_gpu = idle if event.idle else None
+        elif isinstance(event, events.Warned) and event.text:
+            self.warnings.append(event.text)
+        elif isinstance(event, events.Errored):
+            self.error = f"{event.message} ({event.place})" if event.place else event.message
 
 
-def events_named(layout: RunLayout, name: str) -> list[dict[str, Any]]:
-    """From all attempts, oldest first."""
-    events = (e for n in layout.attempt_numbers() for e in read_events(layout.events(n))[0])
-    return [event for event in events if event.get("event") == name]
+def events_of_run(layout: RunLayout, kind: type[E]) -> list[E]:
+    """The events of one kind from all of a run's attempts, oldest first."""
+    return [e for n in layout.attempt_numbers() for e in events_of_kind(layout.events(n), kind)]
 
 
 def read_attempts(layout: RunLayout) -> list[AttemptReport]:
+    """A report for each of a run's attempts, oldest first."""
     return [AttemptReport(number).update(layout) for number in layout.attempt_numbers()]
 
 
 def earlier_attempts(layout: RunLayout, before: int) -> tuple[float, int]:
-    """Their running time in seconds, and how many of them were evicted."""
+    """For the attempts before this one: their running time in seconds, and how many were evicted."""
     earlier = [attempt for attempt in read_attempts(layout) if attempt.number < before]
     evictions = sum(attempt.exit in (None, EVICTED, KILLED) for attempt in earlier)
     return sum(attempt.seconds for attempt in earlier), evictions

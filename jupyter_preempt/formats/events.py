@@ -1,58 +1,220 @@
-"""Append-only JSON Lines: how the runner reports."""
+"""The events that an attempt reports, in the files of its folder."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import time
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .json_files import FORMAT
-from .secrets import Secrets
+from .event_log import event
+
+# In events.jsonl
 
 
-class EventLog:
-    def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._secrets = secrets or Secrets()
-        self._torn = False
+@event("start")
+class Start(NamedTuple):
+    """The attempt's monitor has started."""
 
-    def emit(self, event: str, **fields: Any) -> None:
-        record = {"format": FORMAT, "event": event, "time": time.time(), **self._hide(fields)}
-        line = b"\n" * self._torn + json.dumps(record).encode() + b"\n"
-        try:
-            self._torn = os.write(self._descriptor, line) < len(line)
-        except OSError:  # A full disk loses a report; it must not end the job.
-            self._torn = True
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._hide(item) for key, item in value.items()}
-        return self._secrets.hide(value) if isinstance(value, str) else value
+    launch: str | None
+    host: str | None = None
+    pid: int | None = None
+    worker: str | None = None  # The scheduler's name for it, such as Slurm's JOB.STEP.
 
 
-def read_events(path: Path, offset: int = 0, about: int = -1) -> tuple[list[dict[str, Any]], int]:
-    """The whole lines after `offset`, and the offset after them. Torn lines are skipped.
+@event("process")
+class ProcessStarted(NamedTuple):
+    """The process that runs the user's code has started."""
 
-    `about` is how many bytes to read, if not all.
-    """
-    try:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            data = file.read(about) + file.readline()
-    except FileNotFoundError:
-        return [], offset
-    data = data[: data.rfind(b"\n") + 1]
-    events = []
-    for line in data.splitlines():
-        with contextlib.suppress(ValueError, RecursionError):
-            event = json.loads(line)
-            moment = event.get("time") if isinstance(event, dict) else None
-            if isinstance(moment, (int, float)) and 0 <= moment < 1e11:
-                events.append(event)
-    return events, offset + len(data)
+    pid: int
+    command: bool  # It runs a command, and not a cell.
+
+
+@event("running")
+class Running(NamedTuple):
+    """The set-up and any restore are over, and the job's own code runs from `step`."""
+
+    step: int | None
+    logged: int = 0  # How many rows of metrics the earlier attempts have left.
+
+
+@event("progress")
+class Progress(NamedTuple):
+    """The job has reached `step`."""
+
+    step: int | None
+    total: int | None = None
+    peak_memory: int | None = None
+    cpu_seconds: float | None = None
+
+
+@event("heartbeat")
+class Heartbeat(NamedTuple):
+    """The attempt is alive."""
+
+
+@event("paused")
+class Paused(NamedTuple):
+    """The attempt has been suspended for this long, which counts towards no limit."""
+
+    seconds: float
+
+
+@event("saving")
+class Saving(NamedTuple):
+    """A checkpoint is being written."""
+
+    name: str
+    step: int
+    bytes: int
+
+
+@event("checkpoint")
+class Saved(NamedTuple):
+    """A checkpoint has been committed."""
+
+    name: str
+    step: int | None
+    bytes: int
+    copied: int = 0  # Bytes that the training thread had to copy.
+    changed: int = 0  # Bytes that no earlier checkpoint held.
+    stall: float = 0.0  # Seconds for which the training waited.
+    seconds: float = 0.0  # From its start to its commit.
+
+
+@event("unsaved")
+class NotSaved(NamedTuple):
+    """A checkpoint could not be written."""
+
+
+@event("peaks")
+class PeakUsage(NamedTuple):
+    """The highest value so far of each kind of `Usage`."""
+
+    values: dict[str, Any]
+
+
+@event("gpu")
+class GpuIdle(NamedTuple):
+    """The GPU has been idle for `seconds`, or is busy again."""
+
+    idle: bool
+    seconds: float
+    values: dict[str, Any]
+
+
+@event("stalled")
+class Stalled(NamedTuple):
+    """The job has taken no step for far longer than usual."""
+
+    step: int
+    seconds: float
+    usual: float | None  # The longest that a step had taken.
+    stack: str
+
+
+@event("unstalled")
+class Unstalled(NamedTuple):
+    """A job that had stalled has taken a step."""
+
+
+@event("diverged")
+class Diverged(NamedTuple):
+    """A loss is no longer finite."""
+
+    name: str
+    value: str
+    step: int
+    finite_at: int | None
+
+
+@event("finite")
+class FiniteAgain(NamedTuple):
+    """The loss that had diverged is finite again."""
+
+
+@event("tracker")
+class TrackerRun(NamedTuple):
+    """MLflow or W&B has given a run its id, under which later attempts go on."""
+
+    run: str
+    id: str | None
+
+
+@event("rehearsed")
+class Rehearsed(NamedTuple):
+    """One run of `--rehearse` has reached its last step."""
+
+    digests: dict[str, Any]  # A fingerprint of each variable.
+    step: int
+    seconds: float | None  # For one step.
+    memory: int
+    gpu_memory: int | None
+
+
+@event("warning")
+class Warned(NamedTuple):
+    """Something that the user should know, after which the job goes on."""
+
+    text: str
+
+
+@event("error")
+class Errored(NamedTuple):
+    """Why the attempt is about to fail."""
+
+    message: str
+    place: str | None = None  # The cell and line.
+
+
+@event("exit")
+class Exit(NamedTuple):
+    """The attempt has ended, for one of the reasons in `exits`."""
+
+    reason: str | None
+    code: int | None
+
+
+# In metrics.jsonl
+
+
+@event("metrics")
+class Metrics(NamedTuple):
+    """One call of `preempt.log`."""
+
+    number: int | None  # Of the call, counted across attempts.
+    step: int | None
+    values: dict[str, Any] | None
+
+
+@event("scalars")
+class ScalarSample(NamedTuple):
+    """A sample of the numbers that a loop computes, such as `loss`."""
+
+    step: int | None
+    values: dict[str, Any] | None
+
+
+@event("usage")
+class Usage(NamedTuple):
+    """A sample of the CPU, memory and GPU that the job's processes use."""
+
+    values: dict[str, Any] | None
+
+
+# In the journal of appends
+
+
+@event("append")
+class Append(NamedTuple):
+    """The job is about to append to a file outside its working folder."""
+
+    number: int
+    path: str
+    start: int
+    bytes: int
+
+
+@event("taken-back")
+class AppendsUndone(NamedTuple):
+    """A resume has dealt with the job's appends to this file from `start` on."""
+
+    path: str
+    start: int

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..formats.attempt_report import AttemptReport
 from ..formats.checkpoints import FINAL, Checkpoint
-from ..formats.events import read_events
+from ..formats.event_log import stream_events
+from ..formats.events import Metrics, ScalarSample, Usage
 from ..formats.pieces import DamagedError
 from .jobs import JobFolder
 
@@ -50,9 +51,13 @@ class Reports:
                 rows = {
                     number: row for number, row in rows.items() if number < attempt.logged_before
                 }
-            for event in read_events(self._folder.layout.metrics(attempt.number))[0]:
-                if isinstance(event.get("number"), int) and isinstance(event.get("values"), dict):
-                    rows[event["number"]] = {"step": event.get("step"), **event["values"]}
+            for _, event in stream_events(self._folder.layout.metrics(attempt.number)):
+                if (
+                    isinstance(event, Metrics)
+                    and event.number is not None
+                    and event.values is not None
+                ):
+                    rows[event.number] = {"step": event.step, **event.values}
         return [rows[number] for number in sorted(rows)]
 
     def samples(self, kind: str) -> list[dict[str, Any]]:
@@ -61,8 +66,11 @@ class Reports:
         for attempt in self.attempts():
             if kind == "scalars" and attempt.resumed_at is not None:
                 found = [event for event in found if event["step"] <= attempt.resumed_at]
-            for event in read_events(self._folder.layout.metrics(attempt.number))[0]:
-                whole = kind != "scalars" or type(event.get("step")) is int
-                if event.get("event") == kind and whole and isinstance(event.get("values"), dict):
-                    found.append({**event, "attempt": attempt.number})
+            for moment, event in stream_events(self._folder.layout.metrics(attempt.number)):
+                sample: dict[str, Any] = {"time": moment, "attempt": attempt.number}
+                if kind == "scalars" and isinstance(event, ScalarSample):
+                    if event.step is not None and event.values is not None:
+                        found.append({**sample, "step": event.step, "values": event.values})
+                elif kind == "usage" and isinstance(event, Usage) and event.values is not None:
+                    found.append({**sample, "values": event.values})
         return found

@@ -8,7 +8,8 @@ from collections import defaultdict
 from typing import Any
 
 from ..formats.attempt_report import AttemptReport
-from ..formats.events import read_events
+from ..formats.event_log import Event, read_events
+from ..formats.events import Metrics, ScalarSample, Usage
 from ..formats.run_layout import RunLayout
 from ..store.reports import Reports
 
@@ -98,18 +99,24 @@ class Charts:
         while True:
             path, before = self._layout.metrics(attempt.number), self._offset
             events, self._offset = read_events(path, before, _AT_A_TIME)
-            for event in events:
-                self._apply(event)
+            for moment, event in events:
+                self._apply(moment, event)
             if self._offset == before:
                 return
 
-    def _apply(self, event: dict[str, Any]) -> None:
-        kind, values = event.get("event"), event.get("values")
-        if kind not in ("metrics", "scalars", "usage") or not isinstance(values, dict):
+    def _apply(self, moment: float, event: Event | None) -> None:
+        if not isinstance(event, Metrics | ScalarSample | Usage) or event.values is None:
             return
-        order = _number(event.get({"metrics": "number", "scalars": "step"}.get(kind, "time")))
-        step = values.pop("step", event.get("step")) if kind == "metrics" else order
-        x, known = _number(step), self._series[kind]
+        values = event.values
+        if isinstance(event, Metrics):
+            known = self._series["metrics"]
+            order, x = _number(event.number), _number(values.pop("step", event.step))
+        elif isinstance(event, ScalarSample):
+            known = self._series["scalars"]
+            order = x = _number(event.step)
+        else:
+            known = self._series["usage"]
+            order = x = _number(moment)
         if order is None or x is None or not math.isfinite(order + x):
             return
         for name, value in values.items():

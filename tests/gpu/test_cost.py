@@ -11,7 +11,6 @@ from rigs.jobs import queue
 from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
-from jupyter_preempt.formats.events import read_events
 from jupyter_preempt.runner.system.host_memory import left_in_group
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
@@ -171,9 +170,8 @@ report(model.state_dict())
     job = succeeds(queue(code, gpus=2, every=1, env=[*env, "FATE=4n"]))
     assert "Resuming from step 4" in job.logs()
     assert gpus.reported(job.logs()) == gpus.reported(plain.logs())
-    events = read_events(plain._folder.layout.events(1))[0]
     weights = 8 * 512 * 512 * 4
-    of_rank_0 = changed(event for event in events if event["event"] == "checkpoint")
+    of_rank_0 = changed(e._asdict() for e in events_of_kind(plain._folder.layout.events(1), Saved))
     assert of_rank_0 and all(0.4 * weights < size < 0.6 * weights for size in of_rank_0)
 
 

@@ -6,13 +6,13 @@ import signal
 import struct
 import time
 
-from jupyter_preempt.formats.events import read_events
+from jupyter_preempt.formats.event_log import events_of_kind
+from jupyter_preempt.formats.events import ProcessStarted
 
 
 def _step_and_process(layout):
     number = max(layout.attempt_numbers(), default=0)
-    events = read_events(layout.events(number))[0]
-    pids = [event["pid"] for event in events if event["event"] == "process"]
+    pids = [event.pid for event in events_of_kind(layout.events(number), ProcessStarted)]
     step_counter = layout.step_counter(number).read_bytes() if pids else b""
     return (struct.unpack("q", step_counter)[0], pids[0]) if len(step_counter) == 8 else (-1, None)
 

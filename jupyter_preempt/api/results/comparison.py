@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...formats.errors import PreemptError
-from ...formats.events import read_events
+from ...formats.event_log import stream_events
+from ...formats.events import Metrics, ScalarSample
 from ...model import records
 from ...model.suggest import did_you_mean
 from ...store.jobs import JobFolder
@@ -27,9 +28,11 @@ def numbers(folder: JobFolder, reports: Reports) -> dict[str, float | None]:
     for number in folder.layout.attempt_numbers():
         with contextlib.suppress(OSError):
             path = folder.layout.metrics(number)
-            for event in read_events(path, max(0, os.path.getsize(path) - _TAIL))[0]:
-                if str(event.get("event")) in found and isinstance(event.get("values"), dict):
-                    found[event["event"]].update(event["values"])
+            for _, event in stream_events(path, max(0, os.path.getsize(path) - _TAIL)):
+                if isinstance(event, Metrics):
+                    found["metrics"].update(event.values or {})
+                elif isinstance(event, ScalarSample):
+                    found["scalars"].update(event.values or {})
     final = reports.final()
     exact = final.details.get("numbers") if final else None
     merged = {**found["scalars"], **(exact if isinstance(exact, dict) else {}), **found["metrics"]}

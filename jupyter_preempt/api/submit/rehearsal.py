@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...environments.provision import Tell
 from ...formats.attempt_report import read_attempts
 from ...formats.errors import PreemptError
+from ...formats.events import Rehearsed
 from ...model import records
 from ...model.units import format_size
 from ...runner.job_process.rehearsal import differing, runs_in
@@ -52,7 +51,7 @@ def rehearse(submission: Submission, tell: Tell) -> None:
             f"The resume is faulty: {_names(faulty)} came out the same in two resumes, but not as in "
             f"the run that was not killed. Some state is not saved, such as a library's own.\n{kept}"
         )
-    tell(f"The resume was exact{' in all else' * bool(unsteady)}, at step {runs[0]['step']}.")
+    tell(f"The resume was exact{' in all else' * bool(unsteady)}, at step {runs[0].step}.")
     removal.remove(submission.store, job.id, force=False)
 
 
@@ -60,8 +59,8 @@ def _names(found: set[str]) -> str:
     return status_text.plain_text(", ".join(f"`{name}`" for name in sorted(found)))
 
 
-def _costs(run: dict[str, Any], size: int) -> str:
-    parts = [f"A step takes {run['seconds']:.3g} s." if run["seconds"] else ""]
-    parts += [f"Peak memory: {format_size(run['memory'])}."]
-    parts += [f"On the GPU: {format_size(run['gpu_memory'])}." if run["gpu_memory"] else ""]
+def _costs(run: Rehearsed, size: int) -> str:
+    parts = [f"A step takes {run.seconds:.3g} s." if run.seconds else ""]
+    parts += [f"Peak memory: {format_size(run.memory)}."]
+    parts += [f"On the GPU: {format_size(run.gpu_memory)}." if run.gpu_memory else ""]
     return " ".join(filter(None, [*parts, f"A checkpoint: {format_size(size)}."]))

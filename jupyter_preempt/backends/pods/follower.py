@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...formats.checkpoints import FINAL
-from ...formats.events import read_events
+from ...formats.event_log import read_events
+from ...formats.launch_events import LaunchEnded, Preparing, Ready, Trouble, UploadFailed, Uploading
 from ...formats.pieces import DamagedError
 from ...runner.pod.folder import module_arguments
 from ...sync import jobs as sync
@@ -144,22 +145,21 @@ class Follower:
 
     def read_journal(self) -> None:
         events, self._journal_at = read_events(self._journal, self._journal_at)
-        for event in events:
-            match event.get("event"):
-                case "end":
-                    self.why = str(event.get("why"))
-                case "doing":
-                    self.doing = str(event.get("text"))
-                case "ready" if isinstance(event.get("first_attempt"), int):
-                    self.doing, self.first_attempt = "", event["first_attempt"]
-                case "sending" if isinstance(event.get("bytes"), int):
-                    rate = event.get("rate") if isinstance(event.get("rate"), float) else None
-                    self._progress.show(bytes_in_flight=event["bytes"], rate=rate)
+        for _, event in events:
+            match event:
+                case LaunchEnded(why):
+                    self.why = why
+                case Preparing(text):
+                    self.doing = text
+                case Ready(int() as first_attempt):
+                    self.doing, self.first_attempt = "", first_attempt
+                case Uploading(int() as left, rate, done):
+                    self._progress.show(bytes_in_flight=left, rate=rate)
                     self._bucket_moved = time.monotonic()
-                    if event.get("done"):
+                    if done:
                         self._bucket_fails = False
                         self._progress.show(bucket="")
-                case "undelivered":
-                    self._distrust_bucket(event.get("text"))
-                case "trouble":
-                    self._progress.show(trouble=str(event.get("text")))
+                case UploadFailed(text):
+                    self._distrust_bucket(text)
+                case Trouble(text):
+                    self._progress.show(trouble=text)

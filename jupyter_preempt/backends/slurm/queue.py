@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...formats.events import read_events
+from ...formats.event_log import events_of_kind
+from ...formats.launch_events import LaunchEnded, SuccessorQueued
 from ...model.observations import Absent, Cause, Ended, Observation, Pending, Running
 from ...model.records import Queue
 from ...model.rules import ITS_TURN
@@ -102,10 +103,8 @@ class QueueListing:
                 queue = Queue(id=row.id, ends=None if suspended else ends)
                 return Running(handle, reason, queue, vacant=suspended)
 
-        journal = read_events(target.output.with_suffix(".jsonl"))[0]
-        follows = {
-            str(e.get("job")): str(e.get("after")) for e in journal if e.get("event") == "successor"
-        }
+        journal = target.output.with_suffix(".jsonl")
+        follows = {event.job: event.after for event in events_of_kind(journal, SuccessorQueued)}
         known = [*(row.id for row in own), *follows, *(target.launch.handle or "").split(",")]
         log = endings.read_log(target.output)
         known += re.findall(endings.greeting(r"([\d_]+)"), log)
@@ -114,7 +113,7 @@ class QueueListing:
         last = live[0].id if live else max(known, key=sweep_throttle.order_of)
         if not live and self._state(last) not in (None, *endings.STATES):
             return Pending(last)  # A successor that only the journal knows to be this launch's.
-        whys = [str(event.get("why")) for event in journal if event.get("event") == "end"]
+        whys = [event.why for event in events_of_kind(journal, LaunchEnded)]
         for job in (follows.get(last), None if live else last):
             whys += filter(None, [job and endings.ending(job, self._state(job), log)])
         if whys:

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...formats.attempt_report import events_named
+from ...formats.attempt_report import events_of_run
+from ...formats.events import TrackerRun
 from ..flow.scalars import as_number
 from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Missing, by_attributes
@@ -53,8 +54,8 @@ def _earlier_run(tracker: str) -> tuple[str | None, Callable[[str], None]]:
     key, attempt = f"{tracker} {_started[tracker]}", of_this_process()
     if attempt is None or attempt.rank:
         return None, lambda id: None
-    known = [e.get("id") for e in events_named(attempt.layout, "tracker") if e.get("run") == key]
-    return next(reversed(known), None), lambda id: attempt.events.emit("tracker", run=key, id=id)
+    known = [e.id for e in events_of_run(attempt.layout, TrackerRun) if e.run == key]
+    return next(reversed(known), None), lambda id: attempt.events.emit(TrackerRun(run=key, id=id))
 
 
 def _writer(packer: Packer, writer: Any) -> Any:

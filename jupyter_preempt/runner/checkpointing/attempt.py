@@ -18,7 +18,8 @@ from typing import Any, NoReturn
 from ...formats.attempt_report import earlier_attempts
 from ...formats.bundle import Bundle
 from ...formats.checkpoints import INSIDE, Checkpoint
-from ...formats.events import EventLog
+from ...formats.event_log import EventLog, EventSink
+from ...formats.events import Errored, Metrics, Progress, Running, Warned
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
@@ -70,7 +71,7 @@ class Attempt:
         self.manifest = self.bundle.manifest()
         self.settings = RunSettings.read(self.layout.settings, self.bundle.settings)
         self.secrets = Secrets.from_environment(self.settings.secrets)
-        self.events: Any = EventLog(self.layout.events(self.number), self.secrets)
+        self.events: EventSink = EventLog(self.layout.events(self.number), self.secrets)
         self.coordinator = (
             RankCoordinator.join(self.request_checkpoint, self._heard)
             if self.manifest.tracked
@@ -78,7 +79,8 @@ class Attempt:
         )
         self.rank = self.coordinator.rank if self.coordinator else 0
         self.ranks = self.coordinator.size if self.coordinator else 1
-        self.events = self.coordinator if self.rank else self.events
+        if self.coordinator and self.rank:
+            self.events = self.coordinator
         self.checkpoints = self.bundle.checkpoints(self.layout)
         self.workdir = Workdir.current(self.layout, self.manifest, self.settings)
         self.opened = OpenedFiles(self.layout, self.number, self.workdir, self.rank)
@@ -132,22 +134,22 @@ class Attempt:
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self.events.emit("warning", text=text)
+            self.events.emit(Warned(text=text))
             print(f"[preempt] {text}", file=sys.__stderr__, flush=True)
 
-    def _heard(self, rank: int, event: str, fields: dict[str, Any]) -> None:
-        if event == "warning":
-            self.warn(fields["text"])
+    def _heard(self, rank: int, event: Warned | Errored) -> None:
+        if isinstance(event, Warned):
+            self.warn(event.text)
             return
-        message = f"Rank {rank}: {fields['message']}"
-        self.events.emit("error", message=message, place=fields["place"])
+        message = f"Rank {rank}: {event.message}"
+        self.events.emit(Errored(message=message, place=event.place))
         print(
             f"[preempt] {message}\nIts output: `preempt logs --rank {rank}`.", file=sys.__stderr__
         )
 
     def log(self, metrics: dict[str, Any]) -> None:
         values = {name: _plain(value) for name, value in metrics.items()}
-        self._metrics.emit("metrics", number=self.logged, step=self.step, values=values)
+        self._metrics.emit(Metrics(number=self.logged, step=self.step, values=values))
         self.scalars.check(self.step, values)
         self.logged += 1
 
@@ -168,7 +170,7 @@ class Attempt:
             return
         self._running = True
         self.step_counter[0] = self.step
-        self.events.emit("running", step=self.step, logged=self.logged)
+        self.events.emit(Running(step=self.step, logged=self.logged))
         self._schedule(stall=0.0)
         if self.saved_step < 0:  # What cannot be saved should be known long before an eviction.
             self.alarm = min(self.alarm, self.step + 1)
@@ -289,7 +291,7 @@ class Attempt:
             total = total or self.total()
         usage = resource.getrusage(resource.RUSAGE_SELF)
         peak, cpu = peak_memory(), round(usage.ru_utime + usage.ru_stime, 2)
-        self.events.emit("progress", step=self.step, total=total, peak_memory=peak, cpu_seconds=cpu)
+        self.events.emit(Progress(step=self.step, total=total, peak_memory=peak, cpu_seconds=cpu))
 
     def _report(self) -> None:
         reported, next_report = -1, 0.0

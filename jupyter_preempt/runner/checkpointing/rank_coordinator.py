@@ -19,6 +19,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...formats.errors import PreemptError
+from ...formats.event_log import Event
+from ...formats.events import Errored, Warned
 
 ADDRESS = "JUPYTER_PREEMPT_TEAM"  # The host, the port and the key.
 _PATIENCE = 600.0
@@ -135,10 +137,10 @@ class RankCoordinator:
         """Each rank's value, once all have given theirs."""
         return self._ask("gather", topic, value)
 
-    def emit(self, event: str, **fields: Any) -> None:
+    def emit(self, event: Event) -> None:
         """In place of the event log, which is rank 0's."""
-        if event in ("warning", "error"):
-            self._ask("report", "report", event, fields)
+        if isinstance(event, (Warned, Errored)):
+            self._ask("report", "report", event)
 
 
 class _Hub:
@@ -167,8 +169,8 @@ class _Hub:
         for line in self._lines.values():
             line.send((topic, answer))
 
-    def _on_report(self, rank: int, topic: str, event: str, fields: dict[str, Any]) -> None:
-        self._report(rank, event, fields)
+    def _on_report(self, rank: int, topic: str, event: Event) -> None:
+        self._report(rank, event)
         self._lines[rank].send((topic, None))
 
     def _on_gather(self, rank: int, topic: str, value: Any) -> None:

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 
 from ...formats.checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError, fence_of, joined
-from ...formats.events import EventLog
+from ...formats.event_log import EventSink
+from ...formats.events import NotSaved, Saved, Saving
 from ...formats.pieces import PIECE_BYTES, DamagedError
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
@@ -33,7 +34,7 @@ class CheckpointWriter:
         attempt: int,
         checkpoints: Checkpoints,
         workdir: Workdir,
-        events: EventLog,
+        events: EventSink,
         settings: RunSettings,
         warn: Callable[[str], object],
         coordinator: RankCoordinator | None = None,
@@ -106,7 +107,7 @@ class CheckpointWriter:
             self.wait()
             checkpoint, name = make(), self._next_name()
             self._checkpoints.commit(name, checkpoint, self.fence)
-            self._events.emit("checkpoint", name=name, step=checkpoint.step, bytes=checkpoint.bytes)
+            self._events.emit(Saved(name=name, step=checkpoint.step, bytes=checkpoint.bytes))
             self._tidy(self._keep)
 
     def _next_name(self) -> str:
@@ -172,7 +173,7 @@ class CheckpointWriter:
         stall: float | None,
     ) -> None:
         coordinator = self._coordinator if name != FINAL else None
-        self._events.emit("saving", name=name, step=checkpoint.step, bytes=checkpoint.bytes)
+        self._events.emit(Saving(name=name, step=checkpoint.step, bytes=checkpoint.bytes))
         changed = sum(len(chunk.data or b"") or chunk.size for chunk in staged.own)
         changed += sum(entry["bytes"] for entry in checkpoint.files.values() if "from" in entry)
         saved = self._succeeds(lambda: self._store_pieces(checkpoint, staged))
@@ -189,10 +190,16 @@ class CheckpointWriter:
         self.seconds = time.monotonic() - began
         self.stall = self.seconds if stall is None else stall
         if saved:
-            costs = {"copied": staged.copied, "changed": changed}
-            times = {"stall": self.stall, "seconds": self.seconds}
             self._events.emit(
-                "checkpoint", name=name, step=whole.step, bytes=whole.bytes, **costs, **times
+                Saved(
+                    name=name,
+                    step=whole.step,
+                    bytes=whole.bytes,
+                    copied=staged.copied,
+                    changed=changed,
+                    stall=self.stall,
+                    seconds=self.seconds,
+                )
             )
             self._tidy(self._keep)
         if saved and self._leads and name != FINAL:
@@ -241,7 +248,7 @@ class CheckpointWriter:
     def _give_up(self, error: Exception) -> None:
         # Older checkpoints make room for the next try. The newest whole one always stays.
         self._tidy(keep=1)
-        self._events.emit("unsaved")
+        self._events.emit(NotSaved())
         self._warn(
             f"A checkpoint could not be written: {getattr(error, 'strerror', None) or error}. "
             f"The last good one is kept, and the job will try again. Free some space in "

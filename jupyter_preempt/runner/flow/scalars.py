@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ...formats.events import EventLog
+from ...formats.event_log import Event, EventLog
+from ...formats.events import Diverged, FiniteAgain, ScalarSample
 from ..rewrite import names
 
 _MOST = 8
@@ -25,7 +26,7 @@ PAUSES: list[Callable[[], bool]] = []  # Each says when no number may be read fr
 
 
 class Scalars:
-    def __init__(self, events: EventLog, tell: Callable[..., object]) -> None:
+    def __init__(self, events: EventLog, tell: Callable[[Event], object]) -> None:
         """`tell` reports an event of the attempt's."""
         self.due = 0  # The step at which an innermost loop is sampled next.
         self._events = events
@@ -63,7 +64,7 @@ class Scalars:
             self._outer_due[loop] = now + gap / 5
 
     def record(self, step: int, values: dict[str, float]) -> None:
-        self._events.emit("scalars", step=step, values=values)
+        self._events.emit(ScalarSample(step=step, values=values))
         self.check(step, values)
 
     def check(self, step: int, values: Mapping[str, Any]) -> None:
@@ -75,11 +76,11 @@ class Scalars:
                 self._finite_at[name] = step
                 if name == self._diverged:
                     self._diverged = None
-                    self._tell("finite")
+                    self._tell(FiniteAgain())
             # A `best_loss` begins as infinity.
             elif not self._diverged and (math.isnan(value) or name in self._finite_at):
                 self._diverged, before = name, self._finite_at.get(name)
-                self._tell("diverged", name=name, value=str(value), step=step, finite_at=before)
+                self._tell(Diverged(name=name, value=str(value), step=step, finite_at=before))
 
 
 def final_numbers(variables: Mapping[str, Any], changed: Iterable[str]) -> dict[str, float]:

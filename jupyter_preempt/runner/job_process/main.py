@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ...formats.errors import PreemptError
+from ...formats.events import Errored
 from ..cell.cell_attempt import CellAttempt
 from ..rewrite.sources import where
 from ..system.own_code import is_runner_code
@@ -72,4 +73,4 @@ def _report(error: BaseException, cell: CellAttempt) -> None:
     print(
         f"[preempt] {message}" if ours else "".join(report.format()).rstrip(), file=sys.__stderr__
     )
-    cell.events.emit("error", message=message, place=place)
+    cell.events.emit(Errored(message=message, place=place))

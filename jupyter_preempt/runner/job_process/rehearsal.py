@@ -12,8 +12,9 @@ import sys
 import time
 from typing import Any
 
-from ...formats.attempt_report import events_named
+from ...formats.attempt_report import events_of_run
 from ...formats.checkpoints import Checkpoint
+from ...formats.events import Rehearsed
 from ...formats.run_layout import RunLayout
 from ..cell.cell_attempt import CellAttempt
 from ..state.definitions import is_code
@@ -27,12 +28,14 @@ SAVE_AT, STEPS = 3, 8
 _DRIVERS = ("Trainer", "Accelerator", "TrainingArguments", "Callback", "Logger", "Writer", "tqdm")
 
 
-def runs_in(layout: RunLayout) -> list[dict[str, Any]]:
-    return events_named(layout, "rehearsed")
+def runs_in(layout: RunLayout) -> list[Rehearsed]:
+    """The runs of a rehearsal that have reached their last step, oldest first."""
+    return events_of_run(layout, Rehearsed)
 
 
-def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
-    digests = one["digests"], other["digests"]
+def differing(one: Rehearsed, other: Rehearsed) -> set[str]:
+    """The variables whose values differ between two runs."""
+    digests = one.digests, other.digests
     return {n for n in {*digests[0], *digests[1]} if digests[0].get(n) != digests[1].get(n)}
 
 
@@ -75,17 +78,17 @@ class Rehearsal:
         cell.writer.wait()
         peak = peak_memory()
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        run = {
-            "digests": {
+        run = Rehearsed(
+            digests={
                 n: fingerprint(v, cell.packing, quick=True) for n, v in self._values().items()
             },
-            "step": cell.step,
-            "seconds": (now - self._since[1]) / steps if self._since and steps else None,
-            "memory": peak,
-            "gpu_memory": cuda.max_memory_allocated() if cuda and cuda.is_initialized() else None,
-        }
+            step=cell.step,
+            seconds=(now - self._since[1]) / steps if self._since and steps else None,
+            memory=peak,
+            gpu_memory=cuda.max_memory_allocated() if cuda and cuda.is_initialized() else None,
+        )
         runs = [*runs_in(cell.layout), run]
-        cell.events.emit("rehearsed", **run)
+        cell.events.emit(run)
         if len(runs) == 1 or (len(runs) == 2 and differing(*runs)):
             os.kill(os.getpid(), signal.SIGKILL)
         cell.writer.finish(Checkpoint(cell.step), {}, give_up=lambda: cell.notice)

@@ -16,6 +16,7 @@ from typing import Any
 from ...formats.errors import PreemptError
 from ...formats.inputs import short_digest
 from ...formats.json_files import read_json
+from ...formats.launch_events import Preparing
 from ...formats.run_settings import RunSettings
 from ..pod.bucket import LASTING
 from ..pod.folder import PodFolder, module_arguments, module_command
@@ -39,7 +40,7 @@ class InputFetcher:
         self.storage_python: str | None = None
 
     def _tell(self, text: str) -> None:
-        self._pod.note("doing", text=text)
+        self._pod.note(Preparing(text=text))
 
     def _pause(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

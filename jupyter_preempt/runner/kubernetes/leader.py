@@ -16,6 +16,7 @@ from ...formats.atomic_files import replacing
 from ...formats.errors import PreemptError
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import write_json
+from ...formats.launch_events import LaunchEnded, Ready
 from ..pod.folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan
 from ..pod.restart_loop import RestartLoop
 from .fetch_inputs import FetchInterruptedError, InputFetcher, NoClientError
@@ -57,7 +58,7 @@ class Leader(RestartLoop):
         pod = self._pod
         signal.signal(signal.SIGTERM, self._doom)
         if why := self._prepare():
-            pod.note("end", why=why)
+            pod.note(LaunchEnded(why=why))
             self._wait_until_safe(None, unsaved=False)
         else:
             threading.Thread(target=self._echo, args=(self._claimed,), daemon=True).start()
@@ -87,7 +88,7 @@ class Leader(RestartLoop):
             storage_python=self._supplies.storage_python,
         )
         self._claimed = self._next_attempt()
-        pod.note("ready", first_attempt=self._claimed)
+        pod.note(Ready(first_attempt=self._claimed))
         return None
 
     def _next_attempt(self) -> int:

@@ -26,7 +26,17 @@ from ...formats.attempt_report import earlier_attempts
 from ...formats.bundle import Bundle
 from ...formats.checkpoints import FINAL, Checkpoint
 from ...formats.errors import PreemptError
-from ...formats.events import EventLog, read_events
+from ...formats.event_log import EventLog, events_of_kind
+from ...formats.events import (
+    Errored,
+    Exit,
+    Heartbeat,
+    Paused,
+    ProcessStarted,
+    Running,
+    Start,
+    Warned,
+)
 from ...formats.exits import (
     EVICTED,
     FAILED,
@@ -128,7 +138,7 @@ class AttemptMonitor:
         self._events = EventLog(layout.events(self._number), self._secrets)
         worker = chain.worker if chain else str(os.getpid())
         self._events.emit(
-            "start", host=socket.gethostname(), pid=os.getpid(), launch=launch, worker=worker
+            Start(host=socket.gethostname(), pid=os.getpid(), launch=launch, worker=worker)
         )
         self._peaks = usage.Peaks(self._events, wants_gpu=bool(settings.gpus))
         self._stalls = Stalls(layout.attempt(self._number), self._events)
@@ -171,7 +181,7 @@ class AttemptMonitor:
         reason = self._conclude(code) if self._leave_scratch(code) else self._notice
         shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
         self._peaks.conclude()
-        self._events.emit("exit", reason=reason, code=code)
+        self._events.emit(Exit(reason=reason, code=code))
         if self._chain and not self._superseded():
             self._chain.leave()
         if not self._by_hand and os.getpgrp() == os.getpid():
@@ -204,7 +214,7 @@ class AttemptMonitor:
                 env[NEWEST] = newest
                 self._output.say(f"Put back the watched files. The newest is {newest}.")
             if settings.watch:
-                self._events.emit("running", step=self._watcher.step)
+                self._events.emit(Running(step=self._watcher.step))
         gpu_check.require_gpu(starter, manifest, settings, layout)
         command = manifest.command
         if settings.nodes * settings.ranks > 1 or manifest.joins_ranks:
@@ -213,7 +223,7 @@ class AttemptMonitor:
         self._child = starter.start_job(
             self._crew.variables(0, starter.tracked) if self._crew else {}
         )
-        self._events.emit("process", pid=self._child.pid, command=bool(command))
+        self._events.emit(ProcessStarted(pid=self._child.pid, command=bool(command)))
         usage.follow(self._child, layout.metrics(self._number), self._peaks)
         if self._notice:
             self._give_notice(self._notice)
@@ -249,7 +259,7 @@ class AttemptMonitor:
                 self._continued and now - before > 1
             ):  # Time spent suspended counts towards no limit.
                 self._paused += now - before
-                self._events.emit("paused", seconds=now - before)
+                self._events.emit(Paused(seconds=now - before))
             self._continued = False
             at, reason = self._limit()
             if now >= at and not self._notice:
@@ -260,7 +270,7 @@ class AttemptMonitor:
                 self._look_for_a_stall(now - self._began - self._paused)
             if now - beat >= min(_HEARTBEAT, max(1.0, (now - self._began) / 30)):
                 beat = now
-                self._events.emit("heartbeat")
+                self._events.emit(Heartbeat())
                 if not self._notice and self._layout.notice(self._number).exists():
                     self._give_notice(EVICTED)
                 if self._superseded():
@@ -307,11 +317,11 @@ class AttemptMonitor:
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self._events.emit("warning", text=text)
+            self._events.emit(Warned(text=text))
             self._output.say(text)
 
     def _fail(self, message: str) -> None:
-        self._events.emit("error", message=message)
+        self._events.emit(Errored(message=message))
         self._output.say(message)
 
     def _conclude(self, code: int) -> str:
@@ -326,8 +336,7 @@ class AttemptMonitor:
             if processes.oom_kills() == self._oom_kills:
                 return KILLED
             self._fail(OUT_OF_MEMORY)
-        events, _ = read_events(self._layout.events(self._number))
-        if not any(event.get("event") == "error" for event in events):
+        if not events_of_kind(self._layout.events(self._number), Errored):
             what = "command" if self._manifest.command else "job's process"
             self._fail(f"The {what} exited with status {code}.")
         return FAILED

@@ -26,7 +26,8 @@ from ...formats import inputs
 from ...formats.atomic_files import replacing
 from ...formats.bundle import checkpoints_in
 from ...formats.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
-from ...formats.events import EventLog
+from ...formats.event_log import EventLog
+from ...formats.events import Start
 from ...formats.pieces import DamagedError
 from ...formats.run_layout import RunLayout
 from ..remote.transfer_server import REPORT
@@ -238,7 +239,7 @@ def restore(bucket: Bucket, folder: str, parcel: str, launch: int, tag: str) -> 
         if not layout.events(number).exists():
             layout.attempt(number).mkdir(parents=True, exist_ok=True)
             with contextlib.closing(EventLog(layout.events(number))) as events:
-                events.emit("start", launch=tag)
+                events.emit(Start(launch=tag))
     claim(bucket, own, last + 1)
     return own
 

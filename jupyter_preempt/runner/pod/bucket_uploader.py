@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...formats.atomic_files import replacing
 from ...formats.checkpoints import newest_first, parse_manifest
+from ...formats.launch_events import UploadFailed, Uploading
 from ...formats.pieces import DamagedError, file_digest
 from ...formats.run_settings import RunSettings
 from ..remote.transfer_server import REPORT
@@ -42,7 +43,7 @@ class BucketUploader:
                         return pod.delivered.touch()
                 pause = 1.0
             except Exception as error:  # Each kind of storage has errors of its own.
-                pod.note("undelivered", text=f"{type(error).__name__}: {error}")
+                pod.note(UploadFailed(text=f"{type(error).__name__}: {error}"))
                 time.sleep(pause := min(2 * pause, 60))
             time.sleep(0.05)
 
@@ -60,7 +61,7 @@ class BucketUploader:
         }
         missing = {digest: size for digest, size in sizes.items() if there.get(digest) != size}
         left, began = dict(missing), time.monotonic()
-        self._pod.note("sending", bytes=sum(left.values()))
+        self._pod.note(Uploading(bytes=sum(left.values())))
 
         def send(digest: str) -> None:
             if file_digest(outbox / digest) != digest:
@@ -69,9 +70,9 @@ class BucketUploader:
             if left.pop(digest) > 1 << 20:
                 rest = sum(list(left.values()))
                 self._pod.note(
-                    "sending",
-                    bytes=rest,
-                    rate=(sum(missing.values()) - rest) / (time.monotonic() - began),
+                    Uploading(
+                        bytes=rest, rate=(sum(missing.values()) - rest) / (time.monotonic() - began)
+                    )
                 )
 
         in_parallel(send, missing)
@@ -79,7 +80,7 @@ class BucketUploader:
         bucket.put(f"{self._own}/checkpoints/{name}.json", text)
         with replacing(self._pod.stored) as file:
             file.write(json.dumps({"name": name, "manifest": text.decode()}).encode())
-        self._pod.note("sending", bytes=0, done=True)
+        self._pod.note(Uploading(bytes=0, done=True))
         self._prune(bucket)
         return True
 

@@ -15,8 +15,9 @@ from typing import IO, Any
 
 from ...formats.bundle import checkpoints_in
 from ...formats.checkpoints import FINAL
-from ...formats.events import EventLog, read_events
+from ...formats.event_log import Event, EventLog, events_of_kind
 from ...formats.json_files import read_json
+from ...formats.launch_events import LaunchEnded
 from ...formats.run_layout import RunLayout
 
 # Why a steward has ended, besides the verdicts of `limits`.
@@ -66,17 +67,15 @@ class PodFolder:
     def log(self) -> Path:
         return self.log_folder / f"{self.owner.read_text()}.log"
 
-    def note(self, event: str, **fields: Any) -> None:
+    def note(self, event: Event) -> None:
         with (
             contextlib.suppress(OSError),
             contextlib.closing(EventLog(self.log.with_suffix(".jsonl"))) as log,
         ):
-            log.emit(event, **fields)
+            log.emit(event)
 
     def ended(self) -> bool:
-        return any(
-            event["event"] == "end" for event in read_events(self.log.with_suffix(".jsonl"))[0]
-        )
+        return bool(events_of_kind(self.log.with_suffix(".jsonl"), LaunchEnded))
 
     def newest(self) -> str | None:
         names = [FINAL] if self.checkpoints.path(FINAL).exists() else self.checkpoints.names()

@@ -15,6 +15,7 @@ from pathlib import Path
 from ...formats import restart_limits
 from ...formats.bundle import Bundle
 from ...formats.json_files import read_json
+from ...formats.launch_events import LaunchEnded, SpotNotice
 from ...formats.run_settings import RunSettings
 from . import notices
 from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, module_command
@@ -34,7 +35,7 @@ class RestartLoop:
     def _listen(self, cloud: str) -> None:
         while not notices.has_come(cloud, self._plan.notice_url):
             time.sleep(1)
-        self._pod.note("notice", cloud=cloud)
+        self._pod.note(SpotNotice(cloud=cloud))
         self._doom()
 
     def run(self) -> str | None:
@@ -55,7 +56,7 @@ class RestartLoop:
             # A doomed machine has no time for that, and the checkpoint comes first.
             if why not in (DOOMED, REPLACED):
                 keep_everything(pod.layout, Bundle(pod.layout.root / "bundle"))
-            pod.note("end", why=why)
+            pod.note(LaunchEnded(why=why))
         self._wait_until_safe(courier)
         return why
 

@@ -14,6 +14,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
+from ...formats.launch_events import Trouble
 from .folder import MAX_COST, PodFolder
 
 _TO_SAVE = 60.0
@@ -44,7 +45,7 @@ def _end(pod: PodFolder, settings: dict[str, Any]) -> None:
         try:
             return _act(settings["api"], action)
         except (OSError, KeyError, http.client.HTTPException) as error:
-            pod.note("trouble", text=f"The pod could not {action} itself: {error}.")
+            pod.note(Trouble(text=f"The pod could not {action} itself: {error}."))
 
 
 def watch(pod: PodFolder, settings: dict[str, Any]) -> None:

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...formats import restart_limits
-from ...formats.events import EventLog, read_events
+from ...formats.event_log import Event, EventLog, events_of_kind
+from ...formats.launch_events import LaunchEnded, SuccessorQueued
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from . import commands, endings, sweep_throttle
@@ -172,7 +173,7 @@ class Successors:
         if not successor:
             raise _SlurmError("sbatch gave no job id", answered=False)
         self._successor = successor
-        self._note("successor", job=successor, after=self._id)
+        self._note(SuccessorQueued(job=successor, after=self._id, chain=self._first))
         with contextlib.suppress(_SlurmError):
             self._call("scontrol", "update", f"JobId={self._id}", "Requeue=0")
 
@@ -186,13 +187,12 @@ class Successors:
         return endings.ending(job, state, endings.read_log(self._script.with_suffix(".log")))
 
     def _recorded_end(self) -> str | None:
-        events = read_events(self._journal)[0]
-        ends = (e["why"] for e in events if e["event"] == "end" and e["chain"] == self._first)
-        return next(ends, None)
+        ends = events_of_kind(self._journal, LaunchEnded)
+        return next((end.why for end in ends if end.chain == self._first), None)
 
     def _end(self, why: str | None) -> str | None:
         if why and not self._recorded_end():
-            self._note("end", why=why)
+            self._note(LaunchEnded(why=why, chain=self._first))
             self._pass_the_turn_on()
         if why and self._successor:
             with contextlib.suppress(_SlurmError):  # Then it starts, reads the journal and ends.
@@ -211,9 +211,9 @@ class Successors:
             if due := sweep_throttle.to_release(queued, member[:-3], self._cap or 0, ended=member):
                 self._call("scontrol", "release", ",".join(due))
 
-    def _note(self, event: str, **fields: str) -> None:
+    def _note(self, event: Event) -> None:
         with contextlib.suppress(OSError):
-            EventLog(self._journal).emit(event, chain=self._first, **fields)
+            EventLog(self._journal).emit(event)
 
     def _state(self, job: str) -> str | None:
         try:

@@ -10,7 +10,8 @@ import signal
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...formats.events import EventLog
+from ...formats.event_log import EventLog
+from ...formats.events import Stalled, Unstalled
 from .own_code import is_runner_code
 
 # A process that has no handler for it ignores it.
@@ -49,7 +50,7 @@ class Stalls:
                 self._longest = max(self._longest, now - self._since)
                 self._stepped = True
             if self._reported:
-                self._events.emit("unstalled")
+                self._events.emit(Unstalled())
             self._step, self._since, self._reported, self._asked = step, now, False, None
         elif self._reported or now - self._since < self._patience():
             return
@@ -60,7 +61,7 @@ class Stalls:
             usual = self._longest if self._stepped else None
             stack = "\n".join(_stacks(self._asked))
             self._events.emit(
-                "stalled", step=step, seconds=now - self._since, usual=usual, stack=stack
+                Stalled(step=step, seconds=now - self._since, usual=usual, stack=stack)
             )
 
     def _patience(self) -> float:

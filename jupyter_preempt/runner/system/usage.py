@@ -14,7 +14,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...formats.events import EventLog
+from ...formats.event_log import EventLog
+from ...formats.events import GpuIdle, PeakUsage, Usage
 
 _QUERY = ["--query-gpu=index,uuid,utilization.gpu,memory.used", "--format=csv,noheader,nounits"]
 _IDLE_LOAD, _IDLE_FOR = 5, 60.0  # Percent, and seconds.
@@ -40,7 +41,7 @@ class Peaks:
             self._busy_at = age
         if (idle := age - self._busy_at >= _IDLE_FOR) != self._idle:
             self._idle = idle
-            self._events.emit("gpu", idle=idle, seconds=age - self._busy_at, values=values)
+            self._events.emit(GpuIdle(idle=idle, seconds=age - self._busy_at, values=values))
 
     def conclude(self) -> None:
         """The kernel knows the peak of the largest process, however short that was."""
@@ -50,7 +51,7 @@ class Peaks:
 
     def _tell(self) -> None:
         self._told = dict(self._peaks)
-        self._events.emit("peaks", values=self._told)
+        self._events.emit(PeakUsage(values=self._told))
 
 
 def peak_memory(of: int = resource.RUSAGE_SELF) -> int:
@@ -94,7 +95,7 @@ def _report(child: subprocess.Popen[bytes], events: EventLog, peaks: Peaks) -> N
             "memory": memory_of_family(child.pid),
             **gpus(),
         }
-        events.emit("usage", values=values)
+        events.emit(Usage(values=values))
         peaks.add(values, now - began)
         before, used = now, total
 

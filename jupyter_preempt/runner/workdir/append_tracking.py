@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from ...formats.events import EventLog, read_events
+from ...formats.event_log import EventLog, stream_events
+from ...formats.events import Append, AppendsUndone
 from ...formats.run_layout import RunLayout
 from .working_folder import Workdir
 
@@ -75,7 +76,7 @@ class OpenedFiles:
         def write(data: bytes) -> int:
             self._appends += 1
             start, size = os.fstat(descriptor).st_size, memoryview(data).nbytes
-            self._journal.emit("append", number=self._appends, path=path, start=start, bytes=size)
+            self._journal.emit(Append(number=self._appends, path=path, start=start, bytes=size))
             return os.write(descriptor, data)
 
         raw.write = write
@@ -97,13 +98,12 @@ class OpenedFiles:
         self.flush()
         spans: dict[str, list[tuple[int, int]]] = {}
         for attempt in self._layout.attempt_numbers():
-            for event in read_events(self._layout.attempt(attempt) / self._name)[0]:
-                if event["event"] == "taken-back":
-                    spans[event["path"]] = [
-                        span for span in spans.get(event["path"], []) if span[0] < event["start"]
-                    ]
-                elif [attempt, event["number"]] > mark:
-                    spans.setdefault(event["path"], []).append((event["start"], event["bytes"]))
+            for _, event in stream_events(self._layout.attempt(attempt) / self._name):
+                if isinstance(event, AppendsUndone):
+                    earlier = spans.get(event.path, [])
+                    spans[event.path] = [span for span in earlier if span[0] < event.start]
+                elif isinstance(event, Append) and [attempt, event.number] > mark:
+                    spans.setdefault(event.path, []).append((event.start, event.bytes))
         for path, ours in spans.items():
             if not ours or not os.path.isfile(path):
                 continue
@@ -120,7 +120,7 @@ class OpenedFiles:
                 )
             elif size > start:
                 os.truncate(path, start)
-            self._journal.emit("taken-back", path=path, start=start)
+            self._journal.emit(AppendsUndone(path=path, start=start))
 
 
 def _stand_in_for(path: str, folder: Path, with_content: bool) -> str:

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...formats.checkpoints import Checkpoint, Checkpoints, SupersededError, fence_of
-from ...formats.events import EventLog
+from ...formats.event_log import EventSink
+from ...formats.events import Progress, Saved
 from ...formats.inputs import files_under
 from ...formats.pieces import DamagedError
 from ...formats.run_layout import RunLayout
@@ -41,7 +42,7 @@ class ExternalCheckpoints:
         checkpoints: Checkpoints,
         workdir: Workdir,
         settings: RunSettings,
-        events: EventLog,
+        events: EventSink,
         warn: Callable[[str], object],
     ) -> None:
         self._layout = layout
@@ -196,8 +197,8 @@ class ExternalCheckpoints:
             name, Checkpoint(step, size, {}, files, {ITEMS: list(items)}), self._fence
         )
         self._items, self._count, self.step = items, self._count + 1, step
-        self._events.emit("progress", step=step)
-        self._events.emit("checkpoint", name=name, step=step, bytes=size)
+        self._events.emit(Progress(step=step))
+        self._events.emit(Saved(name=name, step=step, bytes=size))
         self._checkpoints.prune(self._settings.keep, self._fence)
 
 

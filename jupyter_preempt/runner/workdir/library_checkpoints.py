@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...formats.checkpoints import ONLY_A_BASE, Checkpoint, Checkpoints
-from ...formats.events import EventLog
+from ...formats.event_log import EventSink
 from ...formats.json_files import read_json, write_json
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
@@ -41,7 +41,7 @@ class LibraryCheckpoints(ExternalCheckpoints):
         checkpoints: Checkpoints,
         workdir: Workdir,
         settings: RunSettings,
-        events: EventLog,
+        events: EventSink,
         warn: Callable[[str], object],
         commit: Callable[[Callable[[], Checkpoint]], None],
     ) -> None:

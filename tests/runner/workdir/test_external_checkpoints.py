@@ -12,7 +12,7 @@ from rigs.jobs import command
 from rigs.waiting import until
 
 from jupyter_preempt.formats.checkpoints import Checkpoint, Checkpoints, parse_manifest
-from jupyter_preempt.formats.events import EventLog
+from jupyter_preempt.formats.event_log import EventLog
 from jupyter_preempt.formats.pieces import DamagedError
 from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.formats.run_settings import RunSettings

@@ -1,0 +1,161 @@
+"""Append-only JSON Lines files, through which the runner reports. `events` lists what they hold.
+
+A line is an object with `format`, `event`, `time` and the event's fields. It may come from another
+release or from a worker that cannot be trusted, so reading checks each field's type.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from .json_files import FORMAT
+from .secrets import Secrets
+
+_BLOCK = 1 << 20
+_LARGEST_NUMBER = 1e18
+_LATEST_TIME = 1e11
+
+
+class Event(Protocol):
+    """A named tuple that is registered with `event`."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+class EventSink(Protocol):
+    """Whatever takes events: a log, or the connection to the rank that writes the log."""
+
+    def emit(self, event: Event) -> None: ...
+
+
+class Logged(NamedTuple):
+    """An event as it is read back. One of a kind that this release does not know is None."""
+
+    time: float
+    event: Event | None
+
+
+class _Field(NamedTuple):
+    name: str
+    kind: type
+    is_optional: bool
+
+
+E = TypeVar("E", bound=Event)
+
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, dict)}
+_NAMES: dict[type, str] = {}
+_KINDS: dict[str, tuple[type, list[_Field]]] = {}
+
+
+class event:
+    """Registers a named tuple as the event of this name. The name and the fields are stored."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, kind: type[E]) -> type[E]:
+        fields = []
+        # Python 3.9 cannot evaluate `int | None`, so the annotations are read as text.
+        for name, annotation in kind.__annotations__.items():
+            text = annotation.__forward_arg__
+            base = text.split()[0].partition("[")[0]
+            fields.append(_Field(name, _TYPES[base], text.endswith("| None")))
+        _NAMES[kind] = self._name
+        _KINDS[self._name] = kind, fields
+        return kind
+
+
+def event_names() -> list[str]:
+    """The stored names of the events whose modules have been imported."""
+    return sorted(_KINDS)
+
+
+class EventLog:
+    """Appends events to a file, with the values of secrets taken out."""
+
+    def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._secrets = secrets or Secrets()
+        self._torn = False
+
+    def emit(self, event: Event) -> None:
+        """Append one event. A full disk loses it, and does not end the job."""
+        head = {"format": FORMAT, "event": _NAMES[type(event)], "time": time.time()}
+        line = json.dumps({**head, **self._hide(event._asdict())}).encode() + b"\n"
+        if self._torn:
+            line = b"\n" + line
+        try:
+            self._torn = os.write(self._descriptor, line) < len(line)
+        except OSError:
+            self._torn = True
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._hide(item) for key, item in value.items()}
+        return self._secrets.hide(value) if isinstance(value, str) else value
+
+
+def read_events(path: Path, offset: int = 0, about: int = -1) -> tuple[list[Logged], int]:
+    """Read the whole lines after `offset`, and return their events and the offset after them.
+
+    `about` is roughly how many bytes to read, if not all. Torn and damaged lines are skipped.
+    """
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            data = file.read(about) + file.readline()
+    except FileNotFoundError:
+        return [], offset
+    data = data[: data.rfind(b"\n") + 1]
+    parsed = map(_parse, data.decode(errors="replace").split("\n")[:-1])
+    return [logged for logged in parsed if logged], offset + len(data)
+
+
+def stream_events(path: Path, offset: int = 0) -> Iterator[Logged]:
+    """All events of a file of any size, read a block at a time."""
+    while True:
+        events, end = read_events(path, offset, _BLOCK)
+        yield from events
+        if end == offset:
+            return
+        offset = end
+
+
+def events_of_kind(path: Path, kind: type[E]) -> list[E]:
+    """A file's events of one kind, oldest first."""
+    return [logged.event for logged in stream_events(path) if isinstance(logged.event, kind)]
+
+
+def _parse(line: str) -> Logged | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    moment = record.get("time") if type(record) is dict else None
+    if not (isinstance(moment, (int, float)) and 0 <= moment < _LATEST_TIME):
+        return None
+    name = record.get("event")
+    if type(name) is not str or name not in _KINDS:
+        return Logged(moment, None)
+    kind, fields = _KINDS[name]
+    return Logged(moment, kind(*[_checked(record.get(field.name), field) for field in fields]))
+
+
+def _checked(value: Any, field: _Field) -> Any:
+    """A value of the wrong type counts as absent: None where that is allowed, or else empty."""
+    given = type(value)
+    if given is int or given is float:
+        if abs(value) < _LARGEST_NUMBER and field.kind in (given, float):
+            return value
+    elif given is field.kind:
+        return value
+    return None if field.is_optional else field.kind()
