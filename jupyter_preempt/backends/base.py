@@ -103,7 +103,9 @@ class Target:
 
     def output_tail(self) -> str:
         try:
-            return self.output.read_bytes()[-2000:].decode(errors="replace").strip()
+            with open(self.output, "rb") as output:
+                output.seek(max(0, self.output.stat().st_size - 2000))
+                return output.read().decode(errors="replace").strip()
         except FileNotFoundError:
             return ""
 

@@ -15,10 +15,9 @@ from ..formats.secrets import Secrets
 from ..runner.rewrite import program
 from ..runner.rewrite.program import Section
 from ..runner.state.memory import Part, pieces_of
+from ..sync.runtime_archive import runtime_archive
 from .files import Files
 from .items import Item
-
-_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 @dataclass
@@ -52,14 +51,8 @@ class Draft:
 
     def write(self, folder: Path) -> None:
         bundle = Bundle(folder)
-        for part in ("formats", "runner"):
-            shutil.copytree(
-                _PACKAGE / part,
-                bundle.runtime / _PACKAGE.name / part,
-                ignore=shutil.ignore_patterns("__pycache__"),
-                copy_function=shutil.copyfile,
-            )
-        shutil.copyfile(_PACKAGE / "__init__.py", bundle.runtime / _PACKAGE.name / "__init__.py")
+        folder.mkdir(parents=True, exist_ok=True)
+        bundle.runtime.write_bytes(runtime_archive())
         root = self.files.root
         for place, source in self.files.copied.items():
             target = bundle.files / place.relative_to(root)

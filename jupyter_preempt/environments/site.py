@@ -8,9 +8,9 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 
+from ..runner.remote.programs import program_source
 from ..transport import RefusedError, Transport
 from ..transport.base import after_setup
-from ..transport.programs import program_arguments
 from .builder import BUILDING, NOTE
 
 _TELL_PATH = "import sys; assert sys.version_info >= (3, 9); print(sys.executable)"
@@ -54,7 +54,7 @@ def make(
     """The path of the environment's interpreter or of the image, which is made unless it is there."""
     what = f"the image {request['image']}" if "image" in request else "the job's environment"
     script = (
-        f"exec {shlex.join([python, '-I', *program_arguments(*BUILDER), f'{root}/environments'])}"
+        f"exec {shlex.join([python, '-I', '-c', program_source(*BUILDER), f'{root}/environments'])}"
     )
     script, last = _with_setup(transport, setup, script), b""
     with transport.stream(script, [json.dumps(request).encode()], silence=None) as reply:

@@ -67,7 +67,7 @@ class Bundle:
         self.folder = folder
         self.program = folder / "job.py"
         self.files = folder / "files"
-        self.runtime = folder / "runtime"
+        self.runtime = folder / "runtime.zip"
         self.settings = folder / "run.json"
         self.pieces = Pieces(folder / "pieces")
         self.origin = Checkpoints(folder / ORIGIN)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import json
 import os
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +17,12 @@ from ..formats.bundle import Bundle, checkpoints_in
 from ..formats.inputs import files_under
 from ..formats.json_files import FORMAT
 from ..formats.pieces import PIECE_BYTES, DamagedError, Pieces
+from ..formats.run_layout import RunLayout
 from ..formats.run_settings import RunSettings
 from ..runner.remote.transfer_server import REPORT
 from .transfer_client import TransferClient, Upload, read_exactly
 
+_SYNCS_AT_ONCE = 16  # A journalling file system commits those that wait together.
 _SENDING: dict[tuple[str, str], threading.Lock] = {}
 NONE_WHOLE = (
     "None of the job's checkpoints is whole any more, so it would start again from the beginning. "
@@ -30,10 +30,11 @@ NONE_WHOLE = (
 )
 
 
-def report_sizes(folder: Path) -> dict[str, int]:
-    paths = [
-        p for part in ("launches/*", "attempts/*/*", "checkpoints/*") for p in folder.glob(part)
-    ]
+def report_sizes(folder: Path, first_attempt: int = 0) -> dict[str, int]:
+    """How much of each report is here, for the attempts from `first_attempt` on."""
+    numbers = [n for n in RunLayout(folder).attempt_numbers() if n >= first_attempt]
+    patterns = ["launches/*", "checkpoints/*", *(f"attempts/{n}/*" for n in numbers)]
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
     named = {str(path.relative_to(folder)): path for path in paths}
     return {name: path.stat().st_size for name, path in named.items() if REPORT.fullmatch(name)}
 
@@ -93,8 +94,13 @@ def _share_bundle(link: TransferClient, folder: Path, sweep: str) -> None:
 def fetch_reports(link: TransferClient, folders: Sequence[Path]) -> None:
     """Logs, events and manifests of any number of jobs, in one call."""
     here = {link.site.folder(folder.name): folder for folder in folders}
-    have = {there: report_sizes(folder) for there, folder in here.items()}
-    with link.call("reports", folders=have) as (lines, stream):
+    # The attempts before the last two that are here have come whole, and write no more.
+    first = {
+        there: min(RunLayout(folder).attempt_numbers()[-2:], default=0)
+        for there, folder in here.items()
+    }
+    have = {there: report_sizes(folder, first[there]) for there, folder in here.items()}
+    with link.call("reports", folders=have, first_attempts=first) as (lines, stream):
         for line in lines:
             folder = here[line["folder"]]
             if "manifests" in line:
@@ -152,30 +158,16 @@ def fetch_pieces(link: TransferClient, there: str, wanted: Sequence[str], pieces
             yield block
 
     with (
-        ThreadPoolExecutor(2) as pool,
+        ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool,
         link.call("send", folder=there, names=wanted) as (lines, stream),
     ):
-        syncs, small = [], []
+        syncs = []
         for _, line in zip(wanted, lines, strict=False):
             piece = pieces.take(counted(read_exactly(stream, min(line["size"], PIECE_BYTES))))
-            if line["size"] > 1 << 20:
-                syncs.append(pool.submit(sync_folder, piece))
-            else:
-                small.append(piece)
+            syncs.append(pool.submit(sync_folder, piece))
     for done in syncs:
         done.result()
-    _sync_many(small)
     pieces.sync()
-
-
-def _sync_many(paths: Sequence[Path]) -> None:
-    """For many small files, one sync of their file system is far quicker than one for each."""
-    if len(paths) > 50 and sys.platform == "linux":
-        with open(paths[0], "rb") as file:
-            if ctypes.CDLL(None).syncfs(file.fileno()) == 0:
-                return
-    for path in paths:
-        sync_folder(path)
 
 
 def remove_job(link: TransferClient, job_id: str, sweep: str | None = None) -> int:

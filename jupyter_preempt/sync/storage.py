@@ -6,30 +6,14 @@ import json
 import shlex
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ..runner.pod.bucket import LASTING
-from ..runner.pod.folder import module_arguments
+from ..runner.remote.programs import THIS_RUNTIME, module_arguments
 from ..transport import NoAnswerError, RefusedError, Transport
 
-PACKAGE_PARENT = str(Path(__file__).parents[2])
 _SETTINGS = ("AWS_", "AZURE_STORAGE_", "FSSPEC_")
 _ONLY_HERE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
-
-
-def runtime_files() -> list[Path]:
-    """This release's runner. A job's own, in its bundle, may be an older one."""
-    package = Path(PACKAGE_PARENT, "jupyter_preempt")
-    parts = [*(package / "formats").rglob("*.py"), *(package / "runner").rglob("*.py")]
-    builder = (
-        "__init__",
-        "builder",
-        "cuda",
-        "torch_install",
-    )  # A Kubernetes pod runs it by itself.
-    parts += [package / "environments" / f"{name}.py" for name in builder]
-    return [package / "__init__.py", *sorted(parts)]
 
 
 def credentials(environment: Mapping[str, str]) -> dict[str, str]:
@@ -60,11 +44,13 @@ class Storage:
         transport: Transport,
         environment: Mapping[str, str] | None = None,
         python: str = sys.executable,
-        runtime: str = PACKAGE_PARENT,
+        runtime: str = THIS_RUNTIME,
     ) -> None:
         self._transport = transport
         self._environment = credentials(environment or {})
-        self._script = f"exec {shlex.join([python, *module_arguments(runtime, 'bucket')])}"
+        self._script = (
+            f"exec {shlex.join([python, *module_arguments(runtime, 'runner.pod.bucket')])}"
+        )
 
     def ask(self, do: str, url: str, **request: Any) -> Any:
         request.update(do=do, url=url, environment=self._environment)

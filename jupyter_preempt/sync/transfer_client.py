@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..model.records import Site
+from ..runner.remote.programs import program_source
 from ..runner.remote.transfer_server import BLOCK
 from ..transport import NoAnswerError, RefusedError, Transport
 from ..transport.base import SILENCE, after_setup
-from ..transport.programs import program_arguments
 
 _SERVER = ("formats.atomic_files", "formats.disk_usage", "runner.remote.transfer_server")
 _LONGEST_LINE = 64 << 20
@@ -69,7 +69,7 @@ class TransferClient:
         `program` is what follows `python3`, if that is not `far`.
         """
         python = self.site.python or ("python3" if self.site.host else sys.executable)
-        program = program or program_arguments(*_SERVER)
+        program = program or ["-c", program_source(*_SERVER)]
         words = [python, "-I", "-S", *program]
         script = f"command -v {shlex.quote(python)} >/dev/null ||"
         script += f" {{ :\n{after_setup(self.site.setup)}}}\nexec {shlex.join(words)}"

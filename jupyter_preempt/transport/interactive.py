@@ -9,38 +9,9 @@ import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ..runner.remote.programs import source_of
+from ..runner.remote.terminal import KEYS, SIZE, frame
 from .base import Frames, Transport, after_setup
-
-_KEYS, _SIZE = b"k", b"s"
-# Gives the program a terminal. Its input comes in frames, so that a new size can come among the keys.
-_TERMINAL = """import fcntl, os, pty, signal, struct, sys, termios, threading
-def frame():
-    head = sys.stdin.buffer.read(5)
-    return head[:1], sys.stdin.buffer.read(struct.unpack("!I", head[1:])[0]) if head[4:] else b""
-def resize(terminal, size):
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *struct.unpack("!2H", size), 0, 0))
-size = frame()[1]
-pid, terminal = pty.fork()
-if not pid:
-    resize(0, size)
-    os.execvp(sys.argv[1], sys.argv[1:])
-def inward():
-    while (given := frame())[0]:
-        kind, data = given
-        if kind == b"s": resize(terminal, data)
-        while kind == b"k" and data: data = data[os.write(terminal, data):]
-    os.kill(pid, signal.SIGHUP)
-threading.Thread(target=inward, daemon=True).start()
-try:
-    while data := os.read(terminal, 1 << 16): sys.stdout.buffer.write(data); sys.stdout.buffer.flush()
-except OSError: pass
-code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-os._exit(code if code >= 0 else 128 - code)
-"""
-
-
-def _frame(kind: bytes, data: bytes) -> bytes:
-    return kind + struct.pack("!I", len(data)) + data
 
 
 class InteractiveProcess:
@@ -51,7 +22,8 @@ class InteractiveProcess:
         """`prefix` is a program that runs the rest of its words elsewhere."""
 
         def start(words: list[str], terminal: bool) -> InteractiveProcess:
-            words = [python, "-I", "-S", "-c", _TERMINAL, *words] if terminal else words
+            if terminal:
+                words = [python, "-I", "-S", "-c", source_of("runner.remote.terminal"), *words]
             if setup:
                 words = ["bash", "-lc", f"{after_setup(setup)}exec {shlex.join(words)}"]
             return cls(transport, f"exec {shlex.join([*prefix, *words])}", terminal)
@@ -67,7 +39,7 @@ class InteractiveProcess:
 
     def resize(self, columns: int, lines: int) -> None:
         self._size = struct.pack("!2H", lines, columns)
-        self._waiting.put(_frame(_SIZE, self._size))
+        self._waiting.put(frame(SIZE, self._size))
 
     def frames(self, send: Iterable[bytes], silence: float | None) -> Frames:
         return self._transport.converse(
@@ -78,9 +50,9 @@ class InteractiveProcess:
         def read() -> None:
             with contextlib.suppress(OSError):
                 for keys in send:
-                    self._waiting.put(_frame(_KEYS, keys))
+                    self._waiting.put(frame(KEYS, keys))
             self._waiting.put(b"")
 
         threading.Thread(target=read, daemon=True).start()
-        yield _frame(_SIZE, self._size)
+        yield frame(SIZE, self._size)
         yield from iter(self._waiting.get, b"")

@@ -22,7 +22,7 @@ from jupyter_preempt.formats.errors import PreemptError
 from jupyter_preempt.model.inventory import GpuCount, Inventory, Node, Partition
 from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.model.spec import Spec
-from jupyter_preempt.transport.programs import program_arguments
+from jupyter_preempt.runner.remote.programs import program_source
 
 
 @pytest.fixture(autouse=True)
@@ -148,7 +148,7 @@ def test_pytorchs_index_is_not_added_to_a_sites_own(config, is_own):
 def build(tmp_path, packages, python=sys.executable):
     """As on a pod. Returns the builder's status and output."""
     done = subprocess.run(
-        [python, "-I", *program_arguments(*site.BUILDER), tmp_path / "environments"],
+        [python, "-I", "-c", program_source(*site.BUILDER), tmp_path / "environments"],
         input=json.dumps({**packages.request(), "reuse": "yes"}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

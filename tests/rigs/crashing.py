@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import threading
+import zipimport
 
 _HERE = os.path.dirname(__file__)
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.link", "os.symlink", "os.truncate"}
@@ -77,18 +78,19 @@ def _watched(name):
 
 
 def _take_out(module, replacements):
-    real = importlib.machinery.SourceFileLoader.get_code
+    """Both here and in a job, which imports the runner from its archive."""
+    for kind in (importlib.machinery.SourceFileLoader, zipimport.zipimporter):
 
-    def get_code(loader, name):
-        if name != f"jupyter_preempt.formats.{module}":
-            return real(loader, name)
-        source = loader.get_source(name)
-        for old, new in replacements.items():
-            assert source.count(old) == 1
-            source = source.replace(old, new)
-        return compile(source, loader.path, "exec")
+        def get_code(loader, name, real=kind.get_code):
+            if name != f"jupyter_preempt.formats.{module}":
+                return real(loader, name)
+            source = loader.get_source(name)
+            for old, new in replacements.items():
+                assert source.count(old) == 1
+                source = source.replace(old, new)
+            return compile(source, loader.get_filename(name), "exec")
 
-    importlib.machinery.SourceFileLoader.get_code = get_code
+        kind.get_code = get_code
 
 
 if __name__ == "sitecustomize":

@@ -7,21 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from ...backends import backend_named
 from ...backends.base import ExecTarget, RemoteProcess
+from ...runner.remote.programs import source_of
 from ...store.jobs import Store
 from ...supervisor.targets import client_of
-
-# In the job's working directory, with its interpreter first on the PATH.
-_ENTER = """import json, os, shutil, sys
-folder, inner, term, *words = sys.argv[1:]
-places = [f"{folder}/work/{inner}", folder, os.path.dirname(folder), os.environ.get("HOME", "/")]
-os.chdir(next(filter(os.path.isdir, places), "/"))
-first = os.path.exists(f"{folder}/run.json") and json.load(open(f"{folder}/run.json")).get("bin")
-os.environ["PATH"] = f"{first or os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}"
-os.environ["TERM"] = term
-words = words or [shutil.which("bash") or shutil.which("sh") or sys.executable]
-try: os.execvp(words[0], words)
-except OSError as error: print(f"{words[0]}: {error.strerror}", file=sys.stderr); sys.exit(127)
-"""
 
 
 def entrance(
@@ -44,5 +32,14 @@ def start_in(
     there: ExecTarget, store: Store, job_id: str, words: Sequence[str], term: str | None
 ) -> RemoteProcess:
     inner = store.folder(job_id).bundle.manifest().workdir["cwd"]
-    command = [there.python, "-I", "-c", _ENTER, there.folder, inner, term or "dumb", *words]
+    command = [
+        there.python,
+        "-I",
+        "-c",
+        source_of("runner.remote.enter_job"),
+        there.folder,
+        inner,
+        term or "dumb",
+        *words,
+    ]
     return there.start(command, bool(term))

@@ -5,12 +5,9 @@ from __future__ import annotations
 import base64
 import copy
 import dataclasses
-import functools
-import io
 import json
 import math
 import sys
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,10 +17,11 @@ from ...formats.json_files import FORMAT
 from ...model.spec import Spec
 from ...runner.kubernetes import pod_config as there
 from ...runner.kubernetes.pod_config import PodConfig
-from ...runner.pod.folder import ELSEWHERE, module_arguments
-from ...sync.storage import PACKAGE_PARENT, runtime_files
+from ...runner.pod.folder import ELSEWHERE
+from ...runner.remote.programs import module_arguments, program_source
+from ...sync.runtime_archive import runtime_archive
 from ...transport.kubernetes.commands import CONTAINER
-from ...transport.kubernetes.helper_pod import IDLE, PREFIX
+from ...transport.kubernetes.helper_pod import PREFIX
 from . import node_selection
 from .objects import NVIDIA, Json, Node
 from .template import merged
@@ -159,7 +157,7 @@ def _metadata(job_id: str, tag: str) -> Json:
 def job(
     spec: Spec, template: Json, job_id: str, tag: str, user: str, nodes: Sequence[Node], grace: int
 ) -> Json:
-    boot = [python_of(spec), *module_arguments(there.RUNTIME, "boot", there.__package__)]
+    boot = [python_of(spec), *module_arguments(there.RUNTIME, "runner.kubernetes.boot")]
     fields = {there.POD_NAME: "metadata.name", there.POD_ADDRESS: "status.podIP"}
     container = {
         "name": CONTAINER,
@@ -233,7 +231,7 @@ def visit(
         pod["spec"].pop(key, None)
     for key in ("livenessProbe", "readinessProbe", "startupProbe", "lifecycle"):
         container.pop(key, None)
-    idle = [python_of(spec), "-I", "-c", IDLE]
+    idle = [python_of(spec), "-I", "-c", program_source("runner.system.proc", "runner.remote.idle")]
     container["command"] = _literal(idle)
     container["resources"] = {
         "requests": {"cpu": "10m", "memory": "64Mi"},
@@ -261,28 +259,20 @@ def _setup_script(spec: Spec) -> str:
     )
 
 
-@functools.cache
-def _runtime() -> str:
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as files:
-        for path in runtime_files():
-            files.write(path, path.relative_to(PACKAGE_PARENT))
-    return base64.b64encode(archive.getvalue()).decode()
-
-
 def _versioned(content: Json) -> str:
     return json.dumps({"format": FORMAT, **content}, indent=1)
 
 
 def config_map(order: PodConfig) -> Json:
     """All that a pod needs to fetch the rest. The bundle may be of any size, so it is not in here."""
+    runtime = runtime_archive(with_bytecode=False)  # A ConfigMap holds at most 1 MiB.
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
         "metadata": _metadata(order.job, order.tag),
         "immutable": True,
         "data": {"order.json": _versioned(dataclasses.asdict(order))},
-        "binaryData": {Path(there.RUNTIME).name: _runtime()},
+        "binaryData": {Path(there.RUNTIME).name: base64.b64encode(runtime).decode()},
     }
 
 

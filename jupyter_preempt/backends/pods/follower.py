@@ -12,7 +12,7 @@ from ...formats.checkpoints import FINAL
 from ...formats.event_log import read_events
 from ...formats.launch_events import LaunchEnded, Preparing, Ready, Trouble, UploadFailed, Uploading
 from ...formats.pieces import DamagedError
-from ...runner.pod.folder import module_arguments
+from ...runner.remote.programs import module_arguments
 from ...sync import jobs as sync
 from ...sync.incoming import CheckpointDownloader, note_stored
 from ...sync.progress import TransferProgress
@@ -37,10 +37,13 @@ class AgentClient:
     def __init__(self, link: TransferClient, job_id: str, runtime: str | None = None) -> None:
         self.link = link
         self.folder = link.site.folder(job_id)
-        self.runtime = runtime or f"{self.folder}/pod/runtime"
+        self.runtime = runtime or f"{self.folder}/pod/runtime.zip"
 
     def request(self) -> dict[str, Any]:
-        return {"program": module_arguments(self.runtime, "agent"), "folder": self.folder}
+        return {
+            "program": module_arguments(self.runtime, "runner.pod.agent"),
+            "folder": self.folder,
+        }
 
     def ask(self, do: str, **request: Any) -> list[dict[str, Any]]:
         return self.link.ask(do, **self.request(), **request)

@@ -21,6 +21,7 @@ from ...sync import jobs as sync
 from ...sync import storage
 from ...sync.incoming import note_stored
 from ...sync.progress import TransferProgress
+from ...sync.runtime_archive import runtime_archive
 from ...sync.transfer_client import TransferClient, Upload
 from ...transport import NoAnswerError, RefusedError
 from ..base import Target
@@ -143,7 +144,7 @@ class MachineUse:
         )
         assert provision.worker.site
         agent = self._connect(machine, provision.worker.site)
-        agent.link.upload(_runtime(job.id))
+        agent.link.upload([Upload(f"jobs/{job.id}/pod/runtime.zip", runtime_archive())])
         earlier = [m.name for m in provider.machines.all if m.worker and m.number < machine.number]
         attempts = max(self._layout.attempt_numbers(), default=0)
         agent.ask(
@@ -230,8 +231,3 @@ class MachineUse:
         if self._agent:
             with contextlib.suppress(NoAnswerError, RefusedError):
                 self._agent.ask("leave", finished=finished)
-
-
-def _runtime(job_id: str) -> list[Upload]:
-    names = {path: path.relative_to(storage.PACKAGE_PARENT) for path in storage.runtime_files()}
-    return [Upload(f"jobs/{job_id}/pod/runtime/{name}", path) for path, name in names.items()]

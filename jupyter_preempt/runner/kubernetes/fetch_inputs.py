@@ -19,8 +19,8 @@ from ...formats.json_files import read_json
 from ...formats.launch_events import Preparing
 from ...formats.run_settings import RunSettings
 from ..pod.bucket import LASTING
-from ..pod.folder import PodFolder, module_arguments, module_command
-from ..remote import transfer_server
+from ..pod.folder import PodFolder
+from ..remote.programs import module_arguments, module_command
 from .pod_config import READY, ROOT, RUNTIME, SECRETS, PodConfig
 
 
@@ -64,7 +64,9 @@ class InputFetcher:
         request.update(do=do, url=url, environment=read_json(Path(SECRETS))["storage"])
         pause = 1.0
         while True:
-            status, said = self._call(module_command(self.storage_python, "bucket"), request)
+            status, said = self._call(
+                module_command(self.storage_python, "runner.pod.bucket"), request
+            )
             last = (said.splitlines() or ["it was cut off"])[-1]
             if not status:  # A library may print warnings after it.
                 return json.loads(next(s for s in said.splitlines()[::-1] if _is_json(s)))
@@ -81,7 +83,7 @@ class InputFetcher:
         """The image's own, if that has the packages. On a claim, later pods find it built."""
         self._tell(f"Preparing {what}.")
         root = f"{ROOT}/environments/{short_digest(self._order.image)}"
-        builder = module_arguments(RUNTIME, "builder", "jupyter_preempt.environments")
+        builder = module_arguments(RUNTIME, "environments.builder")
         command = [sys.executable, "-I", *builder, root]
         status, said = self._call(command, {**packages, "reuse": "yes"})
         if status:
@@ -132,7 +134,7 @@ class InputFetcher:
             if name not in inputs:
                 inputs[name] = self.from_bucket("bring", url, root=ROOT)
                 continue
-            command = module_command(None, "transfer_server", package=transfer_server.__package__)
+            command = module_command(None, "runner.remote.transfer_server")
             status, said = self._call(command, {"do": "download", "url": url, "path": inputs[name]})
             if status:
                 raise PreemptError(f"Cannot fetch --data {url}: {said}. Check the address.")

@@ -53,7 +53,7 @@ from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ...formats.secrets import Secrets
 from ..slurm.successor import Successors
-from ..system import usage
+from ..system import proc, usage
 from ..system.stalls import Stalls
 from ..workdir.external_checkpoints import NEWEST, ExternalCheckpoints
 from ..workdir.scratch import Scratch, choose_folder
@@ -293,7 +293,7 @@ class AttemptMonitor:
         with contextlib.suppress(OSError, struct.error):
             # A command that reports no steps has no usual pace.
             if (step := self._step()) >= 0 or self._manifest.tracked:
-                self._stalls.look(step, age, usage.family(os.getpid()))
+                self._stalls.look(step, age, proc.family(os.getpid()))
 
     def _wait_for_crew(self) -> int:
         """The other ranks of a command may still be writing its files."""

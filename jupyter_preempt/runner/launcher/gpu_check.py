@@ -20,6 +20,7 @@ from ...formats.errors import PreemptError
 from ...formats.inputs import short_digest
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
+from ..system import proc
 from ..system.installed import FRAMEWORKS
 from .gpu_probe import REPORT, Trial
 from .processes import ProcessStarter
@@ -42,7 +43,7 @@ def require_gpu(
     memo = layout.root / "gpu-checks" / short_digest(_circumstances(starter, settings))
     if _has_passed(memo):
         return
-    output = starter.run_module(f"{__package__}.gpu_probe", modules)
+    output = starter.run_module("runner.launcher.gpu_probe", modules)
     report = re.search(f"^{re.escape(REPORT)}(.*)", output, re.MULTILINE)
     if not report:  # The job itself will report any other trouble better.
         return
@@ -63,9 +64,7 @@ def _modules(manifest: BundleManifest) -> list[str]:
 def _circumstances(starter: ProcessStarter, settings: RunSettings) -> str:
     """What the outcome depends on. A driver changes only with a boot or a reload of its module."""
     parts: list[object] = [socket.gethostname(), sorted(glob.glob("/dev/nvidia*"))]
-    for path in ("/proc/sys/kernel/random/boot_id", "/proc/driver/nvidia/version"):
-        with contextlib.suppress(OSError):
-            parts.append(Path(path).read_text())
+    parts += [proc.boot_id(), proc.nvidia_driver()]
     parts += [starter.interpreter, settings.image, settings.env]
     parts += [starter.env.get(name) for name in _CHOOSE_CARDS_AND_LIBRARIES]
     return json.dumps(parts)

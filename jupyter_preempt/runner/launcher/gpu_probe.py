@@ -80,3 +80,7 @@ def main() -> None:
         if trials[-1].works:
             break
     print(f"\n{REPORT}{json.dumps(list(map(dataclasses.asdict, trials)))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -23,17 +23,10 @@ from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ...formats.run_variables import ATTEMPT, BUNDLE, RUN, SCRATCH, STAGE
 from ...formats.secrets import Secrets
+from ..remote.programs import module_arguments, source_of
+from ..system import proc
 from ..workdir.working_folder import Workdir
 
-# A script whose interpreter is too old for the runner is run as it is.
-_WORKER = """import os, sys
-sys.path[0] = sys.argv.pop(1)
-if sys.version_info < (3, 9) and sys.argv[1:]: os.execv(sys.executable, sys.argv[1:])
-import jupyter_preempt.runner.job_process.main as job_process
-job_process.main()"""
-_MODULE = """import importlib, sys
-sys.path[0] = sys.argv.pop(1)
-importlib.import_module(sys.argv.pop(1)).main()"""
 # The script is sourced, so that its modules and its venv hold. It may end with `exit 0`.
 _AFTER_SCRIPT = """job=("$@"); set --; folder=$PWD
 trap '[ $? = 0 ] && cd "$folder" && exec "${job[@]}"' EXIT
@@ -118,7 +111,8 @@ class ProcessStarter:
         ]
         if self.tracked:
             python = command[: self._manifest.script] or [self._python]
-            command = [*python, "-c", _WORKER, str(self._bundle.runtime), *command]
+            start = source_of("runner.launcher.start_job")
+            command = [*python, "-c", start, str(self._bundle.runtime), *command]
         return self._start(command, variables)
 
     def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -141,8 +135,12 @@ class ProcessStarter:
         return command[:1] if is_python else ["env", "python3"]
 
     def run_module(self, module: str, arguments: list[str]) -> str:
-        """Call `main` of a module of the runner's in the job's Python. Returns all that it prints."""
-        command = [*self.interpreter, "-c", _MODULE, str(self._bundle.runtime), module, *arguments]
+        """Run a module of the runner in the job's Python. Returns all that it prints."""
+        command = [
+            *self.interpreter,
+            *module_arguments(str(self._bundle.runtime), module),
+            *arguments,
+        ]
         return self._start(command, {}).communicate()[0].decode(errors="replace")
 
 
@@ -181,10 +179,9 @@ def give_notice(pid: int) -> None:
 
 def _through_shells(pid: int) -> Iterator[int]:
     yield pid
-    with contextlib.suppress(OSError):
-        if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
-            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-                yield from _through_shells(int(child))
+    if os.path.basename(proc.executable(pid)) in _SHELLS:
+        for child in proc.children(pid):
+            yield from _through_shells(child)
 
 
 def end_leftovers() -> None:
@@ -203,12 +200,9 @@ def end_leftovers() -> None:
 
 def _rest_of_group() -> Iterator[int]:
     own = os.getpid()
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        with contextlib.suppress(OSError, IndexError):
-            if name.isdigit() and int(name) != own and os.getpgid(int(name)) == own:
-                state = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[0]
-                if state != b"Z":
-                    yield int(name)
+    for process in proc.all_processes():
+        if process.group == own and process.pid != own and not process.is_zombie:
+            yield process.pid
 
 
 def oom_kills(root: Path = Path("/")) -> int:

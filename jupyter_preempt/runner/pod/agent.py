@@ -12,8 +12,9 @@ from pathlib import Path
 
 from ...formats.pieces import DamagedError
 from ..remote import transfer_server
+from ..remote.programs import module_command
 from ..remote.transfer_server import Request, say
-from .folder import CANCELLED, PodFolder, module_command
+from .folder import CANCELLED, PodFolder
 
 _GLANCE = 0.05
 _HEARTBEAT = 1.0
@@ -48,7 +49,9 @@ def hello(pod: PodFolder, request: Request) -> None:
     if request["watchdog"] and not pod.pid("watchdog"):
         pod.spawn(
             "watchdog",
-            module_command(None, "watchdog", pod.layout.root, json.dumps(request["watchdog"])),
+            module_command(
+                None, "runner.pod.watchdog", pod.layout.root, json.dumps(request["watchdog"])
+            ),
         )
 
 
@@ -57,7 +60,7 @@ def start(pod: PodFolder, request: Request) -> None:
     if not pod.pid("steward") and (undelivered or not pod.ended()):
         if request["only_deliver"] and not pod.stop.exists():
             pod.stop.write_text(request["only_deliver"])
-        pod.spawn("steward", module_command(None, "restart_loop", pod.layout.root))
+        pod.spawn("steward", module_command(None, "runner.pod.restart_loop", pod.layout.root))
 
 
 def stop(pod: PodFolder, request: Request) -> None:

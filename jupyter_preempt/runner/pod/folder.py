@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +18,7 @@ from ...formats.event_log import Event, EventLog, events_of_kind
 from ...formats.json_files import read_json
 from ...formats.launch_events import LaunchEnded
 from ...formats.run_layout import RunLayout
+from ..system import proc
 
 # Why a steward has ended, besides the verdicts of `limits`.
 CANCELLED = "it was cancelled"
@@ -133,26 +133,8 @@ class PodFolder:
 
 
 def _identity(pid: int) -> str | None:
-    with contextlib.suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return None if fields[0] == "Z" else f"{fields[19]} {boot} {socket.gethostname()}"
-    return None
-
-
-def module_arguments(runtime: object, module: str, package: str | None = __package__) -> list[str]:
-    """What makes Python run a module of this package, from the copy in the folder `runtime`."""
-    code = "import sys, runpy; sys.path[:] = [p for p in sys.path if p]; "
-    code += "sys.path.insert(0, sys.argv.pop(1)); "
-    return [
-        "-c",
-        f"{code}runpy.run_module('{package}.{module}', run_name='__main__')",
-        str(runtime),
-    ]
-
-
-def module_command(
-    python: str | None, module: str, *words: object, package: str | None = __package__
-) -> list[str]:
-    arguments = module_arguments(Path(__file__).parents[3], module, package)
-    return [python or sys.executable, *arguments, *map(str, words)]
+    """What tells a live process from any other that has had its number."""
+    process = proc.stat(pid)
+    if process is None or process.is_zombie:
+        return None
+    return f"{process.started} {proc.boot_id()} {socket.gethostname()}"

@@ -17,8 +17,9 @@ from ...formats.bundle import Bundle
 from ...formats.json_files import read_json
 from ...formats.launch_events import LaunchEnded, SpotNotice
 from ...formats.run_settings import RunSettings
+from ..remote.programs import module_command
 from . import notices
-from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, module_command
+from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan
 from .leftovers import keep_everything
 
 
@@ -46,7 +47,9 @@ class RestartLoop:
             threading.Thread(target=self._listen, args=(plan.cloud,), daemon=True).start()
         if plan.storage:
             pod.signal("courier", signal.SIGKILL)
-            command = module_command(plan.storage_python, "bucket_uploader", pod.layout.root)
+            command = module_command(
+                plan.storage_python, "runner.pod.bucket_uploader", pod.layout.root
+            )
             environment = {**os.environ, **read_json(Path(plan.secrets))["storage"]}
             courier = pod.spawn("courier", command, env=environment)
         if not pod.ended():

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ...formats.launch_events import Trouble
+from ..system import proc
 from .folder import MAX_COST, PodFolder
 
 _TO_SAVE = 60.0
@@ -22,8 +23,7 @@ _TO_SAVE = 60.0
 
 def _act(api: str, action: str) -> None:
     # A session that sshd starts does not have the container's variables.
-    entries = os.fsdecode(Path("/proc/1/environ").read_bytes()).split("\0")
-    env = {**os.environ, **dict(entry.split("=", 1) for entry in entries if "=" in entry)}
+    env = {**os.environ, **proc.environment(1)}
     request = urllib.request.Request(
         f"{api}/v2/pods/{env['RUNPOD_POD_ID']}/action",
         json.dumps({"action": action}).encode(),

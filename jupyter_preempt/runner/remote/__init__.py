@@ -1,1 +1,1 @@
-"""Programs that are run on another machine by sending their source with the call."""
+"""Small programs that are started with `python -c`, where this package is not installed."""

@@ -1,12 +1,8 @@
-"""Runs a module of this package on a machine where the package is not installed.
+"""The start of each script that `programs.program_source` makes. It has to run on Python 3.6."""
 
-This file is the argument of `python -c`. The next argument is a JSON list of names and sources: each
-module after those that it imports, and the program last. It has to run on Python 3.6.
-"""
-
-import json
 import sys
 from types import ModuleType
+from typing import List, Tuple
 
 
 def register(name: str) -> ModuleType:
@@ -20,15 +16,11 @@ def register(name: str) -> ModuleType:
     return sys.modules[name]
 
 
-def main() -> None:
-    modules = json.loads(sys.argv.pop(1))
-    program = modules[-1][0]
-    for name, source in modules:
+def run(sources: List[Tuple[str, str]]) -> None:
+    """Load these modules from their sources, and the last of them as `__main__`."""
+    program = sources[-1][0]
+    for name, source in sources:
         module = register(name)
         if name == program:
             module.__name__ = "__main__"
         exec(compile(source, name.replace(".", "/") + ".py", "exec"), vars(module))
-
-
-if __name__ == "__main__":
-    main()

@@ -56,38 +56,43 @@ def emit(folder: str, name: str, offset: Optional[int] = None) -> int:
         return 0
 
 
-def growing_files(folder: str, have: Dict[str, Any]) -> None:
-    """What is sent first is never ahead of what is sent after it. `have` is brought up to date."""
-    names = ["launches/" + name for name in listing(folder + "/launches")]
+def growing_files(folder: str, have: Dict[str, Any], first_attempt: int = 0) -> None:
+    """Send what the reports have beyond the sizes in `have`, which is brought up to date.
+
+    What is sent first is never ahead of what is sent after it. Attempts go oldest first, so a client
+    that has a part of one has all that the earlier ones had written by then.
+    """
+    _send_growth(folder, ["launches/" + name for name in listing(folder + "/launches")], have)
     numbers = sorted(int(n) for n in listing(folder + "/attempts") if n.isdecimal())
-    recent = [n for n in numbers if n in numbers[-2:] or not have.get(f"done {n}")]
-    names += [
-        f"attempts/{n}/{name}"
-        for n in recent
-        for name in ("events.jsonl", "metrics.jsonl", "output.times", "output.log")
-    ]
-    names += [
-        f"attempts/{n}/{name}"
-        for n in recent
-        for name in listing(f"{folder}/attempts/{n}")
-        if name.startswith("rank-")
-    ]
+    # An attempt may go on writing for a moment after the next has started.
+    last_two = numbers[-2:]
+    for number in numbers:
+        if number >= first_attempt and (number in last_two or f"step {number}" not in have):
+            _send_attempt(folder, number, have)
+
+
+def _send_growth(folder: str, names: List[str], have: Dict[str, Any]) -> None:
     for name in filter(REPORT.fullmatch, names):
         have[name] = have.get(name, 0) + emit(folder, name, have.get(name, 0))
-    for number in recent:
-        name = f"attempts/{number}/step"
-        if os.path.exists(os.path.join(folder, name)):
-            with open(os.path.join(folder, name), "rb") as file:
-                step = file.read()
-            if have.get(f"done {number}") != step:
-                have[f"done {number}"] = step
-                emit(folder, name, 0)
+
+
+def _send_attempt(folder: str, number: int, have: Dict[str, Any]) -> None:
+    attempt = f"attempts/{number}"
+    names = ["events.jsonl", "metrics.jsonl", "output.times", "output.log"]
+    names += [name for name in listing(f"{folder}/{attempt}") if name.startswith("rank-")]
+    _send_growth(folder, [f"{attempt}/{name}" for name in names], have)
+    counter = Path(folder, attempt, "step")  # It is written in place, and the others only grow.
+    step = counter.read_bytes() if counter.exists() else None
+    if step and step != have.get(f"step {number}"):
+        emit(folder, f"{attempt}/step", 0)
+    have[f"step {number}"] = step
 
 
 def reports(request: Request) -> None:
+    """Send what is new in some jobs' logs, events and manifests."""
     for folder, have in request["folders"].items():
         if os.path.isdir(folder):
-            growing_files(folder, have)
+            growing_files(folder, have, request["first_attempts"][folder])
             names = [
                 "checkpoints/" + n for n in listing(folder + "/checkpoints") if n.endswith(".json")
             ]

@@ -14,7 +14,7 @@ HEADER = '''\
 import os
 import sys
 
-sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), "runtime"))
+sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), "runtime.zip"))
 from jupyter_preempt.runner.launcher.attempt_monitor import start
 
 _job = start(__file__)  # Reads the sections below and runs them, with their loops tracked.

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import resource
 import shutil
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from ...formats.event_log import EventLog
 from ...formats.events import GpuIdle, PeakUsage, Usage
+from . import proc
 
 _QUERY = ["--query-gpu=index,uuid,utilization.gpu,memory.used", "--format=csv,noheader,nounits"]
 _IDLE_LOAD, _IDLE_FOR = 5, 60.0  # Percent, and seconds.
@@ -67,7 +66,7 @@ class Load:
 
     @staticmethod
     def _used() -> float:
-        return max(time.process_time(), sum(map(_cpu_seconds, family(os.getpid()))))
+        return max(time.process_time(), _cpu_seconds(os.getpid()))
 
     def since_last(self) -> float:
         (then, before), self._last = self._last, (time.monotonic(), self._used())
@@ -77,7 +76,7 @@ class Load:
 
 def follow(child: subprocess.Popen[bytes], path: Path, peaks: Peaks) -> None:
     """In a thread, since a sick GPU makes `nvidia-smi` hang."""
-    if os.path.exists("/proc/self/stat"):
+    if proc.stat(os.getpid()):
         threading.Thread(target=_report, args=(child, EventLog(path), peaks), daemon=True).start()
 
 
@@ -89,7 +88,7 @@ def _report(child: subprocess.Popen[bytes], events: EventLog, peaks: Peaks) -> N
         if child.returncode is not None:
             return
         now = time.monotonic()
-        total = sum(map(_cpu_seconds, family(child.pid)))
+        total = _cpu_seconds(child.pid)
         values = {
             "cpu": round(max(0.0, total - used) / (now - before), 3),
             "memory": memory_of_family(child.pid),
@@ -100,36 +99,17 @@ def _report(child: subprocess.Popen[bytes], events: EventLog, peaks: Peaks) -> N
         before, used = now, total
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text(errors="replace")
-    return ""
-
-
-def family(pid: int) -> Iterator[int]:
-    yield pid
-    with contextlib.suppress(OSError):
-        for task in os.listdir(f"/proc/{pid}/task"):
-            for child in _read(f"/proc/{pid}/task/{task}/children").split():
-                yield from family(int(child))
-
-
 def _cpu_seconds(pid: int) -> float:
-    """With that of its children that have ended."""
-    ticks = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    """Of a process and its descendants."""
+    return sum(stat.cpu_seconds for stat in map(proc.stat, proc.family(pid)) if stat)
 
 
 def memory_of_family(pid: int) -> int:
-    pids = list(family(pid))
-    return sum(_memory(member, shares=len(pids) > 1) for member in pids)
-
-
-def _memory(pid: int, shares: bool) -> int:
-    """Forked workers share pages, which Pss counts once. It is slower to read."""
-    found = shares and re.search(r"^Pss:\s+(\d+)", _read(f"/proc/{pid}/smaps_rollup"), re.M)
-    found = found or re.search(r"^VmRSS:\s+(\d+)", _read(f"/proc/{pid}/status"), re.M)
-    return int(found[1]) << 10 if found else 0
+    """The bytes that a process and its descendants hold. Pages that they share count once."""
+    pids = list(proc.family(pid))
+    if len(pids) == 1:
+        return proc.resident_memory(pid)
+    return sum(proc.proportional_memory(one) or proc.resident_memory(one) for one in pids)
 
 
 def gpus() -> dict[str, float]:

@@ -21,19 +21,7 @@ from .commands import InPod
 
 PREFIX = "preempt-"
 JOB_NAME = "batch.kubernetes.io/job-name"
-# It ends once no command has run in it for a while. Those have no parent inside the container.
-IDLE = """import os, signal, sys, time
-signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-def entered(pid):
-    try: return open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1] == "0"
-    except OSError: return False
-until = time.monotonic() + 60
-while time.monotonic() < until:
-    time.sleep(0.1)
-    if any(entered(p) for p in os.listdir("/proc") if p.isdecimal() and p != "1"):
-        until = time.monotonic() + 15
-"""
-_REUSE = 8.0  # Well within its own patience.
+_REUSE = 8.0  # Well within the time that `runner.remote.idle` waits for the next command.
 _START = 600.0  # A node may have to be added, and the image pulled.
 _HOPELESS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
 _SUITS_THE_IMAGE = ("kubernetes.io/arch", "kubernetes.io/os")

@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import time
 
 import pytest
@@ -204,6 +203,6 @@ def test_a_pod_that_answers_but_can_no_longer_run_the_job_ends_it_and_is_kept(cl
     job = gated.queue(every=5)
     terminal.is_safe(job, 5)
     shut_the_laptop()
-    shutil.rmtree(cloud.pod(1).job_folder(job) / "pod/runtime")
+    (cloud.pod(1).job_folder(job) / "pod/runtime.zip").unlink()
     assert job.wait(200) == "failed"
     assert "is kept" in as_text(job.status()) and not cloud.released

@@ -78,7 +78,7 @@ def test_a_full_disk_never_costs_the_last_good_one(cells):
     assert result_in(done.stdout) == "28"
 
 
-def test_bytecode_that_a_full_disk_cut_short_does_not_end_the_job(cells, monkeypatch):
+def test_the_runner_caches_no_bytecode_which_a_full_disk_could_cut_short(cells, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     job = cells.bundle("""
         result = 0
@@ -87,10 +87,7 @@ def test_bytecode_that_a_full_disk_cut_short_does_not_end_the_job(cells, monkeyp
             result += i
     """)
     assert job.attempt("4")
-    caches = [path for path in job.run.parent.rglob("*.pyc") if path.stat().st_size > 4096]
-    assert len(caches) > 20
-    for path in caches:
-        os.truncate(path, 4096)
+    assert not list(job.run.parent.rglob("*.pyc"))
     assert result_in(job.finish()) == "28"
     assert "Resuming from step" in job.output
 

@@ -1,0 +1,25 @@
+"""python -c THIS FOLDER CWD TERM [COMMAND ...]: runs a command, or a shell, beside a job.
+
+It starts in the job's working directory, with the job's interpreter first on the PATH.
+"""
+
+import json
+import os
+import shutil
+import sys
+
+if __name__ == "__main__":
+    folder, cwd, term, *words = sys.argv[1:]
+    places = [f"{folder}/work/{cwd}", folder, os.path.dirname(folder), os.environ.get("HOME", "/")]
+    os.chdir(next(filter(os.path.isdir, places), "/"))
+    first = os.path.dirname(sys.executable)
+    if os.path.exists(f"{folder}/run.json"):
+        with open(f"{folder}/run.json") as settings:
+            first = json.load(settings).get("bin") or first
+    os.environ.update(PATH=f"{first}:{os.environ.get('PATH', os.defpath)}", TERM=term)
+    words = words or [shutil.which("bash") or shutil.which("sh") or sys.executable]
+    try:
+        os.execvp(words[0], words)
+    except OSError as error:
+        print(f"{words[0]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127)

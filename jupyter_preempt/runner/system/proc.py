@@ -1,0 +1,104 @@
+"""What Linux's `/proc` says about processes and the machine.
+
+A process that has gone, and a system that has no `/proc`, give empty answers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class ProcessStat(NamedTuple):
+    """The fields of `/proc/PID/stat` that the runner uses."""
+
+    pid: int
+    is_zombie: bool
+    parent: int
+    group: int
+    cpu_seconds: float  # With that of its children that have ended.
+    started: int  # In clock ticks since the boot.
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(Path("/proc", path).read_bytes())
+    return ""
+
+
+def _numbered(folder: str) -> list[int]:
+    with contextlib.suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{folder}") if name.isdecimal()]
+    return []
+
+
+def _kilobytes(path: str, key: str) -> int | None:
+    """A line such as `VmRSS: 12 kB`, in bytes."""
+    found = re.search(rf"^{key}:\s+(\d+)", _read(path), re.MULTILINE)
+    return int(found[1]) << 10 if found else None
+
+
+def stat(pid: int) -> ProcessStat | None:
+    """The state of a process, or None if there is no such process."""
+    # The command's name comes before these, in brackets, and may hold any character.
+    fields = _read(f"{pid}/stat").rpartition(")")[2].split()
+    if not fields:
+        return None
+    cpu_seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    parent, group, started = int(fields[1]), int(fields[2]), int(fields[19])
+    return ProcessStat(pid, fields[0] == "Z", parent, group, cpu_seconds, started)
+
+
+def all_processes() -> Iterator[ProcessStat]:
+    """Every process that this one can see."""
+    return filter(None, map(stat, _numbered("")))
+
+
+def children(pid: int) -> list[int]:
+    """The processes that any thread of this one has started."""
+    lists = (_read(f"{pid}/task/{thread}/children") for thread in _numbered(f"{pid}/task"))
+    return [int(child) for text in lists for child in text.split()]
+
+
+def family(pid: int) -> Iterator[int]:
+    """A process and all its descendants."""
+    yield pid
+    for child in children(pid):
+        yield from family(child)
+
+
+def executable(pid: int) -> str:
+    """The path of the program that a process runs."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/exe")
+    return ""
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The variables that a process was started with."""
+    entries = _read(f"{pid}/environ").split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
+def resident_memory(pid: int) -> int:
+    """The bytes of memory that a process holds, shared pages included."""
+    return _kilobytes(f"{pid}/status", "VmRSS") or 0
+
+
+def proportional_memory(pid: int) -> int | None:
+    """The same, with each shared page divided among those who share it. It is slower to read."""
+    return _kilobytes(f"{pid}/smaps_rollup", "Pss")
+
+
+def boot_id() -> str:
+    """A value that differs between machines, and after each boot."""
+    return _read("sys/kernel/random/boot_id").strip()
+
+
+def nvidia_driver() -> str:
+    """The version line of NVIDIA's kernel module."""
+    return _read("driver/nvidia/version")
