@@ -11,6 +11,8 @@ from rigs.jobs import queue
 from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
+from jupyter_preempt.formats.event_log import events_of_kind
+from jupyter_preempt.formats.events import Saved
 from jupyter_preempt.runner.system.host_memory import left_in_group
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]

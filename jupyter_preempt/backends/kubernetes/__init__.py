@@ -93,7 +93,6 @@ class KubernetesBackend(Backend):
         nodes = Cluster.of(_api(target.job.worker.cluster, target.client)).nodes()
         job, given, secret = launch.objects(target, nodes or ())
         given["binaryData"] = dict.fromkeys(given["binaryData"], "")
-        given["data"]["builder.py"] = "(left out here)"
         secret["stringData"] = dict.fromkeys(secret["stringData"], "(left out here)")
         return template.as_yaml([job, given, secret])
 

@@ -11,7 +11,7 @@ from ..system import library_versions
 from ..system.import_hooks import when_imported
 
 ENTRY_POINTS = "jupyter_preempt.adapters"
-_RUNNER = __package__.rpartition(".")[0]
+_RUNNER = "jupyter_preempt.runner"
 # Inside a job, these also change how the library behaves.
 _INSTALLED = {
     "torch": (

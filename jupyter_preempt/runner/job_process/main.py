@@ -24,7 +24,7 @@ _FOR_OTHER_RANKS = 2.0
 def main() -> None:
     notebook = ModuleType("__main__")
     # A process that multiprocessing spawns runs this module to get the notebook's definitions.
-    notebook.__spec__ = ModuleSpec(f"{__package__}.multiprocessing_main", None)
+    notebook.__spec__ = ModuleSpec("jupyter_preempt.runner.job_process.multiprocessing_main", None)
     sys.modules["__main__"] = notebook
     cell = CellAttempt(vars(notebook))
     if SWITCH in cell.settings.env:

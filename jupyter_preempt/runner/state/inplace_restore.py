@@ -36,7 +36,7 @@ KIND = "kind", None  # Among an object's changes: the name of its type.
 _WIDEST = 2000  # The items of a longer container are taken for data, which does not change.
 _SEQUENCES = (list, set, collections.deque, bytearray, array.array)
 _LEAVES = (ModuleType, io.IOBase, logging.Logger, logging.Handler, threading.Thread, enum.Enum)
-_RUNNER = __package__.rpartition(".")[0]
+_RUNNER = "jupyter_preempt.runner"
 # These belong to the process: the new one keeps its own.
 _OF_THE_PROCESS = re.compile(
     r"(tqdm|concurrent|multiprocessing|threading|queue|wandb|mlflow|tensorboard\w*|rich|torch\._(dynamo|inductor|C\._distributed_c10d)"

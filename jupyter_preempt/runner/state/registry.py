@@ -109,7 +109,7 @@ def lookup(table: dict[type, T], kind: type) -> T | None:
 
 
 def _import(module: str) -> None:
-    name = f"{__package__.rpartition('.')[0]}.{module}"
+    name = f"jupyter_preempt.runner.{module}"
     if name not in sys.modules:
         importlib.import_module(name)
 
@@ -121,7 +121,7 @@ def load_tables() -> None:
                 _import(module)
             except (ImportError, AttributeError):  # Another version: its own pickling is used.
                 _UNFIT.add(module)
-    sys.modules[f"{__package__.rpartition('.')[0]}.adapters.trackers"].register()
+    sys.modules["jupyter_preempt.runner.adapters.trackers"].register()
 
 
 def wait_for_devices() -> None:
