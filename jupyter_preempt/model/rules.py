@@ -11,13 +11,13 @@ from ..formats.exits import EVICTED, FAILED, KILLED, MAX_TIME, OUT_OF_MEMORY, SU
 from ..formats.restart_limits import FRUITLESS_STARTS, SAME_STEP_DEATHS, Limit
 from . import costs, records
 from .observations import Absent, Cause, Ended, Observation, Pending, Running, Unreachable
-from .records import JobRecord
+from .records import Ending, JobRecord
 from .units import format_duration, format_size
 
 CANCEL_GRACE = 10.0  # Seconds that a cancelled job gets to save before it is killed.
-_LIMIT_GRACE = 120.0  # The same, where it is we who end it.
+_LIMIT_GRACE = 120.0  # The same for a job that is stopped at a limit, or moved.
 SHORT_STAYS = 3  # Evictions in a row, each within --fallback-after, at which a job falls back.
-_TAKEN = (None, EVICTED, KILLED)
+_EVICTION_EXITS = (None, EVICTED, KILLED)
 ITS_TURN = "Waiting for its turn in the sweep."
 LOST = "lost"  # How a launch ends that its backend has never heard of.
 LOST_REQUEST = 10.0  # A request that a killed supervisor had under way may still arrive this late.
@@ -89,17 +89,23 @@ class Facts:
 
 
 def next_action(job: JobRecord, facts: Facts, now: float) -> Action:
+    """Decide what the supervisor does next about an active job."""
     launch = job.launch
     if launch is None:
         return _between_launches(job, facts, now)
     own = [attempt for attempt in facts.attempts if attempt.launch == launch.tag]
+    last = own[-1] if own else None
     match facts.seen:
         case Ended() as ended:
-            return _after_end(job, facts, own, ended)
+            return _after_end(job, facts, last, ended)
         case Absent(asked) if asked - launch.made > LOST_REQUEST:
-            return _after_end(job, facts, own, Ended(Cause.UNKNOWN)) if own else Close(LOST)
-        case Pending() | Running():
-            return _while_open(job, facts, own, now)
+            return _after_end(job, facts, last, Ended(Cause.UNKNOWN)) if last else Close(LOST)
+        case Pending() | Running() if job.ending:
+            return _while_stopping(job, job.ending, now)
+        case Pending() as pending:
+            return _while_pending(job, facts, last, pending, now)
+        case Running() as running:
+            return _stop_early(job, facts, now) or _while_running(job, facts, last, running, now)
         case Unreachable(reason):
             # Silence is not death: a second attempt would race the first.
             return Show(job.state, reason)
@@ -114,13 +120,7 @@ def _between_launches(job: JobRecord, facts: Facts, now: float) -> Action:
     if job.ending:
         return Show(job.ending.state, job.ending.message)
     if job.awaits_parent and facts.parent_state != records.SUCCEEDED:
-        if facts.parent_state and facts.parent_state not in records.ENDED:
-            return Show(records.QUEUED, f"Waiting for job {job.parent}.")
-        return Show(
-            records.STOPPED,
-            f"Job {job.parent}, which this one comes after, is {facts.parent_state or 'removed'}. "
-            "Once that job has succeeded, resume this one.",
-        )
+        return _without_parents_results(job, facts.parent_state)
     if reason := limit_reached(job, job.recent(facts.attempts)):
         return Show(records.STOPPED, reason)
     if _is_out_of_money(job, facts, margin=1.0):
@@ -129,6 +129,21 @@ def _between_launches(job: JobRecord, facts: Facts, now: float) -> Action:
         return Move(because)
     if not facts.has_turn:
         return Show(records.QUEUED, ITS_TURN)
+    return _start_or_back_off(job, facts, now)
+
+
+def _without_parents_results(job: JobRecord, parent_state: str | None) -> Show:
+    if parent_state and parent_state not in records.ENDED:
+        return Show(records.QUEUED, f"Waiting for job {job.parent}.")
+    return Show(
+        records.STOPPED,
+        f"Job {job.parent}, which this one comes after, is {parent_state or 'removed'}. "
+        "Once that job has succeeded, resume this one.",
+    )
+
+
+def _start_or_back_off(job: JobRecord, facts: Facts, now: float) -> Action:
+    """Start the job, but ever more slowly while its launches end before any attempt begins."""
     silent = _launches_without_attempt(job, facts)
     if silent >= FRUITLESS_STARTS:
         return Show(records.STOPPED, f"The job was started {silent} times and never began to run.")
@@ -159,7 +174,7 @@ def _reason_to_move(job: JobRecord, facts: Facts, now: float) -> str | None:
         return None  # A job that has a worker is left to run.
     drilled = {drill.attempt for drill in job.drills}
     last = [a for a in job.recent(facts.attempts) if a.number not in drilled][-SHORT_STAYS:]
-    short = [a for a in last if a.exit in _TAKEN and a.seconds < patience]
+    short = [a for a in last if a.exit in _EVICTION_EXITS and a.seconds < patience]
     if len(short) == SHORT_STAYS:
         return f"{job.profile} evicted it {SHORT_STAYS} times in a row"
     return None
@@ -183,81 +198,85 @@ def _launches_without_attempt(job: JobRecord, facts: Facts) -> int:
     )
 
 
-def _while_open(job: JobRecord, facts: Facts, own: list[AttemptReport], now: float) -> Action:
-    if job.ending:
-        signalled = job.ending.signalled
-        grace = CANCEL_GRACE if job.ending.state == records.CANCELLED else _LIMIT_GRACE
-        if signalled is None or now - signalled > grace:
-            return Stop(job.ending.state, job.ending.message, force=signalled is not None)
-        return Show(job.state, "Stopping.")
-    current = own[-1] if own else None
-    waiting = facts.seen if isinstance(facts.seen, Pending) else None
-    if current and waiting:  # The scheduler is about to start it again by itself.
-        if facts.finished:
-            return Stop(records.SUCCEEDED, "", force=False)
-        if current.exit == FAILED and not _more_memory(job, current.error):
-            return Stop(records.FAILED, current.error or "The job failed.", force=False)
-        if reason := limit_reached(job, job.recent(facts.attempts)):
-            return Stop(records.STOPPED, reason, force=False)
+def _while_stopping(job: JobRecord, ending: Ending, now: float) -> Action:
+    """Signal the worker, give it time to save a checkpoint, and then kill it."""
+    if ending.signalled is None:
+        return Stop(ending.state, ending.message, force=False)
+    grace = CANCEL_GRACE if ending.state == records.CANCELLED else _LIMIT_GRACE
+    if now - ending.signalled > grace:
+        return Stop(ending.state, ending.message, force=True)
+    return Show(job.state, "Stopping.")
+
+
+def _while_pending(
+    job: JobRecord, facts: Facts, last: AttemptReport | None, seen: Pending, now: float
+) -> Action:
+    if last and (stop := _stop_requeue(job, facts, last)):
+        return stop
+    if stop := _stop_early(job, facts, now):
+        return stop
+    has_run = bool(job.recent(facts.attempts))
+    return Show(records.RECOVERING if has_run else records.QUEUED, seen.reason)
+
+
+def _stop_requeue(job: JobRecord, facts: Facts, last: AttemptReport) -> Stop | None:
+    """Stop a job that its scheduler has queued again, if it should not run again."""
+    if facts.finished:
+        return Stop(records.SUCCEEDED, "", force=False)
+    if last.exit == FAILED and not _more_memory(job, last.error):
+        return Stop(records.FAILED, last.error or "The job failed.", force=False)
+    if reason := limit_reached(job, job.recent(facts.attempts)):
+        return Stop(records.STOPPED, reason, force=False)
+    return None
+
+
+def _stop_early(job: JobRecord, facts: Facts, now: float) -> Stop | None:
+    """Stop a job that should move to its fallback profile, or that has reached --max-cost."""
     if because := _reason_to_move(job, facts, now):
         return Stop(records.MOVING, because, force=False)
-    # Elsewhere the bill is for the attempts alone, so the runner can tell.
+    # Where only the attempts are billed, the runner stops at the limit by itself.
     if job.spec.rents and _is_out_of_money(job, facts) and not facts.finished:
         return Stop(records.STOPPED, costs.at_max_cost(job), force=False)
-    if isinstance(facts.seen, Running):
-        if facts.seen.paused:
-            return Show(records.RECOVERING, facts.seen.paused)
-        if current and _is_bygone(current, facts.seen):
-            current = None
-    if current and not waiting and current.exit is None:
-        if any(drill.attempt == current.number and now >= drill.kill_at for drill in job.drills):
-            return Kill(current.worker)
-        if current.running:
-            return Show(records.RUNNING)
-    if current and not waiting and current.exit in (SUCCEEDED, FAILED, MAX_TIME):
-        return Show(job.state)
-    restarted = len(job.recent(facts.attempts)) > (
-        1 if current and current.exit is None and not waiting else 0
-    )
-    first = records.QUEUED if waiting else records.STARTING
-    note = facts.seen.note if isinstance(facts.seen, Running) else ""
-    return Show(records.RECOVERING if restarted else first, waiting.reason if waiting else note)
+    return None
 
 
-def _is_bygone(attempt: AttemptReport, seen: Running) -> bool:
+def _while_running(
+    job: JobRecord, facts: Facts, last: AttemptReport | None, seen: Running, now: float
+) -> Action:
+    if seen.paused:
+        return Show(records.RECOVERING, seen.paused)
+    earlier_attempts = len(job.recent(facts.attempts))
+    if last and not _ran_on_an_earlier_worker(last, seen):
+        if last.exit in (SUCCEEDED, FAILED, MAX_TIME):
+            return Show(job.state)  # The backend is about to report the launch's end.
+        if last.exit is None:
+            if any(drill.attempt == last.number and now >= drill.kill_at for drill in job.drills):
+                return Kill(last.worker)
+            if last.running:
+                return Show(records.RUNNING)
+            earlier_attempts -= 1  # The last one is only starting.
+    return Show(records.RECOVERING if earlier_attempts > 0 else records.STARTING, seen.note)
+
+
+def _ran_on_an_earlier_worker(attempt: AttemptReport, seen: Running) -> bool:
     """It was killed, and its successor has not reported yet."""
     if seen.first_attempt is not None:
         return attempt.number < seen.first_attempt
     return bool(attempt.worker and seen.queue and attempt.worker.partition(".")[0] != seen.queue.id)
 
 
-def _after_end(job: JobRecord, facts: Facts, own: list[AttemptReport], ended: Ended) -> Action:
-    last = own[-1] if own else None
+def _after_end(job: JobRecord, facts: Facts, last: AttemptReport | None, ended: Ended) -> Action:
     if facts.finished:
         return Close(SUCCEEDED, records.SUCCEEDED)
-    if job.ending and job.ending.state == records.MOVING:
-        if last and last.exit == FAILED:
-            return Close(FAILED, records.FAILED, last.error or "The job failed.")
-        return Close(EVICTED, records.RECOVERING if facts.attempts else records.QUEUED)
     if job.ending:
-        outcome = records.CANCELLED if job.ending.state == records.CANCELLED else EVICTED
-        return Close(outcome, job.ending.state, job.ending.message)
+        return _after_our_stop(job.ending, facts, last)
     if ended.cause is Cause.REFUSED:
-        return Close(
-            EVICTED if last and last.exit != FAILED else FAILED,
-            records.FAILED,
-            ended.output,
-        )
+        outcome = EVICTED if last and last.exit != FAILED else FAILED
+        return Close(outcome, records.FAILED, ended.output)
     if ended.cause is Cause.AT_LIMIT:
         return Close(EVICTED, records.STOPPED, ended.output)
-    error = last.error if last else None
-    if mem := _more_memory(job, OUT_OF_MEMORY if ended.cause is Cause.OUT_OF_MEMORY else error):
-        had = format_size(job.spec.mem or 0)
-        return Grow(mem, f"It ran out of its {had} of memory, and goes on with {format_size(mem)}.")
-    if ended.cause is Cause.OUT_OF_MEMORY:
-        return Close(FAILED, records.FAILED, OUT_OF_MEMORY)
-    if last and last.exit == FAILED:
-        return Close(FAILED, records.FAILED, last.error or "The job failed.")
+    if failure := _after_failure(job, last, ended):
+        return failure
     if ended.cause is Cause.CANCELLED:
         return Close(records.CANCELLED, records.CANCELLED, "Cancelled through the scheduler.")
     if last is None and ended.cause is Cause.EXITED:
@@ -266,10 +285,34 @@ def _after_end(job: JobRecord, facts: Facts, own: list[AttemptReport], ended: En
     return Close(EVICTED)
 
 
+def _after_our_stop(ending: Ending, facts: Facts, last: AttemptReport | None) -> Close:
+    if ending.state != records.MOVING:
+        outcome = records.CANCELLED if ending.state == records.CANCELLED else EVICTED
+        return Close(outcome, ending.state, ending.message)
+    if last and last.exit == FAILED:
+        return Close(FAILED, records.FAILED, last.error or "The job failed.")
+    return Close(EVICTED, records.RECOVERING if facts.attempts else records.QUEUED)
+
+
+def _after_failure(job: JobRecord, last: AttemptReport | None, ended: Ended) -> Action | None:
+    """Fail a job that crashed, or give it more memory if that may help. None if it did not crash."""
+    error = last.error if last else None
+    if ended.cause is Cause.OUT_OF_MEMORY:
+        error = OUT_OF_MEMORY
+    if mem := _more_memory(job, error):
+        had = format_size(job.spec.mem or 0)
+        return Grow(mem, f"It ran out of its {had} of memory, and goes on with {format_size(mem)}.")
+    if ended.cause is Cause.OUT_OF_MEMORY or (last and last.exit == FAILED):
+        return Close(FAILED, records.FAILED, error or "The job failed.")
+    return None
+
+
 def _more_memory(job: JobRecord, error: str | None) -> int | None:
+    """The memory to retry with after running out: twice as much, up to the profile's `max-mem`."""
     mem, most = job.spec.mem, job.spec.max_mem
-    can_grow = error == OUT_OF_MEMORY and mem and most and mem < most
-    return min(2 * mem, most) if mem and most and can_grow else None
+    if error == OUT_OF_MEMORY and mem and most and mem < most:
+        return min(2 * mem, most)
+    return None
 
 
 def limit_reached(job: JobRecord, attempts: Sequence[AttemptReport]) -> str | None:
