@@ -5,26 +5,40 @@ python benchmarks/growth.py [NAME...]
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 
 import psutil
 from bench import report, workspace
 from rigs import terminal
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue
 from rigs.kernel import Kernel
 
 from jupyter_preempt import Job
+from jupyter_preempt.api.submit import parents
+from jupyter_preempt.api.sweep import store_of
+from jupyter_preempt.capture import cell as capturing
+from jupyter_preempt.formats.checkpoints import FINAL, Checkpoint
+from jupyter_preempt.formats.event_log import EventLog
+from jupyter_preempt.formats.events import Metrics
+from jupyter_preempt.store.lookup import look_up
 
 Figures = Iterator[tuple[str, float, float]]  # What, its seconds, and its peak of bytes.
+_BY_HAND = """import csv, json, sys
+for_csv = csv.writer(sys.stdout)
+for event in map(json.loads, open(sys.argv[1])):
+    for_csv.writerow([event.get("step"), *event["values"].values()])
+"""
 
 
-def command(*words: str) -> tuple[float, float]:
+def command(*words: str) -> tuple[float, int]:
     began = time.perf_counter()
     child = subprocess.Popen(
         [sys.executable, "-m", "jupyter_preempt", *words], stdout=subprocess.DEVNULL
@@ -41,10 +55,10 @@ def used_by(job: Job) -> tuple[float, float]:
 
 def records(scale: int) -> Figures:
     job = terminal.succeeds(queue("for n in range(50): pass"))
-    record = json.loads((job._folder.path / "job.json").read_text())
+    record = json.loads((folder_of(job).path / "job.json").read_text())
     for number in range(1000 * scale):
-        copy = job._store.folder(f"{number:08x}").path
-        shutil.copytree(job._folder.path, copy, ignore=shutil.ignore_patterns("bundle", "work"))
+        copy = store_of(job).folder(f"{number:08x}").path
+        shutil.copytree(folder_of(job).path, copy, ignore=shutil.ignore_patterns("bundle", "work"))
         (copy / "job.json").write_text(
             json.dumps({**record, "id": copy.name, "name": f"run {number}"})
         )
@@ -52,6 +66,48 @@ def records(scale: int) -> Figures:
     yield "list", *command("list")
     yield "show", *command("show", "run 7")
     yield "submit", *command("submit", "--", "true")
+
+
+def ratio(what: str, ours: float, peer: float, peers_name: str) -> None:
+    print(f"{what}: {ours:.3f} s, {ours / peer:.2f} times {peers_name} ({peer:.3f} s)")
+
+
+def best_of(work: Callable[[], object], times: int = 3) -> float:
+    return min(timeit.repeat(work, number=1, repeat=times))
+
+
+def history() -> None:
+    """Each cost beside a peer that does the work which it avoids, in the same run."""
+    job = terminal.succeeds(queue("for n in range(50): pass"))
+    store, folder = store_of(job), folder_of(job)
+    # This comes first, because a child's peak of memory is at least its parent's.
+    path = folder.layout.metrics(1)
+    with contextlib.closing(EventLog(path)) as events:
+        for n in range(1_000_000):
+            events.emit(Metrics(n, n, {"loss": 1 / (n + 1)}))
+    peer = subprocess.Popen([sys.executable, "-c", _BY_HAND, path], stdout=subprocess.DEVNULL)
+    by_hand = best_of(peer.wait, 1)
+    seconds, size = command("metrics", job.id)
+    ratio(f"1,000,000 points, metrics in {size >> 20} MB", seconds, by_hand, "a json and csv loop")
+
+    record = json.loads((folder.path / "job.json").read_text())
+    for number in range(10_000):
+        copy = store.folder(f"{number:08x}").path
+        copy.mkdir()
+        own = {"id": copy.name, "name": f"run {number}", "folder": "/elsewhere"}
+        (copy / "job.json").write_text(json.dumps({**record, **own}))
+    everything = best_of(store.all)
+    for what, work, times in (
+        ("the first look-up", lambda: look_up(store, "run 7"), 1),
+        ("a look-up", lambda: look_up(store, "run 7"), 3),
+        ("a submit's earlier jobs", lambda: parents.unpulled(store, capturing.Kernel(), None), 3),
+    ):
+        ratio(f"10,000 jobs, {what}", best_of(work, times), everything, "reading all records")
+
+    entries = {f"out/{n}": {"kind": "file", "pieces": []} for n in range(100_000)}
+    folder.checkpoints.commit(FINAL, Checkpoint(50, files=entries), lambda: None)
+    parse = best_of(lambda: folder.checkpoints.manifest(FINAL))
+    ratio("100,000 files, a refresh", best_of(job.status), parse, "parsing the manifest")
 
 
 def state(scale: int) -> Figures:
@@ -100,6 +156,9 @@ def files(scale: int) -> Figures:
 
 
 if __name__ == "__main__":
+    if "history" in sys.argv or not sys.argv[1:]:
+        with workspace():
+            history()
     for measure in (records, state, log, cells, files):
         if measure.__name__ not in sys.argv and sys.argv[1:]:
             continue

@@ -48,7 +48,7 @@ class PreemptMagics(Magics):
         cell_id = recording.running[-1].id if recording.running else None
         recording.add(
             recorder.Cell(
-                recording.number, text, cell_id, [recording.now()], setup=True, first_line=2
+                recording.number, text, cell_id, [recording.snapshot()], setup=True, first_line=2
             )
         )
 

@@ -9,11 +9,12 @@ from typing import Any
 from ..formats.errors import PreemptError
 from ..model.options import parse_options
 from ..model.records import JobRecord
+from ..model.status import JobStatus
 from ..store.jobs import Store
+from ..store.lookup import find_job
 from ..store.reports import Reports
-from ..supervisor.daemon import ensure_running
-from .lifecycle import control
-from .lifecycle.refresh import catch_up
+from .lifecycle import control, waiting
+from .lifecycle.refresh import catch_up, read_supervised
 from .lifecycle.resume import resume
 from .results import pull
 from .results.logs import LogReader
@@ -46,7 +47,7 @@ class Job:
     def wait(self, timeout: float | None = None) -> str:
         """Block until the job has ended, and return its state. Raises TimeoutError."""
         catch_up(self._store, [self._store.read(self._id)])
-        record = control.wait_until(self._store, self._id, lambda job: not job.active, timeout)
+        record = waiting.wait_until(self._store, self._id, lambda job: not job.active, timeout)
         if record.active:
             raise TimeoutError(f"Job {self._name} is still {record.state} after {timeout:g} s.")
         return record.state
@@ -80,12 +81,9 @@ class Job:
         resume(self._store, self._id, on, parse_options(options), status_text.tell)
 
     def _record(self) -> JobRecord:
-        record = self._store.read(self._id)
-        if record.active:
-            ensure_running(self._store)
-        return record
+        return read_supervised(self._store, self._id)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> JobStatus:
         """The job's state, progress, checkpoints and attempts, as `preempt show --json` prints them."""
         return describe.describe(self._record(), self._folder, self._reports)
 
@@ -102,10 +100,15 @@ class Job:
             return f"<{error}>"
 
 
+def store_of_job(job: Job) -> Store:
+    """The store that holds this job."""
+    return job._store
+
+
 def job(ref: str) -> Job:
     """The newest job of this name, or else the job whose id begins with `ref`."""
     store = Store()
-    record = store.find(str(ref))
+    record = find_job(store, str(ref))
     catch_up(store, [record])
     return Job(store, record)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..environments.provision import Tell
@@ -11,12 +11,15 @@ from ..formats.errors import PreemptError
 from ..model import records
 from ..model.options import parse_options
 from ..model.records import JobRecord, Member
+from ..model.status import MemberStatus
 from ..store.jobs import NoSuchJobError, Store
+from ..store.lookup import look_up
 from ..store.reports import Reports
+from ..store.sweep_barrier import holding_back
 from ..supervisor.daemon import ensure_running
-from .job import Job
-from .lifecycle import control
-from .lifecycle.refresh import catch_up
+from .job import Job, store_of_job
+from .lifecycle import control, waiting
+from .lifecycle.refresh import catch_up, read_supervised
 from .lifecycle.resume import requeue
 from .results import comparison
 from .status import describe, status_text
@@ -40,86 +43,47 @@ class Sweep:
 
     @property
     def jobs(self) -> list[Job]:
-        return [Job(self._store, record) for record in self._records()]
+        return [Job(self._store, record) for record in member_records(self)]
 
     def wait(self, timeout: float | None = None) -> list[str]:
         """Block until all members have ended, and return their states. Raises TimeoutError."""
         began = time.monotonic()
-        catch_up(self._store, self._records())
-        for job in self._records():
+        catch_up(self._store, member_records(self))
+        for job in member_records(self):
             left = None if timeout is None else max(0.0, began + timeout - time.monotonic())
-            if control.wait_until(self._store, job.id, lambda job: not job.active, left).active:
+            if waiting.wait_until(self._store, job.id, lambda job: not job.active, left).active:
                 raise TimeoutError(f"Sweep {self._name} has not ended after {timeout:g} s.")
-        return [record.state for record in self._records()]
+        return [record.state for record in member_records(self)]
 
     def table(self) -> list[dict[str, Any]]:
         """For each member: `job`, `state`, its swept values, and the last value of each metric."""
-        return [
-            {
-                **(own := {"job": row["name"], "state": row["state"], **row["sweep"]["values"]}),
-                **{name: value for name, value in row["numbers"].items() if name not in own},
+        table = []
+        for row in member_statuses(self):
+            own = {
+                "job": row["name"],
+                "state": row["state"],
+                **comparison.membership(row)["values"],
             }
-            for row in self._rows()
-        ]
+            metrics = {name: value for name, value in row["numbers"].items() if name not in own}
+            table.append({**own, **metrics})
+        return table
 
     def best(self, metric: str, *, highest: bool = False) -> Job:
         """Of the members that have succeeded, that with the lowest last value of the metric."""
-        rows = self._rows()
+        rows = member_statuses(self)
         chosen = comparison.best(rows, metric, highest)
         if any(row["state"] != records.SUCCEEDED for row in rows):
-            status_text.tell(
-                f"Only those that have succeeded are compared: {comparison.counts(rows)}."
-            )
+            counts = comparison.counts(row["state"] for row in rows)
+            status_text.tell(f"Only those that have succeeded are compared: {counts}.")
         return Job(self._store, self._store.read(chosen["id"]))
 
     def cancel(self) -> None:
         """End all members, each after a last checkpoint."""
-        jobs = self._records()
-        # Those that wait go first, or they would take the turns of those that run.
-        for job in sorted(jobs, key=lambda job: job.state != records.QUEUED):
-            control.ask_to_cancel(self._store, job.id)
-        for job in jobs:
-            control.cancel(self._store, job.id)
+        control.cancel_together(self._store, member_records(self))
 
     def resume(self, *, on: str | None = None, **options: Any) -> None:
         """Resume the members that have failed, stopped or been cancelled. With `on`, move the rest."""
-        self._resume(on, parse_options(options), status_text.tell)
-
-    def _resume(self, on: str | None, options: Mapping[str, Any], tell: Tell) -> None:
-        jobs = [j for j in self._records() if j.state != records.SUCCEEDED and (on or not j.active)]
-        if not jobs:
-            raise PreemptError(f"Sweep {self._name} has no member to resume.")
-        told: set[str] = set()
-
-        def once(text: str) -> None:
-            if text not in told:
-                told.add(text)
-                tell(text)
-
-        with self._store.gathering(self._id):
-            for job in jobs:
-                requeue(self._store, job.id, on, options, once)
-        ensure_running(self._store)
-        control.wait_until_delivered(self._store, jobs[0].id, once)
-
-    def _records(self) -> list[JobRecord]:
-        if not (found := self._store.members(self._id)):
-            raise NoSuchJobError(f"Sweep {self._name} has been removed.")
-        if any(record.active for record in found):
-            ensure_running(self._store)
-        return found
-
-    def _rows(self) -> list[comparison.Row]:
-        rows = []
-        for job in self._records():
-            reports = Reports(folder := self._store.folder(job.id))
-            rows.append(
-                {
-                    **describe.describe(job, folder, reports),
-                    "numbers": comparison.numbers(folder, reports),
-                }
-            )
-        return rows
+        resume_members(self, on, parse_options(options), status_text.tell)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sweep) and (other._store.root, other.id) == (
@@ -132,22 +96,79 @@ class Sweep:
 
     def __repr__(self) -> str:
         try:
-            rows = [job.model_dump(include={"state", "sweep"}) for job in self._records()]
-            return f"<{headline(rows)}>"
+            return (
+                f"<{_headline(self._name, self._id, [job.state for job in member_records(self)])}>"
+            )
         except PreemptError as error:
             return f"<{error}>"
 
 
-def headline(rows: list[comparison.Row]) -> str:
-    about = rows[0]["sweep"]
-    return status_text.plain_text(
-        f"Sweep {about['name']} ({about['id']}): {comparison.counts(rows)}"
-    )
+def store_of(found: Job | Sweep) -> Store:
+    """The store that holds this job or sweep."""
+    return found._store if isinstance(found, Sweep) else store_of_job(found)
+
+
+def member_records(sweep: Sweep) -> list[JobRecord]:
+    """Read the members' records, and start the supervisor if one is active and none runs."""
+    if not (found := sweep._store.members(sweep.id)):
+        raise NoSuchJobError(f"Sweep {sweep.name} has been removed.")
+    if any(record.active for record in found):
+        ensure_running(sweep._store)
+    return found
+
+
+def member_statuses(sweep: Sweep) -> list[MemberStatus]:
+    """Each member's status, with the last value of each of its metrics."""
+    rows: list[MemberStatus] = []
+    for job in member_records(sweep):
+        folder = sweep._store.folder(job.id)
+        reports = Reports(folder)
+        status = describe.describe(job, folder, reports)
+        rows.append({**status, "numbers": comparison.numbers(folder, reports)})
+    return rows
+
+
+def resume_members(sweep: Sweep, on: str | None, options: Mapping[str, Any], tell: Tell) -> None:
+    """Resume the members that have ended without success. With `on`, move the active ones too."""
+    store = sweep._store
+    unfinished = [job for job in member_records(sweep) if job.state != records.SUCCEEDED]
+    jobs = [job for job in unfinished if on or not job.active]
+    if not jobs:
+        raise PreemptError(f"Sweep {sweep.name} has no member to resume.")
+    told: set[str] = set()
+
+    def tell_once(text: str) -> None:
+        if text not in told:
+            told.add(text)
+            tell(text)
+
+    with holding_back(store, sweep.id):
+        for job in jobs:
+            requeue(store, job.id, on, options, tell_once)
+    ensure_running(store)
+    waiting.wait_until_delivered(store, jobs[0].id, tell_once)
+
+
+def headline(rows: Sequence[MemberStatus]) -> str:
+    """One line with a sweep's name and id, and how many members are in each state."""
+    about = comparison.membership(rows[0])
+    return _headline(about["name"], about["id"], [row["state"] for row in rows])
+
+
+def _headline(name: str, sweep_id: str, states: Sequence[str]) -> str:
+    return status_text.plain_text(f"Sweep {name} ({sweep_id}): {comparison.counts(states)}")
+
+
+def records_of(found: Job | Sweep) -> list[JobRecord]:
+    """The record of a job, or those of a sweep's members."""
+    if isinstance(found, Sweep):
+        return member_records(found)
+    return [read_supervised(store_of_job(found), found.id)]
 
 
 def job_or_sweep(ref: str) -> Job | Sweep:
     store = Store()
-    found = store.look_up(str(ref))
+    found = look_up(store, str(ref))
     catch_up(store, store.members(found.id) if isinstance(found, Member) else [found])
     return Sweep(store, found) if isinstance(found, Member) else Job(store, found)
 
@@ -157,6 +178,6 @@ def sweep(ref: str) -> Sweep:
     found = job_or_sweep(ref)
     if isinstance(found, Sweep):
         return found
-    if not (member := found._record().sweep):
+    if not (member := records_of(found)[0].sweep):
         raise PreemptError(f"Job {found.name} is not a sweep's. Use preempt.job() for it.")
-    return Sweep(found._store, member)
+    return Sweep(store_of_job(found), member)

@@ -62,7 +62,7 @@ class Kernel:
     namespace: dict[str, Any] = field(default_factory=lambda: {"__name__": "__main__"})
     hidden: dict[str, Any] = field(default_factory=dict)  # IPython's own names in the namespace.
     history: History = field(default_factory=History)
-    now: Run = field(default_factory=lambda: Run({}, os.getcwd()))
+    at_submit: Run = field(default_factory=lambda: Run({}, os.getcwd()))
     live: bool = False
 
 
@@ -202,8 +202,8 @@ class _Capture:
             spec.max_bundle,
             swept,
         )
-        travel = planner.plan(needs, self._setups)
-        contents = Contents(self._source, self._history, self._values, travel)
+        transfer = planner.plan(needs, self._setups)
+        contents = Contents(self._source, self._history, self._values, transfer)
         return contents, LocalModules(contents.imports())
 
     def _module_state(self, contents: Contents, modules: LocalModules) -> list[str]:
@@ -220,7 +220,7 @@ class _Capture:
         reads |= indirect - set(names.bindings(self._body))
         reads -= {
             *self._spec.send,
-            *contents.travel.swept,
+            *contents.transfer.swept,
             *request.swept,
             *(self._parent.variables if self._parent else ()),
         }
@@ -233,7 +233,7 @@ class _Capture:
         defined = set(self._parent.variables if self._parent else ())
         defined.update(self._request.swept)
         defined.update(name for statement in self._setups for name in statement.binds)
-        defined.update(contents.travel.rebuild.slice.made if contents.travel.rebuild else ())
+        defined.update(contents.transfer.rebuild.slice.made if contents.transfer.rebuild else ())
         reads = [pair for found in contents.inspections for pair in found.reads]
         code = [
             Code(self._source.label, self._body),
@@ -254,17 +254,17 @@ class _Capture:
             checks.refuse_missing_modules(self._source.label, self._body)
 
     def _assemble(self, contents: Contents, modules: LocalModules) -> Captured:
-        kernel, spec, travel = self._kernel, self._spec, contents.travel
-        files = Files(Path(kernel.now.cwd), self._request.store)
+        kernel, spec, transfer = self._kernel, self._spec, contents.transfer
+        files = Files(Path(kernel.at_submit.cwd), self._request.store)
         if self._parent:
             files.visit(Path(self._parent.manifest.workdir["origin"]))
         surroundings.gather_files(files, contents, modules, spec.include)
         files.leave_to_data(data_places(spec))
-        listing = PreludeText(self._history, self._analysis, self._values, travel)
-        listing.write(files.root, kernel.now, map(sweeping.assignment, self._request.swept))
+        listing = PreludeText(self._history, self._analysis, self._values, transfer)
+        listing.write(files.root, kernel.at_submit, map(sweeping.assignment, self._request.swept))
         credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
         secrets = Secrets(credentials.values)
-        packing = Packing(kernel.namespace, secrets, named=self._values.named(travel.replayed))
+        packing = Packing(kernel.namespace, secrets, named=self._values.named(transfer.replayed))
         manifest = BundleManifest(files.plan(), env=env, flags=self._history.flags)
         imports = {
             name.partition(".")[0] for name in contents.imports() | imported_by(modules.trees)
@@ -296,13 +296,13 @@ class _Capture:
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
         for key, draws in listing.draws.items():
             draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
-        if travel.rebuild:
+        if transfer.rebuild:
             draft.packs["outlines"] = (
                 Packer(packing).add(device_placement.outlines(contents)).parts()
             )
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
-        self._describe(manifest, travel, packing)
+        self._describe(manifest, transfer, packing)
         device_placement.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
         manifest.sys_path = [
             [
@@ -318,26 +318,28 @@ class _Capture:
         self._notes += credentials.note() + in_place_notes(files, spec)
         return Captured(draft, facts)
 
-    def _describe(self, manifest: BundleManifest, travel: TransferPlan, packing: Packing) -> None:
+    def _describe(self, manifest: BundleManifest, transfer: TransferPlan, packing: Packing) -> None:
         """What the worker compares its values and its machine with."""
-        for name in sorted(travel.main.from_kernel | set(travel.replayed)):
+        for name in sorted(transfer.main.from_kernel | set(transfer.replayed)):
             found = Fingerprint(self._variables[name], packing)
             manifest.fingerprints[name] = found.digest
-            if found.partial and name in travel.replayed:
+            if found.partial and name in transfer.replayed:
                 self._notes.append(
-                    f"`{name}` is made again on the worker, because {travel.replayed[name]}. That "
+                    f"`{name}` is made again on the worker, because {transfer.replayed[name]}. That "
                     "part of it cannot be compared with the kernel's."
                 )
         manifest.plain = [name for name in manifest.fingerprints if is_plain(self._variables[name])]
-        manifest.rebuilt = sorted(travel.main.made | {n for s in self._setups for n in s.binds})
-        manifest.depends_on = travel.depends_on
+        manifest.rebuilt = sorted(transfer.main.made | {n for s in self._setups for n in s.binds})
+        manifest.depends_on = transfer.depends_on
         for name in filter(self._history.binder, self._request.swept):
             manifest.swept[name] = self._values_given(name)
-        for name in sorted({*travel.replayed, *travel.depends_on} & self._variables.keys()):
+        for name in sorted({*transfer.replayed, *transfer.depends_on} & self._variables.keys()):
             manifest.checksums[name] = fingerprint(self._variables[name], packing, quick=True)
-        for probe in sorted(travel.probes):
+        for probe in sorted(transfer.probes):
             manifest.probes[probe] = answer(probe, self._kernel.namespace)
-        manifest.random = {n: fingerprint(s, packing) for n, s in self._kernel.now.random.items()}
+        manifest.random = {
+            n: fingerprint(s, packing) for n, s in self._kernel.at_submit.random.items()
+        }
         if not self._kernel.live:
             manifest.random = {"seed": uuid.uuid4().hex}
         manifest.assigned = sorted(self._history.assigned)

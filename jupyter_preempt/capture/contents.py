@@ -17,21 +17,21 @@ from .modules import imported_by
 
 class Contents:
     def __init__(
-        self, cell: Source, history: History, values: Values, travel: TransferPlan
+        self, cell: Source, history: History, values: Values, transfer: TransferPlan
     ) -> None:
         self.cell = cell
         self.history = history
         self.values = values
-        self.travel = travel
+        self.transfer = transfer
         self.body = parse_at(cell.text, cell.line)
-        self.needed = travel.main.from_kernel | travel.main.made
-        replayed = travel.main.statements | (
-            travel.rebuild.slice.statements if travel.rebuild else set()
+        self.needed = transfer.main.from_kernel | transfer.main.made
+        replayed = transfer.main.statements | (
+            transfer.rebuild.slice.statements if transfer.rebuild else set()
         )
         self.statements = sorted(replayed, key=lambda statement: statement.index)
-        self.inputs = travel.rebuild.from_kernel if travel.rebuild else set()  # Of a rebuild.
+        self.inputs = transfer.rebuild.from_kernel if transfer.rebuild else set()  # Of a rebuild.
         self.inspections = [
-            values.inspect(name, travel.replayed)
+            values.inspect(name, transfer.replayed)
             for name in sorted((self.needed | self.inputs) & values.variables.keys())
         ]
         self.sources = list(dict.fromkeys(s for found in self.inspections for s in found.sources))
@@ -46,7 +46,7 @@ class Contents:
         for inspection in self.inspections:
             found.update(inspection.noted("module"))
             found.update(kind.__module__ for kind in inspection.noted("type"))
-        for name in self.travel.main.from_kernel | self.inputs:
+        for name in self.transfer.main.from_kernel | self.inputs:
             binder = self.history.binder(name)
             found |= imported_by(binder.nodes) if binder and binder.is_import else set()
         return {name for name in found if isinstance(name, str)}
@@ -66,4 +66,4 @@ class Contents:
         return [prepare(node, self.cell) for node in parse_at(self.cell.text, self.cell.line)]
 
     def groups(self, names: Sequence[str]) -> list[list[str]]:
-        return groups.groups_of(self.values.memory(names, self.travel.replayed))
+        return groups.groups_of(self.values.memory(names, self.transfer.replayed))

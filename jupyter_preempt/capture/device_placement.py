@@ -19,7 +19,7 @@ from .kernel.values import is_plain
 
 
 def _held(contents: Contents, name: str, kind: Any) -> list[Any]:
-    objects = contents.values.inspect(name, contents.travel.replayed).packer.objects()
+    objects = contents.values.inspect(name, contents.transfer.replayed).packer.objects()
     return [value for value in objects.values() if is_a(value, kind)]
 
 
@@ -31,7 +31,7 @@ def _trained_in(contents: Contents, name: str) -> list[Any]:
 
 def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str]]:
     """The parameters among these that were last placed by a statement which the worker leaves out."""
-    plan, found = contents.travel.rebuild, {}
+    plan, found = contents.transfer.rebuild, {}
     if not plan or "torch" not in sys.modules:
         return []
     repeated = {id(s.run.seen) for s in plan.slice.statements if s.run}
@@ -54,12 +54,12 @@ def outlines(contents: Contents) -> dict[Any, outline.Outline]:
 def describe_rebuild(
     manifest: BundleManifest, contents: Contents, analysis: Analysis, changed_by_the_cell: set[str]
 ) -> None:
-    travel, variables = contents.travel, contents.values.variables
-    if not (plan := travel.rebuild):
+    transfer, variables = contents.transfer, contents.values.variables
+    if not (plan := transfer.rebuild):
         return
     manifest.made_by = {n: sorted({s.place for s in made}) for n, made in plan.made_by.items()}
-    essential = travel.main.statements.union(
-        *(plan.made_by.get(name, ()) for name in travel.main.made)
+    essential = transfer.main.statements.union(
+        *(plan.made_by.get(name, ()) for name in transfer.main.made)
     )
     manifest.essential = sorted({statement.place for statement in essential})
     unseen = (
@@ -68,7 +68,7 @@ def describe_rebuild(
     manifest.unobserved = sorted({statement.place for statement in unseen})
     manifest.of_the_machine = sorted(
         name
-        for name, probes in travel.depends_on.items()
+        for name, probes in transfer.depends_on.items()
         if is_plain(variables.get(name)) and name not in changed_by_the_cell | plan.all_kept
         if not any(map(machine.is_about_devices, probes))
     )
@@ -111,12 +111,12 @@ def draws_in_training(history: History, analysis: Analysis) -> list[str]:
 
 def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:
     """For `--dry-run`: where each variable with tensors will be on a worker that has a GPU."""
-    torch, travel = sys.modules.get("torch"), contents.travel
+    torch, transfer = sys.modules.get("torch"), contents.transfer
     found = {}
     for name in contents.needed & contents.values.variables.keys() if torch else ():
         tensors = _held(contents, name, torch.Tensor)  # type: ignore[union-attr]
-        depends = any(map(machine.is_about_devices, travel.depends_on.get(name, ())))
-        if contents.values.inspect(name, travel.replayed).noted("on a device"):
+        depends = any(map(machine.is_about_devices, transfer.depends_on.get(name, ())))
+        if contents.values.inspect(name, transfer.replayed).noted("on a device"):
             found[name] = "on the GPU"
         elif depends and tensors:
             found[name] = _where_it_goes(contents, analysis, name, tensors)
@@ -126,7 +126,7 @@ def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:
 
 
 def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: list[Any]) -> str:
-    history, plan = contents.history, contents.travel.rebuild
+    history, plan = contents.history, contents.transfer.rebuild
     assert plan
     places = [place for place in map(history.torch.place_of, tensors) if place]
     statement: Statement | None = None

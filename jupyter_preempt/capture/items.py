@@ -31,23 +31,25 @@ def variable_items(
     contents: Contents, imported: Iterable[str], devices: Mapping[str, str]
 ) -> list[Item]:
     """`devices` says for some of them where they will be."""
-    items, travel, values = [], contents.travel, contents.values
-    sent = sorted((travel.main.from_kernel | contents.inputs) - set(imported) - travel.main.made)
+    items, transfer, values = [], contents.transfer, contents.values
+    sent = sorted(
+        (transfer.main.from_kernel | contents.inputs) - set(imported) - transfer.main.made
+    )
     mates = {name: group for group in contents.groups(sent) for name in group}
     for name in sent:
-        value, inspection = values.variables[name], values.inspect(name, travel.replayed)
+        value, inspection = values.variables[name], values.inspect(name, transfer.replayed)
         is_source = inspection.sources and isinstance(value, type | FunctionType)
         how = "as source" if is_source else "by value"
         if others := [other for other in mates[name] if other != name]:
             how += f", together with {', '.join(others)}"
         if name in devices:
             how += f"; {devices[name]}"
-        elif name in travel.depends_on:
-            how += f"; replayed if {' or '.join(travel.depends_on[name])} differs on the worker"
+        elif name in transfer.depends_on:
+            how += f"; replayed if {' or '.join(transfer.depends_on[name])} differs on the worker"
         kind = "class" if isinstance(value, type) else type_name(value)
         items.append(Item(name, kind, inspection.size, how))
-    for name in sorted(travel.main.made):
-        if reason := travel.replayed.get(name):
+    for name in sorted(transfer.main.made):
+        if reason := transfer.replayed.get(name):
             items.append(
                 Item(
                     name,

@@ -31,12 +31,12 @@ class PreludeText:
     """Imports and definitions are written out for the reader. The packs have them too, and win."""
 
     def __init__(
-        self, history: History, analysis: Analysis, values: Values, travel: TransferPlan
+        self, history: History, analysis: Analysis, values: Values, transfer: TransferPlan
     ) -> None:
         self._history = history
         self._analysis = analysis
         self._values = values
-        self._travel = travel
+        self._transfer = transfer
         self.sections: list[Section] = []
         self.random: dict[str, dict[str, Any]] = {}
         self.draws: dict[str, dict[str, Any]] = {}  # For `Rebuild.draws`.
@@ -47,8 +47,8 @@ class PreludeText:
         self._last_setup: Statement | None = None
         self._seeding: Seeding | None = None
         self._last_drawn = -1
-        inputs = travel.rebuild.slice.from_kernel if travel.rebuild else set()
-        for name in sorted(travel.main.from_kernel | inputs, key=self._age):
+        inputs = transfer.rebuild.slice.from_kernel if transfer.rebuild else set()
+        for name in sorted(transfer.main.from_kernel | inputs, key=self._age):
             self._place(name)
 
     def _age(self, name: str) -> tuple[int, str]:
@@ -59,13 +59,13 @@ class PreludeText:
         """Whether `name` can be had before anything is replayed."""
         if name in self.imported or name in self.defined:
             return True
-        if name not in self._values.variables or name in self._travel.replayed:
+        if name not in self._values.variables or name in self._transfer.replayed:
             return False
         value, binder = self._values.variables[name], self._history.binder(name)
         if line := _import_line(name, value, binder):
             self.imported[name] = line
             return True
-        if name in self._travel.depends_on:
+        if name in self._transfer.depends_on:
             return False
         if binder and binder.is_definition and self._still_as_defined(name, binder):
             effects = self._analysis.of(binder)
@@ -110,7 +110,7 @@ class PreludeText:
             self._step(f"_job.random({key!r})", role)
 
     def write(self, root: Path, now: Run, first: Iterable[str]) -> None:
-        travel = self._travel
+        transfer = self._transfer
         for line in first:
             self._step(line)
         for line in dict.fromkeys(self.imported.values()):
@@ -122,22 +122,24 @@ class PreludeText:
             inputs |= self._analysis.of(binder).through_functions & self._constants()
             self._load(inputs & self._constants())
             self.sections.append(Section(Role.EARLIER, binder.text, binder.label, binder.line))
-        if travel.rebuild:
-            self._write_rebuild(travel.rebuild, root, now)
-        self._replay(travel.main, sorted(travel.main.statements, key=lambda s: s.index), root, now)
-        self._load_the_rest(travel.main, Role.STEPS)
+        if transfer.rebuild:
+            self._write_rebuild(transfer.rebuild, root, now)
+        self._replay(
+            transfer.main, sorted(transfer.main.statements, key=lambda s: s.index), root, now
+        )
+        self._load_the_rest(transfer.main, Role.STEPS)
         self._set_random(self._since_setup(now, END), "at the submit")
 
     def _load_the_rest(self, chosen: Slice, role: Role) -> None:
-        travel = self._travel
+        transfer = self._transfer
         self._load(chosen.from_kernel - set(self.defined) - chosen.made, role)
         self._load(set(self.defined) - chosen.made, role, why="What was set on them since.")
-        self._call("check", travel.replayed.keys() - travel.swept, role)
-        self._call("check_if_as_in_the_kernel", travel.replayed.keys() & travel.swept, role)
+        self._call("check", transfer.replayed.keys() - transfer.swept, role)
+        self._call("check_if_as_in_the_kernel", transfer.replayed.keys() & transfer.swept, role)
 
     def _write_rebuild(self, plan: RebuildPlan, root: Path, now: Run) -> None:
         asked = names.read_names(
-            map(ast.parse, self._travel.probes - {machine.DEVICES, machine.CARD})
+            map(ast.parse, self._transfer.probes - {machine.DEVICES, machine.CARD})
         )
         self._load(sorted(asked & self._constants() & plan.slice.from_kernel))
         bound, role = set(self._bound), Role.REBUILD
@@ -165,8 +167,8 @@ class PreludeText:
             n
             for n in variables
             if is_constant(variables[n])
-            and n not in self._travel.replayed
-            and n not in self._travel.depends_on
+            and n not in self._transfer.replayed
+            and n not in self._transfer.depends_on
         }
 
     def _replay(

@@ -49,7 +49,7 @@ def environment(
     credentials.scan_code(contents.trees)
     logins = [node for s in statements if "login" in s.text for node in s.nodes]
     credentials.scan_code(logins, logins_only=True)
-    for name in sorted(contents.travel.main.from_kernel | contents.inputs):
+    for name in sorted(contents.transfer.main.from_kernel | contents.inputs):
         value = contents.values.variables[name]
         credentials.scan_value(
             name, getattr(value, "__dict__", value) if is_plain(value) else value

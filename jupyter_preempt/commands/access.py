@@ -16,12 +16,14 @@ import click
 
 from ..api.access import remote_exec, tunnels
 from ..api.job import job as find_job
+from ..api.lifecycle.refresh import read_supervised
 from ..api.status.status_text import tell
+from ..api.sweep import store_of
 from ..backends.base import RemoteProcess, no_worker
 from ..formats.errors import PreemptError
 from ..transport.base import EXIT, OUT
 from .options import Caller, job_argument, pass_caller
-from .output import note, say
+from .output import say
 
 
 @contextlib.contextmanager
@@ -54,8 +56,9 @@ def shell(caller: Caller, job: str, words: tuple[str, ...]) -> None:
     is_terminal = not caller.recorder and os.isatty(0) and os.isatty(1)
     term = os.environ.get("TERM", "xterm") if is_terminal else None
     typed = () if caller.recorder else iter(lambda: os.read(0, 1 << 16), b"")
-    with remote_exec.shell(found._store, found.id, words, term) as (place, process):
-        note([f"You are in {place}."] * (not words))
+    with remote_exec.shell(store_of(found), found.id, words, term) as (place, process):
+        if not words:
+            tell(f"You are in {place}.")
         with _as_its_terminal(process) if is_terminal else contextlib.nullcontext():
             for kind, data in process.frames(typed, None):
                 if kind == EXIT:
@@ -85,11 +88,11 @@ def forward(caller: Caller, job: str, ports: str, words: tuple[str, ...]) -> Non
     if caller.recorder and not given[1] and hasattr(caller.recorder.shell, "kernel"):
         from ..widgets.view import show_link
 
-        show_link(found, port, tunnels.allow(found._store, found.id, port, words))
+        show_link(found, port, tunnels.allow(store_of(found), found.id, port, words))
         return
-    if not (record := found._record()).active:
+    if not (record := read_supervised(store_of(found), found.id)).active:
         raise no_worker(record)
-    tunnel = tunnels.Tunnel(found._store, found.id, port, words, tell)
+    tunnel = tunnels.Tunnel(store_of(found), found.id, port, words, tell)
     with tunnels.listen(local) as server:
         say(f"http://127.0.0.1:{server.getsockname()[1]} leads to port {port} of job {found.name}.")
         try:

@@ -23,11 +23,17 @@ def _limit(seconds: int | None) -> str:
     return format_duration(seconds) if seconds else "none"
 
 
+def _free_gpus(partition: Partition) -> str:
+    free, total = Counter[str](), Counter[str]()
+    for node in partition.nodes:
+        for gpus in node.gpus:
+            free[gpus.type or "gpu"] += gpus.free
+            total[gpus.type or "gpu"] += gpus.total
+    return ", ".join(f"{kind} {free[kind]}/{count}" for kind, count in total.items()) or "-"
+
+
 def _row(partition: Partition) -> tuple[str, ...]:
-    nodes, free, total = partition.nodes, Counter[str](), Counter[str]()
-    for gpus in (gpus for node in nodes for gpus in node.gpus):
-        free[gpus.type or "gpu"] += gpus.free
-        total[gpus.type or "gpu"] += gpus.total
+    nodes = partition.nodes
     flags = {"default": partition.default, "hidden": partition.hidden, "down": not partition.up}
     marks = ", ".join(name for name, holds in flags.items() if holds)
     notice = f"{format_duration(partition.grace)} notice" if partition.grace else "no notice"
@@ -37,7 +43,7 @@ def _row(partition: Partition) -> tuple[str, ...]:
         _limit(partition.max_time),
         f"{sum(node.up for node in nodes)}/{len(nodes)}",
         f"{sum(node.cpus_free for node in nodes)}/{sum(node.cpus for node in nodes)}",
-        ", ".join(f"{kind} {free[kind]}/{count}" for kind, count in total.items()) or "-",
+        _free_gpus(partition),
         format_size(max((node.mem for node in nodes), default=0)),
         ", ".join(sorted({feature for node in nodes for feature in node.features})),
     )
@@ -93,12 +99,13 @@ def init(host: str | None, control_socket: bool) -> None:
 @json_option
 def doctor(profile: str | None, spend: bool, timeout: float, as_json: bool) -> None:
     """Check profiles, one of them with a tiny real job. Exits 1 on a problem."""
-    findings = examine(profile, spend, timeout, tell)
+    checks = examine(profile, spend, timeout, tell)
     if as_json:
-        say_json(list(map(dataclasses.asdict, findings)))
-    for finding in () if as_json else findings:
-        say(f"{finding.profile}: {'has a problem' if finding.problems else 'works'}")
-        for line in (*finding.problems, *(f"Note: {text}" for text in finding.notes)):
-            say(textwrap.indent(line, "  "))
-    if any(finding.problems for finding in findings):
+        say_json(list(map(dataclasses.asdict, checks)))
+    else:
+        for check in checks:
+            say(f"{check.profile}: {'has a problem' if check.problems else 'works'}")
+            for line in (*check.problems, *(f"Note: {text}" for text in check.notes)):
+                say(textwrap.indent(line, "  "))
+    if any(check.problems for check in checks):
         raise PreemptError("There is something to mend.")

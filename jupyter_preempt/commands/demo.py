@@ -15,9 +15,10 @@ from typing import Any
 import click
 
 from ..api.job import Job
-from ..api.lifecycle import control
+from ..api.lifecycle import control, waiting
 from ..api.status import status_text
 from ..api.submit import prepare as submitting
+from ..api.sweep import store_of
 from ..formats.errors import PreemptError
 from ..model import records
 from .output import say
@@ -36,14 +37,14 @@ def _in_a_new_folder() -> Iterator[None]:
 
 def _evict_at(job: Job, share: float, notice: float) -> None:
     def far_enough(record: records.JobRecord) -> bool:
-        now = job.status()
-        progress, working = now["progress"], now["state"] == records.RUNNING
+        status = job.status()
+        progress, working = status["progress"], status["state"] == records.RUNNING
         return not record.active or (
             working and progress["step"] >= share * (progress["total"] or 1e9)
         )
 
-    control.wait_until(job._store, job.id, far_enough, timeout=None)
-    number = control.evict(job._store, job.id, notice)
+    waiting.wait_until(store_of(job), job.id, far_enough, timeout=None)
+    number = control.evict(store_of(job), job.id, notice)
     step = job.status()["attempts"][number - 1]["last_step"]
     say(
         f"   Evicted at step {step}, "
@@ -63,8 +64,8 @@ def demo() -> None:
 
     say("2. Running the same code as a job on the local backend.")
     with _in_a_new_folder():
-        order = submitting.SubmitOptions(name="demo", profile="local")
-        job, _ = submitting.prepare_text(order, code, "<demo>").queue()
+        options = submitting.SubmitOptions(name="demo", profile="local")
+        job, _ = submitting.prepare_text(options, code, "<demo>").queue()
         _evict_at(job, 0.25, notice=0)
         _evict_at(job, 0.55, notice=10)
         if job.wait() != records.SUCCEEDED:

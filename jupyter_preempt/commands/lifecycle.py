@@ -14,11 +14,19 @@ from ..api.job import Job
 from ..api.job import job as find_job
 from ..api.lifecycle import control, removal
 from ..api.lifecycle import resume as resuming
+from ..api.results import export as exporting
 from ..api.results import pull as pulling
 from ..api.status import status_text
 from ..api.status.status_text import tell
-from ..api.sweep import Sweep, headline, job_or_sweep
-from ..formats.disk_usage import unshared_bytes
+from ..api.sweep import (
+    Sweep,
+    headline,
+    job_or_sweep,
+    member_statuses,
+    records_of,
+    resume_members,
+    store_of,
+)
 from ..formats.errors import PreemptError
 from ..model import records
 from ..model.sweeps import label
@@ -30,19 +38,18 @@ from .output import note, say, say_json
 
 
 def headline_of(found: Job | Sweep) -> str:
-    return (
-        headline(found._rows())
-        if isinstance(found, Sweep)
-        else status_text.headline(found.status())
-    )
+    """One line on the state of a job or a sweep."""
+    if isinstance(found, Sweep):
+        return headline(member_statuses(found))
+    return status_text.headline(found.status())
 
 
 def pull_for(caller: Caller, job: Job, names: Sequence[str], as_json: bool = False) -> None:
     """Variables go into the kernel, or become files where there is none."""
     if caller.recorder:
-        pulled = pulling.pull_into(caller.recorder, job._store, job.id, names)
+        pulled = pulling.pull_into(caller.recorder, store_of(job), job.id, names)
     else:
-        pulled = pulling.pull(job._store, job.id, names, None, Path.cwd())
+        pulled = pulling.pull(store_of(job), job.id, names, None, Path.cwd())
         pulled.files += pulling.write_variables(pulled, Path.cwd() / f"preempt-{job.id}")
     shown = [os.path.relpath(path) for path in pulled.files]
     if as_json:
@@ -78,7 +85,7 @@ def pull(
                 f"--highest METRIC, or name one, such as {found.jobs[0].name}."
             )
         found = found.best(str(lowest or highest), highest=bool(highest))
-        member = found._record().sweep
+        member = records_of(found)[0].sweep
         tell(f"The best is {found.name}, with {label(member.values if member else {})}.")
     elif lowest or highest:
         raise PreemptError(f"--lowest and --highest choose among a sweep, and `{job}` is one job.")
@@ -91,11 +98,12 @@ def pull(
 def export(job: str, folder: Path) -> None:
     """Copy a job's bundle, which runs without jupyter-preempt."""
     found = find_job(job)
-    secrets, command = control.export(found._store, found.id, folder.expanduser())
+    secrets, command = exporting.export(store_of(found), found.id, folder.expanduser())
     say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(folder / 'job.py'))}")
     if command:
         say(f"Or submit it with: cd {shlex.quote(str(folder))} && {shlex.join(command)}")
-    note([f"It needs these secrets in its environment: {', '.join(secrets)}."] * bool(secrets))
+    if secrets:
+        tell(f"It needs these secrets in its environment: {', '.join(secrets)}.")
 
 
 @click.command()
@@ -114,9 +122,9 @@ def resume(job: str, profile: str | None, **given: Any) -> None:
     """Go on from a job's last safe checkpoint, perhaps with other resources or elsewhere."""
     found = job_or_sweep(job)
     if isinstance(found, Sweep):
-        found._resume(profile, parsed(given), tell)
+        resume_members(found, profile, parsed(given), tell)
     else:
-        resuming.resume(found._store, found.id, profile, parsed(given), tell)
+        resuming.resume(store_of(found), found.id, profile, parsed(given), tell)
     say(headline_of(found))
 
 
@@ -132,7 +140,7 @@ def resume(job: str, profile: str | None, **given: Any) -> None:
 def evict(job: str, notice: float) -> None:
     """Take a job's worker away for real, as a drill."""
     found = find_job(job)
-    say(f"Evicted attempt {control.evict(found._store, found.id, notice)} of job {found.name}.")
+    say(f"Evicted attempt {control.evict(store_of(found), found.id, notice)} of job {found.name}.")
 
 
 @click.command()
@@ -161,26 +169,19 @@ def rm(
         age = parse_duration(older_than) if older_than is not None else None
     except ValueError as error:
         raise PreemptError(f"Cannot read `{older_than}` for --older-than: {error}.") from None
-    store, named = Store(), list(dict.fromkeys(map(job_or_sweep, jobs)))
-    members = [
-        job for f in named for job in (f._records() if isinstance(f, Sweep) else [f._record()])
-    ]
-    chosen = list({job.id: job for job in members}.values()) if jobs else store.all()
-    if age or states:
-        chosen = removal.choose(store, chosen, age, states, tell)
-    elif (active := next((job for job in chosen if job.active), None)) and not (force or dry_run):
-        raise PreemptError(
-            f"Job {active.name} is {active.state}. Cancel it first, or pass --force."
-        )
-    for sweep in (found for found in named if isinstance(found, Sweep)):
-        if force and not (dry_run or age or states):
-            sweep.cancel()
-    freed = 0
-    for job in chosen:
-        freed += 0 if dry_run else removal.remove(store, job.id, force)
-        say(f"{'Would remove' if dry_run else 'Removed'} job {job.name} ({job.id}).")
-    if dry_run and chosen:
-        size = unshared_bytes(*(str(store.folder(job.id).path) for job in chosen))
-        say(f"That would free {format_size(size)} on this machine.")
+    store = Store()
+    named = [records_of(found) for found in map(job_or_sweep, jobs)]
+    request = removal.Removal(named, age, states, force)
+    chosen = request.choose(store, tell)
+    if not chosen:
+        say("No job fits.")
+    elif dry_run:
+        for job in chosen:
+            say(f"Would remove job {job.name} ({job.id}).")
+        say(f"That would free {format_size(removal.bytes_to_free(store, chosen))} on this machine.")
     else:
-        say(f"Freed {format_size(freed)}." if chosen else "No job fits.")
+        freed = 0
+        for job, size in request.carry_out(store, chosen):
+            freed += size
+            say(f"Removed job {job.name} ({job.id}).")
+        say(f"Freed {format_size(freed)}.")

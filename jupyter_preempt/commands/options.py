@@ -111,7 +111,7 @@ def parsed(given: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def order_from(given: dict[str, Any]) -> SubmitOptions:
+def submit_options_from(given: dict[str, Any]) -> SubmitOptions:
     own = {
         key: given.pop(key) for key in ("name", "profile", "after", "edit_of", "rehearse", "sweep")
     }

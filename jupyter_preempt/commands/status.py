@@ -5,20 +5,20 @@ from __future__ import annotations
 import shutil
 import sys
 import time
-from typing import Any
 
 import click
 
 from ..api.job import Job
 from ..api.job import job as find_job
-from ..api.lifecycle.refresh import catch_up
+from ..api.lifecycle.refresh import catch_up, read_supervised
 from ..api.results import tables
 from ..api.results.logs import LogReader
 from ..api.status import status_text
 from ..api.status import why as explaining
-from ..api.sweep import Sweep, headline, job_or_sweep
+from ..api.sweep import Sweep, headline, job_or_sweep, member_statuses, records_of, store_of
 from ..formats.errors import PreemptError
 from ..model import records
+from ..model.status import JobStatus
 from ..model.units import format_duration
 from ..store.jobs import Store
 from ..views.board import Board
@@ -29,7 +29,7 @@ from .output import say, say_json, table
 TIMED_OUT = 124
 
 
-def _listing(board: Board) -> list[dict[str, Any]]:
+def _listing(board: Board) -> list[JobStatus]:
     store = board.store
     catch_up(store, list(store.active()))
     found = [row["status"] for row in board.rows().values()]
@@ -38,12 +38,15 @@ def _listing(board: Board) -> list[dict[str, Any]]:
     return found
 
 
-def _as_table(found: list[dict[str, Any]]) -> str:
+def _as_table(found: list[JobStatus]) -> str:
     if not found:
         return "No jobs yet. Put %%preempt_submit on a cell, or try `preempt demo`."
     rows = [
         (
-            *(job[key] for key in ("id", "name", "state", "profile")),
+            job["id"],
+            job["name"],
+            job["state"],
+            job["profile"],
             status_text.progress_text(job),
             str(status_text.evictions(job)),
             format_duration(time.time() - job["created"]),
@@ -58,7 +61,10 @@ def _as_table(found: list[dict[str, Any]]) -> str:
 def list_jobs(as_json: bool) -> None:
     """List jobs, newest first."""
     found = _listing(Board(Store()))
-    say_json(found) if as_json else say(_as_table(found))
+    if as_json:
+        say_json(found)
+    else:
+        say(_as_table(found))
 
 
 @click.command()
@@ -86,9 +92,18 @@ def show(job: str, as_json: bool) -> None:
     """Show a job's state, attempts and checkpoint, or a sweep's table."""
     found = job_or_sweep(job)
     if isinstance(found, Sweep):
-        say_json(found._rows()) if as_json else say(sweeps.as_text(found._rows()))
+        _show_sweep(found, as_json)
+    elif as_json:
+        say_json(found.status())
     else:
-        say_json(found.status()) if as_json else say(status_text.as_text(found.status()))
+        say(status_text.as_text(found.status()))
+
+
+def _show_sweep(sweep: Sweep, as_json: bool) -> None:
+    if as_json:
+        say_json(member_statuses(sweep))
+    else:
+        say(sweeps.as_text(member_statuses(sweep)))
 
 
 @click.command()
@@ -98,10 +113,15 @@ def why(job: str, as_json: bool) -> None:
     """Say why a job waits, is slow, has failed or restarts, with the evidence and the fix."""
     found = job_or_sweep(job)
     if isinstance(found, Sweep):
-        title, findings = headline(rows := found._rows()), sweeps.reasons(rows)
+        rows = member_statuses(found)
+        title, findings = headline(rows), sweeps.reasons(rows)
     else:
-        title, findings = status_text.headline(now := found.status()), explaining.answers(now)
-    say_json(findings) if as_json else say(explaining.written_out(title, findings))
+        status = found.status()
+        title, findings = status_text.headline(status), explaining.answers(status)
+    if as_json:
+        say_json(findings)
+    else:
+        say(explaining.written_out(title, findings))
 
 
 @click.command()
@@ -110,8 +130,8 @@ def why(job: str, as_json: bool) -> None:
 def metrics(job: str, usage: bool) -> None:
     """Print the metrics of a job or a sweep as CSV."""
     found = job_or_sweep(job)
-    jobs = found._records() if isinstance(found, Sweep) else [found._record()]
-    say(tables.export(found._store, jobs, usage), end="")
+    for block in tables.export(store_of(found), records_of(found), usage):
+        say(block, end="")
 
 
 def follow(
@@ -121,13 +141,15 @@ def follow(
     rank: int = 0,
     timestamps: bool = False,
 ) -> None:
-    spec = job._record().spec
+    store = store_of(job)
+    layout = store.folder(job.id).layout
+    spec = read_supervised(store, job.id).spec
     if not 0 <= rank < (count := spec.nodes * (spec.ranks or 1)):
         raise PreemptError(f"The job has no rank {rank}. Its ranks are 0 to {count - 1}.")
-    reader = LogReader(job._folder.layout, attempt, rank, timestamps)
+    reader = LogReader(layout, attempt, rank, timestamps)
     while True:
-        over = not until_end or not job._record().active
-        over = over or (attempt is not None and job._folder.layout.superseded(attempt))
+        over = not until_end or not read_supervised(store, job.id).active
+        over = over or (attempt is not None and layout.superseded(attempt))
         for text in reader.read():
             print(text, end="", flush=True)  # The reader has made it plain.
         if over:
@@ -155,20 +177,20 @@ def wait(job: str, timeout: float | None, as_json: bool) -> None:
     found = job_or_sweep(job)
     try:
         states = found.wait(timeout) if isinstance(found, Sweep) else [found.wait(timeout)]
-        code = int(set(states) != {records.SUCCEEDED})
+        code = 0 if set(states) == {records.SUCCEEDED} else 1
     except TimeoutError:
         code = TIMED_OUT
     if isinstance(found, Sweep):
-        say_json(found._rows()) if as_json else say(sweeps.as_text(found._rows()))
+        _show_sweep(found, as_json)
         raise click.exceptions.Exit(code)
-    now = found.status()
+    status = found.status()
     if as_json:
-        say_json(now)
+        say_json(status)
     else:
         lines = [
-            status_text.headline(now),
-            now["message"],
-            *(f"Warning: {w}" for w in now["warnings"]),
+            status_text.headline(status),
+            status["message"],
+            *(f"Warning: {w}" for w in status["warnings"]),
         ]
         say("\n".join(filter(None, lines)))
     raise click.exceptions.Exit(code)

@@ -13,7 +13,7 @@ from ..api.status.status_text import tell
 from ..api.submit import prepare as submitting
 from ..api.submit.rehearsal import rehearse
 from ..api.submit.submission import Submission
-from ..api.sweep import Sweep
+from ..api.sweep import Sweep, member_statuses
 from ..backends import backend_named
 from ..formats.errors import PreemptError
 from ..model import records
@@ -22,7 +22,7 @@ from ..model.sweeps import label
 from ..model.units import format_size
 from . import sweeps
 from .lifecycle import headline_of, pull_for
-from .options import Caller, json_option, order_from, pass_caller, submit_options
+from .options import Caller, json_option, pass_caller, submit_options, submit_options_from
 from .output import note, say, say_json, table
 from .status import follow
 
@@ -45,9 +45,7 @@ def _explain(submission: Submission) -> None:
         (s.place, "data", "-", f"from {s.origin}") for s in map(Source.parse, record.spec.data)
     ]
     say(
-        table(("NAME", "TYPE", "SIZE", "TRAVELS"), rows)
-        if rows
-        else "It needs no variables or files."
+        table(("NAME", "TYPE", "SIZE", "SENT"), rows) if rows else "It needs no variables or files."
     )
     for member in submission.records:
         if member.sweep:
@@ -64,7 +62,7 @@ def _as_a_sweep(sweep: Sweep, is_new: bool, wait: bool) -> Sweep:
             states = set(sweep.wait())
         except KeyboardInterrupt:
             raise PreemptError(f"No longer waiting. Sweep {sweep.name} goes on.") from None
-        say(sweeps.as_text(sweep._rows()))
+        say(sweeps.as_text(member_statuses(sweep)))
         if states != {records.SUCCEEDED}:
             raise PreemptError(f"Not all members have succeeded. See `preempt why {sweep.id}`.")
     return sweep
@@ -80,8 +78,8 @@ def _carry_out(
     if submission.rehearse:
         rehearse(submission, tell)
     job, is_new = submission.queue(tell)
-    if member := job._record().sweep:
-        return _as_a_sweep(Sweep(job._store, member), is_new, wait)
+    if member := submission.store.read(job.id).sweep:
+        return _as_a_sweep(Sweep(submission.store, member), is_new, wait)
     if not is_new:
         tell(
             f"This is job {job.id}, which is still {job.state}. For a second run, give "
@@ -101,10 +99,12 @@ def _carry_out(
                     f"Interrupted. Fetch the results later with `%preempt pull {job.id}`."
                 ) from None
             raise click.exceptions.Exit(130) from None
-        now = job.status()
-        if now["state"] != records.SUCCEEDED:
+        status = job.status()
+        if status["state"] != records.SUCCEEDED:
             raise PreemptError(
-                status_text.plain_text(f"{status_text.headline(now)}\n{now['message']}".strip())
+                status_text.plain_text(
+                    f"{status_text.headline(status)}\n{status['message']}".strip()
+                )
             )
         pull_for(caller, job, ())
     return job
@@ -118,11 +118,11 @@ def submit_cell(
 ) -> Job | Sweep | None:
     """Run this cell as a job that survives eviction."""
     assert caller.recorder
-    order = order_from(given)
+    options = submit_options_from(given)
     if shell:
-        submission = submitting.prepare_command(order, ["bash", "-c", caller.cell], "job")
+        submission = submitting.prepare_command(options, ["bash", "-c", caller.cell], "job")
     else:
-        submission = submitting.prepare_cell(order, caller.cell, caller.recorder)
+        submission = submitting.prepare_cell(options, caller.cell, caller.recorder)
     return _carry_out(caller, submission, wait, dry_run)
 
 
@@ -142,20 +142,20 @@ def submit(
     **given: Any,
 ) -> None:
     """Submit a notebook, from top to bottom, or a command."""
-    order = order_from(given)
+    options = submit_options_from(given)
     if as_json and (wait or dry_run):
         raise PreemptError(
             "--json describes the job once it is queued, so it goes with neither --wait nor "
             "--dry-run."
         )
     if shell:
-        submission = submitting.prepare_command(order, ["bash", "-c", " ".join(words)], "job")
+        submission = submitting.prepare_command(options, ["bash", "-c", " ".join(words)], "job")
     elif len(words) == 1 and words[0].endswith(".ipynb"):
-        submission = submitting.prepare_notebook(order, Path(words[0]))
+        submission = submitting.prepare_notebook(options, Path(words[0]))
     else:
-        submission = submitting.prepare_command(order, list(words))
+        submission = submitting.prepare_command(options, list(words))
     found = _carry_out(caller, submission, wait, dry_run)
     if found and as_json:
-        say_json(found._rows() if isinstance(found, Sweep) else found.status())
+        say_json(member_statuses(found) if isinstance(found, Sweep) else found.status())
     elif found:
         say(headline_of(found))

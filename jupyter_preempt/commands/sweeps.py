@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 from ..api.results import comparison
-from ..api.results.comparison import Row
 from ..api.status import status_text, why
 from ..api.sweep import headline
 from ..model import records
+from ..model.status import CostSummary, Explanation, MemberStatus
 from .output import table
 
 _COLUMNS = 6
@@ -19,13 +18,24 @@ def _shown(number: float | None) -> str:
     return "not finite" if number is None else f"{number:.5g}"
 
 
-def as_text(rows: list[Row]) -> str:
-    swept, metrics = list(rows[0]["sweep"]["values"]), comparison.columns(rows)[:_COLUMNS]
+def _total(costs: list[CostSummary]) -> CostSummary:
+    saved = [cost["saved"] for cost in costs if cost["saved"] is not None]
+    return {
+        "spent": sum(cost["spent"] for cost in costs),
+        "projected": None,
+        "lost": sum(cost["lost"] for cost in costs),
+        "saved": sum(saved) if len(saved) == len(costs) else None,
+    }
+
+
+def as_text(rows: list[MemberStatus]) -> str:
+    swept = list(comparison.membership(rows[0])["values"])
+    metrics = comparison.columns(rows)[:_COLUMNS]
     lines = [
         (
             row["name"],
             row["state"],
-            *(str(row["sweep"]["values"][name]) for name in swept),
+            *(str(comparison.membership(row)["values"][name]) for name in swept),
             *(_shown(row["numbers"][name]) if name in row["numbers"] else "" for name in metrics),
             status_text.progress_text(row),
             str(status_text.evictions(row)),
@@ -34,16 +44,14 @@ def as_text(rows: list[Row]) -> str:
     ]
     parts = [headline(rows), table(("JOB", "STATE", *swept, *metrics, "STEP", "EVICTIONS"), lines)]
     if costs := [row["cost"] for row in rows if row["cost"]]:
-        sums = {key: [cost[key] for cost in costs] for key in ("spent", "lost", "saved")}
-        total = {key: None if None in found else sum(found) for key, found in sums.items()}
-        parts.append(f"Cost: {status_text.cost_text(total)}")
+        parts.append(f"Cost: {status_text.cost_text(_total(costs))}")
     parts += [f"Warning: {text}" for text in comparison.warnings(rows)]
     return "\n".join(parts)
 
 
-def reasons(rows: list[Row]) -> list[dict[str, Any]]:
+def reasons(rows: list[MemberStatus]) -> list[Explanation]:
     """Each kind of answer once, with the members that it is true of as its first evidence."""
-    alike: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
+    alike: dict[str, list[tuple[str, Explanation]]] = defaultdict(list)
     for row in [row for row in rows if row["state"] != records.SUCCEEDED] or rows:
         first = why.answers(row)[0]
         alike[first["summary"]].append((row["name"], first))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ..formats.attempt_report import AttemptReport
 from ..model import records
 from ..model.records import JobRecord
+from ..model.status import Usage
 from ..model.units import format_duration
 
 _ROOM = 1.25
@@ -17,19 +17,20 @@ _ROOM = 1.25
 def as_option(size: float) -> str:
     """Rounded up."""
     megabytes = math.ceil(size / 2**20)
-    return (
-        f"{math.ceil(megabytes / 1024)}G" if megabytes > 768 else f"{-(-megabytes // 256) * 256}M"
-    )
+    if megabytes > 768:
+        return f"{math.ceil(megabytes / 1024)}G"
+    return f"{math.ceil(megabytes / 256) * 256}M"
 
 
 def peak(attempts: Sequence[AttemptReport], name: str) -> float | None:
     return max((a.peaks[name] for a in attempts if name in a.peaks), default=None)
 
 
-def usage(job: JobRecord, attempts: Sequence[AttemptReport]) -> dict[str, Any]:
+def usage(job: JobRecord, attempts: Sequence[AttemptReport]) -> Usage:
     """Only a job that has succeeded has shown all that it needs."""
     memory, cpus = peak(attempts, "memory"), peak(attempts, "cpu")
-    seconds, suggested = sum(attempt.seconds for attempt in attempts), {}
+    seconds = sum(attempt.seconds for attempt in attempts)
+    suggested = {}
     if job.state == records.SUCCEEDED and memory:
         # The samples are of the first process and its children, and each rank needs as much.
         ranks = job.spec.ranks or 1

@@ -65,9 +65,11 @@ def cost_of(
     bills = _bills(job, attempts, machines, now)
     if not (bills or job.spec.has_a_price):
         return None
-    spans, reached = [], 0.0
+    spans = []
+    reached = 0.0  # So that no time is counted twice.
     for since, until in _wasted(attempts, now):
-        spans.append((max(since, reached), reached := max(until, reached)))
+        spans.append((max(since, reached), max(until, reached)))
+        reached = max(until, reached)
     wasted = [sum(bill.hours(*span) for span in spans) for bill in bills]
     spent = sum(bill.price * bill.hours() for bill in bills)
     lost = sum(bill.price * hours for bill, hours in zip(bills, wasted, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from ..formats.attempt_report import AttemptReport
 from ..formats.run_settings import RunSettings
@@ -21,6 +21,9 @@ CANCELLED = "cancelled"
 STOPPED = "stopped"
 MOVING = "moving"  # Only ever that of an `Ending`.
 ENDED = (SUCCEEDED, FAILED, CANCELLED, STOPPED)
+State = Literal[
+    "queued", "starting", "running", "recovering", "succeeded", "failed", "cancelled", "stopped"
+]
 
 R = TypeVar("R", bound=Stored)
 

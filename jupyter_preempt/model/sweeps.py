@@ -24,6 +24,11 @@ def member_id(sweep_id: str, number: int) -> str:
     return f"{sweep_id}{number:03}"
 
 
+def sweep_id_of(member_id: str) -> str:
+    """The id of the sweep that a member with this id belongs to."""
+    return member_id[:-3]
+
+
 def is_literal(value: Any) -> bool:
     with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
         return type(value) is not set and ast.literal_eval(repr(value)) == value
@@ -69,27 +74,39 @@ def _values(name: str, text: str, like: Any) -> list[Any]:
     return values
 
 
+def _axis(text: str, known: Mapping[str, Any] | None) -> tuple[str, list[str]]:
+    """Parse one `NAME=A,B,C` into the name, and its values as Python literals."""
+    name, equals, rest = (part.strip() for part in text.partition("="))
+    if not (equals and name.isidentifier()) or keyword.iskeyword(name):
+        raise PreemptError(
+            f"Cannot read --sweep {text}. Write a variable's name and its values, as in "
+            "--sweep lr=1e-3,3e-4. A part of an object needs a variable of its own."
+        )
+    like = "" if known is None else known.get(name, _UNKNOWN)
+    if like is not _UNKNOWN and not (is_literal(like) or isinstance(like, float)):
+        raise PreemptError(
+            f"Cannot sweep `{name}`: it is a {type(like).__name__}, and swept values are "
+            "numbers, text or lists of them. Sweep a name that chooses it instead."
+        )
+    return name, list(map(repr, _values(name, rest, like)))
+
+
 def members(given: Sequence[str], known: Mapping[str, Any] | None) -> list[dict[str, str]]:
-    """Every combination, as literals. `known` has the kernel's values. With None, all are text."""
+    """Expand `--sweep` options into every combination of their values, as Python literals.
+
+    A value is read as the type that its variable has in `known`. With None, all are text.
+    """
     axes: dict[str, list[str]] = {}
     for text in given:
-        name, equals, rest = (part.strip() for part in text.partition("="))
-        if not (equals and name.isidentifier()) or keyword.iskeyword(name):
-            raise PreemptError(
-                f"Cannot read --sweep {text}. Write a variable's name and its values, as in "
-                "--sweep lr=1e-3,3e-4. A part of an object needs a variable of its own."
-            )
-        like = "" if known is None else known.get(name, _UNKNOWN)
-        if like is not _UNKNOWN and not (is_literal(like) or isinstance(like, float)):
-            raise PreemptError(
-                f"Cannot sweep `{name}`: it is a {type(like).__name__}, and swept values are "
-                "numbers, text or lists of them. Sweep a name that chooses it instead."
-            )
-        values = list(map(repr, _values(name, rest, like)))
-        if name in axes or not values or len(set(values)) < len(values):
-            fault = (
-                "is given twice" if name in axes else "has a value twice" if values else "is empty"
-            )
+        name, values = _axis(text, known)
+        fault = None
+        if name in axes:
+            fault = "is given twice"
+        elif not values:
+            fault = "is empty"
+        elif len(set(values)) < len(values):
+            fault = "has a value twice"
+        if fault:
             raise PreemptError(f"--sweep {name} {fault}. Write each once, as in {name}=1,2,3.")
         axes[name] = values
     if math.prod(map(len, axes.values())) > MOST_MEMBERS:

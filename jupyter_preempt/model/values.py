@@ -86,7 +86,9 @@ def host_list(value: Any) -> list[str]:
 
 
 def script(value: Any) -> str:
-    return line("\t".join(shell_lines(value))) and "\n".join(shell_lines(value))
+    lines = shell_lines(value)
+    line("\t".join(lines))  # Refuses an empty script, and null characters.
+    return "\n".join(lines)
 
 
 def switch(value: Any) -> bool:

@@ -34,13 +34,15 @@ class PreemptApp(ExtensionApp):
         board = Board(Store())
         self.settings["preempt_board"] = board
         self.settings["preempt_root"] = Path(os.path.abspath(self.serverapp.root_dir))
-        threading.Thread(target=_look_after, args=(board,), name="preempt", daemon=True).start()
+        threading.Thread(
+            target=_keep_supervised, args=(board,), name="preempt", daemon=True
+        ).start()
 
     def initialize_handlers(self) -> None:
         self.handlers.extend(ROUTES)
 
 
-def _look_after(board: Board) -> None:
+def _keep_supervised(board: Board) -> None:
     while True:
         board.keep_supervised()
         time.sleep(10)

@@ -25,14 +25,21 @@ from .base import Handler, off_loop
 
 _UNUSED_FOR = 900.0
 # Lists of what may pass, so that neither the user's login nor a worker's cookie does.
-_ASKED = ("accept", "accept-encoding", "accept-language", "content-type", "range", "if-none-match")
-_ANSWERED = (
+_REQUEST_HEADERS = (
+    "accept",
+    "accept-encoding",
+    "accept-language",
+    "content-type",
+    "range",
+    "if-none-match",
+)
+_RESPONSE_HEADERS = (
     *("content-type", "content-encoding", "content-disposition", "content-range", "accept-ranges"),
     *("cache-control", "etag", "last-modified", "location", "content-security-policy"),
 )
 
 
-class _Opening:
+class _SocketTunnel:
     """A tunnel on a socket in a private folder, which the machine's other users cannot reach."""
 
     def __init__(self, store: Store, job_id: str, port: int, command: list[str]) -> None:
@@ -60,22 +67,22 @@ class _Opening:
                 self.closed = True
 
 
-_openings: dict[tuple[str, int], _Opening] = {}
+_tunnels: dict[tuple[str, int], _SocketTunnel] = {}
 _lock = threading.Lock()
 
 
-def _opening(store: Store, job_id: str, port: int) -> _Opening:
+def _tunnel_to(store: Store, job_id: str, port: int) -> _SocketTunnel:
     job = store.read(checked_id(job_id))
     if (command := job.forwards.get(str(port))) is None:
         raise PreemptError(f"That port is not forwarded. Run `%preempt forward {job.id} {port}`.")
     if not job.active:
         raise no_worker(job)
     with _lock:
-        found = _openings.get((job_id, port))
+        found = _tunnels.get((job_id, port))
         if found and found.command != command:
             found.closed = True
         if not found or found.closed:
-            found = _openings[job_id, port] = _Opening(store, job_id, port, command)
+            found = _tunnels[job_id, port] = _SocketTunnel(store, job_id, port, command)
         found.used = time.monotonic()
         return found
 
@@ -98,23 +105,25 @@ class Forward(Handler):
     @authorized(action="execute")
     async def get(self, job_id: str, port: str, path: str | None) -> None:
         try:
-            opening = await off_loop(_opening, self.board.store, job_id, int(port))
+            tunnel = await off_loop(_tunnel_to, self.board.store, job_id, int(port))
         except PreemptError as error:
             return self._refuse(404, str(error))
         # Tornado has unquoted `path`, and the worker is to get it as it was sent.
         before, own, rest = self.request.path.partition(f"/preempt/forward/{job_id}/{port}")
         if not path:
             return self.redirect(f"{before}{own}/")
-        target = f"http://localhost:{port}{rest}{'?' * bool(self._query)}{self._query}"
+        target = f"http://localhost:{port}{rest}"
+        if self._query:
+            target += f"?{self._query}"
         try:
-            await self._lead(opening, target, before + own)
+            await self._proxy(tunnel, target, before + own)
         except iostream.StreamClosedError:
             return
         except (httpx.HTTPError, httpx.InvalidURL):
             if self._headers_written:
                 self.request.connection.close()  # type: ignore[union-attr]
             else:
-                self._refuse(502, opening.trouble or "The job's worker does not answer.")
+                self._refuse(502, tunnel.trouble or "The job's worker does not answer.")
 
     post = put = patch = delete = head = get
 
@@ -123,11 +132,13 @@ class Forward(Handler):
         pairs = self.request.query.split("&")
         return "&".join(pair for pair in pairs if pair.partition("=")[0] not in ("token", "_xsrf"))
 
-    async def _lead(self, opening: _Opening, target: str, base: str) -> None:
+    async def _proxy(self, tunnel: _SocketTunnel, target: str, base: str) -> None:
         request = self.request
-        headers = {name: request.headers[name] for name in _ASKED if name in request.headers}
+        headers = {
+            name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers
+        }
         headers.setdefault("accept-encoding", "identity")
-        transport = httpx.AsyncHTTPTransport(uds=opening.path, verify=False)  # No TLS is spoken.
+        transport = httpx.AsyncHTTPTransport(uds=tunnel.path, verify=False)  # No TLS is spoken.
         async with (
             httpx.AsyncClient(transport=transport, timeout=120, trust_env=False) as client,
             client.stream(
@@ -136,13 +147,13 @@ class Forward(Handler):
         ):
             self.set_status(reply.status_code, reply.reason_phrase or "Unknown")
             self.clear_header("Content-Type")
-            for name in (name for name in _ANSWERED if name in reply.headers):
+            for name in (name for name in _RESPONSE_HEADERS if name in reply.headers):
                 value = reply.headers[name]
                 if name == "location":
                     value = re.sub(r"^(https?://localhost:\d+)?/(?!/)", lambda _: f"{base}/", value)
                 self.add_header(name, value)
             async for block in reply.aiter_raw():
-                opening.used = time.monotonic()
+                tunnel.used = time.monotonic()
                 self.write(block)
                 await self.flush()
         self.finish()

@@ -102,5 +102,5 @@ class Table(_Rest):
     @web.authenticated
     @authorized
     async def get(self, job_id: str, which: str) -> None:
-        data = await self.work(lambda: requests.table(self.board.store, job_id, which))
-        await self.download(f"{job_id}-{which}.csv", "text/csv; charset=utf-8", iter([data]))
+        blocks = await self.work(lambda: requests.table(self.board.store, job_id, which))
+        await self.download(f"{job_id}-{which}.csv", "text/csv; charset=utf-8", blocks)

@@ -17,7 +17,8 @@ from tornado import websocket
 
 from ..formats.errors import PreemptError
 from ..views import requests
-from ..views.feed import TICK, Feed
+from ..views.feed import TICK, Feed, Lane
+from ..views.messages import Hello, Message
 from ..views.nodes import free_nodes
 from .base import Handler, off_loop
 
@@ -32,20 +33,15 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
 
     def open(self, *args: Any, **keywords: Any) -> None:
         super().open(*args, **keywords)
-        root, store_root = self.settings["preempt_root"], self.board.store.root
-        command = shlex.join([sys.executable, "-m", "jupyter_preempt"])
-        self.write_message(
-            {
-                "hello": {
-                    "home": str(store_root),
-                    "root": str(root),
-                    "command": command,
-                    "now": time.time(),
-                }
-            }
+        hello = Hello(
+            home=str(self.board.store.root),
+            root=str(self.settings["preempt_root"]),
+            command=shlex.join([sys.executable, "-m", "jupyter_preempt"]),
+            now=time.time(),
         )
-        for slow in (False, True):
-            self._start(self._tell(slow))
+        self.write_message(json.dumps(Message(hello=hello)))
+        self._start(self._send_news("quick"))
+        self._start(self._send_news("slow"))
 
     def on_close(self) -> None:
         for task in self._tasks:
@@ -56,18 +52,18 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _tell(self, slow: bool) -> None:
+    async def _send_news(self, lane: Lane) -> None:
         """Nothing is read until the last message has gone out, so a slow page builds no backlog."""
 
         def message() -> str:
-            news = self._feed.news(slow)
-            return json.dumps({"news": news}) if news else ""
+            news = self._feed.news(lane)
+            return json.dumps(Message(news=news)) if news else ""
 
         try:
             while True:
                 if text := await off_loop(message):
                     await self.write_message(text)
-                await asyncio.sleep(3 * TICK if slow else TICK)
+                await asyncio.sleep(3 * TICK if lane == "slow" else TICK)
         except websocket.WebSocketClosedError:
             return
         except Exception:  # The page connects again, and is not left looking live.
@@ -96,8 +92,8 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
 
     async def _answer(self, call: Any, what: Any, given: Any) -> None:
         try:
-            reply = {"call": call, "value": await off_loop(self._look_up, what, given)}
+            reply = Message(call=call, value=await off_loop(self._look_up, what, given))
         except (PreemptError, OSError) as error:
-            reply = {"call": call, "error": str(error)}
+            reply = Message(call=call, error=str(error))
         with contextlib.suppress(websocket.WebSocketClosedError):
-            await self.write_message(reply)
+            await self.write_message(json.dumps(reply))

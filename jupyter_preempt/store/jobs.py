@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shutil
-import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from jupyter_core.paths import jupyter_data_dir
@@ -21,34 +17,16 @@ from ..formats.disk_usage import unshared_bytes
 from ..formats.errors import PreemptError
 from ..formats.json_files import read_json, write_json
 from ..formats.run_layout import RunLayout
-from ..model.records import JobRecord, Member
-from ..model.suggest import did_you_mean
+from ..model.records import JobRecord
+from ..model.sweeps import sweep_id_of
+from .locks import locked
+from .private import Private, remove_private
 
 _RECORD = "job.json"
-_GATHERING = 60.0
-# A POSIX lock is the process's, so threads have to take turns by other means.
-_THREADS: dict[Path, threading.RLock] = {}
 
 
 class NoSuchJobError(PreemptError):
     pass
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """A POSIX lock: it works on NFS, and ends with the process that holds it."""
-    with _THREADS.setdefault(path, threading.RLock()), open(path, "a") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX)
-        yield
-
-
-@dataclass(frozen=True)
-class Private:
-    """What a job is given that no record, script or log may hold."""
-
-    secrets: dict[str, str]
-    environment: dict[str, str]  # The submitting process's, which the job inherits.
-    webhook: str | None = None
 
 
 class JobFolder:
@@ -85,14 +63,8 @@ class Store:
         return self.root / "secrets" / f"{job_id}.json"
 
     def private(self, job_id: str) -> Private:
-        try:
-            stored = read_json(self.private_file(job_id))
-        except FileNotFoundError:
-            return Private({}, dict(os.environ))
-        return Private(stored["secrets"], stored["environment"], stored.get("webhook"))
-
-    def set_private(self, job_id: str, private: Private) -> None:
-        write_json(self.private_file(job_id), vars(private), mode=0o600)
+        """Read the job's secrets and the environment that it inherits."""
+        return Private.read(self.private_file(job_id))
 
     def create(
         self, record: JobRecord, private: Private, fill: Callable[[JobFolder], None]
@@ -104,7 +76,7 @@ class Store:
             staged.mkdir()
             fill(JobFolder(staged))
             write_json(staged / _RECORD, record.model_dump(mode="json"))
-            self.set_private(record.id, private)
+            private.write(self.private_file(record.id))
             with locked(self.root / "lock"):
                 self._mark(record)
                 staged.rename(self.folder(record.id).path)
@@ -204,79 +176,23 @@ class Store:
                 unreadable(str(error))
         return sorted(found, key=lambda record: record.created, reverse=True)
 
+    def member_ids(self, sweep_id: str) -> list[str]:
+        """The ids that have the form of this sweep's members, in order."""
+        return [job_id for job_id in self.ids() if sweep_id_of(job_id) == sweep_id]
+
     def members(self, sweep_id: str) -> list[JobRecord]:
+        """Read the records of a sweep's members, in order. Empty if there is no such sweep."""
         found = []
-        for job_id in self.ids():
+        for job_id in self.member_ids(sweep_id):
             with contextlib.suppress(NoSuchJobError):
-                found += [self.read(job_id)] if job_id[:-3] == sweep_id else []
+                found.append(self.read(job_id))
         return [job for job in found if job.sweep]
-
-    @contextlib.contextmanager
-    def gathering(self, sweep_id: str) -> Iterator[None]:
-        """No member of the sweep is started meanwhile, so that all can be started together."""
-        mark, over = self.root / "staging" / f"sweep-{sweep_id}", threading.Event()
-        mark.touch()
-
-        def renew() -> None:
-            while not over.wait(_GATHERING / 4):
-                with contextlib.suppress(OSError):
-                    os.utime(mark)
-
-        threading.Thread(target=renew, daemon=True).start()
-        try:
-            yield
-        finally:
-            over.set()
-            mark.unlink(missing_ok=True)
-            self.wake()
-
-    def is_gathering(self, sweep_id: str) -> bool:
-        """The mark of a process that was killed goes stale."""
-        with contextlib.suppress(OSError):
-            marked = (self.root / "staging" / f"sweep-{sweep_id}").stat().st_mtime
-            return time.time() - marked < _GATHERING
-        return False
-
-    def find(self, reference: str) -> JobRecord:
-        found = self.look_up(reference)
-        if isinstance(found, Member):
-            raise PreemptError(
-                f"`{reference}` is a sweep. Name one of its members, such as {found.name}-"
-                f"{found.number}. `preempt show {found.id}` lists them."
-            )
-        return found
-
-    def look_up(self, reference: str) -> JobRecord | Member:
-        """By name (the newest of that name), else by id or the start of one.
-
-        One of its members' parts stands for a sweep.
-        """
-        records = self.all()
-        for record in records:
-            if record.sweep and record.sweep.name == reference:
-                return record.sweep
-            if record.name == reference:
-                return record
-        ids = [job_id for job_id in self.ids() if reference and job_id.startswith(reference)]
-        sweeps = {r.sweep.id: r.sweep for r in records if r.sweep and r.id in ids}
-        if len(sweeps) == 1 and all(i[:-3].startswith(reference) and i[:-3] in sweeps for i in ids):
-            return sweeps.popitem()[1]
-        if len(ids) == 1:
-            return self.read(ids[0])
-        if ids:
-            raise PreemptError(
-                f"`{reference}` fits several jobs: {', '.join(ids[:8])}. Give more of the id."
-            )
-        hint = did_you_mean(reference, [name for r in records for name in (r.name, r.id)])
-        raise NoSuchJobError(f"There is no job `{reference}`.{hint} `preempt list` shows them all.")
 
     def remove(self, job_id: str) -> int:
         """Returns the bytes that this has freed."""
         aside = self.root / "staging" / uuid.uuid4().hex
         self.folder(job_id).path.rename(aside)
-        self.private_file(job_id).unlink(missing_ok=True)
-        for suffix in (".env", ".key"):
-            self.private_file(job_id).with_suffix(suffix).unlink(missing_ok=True)
+        remove_private(self.private_file(job_id))
         self.unmark(job_id)
         freed = unshared_bytes(str(aside))
         shutil.rmtree(aside, ignore_errors=True)

@@ -12,7 +12,8 @@ from urllib.parse import quote
 import psutil
 
 from ..formats.json_files import read_json, write_json
-from .jobs import Store, locked
+from .jobs import Store
+from .locks import locked
 
 TERM = 120.0  # Longer than any one call to a backend.
 

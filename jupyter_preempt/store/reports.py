@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ..formats.attempt_report import AttemptReport
@@ -19,6 +20,8 @@ class Reports:
         self._folder = folder
         self._attempts: dict[int, AttemptReport] = {}
         self._lock = threading.Lock()
+        # By name: the identity of the manifest's file, and its content unless it is damaged.
+        self._manifests: dict[str, tuple[object, Checkpoint | None]] = {}
 
     def attempts(self) -> list[AttemptReport]:
         layout = self._folder.layout
@@ -31,46 +34,73 @@ class Reports:
             return list(self._attempts.values())
 
     def final(self) -> Checkpoint | None:
-        with contextlib.suppress(DamagedError):
-            return self._folder.checkpoints.manifest(FINAL)
-        return None
+        """The manifest of the job's results, if it has finished."""
+        return self._manifest(FINAL)
 
     def safe(self) -> Checkpoint | None:
         """The newest committed checkpoint. Its pieces were verified when it was committed."""
-        checkpoints = self._folder.checkpoints
-        for name in (FINAL, *checkpoints.names()):
-            with contextlib.suppress(DamagedError):
-                return checkpoints.manifest(name)
+        names = [FINAL, *self._folder.checkpoints.names()]
+        for position, name in enumerate(names):
+            if checkpoint := self._manifest(name):
+                for outdated in set(self._manifests).difference(names[: position + 1]):
+                    self._manifests.pop(outdated, None)
+                return checkpoint
         return None
 
+    def _manifest(self, name: str) -> Checkpoint | None:
+        """Parse a manifest only once: with many files in it, that takes a good part of a second."""
+        checkpoints = self._folder.checkpoints
+        try:
+            status = checkpoints.path(name).stat()
+        except FileNotFoundError:
+            return None
+        identity = status.st_ino, status.st_mtime_ns, status.st_size
+        known_identity, checkpoint = self._manifests.get(name, (None, None))
+        if known_identity != identity:
+            try:
+                checkpoint = checkpoints.manifest(name)
+            except DamagedError:
+                checkpoint = None
+            self._manifests[name] = identity, checkpoint
+        return checkpoint
+
     def metrics(self) -> list[dict[str, Any]]:
-        """What an evicted attempt logged after its last checkpoint is logged again by the next."""
-        rows: dict[int, dict[str, Any]] = {}
-        for attempt in self.attempts():
-            if attempt.running:
-                rows = {
-                    number: row for number, row in rows.items() if number < attempt.logged_before
-                }
-            for _, event in stream_events(self._folder.layout.metrics(attempt.number)):
-                if (
-                    isinstance(event, Metrics)
-                    and event.number is not None
-                    and event.values is not None
-                ):
-                    rows[event.number] = {"step": event.step, **event.values}
+        """One row for each call of `preempt.log`, in order, with its `step`."""
+        rows = {number: row for number, row in self.metric_rows() if number is not None}
         return [rows[number] for number in sorted(rows)]
 
-    def samples(self, kind: str) -> list[dict[str, Any]]:
-        """The `scalars` or `usage` events, each with its attempt. A resume takes back scalars."""
-        found: list[dict[str, Any]] = []
+    def metric_rows(self) -> Iterator[tuple[int | None, dict[str, Any]]]:
+        """Stream what the job has logged, without what a resume has taken back.
+
+        A call of `preempt.log` comes with its number, and replaces an earlier row with that number.
+        A sample of the loop's own variables comes with None. Each row has its `step`.
+        """
+        for attempt, first_redone, last_step in self._with_cutoffs():
+            for _, event in stream_events(self._folder.layout.metrics(attempt.number)):
+                if type(event) is Metrics:
+                    number, step, values = event
+                    if number is not None and number < first_redone and values is not None:
+                        yield number, {"step": step, **values}
+                elif type(event) is ScalarSample:
+                    step, values = event
+                    if step is not None and step <= last_step and values is not None:
+                        yield None, {**values, "step": step}
+
+    def _with_cutoffs(self) -> list[tuple[AttemptReport, float, float]]:
+        """Each attempt, the first `log` call that a later one repeats, and the last step it keeps."""
+        found = []
+        first_redone = last_step = math.inf
+        for attempt in reversed(self.attempts()):
+            found.append((attempt, first_redone, last_step))
+            if attempt.running:
+                first_redone = min(first_redone, attempt.logged_before)
+            if attempt.resumed_at is not None:
+                last_step = min(last_step, attempt.resumed_at)
+        return found[::-1]
+
+    def usage_samples(self) -> Iterator[tuple[float, int, dict[str, Any]]]:
+        """Stream the samples of CPU, memory and GPU use, each with its time and its attempt."""
         for attempt in self.attempts():
-            if kind == "scalars" and attempt.resumed_at is not None:
-                found = [event for event in found if event["step"] <= attempt.resumed_at]
             for moment, event in stream_events(self._folder.layout.metrics(attempt.number)):
-                sample: dict[str, Any] = {"time": moment, "attempt": attempt.number}
-                if kind == "scalars" and isinstance(event, ScalarSample):
-                    if event.step is not None and event.values is not None:
-                        found.append({**sample, "step": event.step, "values": event.values})
-                elif kind == "usage" and isinstance(event, Usage) and event.values is not None:
-                    found.append({**sample, "values": event.values})
-        return found
+                if isinstance(event, Usage) and event.values is not None:
+                    yield moment, attempt.number, event.values

@@ -13,10 +13,10 @@ from ..transport.detached import start_module
 from .reconcile import Reconciler
 
 IDLE_EXIT = 60.0
-_PASS = 0.2
+_SHORTEST_PAUSE = 0.2
 _LONGEST_PAUSE = 10.0
 _SHARE_OF_A_CORE = 0.01  # For passes that nobody has asked for.
-_GLANCE = 0.03
+_WAKE_CHECK = 0.03
 _started: dict[Path, float] = {}
 
 
@@ -32,12 +32,15 @@ def ensure_running(store: Store) -> None:
 
 
 def supervise(store: Store) -> None:
-    lease, reconciler = Lease(store), Reconciler(store, threads=True)
+    lease = Lease(store)
+    reconciler = Reconciler(store, threads=True)
     if not lease.take():
         return
     busy = renewed = time.monotonic()
     while store.active_folder.exists():
-        stamp, asked, cpu = _stamp(store), lease.request.exists(), time.process_time()
+        stamp = _stamp(store)
+        asked = lease.request.exists()
+        cpu = time.process_time()
         if asked:
             _let_finish(reconciler, 10)
         if reconciler.run_once(urgent=asked):
@@ -59,9 +62,11 @@ def supervise(store: Store) -> None:
                 if not lease.take():
                     return
             renewed = now
-        pause = min(_LONGEST_PAUSE, max(_PASS, (time.process_time() - cpu) / _SHARE_OF_A_CORE))
+        pause = min(
+            _LONGEST_PAUSE, max(_SHORTEST_PAUSE, (time.process_time() - cpu) / _SHARE_OF_A_CORE)
+        )
         while time.monotonic() - now < pause and _stamp(store) == stamp:
-            time.sleep(_GLANCE)
+            time.sleep(_WAKE_CHECK)
 
 
 def _let_finish(reconciler: Reconciler, seconds: float) -> None:

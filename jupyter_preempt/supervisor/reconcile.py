@@ -94,15 +94,14 @@ class Reconciler:
 
     def _look(self) -> list[_Watched]:
         """The jobs that are this host's to look after. A record is read again once it changes."""
-        store, before, self._watched = self._store, self._watched, {}
+        store = self._store
+        before, self._watched = self._watched, {}
         for job_id in store.active_ids():
             try:
                 stamp, known = store.stamp(job_id), before.get(job_id)
                 if not known or known.stamp != stamp:
-                    job, conf = (
-                        store.read(job_id),
-                        store.private(job_id).environment.get("SLURM_CONF"),
-                    )
+                    job = store.read(job_id)
+                    conf = store.private(job_id).environment.get("SLURM_CONF")
                     site = job.worker.site and job.worker.site.model_dump_json()
                     site = job.id if job.spec.on_pods else site
                     reports = known.reports if known else Reports(store.folder(job_id))
@@ -174,9 +173,9 @@ class Reconciler:
                 job.id: absent if isinstance(seen, Absent) else seen
                 for job, seen in zip(jobs, observations, strict=True)
             }
-        if fetch_is_due and (link := link_of(self._store, jobs[0])):
+        if fetch_is_due and (transfers := link_of(self._store, jobs[0])):
             with cluster.fetches.calling():
-                sync.fetch_reports(link, [self._store.folder(job.id).path for job in jobs])
+                sync.fetch_reports(transfers, [self._store.folder(job.id).path for job in jobs])
         return {}
 
 

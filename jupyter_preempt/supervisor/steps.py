@@ -95,7 +95,8 @@ class Steps:
         return here or fallback.is_portable(job, self._store.folder(job.id))
 
     def _act(self, job: JobRecord, action: rules.Action) -> JobRecord:
-        write, backend = self._store.write, backend_named(job.spec.backend)
+        write = self._store.write
+        backend = backend_named(job.spec.backend)
         match action:
             case rules.Show(state, message) if (state, message) != (job.state, job.message):
                 return write(changed(job, state=state, message=message))
@@ -145,7 +146,8 @@ class Steps:
         )
 
     def _move(self, job: JobRecord, because: str) -> JobRecord:
-        write, (place, *rest) = self._store.write, job.fallbacks
+        write = self._store.write
+        place, *rest = job.fallbacks
         if not self._can_move(job):  # It began to run just as it was taken out of the queue.
             return write(changed(job, ending=None, waiting_since=None))
         try:
@@ -186,9 +188,8 @@ class Steps:
         job = self.with_new_launch(job, uuid.uuid4().hex[:8])
         try:
             handle = backend_named(job.spec.backend).submit(target_of(store, job))
-        except (
-            NoAnswerError
-        ) as error:  # It may have been accepted. The next poll looks for its tag.
+        except NoAnswerError as error:
+            # It may have been accepted. The next poll looks for its tag.
             return write(unanswered(job.with_launch(made=time.time()), error))
         except RefusedError as error:
             job = job.with_launch(ended=records.FAILED)

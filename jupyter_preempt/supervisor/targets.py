@@ -43,16 +43,16 @@ def download_checkpoints(
     store: Store, job: JobRecord, *checkpoints: str, only: list[str] | None = None
 ) -> None:
     """Make sure that these checkpoints' pieces, or `only` some of them, are on this machine."""
-    folder, link = store.folder(job.id), link_of(store, job)
+    folder, transfers = store.folder(job.id), link_of(store, job)
     for name in checkpoints:
-        if link:
-            sync.fetch_checkpoint(link, folder.path, name, only)
+        if transfers:
+            sync.fetch_checkpoint(transfers, folder.path, name, only)
         elif job.worker.storage and folder.checkpoints.path(name).exists():
             with contextlib.suppress(DamagedError):
                 if folder.checkpoints.pieces.missing(folder.checkpoints.manifest(name).digests()):
-                    here = Storage(
+                    bucket = Storage(
                         Client(store.root, store.private(job.id).environment).connect(None)
                     )
-                    here.ask(
+                    bucket.ask(
                         "fetch", job.worker.storage, folder=str(folder.path), name=name, only=only
                     )

@@ -17,22 +17,23 @@ _FIRST_PAUSE = 2.0  # It doubles.
 
 def announce(store: Store, job: JobRecord) -> None:
     """One try, if one is due. A crash after it may have the end told twice, but never not at all."""
-    due, url = job.announcement, store.private(job.id).webhook
+    due = job.announcement
+    url = store.private(job.id).webhook
     if not due or time.time() < due.not_before:
         return
     content = _content(store, job)
     trouble = _post(url, content) if url and content else None
-    with store.holding(job.id) as now:
-        if now.active or now.announcement != due:  # It has been resumed meanwhile.
+    with store.holding(job.id) as current:
+        if current.active or current.announcement != due:  # It has been resumed meanwhile.
             return
         if trouble and due.tries + 1 < _TRIES:
             later = time.time() + _FIRST_PAUSE * 2**due.tries
             store.write(
-                changed(now, announcement=Announcement(tries=due.tries + 1, not_before=later))
+                changed(current, announcement=Announcement(tries=due.tries + 1, not_before=later))
             )
         else:
-            notes = [f"The webhook was not told of the job's end: {trouble}."] * bool(trouble)
-            store.write(changed(now, announcement=None, notes=[*now.notes, *notes]))
+            notes = [f"The webhook was not told of the job's end: {trouble}."] if trouble else []
+            store.write(changed(current, announcement=None, notes=[*current.notes, *notes]))
 
 
 def _content(store: Store, job: JobRecord) -> dict[str, Any] | None:

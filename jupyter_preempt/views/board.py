@@ -8,7 +8,6 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from .. import __version__
 from ..api.status import describe, status_text
@@ -17,14 +16,15 @@ from ..formats.attempt_report import AttemptReport
 from ..formats.errors import PreemptError
 from ..model import records
 from ..model.records import JobRecord
+from ..model.status import JobStatus
 from ..store.jobs import NoSuchJobError, Store
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
+from .messages import JobRow
 
-Row = dict[str, Any]
-_FRESH = 0.2
+_REREAD_AFTER = 0.2
 _FULL_SCAN = 3.0  # A job that has ended seldom changes without becoming active.
-_EDITION = f"{__version__} 3"  # Of a row's fields.
+_CACHE_VERSION = f"{__version__} 3"  # Of a row's fields.
 
 
 class Board:
@@ -35,17 +35,20 @@ class Board:
         self.unreadable: dict[str, str] = {}
         self._lock = threading.RLock()
         self._cache = store.root / "listing.json"
-        self._ended: dict[str, Any] | None = None  # Each a record's stamp and its row.
+        self._ended: dict[str, tuple[str, JobRow]] | None = None  # With its record's stamp.
         self._unsaved = False
-        self._active: dict[str, tuple[float, Row]] = {}
+        self._active: dict[str, tuple[float, JobRow]] = {}
         self._reports: dict[str, Reports] = {}
         self._scanned = -math.inf
 
-    def rows(self) -> dict[str, Row]:
+    def rows(self) -> dict[str, JobRow]:
         """By id, newest first."""
         with self._lock:
-            now, marked, found = time.monotonic(), set(self.store.active_ids()), {}
-            full, ended = now - self._scanned > _FULL_SCAN, self._load()
+            now = time.monotonic()
+            full = now - self._scanned > _FULL_SCAN
+            marked = set(self.store.active_ids())
+            ended = self._load()
+            found = {}
             self.unreadable = {}
             for job_id in self.store.ids():
                 try:
@@ -60,22 +63,26 @@ class Board:
                 self._save(found)
         return dict(sorted(found.items(), key=lambda pair: -pair[1]["status"]["created"]))
 
-    def row(self, job_id: str) -> Row:
+    def row(self, job_id: str) -> JobRow:
         with self._lock:
-            stamp, ended, now = self.store.stamp(job_id), self._load(), time.monotonic()
+            stamp = self.store.stamp(job_id)
+            ended = self._load()
+            now = time.monotonic()
             if job_id in ended and ended[job_id][0] == stamp:
                 return ended[job_id][1]
-            if job_id in self._active and now - self._active[job_id][0] < _FRESH:
+            if job_id in self._active and now - self._active[job_id][0] < _REREAD_AFTER:
                 return self._active[job_id][1]
             job, reports = self.store.read(job_id), self.reports(job_id)
             row = _row(job, describe.describe(job, self.store.folder(job_id), reports), reports)
             if job.active:
                 ended.pop(job_id, None)
-                self._active[job_id], self._reports[job_id] = (now, row), reports
+                self._active[job_id] = now, row
+                self._reports[job_id] = reports
             else:
                 self._active.pop(job_id, None)
                 self._reports.pop(job_id, None)
-                ended[job_id], self._unsaved = [stamp, row], True
+                ended[job_id] = stamp, row
+                self._unsaved = True
             return row
 
     def reports(self, job_id: str) -> Reports:
@@ -85,51 +92,53 @@ class Board:
         with contextlib.suppress(OSError, PreemptError):
             ensure_running(self.store)
 
-    def _load(self) -> dict[str, Any]:
+    def _load(self) -> dict[str, tuple[str, JobRow]]:
         if self._ended is None:
             self._ended = {}
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 stored = json.loads(self._cache.read_bytes())
-                if stored["for"] == [_EDITION, str(self.store.root)]:
+                if stored["for"] == [_CACHE_VERSION, str(self.store.root)]:
                     self._ended = dict(stored["rows"])
         return self._ended
 
-    def _save(self, present: dict[str, Row]) -> None:
+    def _save(self, present: dict[str, JobRow]) -> None:
         kept = {job_id: entry for job_id, entry in self._load().items() if job_id in present}
         if self._unsaved or len(kept) < len(self._load()):
-            content = {"for": [_EDITION, str(self.store.root)], "rows": kept}
+            content = {"for": [_CACHE_VERSION, str(self.store.root)], "rows": kept}
             with contextlib.suppress(OSError), replacing(self._cache, 0o600) as file:
                 file.write(json.dumps(content).encode())
         self._ended, self._unsaved = kept, False
 
 
-def _row(job: JobRecord, now: dict[str, Any], reports: Reports) -> Row:
+def _row(job: JobRecord, status: JobStatus, reports: Reports) -> JobRow:
     attempts = reports.attempts()
+    remaining = None
+    if job.state == records.RUNNING:
+        remaining = describe.seconds_left(job, status["progress"], attempts)
     return {
-        "status": now,
+        "status": status,
         "notebook": job.notebook,
         "cell": job.cell_id,
-        "evictions": status_text.evictions(now),
-        "remaining": describe.seconds_left(job, now["progress"], attempts)
-        if job.state == records.RUNNING
-        else None,
-        "unsynced_since": _unsynced_since(now, attempts) if job.active else None,
-        "summary": summary(now),
+        "evictions": status_text.evictions(status),
+        "remaining": remaining,
+        "unsynced_since": _unsynced_since(status, attempts) if job.active else None,
+        "summary": summary(status),
     }
 
 
-def summary(now: dict[str, Any]) -> str:
-    """What a saved notebook shows. Its size does not depend on the job's."""
-    count = status_text.evictions(now)
-    lines = [status_text.headline(now), *now["message"][:500].splitlines()[:4]]
-    if now["attempts"]:
-        lines.append(f"Evictions: {count}. Safe checkpoint: {status_text.checkpoint_text(now)}.")
-    verb = "pull" if now["state"] == records.SUCCEEDED else "show"
-    return status_text.plain_text("\n".join([*lines, f"%preempt {verb} {now['id']}"]))
+def summary(status: JobStatus) -> str:
+    """A few lines of text about a job, which a saved notebook shows in place of the card."""
+    count = status_text.evictions(status)
+    lines = [status_text.headline(status), *status["message"][:500].splitlines()[:4]]
+    if status["attempts"]:
+        lines.append(f"Evictions: {count}. Safe checkpoint: {status_text.checkpoint_text(status)}.")
+    verb = "pull" if status["state"] == records.SUCCEEDED else "show"
+    return status_text.plain_text("\n".join([*lines, f"%preempt {verb} {status['id']}"]))
 
 
-def _unsynced_since(now: dict[str, Any], attempts: Sequence[AttemptReport]) -> float | None:
+def _unsynced_since(status: JobStatus, attempts: Sequence[AttemptReport]) -> float | None:
     """When the oldest checkpoint that is newer than the safe one was written."""
-    safe = (now["checkpoint"]["safe"] or {"step": -1})["step"]
+    safe = status["checkpoint"]["safe"]
+    safe_step = safe["step"] if safe else -1
     saved = attempts[-1].saved_at if attempts else {}
-    return min((at for step, at in saved.items() if (step or 0) > safe), default=None)
+    return min((at for step, at in saved.items() if (step or 0) > safe_step), default=None)

@@ -12,6 +12,7 @@ from ..formats.event_log import Event, read_events
 from ..formats.events import Metrics, ScalarSample, Usage
 from ..formats.run_layout import RunLayout
 from ..store.reports import Reports
+from .messages import AttemptSpan, ChartSeries, JobCharts
 
 _POINTS = 500
 _MOST_SERIES = 40
@@ -34,7 +35,7 @@ class Series:
         while self.order and self.order[-1] >= order:
             del self.order[-1], self.x[-1], self.y[-1]
 
-    def drawn(self) -> dict[str, Any]:
+    def drawn(self, name: str) -> ChartSeries:
         """Each stretch is stood for by its lowest and its highest point, so that no spike is lost."""
         count, y = len(self.y), self.y
         kept = set(range(count)) if count <= _POINTS else {0, count - 1}
@@ -47,7 +48,8 @@ class Series:
         x = [self.x[at] for at in places]
         by_step = x == sorted(x) and (count == 1 or x[0] < x[-1])
         return {
-            "x": x if by_step else places,
+            "name": name[:200],
+            "x": x if by_step else [*places],
             "y": [y[at] if math.isfinite(y[at]) else None for at in places],
             "over": "step" if by_step else "call",
         }
@@ -67,7 +69,7 @@ class Charts:
         self._number, self._offset, self._resumed = 0, 0, False
         self._told: object = None
 
-    def news(self) -> dict[str, Any] | None:
+    def news(self) -> JobCharts | None:
         attempts = self._reports.attempts()
         for attempt in attempts:
             if attempt.number >= self._number:
@@ -126,11 +128,11 @@ class Charts:
                 known[name].add(order, x, y)
 
 
-def _drawn(found: dict[str, Series]) -> list[dict[str, Any]]:
-    return [{"name": name[:200], **series.drawn()} for name, series in found.items() if series.y]
+def _drawn(found: dict[str, Series]) -> list[ChartSeries]:
+    return [series.drawn(name) for name, series in found.items() if series.y]
 
 
-def _span(attempt: AttemptReport) -> dict[str, Any]:
+def _span(attempt: AttemptReport) -> AttemptSpan:
     saved = list(attempt.saved_at.items())
     return {
         "number": attempt.number,

@@ -9,19 +9,23 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..formats.errors import PreemptError
 from ..store.jobs import NoSuchJobError
 from . import files, lines
-from .board import Board, Row
+from .board import Board
 from .charts import Charts
+from .messages import JobListUpdate, JobRow, News
 from .sweeps import Table
 
 TICK = 0.04
 _MOST_TOPICS = 500
 _CARD_LINES = 6
-News = Callable[[], Any]  # None when there is none.
+_LOG_TOPICS = ("log", "tail")
+# A server reads each lane in a thread of its own, so that a long list holds up no log or card.
+Lane = Literal["quick", "slow"]
+ReadNews = Callable[[], Any]  # Returns a topic's new value, or None if it has not changed.
 
 
 def checked_id(job_id: Any) -> str:
@@ -30,7 +34,7 @@ def checked_id(job_id: Any) -> str:
     return job_id
 
 
-def _on_change(read: Callable[[], Any]) -> News:
+def _on_change(read: Callable[[], Any]) -> ReadNews:
     told = None
 
     def news() -> Any:
@@ -41,10 +45,10 @@ def _on_change(read: Callable[[], Any]) -> News:
     return news
 
 
-def _jobs(board: Board) -> News:
-    told: dict[str, Row] | None = None
+def _jobs(board: Board) -> ReadNews:
+    told: dict[str, JobRow] | None = None
 
-    def news() -> Any:
+    def news() -> JobListUpdate | None:
         nonlocal told
         before, told = told, board.rows()
         known = before or {}
@@ -60,7 +64,7 @@ def _jobs(board: Board) -> News:
 
 @dataclass
 class _Topic:
-    news: News
+    news: ReadNews
     every: float
     due: float = 0.0
     trouble: str = ""
@@ -78,7 +82,8 @@ class Feed:
         self._topics = {key: None if key in again else self._topics.get(key) for key in wanted}
 
     def _open(self, key: str) -> _Topic:
-        board, store, (kind, _, job) = self._board, self._board.store, key.partition("/")
+        board, store = self._board, self._board.store
+        kind, _, job = key.partition("/")
         if kind == "jobs":
             return _Topic(_jobs(board), 0.5)
         if kind == "sweep":
@@ -93,34 +98,50 @@ class Feed:
             case "charts":
                 return _Topic(Charts(layout, board.reports(job)).news, 1)
             case "files":
-                return _Topic(_on_change(lambda: files.listing(store, job)), 1)
+                return _Topic(files.FileList(board.reports(job)).news, 1)
         raise PreemptError("This page is from another release of jupyter-preempt. Reload it.")
 
-    def news(self, slow: bool | None = None) -> list[dict[str, Any]]:
-        """`slow` chooses the topics that may take long, or the others. Each may have a thread."""
-        found, topics = [], self._topics
-        active = {"", *self._board.store.active_ids()} if topics else ()
+    def news(self, lane: Lane | None = None) -> list[News]:
+        """Read the topics that are due, of one lane or of both, and return what has changed."""
+        topics = self._topics  # `follow` may replace it from another thread.
+        if not topics:
+            return []
+        active = set(self._board.store.active_ids())
+        found = []
         for key, topic in list(topics.items()):
-            began = time.monotonic()
-            if slow == key.startswith(("log", "tail", "job/")) or (topic and began < topic.due):
-                continue
-            # A busy cell makes each read wait for the interpreter, which is no reason to read less.
-            clock = time.thread_time if key.startswith(("log", "tail")) else time.monotonic
-            before = clock()
-            try:
-                if topic is None or topic.trouble:
-                    topic = topics[key] = self._open(key)
-                if (value := topic.news()) is not None:
-                    found.append({"key": key, "value": value})
-                every = topic.every if key.partition("/")[2] in active else 1
-                topic.due = began + max(every, 4 * (clock() - before))
-            except (PreemptError, OSError) as error:
-                gone = isinstance(error, NoSuchJobError)
-                found.append({"key": key, "error": str(error), "gone": gone})
-                topics[key] = _Topic(lambda: None, 0, began + 5, str(error))
-        if not slow and topics and time.monotonic() - self._housekept > 3:
+            is_due = topic is None or time.monotonic() >= topic.due
+            if (
+                is_due
+                and lane in (None, _lane_of(key))
+                and (news := self._read(topics, key, active))
+            ):
+                found.append(news)
+        if lane != "slow" and time.monotonic() - self._housekept > 3:
             self._housekept = time.monotonic()
             self._board.keep_supervised()
-            if any(key.startswith(("log", "tail")) for key in topics):
+            if any(key.startswith(_LOG_TOPICS) for key in topics):
                 self._board.store.note_viewer()
         return found
+
+    def _read(self, topics: dict[str, _Topic | None], key: str, active: set[str]) -> News | None:
+        """Read one topic, and set when it is due again: the later, the longer this has taken."""
+        topic = topics[key]
+        began = time.monotonic()
+        # A busy cell makes each read wait for the interpreter, which is no reason to read less.
+        clock = time.thread_time if key.startswith(_LOG_TOPICS) else time.monotonic
+        before = clock()
+        try:
+            if topic is None or topic.trouble:
+                topic = topics[key] = self._open(key)
+            value = topic.news()
+        except (PreemptError, OSError) as error:
+            topics[key] = _Topic(lambda: None, 0, began + 5, str(error))
+            return {"key": key, "error": str(error), "gone": isinstance(error, NoSuchJobError)}
+        job_id = key.partition("/")[2]
+        every = topic.every if not job_id or job_id in active else 1
+        topic.due = began + max(every, 4 * (clock() - before))
+        return None if value is None else {"key": key, "value": value}
+
+
+def _lane_of(key: str) -> Lane:
+    return "quick" if key.startswith((*_LOG_TOPICS, "job/")) else "slow"

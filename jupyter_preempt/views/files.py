@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..formats.checkpoints import FINAL
+from ..formats.checkpoints import FINAL, Checkpoint
 from ..formats.errors import PreemptError
 from ..formats.pieces import DamagedError
 from ..store.jobs import Store
 from ..store.reports import Reports
 from ..supervisor.targets import download_checkpoints, link_of
 from ..sync.jobs import fetch_pieces
+from .messages import FileListing, JobFile
 
 _LISTED = 500
 # No SVG, which can hold a script.
@@ -24,17 +25,33 @@ def picture_type(name: str) -> str | None:
     return kind and f"image/{kind}"
 
 
-def _entries(store: Store, job_id: str) -> tuple[int | None, dict[str, dict[str, Any]]]:
-    checkpoint = Reports(store.folder(job_id)).safe()
+def _files_in(checkpoint: Checkpoint | None) -> dict[str, dict[str, Any]]:
     files = checkpoint.files if checkpoint else {}
-    found = {name: entry for name, entry in files.items() if entry["kind"] == "file"}
-    return checkpoint.step if checkpoint else None, found
+    return {name: entry for name, entry in files.items() if entry["kind"] == "file"}
 
 
-def listing(store: Store, job_id: str) -> dict[str, Any]:
-    step, entries = _entries(store, job_id)
+class FileList:
+    """Lists a job's files again whenever it has a new safe checkpoint."""
+
+    def __init__(self, reports: Reports) -> None:
+        self._reports = reports
+        self._checkpoint: Checkpoint | None = None
+        self._told: FileListing | None = None
+
+    def news(self) -> FileListing | None:
+        """The listing, or None if it is the same as at the last call."""
+        checkpoint = self._reports.safe()
+        if self._told and checkpoint is self._checkpoint:
+            return None
+        self._checkpoint = checkpoint
+        before, self._told = self._told, _listing(checkpoint)
+        return None if self._told == before else self._told
+
+
+def _listing(checkpoint: Checkpoint | None) -> FileListing:
+    entries = _files_in(checkpoint)
     names = sorted(entries, key=lambda name: (not picture_type(name), name))[:_LISTED]
-    files = [
+    files: list[JobFile] = [
         {
             "name": name,
             "bytes": entries[name].get("bytes", 0),
@@ -43,20 +60,20 @@ def listing(store: Store, job_id: str) -> dict[str, Any]:
         }
         for name in names
     ]
-    return {"step": step, "files": files, "count": len(entries)}
+    return {"step": checkpoint.step if checkpoint else None, "files": files, "count": len(entries)}
 
 
 def content(store: Store, job_id: str, name: str) -> Iterator[bytes]:
     """Raises before the first piece if any is not to be had."""
     job, folder = store.read(job_id), store.folder(job_id)
-    entry = _entries(store, job_id)[1].get(name)
+    entry = _files_in(Reports(folder).safe()).get(name)
     if entry is None:
         raise PreemptError(f"The safe checkpoint of job {job.name} has no file `{name}`.")
     checkpoints, digests = folder.checkpoints, entry.get("pieces", [])
     if missing := checkpoints.pieces.missing(digests):
-        if link := link_of(store, job):
-            there = f"{link.site.folder(job_id)}/checkpoints/pieces"
-            fetch_pieces(link, there, missing, checkpoints.pieces)
+        if transfers := link_of(store, job):
+            there = f"{transfers.site.folder(job_id)}/checkpoints/pieces"
+            fetch_pieces(transfers, there, missing, checkpoints.pieces)
         else:
             download_checkpoints(
                 store, job, *([FINAL] if Reports(folder).final() else checkpoints.names()[:1])

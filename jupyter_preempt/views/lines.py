@@ -9,14 +9,13 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Generator, Iterator
+from typing import IO
 
 from ..api.status.status_text import plain_text
 from ..formats.run_layout import RunLayout
+from .messages import LogLine, LogPosition, LogUpdate
 
-Line = tuple[int, int, str]
-Place = tuple[int, int]
 PAGE = 400
 _BLOCK = 1 << 18
 _LONGEST = 2000
@@ -50,7 +49,7 @@ def _blocks(file: IO[bytes], end: int, floor: int) -> Iterator[tuple[int, bytes]
 
 def _lines(start: int, data: bytes) -> Iterator[tuple[int, bytes]]:
     """Backwards."""
-    end = len(data) - data.endswith(b"\n")
+    end = len(data) - 1 if data.endswith(b"\n") else len(data)
     while end >= 0:
         begin = data.rfind(b"\n", 0, end) + 1
         yield start + begin, data[begin:end]
@@ -64,33 +63,53 @@ def _has(data: bytes, wanted: str) -> bool:
     return wanted in data.decode(errors="replace").lower()
 
 
-def page(
-    layout: RunLayout,
-    before: Place | None = None,
-    find: str = "",
-    count: int = PAGE,
-    floor: Place = (0, 0),
-) -> tuple[list[Line], Place | None]:
-    """The last lines from `floor` up to `before`, and where to go on for earlier ones, if any."""
-    found: list[Line] = []
-    wanted, deadline = find.lower(), time.monotonic() + _SEARCH_SECONDS
+def _matching(start: int, data: bytes, wanted: str) -> Iterator[tuple[int, bytes]]:
+    """The lines of a block that contain `wanted`, last first."""
+    if not wanted:
+        yield from _lines(start, data)
+    elif _has(data, wanted):
+        yield from ((at, raw) for at, raw in _lines(start, data) if _has(raw, wanted))
+
+
+def _blocks_between(
+    layout: RunLayout, floor: LogPosition, before: LogPosition | None
+) -> Generator[tuple[int, int, bytes], None, None]:
+    """Read the attempts' logs backwards. Yields an attempt's number, an offset and a block."""
     for number in reversed(layout.attempt_numbers()):
         if number < floor[0] or (before and number > before[0]):
             continue
         with contextlib.suppress(FileNotFoundError), open(layout.log(number), "rb") as file:
             end = file.seek(0, os.SEEK_END)
-            end = min(end, before[1]) if before and number == before[0] else end
+            if before and number == before[0]:
+                end = min(end, before[1])
             for start, data in _blocks(file, end, floor[1] if number == floor[0] else 0):
-                for at, raw in _lines(start, data) if not wanted or _has(data, wanted) else ():
-                    if wanted and not _has(raw, wanted):
-                        continue
-                    if len(found) == count:
-                        return found[::-1], found[-1][:2]
-                    found.append((number, at, shown(raw)))
-                # Before the start of an endless progress bar, there is only more of it.
-                endless = not wanted and len(data) >= _BLOCK and b"\n" not in data[:-1]
-                if start and (endless or time.monotonic() > deadline):
-                    return found[::-1], (number, start)
+                yield number, start, data
+
+
+def page(
+    layout: RunLayout,
+    before: LogPosition | None = None,
+    find: str = "",
+    count: int = PAGE,
+    floor: LogPosition = (0, 0),
+) -> tuple[list[LogLine], LogPosition | None]:
+    """Read the last `count` lines from `floor` up to `before` that contain `find`.
+
+    Also returns where to go on for earlier lines, if there may be any.
+    """
+    found: list[LogLine] = []
+    wanted = find.lower()
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    with contextlib.closing(_blocks_between(layout, floor, before)) as blocks:
+        for number, start, data in blocks:
+            for at, raw in _matching(start, data, wanted):
+                if len(found) == count:
+                    return found[::-1], found[-1][:2]
+                found.append((number, at, shown(raw)))
+            # Before the start of an endless progress bar, there is only more of it.
+            endless = not wanted and len(data) >= _BLOCK and b"\n" not in data[:-1]
+            if start and (endless or time.monotonic() > deadline):
+                return found[::-1], (number, start)
     return found[::-1], None
 
 
@@ -101,16 +120,18 @@ class Tail:
         self._layout = layout
         self._count = count
         self._seen: object = None
-        self._last: Place | None = None
+        self._last: LogPosition | None = None
 
-    def news(self) -> dict[str, Any] | None:
+    def news(self) -> LogUpdate | None:
         numbers = self._layout.attempt_numbers()
         sizes = [(n, _size(self._layout, n)) for n in numbers[-2:]]
         if sizes == self._seen:
             return None
         lines, earlier = page(self._layout, count=self._count, floor=self._last or (0, 0))
         whole = self._last is None or earlier is not None  # A flood is skipped, not queued.
-        self._seen, self._last = sizes, lines[-1][:2] if lines else self._last
+        self._seen = sizes
+        if lines:
+            self._last = lines[-1][:2]
         return {"whole": whole, "lines": lines, "earlier": earlier}
 
 

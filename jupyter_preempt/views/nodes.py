@@ -7,18 +7,20 @@ import dataclasses
 import hashlib
 import time
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ..api.clusters import inventory
 from ..formats.errors import PreemptError
 from ..formats.json_files import read_json, write_json
 from ..model.profiles import load_profiles
-from ..store.jobs import Store, locked
+from ..store.jobs import Store
+from ..store.locks import locked
+from .messages import ClusterAnswer, FreeNodes
 
 _FRESH = 30.0
 
 
-def free_nodes(store: Store, profile: str | None, beside: Path | None) -> dict[str, Any]:
+def free_nodes(store: Store, profile: str | None, beside: Path | None) -> FreeNodes:
     """When the cluster does not answer, its last answer, with the reason."""
     name, spec = inventory.chosen(profile, beside)
     place = spec.model_dump_json(
@@ -27,17 +29,18 @@ def free_nodes(store: Store, profile: str | None, beside: Path | None) -> dict[s
     path = store.root / "nodes" / f"{hashlib.sha256(place.encode()).hexdigest()[:16]}.json"
     store.prepare()
     path.parent.mkdir(exist_ok=True)
-    known: dict[str, Any] = {"asked": 0, "answered": None, "partitions": [], "trouble": ""}
+    known: ClusterAnswer = {"asked": 0, "answered": None, "partitions": [], "trouble": ""}
     with locked(path.with_suffix(".lock")):
         with contextlib.suppress(OSError, ValueError):
-            known.update(read_json(path))
+            known.update(cast(ClusterAnswer, read_json(path)))
         if not 0 <= time.time() - known["asked"] < _FRESH:
             try:
                 found = dataclasses.asdict(inventory.inventory(name, beside)[1])
-                trouble = " ".join(found["notes"])
-                known.update(answered=time.time(), partitions=found["partitions"], trouble=trouble)
+                known["answered"] = time.time()
+                known["partitions"] = found["partitions"]
+                known["trouble"] = " ".join(found["notes"])
             except PreemptError as error:
-                known.update(trouble=str(error))
-            known.update(asked=time.time())
-            write_json(path, known)
+                known["trouble"] = str(error)
+            known["asked"] = time.time()
+            write_json(path, dict(known))
     return {**known, "profile": name, "profiles": list(load_profiles(beside).options)}

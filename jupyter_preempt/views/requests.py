@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,11 +13,12 @@ from ..api.access import tunnels
 from ..api.lifecycle import control
 from ..api.lifecycle.resume import resume
 from ..api.results import tables
-from ..api.sweep import Sweep
+from ..api.sweep import Sweep, resume_members
 from ..formats.errors import PreemptError
 from ..store.jobs import Store
 from . import lines
 from .feed import checked_id
+from .messages import LogPage
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -55,7 +57,7 @@ def parsed(kind: type[M], given: Any) -> M:
         raise PreemptError(f"Cannot read `{where}`: {first['msg']}.") from None
 
 
-def earlier_lines(store: Store, query: LinesQuery) -> dict[str, Any]:
+def earlier_lines(store: Store, query: LinesQuery) -> LogPage:
     layout = store.folder(checked_id(query.job)).layout
     found, earlier = lines.page(layout, query.before, query.find)
     return {"lines": found, "earlier": earlier}
@@ -68,7 +70,10 @@ def act(store: Store, action: Action) -> list[str]:
     members = store.members(job_id)
     if members and members[0].sweep and action.do in ("cancel", "resume"):
         sweep = Sweep(store, members[0].sweep)
-        sweep.cancel() if action.do == "cancel" else sweep._resume(None, {}, notes.append)
+        if action.do == "cancel":
+            sweep.cancel()
+        else:
+            resume_members(sweep, None, {}, notes.append)
     elif action.do == "forward":
         try:
             tunnels.allow(store, job_id, action.port, shlex.split(action.command))
@@ -83,10 +88,10 @@ def act(store: Store, action: Action) -> list[str]:
     return notes
 
 
-def table(store: Store, job_id: Any, which: str) -> bytes:
-    """`which` is `metrics` or `usage`. The id may be a sweep's."""
+def table(store: Store, job_id: Any, which: str) -> Iterator[bytes]:
+    """The `metrics` or the `usage` of a job or a sweep, as blocks of CSV."""
     jobs = store.members(checked_id(job_id)) or [store.read(job_id)]
-    return tables.export(store, jobs, usage=which == "usage").encode()
+    return map(str.encode, tables.export(store, jobs, usage=which == "usage"))
 
 
 def folder_of(notebook: str, root: Path) -> Path:

@@ -1,47 +1,57 @@
-"""A sweep's table. Its chart is drawn from its members' own topics."""
+"""The table of a sweep's card. Its chart is drawn from the members' own topics."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..api.results import comparison
 from ..api.sweep import headline
+from ..model.status import JobStatus, MemberStatus
 from ..store.jobs import NoSuchJobError
 from .board import Board
+from .messages import SweepMember, SweepTable
 
 
-def sweep_summary(rows: list[comparison.Row]) -> str:
-    return f"{headline(rows)}\n%preempt show {rows[0]['sweep']['id']}"
-
-
-def _members(board: Board, sweep_id: str) -> list[dict[str, Any]]:
-    ids = [job_id for job_id in board.store.ids() if job_id[:-3] == sweep_id]
-    if not (found := [now for i in ids if (now := board.row(i)["status"])["sweep"]]):
-        raise NoSuchJobError("There is no sweep with this id.")
-    return found
+def sweep_summary(rows: list[MemberStatus]) -> str:
+    """Two lines of text about a sweep, which a saved notebook shows in place of the card."""
+    return f"{headline(rows)}\n%preempt show {comparison.membership(rows[0])['id']}"
 
 
 class Table:
+    """Builds a sweep's table. A member's metrics are read again only when it has advanced."""
+
     def __init__(self, board: Board, sweep_id: str) -> None:
         self._board = board
         self._id = sweep_id
-        self._numbers: dict[str, tuple[object, dict[str, Any]]] = {}
+        self._numbers: dict[str, tuple[object, dict[str, float | None]]] = {}
 
-    def read(self) -> dict[str, Any]:
-        rows = [
-            {**now, "numbers": self._numbers_of(now)} for now in _members(self._board, self._id)
-        ]
-        shown = ("id", "name", "state", "message", "progress", "sweep", "numbers")
+    def read(self) -> SweepTable:
+        """The table as it is now."""
+        statuses = [self._board.row(i)["status"] for i in self._board.store.member_ids(self._id)]
+        rows = [self._with_numbers(status) for status in statuses if status["sweep"]]
+        if not rows:
+            raise NoSuchJobError("There is no sweep with this id.")
         return {
-            "members": [{key: row[key] for key in shown} for row in rows],
+            "members": list(map(_member, rows)),
             "metrics": comparison.columns(rows),
             "warnings": comparison.warnings(rows),
             "summary": sweep_summary(rows),
         }
 
-    def _numbers_of(self, now: dict[str, Any]) -> dict[str, Any]:
-        job, stamp = now["id"], (now["state"], now["progress"])
-        if self._numbers.get(job, [None])[0] != stamp:
-            folder = self._board.store.folder(job)
-            self._numbers[job] = stamp, comparison.numbers(folder, self._board.reports(job))
-        return self._numbers[job][1]
+    def _with_numbers(self, status: JobStatus) -> MemberStatus:
+        job_id = status["id"]
+        stamp = status["state"], status["progress"]
+        if job_id not in self._numbers or self._numbers[job_id][0] != stamp:
+            folder = self._board.store.folder(job_id)
+            self._numbers[job_id] = stamp, comparison.numbers(folder, self._board.reports(job_id))
+        return {**status, "numbers": self._numbers[job_id][1]}
+
+
+def _member(row: MemberStatus) -> SweepMember:
+    return {
+        "id": row["id"],
+        "name": row["name"],
+        "state": row["state"],
+        "message": row["message"],
+        "progress": row["progress"],
+        "sweep": comparison.membership(row),
+        "numbers": row["numbers"],
+    }

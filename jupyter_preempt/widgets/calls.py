@@ -15,7 +15,7 @@ from ..views import files, requests
 from ..views.feed import checked_id
 from ..views.nodes import free_nodes
 
-_LARGEST = 32 << 20  # It travels as one message.
+_LARGEST = 32 << 20  # It is sent as one message.
 
 
 def answer(store: Store, what: str, given: Any) -> tuple[Any, list[bytes]]:
@@ -27,7 +27,7 @@ def answer(store: Store, what: str, given: Any) -> tuple[Any, list[bytes]]:
     if what == "act":
         return {"notes": requests.act(store, requests.parsed(requests.Action, given))}, []
     if what == "table":
-        found = [requests.table(store, given.get("job"), str(given.get("which")))]
+        found = requests.table(store, given.get("job"), str(given.get("which")))
         return None, _at_most(found, "Save it with `!preempt metrics JOB > metrics.csv`.")
     job = store.read(checked_id(given.get("job")))
     if what == "pull":

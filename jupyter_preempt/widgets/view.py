@@ -18,13 +18,14 @@ import traitlets
 from IPython.display import display
 
 from ..api.job import Job
-from ..api.sweep import Sweep
+from ..api.sweep import Sweep, member_statuses, store_of
 from ..capture.kernel import recorder
 from ..formats.errors import PreemptError
 from ..store.jobs import Store
 from ..views import requests
 from ..views.board import Board, summary
 from ..views.feed import TICK, Feed
+from ..views.messages import Message, Subject
 from ..views.sweeps import sweep_summary
 from .calls import answer
 
@@ -36,9 +37,8 @@ _LEASE = 75.0
 
 class View(anywidget.AnyWidget):  # type: ignore[misc]
     subject = traitlets.Dict().tag(sync=True)
-    first: Any = traitlets.List().tag(
-        sync=True
-    )  # What to show until the kernel has time to answer.
+    # What to show until the kernel has time to answer.
+    first: Any = traitlets.List().tag(sync=True)
 
     def __init__(self, board: Board, job: str | None, kind: str) -> None:
         self._board, self._feed = board, Feed(board)
@@ -49,19 +49,22 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
         }
         self._leases = dict.fromkeys(topics[kind], _LEASE)
         self._feed.follow(self._leases)
-        subject = {**_subject(board.store, job, kind), "notebook": recorder.this_notebook()}
+        subject: Subject = {
+            **_subject(board.store, job, kind),
+            "notebook": recorder.this_notebook(),
+        }
         self._esm = (_STATIC / "widget.js").read_text(encoding="utf-8")
         super().__init__(subject=subject, first=self._feed.news())
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self.on_msg(self._hear)
+        self.on_msg(self._on_message)
         self._follow(list(self._leases), [])
 
-    def _hear(self, _: Any, given: Any, buffers: Any) -> None:
+    def _on_message(self, _: Any, given: Any, buffers: Any) -> None:
         if "call" not in given:
             asked = requests.parsed(requests.Follow, given)
             self._follow(asked.follow, asked.afresh)
-            self.send({"hello": {"now": time.time()}})
+            self.send(Message(hello={"now": time.time()}))
         elif given["ask"] == "pull":  # It binds variables, so no cell may start meanwhile.
             self._answer(given)
         else:
@@ -70,9 +73,9 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
     def _answer(self, given: dict[str, Any]) -> None:
         try:
             value, buffers = answer(self._board.store, given["ask"], given["with"])
-            self.send({"call": given["call"], "value": value}, buffers)
+            self.send(Message(call=given["call"], value=value), buffers)
         except (PreemptError, OSError) as error:
-            self.send({"call": given["call"], "error": str(error)})
+            self.send(Message(call=given["call"], error=str(error)))
 
     def _follow(self, keys: list[str], afresh: list[str]) -> None:
         """Several pages may show one widget, so a topic is dropped only when none renews it."""
@@ -80,10 +83,10 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
             self._leases.update(dict.fromkeys(keys, _LEASE))
             self._feed.follow(self._leases, afresh)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._tell, name="preempt", daemon=True)
+                self._thread = threading.Thread(target=self._send_news, name="preempt", daemon=True)
                 self._thread.start()
 
-    def _tell(self) -> None:
+    def _send_news(self) -> None:
         """Ends when nobody looks: any message from a kernel keeps a hub from culling it."""
         before = time.monotonic()
         while True:
@@ -98,7 +101,7 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
                     self._thread = None
                     return
             if news := self._feed.news():
-                self.send({"news": news})
+                self.send(Message(news=news))
 
 
 @functools.cache
@@ -106,11 +109,14 @@ def _board(store_root: Path) -> Board:
     return Board(Store(store_root))
 
 
-def _subject(store: Store, job: str | None, kind: str) -> dict[str, Any]:
-    return {"job": job, "home": str(store.root), **({"sweep": True} if kind == "sweep" else {})}
+def _subject(store: Store, job: str | None, kind: str) -> Subject:
+    subject = Subject(job=job, home=str(store.root))
+    if kind == "sweep":
+        subject["sweep"] = True
+    return subject
 
 
-def _bundle(store: Store, job: str | None, kind: str, text: str) -> dict[str, Any]:
+def _mime_bundle(store: Store, job: str | None, kind: str, text: str) -> dict[str, Any]:
     forms: dict[str, Any] = {MIME: _subject(store, job, kind), "text/plain": text}
     if (_STATIC / "widget.js").exists():
         forms = {**View(_board(store.root), job, kind)._repr_mimebundle_()[0], **forms}
@@ -120,20 +126,20 @@ def _bundle(store: Store, job: str | None, kind: str, text: str) -> dict[str, An
 def card(job: Job | Sweep) -> dict[str, Any]:
     try:
         if isinstance(job, Sweep):
-            return _bundle(job._store, job.id, "sweep", sweep_summary(job._rows()))
-        return _bundle(job._store, job.id, "job", summary(job.status()))
+            return _mime_bundle(store_of(job), job.id, "sweep", sweep_summary(member_statuses(job)))
+        return _mime_bundle(store_of(job), job.id, "job", summary(job.status()))
     except PreemptError as error:
         return {"text/plain": str(error)}
 
 
 def show_panel() -> None:
     text = "The panel of jupyter-preempt. Run this cell to see your jobs, or use %preempt list."
-    display(_bundle(Store(), None, "panel", text), raw=True)
+    display(_mime_bundle(Store(), None, "panel", text), raw=True)
 
 
 def show_link(job: Job, port: int, path: str) -> None:
     """Only JupyterLab's extension knows the server's address. A hub tells its kernels."""
     address = os.environ.get("JUPYTERHUB_SERVICE_PREFIX", "/") + path
     text = f"Port {port} of job {job.id} is at {address} on this Jupyter server."
-    subject = {**_subject(job._store, job.id, "job"), "port": port}
+    subject: Subject = {**_subject(store_of(job), job.id, "job"), "port": port}
     display({MIME: subject, "text/plain": text}, raw=True)

@@ -1,4 +1,4 @@
-import type { Row, Status } from "./protocol";
+import type { JobRow, JobStatus } from "./protocol";
 
 export function size(bytes: number): string {
   const units = ["B", "KB", "MB", "GB", "TB"];
@@ -36,12 +36,12 @@ export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
 
-export function endText(job: Status): string {
+export function endText(job: JobStatus): string {
   return `Job ${job.name} ${job.state === "cancelled" ? "was" : "has"} ${job.state}.`;
 }
 
-/** How far it is, and how far it has to go. */
-export function progressFacts({ status, remaining, evictions }: Row, now: number): string[] {
+/** Say how far the job is, and how far it has to go. */
+export function progressFacts({ status, remaining, evictions }: JobRow, now: number): string[] {
   const { step, total } = status.progress;
   const { position, expected_start: start } = status.queue ?? {};
   const of = total ? ` of ${total.toLocaleString()}` : "";

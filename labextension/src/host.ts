@@ -3,10 +3,10 @@ import { createContext } from "preact";
 import { useContext, useEffect, useReducer, useState } from "preact/hooks";
 import { messageOf } from "./format";
 import type { Known, Link } from "./link";
-import type { Row, Topics } from "./protocol";
+import type { JobRow, Topics } from "./protocol";
 
-/** The ways into a worker, which lead through the Jupyter server. */
-export interface Ways {
+/** What only a Jupyter server can do for a job: open a shell on its worker, or forward a port. */
+export interface HostActions {
   shell: (job: string) => Promise<void>;
   forward: (job: string, port: number, command: string) => Promise<void>;
   address: (job: string, port: number) => string;
@@ -17,9 +17,9 @@ export interface Host {
   /** The path of "this notebook" as job records have it, or "". */
   notebook: string;
   pull?: (job: string) => Promise<string[]>;
-  ways?: Ways;
-  /** Null when the cell cannot be reached from here. */
-  wayToCell: (row: Row) => (() => Promise<void>) | null;
+  actions?: HostActions;
+  /** A function that scrolls to the job's cell, or null if that cannot be reached from here. */
+  goToCell: (row: JobRow) => (() => Promise<void>) | null;
 }
 
 export const HostContext = createContext(null as unknown as Host);
@@ -45,7 +45,7 @@ export function useTopic<K extends keyof Topics>(
   return link.get(key);
 }
 
-/** One topic of each of several jobs. */
+/** Follow one kind of topic for each of several jobs. */
 export function useTopics<K extends keyof Topics>(kind: K, jobs: string[]): Known<Topics[K]>[] {
   const { link } = useHost();
   const keys = jobs.map((job) => `${kind}/${job}`);
@@ -74,7 +74,7 @@ export interface Task {
   run: (busy: string, work: () => Promise<string[] | void>) => void;
 }
 
-/** Something that the user has asked for, and what came of it. */
+/** Runs an action that the user has asked for, and holds its notes or its error. */
 export function useTask(): Task {
   const [state, set] = useState({ busy: "", said: "", failed: false });
   const run: Task["run"] = (busy, work) => {

@@ -16,7 +16,7 @@ export interface Reply<T> {
 type Listener = () => void;
 
 export abstract class Link {
-  /** When it was last heard from, while it is out of reach. */
+  /** When the connection was lost, or null while it is up. */
   lostSince: number | null = null;
   private skew = 0;
   private known = new Map<string, Known<unknown>>();
@@ -25,17 +25,17 @@ export abstract class Link {
   private afresh = new Set<string>();
   private due = false;
 
-  /** What the other end is, for a sentence. */
+  /** What messages call the other end: the server or the kernel. */
   abstract readonly peer: string;
   protected abstract send(message: object): void;
   abstract act(job: string, action: Action): Promise<string[]>;
   abstract read(job: string, name: string): Promise<Blob>;
-  /** A file of the job's, or else its log. */
+  /** Download one of the job's files, or its log if no name is given. */
   abstract download(job: string, name?: string): Promise<void>;
-  /** Of a job or a sweep, as CSV. */
+  /** Download the metrics or the usage of a job or a sweep, as CSV. */
   abstract downloadTable(job: string, which: Table): Promise<void>;
 
-  /** By the other end's clock. */
+  /** The time in seconds, by the other end's clock. */
   now(): number {
     return Date.now() / 1000 + this.skew;
   }
@@ -79,7 +79,7 @@ export abstract class Link {
       try {
         this.send(message);
       } catch {
-        // All is said again once the connection is back.
+        // The topics are sent again once the connection is back.
       }
     });
   }

@@ -1,10 +1,10 @@
 /** Applies news to what is known of a topic. Most topics are told whole each time. */
-import type { Jobs, Page, Row } from "./protocol";
+import type { JobListUpdate, JobRow, Jobs, LogPage, LogUpdate } from "./protocol";
 
 const KEPT_LINES = { log: 400, tail: 6 };
 
-function mergeJobs(known: Jobs | undefined, news: Jobs & { whole: boolean; gone: string[] }): Jobs {
-  const rows = new Map<string, Row>();
+function mergeJobs(known: Jobs | undefined, news: JobListUpdate): Jobs {
+  const rows = new Map<string, JobRow>();
   for (const row of [...(news.whole ? [] : (known?.rows ?? [])), ...news.rows]) {
     rows.set(row.status.id, row);
   }
@@ -13,7 +13,7 @@ function mergeJobs(known: Jobs | undefined, news: Jobs & { whole: boolean; gone:
   return { rows: sorted, unreadable: news.unreadable };
 }
 
-function mergeLog(known: Page | undefined, news: Page & { whole: boolean }, most: number): Page {
+function mergeLog(known: LogPage | undefined, news: LogUpdate, most: number): LogPage {
   if (news.whole || !known) return news;
   if (!news.lines.length) return known;
   const [attempt, offset] = news.lines[0];
@@ -25,9 +25,9 @@ function mergeLog(known: Page | undefined, news: Page & { whole: boolean }, most
 
 export function merge(key: string, known: unknown, news: unknown): unknown {
   const [kind] = key.split("/");
-  if (kind === "jobs") return mergeJobs(known as Jobs, news as never);
+  if (kind === "jobs") return mergeJobs(known as Jobs, news as JobListUpdate);
   if (kind === "log" || kind === "tail") {
-    return mergeLog(known as Page, news as never, KEPT_LINES[kind]);
+    return mergeLog(known as LogPage, news as LogUpdate, KEPT_LINES[kind]);
   }
   return news;
 }

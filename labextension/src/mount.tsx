@@ -14,7 +14,7 @@ function View({ job, sweep, port, saved }: Subject & { saved: string }) {
   return sweep ? <SweepCard id={job} saved={saved} /> : <Card job={job} saved={saved} />;
 }
 
-/** Call it again when the host changes. */
+/** Draw a card or the panel in an element. Call it again when the host changes. */
 export function mount(node: HTMLElement, host: Host, subject: Subject, saved = ""): void {
   if (!document.getElementById("preempt-style")) {
     const sheet = { id: "preempt-style", textContent: chartStyle + style };

@@ -4,7 +4,7 @@ import { endText } from "./format";
 import type { Host } from "./host";
 import { Link, save } from "./link";
 import { mount, unmount } from "./mount";
-import type { Action, Message, News, Row, Subject, Table } from "./protocol";
+import type { Action, Message, News, JobRow, Subject, Table } from "./protocol";
 import { hasEnded } from "./protocol";
 
 interface Traits {
@@ -69,11 +69,11 @@ function saveBlob(blob: Blob, name: string): void {
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
 
-/** Outside JupyterLab, by the browser's own notifications, if the page is allowed them. */
+/** Announce a job's end outside JupyterLab, if the page may show the browser's notifications. */
 function announceEnd(link: Link, job: string): () => void {
   let active = false;
   return link.watch(`job/${job}`, () => {
-    const status = link.get<Row>(`job/${job}`).value?.status;
+    const status = link.get<JobRow>(`job/${job}`).value?.status;
     if (!status) return;
     if (active && hasEnded(status) && window.Notification?.permission === "granted") {
       new Notification(endText(status), { tag: job });
@@ -89,7 +89,7 @@ function render({ model, el }: RenderProps<Traits>): () => void {
     link,
     notebook,
     pull: async (job) => (await link.ask<{ notes: string[] }>("pull", { job })).value.notes,
-    wayToCell: ({ status }) => {
+    goToCell: ({ status }) => {
       const card = document.querySelector(`.preempt-card[data-job="${CSS.escape(status.id)}"]`);
       return card && (() => Promise.resolve(card.scrollIntoView({ block: "center" })));
     },

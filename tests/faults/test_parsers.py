@@ -153,7 +153,7 @@ def shown_everywhere(job, record):
     texts = [
         status_text.as_text(now),
         why.as_text(now),
-        *(tables.export(job._store, [record], usage) for usage in (0, 1)),
+        *("".join(tables.export(job._store, [record], usage)) for usage in (0, 1)),
     ]
     views = [board._row(record, now, reports), Charts(job._folder.layout, reports).news()]
     json.dumps([*views, comparison.numbers(job._folder, reports)], allow_nan=False)
@@ -195,6 +195,6 @@ def test_a_manifest_whose_checksum_is_right(job):
         assert not found or not [
             name for name in found.files if name.startswith("/") or ".." in name.split("/")
         ]
-        json.dumps(files.listing(job._store, job.id), allow_nan=False)
+        json.dumps(files.FileList(Reports(job._folder)).news(), allow_nan=False)
 
     check()

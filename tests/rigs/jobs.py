@@ -7,9 +7,12 @@ import psutil
 import pytest
 from rigs import terminal
 
+from jupyter_preempt.api.lifecycle.refresh import read_supervised
 from jupyter_preempt.api.submit import prepare
+from jupyter_preempt.api.sweep import store_of
 from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.store.jobs import Store
+from jupyter_preempt.store.reports import Reports
 
 # It runs until the test lets it end, and then as many steps as it had by then, rounded up.
 _GATED = """
@@ -29,13 +32,27 @@ def configure(*lines):
 
 
 def command(*words, on=None, **options):
-    order = prepare.SubmitOptions(parse_options(options), name="job", profile=on)
-    return prepare.prepare_command(order, list(words)).queue()[0]
+    submit_options = prepare.SubmitOptions(parse_options(options), name="job", profile=on)
+    return prepare.prepare_command(submit_options, list(words)).queue()[0]
 
 
 def queue(code, name="job", on=None, **options):
-    order = prepare.SubmitOptions(parse_options(options), name=name, profile=on)
-    return prepare.prepare_text(order, code, "<cell 1>").queue()[0]
+    submit_options = prepare.SubmitOptions(parse_options(options), name=name, profile=on)
+    return prepare.prepare_text(submit_options, code, "<cell 1>").queue()[0]
+
+
+def folder_of(job):
+    """The job's `JobFolder`: its `path`, `layout`, `bundle` and `checkpoints`."""
+    return store_of(job).folder(job.id)
+
+
+def record_of(job):
+    """The job's record as it is now. Like any look at an active job, this starts the supervisor."""
+    return read_supervised(store_of(job), job.id)
+
+
+def reports_of(job):
+    return Reports(folder_of(job))
 
 
 class Gated:

@@ -15,6 +15,7 @@ from rigs.waiting import until
 
 from jupyter_preempt.formats.attempt_report import read_attempts
 from jupyter_preempt.store.jobs import Store
+from jupyter_preempt.store.lookup import find_job
 
 pytestmark = [pytest.mark.hub, pytest.mark.timeout(500)]
 SITE = """
@@ -96,7 +97,7 @@ def test_jobs_outlive_culling_come_back_on_another_host_and_are_private(browser,
         lab.run_all(page)
         notebook = page.locator(".jp-Notebook")
         expect(notebook).to_contain_text("--gpus 2 is above the limit of 1")
-        far, near = store.find("far"), store.find("near")
+        far, near = find_job(store, "far"), find_job(store, "near")
         told = [any("When the hub stops" in note for note in job.notes) for job in (far, near)]
         assert told == [False, True] and far.python == str(hub.python)
 

@@ -64,5 +64,5 @@ def test_a_long_series_keeps_its_ends_and_its_spikes():
     series = Series()
     for n in range(100_000):
         series.add(n, n, {777: 50.0, 4242: -9.0, 50_000: math.nan}.get(n, n / 1e5))
-    drawn = series.drawn()
+    drawn = series.drawn("loss")
     assert len(drawn["x"]) < 510 and {0, 777, 4242, 99_999} <= set(drawn["x"])

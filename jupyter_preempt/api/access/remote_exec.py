@@ -1,4 +1,4 @@
-"""Runs a program beside a job."""
+"""Runs a program on a job's worker, for `preempt shell` and `preempt forward`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from ...store.jobs import Store
 from ...supervisor.targets import client_of
 
 
-def entrance(
+def exec_target(
     store: Store, job_id: str, or_a_copy: bool
 ) -> contextlib.AbstractContextManager[ExecTarget]:
+    """Connect to the job's worker. With `or_a_copy`, a place that has its files will do too."""
     job, client = store.read(job_id), client_of(store, store.private(job_id).environment)
     return backend_named(job.spec.backend).enter(job, client, or_a_copy)
 
@@ -23,23 +24,27 @@ def entrance(
 def shell(
     store: Store, job_id: str, words: Sequence[str], term: str | None
 ) -> Iterator[tuple[str, RemoteProcess]]:
-    """Where it runs, and the program. `term` is the kind of terminal that it gets, if any."""
-    with entrance(store, job_id, or_a_copy=True) as there:
-        yield there.name, start_in(there, store, job_id, words, term)
+    """Start a command or a shell for a job. Yields the name of where it runs, and its process.
+
+    `term` is the kind of terminal that it gets, if any.
+    """
+    with exec_target(store, job_id, or_a_copy=True) as target:
+        yield target.name, start_in(target, store, job_id, words, term)
 
 
 def start_in(
-    there: ExecTarget, store: Store, job_id: str, words: Sequence[str], term: str | None
+    target: ExecTarget, store: Store, job_id: str, words: Sequence[str], term: str | None
 ) -> RemoteProcess:
+    """Start a command in the job's working directory at `target`."""
     inner = store.folder(job_id).bundle.manifest().workdir["cwd"]
     command = [
-        there.python,
+        target.python,
         "-I",
         "-c",
         source_of("runner.remote.enter_job"),
-        there.folder,
+        target.folder,
         inner,
         term or "dumb",
         *words,
     ]
-    return there.start(command, bool(term))
+    return target.start(command, bool(term))

@@ -18,7 +18,7 @@ from ...runner.remote.port_relay import DATA, END, HEAD, OPEN, REFUSED
 from ...store.jobs import Store
 from ...store.reports import Reports
 from ...transport.base import ERR, OUT, source_from_input
-from .remote_exec import entrance, start_in
+from .remote_exec import exec_target, start_in
 
 _LONGEST_FRAME = 1 << 20
 
@@ -41,17 +41,17 @@ def listen(port: int) -> socket.socket:
         ) from None
 
 
-class _Passage:
+class _Relay:
     """One relay on one worker. On Slurm each is a job step, so connections share it."""
 
     def __init__(self, tunnel: Tunnel, attempt: object) -> None:
         self.attempt = attempt
         self.over = False
         self._tunnel = tunnel
-        self._lines: dict[int, socket.socket] = {}
+        self._connections: dict[int, socket.socket] = {}
         self._numbers = itertools.count()
         self._outgoing: queue.Queue[bytes] = queue.Queue(256)
-        self._said = ""
+        self._errors = ""
         threading.Thread(target=self._run, name="tunnel", daemon=True).start()
 
     def _send(self, number: int, kind: bytes, data: bytes = b"") -> None:
@@ -59,11 +59,12 @@ class _Passage:
             with contextlib.suppress(queue.Full):
                 return self._outgoing.put(HEAD.pack(number, kind, len(data)) + data, timeout=1)
 
-    def carry(self, line: socket.socket) -> None:
-        self._lines[number := next(self._numbers)] = line
+    def carry(self, connection: socket.socket) -> None:
+        number = next(self._numbers)
+        self._connections[number] = connection
         self._send(number, OPEN)
         with contextlib.suppress(OSError):
-            while not self.over and (data := line.recv(1 << 16)):
+            while not self.over and (data := connection.recv(1 << 16)):
                 self._send(number, DATA, data)
         self._send(number, END)
         if self.over:
@@ -71,14 +72,14 @@ class _Passage:
 
     def close(self) -> None:
         self.over = True
-        for number in list(self._lines):
+        for number in list(self._connections):
             self._drop(number)
 
     def _drop(self, number: int) -> None:
-        if line := self._lines.pop(number, None):
-            with line, contextlib.suppress(OSError):
+        if connection := self._connections.pop(number, None):
+            with connection, contextlib.suppress(OSError):
                 # A close alone would wait for the thread that reads.
-                line.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(socket.SHUT_RDWR)
 
     def _frames(self, source: bytes) -> Iterator[bytes]:
         yield source
@@ -87,39 +88,44 @@ class _Passage:
                 yield self._outgoing.get(timeout=0.5)
 
     def _run(self) -> None:
-        tunnel, source, held = self._tunnel, Path(port_relay.__file__).read_bytes(), bytearray()
+        tunnel = self._tunnel
+        source = Path(port_relay.__file__).read_bytes()
+        received = bytearray()
         try:
-            with entrance(tunnel.store, tunnel.job_id, or_a_copy=False) as there:
-                words = [there.python, "-I", "-S", "-c", source_from_input(source)]
+            with exec_target(tunnel.store, tunnel.job_id, or_a_copy=False) as target:
+                words = [target.python, "-I", "-S", "-c", source_from_input(source)]
                 words += [str(tunnel.port), *tunnel.command]
-                process = start_in(there, tunnel.store, tunnel.job_id, words, None)
+                process = start_in(target, tunnel.store, tunnel.job_id, words, None)
                 for kind, data in process.frames(self._frames(source), None):
                     if kind == ERR:
-                        self._said = (self._said + data.decode(errors="replace"))[-600:]
+                        self._errors = (self._errors + data.decode(errors="replace"))[-600:]
                     elif kind == OUT:
-                        held += data
-                        self._deliver(held)
-            if self._lines:
-                tunnel.tell(f"The way to the worker has closed. {self._said}".strip())
+                        received += data
+                        self._deliver(received)
+            if self._connections:
+                tunnel.tell(f"The way to the worker has closed. {self._errors}".strip())
         except (PreemptError, OSError) as error:
             tunnel.tell(str(error))
         finally:
             self.close()
 
-    def _deliver(self, held: bytearray) -> None:
-        while len(held) >= HEAD.size:
-            number, kind, size = HEAD.unpack_from(held)
+    def _deliver(self, received: bytearray) -> None:
+        while len(received) >= HEAD.size:
+            number, kind, size = HEAD.unpack_from(received)
             if size > _LONGEST_FRAME:
                 raise PreemptError("The worker has sent something else than the port's data.")
-            if len(held) < HEAD.size + size:
+            if len(received) < HEAD.size + size:
                 return
-            data = bytes(held[HEAD.size : HEAD.size + size])
-            del held[: HEAD.size + size]
+            data = bytes(received[HEAD.size : HEAD.size + size])
+            del received[: HEAD.size + size]
             if kind == REFUSED:
-                why = f"{data.decode(errors='replace')}. {self._said}".strip()
+                why = f"{data.decode(errors='replace')}. {self._errors}".strip()
                 self._tunnel.tell(f"Nothing listens on port {self._tunnel.port} there: {why}")
             try:
-                self._lines[number].sendall(data) if kind == DATA else self._drop(number)
+                if kind == DATA:
+                    self._connections[number].sendall(data)
+                else:
+                    self._drop(number)
             except (OSError, KeyError):
                 self._drop(number)
 
@@ -140,7 +146,7 @@ class Tunnel:
         self.port = port
         self.command = command
         self.tell = tell
-        self._passage: _Passage | None = None
+        self._relay: _Relay | None = None
 
     def serve(self, server: socket.socket, until: Callable[[], bool] = lambda: False) -> None:
         """Until the job ends."""
@@ -148,22 +154,20 @@ class Tunnel:
         server.settimeout(0.5)
         try:
             while not until():
-                line = None
+                connection = None
                 with contextlib.suppress(TimeoutError):
-                    line = server.accept()[0]
+                    connection = server.accept()[0]
                 if not self.store.read(self.job_id).active:
                     return
-                passage, attempt = (
-                    self._passage,
-                    [(a.number, a.running) for a in reports.attempts()[-1:]],
-                )
+                relay = self._relay
+                attempt = [(a.number, a.running) for a in reports.attempts()[-1:]]
                 # Its machine may never answer again, or its working directory has been laid out anew.
-                if passage and passage.attempt != attempt:
-                    passage.close()
-                if line:
-                    if not passage or passage.over:
-                        passage = self._passage = _Passage(self, attempt)
-                    threading.Thread(target=passage.carry, args=(line,), daemon=True).start()
+                if relay and relay.attempt != attempt:
+                    relay.close()
+                if connection:
+                    if not relay or relay.over:
+                        relay = self._relay = _Relay(self, attempt)
+                    threading.Thread(target=relay.carry, args=(connection,), daemon=True).start()
         finally:
-            if self._passage:
-                self._passage.close()
+            if self._relay:
+                self._relay.close()

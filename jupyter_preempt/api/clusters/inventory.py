@@ -58,14 +58,16 @@ def _candidates(cluster: Inventory) -> dict[str, dict[str, Any]]:
 
 def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[str, Any]]:
     """Those that Slurm has accepted a trial job for."""
-    base: dict[str, Any] = {"backend": "slurm", **({"host": host} if host else {})}
-    base |= {"control-socket": True} if control_socket else {}
-    backend, client, spec = backend_named("slurm"), _client(), Spec(**parse_options(base, "`init`"))
-    cluster, profiles, refusal = (
-        backend.inspect(spec, client),
-        {},
-        "It has no partition that is up.",
-    )
+    base: dict[str, Any] = {"backend": "slurm"}
+    if host:
+        base["host"] = host
+    if control_socket:
+        base["control-socket"] = True
+    backend = backend_named("slurm")
+    client = _client()
+    cluster = backend.inspect(Spec(**parse_options(base, "`init`")), client)
+    profiles = {}
+    refusal = "It has no partition that is up."
     # A site may demand an account, or a QOS that goes with the partition.
     accounts = [{}, *({"account": account} for account in cluster.accounts)]
     by_risk = sorted(cluster.qos, key=lambda qos: not qos.preemptible)
@@ -92,7 +94,8 @@ def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
     """Add them to the user's own file, and change nothing that is in it. Returns their names."""
     import tomlkit
 
-    known, path = load_profiles(), Path(jupyter_config_dir(), FILE).resolve()
+    known = load_profiles()
+    path = Path(jupyter_config_dir(), FILE).resolve()
     document = tomlkit.parse(read_text(path) if path.exists() else "")
     names, added = [], ""
     for name, keys in profiles.items():
@@ -100,7 +103,8 @@ def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
         while not parsed.items() <= known.options.get(name, parsed).items():
             name += "-2"
         names.append(name)
-        added += "" if name in known.options else "\n" + tomlkit.dumps({"profiles": {name: keys}})
+        if name not in known.options:
+            added += "\n" + tomlkit.dumps({"profiles": {name: keys}})
     if "default" not in document and known.default == "local":
         document["default"] = names[0]
     text = tomlkit.dumps(document).rstrip("\n") + f"\n{added}"

@@ -12,7 +12,9 @@ from ...formats.checkpoints import FINAL
 from ...formats.errors import PreemptError
 from ...model import records
 from ...model.spec import Spec
+from ...model.status import JobStatus
 from ...model.units import format_duration
+from ...store.jobs import Store
 from ...supervisor.targets import download_checkpoints
 from ..job import Job
 from ..lifecycle import control, removal
@@ -40,35 +42,38 @@ def try_a_job(profile: str, spec: Spec, timeout: float, tell: Tell) -> str:
         "webhook": None,
         "max_restarts": None,
     }
-    order = prepare.SubmitOptions(options, name="doctor", profile=profile)
-    began, job = time.monotonic(), prepare.prepare_text(order, _CODE, "<doctor>").queue(tell)[0]
+    began = time.monotonic()
+    submit_options = prepare.SubmitOptions(options, name="doctor", profile=profile)
+    submission = prepare.prepare_text(submit_options, _CODE, "<doctor>")
+    job, _ = submission.queue(tell)
     tell(f"Trying {profile} with job {job.id}.")
     try:
-        _follow(job, began + timeout, timeout)
+        _follow(submission.store, job, began + timeout, timeout)
     finally:
         with contextlib.suppress(PreemptError):
-            removal.remove(job._store, job.id, force=True)
+            removal.remove(submission.store, job.id, force=True)
     took = format_duration(time.monotonic() - began)
-    return f"A job ran, saved, was evicted, resumed and brought its results home, in {took}."
+    return f"A job ran, saved, was evicted, resumed and had its results downloaded, in {took}."
 
 
-def _follow(job: Job, deadline: float, timeout: float) -> None:
-    def stage(what: str, reached: Callable[[dict[str, Any]], object]) -> None:
-        while not reached(now := job.status()):
-            if now["state"] in records.ENDED or time.monotonic() > deadline:
-                late = f" within {format_duration(timeout)}" * (now["state"] not in records.ENDED)
+def _follow(store: Store, job: Job, deadline: float, timeout: float) -> None:
+    def stage(what: str, reached: Callable[[JobStatus], object]) -> None:
+        while not reached(status := job.status()):
+            has_ended = status["state"] in records.ENDED
+            if has_ended or time.monotonic() > deadline:
+                late = "" if has_ended else f" within {format_duration(timeout)}"
                 raise PreemptError(
-                    f"A trial job did not {what}{late}.\n{why.as_text(now, fixes=False)}"
+                    f"A trial job did not {what}{late}.\n{why.as_text(status, fixes=False)}"
                 )
             time.sleep(0.1)
 
-    stage("start", lambda now: now["state"] == records.RUNNING)
-    stage("send its output", lambda now: _GREETING in job.logs())
-    stage("get a checkpoint safe", lambda now: now["checkpoint"]["safe"])
-    control.evict(job._store, job.id, notice=0)
-    stage("recover from an eviction", lambda now: now["state"] == records.SUCCEEDED)
-    download_checkpoints(job._store, job._record(), FINAL)
-    checkpoints = job._folder.checkpoints
+    stage("start", lambda status: status["state"] == records.RUNNING)
+    stage("send its output", lambda status: _GREETING in job.logs())
+    stage("get a checkpoint safe", lambda status: status["checkpoint"]["safe"])
+    control.evict(store, job.id, notice=0)
+    stage("recover from an eviction", lambda status: status["state"] == records.SUCCEEDED)
+    download_checkpoints(store, store.read(job.id), FINAL)
+    checkpoints = store.folder(job.id).checkpoints
     files = checkpoints.verified(FINAL).files
     steps = [
         checkpoints.pieces.read(e["pieces"]) for n, e in files.items() if n.endswith("steps.txt")

@@ -17,6 +17,14 @@ from ...transport import NoAnswerError
 _PATIENCE = 15.0
 
 
+def read_supervised(store: Store, job_id: str) -> JobRecord:
+    """Read a job's record, and start the supervisor if the job is active and none runs."""
+    record = store.read(job_id)
+    if record.active:
+        ensure_running(store)
+    return record
+
+
 def catch_up(store: Store, jobs: Sequence[JobRecord]) -> None:
     active = [job for job in jobs if job.active]
     if active and not Lease(store).holder():

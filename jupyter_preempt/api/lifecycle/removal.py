@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from ...backends import backend_named
+from ...formats.disk_usage import unshared_bytes
 from ...formats.errors import PreemptError
 from ...model.machines import Machines
 from ...model.records import JobRecord
@@ -21,7 +23,7 @@ def _waiting_for(store: Store, job_id: str) -> list[str]:
     return [j.name for j in store.active() if j.parent == job_id and j.awaits_parent and j.active]
 
 
-def choose(
+def _ended_and_matching(
     store: Store,
     among: Collection[JobRecord],
     older_than: float | None,
@@ -47,6 +49,48 @@ def choose(
         else:
             chosen.append(job)
     return chosen
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What one `preempt rm` asks for."""
+
+    named: Sequence[Sequence[JobRecord]]  # The records of each job or sweep. With none, all jobs.
+    older_than: float | None
+    states: Collection[str]
+    force: bool
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether jobs are chosen by age or state, which passes over those that are active."""
+        return bool(self.older_than or self.states)
+
+    def choose(self, store: Store, tell: Callable[[str], object]) -> list[JobRecord]:
+        """The jobs to remove. This changes nothing."""
+        by_id = {job.id: job for group in self.named for job in group}
+        jobs = list(by_id.values()) if self.named else store.all()
+        if self.is_filtered:
+            return _ended_and_matching(store, jobs, self.older_than, self.states, tell)
+        return jobs
+
+    def carry_out(self, store: Store, jobs: Sequence[JobRecord]) -> Iterator[tuple[JobRecord, int]]:
+        """Remove the chosen jobs, and yield each with the bytes that it has freed."""
+        active = [job for job in jobs if job.active]
+        if active and not self.force:
+            raise PreemptError(
+                f"Job {active[0].name} is {active[0].state}. Cancel it first, or pass --force."
+            )
+        if self.force and not self.is_filtered:
+            for group in self.named:
+                if len(group) > 1:
+                    control.cancel_together(store, group)
+        for job in jobs:
+            yield job, remove(store, job.id, self.force)
+
+
+def bytes_to_free(store: Store, jobs: Collection[JobRecord]) -> int:
+    """How much disk space on this machine removing these jobs would free."""
+    return unshared_bytes(*(str(store.folder(job.id).path) for job in jobs))
 
 
 def remove(store: Store, job_id: str, force: bool) -> int:

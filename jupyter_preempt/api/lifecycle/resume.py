@@ -17,16 +17,17 @@ from ...model.options import BACKEND_OWN, overlay
 from ...model.records import Announcement, JobRecord, Place, changed
 from ...model.spec import Spec
 from ...model.units import format_duration
-from ...store.jobs import JobFolder, Private, Store
+from ...store.jobs import JobFolder, Store
+from ...store.private import Private
 from ...store.reports import Reports
 from ...supervisor import fallback
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import client_of, download_checkpoints, link_of
 from ..targets import placement
 from ..targets.provision import WorkerPreparation
-from . import control
+from . import control, waiting
 
-_PLACE = {
+_BELONGS_TO_A_PROFILE = {
     "backend",
     "setup",
     "scratch",
@@ -48,7 +49,7 @@ def resume(
 ) -> None:
     requeue(store, job_id, on, options, tell)
     ensure_running(store)
-    control.wait_until_delivered(store, job_id, tell)
+    waiting.wait_until_delivered(store, job_id, tell)
 
 
 def requeue(
@@ -65,13 +66,15 @@ def requeue(
             f"Job {job.name} is {job.state} already. To change its options, cancel it first, or give "
             "--on."
         )
-    folder.bundle.manifest(), Reports(folder).safe()  # These refuse a newer format.
+    # Reading these raises if a newer release has written them.
+    folder.bundle.manifest()
+    Reports(folder).safe()
     _refuse_if_finished(store, job)
     if not job.active:
         placement.check_room(store)
     places, private = _new_places(store, job, on, options, tell)
-    _refuse_if_bound(job, folder, places[0])
-    if job.active and control.cancel(store, job_id, to_go_on=True).active:
+    _refuse_if_not_portable(job, folder, places[0])
+    if job.active and control.cancel(store, job_id, before_resume=True).active:
         raise PreemptError(
             f"Job {job.name} has not left {job.profile} yet, so it is not started elsewhere. Try "
             "again once `preempt show` has it as cancelled."
@@ -80,12 +83,12 @@ def requeue(
         if job.active:
             raise PreemptError(f"Job {job.name} has been resumed meanwhile.")
         _refuse_if_finished(store, job)
-        _refuse_if_bound(job, folder, places[0])
+        _refuse_if_not_portable(job, folder, places[0])
         job, notes = fallback.moved(store, job, places[0])
         for text in notes:
             tell(text)
         _drop_damaged_results(store, job)
-        store.set_private(job_id, private)
+        private.write(store.private_file(job_id))
         store.write(
             changed(
                 job,
@@ -112,7 +115,7 @@ def _refuse_if_finished(store: Store, job: JobRecord) -> None:
         )
 
 
-def _refuse_if_bound(job: JobRecord, folder: JobFolder, place: Place) -> None:
+def _refuse_if_not_portable(job: JobRecord, folder: JobFolder, place: Place) -> None:
     if not (fallback.shares_its_folder(job, place) or fallback.is_portable(job, folder)):
         raise PreemptError(
             f"Job {job.name} is a command, which goes on from the files that it left where it "
@@ -123,48 +126,68 @@ def _refuse_if_bound(job: JobRecord, folder: JobFolder, place: Place) -> None:
 def _new_places(
     store: Store, job: JobRecord, on: str | None, options: Mapping[str, Any], tell: Tell
 ) -> tuple[list[Place], Private]:
-    """Each checked and made ready: where it goes on, and then its fallbacks."""
-    private, folder = store.private(job.id), store.folder(job.id)
-    if on:  # Another backend needs this shell's variables, such as where Slurm's commands are.
-        found = placement.resolve_all(on, {})
-        wanted = [(job.place, name, _spec_on(job.spec, there)) for name, there in found]
-        environment = {**private.environment, **placement.inherited_environment()}
-        private = Private(private.secrets, environment, found[0][1].webhook or private.webhook)
-    else:
-        wanted = [(place, place.profile, place.spec) for place in (job.place, *job.fallbacks)]
-    unwanted = [key for key in options if not any(placement.takes(s, key) for *_, s in wanted)]
+    """Check and prepare the place where the job resumes, and then each of its fallbacks."""
+    folder = store.folder(job.id)
+    manifest = folder.bundle.manifest()
+    wanted, private = _wanted_places(job, on, store.private(job.id))
+    # An option that no profile takes is given to all, so that their checks refuse it.
+    untaken = [key for key in options if not any(placement.takes(s, key) for *_, s in wanted)]
     used = sum(attempt.seconds for attempt in Reports(folder).attempts())
     places: list[Place] = []
     for before, name, spec in wanted:
-        given = {k: v for k, v in options.items() if k in unwanted or placement.takes(spec, k)}
-        spec = Spec(**overlay({key: getattr(spec, key) for key in spec.model_fields_set}, given))
+        spec = _with_options(spec, options, untaken)
         if spec.gpus != before.spec.gpus and "ranks" not in options:
-            spec = placement.with_ranks(spec, folder.bundle.manifest())
+            spec = placement.with_ranks(spec, manifest)
         spec, notes = _with_time_left(spec, used, "max_time" in options)
         spec, private = _with_secrets(spec, private, options.get("secret", ()))
         spec = placement.within_limits(spec)
         notes += placement.check(store, name, spec, private.environment)
         place = changed(before, profile=name, spec=spec)
-        reread = "requirements" in options or (on and spec.template)
         provision = None
-        if reread or any(getattr(spec, n) != getattr(before.spec, n) for n in _SHAPES_THE_WORKER):
+        if _needs_preparing(before.spec, spec, on, options):
             client = client_of(store, private.environment)
-            provision = WorkerPreparation(job.id, spec, folder.bundle.manifest(), client)
+            provision = WorkerPreparation(job.id, spec, manifest, client)
             notes += provision.notes
         for text in notes:
             tell(f"On {name}: {text}" if places else text)
         places.append(provision.ready(place, tell, job.worker.fingerprints) if provision else place)
-    for text in placement.check_fallbacks(
-        [(place.profile, place.spec) for place in places], folder.bundle.manifest()
-    ):
+    for text in placement.check_fallbacks([(p.profile, p.spec) for p in places], manifest):
         tell(text)
     return places, private
 
 
+def _wanted_places(
+    job: JobRecord, on: str | None, private: Private
+) -> tuple[list[tuple[Place, str, Spec]], Private]:
+    """For each profile to run on: the place that it replaces, its name, and the job's spec there."""
+    if not on:
+        return [(p, p.profile, p.spec) for p in (job.place, *job.fallbacks)], private
+    found = placement.resolve_all(on, {})
+    wanted = [(job.place, name, _spec_on(job.spec, there)) for name, there in found]
+    # Another backend needs this shell's variables, such as where Slurm's commands are.
+    environment = {**private.environment, **placement.inherited_environment()}
+    return wanted, Private(private.secrets, environment, found[0][1].webhook or private.webhook)
+
+
+def _with_options(spec: Spec, options: Mapping[str, Any], untaken: Sequence[str]) -> Spec:
+    given = {k: v for k, v in options.items() if k in untaken or placement.takes(spec, k)}
+    return Spec(**overlay({key: getattr(spec, key) for key in spec.model_fields_set}, given))
+
+
+def _needs_preparing(before: Spec, spec: Spec, on: str | None, options: Mapping[str, Any]) -> bool:
+    """Whether the worker's environment, image or inputs have to be made ready again."""
+    if "requirements" in options or (on and spec.template):  # The file may have been edited.
+        return True
+    return any(getattr(spec, name) != getattr(before, name) for name in _SHAPES_THE_WORKER)
+
+
 def _spec_on(spec: Spec, there: Spec) -> Spec:
     """What the job asks for, in another profile's place."""
-    elsewhere = (there.away, there.host) != (spec.away, spec.host) or spec.image
-    dropped = {*_PLACE, *["python"] * bool(elsewhere), *["max_cost"] * (not there.has_a_price)}
+    dropped = set(_BELONGS_TO_A_PROFILE)
+    if (there.away, there.host) != (spec.away, spec.host) or spec.image:
+        dropped.add("python")
+    if not there.has_a_price:
+        dropped.add("max_cost")
     kept = {name: getattr(spec, name) for name in spec.model_fields_set - dropped}
     own = {name: getattr(there, name) for name in there.model_fields_set - {"data"}}
     return Spec(**overlay(kept, own))
@@ -180,8 +203,8 @@ def _with_secrets(spec: Spec, private: Private, renewed: Sequence[str]) -> tuple
 
 def _drop_damaged_results(store: Store, job: JobRecord) -> None:
     final = store.folder(job.id).checkpoints.path(FINAL)
-    if final.exists() and (link := link_of(store, job)):
-        link.ask("remove", paths=[f"{link.site.folder(job.id)}/checkpoints/{final.name}"])
+    if final.exists() and (transfers := link_of(store, job)):
+        transfers.ask("remove", paths=[f"{transfers.site.folder(job.id)}/checkpoints/{final.name}"])
     final.unlink(missing_ok=True)
 
 

@@ -6,18 +6,18 @@ import contextlib
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...formats.errors import PreemptError
 from ...formats.event_log import stream_events
 from ...formats.events import Metrics, ScalarSample
 from ...model import records
+from ...model.status import Membership, MemberStatus
 from ...model.suggest import did_you_mean
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
-Row = dict[str, Any]  # A member's status, and its `numbers`.
 _TAIL = 1 << 18
 _MOST_NUMBERS = 40
 
@@ -43,39 +43,53 @@ def numbers(folder: JobFolder, reports: Reports) -> dict[str, float | None]:
     }
 
 
-def columns(rows: Sequence[Row]) -> list[str]:
-    swept = rows[0]["sweep"]["values"] if rows else ()
+def membership(row: MemberStatus) -> Membership:
+    """The sweep of a member, and the member's swept values."""
+    assert row["sweep"]
+    return row["sweep"]
+
+
+def columns(rows: Sequence[MemberStatus]) -> list[str]:
+    swept = membership(rows[0])["values"] if rows else ()
     return list(dict.fromkeys(name for row in rows for name in row["numbers"] if name not in swept))
 
 
-def counts(rows: Sequence[Mapping[str, Any]]) -> str:
-    return ", ".join(f"{n} {state}" for state, n in Counter(row["state"] for row in rows).items())
+def counts(states: Iterable[str]) -> str:
+    """Count members by state, as in "2 running, 1 succeeded"."""
+    return ", ".join(f"{count} {state}" for state, count in Counter(states).items())
 
 
-def warnings(rows: Sequence[Row]) -> list[str]:
-    alike, shown = defaultdict(list), columns(rows)
+def warnings(rows: Sequence[MemberStatus]) -> list[str]:
+    """Warn if members ended with identical metrics, which suggests that the sweep changed nothing."""
+    shown = columns(rows)
+    alike = defaultdict(list)
     for row in rows:
         if row["state"] == records.SUCCEEDED and shown:
             alike[tuple(row["numbers"].get(name) for name in shown)].append(row["name"])
-    return [
-        f"{', '.join(names[:4])}{' and more' * (len(names) > 4)} ended with the very same numbers. "
-        "A swept name may have had no effect."
-        for found, names in alike.items()
-        if len(names) > 1 and any(n is not None and round(n, 4) != n for n in found)
-    ][:1]
+    for values, names in alike.items():
+        # Round numbers, such as counts, may well be the same.
+        if len(names) > 1 and any(n is not None and round(n, 4) != n for n in values):
+            more = " and more" if len(names) > 4 else ""
+            return [
+                f"{', '.join(names[:4])}{more} ended with the very same numbers. "
+                "A swept name may have had no effect."
+            ]
+    return []
 
 
-def best(rows: Sequence[Row], metric: str, highest: bool) -> Row:
+def best(rows: Sequence[MemberStatus], metric: str, highest: bool) -> MemberStatus:
     """Among those that have succeeded."""
     done = [row for row in rows if row["state"] == records.SUCCEEDED]
     if not done:
-        raise PreemptError(f"No member has succeeded yet: {counts(rows)}.")
+        raise PreemptError(f"No member has succeeded yet: {counts(row['state'] for row in rows)}.")
     known = columns(done)
     if metric not in known:
         listed = f"They have: {', '.join(known)}." if known else "Record one with preempt.log()."
         raise PreemptError(
             f"The members have no number `{metric}`.{did_you_mean(metric, known)} {listed}"
         )
-    if not (ranked := [row for row in done if row["numbers"].get(metric) is not None]):
+    scored = [(value, row) for row in done if (value := row["numbers"].get(metric)) is not None]
+    if not scored:
         raise PreemptError(f"`{metric}` is not finite in any member.")
-    return (max if highest else min)(ranked, key=lambda row: row["numbers"][metric])
+    choose = max if highest else min
+    return choose(scored, key=lambda pair: pair[0])[1]

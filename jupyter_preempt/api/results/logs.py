@@ -55,7 +55,8 @@ class LogReader:
                 return
             self._number, self._offset = self._number + 1, 0
             self._decoder.reset()
-            yield "\n" * self._mid_line + f"--- attempt {self._number} ---\n"
+            newline = "\n" if self._mid_line else ""
+            yield f"{newline}--- attempt {self._number} ---\n"
             self._mid_line = False
 
     def _marks(self) -> list[tuple[int, bytes]]:

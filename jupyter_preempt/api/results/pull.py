@@ -51,8 +51,11 @@ class Pulled:
     def as_text(self, job: str) -> str:
         shown = [os.path.relpath(path) for path in self.files]
         more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
-        lines = [f"Variables: {', '.join(self.variables)}"] * bool(self.variables)
-        lines += [f"Files: {', '.join(shown[:20])}{more}"] * bool(shown)
+        lines = []
+        if self.variables:
+            lines.append(f"Variables: {', '.join(self.variables)}")
+        if shown:
+            lines.append(f"Files: {', '.join(shown[:20])}{more}")
         title = f"Pulled from job {job}:" if lines else f"Job {job} left nothing to pull."
         return "\n  ".join([title, *lines])
 
@@ -134,13 +137,14 @@ def _pull_from(
     namespace: dict[str, Any] | None,
     into: Path,
 ) -> Pulled:
-    folder, pulled = store.folder(job.id), Pulled()
+    folder = store.folder(job.id)
+    pulled = Pulled()
     is_final = job.state == records.SUCCEEDED or "groups" in checkpoint.details
     if recorder.active:
         History.of(recorder.active)  # So that classes which the kernel has already are recognised.
     namespace = {"__name__": "__main__"} if namespace is None else namespace
     if is_final:
-        wanted = _of_the_results(job, checkpoint, names, pulled.notes)
+        wanted = _names_to_load(job, checkpoint, names, pulled.notes)
     else:
         pulled.notes.append(
             f"Job {job.name} is {job.state}. This is its last safe checkpoint, of step "
@@ -159,17 +163,12 @@ def _pull_from(
             loaded = results.load(checkpoint, pieces, wanted, unpacking)
         elif checkpoint.packs and (names or not folder.bundle.manifest().command):
             found = checkpoint_variables.load(checkpoint, pieces, unpacking)
-            loaded = _of_a_checkpoint(job, folder, found, names, unpacking)
+            loaded = _chosen_variables(job, folder, found, names, unpacking)
             notes += [found.note] if found.note else []
         else:
             _refuse_unknown(job, names, ())
             loaded = {}
-        return {
-            name: value
-            for name, value in loaded.items()
-            if ":" not in name
-            if not names or name in names or name in namespace or not _holds_an_optimizer(value)
-        }
+        return _without_extras(loaded, names, namespace)
 
     pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, pulled.notes)
     with _loading(job, folder):
@@ -177,6 +176,18 @@ def _pull_from(
         selection = _tensors_needed(load, namespace) if names and has_torch else None
         pulled.variables = load(namespace, pulled.notes, selection=selection)
     return pulled
+
+
+def _without_extras(
+    loaded: dict[str, Any], names: Sequence[str], namespace: dict[str, Any]
+) -> dict[str, Any]:
+    """Drop module attributes, and optimizers that came along unasked and replace nothing."""
+    return {
+        name: value
+        for name, value in loaded.items()
+        if ":" not in name
+        if not names or name in names or name in namespace or not _holds_an_optimizer(value)
+    }
 
 
 def _tensors_needed(
@@ -207,7 +218,7 @@ def _refuse_unknown(job: JobRecord, names: Sequence[str], known: Collection[str]
             )
 
 
-def _of_the_results(
+def _names_to_load(
     job: JobRecord, final: Checkpoint, names: Sequence[str], notes: list[str]
 ) -> Sequence[str]:
     known = [name for name in results.names_in(final) if ":" not in name]
@@ -216,8 +227,7 @@ def _of_the_results(
         if name in incomplete and name not in known:
             raise PreemptError(f"`{name}` could not be saved: {incomplete[name]}.")
     _refuse_unknown(job, names, known)
-    groups = [g for g in final.details.get("groups", {}).values() if set(g) & set(names)]
-    along = {name for group in groups for name in group}
+    along = _sharing_memory_with(final, names)
     notes += [
         f"`{n}` is not whole: {why}." for n, why in incomplete.items() if n in along or not names
     ]
@@ -225,7 +235,12 @@ def _of_the_results(
     return names or [name for name in changes if name in known and not name.startswith("_")]
 
 
-def _of_a_checkpoint(
+def _sharing_memory_with(final: Checkpoint, names: Sequence[str]) -> set[str]:
+    groups = [g for g in final.details.get("groups", {}).values() if set(g) & set(names)]
+    return {name for group in groups for name in group}
+
+
+def _chosen_variables(
     job: JobRecord,
     folder: JobFolder,
     found: CheckpointVariables,

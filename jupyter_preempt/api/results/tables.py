@@ -1,9 +1,11 @@
-"""Metrics and usage as CSV."""
+"""Exports metrics and resource usage as CSV. The rows wait in a temporary file, not in memory."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,55 +14,69 @@ from ...model.records import JobRecord
 from ...store.jobs import Store
 from ...store.reports import Reports
 from ..status import status_text
+from .metric_table import Row, metric_rows
+from .spool import Spool
 
-Row = dict[str, Any]
 _FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+_NOT_TEXT = {int, float, bool, type(None)}
 
 
-def metric_rows(reports: Reports) -> list[Row]:
-    """What the job has logged, and beside it what was sampled of its loop's other numbers."""
-    rows = reports.metrics()
-    logged = {name for row in rows for name in row} - {"step"}
-    at = {row["step"]: row for row in rows if type(row["step"]) is int}
-    for event in reports.samples("scalars"):
-        if values := {name: v for name, v in event["values"].items() if name not in logged}:
-            if event["step"] not in at:
-                rows.append(at.setdefault(event["step"], {"step": event["step"]}))
-            at[event["step"]].update(values)
-    return sorted(rows, key=lambda row: row["step"]) if len(at) == len(rows) else rows
+def export(store: Store, jobs: Sequence[JobRecord], usage: bool) -> Iterator[str]:
+    """The jobs' metrics, or else their usage, as blocks of one CSV file.
+
+    The rows of a sweep's member begin with its name and its swept values.
+    """
+    return as_csv(itertools.chain.from_iterable(_rows_of(store, job, usage) for job in jobs))
+
+
+def as_csv(rows: Iterable[Row]) -> Iterator[str]:
+    """Write rows as blocks of CSV. All rows are read before this returns, to find the columns."""
+    spool = Spool[Row]()
+    spool.extend(rows)
+    columns = list(dict.fromkeys(itertools.chain.from_iterable(spool)))
+    return _blocks(columns, spool)
+
+
+def _rows_of(store: Store, job: JobRecord, usage: bool) -> Iterator[Row]:
+    reports = Reports(store.folder(job.id))
+    rows = _usage_rows(reports) if usage else metric_rows(reports)
+    if not job.sweep:
+        return rows
+    own = {"job": job.name, **job.sweep.parsed}
+    return ({**own, **row} for row in rows)
 
 
 def _usage_rows(reports: Reports) -> Iterator[Row]:
-    for event in reports.samples("usage"):
-        moment = time.gmtime(event["time"])
-        when = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", moment), "attempt": event["attempt"]}
-        yield {**when, **{name.replace(" ", "_"): v for name, v in event["values"].items()}}
+    for moment, attempt, values in reports.usage_samples():
+        when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+        named = {name.replace(" ", "_"): value for name, value in values.items()}
+        yield {"time": when, "attempt": attempt, **named}
+
+
+def _blocks(columns: list[str], spool: Spool[Row]) -> Iterator[str]:
+    with contextlib.closing(spool):
+        if columns:
+            yield _lines([map(_cell, columns)])
+        for batch in spool.batches():
+            by_column = [_cells([row.get(name) for row in batch]) for name in columns]
+            yield _lines(zip(*by_column, strict=True))
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    # All text is quoted, since some locales split a line at its semicolons.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _cells(values: list[Any]) -> list[Any]:
+    return values if _NOT_TEXT.issuperset(map(type, values)) else list(map(_cell, values))
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does."""
-    if value is None or type(value) in (int, float, bool):
+    """Make a value safe to open: a spreadsheet would run text that begins as a formula does."""
+    if type(value) in _NOT_TEXT:
         return value
     text = status_text.plain_text(str(value))
     is_formula = text.lstrip().startswith(_FORMULA) or text.startswith(("\t", "\r"))
     return f"'{text}" if is_formula else text
-
-
-def as_csv(rows: Iterable[Row]) -> str:
-    rows, text = list(rows), io.StringIO()
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    # All text is quoted, since some locales split a line at its semicolons.
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([list(map(_cell, columns))] * bool(columns))
-    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
-    return text.getvalue()
-
-
-def export(store: Store, jobs: Sequence[JobRecord], usage: bool) -> str:
-    """A member's rows begin with its name and its swept values."""
-    rows: list[Row] = []
-    for job in jobs:
-        reports = Reports(store.folder(job.id))
-        own = {"job": job.name, **job.sweep.parsed} if job.sweep else {}
-        rows += ({**own, **row} for row in (_usage_rows if usage else metric_rows)(reports))
-    return as_csv(rows)

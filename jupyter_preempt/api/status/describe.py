@@ -5,14 +5,27 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from ...diagnosis import diagnose, sizing
 from ...formats.attempt_report import AttemptReport
+from ...formats.checkpoints import Checkpoint
 from ...formats.exits import EVICTED, FAILED, MAX_TIME, SUCCEEDED, TIME_LIMIT
 from ...model import costs, records
 from ...model.machines import Machines
-from ...model.records import JobRecord
+from ...model.records import JobRecord, Member
+from ...model.status import (
+    AttemptSummary,
+    CheckpointStatus,
+    CheckpointSummary,
+    CostSummary,
+    Explanation,
+    JobStatus,
+    Membership,
+    Progress,
+    QueueStatus,
+    WorkAtRisk,
+)
 from ...model.transfers import Transfer
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
@@ -30,17 +43,59 @@ def _reason(job: JobRecord, attempt: AttemptReport, last_of_launch: bool) -> str
     return EVICTED
 
 
-def _queue(job: JobRecord) -> dict[str, Any] | None:
+def _attempts(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[AttemptSummary]:
+    last_of_launch = {attempt.launch: attempt for attempt in attempts}
+    return [
+        {
+            "number": attempt.number,
+            "host": attempt.host,
+            "reason": _reason(job, attempt, last_of_launch[attempt.launch] is attempt),
+            "first_step": attempt.resumed_at,
+            "last_step": attempt.step,
+            "seconds": round(attempt.seconds, 1),
+        }
+        for attempt in attempts
+    ]
+
+
+def _queue(job: JobRecord) -> QueueStatus | None:
     if not (queue := job.queue):
         return None
-    left = queue.ends and max(0, round(queue.ends - time.time()))
     return {
-        **queue.model_dump(include={"id", "reason", "position", "expected_start"}),
-        "time_left": left,
+        "id": queue.id,
+        "reason": queue.reason,
+        "position": queue.position,
+        "expected_start": queue.expected_start,
+        "time_left": None if queue.ends is None else max(0, round(queue.ends - time.time())),
     }
 
 
-def _at_risk(attempt: AttemptReport, safe_step: int | None) -> dict[str, int]:
+def _progress(
+    job: JobRecord, attempts: Sequence[AttemptReport], safe: Checkpoint | None
+) -> Progress:
+    steps = [attempt.step for attempt in attempts if attempt.step is not None]
+    totals = [attempt.total for attempt in attempts if attempt.total]
+    step = steps[-1] if steps else 0
+    if safe and job.state == records.SUCCEEDED:
+        step = safe.step
+    return {"step": step, "total": max(step, totals[-1]) if totals else None}
+
+
+def _checkpoints(
+    job: JobRecord, attempts: Sequence[AttemptReport], safe: Checkpoint | None
+) -> CheckpointStatus:
+    summary = CheckpointSummary(step=safe.step, bytes=safe.bytes) if safe else None
+    latest = summary
+    if attempts and job.active:
+        last = attempts[-1]
+        if last.saving and job.state == records.RUNNING:
+            latest = {"step": last.saving[0], "bytes": last.saving[1]}
+        elif last.saved_step is not None:
+            latest = {"step": last.saved_step, "bytes": last.saved_bytes}
+    return {"latest": latest, "safe": summary}
+
+
+def _at_risk(attempt: AttemptReport, safe_step: int | None) -> WorkAtRisk:
     """What would be done again if the worker and its disk went now."""
     since = attempt.saved_at.get(safe_step, attempt.started)
     until = time.time() if attempt.exit is None else attempt.last_seen
@@ -52,7 +107,7 @@ def _at_risk(attempt: AttemptReport, safe_step: int | None) -> dict[str, int]:
 
 
 def seconds_left(
-    job: JobRecord, progress: dict[str, Any], attempts: Sequence[AttemptReport]
+    job: JobRecord, progress: Progress, attempts: Sequence[AttemptReport]
 ) -> int | None:
     """Of running, at the last pace that is known."""
     rate = next((attempt.rate for attempt in reversed(attempts) if attempt.rate), None)
@@ -61,86 +116,66 @@ def seconds_left(
     return round((progress["total"] - progress["step"]) / rate)
 
 
-def _cost(cost: costs.Cost, left: float | None) -> dict[str, float | None]:
-    sums = {
-        "spent": cost.spent,
-        "projected": cost.projected(left),
-        "lost": cost.lost,
-        "saved": cost.saved,
+def _cost(cost: costs.Cost, left: float | None) -> CostSummary:
+    projected = cost.projected(left)
+    return {
+        "spent": round(cost.spent, 4),
+        "projected": None if projected is None else round(projected, 4),
+        "lost": round(cost.lost, 4),
+        "saved": None if cost.saved is None else round(cost.saved, 4),
     }
-    return {name: dollars and round(dollars, 4) for name, dollars in sums.items()}
 
 
-def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> dict[str, Any]:
-    attempts, checkpoint = reports.attempts(), reports.safe()
-    last_of = {attempt.launch: attempt for attempt in attempts}
-    safe = checkpoint and {"step": checkpoint.step, "bytes": checkpoint.bytes}
-    saving = attempts[-1].saving if attempts and job.state == records.RUNNING else None
-    if attempts and job.active and not saving and attempts[-1].saved_step is not None:
-        saving = attempts[-1].saved_step, attempts[-1].saved_bytes
+def _membership(member: Member) -> Membership:
+    values = json.loads(json.dumps(member.parsed, default=repr, skipkeys=True))
+    return {"id": member.id, "name": member.name, "number": member.number, "values": values}
+
+
+def _warnings(
+    job: JobRecord, attempts: Sequence[AttemptReport], transfer: Transfer, machines: Machines
+) -> list[str]:
+    found = [text for attempt in attempts for text in attempt.warnings]
+    found += [transfer.trouble, transfer.bucket, transfer.notice]
+    found += [f"{m.note} `preempt rm {job.id}` gives it back." for m in machines.kept() if m.note]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
+    """Build a job's status from its record and from what its runner has reported."""
+    attempts = reports.attempts()
+    safe = reports.safe()
     transfer = Transfer.read(folder.path) if job.active else Transfer()
-    warnings = [text for attempt in attempts for text in attempt.warnings] + [
-        transfer.trouble,
-        transfer.bucket,
-        transfer.notice,
-    ]
     machines = Machines(folder.path)
-    warnings += [
-        f"{m.note} `preempt rm {job.id}` gives it back." for m in machines.kept() if m.note
-    ]
-    steps = [attempt.step for attempt in attempts if attempt.step is not None]
-    totals = [attempt.total for attempt in attempts if attempt.total]
-    step = (
-        checkpoint.step
-        if checkpoint and job.state == records.SUCCEEDED
-        else steps[-1]
-        if steps
-        else 0
-    )
-    progress = {"step": step, "total": max(step, totals[-1]) if totals else None}
+    progress = _progress(job, attempts, safe)
     cost = costs.cost_of(job, attempts, machines.all, time.time())
+    at_risk = None
+    if attempts and job.active:
+        at_risk = _at_risk(attempts[-1], safe.step if safe else None)
+    findings = diagnose(job, attempts, folder.layout)
     return {
         "id": job.id,
         "name": job.name,
-        "state": job.state,
+        "state": cast(records.State, job.state),
         "message": job.message,
         "backend": job.spec.backend,
         "profile": job.profile,
         "dir": str(folder.path),
         "created": job.created,
-        "attempts": [
-            {
-                "number": attempt.number,
-                "host": attempt.host,
-                "reason": _reason(job, attempt, last_of[attempt.launch] is attempt),
-                "first_step": attempt.resumed_at,
-                "last_step": attempt.step,
-                "seconds": round(attempt.seconds, 1),
-            }
-            for attempt in attempts
-        ],
+        "attempts": _attempts(job, attempts),
         "stale_since": job.stale_since if job.active else None,
         "queue": _queue(job),
         "progress": progress,
-        "checkpoint": {
-            "latest": {"step": saving[0], "bytes": saving[1]} if saving else safe,
-            "safe": safe,
-        },
+        "checkpoint": _checkpoints(job, attempts, safe),
         "sync": {
-            **transfer.model_dump(include={"bytes_in_flight", "rate"}),
-            "at_risk": _at_risk(attempts[-1], safe["step"] if safe else None)
-            if attempts and job.active
-            else None,
+            "bytes_in_flight": transfer.bytes_in_flight,
+            "rate": transfer.rate,
+            "at_risk": at_risk,
         },
-        "why": [finding.model_dump() for finding in diagnose(job, attempts, folder.layout)],
+        "why": [cast(Explanation, finding.model_dump()) for finding in findings],
         "usage": sizing.usage(job, attempts),
-        "cost": cost and _cost(cost, seconds_left(job, progress, attempts)),
+        "cost": _cost(cost, seconds_left(job, progress, attempts)) if cost else None,
         "fallbacks": [place.profile for place in job.fallbacks],
-        "sweep": job.sweep
-        and {
-            **job.sweep.model_dump(include={"id", "name", "number"}),
-            "values": json.loads(json.dumps(job.sweep.parsed, default=repr, skipkeys=True)),
-        },
+        "sweep": _membership(job.sweep) if job.sweep else None,
         "notes": job.notes,
-        "warnings": list(dict.fromkeys(filter(None, warnings))),
+        "warnings": _warnings(job, attempts, transfer, machines),
     }

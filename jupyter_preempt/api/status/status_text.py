@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import sys
 import time
-from typing import Any
 
 from ...formats.exits import EVICTED
+from ...model.status import CostSummary, JobStatus, Usage
 from ...model.units import format_duration, format_size
 
 _CONTROL = re.compile(
@@ -29,7 +29,7 @@ def tell(text: str) -> None:
     print(f"Note: {plain_text(text)}", file=sys.stderr, flush=True)
 
 
-def queue_text(status: dict[str, Any]) -> str:
+def queue_text(status: JobStatus) -> str:
     if not (queue := status["queue"]):
         return ""
     parts = [f"{status['backend'].title()} job {queue['id']}"]
@@ -42,80 +42,84 @@ def queue_text(status: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def sync_text(status: dict[str, Any]) -> str:
-    sync, latest, safe = (
-        status["sync"],
-        status["checkpoint"]["latest"],
-        status["checkpoint"]["safe"],
-    )
-    parts = (
-        [f"latest: step {latest['step']}"]
-        if latest and latest["step"] != (safe or {}).get("step")
-        else []
-    )
+def sync_text(status: JobStatus) -> str:
+    """Say what is not safe yet: a newer checkpoint, bytes on their way, and the work at risk."""
+    sync = status["sync"]
+    latest, safe = status["checkpoint"]["latest"], status["checkpoint"]["safe"]
+    parts = []
+    if latest and not (safe and safe["step"] == latest["step"]):
+        parts.append(f"latest: step {latest['step']}")
     if sync["bytes_in_flight"]:
         rate = f" at {format_size(sync['rate'])}/s" if sync["rate"] else ""
         parts.append(f"{format_size(sync['bytes_in_flight'])} in flight{rate}")
     if risk := sync["at_risk"]:
-        parts.append(
-            f"at risk: {risk['steps']} step{'s' * (risk['steps'] != 1)}, "
-            + format_duration(risk["seconds"])
-        )
+        unit = "step" if risk["steps"] == 1 else "steps"
+        parts.append(f"at risk: {risk['steps']} {unit}, {format_duration(risk['seconds'])}")
     return " · ".join(parts)
 
 
-def cost_text(cost: dict[str, float | None]) -> str:
-    words = {"spent": "spent", "projected": "projected", "lost": "lost to evictions"}
-    words["saved"] = (
-        "saved against on-demand" if (cost["saved"] or 0) >= 0 else "more than on-demand"
+def cost_text(cost: CostSummary) -> str:
+    """List the sums of a cost that are known, in dollars."""
+    saved = cost["saved"]
+    sums = [
+        (cost["spent"], "spent"),
+        (cost["projected"], "projected"),
+        (cost["lost"], "lost to evictions"),
+        (saved, "saved against on-demand" if (saved or 0) >= 0 else "more than on-demand"),
+    ]
+    return ", ".join(
+        f"${abs(dollars):.2f} {words}" for dollars, words in sums if dollars is not None
     )
-    return ", ".join(f"${abs(n):.2f} {words[key]}" for key, n in cost.items() if n is not None)
 
 
-def _usage_text(usage: dict[str, Any]) -> str:
-    parts = [f"{format_size(usage['memory'])} of memory"]
+def _usage_text(usage: Usage) -> str:
+    parts = [f"{format_size(usage['memory'] or 0)} of memory"]
     parts += [f"{usage['cpus']:.1f} cores"] if usage["cpus"] is not None else []
     parts += [f"{format_size(usage['gpu_memory'])} on the GPU"] if usage["gpu_memory"] else []
     return ", ".join(parts)
 
 
-def progress_text(status: dict[str, Any]) -> str:
+def progress_text(status: JobStatus) -> str:
     step, total = status["progress"]["step"], status["progress"]["total"]
     return f"{step}/{total}" if total else str(step)
 
 
-def evictions(status: dict[str, Any]) -> int:
+def evictions(status: JobStatus) -> int:
     return sum(attempt["reason"] == EVICTED for attempt in status["attempts"])
 
 
-def checkpoint_text(status: dict[str, Any]) -> str:
+def checkpoint_text(status: JobStatus) -> str:
     safe = status["checkpoint"]["safe"]
     return f"step {safe['step']} ({format_size(safe['bytes'])})" if safe else "none yet"
 
 
-def headline(status: dict[str, Any]) -> str:
+def headline(status: JobStatus) -> str:
     text = f"Job {status['name']} ({status['id']}) on {status['profile']}: {status['state']}"
     return plain_text(
         text + (f", step {progress_text(status)}" if status["progress"]["step"] else "")
     )
 
 
-def as_text(status: dict[str, Any]) -> str:
+def _details(status: JobStatus) -> dict[str, str]:
+    """The labelled lines of `preempt show`. Those with nothing to say are empty."""
+    usage, stale_since = status["usage"], status["stale_since"]
+    return {
+        "last heard": f"{format_duration(time.time() - stale_since)} ago" if stale_since else "",
+        "queue": queue_text(status),
+        "safe checkpoint": checkpoint_text(status),
+        "sync": sync_text(status),
+        "cost": cost_text(status["cost"]) if status["cost"] else "",
+        "peak use": _usage_text(usage) if usage["memory"] else "",
+        "next time": " ".join(f"--{name} {value}" for name, value in usage["suggested"].items()),
+        "falls back to": ", ".join(status["fallbacks"]),
+        "folder": status["dir"],
+    }
+
+
+def as_text(status: JobStatus) -> str:
+    """The whole status, as `preempt show` prints it."""
     lines = [headline(status), *status["message"].splitlines()]
-    if status["stale_since"]:
-        age = format_duration(time.time() - status["stale_since"])
-        lines.append(f"  last heard       {age} ago")
-    lines += [f"  queue            {queue_text(status)}"] * bool(status["queue"])
-    lines.append(f"  safe checkpoint  {checkpoint_text(status)}")
-    lines += [f"  sync             {sync_text(status)}"] * bool(sync_text(status))
-    if status["cost"]:
-        lines.append(f"  cost             {cost_text(status['cost'])}")
-    if status["usage"]["memory"]:
-        lines.append(f"  peak use         {_usage_text(status['usage'])}")
-    if options := " ".join(f"--{k} {v}" for k, v in status["usage"]["suggested"].items()):
-        lines.append(f"  next time        {options}")
-    lines += [f"  falls back to    {', '.join(status['fallbacks'])}"] * bool(status["fallbacks"])
-    lines.append(f"  folder           {status['dir']}")
+    lines += [f"  {label:<16} {text}" for label, text in _details(status).items() if text]
     for attempt in status["attempts"]:
         first, last = attempt["first_step"], attempt["last_step"]
         steps = "" if first is None else f", steps {first} to {last}"

@@ -11,7 +11,9 @@ from ...capture.cell import Captured
 from ...formats.bundle import ORIGIN
 from ...model.records import JobRecord
 from ...runner.remote.transfer_server import link_or_copy
-from ...store.jobs import JobFolder, Private, Store
+from ...store.jobs import JobFolder, Store
+from ...store.private import Private
+from ...store.sweep_barrier import holding_back
 from ..targets import placement
 
 
@@ -21,11 +23,13 @@ def create(
     """A sweep's members share the files of one bundle."""
     made: list[JobRecord] = []
     private = Private(captured.draft.secrets.values, placement.inherited_environment(), webhook)
-    with store.gathering(jobs[0].sweep.id) if jobs[0].sweep else contextlib.nullcontext():
+    with holding_back(store, jobs[0].sweep.id) if jobs[0].sweep else contextlib.nullcontext():
         try:
             for job in jobs:
-                like = store.folder(made[0].id) if made else None
-                store.create(job, private, functools.partial(_fill, store, captured, job, like))
+                first_member = store.folder(made[0].id) if made else None
+                store.create(
+                    job, private, functools.partial(_fill, store, captured, job, first_member)
+                )
                 made.append(job)
         except BaseException:
             for job in made:
@@ -34,12 +38,18 @@ def create(
 
 
 def _fill(
-    store: Store, captured: Captured, job: JobRecord, like: JobFolder | None, folder: JobFolder
+    store: Store,
+    captured: Captured,
+    job: JobRecord,
+    first_member: JobFolder | None,
+    folder: JobFolder,
 ) -> None:
     draft = captured.draft
     draft.manifest.sweep = job.sweep.id if job.sweep else None
-    if like:
-        shutil.copytree(like.bundle.folder, folder.bundle.folder, copy_function=link_or_copy)
+    if first_member:
+        shutil.copytree(
+            first_member.bundle.folder, folder.bundle.folder, copy_function=link_or_copy
+        )
     else:
         draft.write(folder.bundle.folder)
     job.run_settings(sorted(draft.secrets.values)).write(folder.layout.settings)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from ...capture.cell import Kernel
 from ...capture.kernel.recorder import this_notebook
 from ...capture.lineage import EarlierJob
@@ -9,9 +11,14 @@ from ...formats.errors import PreemptError
 from ...model import records
 from ...model.records import JobRecord
 from ...runner.state import results
+from ...store import index
 from ...store.jobs import Store
 from ...store.reports import Reports
 from ...supervisor.targets import download_checkpoints
+
+# For each ended job that `unpulled` has read: its record's stamp, and what was made of it. So a
+# kernel reads its notebook's jobs once, and not at each submit.
+_ended: dict[Path, tuple[str, EarlierJob | None]] = {}
 
 
 def _earlier(store: Store, record: JobRecord) -> EarlierJob:
@@ -49,18 +56,34 @@ def to_wait_for(store: Store, record: JobRecord) -> EarlierJob:
 
 
 def unpulled(store: Store, kernel: Kernel, parent: EarlierJob | None) -> list[EarlierJob]:
-    """The jobs of this notebook whose results a new cell might be expecting."""
-    everything = {record.id: record for record in store.all()}
-    inherited, ancestor = set(), parent.record if parent else None
-    while ancestor:
-        inherited.add(ancestor.id)
-        ancestor = everything.get(ancestor.parent or "")
-    here = kernel.now.cwd, this_notebook()
-    return [
-        _earlier(store, record)
-        for record in everything.values()
-        if record.cell.code
-        and record.id not in inherited
-        and record.state not in (records.FAILED, records.CANCELLED)
-        and (record.id in kernel.history.submits or (record.folder, record.notebook) == here)
-    ]
+    """The jobs of this notebook whose results a new cell might be expecting, newest first."""
+    entries = {entry.id: entry for entry in index.entries(store)}
+    inherited = set()
+    ancestor = parent.record.id if parent else None
+    while ancestor in entries:
+        inherited.add(ancestor)
+        ancestor = entries[ancestor].parent
+    here = kernel.at_submit.cwd, this_notebook()
+    found = (
+        _if_it_may_have_results(store, entry.id)
+        for entry in entries.values()
+        if entry.is_cell
+        and entry.id not in inherited
+        and (entry.id in kernel.history.submits or (entry.folder, entry.notebook) == here)
+    )
+    return list(filter(None, found))
+
+
+def _if_it_may_have_results(store: Store, job_id: str) -> EarlierJob | None:
+    path = store.folder(job_id).path
+    stamp = store.stamp(job_id)
+    if path in _ended and _ended[path][0] == stamp:
+        return _ended[path][1]
+    try:
+        record = store.read(job_id)
+    except PreemptError:  # It has been removed or damaged since it was indexed.
+        return None
+    job = None if record.state in (records.FAILED, records.CANCELLED) else _earlier(store, record)
+    if not record.active:
+        _ended[path] = stamp, job
+    return job

@@ -33,6 +33,7 @@ from ...model.records import Announcement, CellFacts, JobRecord, Place, changed
 from ...model.spec import Spec
 from ...runner.job_process.rehearsal import SWITCH
 from ...store.jobs import Store
+from ...store.lookup import find_job
 from ...supervisor.targets import client_of
 from ..lifecycle.refresh import catch_up
 from ..targets import placement
@@ -45,7 +46,7 @@ from .submission import Submission
 class SubmitOptions:
     """The options of one submit."""
 
-    options: dict[str, Any] = field(default_factory=dict)
+    spec_fields: dict[str, Any] = field(default_factory=dict)  # They override the profile's.
     name: str | None = None
     profile: str | None = None
     after: str | None = None
@@ -54,33 +55,34 @@ class SubmitOptions:
     sweep: Sequence[str] = ()
 
 
-def _cell_id() -> str | None:
+def _running_cell_id() -> str | None:
     return recorder.active.running[0].id if recorder.active and recorder.active.running else None
 
 
 class Preparation:
-    def __init__(self, order: SubmitOptions, default_name: str) -> None:
-        self.order = order
+    def __init__(self, options: SubmitOptions, default_name: str) -> None:
+        self.options = options
         self.store = Store()
-        self.name = order.name if order.name is not None else default_name
+        self.name = options.name if options.name is not None else default_name
         if (
             not self.name.strip()
             or re.search(r"[\x00-\x1f\x7f]", self.name)
             or len(self.name) > 200
         ):
             raise PreemptError("--name needs one line of text, of at most 200 characters.")
-        if order.after and order.edit_of:
+        if options.after and options.edit_of:
             raise PreemptError(
                 "Choose one of --after (a new cell on a job's final variables) and --from (an "
                 "edited cell on its last checkpoint)."
             )
-        if order.sweep and (order.after or order.edit_of):
+        if options.sweep and (options.after or options.edit_of):
             raise PreemptError(
                 "--sweep goes with neither --after nor --from: what that job has derived from a "
                 "swept name cannot be made again. Pull its results, and sweep from those."
             )
-        places = placement.resolve_all(order.profile, order.options)
-        (self.profile, first), *self.fallbacks = places
+        places = placement.resolve_all(options.profile, options.spec_fields)
+        self.profile, first = places[0]
+        self.fallbacks = places[1:]
         self.spec = changed(
             first, secret=list(dict.fromkeys(n for _, s in places for n in s.secret))
         )
@@ -94,13 +96,17 @@ class Preparation:
         self.parent: EarlierJob | None = None
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
-        store, order = self.store, self.order
-        self.members = sweeps.members(order.sweep, kernel.namespace) if order.sweep else []
-        if order.after or order.edit_of:
-            catch_up(store, [store.find(order.after or order.edit_of or "")])
-        after = parents.to_wait_for(store, store.find(order.after)) if order.after else None
+        store, options = self.store, self.options
+        self.members = sweeps.members(options.sweep, kernel.namespace) if options.sweep else []
+        if options.after or options.edit_of:
+            catch_up(store, [find_job(store, options.after or options.edit_of or "")])
+        after = (
+            parents.to_wait_for(store, find_job(store, options.after)) if options.after else None
+        )
         edit_of = (
-            parents.with_checkpoints(store, store.find(order.edit_of)) if order.edit_of else None
+            parents.with_checkpoints(store, find_job(store, options.edit_of))
+            if options.edit_of
+            else None
         )
         self.parent = after or edit_of
         unpulled = parents.unpulled(store, kernel, self.parent) if kernel.live else []
@@ -111,7 +117,7 @@ class Preparation:
             first_line,
             self.spec,
             store.root,
-            order.name,
+            options.name,
             unpulled,
             after,
             edit_of,
@@ -121,14 +127,14 @@ class Preparation:
         return self.finish(cell_capture.capture_cell(kernel, request))
 
     def command(self, words: list[str]) -> Submission:
-        if self.order.after or self.order.edit_of or self.spec.send or self.spec.replay:
+        if self.options.after or self.options.edit_of or self.spec.send or self.spec.replay:
             raise PreemptError(
                 "--after, --from, --send and --replay are about a cell's variables, and a "
                 "command has none."
             )
         draft = capture_command(words, self.spec, self.store.root)
-        if self.order.sweep:
-            self.members = sweeps.members(self.order.sweep, None)
+        if self.options.sweep:
+            self.members = sweeps.members(self.options.sweep, None)
             refuse_if_unused(draft, self.members[0])
         if self.fallbacks and not (self.spec.watch or self.spec.on_pods):
             self.notes.append(
@@ -161,18 +167,21 @@ class Preparation:
             list(zip(named, [spec, *others], strict=True)), draft.manifest
         )
         parent = self.parent.record.id if self.parent else None
-        same = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
-        same += [name for name, _ in self.fallbacks] + list(map(str, self.members))
-        job_id, client = uuid.uuid4().hex[:8], client_of(self.store, self.environment)
-        provision, *spares = (
+        identity = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
+        identity += [name for name, _ in self.fallbacks] + list(map(str, self.members))
+        job_id = uuid.uuid4().hex[:8]
+        client = client_of(self.store, self.environment)
+        provision, *fallback_provisions = (
             WorkerPreparation(job_id, s, draft.manifest, client) for s in (spec, *others)
         )
         fallbacks = [
-            Place(profile=name, spec=other, python=spare.python, worker=spare.worker)
-            for (name, _), other, spare in zip(self.fallbacks, others, spares, strict=True)
+            Place(profile=name, spec=other, python=prepared.python, worker=prepared.worker)
+            for (name, _), other, prepared in zip(
+                self.fallbacks, others, fallback_provisions, strict=True
+            )
         ]
         if (
-            self.order.after
+            self.options.after
             and self.parent
             and self.parent.record.active
             and spec.backend != "local"
@@ -192,33 +201,33 @@ class Preparation:
             host=socket.gethostname(),
             folder=os.getcwd(),
             notebook=this_notebook(),
-            cell_id=_cell_id(),
+            cell_id=_running_cell_id(),
             profile=self.profile,
             spec=spec,
             python=provision.python,
             worker=provision.worker,
             fallbacks=fallbacks,
             announcement=Announcement() if spec.webhook else None,
-            identity=hashlib.sha256(repr(same).encode()).hexdigest(),
+            identity=hashlib.sha256(repr(identity).encode()).hexdigest(),
             cell=captured.facts,
             notes=[*self.notes, *moving, *self._sweep_notes(), *provision.notes, *draft.notes],
             parent=parent,
-            awaits_parent=bool(self.order.after),
+            awaits_parent=bool(self.options.after),
         )
         return Submission(
             self.store,
             record,
             captured,
             provision,
-            spares,
+            fallback_provisions,
             self.members,
             self.spec.webhook,
-            self.order.rehearse,
+            self.options.rehearse,
             lambda: self._rehearsal(captured),
         )
 
     def _rehearsal(self, captured: Captured) -> Submission:
-        if not captured.draft.manifest.tracked or self.order.edit_of:
+        if not captured.draft.manifest.tracked or self.options.edit_of:
             raise PreemptError(
                 "--rehearse needs a cell or a Python script with a loop that resumes, from its "
                 "start. Leave it out."
@@ -245,35 +254,37 @@ def _as_stored(spec: Spec, first: Spec, draft: Draft) -> Spec:
     )
 
 
-def prepare_cell(order: SubmitOptions, text: str, recording: recorder.Recorder) -> Submission:
+def prepare_cell(options: SubmitOptions, text: str, recording: recorder.Recorder) -> Submission:
     shell = recording.shell
     kernel = Kernel(
-        shell.user_ns, shell.user_ns_hidden, History.of(recording), recording.now(), live=True
+        shell.user_ns, shell.user_ns_hidden, History.of(recording), recording.snapshot(), live=True
     )
-    preparation = Preparation(order, Path(this_notebook()).stem or "job")
+    preparation = Preparation(options, Path(this_notebook()).stem or "job")
     return preparation.cell(kernel, text, f"<cell {recording.number}>", first_line=2)
 
 
 def prepare_text(
-    order: SubmitOptions, text: str, label: str, default_name: str = "job"
+    options: SubmitOptions, text: str, label: str, default_name: str = "job"
 ) -> Submission:
     """Code that needs nothing from a kernel."""
-    return Preparation(order, default_name).cell(Kernel(), text, label, first_line=1)
+    return Preparation(options, default_name).cell(Kernel(), text, label, first_line=1)
 
 
-def prepare_notebook(order: SubmitOptions, path: Path) -> Submission:
-    text, before = notebook_as_cell(path), os.getcwd()
-    os.chdir(folder := str(path.resolve().parent))  # Where a kernel would run it, and find modules.
+def prepare_notebook(options: SubmitOptions, path: Path) -> Submission:
+    text = notebook_as_cell(path)
+    before = os.getcwd()
+    folder = str(path.resolve().parent)  # Where a kernel would run it, and find modules.
+    os.chdir(folder)
     sys.path.insert(0, folder)
     try:
-        return prepare_text(order, text, f"<{path.name}>", path.stem)
+        return prepare_text(options, text, f"<{path.name}>", path.stem)
     finally:
         sys.path.remove(folder)
         os.chdir(before)
 
 
 def prepare_command(
-    order: SubmitOptions, words: list[str], default_name: str | None = None
+    options: SubmitOptions, words: list[str], default_name: str | None = None
 ) -> Submission:
     script = next((word for word in words if re.fullmatch(r"[^\s]+\.(py|sh)", word)), words[0])
-    return Preparation(order, default_name or Path(script).stem or "job").command(words)
+    return Preparation(options, default_name or Path(script).stem or "job").command(words)

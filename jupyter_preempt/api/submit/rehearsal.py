@@ -27,7 +27,8 @@ def rehearse(submission: Submission, tell: Tell) -> None:
     if state != records.SUCCEEDED:
         why = status_text.plain_text(job.status()["message"])
         raise PreemptError(f"The rehearsal has {state}: {why}\n{kept}")
-    runs, attempts = runs_in(job._folder.layout), read_attempts(job._folder.layout)
+    layout = submission.store.folder(job.id).layout
+    runs, attempts = runs_in(layout), read_attempts(layout)
     for warning in dict.fromkeys(text for attempt in attempts for text in attempt.warnings):
         tell(status_text.plain_text(warning))
     size = max(attempt.saved_bytes for attempt in attempts[:-1] or attempts)
@@ -51,7 +52,8 @@ def rehearse(submission: Submission, tell: Tell) -> None:
             f"The resume is faulty: {_names(faulty)} came out the same in two resumes, but not as in "
             f"the run that was not killed. Some state is not saved, such as a library's own.\n{kept}"
         )
-    tell(f"The resume was exact{' in all else' * bool(unsteady)}, at step {runs[0].step}.")
+    exact = "exact in all else" if unsteady else "exact"
+    tell(f"The resume was {exact}, at step {runs[0].step}.")
     removal.remove(submission.store, job.id, force=False)
 
 

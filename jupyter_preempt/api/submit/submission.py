@@ -17,7 +17,7 @@ from ...store.jobs import Store
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import target_of
 from ..job import Job
-from ..lifecycle import control
+from ..lifecycle import waiting
 from ..targets import placement
 from ..targets.provision import WorkerPreparation
 from . import creation
@@ -69,20 +69,20 @@ class Submission:
     def queue(self, tell: Tell = print) -> tuple[Job, bool]:
         """The job or the sweep's first member, and False if an identical one was active already."""
         store, identities = self.store, {record.identity for record in self.records}
-        twins = [
+        duplicates = [
             j for j in store.active() if j.active and not j.ending and j.identity in identities
         ]
-        if not twins:
+        if not duplicates:
             placement.check_room(store, len(identities))
             self._make_ready(tell)
             creation.create(store, self.records, self.captured, self.webhook)
-        queued = twins or self.records
+        queued = duplicates or self.records
         if recording := recorder.active:
             for record in queued:
                 recording.add(recorder.Cell(recording.number, "", submitted=record.id))
         ensure_running(store)
-        control.wait_until_delivered(store, queued[0].id, tell)
-        return Job(store, queued[0]), not twins
+        waiting.wait_until_delivered(store, queued[0].id, tell)
+        return Job(store, queued[0]), not duplicates
 
     def _make_ready(self, tell: Tell) -> None:
         """The fallbacks too, so that none of them can refuse the job when it is needed."""

@@ -83,12 +83,14 @@ def check_fallbacks(found: Sequence[tuple[str, Spec]], manifest: BundleManifest)
                 f"Profiles `{first}` and `{name}` differ in their nodes, ranks or GPUs, and this "
                 "job's checkpoints fit only their own. Give --nodes, --ranks or --gpus for both."
             )
+    if not rest:
+        return []
     order = ", then ".join(name for name, _ in rest)
     return [
         f"It moves to {order} if it finds no room for {format_duration(spec.fallback_after)}, or is "
         f"evicted {SHORT_STAYS} times in a row within that time of its start. That needs the "
         f"supervisor on {socket.gethostname()}."
-    ] * bool(rest)
+    ]
 
 
 def within_limits(spec: Spec) -> Spec:
@@ -99,7 +101,7 @@ def check_room(store: Store, more: int = 1) -> None:
     load_profiles().limits.check_room(len(store.active_ids()), more)
 
 
-def _culling(spec: Spec) -> list[str]:
+def _hub_culling_notes(spec: Spec) -> list[str]:
     on_a_hub = "JUPYTERHUB_USER" in os.environ
     if not on_a_hub or backend_named(spec.backend).recovers_alone(spec):
         return []
@@ -110,9 +112,13 @@ def _culling(spec: Spec) -> list[str]:
     ]
 
 
-def _supervised(spec: Spec) -> list[str]:
+def _supervisor_notes(spec: Spec) -> list[str]:
     """What a job that otherwise recovers alone does not get from its cluster."""
-    needs = ["calls the webhook"] * bool(spec.webhook) + ["raises --mem"] * bool(spec.max_mem)
+    needs = []
+    if spec.webhook:
+        needs.append("calls the webhook")
+    if spec.max_mem:
+        needs.append("raises --mem")
     if not (needs and spec.away):
         return []
     return [f"It is this machine that {' and '.join(needs)}, so that waits while it sleeps."]
@@ -120,6 +126,13 @@ def _supervised(spec: Spec) -> list[str]:
 
 def check(store: Store, profile: str, spec: Spec, environment: dict[str, str]) -> list[str]:
     """Raise if the job could not run there. Returns what the user should know."""
+    _refuse_other_backends_options(profile, spec)
+    _refuse_contradictions(profile, spec)
+    notes = backend_named(spec.backend).check(spec, client_of(store, environment))
+    return notes + _hub_culling_notes(spec) + _supervisor_notes(spec)
+
+
+def _refuse_other_backends_options(profile: str, spec: Spec) -> None:
     backend = backend_named(spec.backend)
     for name in BACKEND_OWN:
         if getattr(spec, name) and name not in backend.options:
@@ -129,9 +142,12 @@ def check(store: Store, profile: str, spec: Spec, environment: dict[str, str]) -
                 f"{shown} means nothing to profile `{profile}`, whose backend is "
                 f"{spec.backend}. Leave it out, or choose another profile with --on."
             )
+
+
+def _refuse_contradictions(profile: str, spec: Spec) -> None:
     if spec.control_socket and not (spec.host or spec.hosts):
         raise RefusedError(f"Profile `{profile}` has a `control-socket` but no `host`. Add that.")
-    if spec.nodes > 1 and not backend.has_nodes:
+    if spec.nodes > 1 and not backend_named(spec.backend).has_nodes:
         raise PreemptError(
             f"Profile `{profile}` has one machine for each job. Leave out --nodes, or choose a "
             "Slurm or Kubernetes profile with --on. For several processes on one machine, give --ranks."
@@ -149,4 +165,3 @@ def check(store: Store, profile: str, spec: Spec, environment: dict[str, str]) -
         raise PreemptError(
             f"Profile `{profile}` has `max-mem`, so the job needs a --mem to start from."
         )
-    return backend.check(spec, client_of(store, environment)) + _culling(spec) + _supervised(spec)

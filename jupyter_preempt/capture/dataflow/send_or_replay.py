@@ -226,8 +226,8 @@ class TransferPlanner:
     def _with_rebuild(
         self, main: Slice, wanted: Iterable[str], setups: Sequence[Statement]
     ) -> TransferPlan:
-        travel = TransferPlan(main, {n: r for n, r in self._replayed.items() if n in main.made})
-        travel.swept = set(self._swept)
+        transfer = TransferPlan(main, {n: r for n, r in self._replayed.items() if n in main.made})
+        transfer.swept = set(self._swept)
         dependence = Dependence(self._history, self._analysis, self._values.variables)
         sent = self._values.size_of(main.from_kernel, self._replayed) if dependence.of else 0
         planner = RebuildPlanner(
@@ -240,17 +240,17 @@ class TransferPlanner:
             self._send,
             room=min(self._large, (self._room - sent) // 2),
         )
-        travel.rebuild = plan = planner.plan(wanted, setups)
+        transfer.rebuild = plan = planner.plan(wanted, setups)
         if plan:
             made = plan.slice.made & plan.depends_on.keys()
-            travel.depends_on = {name: sorted(plan.depends_on[name]) for name in made}
-            travel.probes = set().union(
-                *travel.depends_on.values(),
+            transfer.depends_on = {name: sorted(plan.depends_on[name]) for name in made}
+            transfer.probes = set().union(
+                *transfer.depends_on.values(),
                 *(dependence.of_statements.get(s, ()) for s in plan.events),
             )
         torch = sys.modules.get("torch")
-        if machine.DEVICES in travel.probes and torch and torch.cuda.is_initialized():
-            travel.probes.add(machine.CARD)
-            for probes in travel.depends_on.values():
+        if machine.DEVICES in transfer.probes and torch and torch.cuda.is_initialized():
+            transfer.probes.add(machine.CARD)
+            for probes in transfer.depends_on.values():
                 probes += [machine.CARD] if machine.DEVICES in probes else []
-        return travel
+        return transfer

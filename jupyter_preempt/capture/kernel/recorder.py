@@ -73,7 +73,7 @@ class Recorder:
             runs = self.running[-1].runs if self.running else None
             if runs is None:
                 return await run_code(code, *args, **keywords)
-            run, began = self.now(), time.monotonic()
+            run, began = self.snapshot(), time.monotonic()
             runs.append(run)
             variables = self.shell.user_ns
             before = {name: id(variables.get(name, code)) for name in code.co_names}
@@ -96,7 +96,7 @@ class Recorder:
         self.running.clear()
         self.torch.is_on = False
 
-    def now(self) -> Run:
+    def snapshot(self) -> Run:
         try:
             cwd = os.getcwd()
         except OSError:
@@ -105,9 +105,9 @@ class Recorder:
 
     def _latest_seeding(self) -> Seeding | None:
         """The same object for as long as torch has not been seeded again."""
-        now = rng.pending_gpu_seed()
-        if now != self._seeding:
-            self._seeding = now
+        pending = rng.pending_gpu_seed()
+        if pending != self._seeding:
+            self._seeding = pending
         return self._seeding
 
     def _generators(self) -> dict[str, Any]:

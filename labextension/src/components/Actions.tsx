@@ -2,20 +2,20 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { count } from "../format";
 import { useHost, useTask } from "../host";
-import { type Action, hasEnded, type Row } from "../protocol";
+import { type Action, hasEnded, type JobRow } from "../protocol";
 import { Outcome } from "./Notice";
 
 const UNDER_WAY = { cancel: "Cancelling…", evict: "Evicting…", resume: "Resuming…" };
 
-export function Actions(props: { row: Row; toCell?: boolean; children?: ComponentChildren }) {
-  const { link, pull, wayToCell } = useHost();
+export function Actions(props: { row: JobRow; toCell?: boolean; children?: ComponentChildren }) {
+  const { link, pull, goToCell } = useHost();
   const job = props.row.status;
   const task = useTask();
   const [asking, ask] = useState<"cancel" | "evict" | null>(null);
   const bar = useRef<HTMLDivElement>(null);
   const moved = useRef(false);
   const question = hasEnded(job) ? null : asking;
-  const toCell = props.toCell ? wayToCell(props.row) : null;
+  const toCell = props.toCell ? goToCell(props.row) : null;
 
   // The button that had the focus has just gone.
   useLayoutEffect(() => {

@@ -1,10 +1,10 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
-import type { Series } from "../protocol";
+import type { ChartSeries } from "../protocol";
 
 interface Props {
   /** One, or one for each colour of the palette. */
-  lines: (Series | undefined)[];
+  lines: (ChartSeries | undefined)[];
   title: string;
   show: (value: number) => string;
   overTime?: boolean;
@@ -85,7 +85,7 @@ export function Chart({ lines, title, show, overTime = false }: Props) {
     plot.current!.setData(single ? tables[0] : uPlot.join(tables));
   }, lines);
 
-  function reading({ x, y, over }: Series): string {
+  function reading({ x, y, over }: ChartSeries): string {
     const index = Math.min(pointed ?? Infinity, y.length - 1);
     const where = overTime ? "" : ` at ${over} ${x[index].toLocaleString()}`;
     return (y[index] === null ? "not finite" : show(y[index])) + where;

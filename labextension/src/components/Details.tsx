@@ -1,4 +1,4 @@
-import type { Status } from "../protocol";
+import type { JobStatus } from "../protocol";
 import { Charts } from "./Charts";
 import { Files } from "./Files";
 import { Log } from "./Log";
@@ -7,7 +7,7 @@ import { Tabs } from "./Tabs";
 import { Timeline } from "./Timeline";
 import { Worker } from "./Worker";
 
-export function Details({ job }: { job: Status }) {
+export function Details({ job }: { job: JobStatus }) {
   const tabs = {
     Log: () => <Log job={job.id} />,
     Charts: () => <Charts job={job.id} />,

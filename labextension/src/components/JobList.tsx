@@ -1,11 +1,11 @@
 import { useState } from "preact/hooks";
 import { duration, progressFacts } from "../format";
 import { useHost, useNow } from "../host";
-import { hasEnded, type Row } from "../protocol";
+import { hasEnded, type JobRow } from "../protocol";
 import { lags, Progress } from "./Overview";
 
 const AT_A_TIME = 50;
-const FILTERS: Record<string, (row: Row) => boolean> = {
+const FILTERS: Record<string, (row: JobRow) => boolean> = {
   All: () => true,
   Active: ({ status }) => !hasEnded(status),
   Succeeded: ({ status }) => status.state === "succeeded",
@@ -13,7 +13,7 @@ const FILTERS: Record<string, (row: Row) => boolean> = {
   Stopped: ({ status }) => ["stopped", "cancelled"].includes(status.state),
 };
 
-function Entry({ row, now }: { row: Row; now: number }) {
+function Entry({ row, now }: { row: JobRow; now: number }) {
   const job = row.status;
   const active = !hasEnded(job);
   const facts = [
@@ -45,7 +45,7 @@ function moveFocus(event: KeyboardEvent) {
   }
 }
 
-export function JobList(props: { rows: Row[]; chosen?: string; choose: (job: string) => void }) {
+export function JobList(props: { rows: JobRow[]; chosen?: string; choose: (job: string) => void }) {
   const { notebook } = useHost();
   const now = useNow(5);
   const [search, setSearch] = useState("");

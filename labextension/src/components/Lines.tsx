@@ -1,6 +1,6 @@
 import Anser from "anser";
 import { Component, type ComponentChildren, Fragment } from "preact";
-import type { Line } from "../protocol";
+import type { LogLine } from "../protocol";
 
 function marked(text: string, find: string): ComponentChildren {
   if (!find) return text;
@@ -34,7 +34,7 @@ class Text extends Component<{ text: string; find: string }> {
   }
 }
 
-export function Lines({ lines, find = "" }: { lines: Line[]; find?: string }) {
+export function Lines({ lines, find = "" }: { lines: LogLine[]; find?: string }) {
   return (
     <>
       {lines.map(([attempt, offset, text], index) => (

@@ -1,6 +1,6 @@
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useHost, useTask, useTopic } from "../host";
-import type { Page, Place } from "../protocol";
+import type { LogPage, LogPosition } from "../protocol";
 import { Lines } from "./Lines";
 import { Outcome } from "./Notice";
 
@@ -10,7 +10,7 @@ export function Log({ job }: { job: string }) {
   const { link } = useHost();
   const task = useTask();
   const [find, setFind] = useState("");
-  const [held, hold] = useState<Page | null>(null); // What is shown while it does not follow.
+  const [held, hold] = useState<LogPage | null>(null); // What is shown while it does not follow.
   const live = useTopic("log", job, !held).value;
   const page = held ?? live;
   const box = useRef<HTMLDivElement>(null);
@@ -28,11 +28,11 @@ export function Log({ job }: { job: string }) {
   }, [page]);
 
   /** A search goes on until it has found something, or has reached the start. */
-  async function readBefore(before: Place | null, later: Page["lines"]): Promise<void> {
+  async function readBefore(before: LogPosition | null, later: LogPage["lines"]): Promise<void> {
     const own = ++request.current;
-    let found: Page;
+    let found: LogPage;
     do {
-      found = (await link.ask<Page>("lines", { job, before, find })).value;
+      found = (await link.ask<LogPage>("lines", { job, before, find })).value;
       if (own !== request.current) return;
       before = found.earlier;
     } while (before && !found.lines.length);

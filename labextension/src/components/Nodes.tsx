@@ -1,10 +1,10 @@
 import { useEffect, useState } from "preact/hooks";
 import { duration, messageOf } from "../format";
 import { useHost, useNow } from "../host";
-import type { FreeNodes, Partition } from "../protocol";
+import type { FreeNodes, FreePartition } from "../protocol";
 import { Notice } from "./Notice";
 
-function shares({ nodes }: Partition): Map<string, [free: number, total: number]> {
+function shares({ nodes }: FreePartition): Map<string, [free: number, total: number]> {
   const found = new Map<string, [number, number]>();
   const add = (what: string, free: number, total: number) => {
     const [before, all] = found.get(what) ?? [0, 0];

@@ -2,13 +2,13 @@
 import type { ComponentChildren } from "preact";
 import { count, duration, progressFacts, size } from "../format";
 import { useNow } from "../host";
-import { type Cost, hasEnded, type Row, type Status } from "../protocol";
+import { type CostSummary, hasEnded, type JobRow, type JobStatus } from "../protocol";
 import { Notice } from "./Notice";
 import { Why } from "./Why";
 
 const LAG = 60;
 
-export function Progress({ job }: { job: Status }) {
+export function Progress({ job }: { job: JobStatus }) {
   const { step, total } = job.progress;
   const share = job.state === "succeeded" ? 100 : total ? Math.floor((100 * step) / total) : null;
   return (
@@ -23,7 +23,7 @@ export function Progress({ job }: { job: Status }) {
   );
 }
 
-export function lags(row: Row, now: number): boolean {
+export function lags(row: JobRow, now: number): boolean {
   return row.unsynced_since !== null && now - row.unsynced_since > LAG;
 }
 
@@ -36,7 +36,7 @@ export function Fact({ name, children }: { name: string; children: ComponentChil
   );
 }
 
-function Spending({ cost: { spent, projected, lost, saved } }: { cost: Cost }) {
+function Spending({ cost: { spent, projected, lost, saved } }: { cost: CostSummary }) {
   const sums = {
     Spent: spent,
     Projected: projected,
@@ -52,7 +52,7 @@ function Spending({ cost: { spent, projected, lost, saved } }: { cost: Cost }) {
   );
 }
 
-function Sync({ job }: { job: Status }) {
+function Sync({ job }: { job: JobStatus }) {
   const { latest, safe } = job.checkpoint;
   const { at_risk: risk, bytes_in_flight: flight, rate } = job.sync;
   const suggested = Object.entries(job.usage.suggested).map((pair) => `--${pair.join(" ")}`);
@@ -95,7 +95,7 @@ function Sync({ job }: { job: Status }) {
   );
 }
 
-export function Overview({ row }: { row: Row }) {
+export function Overview({ row }: { row: JobRow }) {
   const job = row.status;
   const now = useNow();
   const trouble = job.state === "failed" ? "error" : job.state === "stopped" ? "warn" : undefined;

@@ -1,7 +1,7 @@
 /** All jobs. Where it is narrow, as in the sidebar, a job takes the place of the list. */
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useHost, useTopic } from "../host";
-import type { Row } from "../protocol";
+import type { JobRow } from "../protocol";
 import { Actions } from "./Actions";
 import { Details } from "./Details";
 import { JobList } from "./JobList";
@@ -23,7 +23,7 @@ function FirstSubmit() {
   );
 }
 
-function Chosen({ listed, back }: { listed: Row; back: () => void }) {
+function Chosen({ listed, back }: { listed: JobRow; back: () => void }) {
   const row = useTopic("job", listed.status.id).value ?? listed;
   return (
     <div class="preempt-chosen">
@@ -37,7 +37,7 @@ function Chosen({ listed, back }: { listed: Row; back: () => void }) {
   );
 }
 
-function Jobs({ rows }: { rows: Row[] }) {
+function Jobs({ rows }: { rows: JobRow[] }) {
   const { notebook } = useHost();
   const [id, choose] = useState<string>();
   const chosen = rows.find((row) => row.status.id === id);

@@ -2,22 +2,22 @@
 import { useState } from "preact/hooks";
 import { number } from "../format";
 import { useHost, useTask, useTopic, useTopics } from "../host";
-import { hasEnded, type Member, type Sweep } from "../protocol";
+import { hasEnded, type SweepMember, type SweepTable } from "../protocol";
 import { Chart, PALETTE } from "./Chart";
 import { Absent, Lost, Notice, Outcome } from "./Notice";
 
 const COLUMNS = 4;
 const HIGHER_IS_BETTER = /acc|score|reward|auc|f1/i;
 
-function ranked(members: Member[], metric: string, highest: boolean): Member[] {
-  const key = ({ numbers }: Member) => (numbers[metric] ?? NaN) * (highest ? -1 : 1);
+function ranked(members: SweepMember[], metric: string, highest: boolean): SweepMember[] {
+  const key = ({ numbers }: SweepMember) => (numbers[metric] ?? NaN) * (highest ? -1 : 1);
   const known = members.filter((member) => !isNaN(key(member)));
   return [...known.sort((a, b) => key(a) - key(b)), ...members.filter((m) => isNaN(key(m)))];
 }
 
 const shown = (value: unknown) => (typeof value === "string" ? value : JSON.stringify(value));
 
-function Table(props: { members: Member[]; metrics: string[]; drawn: string[] }) {
+function Table(props: { members: SweepMember[]; metrics: string[]; drawn: string[] }) {
   const swept = Object.keys(props.members[0].sweep.values);
   return (
     <div class="preempt-table" role="region" aria-label="Members" tabIndex={0}>
@@ -58,7 +58,7 @@ function Table(props: { members: Member[]; metrics: string[]; drawn: string[] })
   );
 }
 
-function Actions({ members, best }: { members: Member[]; best?: Member }) {
+function Actions({ members, best }: { members: SweepMember[]; best?: SweepMember }) {
   const { link, pull } = useHost();
   const { id } = members[0].sweep;
   const task = useTask();
@@ -95,7 +95,7 @@ function Actions({ members, best }: { members: Member[]; best?: Member }) {
   );
 }
 
-function Comparison({ sweep }: { sweep: Sweep }) {
+function Comparison({ sweep }: { sweep: SweepTable }) {
   const [choice, choose] = useState<{ metric: string; highest: boolean }>();
   const metric = choice?.metric ?? sweep.metrics[0] ?? "";
   const highest = choice?.highest ?? HIGHER_IS_BETTER.test(metric);

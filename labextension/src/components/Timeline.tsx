@@ -1,8 +1,8 @@
 import { clock, count, duration } from "../format";
 import { useTopic } from "../host";
-import type { Status } from "../protocol";
+import type { JobStatus } from "../protocol";
 
-export function Timeline({ job }: { job: Status }) {
+export function Timeline({ job }: { job: JobStatus }) {
   const spans = useTopic("charts", job.id).value?.timeline.filter((span) => span.from) ?? [];
   const end = Math.max(job.created + 1, ...spans.map((span) => span.to ?? 0));
   const at = (time: number) => (100 * Math.max(0, time - job.created)) / (end - job.created);

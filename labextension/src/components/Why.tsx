@@ -1,12 +1,12 @@
 /** What holds a job up, with the evidence and the fix. */
-import type { Finding } from "../protocol";
+import type { Explanation } from "../protocol";
 import { Notice } from "./Notice";
 
 function WithCommands({ text }: { text: string }) {
   return <>{text.split("`").map((part, n) => (n % 2 ? <code>{part}</code> : part))}</>;
 }
 
-export function Why({ findings, kind }: { findings: Finding[]; kind?: "warn" | "error" }) {
+export function Why({ findings, kind }: { findings: Explanation[]; kind?: "warn" | "error" }) {
   return (
     <>
       {findings.map(({ summary, evidence, fix, past }) =>

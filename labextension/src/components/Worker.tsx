@@ -1,8 +1,8 @@
-/** What a job uses of its worker, and the ways into that. */
+/** What a job uses of its worker, and a shell or a port on it. */
 import { useState } from "preact/hooks";
 import { size } from "../format";
-import { useHost, useTask, type Ways } from "../host";
-import { hasEnded, type Status } from "../protocol";
+import { useHost, useTask, type HostActions } from "../host";
+import { hasEnded, type JobStatus } from "../protocol";
 import { Outcome } from "./Notice";
 import { Fact } from "./Overview";
 
@@ -15,7 +15,7 @@ const SERVERS: Record<string, [port: number, command: string]> = {
 export function PortLink({ job, port }: { job: string; port: number }) {
   return (
     <p>
-      <a href={useHost().ways?.address(job, port)} target="_blank" rel="noopener">
+      <a href={useHost().actions?.address(job, port)} target="_blank" rel="noopener">
         Open port {port} of job {job}
       </a>{" "}
       <span class="preempt-dim">Its pages run with your Jupyter login.</span>
@@ -23,14 +23,14 @@ export function PortLink({ job, port }: { job: string; port: number }) {
   );
 }
 
-function Forward({ job, ways }: { job: string; ways: Ways }) {
+function Forward({ job, actions }: { job: string; actions: HostActions }) {
   const [[port, command], set] = useState(SERVERS.TensorBoard);
   const [opened, setOpened] = useState<number>();
   const task = useTask();
 
   function onSubmit(event: Event) {
     event.preventDefault();
-    task.run("", () => ways.forward(job, port, command).then(() => setOpened(port)));
+    task.run("", () => actions.forward(job, port, command).then(() => setOpened(port)));
   }
 
   return (
@@ -65,8 +65,8 @@ function Forward({ job, ways }: { job: string; ways: Ways }) {
   );
 }
 
-export function Worker({ job }: { job: Status }) {
-  const { ways } = useHost();
+export function Worker({ job }: { job: JobStatus }) {
+  const { actions } = useHost();
   const task = useTask();
   const { memory, cpus, gpu_memory: onGpu } = job.usage;
   return (
@@ -78,15 +78,18 @@ export function Worker({ job }: { job: Status }) {
         {onGpu !== null && <Fact name="Peak GPU memory">{size(onGpu)}</Fact>}
         {job.fallbacks.length > 0 && <Fact name="Falls back to">{job.fallbacks.join(", ")}</Fact>}
       </dl>
-      {ways ? (
+      {actions ? (
         <>
           <div class="preempt-tools">
-            <button class="preempt-button" onClick={() => task.run("", () => ways.shell(job.id))}>
+            <button
+              class="preempt-button"
+              onClick={() => task.run("", () => actions.shell(job.id))}
+            >
               Open a shell
             </button>
           </div>
           <Outcome task={task} />
-          {!hasEnded(job) && <Forward job={job.id} ways={ways} />}
+          {!hasEnded(job) && <Forward job={job.id} actions={actions} />}
         </>
       ) : (
         <p class="preempt-dim">

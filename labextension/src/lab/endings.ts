@@ -1,9 +1,15 @@
 import { Notification } from "@jupyterlab/apputils";
 import { endText } from "../format";
-import { hasEnded, type Jobs } from "../protocol";
+import { hasEnded, type Jobs, type State } from "../protocol";
 import type { ServerLink } from "./server";
 
-/** Tell of each job that ends, also of those that did while the page was closed. */
+const KINDS: Partial<Record<State, Notification.TypeOptions>> = {
+  succeeded: "success",
+  failed: "error",
+  stopped: "warning",
+};
+
+/** Show a notification for each job that ends, or that ended while the page was closed. */
 export function announceEndings(link: ServerLink, showJobs: () => void): void {
   let seen: { active: string[]; until: number } | undefined;
   link.watch("jobs", () => {
@@ -23,8 +29,7 @@ export function announceEndings(link: ServerLink, showJobs: () => void): void {
       .filter((job) => !(job.state === "succeeded" && job.sweep && sweeps.has(job.sweep.id)));
     const options = { actions: [{ label: "Show jobs", callback: showJobs }], autoClose: 8000 };
     for (const job of ended.length > 3 ? [] : ended) {
-      const kind = { succeeded: "success", failed: "error", stopped: "warning" }[job.state];
-      Notification.emit(endText(job), (kind ?? "info") as Notification.TypeOptions, options);
+      Notification.emit(endText(job), KINDS[job.state] ?? "info", options);
     }
     if (ended.length > 3) {
       const failed = ended.filter((job) => job.state === "failed").length;

@@ -2,9 +2,9 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { type INotebookTracker, NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
 import type { Host } from "../host";
-import type { Row } from "../protocol";
+import type { JobRow } from "../protocol";
 import type { ServerLink } from "./server";
-import { waysThrough } from "./ways";
+import { hostActions } from "./actions";
 
 export class Notebooks {
   constructor(
@@ -18,8 +18,8 @@ export class Notebooks {
       link: this.link,
       notebook: panel ? this.prefix + panel.context.localPath : "",
       pull: panel ? (job) => pull(panel, job) : undefined,
-      ways: waysThrough(this.app, this.link),
-      wayToCell: (row) => (row.notebook && row.cell ? () => this.goToCell(row) : null),
+      actions: hostActions(this.app, this.link),
+      goToCell: (row) => (row.notebook && row.cell ? () => this.goToCell(row) : null),
     };
   }
 
@@ -27,7 +27,7 @@ export class Notebooks {
     return `${this.link.places?.root ?? ""}/`.replace(/^\/+/, "/");
   }
 
-  private async goToCell({ notebook, cell }: Row): Promise<void> {
+  private async goToCell({ notebook, cell }: JobRow): Promise<void> {
     const indexIn = (panel: NotebookPanel) =>
       panel.content.widgets.findIndex((widget) => widget.model.id === cell);
     const recorded = notebook.startsWith(this.prefix)
@@ -52,7 +52,7 @@ export class Notebooks {
   }
 }
 
-/** As a cell, so that the notebook shows where its variables came from. */
+/** Pull a job's results in a new cell, so that the notebook shows where its variables came from. */
 async function pull(panel: NotebookPanel, job: string): Promise<string[]> {
   const { content, sessionContext } = panel;
   const kernel = sessionContext.session?.kernel;

@@ -3,7 +3,7 @@ import type { NotebookPanel } from "@jupyterlab/notebook";
 import type { IRenderMime } from "@jupyterlab/rendermime";
 import { Panel } from "@lumino/widgets";
 import { mount, unmount } from "../mount";
-import type { Row, Sweep } from "../protocol";
+import type { JobRow, SweepTable } from "../protocol";
 import type { Notebooks } from "./notebooks";
 
 export const MIME = "application/vnd.jupyter-preempt.view+json";
@@ -77,16 +77,16 @@ export class Output extends Panel implements IRenderMime.IRenderer {
     mount(this.node, this.notebooks.hostFor(notebook), { job, sweep, port }, saved);
   }
 
-  /** A widget of an earlier kernel's would only show an error. */
+  /** Keep the widget out of the saved output: with a later kernel, it would only show an error. */
   private isFromThisKernel(model: IRenderMime.IMimeModel): boolean {
     const { model_id: id } = model.data[WIDGET] as { model_id: string };
     const kernel = this.notebook?.sessionContext.session?.kernel;
     return !this.notebooks.link.places || !!kernel?.hasComm(id);
   }
 
-  /** Only for a new state, so that a running job does not keep the notebook unsaved. */
+  /** Update the saved text only when the state changes, or the notebook would never stay saved. */
   private keepSummary(key: string): void {
-    const now = this.notebooks.link.get<Row | Sweep>(key).value;
+    const now = this.notebooks.link.get<JobRow | SweepTable>(key).value;
     if (!now) return;
     const state = "status" in now ? now.status.state : now.summary;
     const { data } = this.model!;

@@ -84,7 +84,7 @@ export class ServerLink extends Link {
     return this.fetch(this.url(job, `${which}.csv`));
   }
 
-  /** The browser streams it to disk, whatever its size. */
+  /** Download by a link, so that the browser streams the file to disk, whatever its size. */
   private fetch(url: string): Promise<void> {
     const xsrf = /\b_xsrf=([^;]*)/.exec(document.cookie);
     save(xsrf ? `${url}?_xsrf=${encodeURIComponent(xsrf[1])}` : url, "");

@@ -10,7 +10,7 @@ export const icon = new LabIcon({
       l-2.64 2.64A8.97 8.97 0 0 0 12 3zM10 8.5v7l5.5-3.5z"/></svg>`,
 });
 
-/** It follows nothing while it is hidden. */
+/** The sidebar with the list of jobs. It follows no topic while it is hidden. */
 export class Sidebar extends Widget {
   constructor(private notebooks: Notebooks) {
     super();

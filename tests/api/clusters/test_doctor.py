@@ -4,7 +4,7 @@ from rigs.jobs import configure, on_backends
 
 import jupyter_preempt as preempt
 
-WORKS = "A job ran, saved, was evicted, resumed and brought its results home"
+WORKS = "A job ran, saved, was evicted, resumed and had its results downloaded"
 
 
 @on_backends("local", "slurm")

@@ -8,9 +8,9 @@ from rigs.kernel import submitting
 import jupyter_preempt as preempt
 
 
-def travels(kernel, cell, options=""):
+def how_sent(kernel, cell, options=""):
     text = kernel.submit(cell, f"--dry-run {options}").text
-    rows = text[text.index("TRAVELS") :].splitlines()[1:]
+    rows = text[text.index("  SENT\n") :].splitlines()[1:]
     return {row.split()[0]: re.sub(r" +", " ", row) for row in rows}
 
 
@@ -21,7 +21,7 @@ def test_dry_run_shows_the_program_and_each_value_and_queues_nothing(kernel):
     text = kernel.submit(cell, "--dry-run").text
     assert "def mean(x):\n    return x.mean()" in text
     assert cell in text
-    rows = travels(kernel, cell)
+    rows = how_sent(kernel, cell)
     assert rows["data"] == "data numpy.ndarray 2.0 MB by value"
     assert rows["mean"].endswith("as source")
     assert "by replay" in rows["link"]
@@ -39,7 +39,7 @@ def test_replay_draws_the_random_numbers_that_the_kernel_drew(kernel):
     kernel.run("import random, numpy as np", "random.random(); np.random.rand(3)")
     kernel.run("noise = [random.random(), *np.random.rand(2).tolist()]", "random.random()")
     kernel.run("noise.append(random.random())")
-    assert "by replay" in travels(kernel, "print(noise)", "--replay noise")["noise"]
+    assert "by replay" in how_sent(kernel, "print(noise)", "--replay noise")["noise"]
     kernel.assert_same("result = noise, random.random(), np.random.rand()", "--replay noise")
 
 
@@ -104,7 +104,7 @@ def test_a_large_value_that_the_worker_can_read_is_not_sent(kernel):
         "import numpy as np\nnp.save('big.npy', np.arange(2.0 ** 20))",
         "data = np.load('big.npy').astype('complex')",
     )
-    assert "by replay" in travels(kernel, "print(data.sum())", "--max-bundle 12M")["data"]
+    assert "by replay" in how_sent(kernel, "print(data.sum())", "--max-bundle 12M")["data"]
     kernel.assert_same("result = data.sum()", "--max-bundle 12M")
 
 

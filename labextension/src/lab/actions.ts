@@ -1,9 +1,9 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { URLExt } from "@jupyterlab/coreutils";
-import type { Ways } from "../host";
+import type { HostActions } from "../host";
 import type { ServerLink } from "./server";
 
-export function waysThrough(app: JupyterFrontEnd, link: ServerLink): Ways {
+export function hostActions(app: JupyterFrontEnd, link: ServerLink): HostActions {
   const { terminals, serverSettings } = app.serviceManager;
   return {
     async shell(job) {

@@ -1,0 +1,20 @@
+"""A lock on a file, which holds between threads, processes and hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+# A POSIX lock belongs to the whole process, so its threads need a lock of their own.
+_THREAD_LOCKS: dict[Path, threading.RLock] = {}
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a POSIX lock on `path`. It works on NFS, and ends with the process that holds it."""
+    with _THREAD_LOCKS.setdefault(path, threading.RLock()), open(path, "a") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
