@@ -12,6 +12,7 @@ from .base import Backend
 
 @functools.cache
 def backend_named(name: str) -> Backend:
+    """The backend that is registered under this name."""
     registered = entry_points(group="jupyter_preempt.backends")
     if name not in registered.names:
         raise PreemptError(

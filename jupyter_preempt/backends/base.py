@@ -24,7 +24,7 @@ from ..transport.base import Frames
 
 @dataclass(frozen=True)
 class Client:
-    """This end of every connection."""
+    """The machine that submits and supervises a job: this end of every connection."""
 
     folder: Path  # The store.
     environment: dict[str, str]  # Of the process that submitted the job.
@@ -32,21 +32,28 @@ class Client:
     def connect(
         self, host: str | None, control_socket: str | None = None, pod: PodAccess | None = None
     ) -> Transport:
+        """A transport to a host, or with None to this machine. It connects when first used."""
         return connect(
             host, control_socket, clean_environment(self.environment), self.folder / "active", pod
         )
 
     def reach(self, spec: Spec) -> Transport:
+        """A transport to the host that a job's spec names."""
         return self.connect(spec.host, spec.control_socket)
 
     def storage(self, as_a_pod: bool) -> Storage:
-        """`as_a_pod` has only the credentials that a pod is given, and no file of this machine's."""
+        """A client for buckets.
+
+        With `as_a_pod` it has only the credentials that a pod is given, and no file of this
+        machine's.
+        """
         if not as_a_pod:
             return Storage(self.connect(None))
         own = {"PATH": self.environment.get("PATH", ""), "HOME": "/nonexistent"}
         return Storage(Client(self.folder, own).connect(None), self.environment)
 
     def link(self, site: Site) -> TransferClient:
+        """A client for transfers to a job's site: a host's folder or a volume claim."""
         if claim := site.claim:
             from ..transport.kubernetes.api import Api
             from ..transport.kubernetes.helper_pod import HelperPod
@@ -58,7 +65,7 @@ class Client:
 
 @dataclass(frozen=True)
 class Target:
-    """One launch of one job."""
+    """One launch of one job, with all that a backend needs to act on it."""
 
     job: JobRecord
     launch: Launch
@@ -73,15 +80,18 @@ class Target:
 
     @property
     def settings_file(self) -> Upload:
+        """The job's `run.json`, ready to be uploaded to its site."""
         return settings_file(self.job.id, self.job.run_settings(sorted(self.secrets)))
 
     @property
     def link(self) -> TransferClient | None:
+        """A client for transfers to the job's site. None if the worker uses the folder here."""
         site = self.job.worker.site
         return TransferClient(self.transport, site) if site else None
 
     @property
     def worker_folder(self) -> Path:
+        """The job's folder as the worker sees it."""
         site = self.job.worker.site
         return Path(site.folder(self.job.id)) if site else self.folder
 
@@ -92,6 +102,7 @@ class Target:
 
     @property
     def command(self) -> list[str]:
+        """The command that runs one attempt on the worker."""
         program = str(self.worker_folder / "bundle" / "job.py")
         options = ["--run", str(self.worker_folder), "--secrets", str(self.worker_secrets)]
         return [self.job.python, program, *options, "--launch", self.launch.tag]
@@ -102,6 +113,7 @@ class Target:
         return self.folder / "launches" / f"{self.launch.tag}.log"
 
     def output_tail(self) -> str:
+        """The end of the launch's own output, which says why a job did not start."""
         try:
             with open(self.output, "rb") as output:
                 output.seek(max(0, self.output.stat().st_size - 2000))
@@ -111,6 +123,8 @@ class Target:
 
 
 class RemoteProcess(Protocol):
+    """A program that runs beside a job, for `shell` and `forward`."""
+
     def frames(self, send: Iterable[bytes], silence: float | None) -> Frames: ...
 
     def resize(self, columns: int, lines: int) -> None: ...
@@ -127,10 +141,23 @@ class ExecTarget:
 
 
 def no_worker(job: JobRecord) -> RefusedError:
+    """The error for a `shell` or a `forward` on a job that has no worker."""
     return RefusedError(f"Job {job.name} has no worker: its state is {job.state}.")
 
 
 class Backend(abc.ABC):
+    """Runs launches somewhere. A backend reports what it sees, and `model.rules` decides.
+
+    At a submit, the submitting process calls `check`, and `plan_worker` if the job's machines come
+    later. The supervisor then calls `submit` once for each launch, and `poll` until that launch has
+    ended. It may call `cancel` or `evict` in between, and calls `release` after a launch that no
+    other follows. `preempt rm` calls `discard`.
+
+    The supervisor can die at any moment, and the next one repeats its last call on a new instance.
+    So every method has to be safe to repeat. Raise `NoAnswerError` when the outcome is unknown, and
+    `RefusedError` when asking again will not help.
+    """
+
     options: tuple[str, ...] = ()  # Those of `spec.BACKEND_OWN` that it uses.
     has_nodes = False  # A job may have several.
     has_arrays = False  # It has `submit_together`.
@@ -143,14 +170,14 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def inspect(self, spec: Spec, client: Client) -> Inventory:
-        """What there is, and what is free."""
+        """List the partitions, nodes and GPUs, and what is free, for `preempt nodes`."""
 
     @abc.abstractmethod
     def submit(self, target: Target) -> str:
         """Start the launch, marked with its tag, and return a handle for it."""
 
     def submit_together(self, targets: Sequence[Target]) -> list[str]:
-        """The same for a sweep's members, of which no more than `max_parallel` are to run at once."""
+        """Start a sweep's members in one request, with at most `max_parallel` running at once."""
         raise NotImplementedError
 
     @abc.abstractmethod
@@ -186,7 +213,10 @@ class Backend(abc.ABC):
     def enter(
         self, job: JobRecord, client: Client, or_a_copy: bool
     ) -> AbstractContextManager[ExecTarget]:
-        """`or_a_copy` accepts a stand-in with the same files, where the job has no worker."""
+        """Open a way to run programs beside the job, for `shell` and `forward`.
+
+        With `or_a_copy`, a stand-in with the same files will do where the job has no worker.
+        """
         raise RefusedError(f"The {job.spec.backend} backend has no way into a job's worker.")
 
     def fence_launch(self, target: Target) -> None:
@@ -195,7 +225,7 @@ class Backend(abc.ABC):
             link.upload([target.settings_file])
 
     def release(self, target: Target) -> None:
-        """The launch has ended, and no other is to follow it."""
+        """Give up what is still held for a launch that has ended, and that no other follows."""
         return None
 
     def log_in(self, spec: Spec, client: Client) -> None:

@@ -27,6 +27,8 @@ _SILENT = 90.0  # Nine heartbeats, and longer than NFS keeps a write to itself.
 
 
 class LocalBackend(Backend):
+    """Runs each launch as a detached process on this machine."""
+
     def __init__(self) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 

@@ -36,6 +36,8 @@ def _ready(provider: Provider, machine: Machine, address: str) -> Machine:
 
 
 class ListedHosts(Provider):
+    """Chooses among the hosts that a profile lists. They are not rented, so none is given back."""
+
     rents = False
 
     def obtain(self, machine: Machine) -> Machine:
@@ -51,9 +53,8 @@ class ListedHosts(Provider):
         for host in sorted(_hosts(self.spec), key=lambda host: (host in busy, host != last)):
             if host not in taken and self.answers(changed(machine, address=host)):
                 return _ready(self, self.machines.save(machine, contacted=True), host)
-        raise NoMachineError(
-            f"No {'other ' * bool(taken)}host of the profile answers. It is tried again.", 2
-        )
+        which = "No other host" if taken else "No host"
+        raise NoMachineError(f"{which} of the profile answers. It is tried again.", 2)
 
     def _used_by_others(self) -> set[str | None]:
         folders = [
@@ -69,6 +70,8 @@ class ListedHosts(Provider):
 
 
 class ProvisionedHosts(Provider):
+    """Rents and returns machines through the profile's `provision` and `release` commands."""
+
     def _run(self, script: str, machine: Machine) -> Done:
         variables = {"PREEMPT_MACHINE": machine.name, "PREEMPT_HOST": machine.address or ""}
         start = "".join(
@@ -102,6 +105,8 @@ class ProvisionedHosts(Provider):
 
 
 class SshBackend(PodBackend):
+    """Runs a job on a machine that is reached over SSH."""
+
     options = (
         *POD_OPTIONS,
         "host",

@@ -21,7 +21,7 @@ _CAPABILITIES = {
 
 
 def capability(name: str) -> float | None:
-    """For such as `v100`, `a100_3g.20gb` or `NVIDIA GeForce RTX 4090`. None if it is unknown."""
+    """The compute capability of a GPU such as `v100` or `NVIDIA GeForce RTX 4090`, if it is known."""
     words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
     for pattern, found in _CAPABILITIES.items():
         if re.search(rf"\b(tesla|nvidia)?({pattern})(\b|sxm|pcie|nvl)", words):

@@ -1,4 +1,4 @@
-"""Settles what a worker needs beside the bundle: a folder, an interpreter, an image, large inputs."""
+"""Prepares what a worker needs beside the bundle: a folder, an interpreter, an image, large inputs."""
 
 from __future__ import annotations
 
@@ -26,11 +26,15 @@ Tell = Callable[[str], object]
 
 
 def place_of(source: Source, manifest: BundleManifest) -> str:
+    """Where a `--data` source appears in the job's working folder."""
     return os.path.normpath(os.path.join(manifest.workdir["cwd"], source.place))
 
 
 class Provision:
-    """Making one only looks. `carry_out` builds and sends. Caches with no site go into `store_root`."""
+    """Prepares one site for one job. Making it only looks, and `carry_out` builds and sends.
+
+    Caches for a job with no site go into `store_root`.
+    """
 
     def __init__(
         self,
@@ -119,7 +123,10 @@ class Provision:
     def carry_out(
         self, tell: Tell, began_with: Mapping[str, str | None], bucket: Storage | None = None
     ) -> tuple[str, Worker]:
-        """The interpreter, and the rest. `began_with` has the fingerprints that the job's data had."""
+        """Build the environment and send the data. Returns the interpreter and the worker's paths.
+
+        `began_with` has the fingerprints that the job's data had at its start.
+        """
         spec, python, image = self._spec, self.python, None
         own_python = spec.on_pods or bool(spec.python and not spec.image and os.sep in python)
         if self._packages:
@@ -146,7 +153,7 @@ class Provision:
         )
 
     def interpreter_with(self, packages: PackageRequest, tell: Tell) -> str:
-        """A pod's own, if that has them."""
+        """An interpreter that has these packages: the pod's own, or else one that is built."""
         return self._make(
             packages.request() | ({"reuse": "yes"} if self._spec.on_pods else {}), tell
         )

@@ -25,7 +25,10 @@ def _with_setup(transport: Transport, setup: Sequence[str], script: str) -> str:
 
 
 def find_python(transport: Transport, setup: Sequence[str], named: str | None) -> str:
-    """Of the kernel's version if there is one: the same packages are sure to exist for it."""
+    """The path of a Python at the site.
+
+    The kernel's version comes first, since the same packages are sure to exist for it.
+    """
     names = [
         f"python3.{sys.version_info.minor}",
         "python3",

@@ -61,6 +61,8 @@ class KernelTorch(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The builds of torch that the builder may choose from."""
+
     own: str
     others: list[str]
     cards: list[float]

@@ -92,11 +92,15 @@ class TorchFetcher:
             if not done.returncode:
                 self._refuse_cpu_build(build)
                 return options
-        if index == build.public_index and not build.address and "Retrying" in done.stderr:
+        raise UnfitError(self._why_not(build, index, done.stderr))
+
+    def _why_not(self, build: Build, index: str, said: str) -> str:
+        """`said` is what pip printed when it was given `index`, the last one that was tried."""
+        if index == build.public_index and not build.address and "Retrying" in said:
             self._closed = f"{cuda.PYTORCH_INDEX} cannot be reached from here"
-        last = (done.stderr.strip().splitlines() or ["pip failed"])[-1].removeprefix("ERROR: ")
+        last = (said.strip().splitlines() or ["pip failed"])[-1].removeprefix("ERROR: ")
         is_missing = "No matching distribution" in last and build.public_index and not build.address
-        raise UnfitError(self._closed if is_missing and self._closed else last)
+        return self._closed if is_missing and self._closed else last
 
     def _refuse_cpu_build(self, build: Build) -> None:
         """Some of PyPI's for ARM are such, and so are some sites' own."""

@@ -53,16 +53,13 @@ class PackageRequest:
 def for_job(
     spec: Spec, manifest: BundleManifest, gpu_types: Callable[[], Sequence[str]]
 ) -> PackageRequest | None:
-    """None if the job runs with an interpreter as it is. `gpu_types` may have to ask a cluster."""
+    """The environment to build for a job. None if it runs with an interpreter as it is.
+
+    `gpu_types` may have to ask a cluster, so it is called only when needed.
+    """
     on_gpu = spec.gpus is not None and spec.backend != "local"
     if spec.requirements:
-        if spec.image and not spec.on_pods:
-            raise PreemptError(
-                "An image has its own packages. Choose one of --image and --requirements."
-            )
-        packages = from_file(Path(spec.requirements), elsewhere=spec.away)
-        has_torch = "torch" in cuda.family_pins(packages.requirements)
-        return dataclasses.replace(packages, on_card=on_gpu and spec.on_pods and has_torch)
+        return _from_requirements(spec, Path(spec.requirements), on_gpu)
     if has_own_packages(spec, manifest) or not (spec.away or on_gpu or spec.torch_build):
         return None
     libraries = UsedLibraries(manifest.imports, manifest.loaded)
@@ -84,6 +81,16 @@ def for_job(
         cards=choice.cards,
         on_card=on_gpu and spec.on_pods,
     )
+
+
+def _from_requirements(spec: Spec, path: Path, on_gpu: bool) -> PackageRequest:
+    if spec.image and not spec.on_pods:
+        raise PreemptError(
+            "An image has its own packages. Choose one of --image and --requirements."
+        )
+    packages = from_file(path, elsewhere=spec.away)
+    has_torch = "torch" in cuda.family_pins(packages.requirements)
+    return dataclasses.replace(packages, on_card=on_gpu and spec.on_pods and has_torch)
 
 
 def has_own_packages(spec: Spec, manifest: BundleManifest) -> bool:
@@ -127,7 +134,7 @@ def _pinned(libraries: UsedLibraries, gpu: bool) -> PackageRequest:
 
 
 def from_file(path: Path, elsewhere: bool) -> PackageRequest:
-    """pip's or conda's. What the file includes is read too, so that the hash covers it."""
+    """The packages in a pip or conda file. What it includes is read too, so that the hash covers it."""
     if path.suffix in (".yml", ".yaml"):
         return PackageRequest(conda=read_text(path))
     lines = list(_lines(path, False, elsewhere, ()))
@@ -156,7 +163,7 @@ def _lines(
             if elsewhere:
                 raise PreemptError(
                     f"`{line}` in {path} names a path on this machine, which the cluster does not "
-                    "have. Remove it: the modules that a job imports from your project travel with it."
+                    "have. Remove it: the modules that a job imports from your project go with it."
                 )
             place = str((path.parent / local[2]).resolve())
             yield constrains, local[1] + (shlex.quote(place) if local[1] else place)

@@ -16,6 +16,8 @@ ORIGIN = "origin"  # The name of the checkpoint that `--after` or `--from` start
 
 @dataclass
 class BundleManifest:
+    """`bundle.json`: what a bundle holds, and what was found out about it at the submit."""
+
     workdir: dict[str, Any]
     command: list[str] | None = None  # Set when the job is a command and not a cell.
     script: int | None = None  # Where in the command a script whose loops are tracked is named.
@@ -63,6 +65,8 @@ class BundleManifest:
 
 
 class Bundle:
+    """A bundle's folder: the job's code, values and files, and a copy of the runner."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.program = folder / "job.py"
@@ -79,7 +83,7 @@ class Bundle:
         )
 
     def checkpoints(self, layout: RunLayout) -> Checkpoints:
-        """A run's, which fall back on this bundle's pieces."""
+        """The checkpoints of a run of this bundle. They may use the bundle's pieces."""
         return Checkpoints(layout.checkpoints, [self.pieces.folder])
 
     def write_manifest(self, manifest: BundleManifest) -> None:
@@ -87,5 +91,5 @@ class Bundle:
 
 
 def checkpoints_in(folder: Path) -> Checkpoints:
-    """Those of a job's folder, which has the bundle in it."""
+    """The checkpoints in a job's folder."""
     return Bundle(folder / "bundle").checkpoints(RunLayout(folder))

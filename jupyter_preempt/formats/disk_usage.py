@@ -12,5 +12,6 @@ def unshared_bytes(*folders: str) -> int:
         for name in names:
             status = os.lstat(os.path.join(parent, name))
             links[status.st_ino] = links.get(status.st_ino, 0) + 1
-            freed += status.st_size * (links[status.st_ino] == status.st_nlink)
+            if links[status.st_ino] == status.st_nlink:
+                freed += status.st_size
     return freed

@@ -14,7 +14,7 @@ from .run_settings import RunSettings
 
 
 def files_under(source: Path) -> Iterator[Path]:
-    """In a fixed order, through links."""
+    """The files under a folder, in a fixed order, following links."""
     if source.is_file():
         yield source
     for folder, inner, names in os.walk(source, followlinks=True):
@@ -24,17 +24,21 @@ def files_under(source: Path) -> Iterator[Path]:
 
 
 def fingerprint(source: Path) -> str:
-    """Of names, sizes and times. Reading terabytes at each attempt would cost too much."""
+    """A digest of an input's names, sizes and times. Reading its content would cost too much."""
     found = ((path.relative_to(source), path.stat()) for path in files_under(source))
     return fingerprint_of((str(name), s.st_size, int(s.st_mtime)) for name, s in found)
 
 
 def fingerprint_of(files: Iterable[tuple[str, int, int]]) -> str:
+    """The `fingerprint` of files that have been listed already."""
     return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
 
 
 def check(layout: RunLayout, settings: RunSettings, warn: Callable[[str], object]) -> None:
-    """What was not fingerprinted at submit is compared with how the first attempt found it."""
+    """Raise if one of the job's inputs is missing, and warn if one has changed.
+
+    What was not fingerprinted at submit is compared with how the first attempt found it.
+    """
     record = layout.root / "inputs.json"
     known = read_json(record)["inputs"] if record.exists() else {}
     for name, source in settings.inputs.items():
@@ -52,4 +56,5 @@ def check(layout: RunLayout, settings: RunSettings, warn: Callable[[str], object
 
 
 def short_digest(text: str) -> str:
+    """A short name for a text, for use in a path."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

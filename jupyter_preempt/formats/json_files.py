@@ -16,6 +16,7 @@ FORMAT = 1
 def write_json(
     path: Path, content: dict[str, Any], mode: int = 0o666, fence: Callable[[], None] = lambda: None
 ) -> None:
+    """Write a versioned file atomically. `fence` may raise to stop it before it takes effect."""
     with replacing(path, mode) as file:
         fence()
         file.write(json.dumps({"format": FORMAT, **content}, indent=1).encode() + b"\n")
@@ -28,6 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, path: object) -> dict[str, Any]:
+    """`read_json` for content that has been read already. `path` is for messages."""
     content = json.loads(data)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError(f"{path} has no format version")

@@ -12,6 +12,7 @@ _FEWEST, _MOST = 2, 16  # Even on one core, a second thread hashes while the fir
 
 
 def ranks_on_this_node() -> int:
+    """How many of the job's processes share this node."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 

@@ -24,12 +24,14 @@ class DamagedError(PreemptError):
 
 
 def split(data: Bytes) -> Iterator[memoryview]:
+    """Cut data into the pieces in which it is stored."""
     view = memoryview(data).cast("B")
     for start in range(0, len(view), PIECE_BYTES):
         yield view[start : start + PIECE_BYTES]
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, in hexadecimal."""
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(_BLOCK):
@@ -38,7 +40,10 @@ def file_digest(path: Path) -> str:
 
 
 class Pieces:
-    """`spares` are other such folders, read when a piece here is missing or damaged."""
+    """A content-addressed store: each piece of data is a file named by its SHA-256.
+
+    `spares` are other such folders, read when a piece here is missing or damaged.
+    """
 
     def __init__(self, folder: Path, spares: Sequence[Path] = ()) -> None:
         self.folder = folder
@@ -49,6 +54,7 @@ class Pieces:
         self.by_checksum: dict[bytes, str] = {}
 
     def put(self, data: Bytes) -> str:
+        """Store a piece unless it is here, and return its digest."""
         digest = hashlib.sha256(data).hexdigest()
         path = self.folder / digest
         if not self._sound(path):
@@ -74,6 +80,7 @@ class Pieces:
         return digests
 
     def sync(self) -> None:
+        """Make the pieces that have been added last through a loss of power."""
         if self.folder.exists():
             sync_folder(self.folder)
 
@@ -141,6 +148,7 @@ class Pieces:
         return path
 
     def locate(self, digest: str) -> Path:
+        """The path of a piece, here or in a spare folder."""
         if len(digest) == 64 and digest.isalnum():
             for folder in self._folders:
                 if self._sound(folder / digest):

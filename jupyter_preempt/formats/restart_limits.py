@@ -16,6 +16,8 @@ HAS_SUCCEEDED = f"it has {SUCCEEDED}"
 
 
 class Limit(Enum):
+    """A reason not to start another attempt. The values are stored in launch journals."""
+
     MAX_TIME = "it has reached --max-time"
     MAX_RESTARTS = "it has reached --max-restarts"
     SAME_STEP = "it keeps dying at the same step"
@@ -25,23 +27,29 @@ class Limit(Enum):
 def reached(
     attempts: Sequence[AttemptReport], max_restarts: int | None, drilled: Collection[int]
 ) -> Limit | None:
-    """`attempts` are those since the last resume, and have all ended."""
+    """The limit that the attempts since the last resume have reached, if any. All have ended."""
     if attempts and attempts[-1].exit == MAX_TIME:
         return Limit.MAX_TIME
     evicted = [attempt for attempt in attempts if attempt.exit != TIME_LIMIT]
     if max_restarts is not None and len(evicted) > max_restarts:
         return Limit.MAX_RESTARTS
     unasked = [attempt for attempt in attempts if attempt.number not in drilled]
-    deaths = unasked[-SAME_STEP_DEATHS:]
-    steps = {attempt.step if attempt.exit in (None, KILLED) else None for attempt in deaths}
-    if len(deaths) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps:
+    if _dies_at_one_step(unasked[-SAME_STEP_DEATHS:]):
         return Limit.SAME_STEP
-    recent = unasked[-FRUITLESS_STARTS:]
-    if len(recent) == FRUITLESS_STARTS and all(
-        attempt.saved_step in (None, attempt.resumed_at) for attempt in recent
-    ):
+    if _saves_nothing_new(unasked[-FRUITLESS_STARTS:]):
         return Limit.FRUITLESS
     return None
+
+
+def _dies_at_one_step(recent: Sequence[AttemptReport]) -> bool:
+    steps = {attempt.step if attempt.exit in (None, KILLED) else None for attempt in recent}
+    return len(recent) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps
+
+
+def _saves_nothing_new(recent: Sequence[AttemptReport]) -> bool:
+    return len(recent) == FRUITLESS_STARTS and all(
+        attempt.saved_step in (None, attempt.resumed_at) for attempt in recent
+    )
 
 
 def verdict(layout: RunLayout, settled: int, max_restarts: int | None) -> str | None:

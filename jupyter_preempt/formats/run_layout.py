@@ -38,11 +38,11 @@ class RunLayout:
         return self.attempt(number) / (f"rank-{rank}.log" if rank else "output.log")
 
     def step_counter(self, number: int) -> Path:
-        """A native 64-bit integer: the step that the attempt is at, or -1 before it is running."""
+        """The file with the attempt's step, as a native 64-bit integer: -1 before it is running."""
         return self.attempt(number) / "step"
 
     def notice(self, number: int) -> Path:
-        """Made by one who shares the folder but cannot signal the attempt, to ask it to leave."""
+        """The file that asks an attempt to leave, for a process that cannot send it a signal."""
         return self.attempt(number) / "notice"
 
     def superseded(self, number: int) -> bool:

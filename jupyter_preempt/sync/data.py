@@ -16,7 +16,10 @@ from .transfer_client import TransferClient
 def upload(
     link: TransferClient, source: Path, fingerprint: str, tell: Callable[[str], object]
 ) -> str:
-    """Returns its path there. An upload that was cut off goes on with the files that are missing."""
+    """Upload a file or a folder to a site.
+
+    Returns its path there. An upload that was cut off goes on with the files that are missing.
+    """
     name = f"data/{fingerprint[:16]}/{source.name}"
     files = {str(name / path.relative_to(source)): path for path in files_under(source)}
     if lacking := link.lacking(files):
@@ -29,12 +32,15 @@ def upload(
 
 
 def download_name(url: str) -> str:
-    """Under a site's root."""
+    """The path under a site's root to which a URL is downloaded."""
     return f"data/{short_digest(url)}/{posixpath.basename(urlsplit(url).path).strip('.') or 'data'}"
 
 
 def download(link: TransferClient, url: str) -> str:
-    """By the site's login node, since its workers may have no network. Returns its path there."""
+    """Have the site's login node download a URL, since its workers may have no network.
+
+    Returns its path there.
+    """
     path = f"{link.site.root}/{download_name(url)}"
     try:
         link.ask("download", silence=None, url=url, path=path)
@@ -44,4 +50,5 @@ def download(link: TransferClient, url: str) -> str:
 
 
 def find(link: TransferClient, path: str) -> str | None:
+    """The absolute form of a path at a site, if it exists there."""
     return link.ask("exists", path=path)[0].get("path")

@@ -40,10 +40,12 @@ def report_sizes(folder: Path, first_attempt: int = 0) -> dict[str, int]:
 
 
 def as_json(name: str, content: dict[str, Any]) -> Upload:
+    """An upload of a versioned JSON file."""
     return Upload(name, json.dumps({"format": FORMAT, **content}).encode())
 
 
 def settings_file(job_id: str, settings: RunSettings) -> Upload:
+    """An upload of a job's `run.json`."""
     return as_json(f"jobs/{job_id}/run.json", dataclasses.asdict(settings))
 
 
@@ -52,7 +54,7 @@ def _as_at_site(folder: Path, paths: Iterable[Path]) -> dict[str, Path]:
 
 
 def bundle_files(folder: Path) -> dict[str, Path]:
-    """By their names under a site's root."""
+    """The files of a job's bundle, by their names under a site's root."""
     paths = files_under(folder / "bundle")
     return _as_at_site(
         folder, (p for p in paths if "__pycache__" not in p.parts[len(folder.parts) :])
@@ -92,7 +94,7 @@ def _share_bundle(link: TransferClient, folder: Path, sweep: str) -> None:
 
 
 def fetch_reports(link: TransferClient, folders: Sequence[Path]) -> None:
-    """Logs, events and manifests of any number of jobs, in one call."""
+    """Download what is new in the logs, events and manifests of any number of jobs, in one call."""
     here = {link.site.folder(folder.name): folder for folder in folders}
     # The attempts before the last two that are here have come whole, and write no more.
     first = {
@@ -112,6 +114,7 @@ def fetch_reports(link: TransferClient, folders: Sequence[Path]) -> None:
 
 
 def write_report(folder: Path, line: dict[str, Any], stream: IO[bytes]) -> None:
+    """Store one file, or its new end, from a reply of the transfer server."""
     if not REPORT.fullmatch(line["name"]):
         raise ValueError(f"it names the file {line['name']!r}")
     path, data = folder / line["name"], read_exactly(stream, line["size"])
@@ -146,7 +149,10 @@ def fetch_checkpoint(
 
 
 def fetch_pieces(link: TransferClient, there: str, wanted: Sequence[str], pieces: Pieces) -> None:
-    """Each is stored under the hash of what arrived, and is on the disk when this returns."""
+    """Download pieces from the folder `there`.
+
+    Each is stored under the hash of what arrived, and is on the disk when this returns.
+    """
     if not wanted:
         return
 
@@ -171,7 +177,7 @@ def fetch_pieces(link: TransferClient, there: str, wanted: Sequence[str], pieces
 
 
 def remove_job(link: TransferClient, job_id: str, sweep: str | None = None) -> int:
-    """`sweep` goes too, if given. Returns the bytes that this has freed."""
+    """Remove a job from its site, and `sweep` too if given. Returns the bytes freed."""
     secrets = link.site.secrets(job_id)
     paths = [link.site.folder(job_id), secrets, str(Path(secrets).with_suffix(".env"))]
     paths += [link.site.sweep(sweep)] if sweep else []

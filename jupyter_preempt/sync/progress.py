@@ -12,6 +12,8 @@ from .transfer_client import Meter
 
 
 class TransferProgress(Meter):
+    """Writes the state of a job's transfers to `sync.json`, from which its card shows them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock = threading.RLock()

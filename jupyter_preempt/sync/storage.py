@@ -17,11 +17,12 @@ _ONLY_HERE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "
 
 
 def credentials(environment: Mapping[str, str]) -> dict[str, str]:
-    """What a pod is given of them."""
+    """The variables of this environment that a pod is given to reach its bucket."""
     return {n: v for n, v in environment.items() if n.startswith(_SETTINGS) and n not in _ONLY_HERE}
 
 
 def modules_for(url: str) -> list[str]:
+    """The modules that are needed to reach this URL. Raises if they are not installed."""
     try:
         import fsspec
 
@@ -37,7 +38,7 @@ def modules_for(url: str) -> list[str]:
 
 
 class Storage:
-    """By default at home. On a pod, with its interpreter and its copy of the runner."""
+    """Runs `runner.pod.bucket`: by default here, or on a pod with its interpreter and runner."""
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Storage:
         )
 
     def ask(self, do: str, url: str, **request: Any) -> Any:
+        """Call the function `do` of `runner.pod.bucket`, and return its result."""
         request.update(do=do, url=url, environment=self._environment)
         done = self._transport.run(self._script, [json.dumps(request).encode()], silence=None)
         if done.status:

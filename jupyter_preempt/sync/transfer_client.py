@@ -1,4 +1,4 @@
-"""Calls on `far`, at a site."""
+"""The client of `runner.remote.transfer_server`."""
 
 from __future__ import annotations
 
@@ -25,8 +25,13 @@ _SERVER = ("formats.atomic_files", "formats.disk_usage", "runner.remote.transfer
 _LONGEST_LINE = 64 << 20
 _CHANNELS = 5  # A server's window lets each carry 2 MB in a round trip.
 
+# The lines of a reply, and the stream in which the bytes of files follow them.
+Replies = tuple[Iterator[dict[str, Any]], IO[bytes]]
+
 
 class Upload(NamedTuple):
+    """A file to be uploaded."""
+
     name: str  # Under the site's root.
     content: Path | bytes
     offset: int = 0  # How much of it an earlier transfer left there.
@@ -40,7 +45,7 @@ class Upload(NamedTuple):
 
 
 class Meter:
-    """Is told how a transfer goes."""
+    """Is told how a transfer goes. This base class ignores it."""
 
     def begin(self, size: int) -> None:
         pass
@@ -50,6 +55,8 @@ class Meter:
 
 
 class TransferClient:
+    """Transfers files to and from one site. Each call starts the server there anew."""
+
     def __init__(self, transport: Transport, site: Site, meter: Meter | None = None) -> None:
         self.transport = transport
         self.site = site
@@ -63,10 +70,10 @@ class TransferClient:
         silence: float | None = SILENCE,
         program: Sequence[str] = (),
         **request: Any,
-    ) -> Iterator[tuple[Iterator[dict[str, Any]], IO[bytes]]]:
-        """The lines of the reply, and the stream in which the bytes of files follow them.
+    ) -> Iterator[Replies]:
+        """Send a request, with the bytes of `files` after it, and give the reply as it comes.
 
-        `program` is what follows `python3`, if that is not `far`.
+        `program` is what follows `python3`, if that is not the transfer server.
         """
         python = self.site.python or ("python3" if self.site.host else sys.executable)
         program = program or ["-c", program_source(*_SERVER)]
@@ -88,6 +95,7 @@ class TransferClient:
                 raise kind(f"On {self.transport.name}: {reply.err or 'a transfer was cut off'}.")
 
     def ask(self, do: str, silence: float | None = SILENCE, **request: Any) -> list[dict[str, Any]]:
+        """Send a request, and return the lines of its reply."""
         with self.call(do, (), silence, **request) as (lines, _):
             return list(lines)
 
@@ -99,7 +107,7 @@ class TransferClient:
         return [Upload(name, path, have[name]) for name, path in files.items() if name in have]
 
     def upload(self, files: Iterable[Upload], then: Iterable[Upload] = ()) -> None:
-        """Each appears whole or not at all, and those of `then` after all the others."""
+        """Upload files. Each appears whole or not at all, and those of `then` after all others."""
         sizes = {file: file.size for file in files}
         self.meter.begin(sum(sizes.values()))
         lanes: list[list[Upload]] = [[] for _ in range(min(_CHANNELS, sum(sizes.values()) >> 22))]

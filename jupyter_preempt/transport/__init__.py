@@ -19,7 +19,10 @@ def connect(
     anchor: Path,
     pod: PodAccess | None = None,
 ) -> Transport:
-    """Nothing happens until it is used. A kept connection ends when the folder `anchor` goes."""
+    """A transport to a host, or with None to this machine.
+
+    Nothing happens until it is used. A kept connection ends when the folder `anchor` goes.
+    """
     if host is None:
         return LocalTransport(environment)
     if control_socket:

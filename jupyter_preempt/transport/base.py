@@ -28,11 +28,13 @@ class NoAnswerError(PreemptError):
 
 
 class LoginNeededError(NoAnswerError):
-    """There was a question to answer, and nobody to ask."""
+    """The host asks for a code or a password, and this process cannot ask the user."""
 
 
 @dataclass(frozen=True)
 class Done:
+    """The exit status and the output of a script that has ended."""
+
     status: int
     out: str
     err: str
@@ -69,6 +71,8 @@ class Reply(io.RawIOBase):
 
 
 class Transport(abc.ABC):
+    """Runs bash scripts on one machine."""
+
     name = "this machine"
     is_login_shell = False
 
@@ -85,7 +89,7 @@ class Transport(abc.ABC):
     def stream(
         self, script: str | list[str], send: Iterable[bytes] = (), silence: float | None = SILENCE
     ) -> Iterator[Reply]:
-        """A list is a program and its arguments."""
+        """Start a script, or a program given as a list of words, and read its output as it comes."""
         frames = (
             self._frames(script, send, silence)
             if isinstance(script, str)
@@ -95,17 +99,18 @@ class Transport(abc.ABC):
             yield Reply(frames)
 
     def converse(self, script: str, send: Iterable[bytes]) -> Frames:
-        """Output comes while `send` waits for more to give."""
+        """Run a script whose output comes while `send` is still waiting for more input."""
         return self._frames(script, send, None)
 
     def run(self, script: str, send: Iterable[bytes] = (), silence: float | None = SILENCE) -> Done:
+        """Run a script to its end."""
         with self.stream(script, send, silence) as reply:
             out = reply.readall().decode(errors="replace")
         return Done(reply.status, out, reply.err)
 
 
 class OverSsh(Transport):
-    """The script runs in a login shell, which is where sites put Slurm and `module`."""
+    """A transport whose scripts run in a login shell, which is where sites put Slurm and `module`."""
 
     is_login_shell = True
 

@@ -8,6 +8,7 @@ from typing import IO
 
 
 def start_module(name: str, *arguments: str, output: IO[bytes]) -> None:
+    """Start `python -m NAME`, in a session of its own and not as a child of this process."""
     # The shell exits at once, so the process is not a child that a kernel's shutdown would end.
     subprocess.run(
         ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", name, *arguments],

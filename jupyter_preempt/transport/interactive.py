@@ -1,4 +1,4 @@
-"""A program that is talked with while it runs, over any transport, perhaps on a terminal."""
+"""A program that takes input while it runs, over any transport, perhaps on a terminal."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from .base import Frames, Transport, after_setup
 
 
 class InteractiveProcess:
+    """A remote program for `shell` and `forward`."""
+
     @classmethod
     def starter(
         cls, transport: Transport, python: str, setup: Sequence[str], prefix: Sequence[str] = ()
     ) -> Callable[[list[str], bool], InteractiveProcess]:
-        """`prefix` is a program that runs the rest of its words elsewhere."""
+        """A function that starts such programs, each under the command `prefix`, such as `srun`."""
 
         def start(words: list[str], terminal: bool) -> InteractiveProcess:
             if terminal:

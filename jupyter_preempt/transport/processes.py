@@ -72,6 +72,8 @@ def _exchange(
 
 
 class LocalTransport(Transport):
+    """Runs scripts on this machine."""
+
     def __init__(self, environment: dict[str, str]) -> None:
         self._environment = environment
 

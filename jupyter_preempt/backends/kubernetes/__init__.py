@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...formats import agent_requests as requests
 from ...formats.bundle import BundleManifest
 from ...model.inventory import Inventory
 from ...model.observations import Observation
@@ -49,6 +50,8 @@ def _first_pod(api: Api, tag: str) -> Pod | None:
 
 
 class KubernetesBackend(Backend):
+    """Runs each launch as one Kubernetes Job, which a `KubernetesDriver` follows."""
+
     options = (
         *("image", "template", "volume", "storage", "spot", "cloud", "context", "namespace"),
         *("node_selector", "tolerations", "priority_class", "shm", "pull_secrets", "queue"),
@@ -126,10 +129,13 @@ class KubernetesBackend(Backend):
         if pod := _first_pod(api, target.launch.tag):
             agent = agent_in(api, pod.name, target)
             with contextlib.suppress(NoAnswerError):  # It ends under the command.
-                api.delete("pods", pod.name) if notice else agent.ask("die", worker=worker)
+                if notice:
+                    api.delete("pods", pod.name)
+                else:
+                    agent.ask(requests.Die(worker))
 
     def discard(self, job: JobRecord, folder: Path, client: Client) -> None:
-        launch.remove(_api(job.worker.cluster, client), job, visits=True)
+        launch.remove(_api(job.worker.cluster, client), job, helpers=True)
 
     @contextlib.contextmanager
     def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
@@ -148,10 +154,10 @@ class KubernetesBackend(Backend):
             return
         if not or_a_copy:
             raise RefusedError(f"Job {job.name} has no running pod: its state is {job.state}.")
-        manifest = manifests.visit(job.spec, job.worker.cluster.template, job_id=job.id)
-        visit = HelperPod(api, job.spec.volume, manifest)
-        visit.name = "the job's image" if not job.spec.volume else visit.name
+        manifest = manifests.helper(job.spec, job.worker.cluster.template, job_id=job.id)
+        helper = HelperPod(api, job.spec.volume, manifest)
+        helper.name = "the job's image" if not job.spec.volume else helper.name
         try:
-            yield entrance(visit.pod(), f"a debug pod with {visit.name}")
+            yield entrance(helper.pod(), f"a debug pod with {helper.name}")
         finally:
-            visit.end()
+            helper.end()

@@ -1,4 +1,4 @@
-"""What a process knows of a namespace. Any number of jobs share it, and ask the server nothing."""
+"""A process's cached view of a namespace, which any number of jobs share."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _KUEUE = "kueue.x-k8s.io"
 
 @dataclass(frozen=True)
 class JobObservation:
-    """Of one Job."""
+    """What the cluster last reported about one Kubernetes Job and its pods."""
 
     job: Job | None
     pods: list[Pod] = field(default_factory=list)  # Oldest first, with those lately removed.
@@ -42,6 +42,8 @@ class JobObservation:
 
 @dataclass(frozen=True)
 class Capacity:
+    """A cluster's nodes and the pods on them, as far as the user may list those."""
+
     nodes: list[Node] | None  # None if they may not be listed.
     pods: list[Pod]
     everyones: bool  # Else only the namespace's.
@@ -64,6 +66,8 @@ def _event(raw: Json) -> tuple[str, Event] | None:
 
 
 class Cluster:
+    """Watches one namespace's Jobs, pods and events, and caches slower questions."""
+
     @staticmethod
     @functools.cache
     def of(api: Api) -> Cluster:
@@ -82,7 +86,7 @@ class Cluster:
     def _remember(self, pod: Pod) -> None:
         self._removed.append(dataclasses.replace(pod, gone=True))
 
-    def sight(self, name: str) -> JobObservation:
+    def observe(self, name: str) -> JobObservation:
         pods = {pod.name: pod for pod in self._pods.of(name)}
         pods.update({pod.name: pod for pod in self._removed.copy() if pod.job == name})
         events = [event for about in (name, *pods) for event in self._events.of(about)]

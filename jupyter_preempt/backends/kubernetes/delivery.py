@@ -1,4 +1,4 @@
-"""Gets a job's bundle and data to where its pods find them, and says in an order where that is."""
+"""Sends a job's bundle and data to where its pods will find them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from ..base import Target
 from . import manifests
 
 
-def order_of(target: Target) -> PodConfig:
+def pod_config_of(target: Target) -> PodConfig:
+    """What a launch's pods are told through their ConfigMap."""
     job, worker = target.job, target.job.worker
     assert worker.cluster
 
@@ -64,7 +65,7 @@ def _marker(target: Target) -> Path:
 
 
 def ahead(target: Target, link: TransferClient | None, tell: Callable[[str], object]) -> None:
-    """To a claim or a bucket, before there is a pod."""
+    """Send the job to its claim or its bucket, before there is a pod."""
     job, folder, marker = target.job, target.folder, _marker(target)
     marker.parent.mkdir(exist_ok=True)
     if link and not marker.exists():
@@ -78,14 +79,14 @@ def ahead(target: Target, link: TransferClient | None, tell: Callable[[str], obj
             "seed",
             url,
             folder=str(folder),
-            parcel=order_of(target).parcel,
+            parcel=pod_config_of(target).parcel,
             files={name: str(path) for name, path in files.items()},
         )
     marker.touch()
 
 
 def to_pod(target: Target, link: TransferClient) -> None:
-    """Where there is neither, each pod is sent all of it."""
+    """Send the job to a running pod, where the profile has neither a claim nor a bucket."""
     if not sync.send_job(link, target.folder, []) and checkpoints_in(target.folder).names():
         raise RefusedError(sync.NONE_WHOLE)
     link.upload(link.lacking(_inputs(target.job)), [Upload(f"jobs/{target.job.id}/{READY}", b"")])

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from ...model.findings import Finding
 from ...model.units import format_size
-from .case import Evidence
 from .cluster import JobObservation
+from .evidence import Evidence
 from .objects import Job, Pod
 from .unschedulable import why_unplaced
 
@@ -24,15 +24,15 @@ _DISRUPTIONS = {
 
 
 def why_waiting(case: Evidence, count: int) -> list[Finding]:
-    """`count` is how many pods the Job should have."""
-    job, live = case.sight.job, case.sight.live
+    """Why a Job does not have all its pods running. `count` is how many it should have."""
+    job, live = case.observed.job, case.observed.live
     if job and job.suspended:
         return [_suspended(case, job)]
     found = [_about_pod(case, pod) for pod in live]
     refusal = job and case.event(job.name, "FailedCreate", "SuccessfulCreate")
     if len(live) < count and refusal and refusal.reason == "FailedCreate":
         found.append(_not_created(case, refusal.message))
-    elif len(live) < count and any(not pod.live for pod in case.sight.pods):
+    elif len(live) < count and any(not pod.live for pod in case.observed.pods):
         found.append(
             Finding(
                 summary="Waiting for the Job controller to replace a pod.",
@@ -104,7 +104,12 @@ def _about_pod(case: Evidence, pod: Pod) -> Finding | None:
     if pod.running or pod.due:
         return None
     if not pod.node:
-        return pod.unschedulable and why_unplaced(case, pod)
+        return why_unplaced(case, pod) if pod.unschedulable else None
+    return _about_container(case, pod)
+
+
+def _about_container(case: Evidence, pod: Pod) -> Finding | None:
+    """Why a pod that has its node has not started."""
     if pod.waiting and pod.waiting.reason in _PULL_ERRORS:
         # Of the kubelet's two alternating messages, the shorter is the cause.
         cause = pod.waiting.message.rpartition("ErrImagePull: ")[2]
@@ -169,14 +174,14 @@ def _disk(job_id: str, pod: Pod) -> Finding | None:
 
 
 def fatal(job_id: str, pod: Pod) -> Finding | None:
-    """An end that a replacement would meet too."""
+    """Why a pod has ended, if its replacement would end in the same way."""
     found = out_of_memory(job_id, pod) or _disk(job_id, pod)
     return found if found and not found.past else None
 
 
-def why_lost(job_id: str, sight: JobObservation) -> list[Finding]:
-    """Of the latest pod that was taken away."""
-    for pod in reversed(sight.pods):
+def why_lost(job_id: str, observed: JobObservation) -> list[Finding]:
+    """Why the latest pod that was taken away has gone."""
+    for pod in reversed(observed.pods):
         if pod.live or pod.phase == "Succeeded":
             continue
         if found := out_of_memory(job_id, pod) or _disk(job_id, pod):

@@ -1,4 +1,4 @@
-"""Sees one launch through. The cluster restarts its pods; this listens, explains and tidies up."""
+"""Drives one launch on Kubernetes."""
 
 from __future__ import annotations
 
@@ -18,35 +18,40 @@ from ...model.findings import Finding
 from ...model.observations import Cause, Ended, Observation, Pending, Running, Unreachable
 from ...model.records import Queue
 from ...model.units import format_duration
-from ...sync.incoming import local_trouble
+from ...sync.checkpoint_download import local_trouble
 from ...sync.progress import TransferProgress
 from ...transport import NoAnswerError, RefusedError
 from ..base import Target
 from . import delivery, diagnosis, endings, launch, manifests, node_selection
-from .case import Evidence
 from .cluster import Cluster, JobObservation
-from .mirror import ReportFetcher
+from .evidence import Evidence
 from .objects import Job
 from .pod_connection import PodConnection
+from .report_fetcher import ReportFetcher
 
 log = logging.getLogger(__name__)
 _GLANCE = 0.1
 _DEAF = 20.0  # How long a cancel waits for a pod that cannot be reached, before it deletes it.
-_QUIET = 15.0  # How long a job has no pod before its volume is visited for its logs.
+_QUIET = 15.0  # How long a job has no pod before a helper pod fetches its logs.
 # A pod that was lost unseen may be replaced at any moment, and a new Job would then restart the run
 # once more. After this long, the Job controller is known to be in one of its long waits.
 _LEFT_TO_THE_CLUSTER = 30.0
 
 
 class KubernetesDriver:
+    """A thread that creates a launch's Job, follows its pods, and removes it at the end.
+
+    The cluster restarts the pods by itself. This downloads their reports and explains their waits.
+    """
+
     def __init__(self, target: Target, cluster: Cluster, is_new: bool) -> None:
         self.target = target
         self._cluster, self._api = cluster, cluster.api
         self._name = manifests.name_of(target.launch.tag)
         self._verdict = target.output.with_suffix(".end")
         self._progress = TransferProgress(target.folder)
-        self._mirror = ReportFetcher(target, self._progress, behind=not is_new)
-        self._attendant: PodConnection | None = None
+        self._fetcher = ReportFetcher(target, self._progress, behind=not is_new)
+        self._connection: PodConnection | None = None
         self._exists = bool(target.job.queue)
         self._stop: bool | None = False if target.job.ending else None
         self._stop_at = self._quiet_since = self._changed = self._began = self._measured = (
@@ -77,9 +82,9 @@ class KubernetesDriver:
         if self._ended or not self._doing:
             return self._ended or self._seen
         findings: list[Finding] = []
-        with contextlib.suppress(PreemptError):  # Of the pod that visits the volume.
-            if visit := self._mirror.visit_name():
-                findings = diagnosis.why_waiting(self._case(self._cluster.sight(visit)), 1)
+        with contextlib.suppress(PreemptError):  # Of the helper pod.
+            if helper := self._fetcher.helper_name():
+                findings = diagnosis.why_waiting(self._case(self._cluster.observe(helper)), 1)
         text = " ".join([self._doing, *(finding.summary for finding in findings[:1])])
         known = (*findings, *self._earlier)
         if self._exists:
@@ -132,18 +137,20 @@ class KubernetesDriver:
             return ended
         relaunch_from = None
         while self.target.folder.exists():
-            sight = self._cluster.sight(self._name)
-            if not sight.job and (raw := self._api.get("jobs", self._name)):  # The watch is behind.
-                sight = JobObservation(Job.parse(raw), sight.pods, sight.events)
-            if len(sight.live) >= self.target.job.spec.nodes:
+            observed = self._cluster.observe(self._name)
+            if not observed.job and (
+                raw := self._api.get("jobs", self._name)
+            ):  # The watch is behind.
+                observed = JobObservation(Job.parse(raw), observed.pods, observed.events)
+            if len(observed.live) >= self.target.job.spec.nodes:
                 relaunch_from = time.monotonic()
             relaunch_from = relaunch_from or time.monotonic() + _LEFT_TO_THE_CLUSTER
-            self._attend(sight)
-            if ended := self._ending(sight, may_relaunch=time.monotonic() >= relaunch_from):
+            self._attend(observed)
+            if ended := self._ending(observed, may_relaunch=time.monotonic() >= relaunch_from):
                 if ended.cause is Cause.TAKEN_AWAY:  # It has a reason of its own, or none.
                     return ended
                 return dataclasses.replace(ended, findings=(*ended.findings, *self._earlier))
-            self._show(self._describe(sight))
+            self._show(self._describe(observed))
             self._woken.wait(min(1.0, _GLANCE + (time.monotonic() - self._changed) / 20))
             self._woken.clear()
         return Ended(Cause.UNKNOWN)
@@ -156,14 +163,14 @@ class KubernetesDriver:
         try:
             while self._stop is None:
                 try:
-                    link = self._mirror.link(give_up=lambda: self._stop is not None)
+                    link = self._fetcher.link(give_up=lambda: self._stop is not None)
                     delivery.ahead(self.target, link, tell)
                     break
                 except NoAnswerError as error:
-                    if ended := self._visit_cannot_start(error):
+                    if ended := self._helper_cannot_start(error):
                         return ended
                     time.sleep(2)
-            self._mirror.leave()
+            self._fetcher.leave()
             if self._stop is not None:
                 return Ended(Cause.UNKNOWN)
             launch.create(self._api, launch.objects(self.target, self._cluster.nodes() or ()))
@@ -175,45 +182,45 @@ class KubernetesDriver:
         self._exists, self._quiet_since = True, time.monotonic()
         return None
 
-    def _visit_cannot_start(self, error: NoAnswerError) -> Ended | None:
+    def _helper_cannot_start(self, error: NoAnswerError) -> Ended | None:
         """An image with no Python shows here first."""
-        if self._mirror.visit_name():  # It waits, and `observe` says why.
+        if self._fetcher.helper_name():  # It waits, and `observe` says why.
             return None
         self._doing = str(error)
-        for pod in self._cluster.sight(self._mirror.visit_name(ended=True)).pods:
+        for pod in self._cluster.observe(self._fetcher.helper_name(ended=True)).pods:
             if pod.ended and pod.ended.reason in endings.NOT_STARTED:
                 found = endings.no_python(self.target.job.spec, pod)
                 return Ended(Cause.REFUSED, f"{found.summary} {found.fix}", (found,))
         return None
 
-    def _attend(self, sight: JobObservation) -> None:
-        first, attendant, mirror = sight.first, self._attendant, self._mirror
-        if attendant and attendant.pod != (first and first.name):
+    def _attend(self, observed: JobObservation) -> None:
+        first, connection, fetcher = observed.first, self._connection, self._fetcher
+        if connection and connection.pod != (first and first.name):
             self._part()
-        if attendant and attendant.heard_the_end:
+        if connection and connection.heard_the_end:
             self._changed = time.monotonic()
-        mirror.note(sight)
-        if first and not self._attendant:
-            self._attendant = PodConnection(
+        fetcher.note(observed)
+        if first and not self._connection:
+            self._connection = PodConnection(
                 self._api,
                 first.name,
                 self.target,
                 self._progress,
                 lambda: self._stop,
-                mirror.before_a_pod,
+                fetcher.before_a_pod,
             )
         if first:
             self._quiet_since = time.monotonic()
             self._compare_grace(first.grace)
-        elif mirror.behind and time.monotonic() - self._quiet_since > _QUIET:
+        elif fetcher.behind and time.monotonic() - self._quiet_since > _QUIET:
             self._quiet_since = time.monotonic() + 4 * _QUIET
             with contextlib.suppress(PreemptError):
-                mirror.catch_up(patience=_QUIET, give_up=lambda: self._stop is not None)
+                fetcher.catch_up(patience=_QUIET, give_up=lambda: self._stop is not None)
 
     def _part(self) -> None:
-        if attendant := self._attendant:
-            attendant.close()
-            self._attendant, self._mirror.behind = None, not attendant.heard_the_end
+        if connection := self._connection:
+            connection.close()
+            self._connection, self._fetcher.behind = None, not connection.heard_the_end
 
     def _compare_grace(self, grace: int) -> None:
         if time.monotonic() < self._measured:
@@ -234,46 +241,48 @@ class KubernetesDriver:
         else:
             self._progress.show(notice="")
 
-    def _ending(self, sight: JobObservation, may_relaunch: bool) -> Ended | None:
-        job, attendant = self.target.job, self._attendant
-        if attendant and attendant.refusal:
-            return Ended(Cause.REFUSED, attendant.refusal)
-        if ended := endings.ending(job.id, job.spec, sight):
+    def _ending(self, observed: JobObservation, may_relaunch: bool) -> Ended | None:
+        job, connection = self.target.job, self._connection
+        if connection and connection.refusal:
+            return Ended(Cause.REFUSED, connection.refusal)
+        if ended := endings.ending(job.id, job.spec, observed):
             return ended
         if self._stop is not None:
             # A pod that hears it saves and leaves by itself, and may have the only copy till then.
-            is_deaf = attendant and (attendant.trouble or not attendant.follower.following)
-            if not attendant or (is_deaf and time.monotonic() - self._stop_at > _DEAF):
+            is_deaf = connection and (connection.trouble or not connection.follower.following)
+            if not connection or (is_deaf and time.monotonic() - self._stop_at > _DEAF):
                 return Ended(Cause.UNKNOWN)
-        elif may_relaunch and endings.is_better_relaunched(job.spec, sight) and self._may_go_on():
-            return Ended(Cause.TAKEN_AWAY, findings=tuple(diagnosis.why_lost(job.id, sight)))
+        elif (
+            may_relaunch and endings.is_better_relaunched(job.spec, observed) and self._may_go_on()
+        ):
+            return Ended(Cause.TAKEN_AWAY, findings=tuple(diagnosis.why_lost(job.id, observed)))
         return None
 
     def _may_go_on(self) -> bool:
         """The rules will start another launch, which is what removes this one's Job."""
         job, layout = self.target.job, RunLayout(self.target.folder)
         over = restart_limits.verdict(layout, job.settled_attempts, job.spec.max_restarts)
-        return not over and self._mirror.has_seen_an_attempt()
+        return not over and self._fetcher.has_seen_an_attempt()
 
     def _wind_up(self, ended: Ended) -> Ended:
         job = self.target.job
         if ended.cause is Cause.TAKEN_AWAY and self._stop is None and self._may_go_on():
             # The Job stays until its successor is there, in case this process does not.
             self._part()
-            self._mirror.before_a_pod()
+            self._fetcher.before_a_pod()
             return ended
         self._remember(ended)
         launch.remove(self._api, job)
         self._await_pods()
         self._part()
-        if self._mirror.behind:
+        if self._fetcher.behind:
             self._doing = "Fetching its logs and results."
             try:
-                self._mirror.catch_up(patience=30 if job.ending else 600)
+                self._fetcher.catch_up(patience=30 if job.ending else 600)
             except PreemptError:
                 if not job.ending:  # Its volume keeps them for a resume.
                     raise
-        self._mirror.leave()
+        self._fetcher.leave()
         if ended.cause is Cause.CANCELLED and restart_limits.verdict(
             RunLayout(self.target.folder), job.settled_attempts, job.spec.max_restarts
         ):
@@ -283,40 +292,40 @@ class KubernetesDriver:
     def _await_pods(self) -> None:
         """One on a node that is out of reach is never seen to go. The next attempt fences it off."""
         began = time.monotonic()
-        while live := self._cluster.sight(self._name).live:
+        while live := self._cluster.observe(self._name).live:
             if time.monotonic() - began > max(pod.grace for pod in live) + _DEAF:
                 return
             if any(pod.due and time.time() > pod.due + _DEAF for pod in live):
                 return
-            self._mirror.behind |= any(pod.running for pod in live)
+            self._fetcher.behind |= any(pod.running for pod in live)
             time.sleep(_GLANCE)
 
-    def _case(self, sight: JobObservation) -> Evidence:
+    def _case(self, observed: JobObservation) -> Evidence:
         job, cluster = self.target.job, self._cluster
         return Evidence(
             job.id,
             job.spec,
             self._api.namespace,
-            sight,
+            observed,
             time.time(),
             cluster.capacity,
             cluster.admission,
         )
 
-    def _describe(self, sight: JobObservation) -> Observation:
-        job, attendant = self.target.job, self._attendant
-        self._earlier = diagnosis.why_lost(job.id, sight) or self._earlier
-        now = diagnosis.why_waiting(self._case(sight), job.spec.nodes)
-        findings, reason = (*now, *self._earlier), now[0].summary if now else ""
-        if not attendant or sum(pod.running for pod in sight.pods) < job.spec.nodes:
+    def _describe(self, observed: JobObservation) -> Observation:
+        job, connection = self.target.job, self._connection
+        self._earlier = diagnosis.why_lost(job.id, observed) or self._earlier
+        present = diagnosis.why_waiting(self._case(observed), job.spec.nodes)
+        findings, reason = (*present, *self._earlier), present[0].summary if present else ""
+        if not connection or sum(pod.running for pod in observed.pods) < job.spec.nodes:
             self.informed.set()
             return Pending(
                 self._name, reason, Queue(id=self._name, reason=reason or None), findings
             )
-        follower, queue = attendant.follower, Queue(id=self._name)
-        if attendant.trouble and time.monotonic() - self._progress.heard > _DEAF:
+        follower, queue = connection.follower, Queue(id=self._name)
+        if connection.trouble and time.monotonic() - self._progress.heard > _DEAF:
             self.informed.set()
-            return Running(self._name, attendant.trouble, queue, silent=True, findings=findings)
+            return Running(self._name, connection.trouble, queue, silent=True, findings=findings)
         if not follower.heard_all and not self.informed.is_set():
             return self._seen
         self.informed.set()

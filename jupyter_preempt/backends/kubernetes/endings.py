@@ -15,17 +15,13 @@ NOT_STARTED = ("StartError", "ContainerCannotRun")
 _LOSSES_BORNE = 2  # By a job of several pods, whose others would have to give up their nodes.
 
 
-def ending(job_id: str, spec: Spec, sight: JobObservation) -> Ended | None:
-    job, lost = sight.job, [pod for pod in sight.pods if not pod.live]
-    running = {pod.index for pod in sight.pods if pod.running}
-    latest = {pod.index: pod for pod in lost if pod.index not in running}
+def ending(job_id: str, spec: Spec, observed: JobObservation) -> Ended | None:
+    """How the launch has ended, or None if it has not."""
+    job, lost = observed.job, [pod for pod in observed.pods if not pod.live]
     if job and job.complete:
         return Ended(Cause.UNKNOWN)
-    for pod in latest.values():
-        if found := diagnosis.fatal(job_id, pod):
-            is_memory = diagnosis.out_of_memory(job_id, pod)
-            cause = Cause.OUT_OF_MEMORY if is_memory else Cause.REFUSED
-            return Ended(cause, f"{found.summary} {found.fix}", (found,))
+    if fatal := _by_a_fatal_loss(job_id, observed, lost):
+        return fatal
     if job is None or job.deleted:
         return Ended(Cause.CANCELLED)
     if not job.failed:
@@ -33,7 +29,19 @@ def ending(job_id: str, spec: Spec, sight: JobObservation) -> Ended | None:
     for pod in reversed(lost) if job.failed.reason == "PodFailurePolicy" else ():
         if f"/{pod.name} " in job.failed.message:
             return _by_its_own_exit(spec, pod)
-    return Ended(Cause.TAKEN_AWAY, findings=tuple(diagnosis.why_lost(job_id, sight)))
+    return Ended(Cause.TAKEN_AWAY, findings=tuple(diagnosis.why_lost(job_id, observed)))
+
+
+def _by_a_fatal_loss(job_id: str, observed: JobObservation, lost: list[Pod]) -> Ended | None:
+    """A pod has ended in a way that its replacement would too, such as for lack of memory."""
+    running = {pod.index for pod in observed.pods if pod.running}
+    latest = {pod.index: pod for pod in lost if pod.index not in running}
+    for pod in latest.values():
+        if found := diagnosis.fatal(job_id, pod):
+            is_memory = diagnosis.out_of_memory(job_id, pod)
+            cause = Cause.OUT_OF_MEMORY if is_memory else Cause.REFUSED
+            return Ended(cause, f"{found.summary} {found.fix}", (found,))
+    return None
 
 
 def _by_its_own_exit(spec: Spec, pod: Pod) -> Ended | None:
@@ -47,6 +55,7 @@ def _by_its_own_exit(spec: Spec, pod: Pod) -> Ended | None:
 
 
 def no_python(spec: Spec, pod: Pod) -> Finding:
+    """The finding for an image that could not start our first process."""
     needs = "`bash` for the profile's `setup`, and " if spec.setup else ""
     return Finding(
         summary=f"The image {pod.image} could not start the job.",
@@ -55,15 +64,17 @@ def no_python(spec: Spec, pod: Pod) -> Finding:
     )
 
 
-def is_better_relaunched(spec: Spec, sight: JobObservation) -> bool:
-    """The Job controller waits up to ten minutes before it replaces a pod. A new Job does not.
+def is_better_relaunched(spec: Spec, observed: JobObservation) -> bool:
+    """Whether a new Job would replace the lost pods sooner than the present one.
+
+    The Job controller waits up to ten minutes before it replaces a pod. A new Job does not.
 
     But a new Job would lose its place with Kueue.
     """
-    lost = [pod for pod in sight.pods if not pod.live and pod.phase != "Succeeded"]
-    if spec.queue or not sight.job or sight.job.suspended or len(sight.live) >= spec.nodes:
+    lost = [pod for pod in observed.pods if not pod.live and pod.phase != "Succeeded"]
+    if spec.queue or not observed.job or observed.job.suspended or len(observed.live) >= spec.nodes:
         return False
-    if any(pod.phase == "Succeeded" or _is_final(pod) for pod in sight.pods):
+    if any(pod.phase == "Succeeded" or _is_final(pod) for pod in observed.pods):
         return False
     return len(lost) > (0 if spec.nodes == 1 else _LOSSES_BORNE)
 

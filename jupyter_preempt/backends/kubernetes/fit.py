@@ -30,6 +30,7 @@ _HUB_USER = "hub.jupyter.org/username"
 
 
 def check_options(spec: Spec) -> None:
+    """Raise if the options cannot be met on any cluster."""
     if spec.volume and spec.storage:
         raise RefusedError(
             "The profile has both `volume` and `storage`. Choose the one that is to keep the "
@@ -47,6 +48,7 @@ def check_options(spec: Spec) -> None:
 
 
 def check(cluster: Cluster, spec: Spec, template: Json, user: str) -> list[str]:
+    """Raise if the job could never run on this cluster. Returns what the user should know."""
     api = cluster.api
     _check_version(api)
     _check_rights(api)

@@ -28,15 +28,17 @@ def _node(node: Node, capacity: Capacity) -> inventory.Node:
     pods = capacity.on(node)
     cpus = int(max(0, node.cpus - sum(pod.cpus for pod in pods)))
     gpus = max(0, node.gpus - sum(pod.gpus for pod in pods))
+    if not node.up:
+        cpus = gpus = 0
+    has_gpus = node.gpus or node.gpu_type
     return inventory.Node(
         node.name,
         node.up,
         int(node.cpus),
-        cpus * node.up,
+        cpus,
         node.memory,
         node.disk,
-        [inventory.GpuCount(node.gpu_type, node.gpus, gpus * node.up)]
-        * bool(node.gpus or node.gpu_type),
+        [inventory.GpuCount(node.gpu_type, node.gpus, gpus)] if has_gpus else [],
         node.taints,
     )
 

@@ -23,21 +23,24 @@ def time_to_save(target: Target) -> float | None:
 
 
 def objects(target: Target, nodes: Sequence[Node]) -> list[Json]:
-    """The Job first."""
-    job, order = target.job, delivery.order_of(target)
+    """The manifests of a launch: its Job, its ConfigMap and its Secret."""
+    job, config = target.job, delivery.pod_config_of(target)
     assert job.worker.cluster
     grace = manifests.grace_for(time_to_save(target))
     cluster = job.worker.cluster
     keys = storage.credentials(target.client.environment) if job.worker.storage_packages else {}
     return [
-        manifests.job(job.spec, cluster.template, job.id, order.tag, cluster.user, nodes, grace),
-        manifests.config_map(order),
-        manifests.secret(order, target.secrets, keys),
+        manifests.job(job.spec, cluster.template, job.id, config.tag, cluster.user, nodes, grace),
+        manifests.config_map(config),
+        manifests.secret(config, target.secrets, keys),
     ]
 
 
 def create(api: Api, wanted: Sequence[Json]) -> Json:
-    """The Job owns the others, so they go with it, and nobody needs the right to read a Secret."""
+    """Create a launch's objects.
+
+    The Job owns the others, so they go with it, and nobody needs the right to read a Secret.
+    """
     name = wanted[0]["metadata"]["name"]
     with ignoring(409):
         api.create(wanted[0])
@@ -51,10 +54,13 @@ def create(api: Api, wanted: Sequence[Json]) -> Json:
     return made
 
 
-def remove(api: Api, job: JobRecord, but: str | None = None, visits: bool = False) -> None:
-    """A label alone proves nothing: anybody can copy it."""
+def remove(api: Api, job: JobRecord, but: str | None = None, helpers: bool = False) -> None:
+    """Delete a job's Jobs, except the one named `but`. With `helpers`, its helper pods too.
+
+    A label alone proves nothing: anybody can copy it.
+    """
     ours = {manifests.name_of(launch.tag) for launch in job.launches} - {but}
     for raw in api.find("jobs", labelSelector=f"{manifests.JOB_ID}={job.id}"):
         name = Job.parse(raw).name
-        if name in ours or (visits and name.startswith(manifests.name_of("visit-"))):
+        if name in ours or (helpers and name.startswith(manifests.name_of("visit-"))):
             api.delete("jobs", name)

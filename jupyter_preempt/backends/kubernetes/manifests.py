@@ -1,4 +1,4 @@
-"""The objects that a launch consists of, and the Job of a pod that only visits its volume."""
+"""The manifests of a launch's objects, and of the helper pod that reaches a job's volume."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def python_of(spec: Spec) -> str:
 
 
 def time_to_save(attempts: Sequence[AttemptReport], rate: float | None) -> float | None:
-    """From a notice to a safe checkpoint: the rest of a step, the write, and the upload if any."""
+    """Seconds from a notice to a safe checkpoint: the rest of a step, the write, and any upload."""
     times = [
         (1 / a.rate if a.rate else 0) + a.longest_save + (a.changed_bytes / rate if rate else 0)
         for a in attempts[-5:]
@@ -58,7 +58,10 @@ def time_to_save(attempts: Sequence[AttemptReport], rate: float | None) -> float
 
 
 def grace_for(seconds: float | None) -> int:
-    """A pod leaves as soon as it has saved, so a margin costs nothing."""
+    """The grace period for a pod that needs this long to save.
+
+    A pod leaves as soon as it has saved, so a margin costs nothing.
+    """
     if seconds is None:
         return _GRACE_UNMEASURED
     return min(max(math.ceil(3 * seconds + 15), _LEAST_GRACE), _MOST_GRACE)
@@ -70,7 +73,7 @@ def _literal(words: Sequence[str]) -> list[str]:
 
 
 def _base(spec: Spec, template: Json, nodes: Sequence[Node]) -> Json:
-    """What a job's pods and its visits have in common. The template wins, but options win over it."""
+    """What a job's pods and its helper pods share. The template wins, but options win over it."""
     claim = (
         {"persistentVolumeClaim": {"claimName": spec.volume}} if spec.volume else {"emptyDir": {}}
     )
@@ -218,10 +221,10 @@ def _failure_rules() -> list[Json]:
     ]
 
 
-def visit(
+def helper(
     spec: Spec, template: Json, nodes: Sequence[Node] = (), job_id: str | None = None
 ) -> Json:
-    """With a job's id, it is for that job's `shell`, and has the template's volumes too."""
+    """The Job of a helper pod. With a job's id, it is for `shell` and has the template's volumes."""
     pod = _base(spec, template, nodes)
     container = pod["spec"]["containers"][0]
     if not job_id:  # They may be another node's, and large.
@@ -249,7 +252,10 @@ def visit(
 
 
 def setup_prefix(spec: Spec) -> list[str]:
-    """Not a login shell: that would drop the image's own PATH."""
+    """The words before a command that make it run after the profile's `setup` lines.
+
+    Not a login shell: that would drop the image's own PATH.
+    """
     return ["bash", "-c", _setup_script(spec), "setup"] if spec.setup else []
 
 
@@ -263,25 +269,25 @@ def _versioned(content: Json) -> str:
     return json.dumps({"format": FORMAT, **content}, indent=1)
 
 
-def config_map(order: PodConfig) -> Json:
+def config_map(config: PodConfig) -> Json:
     """All that a pod needs to fetch the rest. The bundle may be of any size, so it is not in here."""
     runtime = runtime_archive(with_bytecode=False)  # A ConfigMap holds at most 1 MiB.
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
-        "metadata": _metadata(order.job, order.tag),
+        "metadata": _metadata(config.job, config.tag),
         "immutable": True,
-        "data": {"order.json": _versioned(dataclasses.asdict(order))},
+        "data": {"order.json": _versioned(dataclasses.asdict(config))},
         "binaryData": {Path(there.RUNTIME).name: base64.b64encode(runtime).decode()},
     }
 
 
-def secret(order: PodConfig, secrets: dict[str, str], storage: dict[str, str]) -> Json:
+def secret(config: PodConfig, secrets: dict[str, str], storage: dict[str, str]) -> Json:
     content = _versioned({"secrets": secrets, "storage": storage})
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": _metadata(order.job, order.tag),
+        "metadata": _metadata(config.job, config.tag),
         "immutable": True,
         "stringData": {Path(there.SECRETS).name: content},
     }

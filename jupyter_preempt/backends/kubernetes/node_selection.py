@@ -11,6 +11,8 @@ from .objects import GPU_LABELS, NVIDIA, Json, Node
 
 
 class Spot(NamedTuple):
+    """How a cloud labels its spot nodes, and the seconds of notice that it gives."""
+
     service: str
     labels: dict[str, str]  # A spot node has one of these.
     notice: int  # The seconds that a pod gets, at best.
@@ -45,7 +47,10 @@ def tolerations(spec: Spec) -> list[Json]:
 
 
 def is_of_type(label: str, kind: str) -> bool:
-    """`a10` is not `NVIDIA-A100`, and `a100-80gb` is `NVIDIA-A100-SXM4-80GB`."""
+    """Whether a node's GPU label is of the type that the user has asked for.
+
+    `a10` is not `NVIDIA-A100`, and `a100-80gb` is `NVIDIA-A100-SXM4-80GB`.
+    """
     words, wanted = (set(re.split(r"[-_ ]", text.lower())) for text in (label, kind))
     return wanted <= words
 

@@ -1,4 +1,4 @@
-"""What matters here of Kubernetes' objects."""
+"""Kubernetes' objects, reduced to the fields that this backend reads."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ GPU_LABELS = (
 
 
 class StatusReason(NamedTuple):
+    """A reason and a message from an object's status or from an event."""
+
     reason: str
     message: str = ""
     code: int | None = None
@@ -56,6 +58,8 @@ def _total(amounts: Iterable[Json], *prefixes: str) -> float:
 
 @dataclass(frozen=True)
 class Job:
+    """A Kubernetes Job."""
+
     name: str
     uid: str
     suspended: bool = False
@@ -78,6 +82,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod, with the state of its main container."""
+
     name: str
     namespace: str = ""
     job: str = ""
@@ -143,6 +149,8 @@ class Pod:
 
 @dataclass(frozen=True)
 class Event:
+    """An event of the cluster's about the object named `about`."""
+
     name: str
     about: str
     said: StatusReason
@@ -158,6 +166,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Node:
+    """A node, with what can be allocated on it."""
+
     name: str
     up: bool = True
     labels: dict[str, str] = field(default_factory=dict)

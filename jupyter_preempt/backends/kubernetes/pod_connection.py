@@ -1,4 +1,4 @@
-"""Stays with a job's first pod for as long as that runs."""
+"""Keeps the connection to a job's first pod for as long as that runs."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import logging
 import threading
 from collections.abc import Callable
 
+from ...formats import agent_requests as requests
 from ...formats.errors import PreemptError
 from ...model.records import Site
 from ...runner.kubernetes.pod_config import READY, ROOT, RUNTIME
-from ...sync.incoming import local_trouble
+from ...sync.checkpoint_download import local_trouble
 from ...sync.progress import TransferProgress
 from ...sync.transfer_client import TransferClient
 from ...transport import NoAnswerError, RefusedError
@@ -27,12 +28,16 @@ _SILENCE = 30.0
 def agent_in(
     api: Api, pod: str, target: Target, progress: TransferProgress | None = None
 ) -> AgentClient:
+    """A client for the agent in this pod."""
     site = Site(root=ROOT, python=manifests.python_of(target.job.spec))
     return AgentClient(TransferClient(InPod(api, pod), site, progress), target.job.id, RUNTIME)
 
 
 class PodConnection:
-    """`before` brings home what earlier pods have left, where this pod does not have that."""
+    """A thread that follows one pod, and sends it the job if no claim or bucket has that.
+
+    `before` downloads what earlier pods have left, where this pod does not have it.
+    """
 
     def __init__(
         self,
@@ -57,7 +62,7 @@ class PodConnection:
         self._thread.start()
 
     def close(self) -> None:
-        """The pod has ended. What it sent last may still be on its way."""
+        """Stop following a pod that has ended, after a short wait for its last reports."""
         self._closed.set()
         self._thread.join(5)
         self.follower.close()
@@ -78,7 +83,7 @@ class PodConnection:
             self._closed.wait(pause := min(1.3 * pause, 5))
 
     def _attend(self) -> None:
-        worker, said = self._target.job.worker, self._agent.ask("attend", last=READY)
+        worker, said = self._target.job.worker, self._agent.ask(requests.Attend(READY))
         if not said:
             return
         self.trouble = ""
@@ -90,7 +95,7 @@ class PodConnection:
         if self.follower.why:
             self.heard_the_end = True
             with contextlib.suppress(PreemptError):
-                self._agent.ask("dismiss")
+                self._agent.ask(requests.Dismiss())
 
     def _send(self) -> None:
         self.follower.doing = "Sending the job to its pod."
@@ -107,4 +112,4 @@ class PodConnection:
     def _keep_it_waiting(self, sent: threading.Event) -> None:
         while not sent.wait(self._target.job.spec.linger / 4):
             with contextlib.suppress(PreemptError):
-                self._agent.ask("attend", last=READY)
+                self._agent.ask(requests.Attend(READY))

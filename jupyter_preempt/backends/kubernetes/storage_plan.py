@@ -1,4 +1,4 @@
-"""Settles at the submit where on the cluster a job and its inputs will be."""
+"""Decides at the submit where on the cluster a job and its inputs will be."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def plan_worker(spec: Spec, manifest: BundleManifest, worker: Worker, cluster: O
             inputs[name] = origin
     site = None
     if spec.volume:
-        visit = manifests.visit(spec, cluster.template)
+        visit = manifests.helper(spec, cluster.template)
         claim = Claim(
             context=cluster.context, namespace=cluster.namespace, name=spec.volume, visit=visit
         )

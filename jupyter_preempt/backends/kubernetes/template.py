@@ -66,7 +66,7 @@ def as_yaml(manifests: list[Json]) -> str:
 
 
 def merged(ours: Any, theirs: Any, field: str = "") -> Any:
-    """Much as `kubectl patch` does it: entries with the same name merge, and null removes."""
+    """Merge a template into our manifest: entries with the same name merge, and null removes."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         both = {**ours, **{k: merged(ours.get(k), v, k) for k, v in theirs.items()}}
         return {key: value for key, value in both.items() if value is not None}

@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 
 from ...model.findings import Finding
-from .case import Evidence
+from .cluster import Capacity
+from .evidence import Evidence
 from .node_selection import is_of_type, spot_of
 from .objects import Node, Pod
 
@@ -39,6 +40,19 @@ def why_unplaced(case: Evidence, pod: Pod) -> Finding:
 
 
 def _objection(case: Evidence, pod: Pod, message: str) -> Finding:
+    return (
+        _volume(case, message)
+        or _resources(case, pod, message)
+        or _unusable_nodes(case, pod, message)
+        or _taints_or_labels(case, pod, message)
+        or Finding(
+            summary="No node takes the pod.",
+            fix=f"See `kubectl -n {case.namespace} describe pod {pod.name}`.",
+        )
+    )
+
+
+def _volume(case: Evidence, message: str) -> Finding | None:
     kubectl = f"kubectl -n {case.namespace}"
     if re.search(r"PersistentVolumeClaim|persistentvolumeclaim|persistent volumes", message):
         in_use = "ReadWriteOncePod" in message
@@ -52,6 +66,10 @@ def _objection(case: Evidence, pod: Pod, message: str) -> Finding:
             summary="Its volume is in another zone than the nodes that have room.",
             fix="Use a claim that every zone can mount, or `storage`.",
         )
+    return None
+
+
+def _resources(case: Evidence, pod: Pod, message: str) -> Finding | None:
     lacking = set(re.findall(r"Insufficient ([\w./-]*\w)", message))
     if pod.gpus and any("/" in name for name in lacking):
         return _gpus(case, pod)
@@ -61,6 +79,10 @@ def _objection(case: Evidence, pod: Pod, message: str) -> Finding:
             fix=f"It starts when there is. `preempt nodes` shows what is free. To ask for less: "
             f"{case.resume('--cpus N --mem SIZE')}.",
         )
+    return None
+
+
+def _unusable_nodes(case: Evidence, pod: Pod, message: str) -> Finding | None:
     nodes = case.capacity().nodes
     suitable = [node for node in nodes or () if _suits(case, pod, node)]
     full = [node.name for node in suitable if any("disk-pressure" in t for t in node.taints)]
@@ -76,6 +98,12 @@ def _objection(case: Evidence, pod: Pod, message: str) -> Finding:
             evidence=[", ".join(node.name for node in suitable[:_SHOWN]) + "."],
             fix="It starts when one is back.",
         )
+    return None
+
+
+def _taints_or_labels(case: Evidence, pod: Pod, message: str) -> Finding | None:
+    nodes = case.capacity().nodes
+    suitable = [node for node in nodes or () if _suits(case, pod, node)]
     if "taint" in message and (suitable or "selector" not in message):
         return Finding(
             summary="The nodes that would suit it have a taint that it does not tolerate.",
@@ -87,9 +115,7 @@ def _objection(case: Evidence, pod: Pod, message: str) -> Finding:
         )
     if "selector" in message:
         return _labels(case, pod, nodes)
-    return Finding(
-        summary="No node takes the pod.", fix=f"See `{kubectl} describe pod {pod.name}`."
-    )
+    return None
 
 
 def _suits(case: Evidence, pod: Pod, node: Node) -> bool:
@@ -141,11 +167,16 @@ def _gpus(case: Evidence, pod: Pod) -> Finding:
             summary=f"No node has {pod.gpus} GPUs: the most is {most}.",
             fix=f"Spread the job: {case.resume(f'--gpus {most} --nodes N')}.",
         )
+    return _gpus_in_use(capacity, pod, nodes)
+
+
+def _gpus_in_use(capacity: Capacity, pod: Pod, nodes: list[Node]) -> Finding:
     names = {node.name for node in nodes}
     holders = [p for p in capacity.pods if p.gpus and p.node and (p.node in names or not nodes)]
     holders.sort(key=lambda p: (-p.gpus, p.name))
     evidence = [f"{p.namespace}/{p.name} holds {p.gpus} on {p.node}." for p in holders[:_SHOWN]]
-    evidence += [f"And {len(holders) - _SHOWN} more."] if len(holders) > _SHOWN else []
+    if len(holders) > _SHOWN:
+        evidence.append(f"And {len(holders) - _SHOWN} more.")
     if not capacity.everyones:
         evidence.append("You may not list the pods of other namespaces, which may hold some too.")
     if capacity.nodes is None:

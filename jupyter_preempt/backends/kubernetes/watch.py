@@ -20,7 +20,10 @@ _EXPIRED = 410
 
 
 class Watch(Generic[T]):
-    """`parse` gives an object's group and its value, or None for one that is of no interest."""
+    """A thread that keeps a copy of one kind of object.
+
+    `parse` gives an object's group and its value, or None for one that is of no interest.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Watch(Generic[T]):
         self._thread: threading.Thread | None = None
 
     def of(self, group: str) -> list[T]:
-        """Raises NoAnswerError while the copy may be out of date."""
+        """The values in one group. Raises NoAnswerError while the copy may be out of date."""
         with self._lock:
             self._asked = time.monotonic()
             if not self._thread:

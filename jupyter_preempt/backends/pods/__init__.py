@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...formats import agent_requests as requests
 from ...formats.errors import PreemptError
 from ...model import machines as states
 from ...model.observations import Observation
@@ -28,16 +29,20 @@ POD_OPTIONS = ("workdir", "storage")
 
 
 class PodBackend(Backend):
-    """A launch lasts until the job ends. A thread in the supervisor drives it."""
+    """The base of backends that run a job on one machine after another, over SSH.
+
+    A launch lasts until the job ends. A `PodDriver`, in a thread of the supervisor, drives it.
+    """
 
     def __init__(self) -> None:
         self._drivers: dict[str, PodDriver] = {}
 
     @abc.abstractmethod
-    def provider(self, job: JobRecord, folder: Path, client: Client) -> Provider: ...
+    def provider(self, job: JobRecord, folder: Path, client: Client) -> Provider:
+        """Where this job's machines come from."""
 
     def check_storage(self, spec: Spec, client: Client) -> list[str]:
-        """Returns what depends on this machine staying awake."""
+        """Check the job's bucket, and say what depends on this machine staying awake."""
         start = "Keep this machine awake until the job is running."
         if not spec.storage:
             return [
@@ -85,7 +90,7 @@ class PodBackend(Backend):
                 )
                 there = dataclasses.replace(target, job=job_on(target.job, machine))
                 agent.link.upload([there.settings_file])
-                agent.ask("evict", worker=worker, notice=notice)
+                agent.ask(requests.Evict(worker, notice))
 
     @contextlib.contextmanager
     def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
@@ -109,5 +114,5 @@ class PodBackend(Backend):
                 assert machine.worker and machine.worker.site
                 link = TransferClient(provider.reach(machine), machine.worker.site)
                 with contextlib.suppress(RefusedError):
-                    AgentClient(link, job.id).ask("stop", force=True)
+                    AgentClient(link, job.id).ask(requests.Stop(force=True))
                 sync.remove_job(link, job.id, job.sweep.id if job.sweep else None)

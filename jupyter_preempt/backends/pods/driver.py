@@ -1,4 +1,4 @@
-"""Sees one launch through, from machine to machine. Its memory is `machines.json`."""
+"""Drives one launch from machine to machine. Its state is stored in `machines.json`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ...model.costs import at_max_cost
 from ...model.machines import Machine
 from ...model.observations import Cause, Ended, Observation, Pending, Running, Unreachable
 from ...runner.pod.folder import DOOMED, MAX_COST, UNSTARTABLE
-from ...sync.incoming import local_trouble
+from ...sync.checkpoint_download import local_trouble
 from ...sync.progress import TransferProgress
 from ...transport import LoginNeededError, NoAnswerError, RefusedError
 from ..base import Target
@@ -41,15 +41,17 @@ class _OverError(Exception):
 
 
 class PodDriver:
+    """A thread that gets a machine, runs the job on it, and replaces the machine if it is lost."""
+
     def __init__(self, target: Target, provider: Provider) -> None:
         self.target = target
         self._provider = provider
         self._machines = provider.machines
         self._layout = RunLayout(target.folder)
         self._checkpoints = checkpoints_in(target.folder)
-        self._returns = MachineRelease(provider)
+        self._release = MachineRelease(provider)
         self._progress = TransferProgress(target.folder)
-        self._tenure: MachineUse | None = None
+        self._use: MachineUse | None = None
         self._stop: bool | None = None
         self._activity = ""
         self._silence = ""
@@ -64,17 +66,19 @@ class PodDriver:
         self._thread.start()
 
     def cancel(self, force: bool) -> None:
+        """Stop the job: after a last checkpoint, or with `force` at once."""
         self._stop = force
-        if self._tenure:
-            self._tenure.stop = force
+        if self._use:
+            self._use.stop = force
 
     def observe(self) -> Observation:
-        handle, tenure = self.target.launch.tag, self._tenure
+        """The launch's state as the thread last saw it. This does not wait for the machine."""
+        handle, use = self.target.launch.tag, self._use
         if self._ended:
             return self._ended
         if self._needs_login and not self.target.job.ending:
             return Unreachable(self._silence, needs_login=True, heard=self._in_touch)
-        if tenure and tenure.following and tenure.began:
+        if use and use.following and use.began:
             if time.monotonic() - self._progress.heard < SILENT:
                 self._in_touch = time.time() - (time.monotonic() - self._progress.heard)
                 return Running(handle)
@@ -83,11 +87,11 @@ class PodDriver:
             return Running(handle, paused, silent=True, heard=self._in_touch)
         text = f"{self._silence} {self._activity}".strip()
         if len(self._layout.attempt_numbers()) <= self.target.job.settled_attempts:
-            return Running(handle, note=text) if tenure else Pending(handle, text)
-        if tenure and not text:  # A new supervisor, which has not heard from it yet.
+            return Running(handle, note=text) if use else Pending(handle, text)
+        if use and not text:  # A new supervisor, which has not heard from it yet.
             return Unreachable("")
-        paused, silent = text or "Looking for a machine.", bool(tenure and self._silence)
-        return Running(handle, paused, vacant=not tenure, silent=silent, heard=self._in_touch)
+        paused, silent = text or "Looking for a machine.", bool(use and self._silence)
+        return Running(handle, paused, vacant=not use, silent=silent, heard=self._in_touch)
 
     def _run(self) -> None:
         while not self._ended and self.target.folder.exists():
@@ -95,7 +99,7 @@ class PodDriver:
                 self._go_on()
             except _OverError as over:
                 with contextlib.suppress(OSError):
-                    self._returns.wind_up()
+                    self._release.wind_up()
                     self._ended = over.ended
             except OSError as error:
                 self._progress.show(trouble=local_trouble(error, self.target.folder))
@@ -111,20 +115,20 @@ class PodDriver:
                 time.sleep(5)
 
     def _go_on(self) -> None:
-        """One machine's turn."""
+        """Get a machine and run the job on it, until the job ends or the machine is lost."""
         first = next(iter(self._machines.in_use()), None)
         if not (first and first.worker):
             self._end_if_over()
         machine = first if first and first.state == states.READY else self._wait_for_machine()
-        tenure = self._tenure = MachineUse(self.target, self._provider, self._progress, self._tell)
+        use = self._use = MachineUse(self.target, self._provider, self._progress, self._tell)
         self._retry_at = 0.0
-        tenure.stop, self._activity, self._wake_at = self._stop, "", 0.0
+        use.stop, self._activity, self._wake_at = self._stop, "", 0.0
         self._progress.heard = time.monotonic()
         try:
-            self._serve(machine, tenure)
+            self._serve(machine, use)
         finally:
-            tenure.close()
-            self._tenure, self._silence = None, ""
+            use.close()
+            self._use, self._silence = None, ""
         machine = self._machines.save(machine)
         self._useless = 0 if machine.worker else self._useless + (1 if machine.contacted else 3)
         if self._useless >= 9 and self._stop is None:  # Each of them costs money.
@@ -133,15 +137,13 @@ class PodDriver:
                 f"One machine after another was lost before the job could start. {self._last_error} "
                 "Check that they run sshd and accept your key, then resume the job.",
             )
-        if tenure.why == UNSTARTABLE:
-            raise _OverError(
-                Cause.REFUSED, f"The job could not be started:\n{tenure.output(machine)}"
-            )
-        if tenure.why == MAX_COST:
+        if use.why == UNSTARTABLE:
+            raise _OverError(Cause.REFUSED, f"The job could not be started:\n{use.output(machine)}")
+        if use.why == MAX_COST:
             raise self._out_of_money()
 
     def _tell(self, text: str) -> None:
-        """Is called before each step of making a machine ready."""
+        """Show the next step of preparing a machine. Raises if the job has been cancelled."""
         if self._stop is not None:
             raise NoAnswerError("The job is cancelled.")
         self._activity, self._silence = text, ""
@@ -170,7 +172,7 @@ class PodDriver:
         return machine
 
     def _try_to_obtain(self, place: int) -> Machine | None:
-        """The job's machine (0), or the one that would replace it (1)."""
+        """Get the job's machine (place 0), or the spare that would replace it (place 1)."""
         in_use, number = self._machines.in_use(), len(self._machines.all) + 1
         machine = (
             in_use[place]
@@ -195,17 +197,17 @@ class PodDriver:
             self._activity, self._retry_at = str(error), time.monotonic() + 60
         return None
 
-    def _serve(self, machine: Machine, tenure: MachineUse) -> None:
-        """Returns when the job has left this machine."""
+    def _serve(self, machine: Machine, use: MachineUse) -> None:
+        """Run the job on this machine, reconnecting as needed, until the job has left it."""
         refusals: list[float] = []
         while True:
             machine = self._machines.save(machine)
             try:
-                tenure.run(machine)
+                use.run(machine)
             except DiskLostError:
-                return self._part(machine, tenure, lost=True)
+                return self._part(machine, use, lost=True)
             except UnfetchedResultsError as error:
-                self._returns.keep(machine, "has results that could not be fetched")
+                self._release.keep(machine, "has results that could not be fetched")
                 raise _OverError(Cause.REFUSED, str(error)) from None
             except OSError as error:
                 self._progress.show(trouble=local_trouble(error, self.target.folder))
@@ -216,87 +218,91 @@ class PodDriver:
                 if isinstance(error, RefusedError) and self._provider.answers(machine):
                     refusals = [at for at in refusals if now - at < 3 * _REFUSING] + [now]
                     if not machine.worker or now - refusals[0] > _REFUSING:
-                        self._give_up_on(machine, tenure)
+                        self._give_up_on(machine, use)
                         raise _OverError(Cause.REFUSED, str(error)) from None
                 self._silence = (
                     str(error) if machine.contacted else f"Waiting for {machine.name} to start."
                 )
                 self._last_error = str(error)
                 self._needs_login = isinstance(error, LoginNeededError) and not self._provider.rents
-                if self._has_gone(machine, tenure):
+                if self._has_gone(machine, use):
                     return None
                 time.sleep(0.5 if time.monotonic() - self._progress.heard < 60 else 5)
             else:
                 self._in_touch = time.time()
-                tenure.leave(finished=self._checkpoints.path(FINAL).exists())
-                self._machines.save(machine, doomed=tenure.why == DOOMED)
-                return self._part(machine, tenure, lost=False)
+                use.leave(finished=self._checkpoints.path(FINAL).exists())
+                self._machines.save(machine, doomed=use.why == DOOMED)
+                return self._part(machine, use, lost=False)
 
-    def _give_up_on(self, machine: Machine, tenure: MachineUse) -> None:
-        nothing_ran = tenure.following and not self._layout.attempt_numbers()
+    def _give_up_on(self, machine: Machine, use: MachineUse) -> None:
+        nothing_ran = use.following and not self._layout.attempt_numbers()
         if machine.worker and not nothing_ran:
-            tenure.close()
-            self._returns.keep(machine, "cannot run the job, and may have a newer checkpoint")
+            use.close()
+            self._release.keep(machine, "cannot run the job, and may have a newer checkpoint")
 
-    def _has_gone(self, machine: Machine, tenure: MachineUse) -> bool:
+    def _has_gone(self, machine: Machine, use: MachineUse) -> bool:
         """Decide about a machine that does not answer. Silence alone is never enough."""
-        sight = MachineObservation.UNKNOWN
+        observed = MachineObservation.UNKNOWN
         with contextlib.suppress(NoAnswerError, RefusedError):
-            sight, machine = self._provider.look(machine)
+            observed, machine = self._provider.look(machine)
         silent, top = time.monotonic() - self._progress.heard, self.target.job.spec.max_price
         if top and not machine.worker and machine.price > 1.05 * top:
             raise _OverError(
                 Cause.REFUSED,
                 f"The pod costs ${machine.price:g} an hour, above `max-price`. It is given back.",
             )
-        if sight is MachineObservation.GONE or (not machine.worker and self._stop is not None):
-            self._part(machine, tenure, lost=True)
-        elif sight is MachineObservation.STOPPED:
-            return self._when_stopped(machine, tenure)
+        if observed is MachineObservation.GONE or (not machine.worker and self._stop is not None):
+            self._part(machine, use, lost=True)
+        elif observed is MachineObservation.STOPPED:
+            return self._when_stopped(machine, use)
         elif self._stop is not None and silent > 2 * SILENT:
-            tenure.close()
-            self._returns.keep(machine, "did not answer when the job was cancelled")
-        elif not machine.contacted:
-            if silent < _BOOT:
-                return False
-            self._part(machine, tenure, lost=True)
-        elif (
-            silent > (_SILENT_YET_RUNNING if sight is MachineObservation.RUNNING else SILENT)
-            and not self._needs_login
-        ):
-            with contextlib.suppress(NoAnswerError, RefusedError):
-                if self._is_delivered(machine, tenure):
-                    self._part(machine, tenure, lost=True)
-                    return True
-            # If this end is the one that is cut off, no other machine answers either.
-            if not (spare := self._try_to_obtain(1)):
-                return False
-            with contextlib.suppress(NoAnswerError, RefusedError):
-                spare = self._provider.look(spare)[1]
-            if not self._provider.answers(spare) or self._provider.answers(machine):
-                return False
-            self._part(machine, tenure, lost=True)
+            use.close()
+            self._release.keep(machine, "did not answer when the job was cancelled")
+        elif self._is_lost(machine, use, observed, silent):
+            self._part(machine, use, lost=True)
         else:
             return False
         return True
 
-    def _is_delivered(self, machine: Machine, tenure: MachineUse) -> bool:
-        """Its results are safe, so it needs no successor."""
+    def _is_lost(
+        self, machine: Machine, use: MachineUse, observed: MachineObservation, silent: float
+    ) -> bool:
+        """Whether to go on without a machine that has been silent for this many seconds."""
+        if not machine.contacted:
+            return silent >= _BOOT
+        patience = _SILENT_YET_RUNNING if observed is MachineObservation.RUNNING else SILENT
+        if silent <= patience or self._needs_login:
+            return False
+        with contextlib.suppress(NoAnswerError, RefusedError):
+            if self._is_delivered(machine, use):
+                return True
+        # If this end is the one that is cut off, no other machine answers either.
+        if not (spare := self._try_to_obtain(1)):
+            return False
+        with contextlib.suppress(NoAnswerError, RefusedError):
+            spare = self._provider.look(spare)[1]
+        return self._provider.answers(spare) and not self._provider.answers(machine)
+
+    def _is_delivered(self, machine: Machine, use: MachineUse) -> bool:
+        """Whether the job's results are safe, so that it needs no other machine."""
         if (
             machine.worker
             and time.monotonic() >= self._retry_at
             and len(self._machines.in_use()) == 1
         ):
-            tenure.catch_up(machine)
+            use.catch_up(machine)
         return self._checkpoints.path(FINAL).exists()
 
-    def _when_stopped(self, machine: Machine, tenure: MachineUse) -> bool:
-        """It was evicted, or its watchdog has stopped it. Its volume may have the newest checkpoint."""
+    def _when_stopped(self, machine: Machine, use: MachineUse) -> bool:
+        """Deal with a stopped machine, and return whether the job goes on without it.
+
+        It was evicted, or its watchdog has stopped it. Its volume may have the newest checkpoint.
+        """
         spec, lately = self.target.job.spec, self._lately()
         machine = self._machines.save(machine, until=machine.until or self._last_alive(machine))
-        tenure.catch_up(machine)
+        use.catch_up(machine)
         if not machine.worker or spec.volume or self._checkpoints.path(FINAL).exists():
-            self._part(machine, tenure, lost=True)
+            self._part(machine, use, lost=True)
             return True
         if time.monotonic() >= self._wake_at:
             self._wake_at = time.monotonic() + 30
@@ -313,8 +319,8 @@ class PodDriver:
         # Where little is at stake, a new pod is quicker.
         if not (self._cannot_wake and (lately or spec.storage or self._stop is not None)):
             return False
-        tenure.close()
-        self._returns.keep(machine, "is stopped, and may have a newer checkpoint than the safe one")
+        use.close()
+        self._release.keep(machine, "is stopped, and may have a newer checkpoint than the safe one")
         return True
 
     def _lately(self) -> bool:
@@ -327,26 +333,27 @@ class PodDriver:
         seen = [a.last_seen or 0.0 for a in read_attempts(self._layout)]
         return min(time.time(), max([machine.since, *seen]) + self.target.job.spec.linger)
 
-    def _part(self, machine: Machine, tenure: MachineUse, lost: bool) -> None:
-        tenure.close()
+    def _part(self, machine: Machine, use: MachineUse, lost: bool) -> None:
+        """Fetch what a lost machine has left in the bucket, and give the machine back."""
+        use.close()
         if lost and machine.worker:
-            tenure.catch_up(machine)
+            use.catch_up(machine)
         machine = self._machines.save(machine)
-        self._returns.release(
+        self._release.release(
             machine, machine.until or (self._last_alive(machine) if lost else time.time())
         )
 
     def tidy(self) -> None:
         """Give back a spare that was not needed, and kept machines that the job has overtaken."""
-        tenure = self._tenure
+        use = self._use
         if (
-            tenure
-            and tenure.following
+            use
+            and use.following
             and time.monotonic() - self._progress.heard < 2
             and time.monotonic() > self._retry_at
         ):
             self._activity = self._silence = ""
             self._needs_login = False
-            for machine in [*self._machines.in_use()[1:], *self._returns.overtaken()]:
+            for machine in [*self._machines.in_use()[1:], *self._release.overtaken()]:
                 self._retry_at = time.monotonic() + 60
-                self._returns.release(machine)
+                self._release.release(machine)

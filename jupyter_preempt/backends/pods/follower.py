@@ -1,4 +1,4 @@
-"""Listens to one machine's steward: mirrors its reports, and sees that its checkpoints get safe."""
+"""Follows a job on its pod: downloads its reports, and sees that its checkpoints become safe."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import contextlib
 import json
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
+from ...formats import agent_requests as requests
+from ...formats.agent_requests import AgentRequest
 from ...formats.checkpoints import FINAL
 from ...formats.event_log import read_events
 from ...formats.launch_events import LaunchEnded, Preparing, Ready, Trouble, UploadFailed, Uploading
 from ...formats.pieces import DamagedError
 from ...runner.remote.programs import module_arguments
 from ...sync import jobs as sync
-from ...sync.incoming import CheckpointDownloader, note_stored
+from ...sync.checkpoint_download import CheckpointDownloader, note_stored
 from ...sync.progress import TransferProgress
-from ...sync.transfer_client import TransferClient
+from ...sync.transfer_client import Replies, TransferClient
 from ..base import Target
 
 _SILENCE = 6.0  # The pod speaks every second.
@@ -32,25 +35,44 @@ class _EnoughError(Exception):
 
 
 class AgentClient:
-    """Calls on `runner.pod.agent`."""
+    """Sends requests to `runner.pod.agent` on one pod."""
 
     def __init__(self, link: TransferClient, job_id: str, runtime: str | None = None) -> None:
         self.link = link
         self.folder = link.site.folder(job_id)
         self.runtime = runtime or f"{self.folder}/pod/runtime.zip"
 
-    def request(self) -> dict[str, Any]:
-        return {
-            "program": module_arguments(self.runtime, "runner.pod.agent"),
-            "folder": self.folder,
-        }
+    def _envelope(self, request: AgentRequest) -> dict[str, Any]:
+        program = module_arguments(self.runtime, "runner.pod.agent")
+        head = {"do": requests.name_of(type(request)), "program": program, "folder": self.folder}
+        return {**head, **request._asdict()}
 
-    def ask(self, do: str, **request: Any) -> list[dict[str, Any]]:
-        return self.link.ask(do, **self.request(), **request)
+    def ask(self, request: AgentRequest) -> list[dict[str, Any]]:
+        """Send a request, and return the lines of the reply."""
+        return self.link.ask(**self._envelope(request))
+
+    def follow(self, request: requests.Follow, silence: float) -> AbstractContextManager[Replies]:
+        """Open the stream of the pod's reports. It fails after `silence` seconds with no data."""
+        return self.link.call(silence=silence, **self._envelope(request))
+
+    def pin(self, name: str) -> requests.PinnedCheckpoint | None:
+        """Hold a checkpoint on the pod for a download. None if the pod has none that is whole."""
+        for reply in self.ask(requests.Pin(name)):
+            sizes = reply.get("sizes")
+            return requests.PinnedCheckpoint(
+                name=str(reply.get("name")),
+                folder=str(reply.get("folder")),
+                manifest=str(reply.get("manifest")),
+                sizes=sizes if isinstance(sizes, dict) else {},
+            )
+        return None
 
 
 class Follower:
-    """`stop` says whether the job is cancelled: None if not, and True for at once."""
+    """Keeps the job's folder here up to date with one pod.
+
+    `stop` says whether the job is cancelled: None if not, and True for at once.
+    """
 
     def __init__(
         self,
@@ -74,29 +96,30 @@ class Follower:
             self._job.spec.keep,
             agent.link,
             progress,
-            lambda n: agent.ask("pin", name=n),
+            agent.pin,
         )
         self.following = False
         self.heard_all = False  # What the machine had reported when the following began.
         self.doing = ""  # Before its first attempt.
         self.first_attempt: int | None = None
-        self.why: str | None = None  # The steward's reason for ending.
+        self.why: str | None = None  # Why the pod's restart loop has ended.
 
     def close(self) -> None:
         self._incoming.close()
 
     def pass_on_stop(self) -> None:
+        """Send the pod a cancel that it has not been sent yet."""
         if (stop := self._stop()) != self._stopped:
-            self._agent.ask("stop", force=stop)
+            self._agent.ask(requests.Stop(force=bool(stop)))
             self._stopped = stop
 
     def follow(self, silence: float = _SILENCE) -> None:
-        """Returns when the steward has ended or gone, and all that it left is safe."""
+        """Download reports until the pod's restart loop has ended and all that it left is safe."""
         folder, incoming, agent, newest = self._folder, self._incoming, self._agent, None
-        request = {**agent.request(), "have": sync.report_sizes(folder)}
+        request = requests.Follow(have=sync.report_sizes(folder))
         with (
             contextlib.suppress(_EnoughError),
-            agent.link.call("follow", silence=silence, **request) as (lines, stream),
+            agent.follow(request, silence) as (lines, stream),
         ):
             self.following, self._bucket_moved = True, time.monotonic()
             for line in lines:
@@ -106,7 +129,8 @@ class Follower:
                         raise ValueError("it sent a manifest with no pieces")
                     sync.write_report(folder, line, stream)
                     continue
-                ended_before, state = self.why, line["state"]
+                state: requests.PodState = line["state"]
+                ended_before = self.why
                 self.read_journal()
                 if state["stored"]:
                     with contextlib.suppress(DamagedError):
@@ -116,7 +140,7 @@ class Follower:
                     incoming.want(newest)
                 self.pass_on_stop()
                 if ended_before and incoming.has(newest):
-                    raise _EnoughError  # The steward may wait for its bucket for ever.
+                    raise _EnoughError  # The pod may wait for its bucket for ever.
         self._await(newest, silence)
 
     def _is_kept_there(self, all_safe: bool) -> bool:
@@ -147,6 +171,7 @@ class Follower:
             time.sleep(0.02)
 
     def read_journal(self) -> None:
+        """Take in the launch events that have arrived since the last call."""
         events, self._journal_at = read_events(self._journal, self._journal_at)
         for _, event in events:
             match event:

@@ -1,4 +1,4 @@
-"""A job's time on one machine. Every step is safe to repeat."""
+"""Sets one machine up for a job, and runs the job on it. Every step is safe to repeat."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ...environments import wanted
 from ...environments.provision import Provision
+from ...formats import agent_requests as requests
 from ...formats.bundle import Bundle, checkpoints_in
 from ...formats.errors import PreemptError
 from ...formats.pieces import DamagedError
@@ -19,7 +20,7 @@ from ...model.records import JobRecord, Site, changed
 from ...runner.pod.folder import DOOMED, PodPlan
 from ...sync import jobs as sync
 from ...sync import storage
-from ...sync.incoming import note_stored
+from ...sync.checkpoint_download import note_stored
 from ...sync.progress import TransferProgress
 from ...sync.runtime_archive import runtime_archive
 from ...sync.transfer_client import TransferClient, Upload
@@ -34,11 +35,13 @@ class DiskLostError(Exception):
 
 
 def job_on(job: JobRecord, machine: Machine) -> JobRecord:
-    """The record, with this machine's paths."""
+    """The job's record, with the interpreter and the paths that it has on this machine."""
     return changed(job, python=machine.python, worker=machine.worker)
 
 
 class MachineUse:
+    """One job's use of one machine, from the first login until the job leaves it."""
+
     def __init__(
         self,
         target: Target,
@@ -76,7 +79,7 @@ class MachineUse:
             self._follower.close()
 
     def run(self, machine: Machine) -> None:
-        """Returns when the steward has ended and all that it left is safe."""
+        """Set the machine up if needed, and follow the job until it has ended there and is safe."""
         transport = self._provider.reach(machine)
         transport.run("true", silence=15)
         self._progress.heard = time.monotonic()
@@ -91,9 +94,9 @@ class MachineUse:
             raise DiskLostError
         self._greet(machine)
         assert self._follower
-        for _ in range(5):  # A steward that is killed is started again.
+        for _ in range(5):  # A restart loop that is killed is started again.
             self._follower.pass_on_stop()
-            agent.ask("start", only_deliver=DOOMED if machine.only_deliver else None)
+            agent.ask(requests.Start(only_deliver=DOOMED if machine.only_deliver else None))
             self._follower.follow()
             if self.why:
                 return
@@ -118,16 +121,16 @@ class MachineUse:
         return agent
 
     def _greet(self, machine: Machine) -> None:
-        """Start the pod's watchdog, and keep telling it that somebody is at home."""
+        """Start the pod's watchdog, and keep telling it that the client is awake."""
         settings, agent = self._provider.watchdog(machine), self._agent
         if not (settings and agent):
             return
-        agent.ask("hello", watchdog=settings)
+        agent.ask(requests.Hello(settings))
 
         def again() -> None:
             while not self._closed.wait(settings["linger"] / 4):
                 with contextlib.suppress(PreemptError):
-                    agent.ask("hello", watchdog=None)
+                    agent.ask(requests.Hello(watchdog=None))
 
         if not self._greeting:
             self._greeting = threading.Thread(target=again, name="greeting", daemon=True)
@@ -147,12 +150,7 @@ class MachineUse:
         agent.link.upload([Upload(f"jobs/{job.id}/pod/runtime.zip", runtime_archive())])
         earlier = [m.name for m in provider.machines.all if m.worker and m.number < machine.number]
         attempts = max(self._layout.attempt_numbers(), default=0)
-        agent.ask(
-            "adopt",
-            machine=machine.name,
-            previous=earlier[-1] if earlier else None,
-            attempts=attempts,
-        )
+        agent.ask(requests.Adopt(machine.name, earlier[-1] if earlier else None, attempts))
         self._greet(machine)
 
         bucket, storage_python = None, None
@@ -190,7 +188,7 @@ class MachineUse:
     def _restore(
         self, agent: AgentClient, bucket: storage.Storage | None, sent: str | None
     ) -> None:
-        """A newer checkpoint than the one that went with the job is in the bucket."""
+        """Have the pod download a checkpoint from the bucket, if that is newer than the one sent."""
         url, names = self.target.job.worker.storage, checkpoints_in(self.target.folder).names()
         if bucket and url and names and names[0] != sent:
             self._tell(f"Restoring a checkpoint from {url}.")
@@ -215,7 +213,7 @@ class MachineUse:
             raise RefusedError(sync.NONE_WHOLE)
 
     def catch_up(self, machine: Machine) -> None:
-        """The machine has gone, perhaps long ago. Its bucket knows how far it came."""
+        """Download from the bucket what a machine that has gone had reported."""
         if url := self.target.job.worker.storage:
             here = storage.Storage(self.target.client.connect(None))
             newest = here.ask(
@@ -230,4 +228,4 @@ class MachineUse:
     def leave(self, finished: bool) -> None:
         if self._agent:
             with contextlib.suppress(NoAnswerError, RefusedError):
-                self._agent.ask("leave", finished=finished)
+                self._agent.ask(requests.Leave(finished))

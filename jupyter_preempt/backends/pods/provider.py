@@ -5,8 +5,8 @@ from __future__ import annotations
 import abc
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
+from ...formats.agent_requests import WatchdogSettings
 from ...model.machines import Machine, Machines
 from ...model.records import JobRecord
 from ...transport import NoAnswerError, PodAccess, RefusedError, Transport
@@ -23,7 +23,7 @@ class MachineObservation(Enum):
 
 
 class NoMachineError(NoAnswerError):
-    """There is none to be had at present."""
+    """No machine is to be had at present. `wait` is the seconds until the next try."""
 
     def __init__(self, text: str, wait: float) -> None:
         super().__init__(text)
@@ -31,6 +31,8 @@ class NoMachineError(NoAnswerError):
 
 
 class Provider(abc.ABC):
+    """Gets and returns the machines of one job. Each pod backend has its own kind."""
+
     rents = True  # Giving a machine back destroys its disk.
 
     def __init__(self, job: JobRecord, folder: Path, client: Client, machines: Machines) -> None:
@@ -48,10 +50,11 @@ class Provider(abc.ABC):
         """Make it READY. Asking again after a crash or with no answer never gives a second one."""
 
     def look(self, machine: Machine) -> tuple[MachineObservation, Machine]:
+        """Ask the provider about a machine that does not answer. Its address may have changed."""
         return MachineObservation.UNKNOWN, machine
 
     def release(self, machine: Machine) -> None:
-        """Safe to repeat, and for a machine that was asked for and may not exist."""
+        """Give a machine back. Safe to repeat, and for one that was asked for and may not exist."""
         return None
 
     def keep(self, machine: Machine) -> str:
@@ -62,21 +65,26 @@ class Provider(abc.ABC):
         """Start a stopped one, to fetch its files."""
         raise NoMachineError("It cannot be started.", 60)
 
-    def watchdog(self, machine: Machine) -> dict[str, Any] | None:
+    def watchdog(self, machine: Machine) -> WatchdogSettings | None:
         """The settings of the pod's own watchdog, if it can have one."""
         return None
 
     def identity(self) -> str | None:
+        """The path of an SSH key that is for this job's machines alone, if there is one."""
         return None
 
     def pins(self, machine: Machine) -> Path:
-        """Removing the file of a rented machine closes the connection to it."""
+        """The file that holds a machine's host key.
+
+        Removing that of a rented machine closes the connection to it.
+        """
         if not self.rents:
             return self.client.folder / "known_hosts"
         boot = "".join(filter(str.isalnum, machine.boot))
         return self.folder / "launches" / f"{machine.name}-{boot}.known_hosts"
 
     def reach(self, machine: Machine) -> Transport:
+        """A transport to the machine."""
         if not machine.address:
             raise NoAnswerError("It has no address yet.")
         self.pins(machine).parent.mkdir(exist_ok=True)
@@ -86,6 +94,7 @@ class Provider(abc.ABC):
         return self.client.connect(machine.address, self.spec.control_socket, access)
 
     def answers(self, machine: Machine) -> bool:
+        """Whether a command can be run on the machine now."""
         try:
             return self.reach(machine).run("true", silence=15).status == 0
         except (NoAnswerError, RefusedError):

@@ -17,13 +17,15 @@ from .provider import Provider
 
 
 class MachineRelease:
+    """Releases or keeps a job's machines, and records that in `machines.json`."""
+
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
         self._machines = provider.machines
         self._checkpoints = checkpoints_in(provider.folder)
 
     def release(self, machine: Machine, until: float | None = None) -> None:
-        """`until` is when its bill stopped, if that was earlier."""
+        """Give a machine back. `until` is when its bill stopped, if that was earlier."""
         for pause in (1, 3, 10, None):
             try:
                 self._provider.release(machine)
@@ -43,6 +45,7 @@ class MachineRelease:
             pins.unlink(missing_ok=True)
 
     def keep(self, machine: Machine, because: str) -> None:
+        """Keep a machine that may have the only copy of something, and note why for the user."""
         attempts, cost = read_attempts(RunLayout(self._provider.folder)), ""
         with contextlib.suppress(PreemptError):
             cost = self._provider.keep(machine)
@@ -61,5 +64,6 @@ class MachineRelease:
         return [machine for machine in kept if step >= machine.step]
 
     def wind_up(self) -> None:
+        """Give back all machines that are not needed, once the job has ended."""
         for machine in [*self._machines.in_use(), *self.overtaken()]:
             self.release(machine)

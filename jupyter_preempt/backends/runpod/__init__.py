@@ -19,6 +19,8 @@ from .renting import STOPPED_GB_MONTH, RunPodProvider
 
 
 class RunPodBackend(PodBackend):
+    """Runs a job on pods that `RunPodProvider` rents."""
+
     options = (*POD_OPTIONS, "image", "spot", "max_price", "volume")
 
     def provider(self, job: JobRecord, folder: Path, client: Client) -> Provider:

@@ -23,11 +23,13 @@ _SOLD_OUT = re.compile(
 
 
 class NotFoundError(RefusedError):
-    pass
+    """RunPod has no such object."""
 
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod as RunPod describes it."""
+
     id: str
     name: str
     status: str
@@ -59,6 +61,8 @@ class Pod:
 
 @dataclass(frozen=True)
 class GpuType:
+    """One kind of GPU that RunPod offers."""
+
     id: str
     name: str
     memory_gb: int
@@ -67,7 +71,7 @@ class GpuType:
 
 
 class Enum(str):
-    """Written without quotes in GraphQL."""
+    """A value that GraphQL takes without quotes."""
 
 
 def _literal(value: Any) -> str:
@@ -79,6 +83,8 @@ def _literal(value: Any) -> str:
 
 
 class RunPodApi:
+    """Calls RunPod's API with the key from the environment."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.address = environment.get("RUNPOD_API_BASE_URL", "https://api.runpod.io").rstrip("/")
         self._key = environment.get("RUNPOD_API_KEY", "").strip()
@@ -159,7 +165,7 @@ class RunPodApi:
             ) from None
 
     def least_bid(self, gpu: str, count: int) -> float | None:
-        """For one GPU. None where there is no spot offer."""
+        """The lowest spot price for one GPU. None where there is no spot offer."""
         wish = _literal({"gpuCount": count, "secureCloud": True})
         price = f"lowestPrice(input: {wish}) {{ minimumBidPrice }}"
         found = self._graphql("query", "gpuTypes", {"id": gpu}, price)

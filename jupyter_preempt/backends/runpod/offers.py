@@ -12,6 +12,8 @@ from .client import GpuType, RunPodApi
 
 
 class Offer(NamedTuple):
+    """A GPU type with the price that the job would pay for it."""
+
     price: float  # Dollars an hour, for all of the job's GPUs.
     gpu: str
     on_demand: float | None = None
@@ -47,7 +49,7 @@ def matching(spec: Spec, types: list[GpuType]) -> list[GpuType]:
 
 
 def offers(client: RunPodApi, spec: Spec) -> list[Offer]:
-    """Cheapest first, whatever the top price. With `spot`, never one on demand."""
+    """The offers that suit the job, cheapest first. With `spot`, never one on demand."""
     types, count = matching(spec, client.gpu_types()), spec.gpus.count if spec.gpus else 1
     prices = {gpu.id: client.least_bid(gpu.id, count) if spec.spot else gpu.price for gpu in types}
     return sorted(

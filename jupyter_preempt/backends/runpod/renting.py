@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ...environments.wanted import PackageRequest
+from ...formats.agent_requests import WatchdogSettings
 from ...formats.atomic_files import replacing
 from ...model import machines as states
 from ...model.machines import Machine, Machines
@@ -33,6 +34,8 @@ def volume_gb(spec: Spec) -> int:
 
 
 class RunPodProvider(Provider):
+    """Rents a job's pods from RunPod, and stops or terminates them."""
+
     def __init__(self, job: JobRecord, folder: Path, client: Client, machines: Machines) -> None:
         super().__init__(job, folder, client, machines)
         self._api = RunPodApi(client.environment)
@@ -79,9 +82,9 @@ class RunPodProvider(Provider):
             offers.affordable(self.spec, found_offers), key=lambda offer: offer.gpu != before
         )
         kind = "spot pod" if self.spec.spot else "pod"
-        lack = NoMachineError(
-            f"RunPod offers no such {kind}{' at that price' * bool(found_offers)} now.", 60
-        )
+        if found_offers:
+            kind += " at that price"
+        lack = NoMachineError(f"RunPod offers no such {kind} now.", 60)
         for offer in choices:
             allowed = self._allowed_cuda_versions(offer)
             if allowed == []:
@@ -168,25 +171,25 @@ class RunPodProvider(Provider):
         return self._api.create(request)
 
     def look(self, machine: Machine) -> tuple[MachineObservation, Machine]:
-        when, name, sight = self._looked
+        when, name, observed = self._looked
         if name == machine.name and time.monotonic() - when < 3:  # 60 calls a minute are allowed.
-            return sight, machine
+            return observed, machine
         pod = self._api.pod(str(machine.id))
         statuses = {
             "TERMINATED": MachineObservation.GONE,
             "EXITED": MachineObservation.STOPPED,
             "ERROR": MachineObservation.STOPPED,
         }
-        sight = (
+        observed = (
             statuses.get(pod.status, MachineObservation.RUNNING) if pod else MachineObservation.GONE
         )
-        if pod and sight is MachineObservation.RUNNING and pod.address:
+        if pod and observed is MachineObservation.RUNNING and pod.address:
             price = machine.price if machine.only_deliver else pod.price or machine.price
             machine = self.machines.save(
                 machine, address=pod.address, boot=pod.started, price=price
             )
-        self._looked = time.monotonic(), machine.name, sight
-        return sight, machine
+        self._looked = time.monotonic(), machine.name, observed
+        return observed, machine
 
     def release(self, machine: Machine) -> None:
         ids = {pod.id for pod in self._named(machine)} if machine.unanswered else set()
@@ -205,10 +208,14 @@ class RunPodProvider(Provider):
         self._api.start_without_gpu(str(machine.id))
         self._looked = -math.inf, "", MachineObservation.UNKNOWN
 
-    def watchdog(self, machine: Machine) -> dict[str, Any]:
+    def watchdog(self, machine: Machine) -> WatchdogSettings:
         left = None
         if self.spec.max_cost and machine.price and not machine.only_deliver:
             left = (self.spec.max_cost - self.machines.spent()) / machine.price * 3600
             left -= min(120, left / 10)  # Saving and fetching cost money too.
-        settings = {"api": self._api.address, "linger": self.spec.linger}
-        return {**settings, "seconds_left": left, "network_volume": bool(self.spec.volume)}
+        return WatchdogSettings(
+            api=self._api.address,
+            linger=self.spec.linger,
+            seconds_left=left,
+            network_volume=bool(self.spec.volume),
+        )

@@ -54,6 +54,8 @@ def _release(transport: Transport, tasks: Sequence[str]) -> None:
 
 
 class SlurmBackend(Backend):
+    """Runs each launch as a chain of Slurm jobs, each of which queues its own successor."""
+
     options = (
         "partition",
         "constraint",
@@ -159,7 +161,8 @@ class SlurmBackend(Backend):
             name = f"Slurm job {job.queue.id}"
             step = ["srun", f"--jobid={number}", "--overlap", "--relative=0", "--nodes=1"]
             step += ["--ntasks=1", "--unbuffered", "--quiet", "--job-name=preempt-shell"]
-            step += [f"--cpus-per-task={job.spec.cpus}"] * bool(job.spec.cpus)
+            if job.spec.cpus:
+                step.append(f"--cpus-per-task={job.spec.cpus}")
         elif not or_a_copy:
             raise no_worker(job)
         start = InteractiveProcess.starter(transport, job.python, job.spec.setup, step)

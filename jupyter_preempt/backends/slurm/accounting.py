@@ -34,14 +34,18 @@ class _Qos(NamedTuple):
         caps: dict[str, float] = {"time": limit} if (limit := seconds(self.wall)) else {}
         for item in f"{self.per_job},{self.per_user}".split(","):
             name, _, value = item.partition("=")
+            if name == "mem" and value.isdecimal():
+                value += "M"
             with contextlib.suppress(ValueError):
-                cap = parse_size(value + "M" * value.isdecimal()) if name == "mem" else int(value)
+                cap = parse_size(value) if name == "mem" else int(value)
                 caps[name] = min(cap, caps.get(name, cap))
         return caps
 
 
 @dataclass(frozen=True)
 class Accounting:
+    """The user's accounts and the cluster's QOS, as `sacctmgr` lists them."""
+
     _own: list[_Association]
     _qos: dict[str, _Qos]
 
@@ -80,7 +84,10 @@ class Accounting:
         return found
 
     def refuse_above_limits(self, spec: Spec, partition_qos: str | None) -> None:
-        """Without the flag DenyOnLimit, Slurm accepts such a job and never starts it."""
+        """Raise if the job asks for more than its QOS allows.
+
+        Without the flag DenyOnLimit, Slurm accepts such a job and never starts it.
+        """
         defaults = {a.default_qos or a.qos for a in self._own if spec.account in (None, a.account)}
         own = spec.qos or (defaults.pop() if len(defaults) == 1 else None)
         asked = {"time": spec.time, "cpu": spec.cpus, "mem": spec.mem}

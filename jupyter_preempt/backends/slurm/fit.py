@@ -16,6 +16,7 @@ from .calls import call
 
 
 def check(spec: Spec, transport: Transport) -> list[str]:
+    """Raise if the job could never run on this cluster. Returns what the user should know."""
     trial = script.for_trial(spec)
     try:
         try:
@@ -81,7 +82,10 @@ def _fits(spec: Spec, node: Node) -> bool:
 
 
 def gpu_types(spec: Spec, cluster: Inventory) -> list[str]:
-    """Of the nodes that fit the job. Sites whose GRES has no type name the card in the features."""
+    """The kinds of GPU that the job may get.
+
+    Of the nodes that fit the job. Sites whose GRES has no type name the card in the features.
+    """
     asked = spec.gpus.type if spec.gpus else None
     named = spec.partition.split(",") if spec.partition else []
     partitions = [p for p in cluster.partitions if p.name in named or (p.default and not named)]
@@ -102,43 +106,57 @@ def _shapes(spec: Spec, partition: Partition) -> list[str]:
     for node in sorted(partition.nodes, key=lambda n: (-sum(g.total for g in n.gpus), -n.mem)):
         words = [f"--gpus {g.type + ':' if g.type else ''}{g.total}" for g in node.gpus]
         words += [f"--cpus {node.cpus}", f"--mem {node.mem >> 20}M"]
-        words += [f"with {format_size(node.disk)} of --disk"] * bool(spec.disk)
-        words += [f"(features: {', '.join(node.features)})"] * bool(node.features)
+        if spec.disk:
+            words.append(f"with {format_size(node.disk)} of --disk")
+        if node.features:
+            words.append(f"(features: {', '.join(node.features)})")
         shapes.append(f"  {' '.join(words)}")
     return list(dict.fromkeys(shapes))[:8]
 
 
 def _explain(spec: Spec, refusal: str, cluster: Inventory) -> list[str]:
     partitions = {partition.name: partition for partition in cluster.partitions}
-    names = (
-        spec.partition.split(",")
-        if spec.partition
-        else [n for n, p in partitions.items() if p.default]
-    )
-    for name in names:
-        if name not in partitions:
-            raise RefusedError(
-                f"There is no partition `{name}`.{did_you_mean(name, partitions)} The partitions "
-                f"are: {', '.join(partitions)}."
-            )
+    names = _chosen_partitions(spec, partitions)
     fitting = [node for name in names for node in partitions[name].nodes if _fits(spec, node)]
     # A trial fails for nodes that are only drained, where the real job would wait for them.
     if fitting and not any(node.up for node in fitting) and "not available" in refusal:
         return ["The nodes that fit this job are down or drained. It waits for them."]
     lines = [refusal]
     if not fitting:
-        for name in names:
-            lines += [f"No node of partition {name} has all that. Its nodes allow at most:"]
-            lines += _shapes(spec, partitions[name])
-        if others := [
-            n for n, p in partitions.items() if any(_fits(spec, node) for node in p.nodes)
-        ]:
-            lines.append(f"It would fit in the partition {' or '.join(others)}.")
+        lines += _what_would_fit(spec, names, partitions)
     if re.search("account|qos|policy", refusal, re.IGNORECASE) and cluster.accounts:
-        lines.append(f"Your accounts: {', '.join(cluster.accounts)}. Your QOS:")
-        for qos in cluster.qos:
-            limits = [f"--time {format_duration(qos.max_time)}" if qos.max_time else "", qos.limits]
-            lines.append(f"  {qos.name}: {'; '.join(filter(None, limits)) or 'no limits'}")
-    raise RefusedError(
-        "\n".join([*lines, "`preempt nodes` shows what there is. Nothing was queued."])
-    )
+        lines += _accounts_and_qos(cluster)
+    lines.append("`preempt nodes` shows what there is. Nothing was queued.")
+    raise RefusedError("\n".join(lines))
+
+
+def _chosen_partitions(spec: Spec, partitions: dict[str, Partition]) -> list[str]:
+    if not spec.partition:
+        return [name for name, partition in partitions.items() if partition.default]
+    names = spec.partition.split(",")
+    for name in names:
+        if name not in partitions:
+            raise RefusedError(
+                f"There is no partition `{name}`.{did_you_mean(name, partitions)} The partitions "
+                f"are: {', '.join(partitions)}."
+            )
+    return names
+
+
+def _what_would_fit(spec: Spec, chosen: list[str], partitions: dict[str, Partition]) -> list[str]:
+    lines = []
+    for name in chosen:
+        lines.append(f"No node of partition {name} has all that. Its nodes allow at most:")
+        lines += _shapes(spec, partitions[name])
+    others = [n for n, p in partitions.items() if any(_fits(spec, node) for node in p.nodes)]
+    if others:
+        lines.append(f"It would fit in the partition {' or '.join(others)}.")
+    return lines
+
+
+def _accounts_and_qos(cluster: Inventory) -> list[str]:
+    lines = [f"Your accounts: {', '.join(cluster.accounts)}. Your QOS:"]
+    for qos in cluster.qos:
+        limits = [f"--time {format_duration(qos.max_time)}" if qos.max_time else "", qos.limits]
+        lines.append(f"  {qos.name}: {'; '.join(filter(None, limits)) or 'no limits'}")
+    return lines

@@ -72,7 +72,9 @@ def _node(fields: list[str]) -> Node:
     idle, total, megabytes, scratch = (number(n) or 0 for n in (counts[1], counts[3], mem, disk))
     in_use = _gpus(used)
     gpus = [
-        GpuCount(kind, n, max(0, n - in_use[kind]) * up) for kind, n in _gpus(gres).items() if n
+        GpuCount(kind, n, max(0, n - in_use[kind]) if up else 0)
+        for kind, n in _gpus(gres).items()
+        if n
     ]
     listed = [] if features == "(null)" else features.split(",")
     return Node(name, up, total, idle, megabytes << 20, scratch << 20, gpus, listed)

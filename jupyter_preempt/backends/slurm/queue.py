@@ -6,6 +6,7 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ...formats.event_log import events_of_kind
@@ -32,7 +33,7 @@ _NO_LOG = "It wrote no log, so its node may not see the job's folder. Set `workd
 
 
 class Row(NamedTuple):
-    """A name can hold anything, so it is not asked for."""
+    """One line of `squeue`. A job's name can hold any character, so it is not asked for."""
 
     id: str
     state: str
@@ -45,9 +46,20 @@ class Row(NamedTuple):
     command: str  # The batch script's path, which has the launch's tag in it.
 
 
+def _running(handle: str, row: Row) -> Running:
+    if row.state in ("SUSPENDED", "STOPPED"):
+        reason = "Suspended for a job of higher priority. It goes on after that."
+        return Running(handle, reason, Queue(id=row.id), vacant=True)
+    ends = None if row.limit == "UNLIMITED" else number(row.end)
+    return Running(handle, "", Queue(id=row.id, ends=ends))
+
+
 class QueueListing:
+    """The result of one `squeue`, from which all launches on a cluster are observed."""
+
     @classmethod
     def take(cls, transport: Transport, everyone: bool) -> QueueListing:
+        """Run `squeue`. With `everyone`, list other users' jobs too, to find places in line."""
         # Hidden partitions need --all.
         words = [
             "squeue",
@@ -90,19 +102,18 @@ class QueueListing:
         ]
 
     def observe(self, target: Target) -> Observation:
+        """The state of one launch."""
         own = self._own(target)
         live = [row for row in own if row.state not in endings.STATES]
         handle = ",".join(row.id for row in live)
         for row in reversed(live):
             if row.state not in _WAITING:
-                ends = None if row.limit == "UNLIMITED" else number(row.end)
-                suspended = row.state in ("SUSPENDED", "STOPPED")
-                reason = (
-                    "Suspended for a job of higher priority. It goes on after that." * suspended
-                )
-                queue = Queue(id=row.id, ends=None if suspended else ends)
-                return Running(handle, reason, queue, vacant=suspended)
+                return _running(handle, row)
+        return self._waiting_or_ended(target, handle, own, live)
 
+    def _waiting_or_ended(
+        self, target: Target, handle: str, own: list[Row], live: list[Row]
+    ) -> Observation:
         journal = target.output.with_suffix(".jsonl")
         follows = {event.job: event.after for event in events_of_kind(journal, SuccessorQueued)}
         known = [*(row.id for row in own), *follows, *(target.launch.handle or "").split(",")]
@@ -113,12 +124,20 @@ class QueueListing:
         last = live[0].id if live else max(known, key=sweep_throttle.order_of)
         if not live and self._state(last) not in (None, *endings.STATES):
             return Pending(last)  # A successor that only the journal knows to be this launch's.
-        whys = [event.why for event in events_of_kind(journal, LaunchEnded)]
-        for job in (follows.get(last), None if live else last):
-            whys += filter(None, [job and endings.ending(job, self._state(job), log)])
-        if whys:
-            return Ended(_CAUSES.get(whys[0], Cause.UNKNOWN), target.output_tail())
+        # The job before the last decides too: a cancel of it also releases its successor.
+        deciding = [follows.get(last)] if live else [follows.get(last), last]
+        if why := self._why_over(journal, deciding, log):
+            return Ended(_CAUSES.get(why, Cause.UNKNOWN), target.output_tail())
         return self._pending(target, handle, live[0]) if live else self._ended(last, log)
+
+    def _why_over(self, journal: Path, jobs: list[str | None], log: str) -> str | None:
+        """Why no attempt may follow: what the journal says, or else how these Slurm jobs ended."""
+        for event in events_of_kind(journal, LaunchEnded):
+            return event.why or "it has ended"
+        for job in filter(None, jobs):
+            if why := endings.ending(job, self._state(job), log):
+                return why
+        return None
 
     def _state(self, job: str) -> str | None:
         return self._rows[job].state if job in self._rows else None

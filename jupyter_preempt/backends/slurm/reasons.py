@@ -67,7 +67,8 @@ def explain(job: JobRecord, queue: Queue) -> tuple[Finding, ...]:
     }
     options = " ".join(f"--{name} {value}" for name, value in asked.items() if value)
     evidence = [f"Slurm gives job {queue.id} the reason {reason}."]
-    evidence += [f"It asks for {options}."] * bool(options)
+    if options:
+        evidence.append(f"It asks for {options}.")
     fix = next((text for pattern, text in _FIXES.items() if re.fullmatch(pattern, reason)), "")
     fix = fix.format(queue=queue.id, move=f"preempt resume {job.id} --on", profile=job.profile)
     return (Finding(summary=summary, evidence=evidence, fix=fix),)

@@ -65,7 +65,10 @@ def _resources(spec: Spec) -> dict[str, object]:
 
 
 def unset_overrides(spec: Spec) -> str:
-    """`SBATCH_*` variables win over a script's directives. A site's defaults for the rest stay."""
+    """A shell line that unsets the `SBATCH_*` variables for which the job has its own value.
+
+    `SBATCH_*` variables win over a script's directives. A site's defaults for the rest stay.
+    """
     passed = [word[2:].partition("=")[0] for word in _passed_through(spec) if word.startswith("--")]
     names = [_VARIABLES.get(n, n.upper().replace("-", "_")) for n in (*_resources(spec), *passed)]
     names += [
@@ -96,7 +99,10 @@ def _passed_through(spec: Spec) -> list[str]:
             raise RefusedError(
                 f"--sbatch {text} would break the job's recovery or its logs. Leave it out."
             )
-        words.append(f"--{name}{'=' * bool(value)}{value}" if found[1] else f"-{name}{value}")
+        if not found[1]:
+            words.append(f"-{name}{value}")
+        else:
+            words.append(f"--{name}={value}" if value else f"--{name}")
     return words
 
 
@@ -109,6 +115,7 @@ def _directive(word: str) -> str:
 
 
 def read_template(spec: Spec) -> str | None:
+    """The text of the profile's script template, if it has one."""
     if not spec.template:
         return None
     text = read_text(Path(spec.template))
@@ -149,9 +156,8 @@ def _render(
         greeting = f'echo "{task} $SLURMD_NODENAME as $SLURM_JOB_ID"'
     setup = [greeting, *(["set -e", *spec.setup] if spec.setup else [])]
     # `module` is a function that only a login shell has.
-    template = (
-        template or f"#!/bin/bash{' -l' * bool(spec.setup)}\n" + "{{directives}}\n\n{{command}}\n"
-    )
+    shell = "/bin/bash -l" if spec.setup else "/bin/bash"
+    template = template or f"#!{shell}\n" + "{{directives}}\n\n{{command}}\n"
     first = [] if "setup" in _FIELD.findall(template) else [*setup, ""]
     fields = {"directives": map(_directive, words), "setup": setup, "command": [*first, *command]}
     return _FIELD.sub(lambda found: "\n".join(fields[found[1]]), template)
@@ -165,7 +171,7 @@ def _for_job(
     srun = [
         "srun",
         "--export=ALL",
-        # One guard on each node. The others outlast the first, unless the job does not start.
+        # One monitor on each node. The others outlast the first, unless the job does not start.
         *(["--ntasks-per-node=1", "--wait=10"] if job.spec.nodes > 1 else []),
         *([f"--cpus-per-task={job.spec.cpus}"] if job.spec.cpus else []),
     ]
@@ -184,6 +190,7 @@ def environment_file(target: Target) -> Path:
 
 
 def for_launch(target: Target) -> str:
+    """The batch script of a launch."""
     output = target.worker_folder / target.output.relative_to(target.folder)
     paths = {
         successor.SCRIPT: output.with_suffix(".sh"),
@@ -218,13 +225,14 @@ def for_array(first: Target) -> tuple[str, list[str]]:
 
 
 def for_export(job: JobRecord) -> str:
-    """To be submitted from the bundle's folder, wherever that has been copied to."""
+    """The batch script of an exported bundle, which is submitted from the bundle's folder."""
     command = f'{shlex.quote(job.python)} "$SLURM_SUBMIT_DIR/job.py"'
     variable = f'{successor.SCRIPT}="$SLURM_SUBMIT_DIR/{EXPORTED}"'
     return _for_job(job, [f"--output={Path(EXPORTED).with_suffix('.log')}"], [variable], [command])
 
 
 def for_trial(spec: Spec) -> str:
+    """A batch script for `sbatch --test-only`."""
     return _render(spec, read_template(spec), [], ["true"])
 
 

@@ -33,33 +33,33 @@ def _be_init() -> None:
             os._exit(code if code >= 0 else 128 - code)
 
 
-def _serve_other_node(order: PodConfig, node: int) -> int:
-    rounds, final, doomed = Rendezvous(order), checkpoints_in(order.folder).path(FINAL), []
+def _serve_other_node(config: PodConfig, node: int) -> int:
+    rendezvous, final, doomed = Rendezvous(config), checkpoints_in(config.folder).path(FINAL), []
     signal.signal(signal.SIGTERM, lambda *_: doomed.append(True))
     status = 0
     while not (final.exists() or doomed or status > 0):
-        rounds.call(node, afresh=status < 0)
+        rendezvous.call(node, afresh=status < 0)
         python, status = None, 0
-        while not (final.exists() or doomed or (python := rounds.answer())):
-            if rounds.was_passed_over():
+        while not (final.exists() or doomed or (python := rendezvous.answer())):
+            if rendezvous.was_passed_over():
                 break
             time.sleep(0.1)
         if python:
-            status = _take_part(order, rounds, node, python, doomed)
+            status = _take_part(config, rendezvous, node, python, doomed)
     return 0 if final.exists() else LEFT_ON_NOTICE if doomed else status
 
 
 def _take_part(
-    order: PodConfig, rounds: Rendezvous, node: int, python: str, doomed: list[bool]
+    config: PodConfig, rendezvous: Rendezvous, node: int, python: str, doomed: list[bool]
 ) -> int:
-    command = [python, str(order.folder / "bundle/job.py"), "--run", str(order.folder)]
+    command = [python, str(config.folder / "bundle/job.py"), "--run", str(config.folder)]
     child = subprocess.Popen(
         [*command, "--secrets", SECRETS],
-        env={**os.environ, **rounds.variables(node)},
+        env={**os.environ, **rendezvous.variables(node)},
         start_new_session=True,
     )
     told, began = False, time.monotonic()
-    while child.poll() is None and not rounds.is_over():
+    while child.poll() is None and not rendezvous.is_over():
         if doomed and not told:
             told = True
             child.terminate()
@@ -72,11 +72,11 @@ def _take_part(
 
 def main() -> int:
     _be_init()
-    order = PodConfig.read()
+    config = PodConfig.read()
     try:
         if node := int(os.environ.get("JOB_COMPLETION_INDEX", 0)):
-            return _serve_other_node(order, node)
-        return Leader(order).serve()
+            return _serve_other_node(config, node)
+        return Leader(config).serve()
     except OSError as error:
         print(
             f"The pod cannot go on: {error}. Check that user {os.getuid()} can write to {ROOT}, "

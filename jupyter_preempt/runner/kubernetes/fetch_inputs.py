@@ -19,7 +19,7 @@ from ...formats.json_files import read_json
 from ...formats.launch_events import Preparing
 from ...formats.run_settings import RunSettings
 from ..pod.bucket import LASTING
-from ..pod.folder import PodFolder
+from ..pod.folder import PodFolder, Role
 from ..remote.programs import module_arguments, module_command
 from .pod_config import READY, ROOT, RUNTIME, SECRETS, PodConfig
 
@@ -29,13 +29,15 @@ class FetchInterruptedError(Exception):
 
 
 class NoClientError(Exception):
-    pass
+    """The pod has waited in vain for the client to send it the job."""
 
 
 class InputFetcher:
-    def __init__(self, pod: PodFolder, order: PodConfig, must_stop: Callable[[], bool]) -> None:
+    """Fetches and builds what the job needs, in steps that a notice or a cancel can interrupt."""
+
+    def __init__(self, pod: PodFolder, config: PodConfig, must_stop: Callable[[], bool]) -> None:
         self._pod = pod
-        self._order = order
+        self._config = config
         self._must_stop = must_stop
         self.storage_python: str | None = None
 
@@ -51,10 +53,10 @@ class InputFetcher:
         raise FetchInterruptedError
 
     def _call(self, command: list[str], request: dict[str, Any]) -> tuple[int, str]:
-        """In the guard's place, so that whatever stops a guard stops this too."""
+        """Run a command in the attempt's role, so that whatever stops an attempt stops it too."""
         self._pause(0)
         with tempfile.TemporaryFile() as said:
-            child = self._pod.spawn("guard", command, stdin=subprocess.PIPE, output=said)
+            child = self._pod.spawn(Role.ATTEMPT, command, stdin=subprocess.PIPE, output=said)
             child.communicate(json.dumps(request).encode() + b"\n")
             self._pause(0)
             said.seek(0)
@@ -82,7 +84,7 @@ class InputFetcher:
     def _interpreter(self, packages: dict[str, str], what: str) -> str:
         """The image's own, if that has the packages. On a claim, later pods find it built."""
         self._tell(f"Preparing {what}.")
-        root = f"{ROOT}/environments/{short_digest(self._order.image)}"
+        root = f"{ROOT}/environments/{short_digest(self._config.image)}"
         builder = module_arguments(RUNTIME, "environments.builder")
         command = [sys.executable, "-I", *builder, root]
         status, said = self._call(command, {**packages, "reuse": "yes"})
@@ -94,42 +96,45 @@ class InputFetcher:
         return str(json.loads(said.splitlines()[-1]))
 
     def job_folder(self) -> int | None:
-        """Returns the pod's number in the bucket, or None if a later launch has begun there."""
-        order = self._order
-        if order.storage_packages:
-            self.storage_python = self._interpreter(order.storage_packages, "the storage's client")
-        if order.storage:
-            self._tell(f"Restoring the job from {order.storage}.")
-            place: dict[str, Any] = {"folder": str(order.folder), "parcel": order.parcel}
+        """Get the job's folder: from the bucket, the claim or the client.
+
+        Returns the pod's number in the bucket, or None if a later launch has begun there.
+        """
+        config = self._config
+        if config.storage_packages:
+            self.storage_python = self._interpreter(config.storage_packages, "the storage's client")
+        if config.storage:
+            self._tell(f"Restoring the job from {config.storage}.")
+            place: dict[str, Any] = {"folder": str(config.folder), "parcel": config.parcel}
             return self.from_bucket(
-                "restore", order.storage, launch=order.number, tag=order.tag, **place
+                "restore", config.storage, launch=config.number, tag=config.tag, **place
             )
-        if not order.on_claim:
+        if not config.on_claim:
             self._tell("Waiting for the job to be sent to its pod.")
             self._wait_for_client()
-        elif not (order.folder / "bundle/job.py").exists():
+        elif not (config.folder / "bundle/job.py").exists():
             raise PreemptError(
-                f"The job's folder, {order.folder}, is not on the volume any more. Put it back and "
+                f"The job's folder, {config.folder}, is not on the volume any more. Put it back and "
                 "resume the job, or submit it anew."
             )
         return 0
 
     def _wait_for_client(self) -> None:
         began = time.time()
-        while not (self._order.folder / READY).exists():
+        while not (self._config.folder / READY).exists():
             heard = self._pod.heard.stat().st_mtime if self._pod.heard.exists() else began
-            if time.time() - heard > self._order.linger:
+            if time.time() - heard > self._config.linger:
                 raise NoClientError
             self._pause(0.1)
 
-    def the_rest(self) -> str:
-        """Writes the run's settings. Returns the interpreter."""
-        order, python = self._order, sys.executable
-        settings = RunSettings(**order.settings)
-        if order.packages:
-            python = self._interpreter(order.packages, "the job's environment")
+    def packages_and_data(self) -> str:
+        """Build the environment, fetch the data and write `run.json`. Returns the interpreter."""
+        config, python = self._config, sys.executable
+        settings = RunSettings(**config.settings)
+        if config.packages:
+            python = self._interpreter(config.packages, "the job's environment")
         inputs = dict(settings.inputs)
-        for name, url in order.downloads.items():
+        for name, url in config.downloads.items():
             self._tell(f"Fetching {url}.")
             if name not in inputs:
                 inputs[name] = self.from_bucket("bring", url, root=ROOT)

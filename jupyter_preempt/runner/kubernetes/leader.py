@@ -1,4 +1,4 @@
-"""The steward of a job's first pod, which for most jobs is the only one."""
+"""The restart loop of a job's first pod, which for most jobs is the only one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...formats.errors import PreemptError
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import write_json
 from ...formats.launch_events import LaunchEnded, Ready
-from ..pod.folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan
+from ..pod.folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, Role
 from ..pod.restart_loop import RestartLoop
 from .fetch_inputs import FetchInterruptedError, InputFetcher, NoClientError
 from .pod_config import NO_CLIENT, OVER, POD_NAME, SECRETS, PodConfig
@@ -34,20 +34,22 @@ _FOR_THE_CLIENT = 5.0  # How long a pod whose work is safe waits for a listener 
 
 
 class Leader(RestartLoop):
-    def __init__(self, order: PodConfig) -> None:
-        pod, name = PodFolder(order.folder), os.environ[POD_NAME]
+    """Fetches the job, runs its attempts, and exits with a status that tells the Job what to do."""
+
+    def __init__(self, config: PodConfig) -> None:
+        pod, name = PodFolder(config.folder), os.environ[POD_NAME]
         pod.log_folder.mkdir(parents=True, exist_ok=True)
         pod.path.mkdir(exist_ok=True)
         pod.owner.write_text(name)
-        super().__init__(pod, PodPlan(name, 0, secrets=SECRETS, storage=order.storage))
-        self._order = order
-        self._holder = order.folder / "holder"
-        self._supplies = InputFetcher(pod, order, lambda: self._doomed or pod.stop.exists())
-        self._rounds = Rendezvous(order) if order.settings["nodes"] > 1 else None
+        super().__init__(pod, PodPlan(name, 0, secrets=SECRETS, storage=config.storage))
+        self._config = config
+        self._holder = config.folder / "holder"
+        self._inputs = InputFetcher(pod, config, lambda: self._doomed or pod.stop.exists())
+        self._rendezvous = Rendezvous(config) if config.settings["nodes"] > 1 else None
         self._python = sys.executable
         self._claimed = 0
-        self._set_plan(lasting=order.on_claim)
-        pod.register("steward", os.getpid())
+        self._set_plan(lasting=config.on_claim)
+        pod.register(Role.RESTART_LOOP, os.getpid())
 
     def _set_plan(self, **fields: object) -> None:
         self._plan = dataclasses.replace(self._plan, **fields)  # type: ignore[arg-type]
@@ -69,11 +71,11 @@ class Leader(RestartLoop):
 
     def _prepare(self) -> str | None:
         """Returns why the job cannot run here, if so."""
-        pod, order = self._pod, self._order
+        pod, config = self._pod, self._config
         try:
-            if (number := self._supplies.job_folder()) is None or not self._take_over():
+            if (number := self._inputs.job_folder()) is None or not self._take_over():
                 return REPLACED
-            self._python = self._supplies.the_rest()
+            self._python = self._inputs.packages_and_data()
         except FetchInterruptedError:
             return pod.stop.read_text() if pod.stop.exists() else DOOMED
         except NoClientError:
@@ -81,11 +83,11 @@ class Leader(RestartLoop):
         except (PreemptError, OSError) as error:
             print(error, file=sys.stderr)
             return UNSTARTABLE
-        program = [self._python, str(order.folder / "bundle/job.py"), "--run", str(order.folder)]
+        program = [self._python, str(config.folder / "bundle/job.py"), "--run", str(config.folder)]
         self._set_plan(
             number=number,
-            command=[*program, "--secrets", SECRETS, "--launch", order.tag],
-            storage_python=self._supplies.storage_python,
+            command=[*program, "--secrets", SECRETS, "--launch", config.tag],
+            storage_python=self._inputs.storage_python,
         )
         self._claimed = self._next_attempt()
         pod.note(Ready(first_attempt=self._claimed))
@@ -97,12 +99,12 @@ class Leader(RestartLoop):
     def _take_over(self) -> bool:
         """A pod that was given up may live on, on a node that has lost touch with the cluster."""
         with contextlib.suppress(FileNotFoundError):
-            if int(self._holder.read_text().split()[0]) > self._order.number:
+            if int(self._holder.read_text().split()[0]) > self._config.number:
                 return False
         with replacing(self._holder) as file:
-            file.write(f"{self._order.number} {self._plan.machine}".encode())
-        if self._rounds:
-            self._rounds.withdraw()
+            file.write(f"{self._config.number} {self._plan.machine}".encode())
+        if self._rendezvous:
+            self._rendezvous.withdraw()
         return True
 
     def _reason_to_stop(self) -> str | None:
@@ -111,44 +113,44 @@ class Leader(RestartLoop):
         return super()._reason_to_stop()
 
     def _attempt(self, command: list[str]) -> int | None:
-        order, rounds = self._order, self._rounds
-        if order.storage and self._next_attempt() > self._claimed:
+        config, rendezvous = self._config, self._rendezvous
+        if config.storage and self._next_attempt() > self._claimed:
             self._claimed = self._next_attempt()
             with contextlib.suppress(FetchInterruptedError):
                 claim = {"number": self._plan.number, "attempt": self._claimed}
-                self._supplies.from_bucket("claim", order.storage, patient=False, **claim)
-        if not rounds:
+                self._inputs.from_bucket("claim", config.storage, patient=False, **claim)
+        if not rendezvous:
             return super()._attempt(command)
-        while rounds.open(self._python):
+        while rendezvous.open(self._python):
             if self._doomed or self._pod.stop.exists():
                 return None
             time.sleep(0.1)
-        os.environ.update(rounds.variables(0))
+        os.environ.update(rendezvous.variables(0))
         over = threading.Event()
-        threading.Thread(target=self._end_if_short, args=(rounds, over), daemon=True).start()
+        threading.Thread(target=self._end_if_short, args=(rendezvous, over), daemon=True).start()
         try:
             return super()._attempt(command)
         finally:
             over.set()
-            rounds.withdraw()
+            rendezvous.withdraw()
 
-    def _end_if_short(self, rounds: Rendezvous, over: threading.Event) -> None:
+    def _end_if_short(self, rendezvous: Rendezvous, over: threading.Event) -> None:
         """A node that vanishes closes no connection, so the ranks would wait for it for long."""
         while not over.wait(1):
-            if rounds.has_lost_a_node() and not over.wait(3):
-                self._pod.signal("guard", signal.SIGKILL)
+            if rendezvous.has_lost_a_node() and not over.wait(3):
+                self._pod.signal(Role.ATTEMPT, signal.SIGKILL)
 
     def _wait_until_safe(
-        self, courier: subprocess.Popen[bytes] | None, unsaved: bool = True
+        self, uploader: subprocess.Popen[bytes] | None, unsaved: bool = True
     ) -> None:
         pod = self._pod
-        while unsaved and not (self._order.on_claim or pod.dismissed.exists()):
-            if courier and courier.poll() is not None and pod.delivered.exists():
+        while unsaved and not (self._config.on_claim or pod.dismissed.exists()):
+            if uploader and uploader.poll() is not None and pod.delivered.exists():
                 break
             time.sleep(0.05)
         deadline = time.monotonic() + _FOR_THE_CLIENT
         while time.monotonic() < deadline and (
-            (courier and courier.poll() is None)
+            (uploader and uploader.poll() is None)
             or (pod.heard.exists() and not pod.dismissed.exists())
         ):
             time.sleep(0.02)

@@ -23,11 +23,15 @@ POD_ADDRESS = "JUPYTER_PREEMPT_POD_ADDRESS"
 NO_CLIENT = 69
 OVER = 70  # It has failed, was cancelled, or is at a limit. Its reports say which.
 
-READY = "ready"  # A file in the job's folder, which home sends last to a pod that waits for it.
+READY = (
+    "ready"  # A file in the job's folder, which the client sends last to a pod that waits for it.
+)
 
 
 @dataclass(frozen=True)
 class PodConfig:
+    """The content of a launch's ConfigMap."""
+
     job: str
     tag: str
     number: int  # Of the launch. An earlier one gives way to a later one.

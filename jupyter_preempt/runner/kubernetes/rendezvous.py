@@ -19,10 +19,12 @@ from .pod_config import POD_ADDRESS, PodConfig
 
 
 class Rendezvous:
-    def __init__(self, order: PodConfig) -> None:
-        self._folder = order.folder / "rounds" / order.tag
+    """The files through which a job's pods agree to start a round: one attempt with all of them."""
+
+    def __init__(self, config: PodConfig) -> None:
+        self._folder = config.folder / "rounds" / config.tag
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._nodes = int(order.settings["nodes"])
+        self._nodes = int(config.settings["nodes"])
         self._life = uuid.uuid4().hex
         self._round: dict[str, Any] = {}
 

@@ -68,6 +68,7 @@ _HEARTBEAT = 10.0
 
 
 def start(program: str) -> NoReturn:
+    """Run one attempt of the job whose `job.py` is `program`, and exit with its status."""
     parser = argparse.ArgumentParser(description="Run this job, or resume it.")
     parser.add_argument("--run", type=Path, help="the folder for checkpoints and logs (./run)")
     parser.add_argument(
@@ -86,13 +87,13 @@ def start(program: str) -> NoReturn:
             os.environ.update(read_json(options.secrets)["secrets"] if options.secrets else {})
             serve_node(bundle, layout, settings)
             sys.exit(0)
-        chain = Successors.join(layout, settings, options.launch)
-        if chain and (why := chain.refusal()):
+        successors = Successors.join(layout, settings, options.launch)
+        if successors and (why := successors.refusal()):
             print(f"The job does not go on: {why}.")
             sys.exit(0)
         if options.secrets:
             os.environ.update(read_json(options.secrets)["secrets"])
-        sys.exit(AttemptMonitor(bundle, layout, settings, options.launch, chain).run())
+        sys.exit(AttemptMonitor(bundle, layout, settings, options.launch, successors).run())
     except PreemptError as error:
         sys.exit(str(error))
     except OSError as error:
@@ -102,25 +103,27 @@ def start(program: str) -> NoReturn:
 
 
 class AttemptMonitor:
+    """Starts one attempt's processes, passes notices on to them, and reports how they end."""
+
     def __init__(
         self,
         bundle: Bundle,
         layout: RunLayout,
         settings: RunSettings,
         launch: str | None,
-        chain: Successors | None,
+        successors: Successors | None,
     ) -> None:
         self._bundle = bundle
         self._layout = layout
         self._settings = settings
-        self._by_hand = launch is None
-        self._chain = chain
+        self._is_standalone = launch is None
+        self._successors = successors
         self._manifest = bundle.manifest()
         self._secrets = Secrets.from_environment(settings.secrets)
         self._workdir = Workdir.of(layout, self._manifest, settings, None)
         self._scratch: Scratch | None = None
         self._watcher: ExternalCheckpoints | None = None
-        self._crew: RankLauncher | None = None
+        self._ranks: RankLauncher | None = None
         self._checkpoints = bundle.checkpoints(layout)
         self._notice = ""
         self._child: subprocess.Popen[bytes] | None = None
@@ -136,13 +139,13 @@ class AttemptMonitor:
         self._number = self._claim_number()
         self._used = earlier_attempts(layout, self._number)[0] if settings.max_time else 0.0
         self._events = EventLog(layout.events(self._number), self._secrets)
-        worker = chain.worker if chain else str(os.getpid())
+        worker = successors.worker if successors else str(os.getpid())
         self._events.emit(
             Start(host=socket.gethostname(), pid=os.getpid(), launch=launch, worker=worker)
         )
         self._peaks = usage.Peaks(self._events, wants_gpu=bool(settings.gpus))
         self._stalls = Stalls(layout.attempt(self._number), self._events)
-        self._output = Output(layout.log(self._number), self._secrets, echo=self._by_hand)
+        self._output = Output(layout.log(self._number), self._secrets, echo=self._is_standalone)
 
     def _claim_number(self) -> int:
         """Making the folder is also what stops older attempts from writing."""
@@ -163,28 +166,29 @@ class AttemptMonitor:
         self._notice = self._notice or reason
         if self._child and self._child.returncode is None:
             processes.give_notice(self._child.pid)
-        if self._crew:
-            self._crew.give_notice()
+        if self._ranks:
+            self._ranks.give_notice()
 
     def run(self) -> int:
-        if self._chain:
-            self._chain.keep(lambda: bool(self._notice), self._warn)
+        """Run the attempt to its end, and return this process's exit status."""
+        if self._successors:
+            self._successors.keep(lambda: bool(self._notice), self._warn)
         try:
             code = self._watch(self._spawn())
         except (OSError, PreemptError) as error:
             self._fail(f"The job could not be started: {error}.")
             code = 1
-        if self._crew:
-            self._crew.end()
+        if self._ranks:
+            self._ranks.end()
         if self._watcher:
             self._watcher.finish(cut_off=code != 0 or bool(self._notice))
         reason = self._conclude(code) if self._leave_scratch(code) else self._notice
         shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
         self._peaks.conclude()
         self._events.emit(Exit(reason=reason, code=code))
-        if self._chain and not self._superseded():
-            self._chain.leave()
-        if not self._by_hand and os.getpgrp() == os.getpid():
+        if self._successors and not self._superseded():
+            self._successors.leave()
+        if not self._is_standalone and os.getpgrp() == os.getpid():
             processes.end_leftovers()
         return {SUCCEEDED: 0, FAILED: 1}.get(reason, LEFT_ON_NOTICE)
 
@@ -218,10 +222,10 @@ class AttemptMonitor:
         gpu_check.require_gpu(starter, manifest, settings, layout)
         command = manifest.command
         if settings.nodes * settings.ranks > 1 or manifest.joins_ranks:
-            self._crew = RankLauncher(layout, settings, self._number)
-            self._crew.start(starter, self._secrets)
+            self._ranks = RankLauncher(layout, settings, self._number)
+            self._ranks.start(starter, self._secrets)
         self._child = starter.start_job(
-            self._crew.variables(0, starter.tracked) if self._crew else {}
+            self._ranks.variables(0, starter.tracked) if self._ranks else {}
         )
         self._events.emit(ProcessStarted(pid=self._child.pid, command=bool(command)))
         usage.follow(self._child, layout.metrics(self._number), self._peaks)
@@ -239,7 +243,11 @@ class AttemptMonitor:
         """When the job is asked to leave, and why: ahead of a limit that a scheduler enforces."""
         settings, limits = self._settings, [(math.inf, "")]
         ends = [(self._began + settings.time, settings.time)] if settings.time else []
-        ends += [self._chain.time_limit] if self._chain and self._chain.time_limit else []
+        ends += (
+            [self._successors.time_limit]
+            if self._successors and self._successors.time_limit
+            else []
+        )
         limits += [(at - min(GRACE_AT_LIMIT, span / 10), TIME_LIMIT) for at, span in ends]
         if settings.max_time:
             limits.append((self._began + settings.max_time - self._used, MAX_TIME))
@@ -255,29 +263,14 @@ class AttemptMonitor:
             if select.select(pipes, [], [], 0.1 if pipes else 0.005)[0]:
                 pipes = pipes if self._output.pump(pipes[0]) else []
             before, now = now, time.monotonic()
-            if (
-                self._continued and now - before > 1
-            ):  # Time spent suspended counts towards no limit.
-                self._paused += now - before
-                self._events.emit(Paused(seconds=now - before))
-            self._continued = False
-            at, reason = self._limit()
-            if now >= at and not self._notice:
-                self._give_notice(reason)
-                self._kill_at = now + GRACE_AT_LIMIT
+            self._keep_time_limits(now, now - before)
             if now - looked >= 1:
                 looked = now
                 self._look_for_a_stall(now - self._began - self._paused)
             if now - beat >= min(_HEARTBEAT, max(1.0, (now - self._began) / 30)):
                 beat = now
-                self._events.emit(Heartbeat())
-                if not self._notice and self._layout.notice(self._number).exists():
-                    self._give_notice(EVICTED)
-                if self._superseded():
-                    self._notice, self._kill_at = SUPERSEDED, now
-                elif self._kill_at == math.inf and self._checkpoints.path(FINAL).exists():
-                    self._kill_at = now + _GRACE_AFTER_FINAL  # A thread of the job's never ends.
-            if self._crew and (failed := self._crew.status()):
+                self._beat(now)
+            if self._ranks and (failed := self._ranks.status()):
                 child.kill()
                 child.wait()
                 self._output.drain(pipes)
@@ -287,7 +280,28 @@ class AttemptMonitor:
                 break
         child.wait()
         self._output.drain(pipes)
-        return child.returncode or self._wait_for_crew()
+        return child.returncode or self._wait_for_ranks()
+
+    def _keep_time_limits(self, now: float, since_last_call: float) -> None:
+        """Give the job notice when it nears a limit. Time spent suspended counts towards none."""
+        if self._continued and since_last_call > 1:
+            self._paused += since_last_call
+            self._events.emit(Paused(seconds=since_last_call))
+        self._continued = False
+        at, reason = self._limit()
+        if now >= at and not self._notice:
+            self._give_notice(reason)
+            self._kill_at = now + GRACE_AT_LIMIT
+
+    def _beat(self, now: float) -> None:
+        """Report that the attempt is alive, and look in its folder for a reason to end it."""
+        self._events.emit(Heartbeat())
+        if not self._notice and self._layout.notice(self._number).exists():
+            self._give_notice(EVICTED)
+        if self._superseded():
+            self._notice, self._kill_at = SUPERSEDED, now
+        elif self._kill_at == math.inf and self._checkpoints.path(FINAL).exists():
+            self._kill_at = now + _GRACE_AFTER_FINAL  # A thread of the job's never ends.
 
     def _look_for_a_stall(self, age: float) -> None:
         with contextlib.suppress(OSError, struct.error):
@@ -295,10 +309,10 @@ class AttemptMonitor:
             if (step := self._step()) >= 0 or self._manifest.tracked:
                 self._stalls.look(step, age, proc.family(os.getpid()))
 
-    def _wait_for_crew(self) -> int:
+    def _wait_for_ranks(self) -> int:
         """The other ranks of a command may still be writing its files."""
-        while self._crew and not (self._notice or self._checkpoints.path(FINAL).exists()):
-            if (status := self._crew.status()) is not None:
+        while self._ranks and not (self._notice or self._checkpoints.path(FINAL).exists()):
+            if (status := self._ranks.status()) is not None:
                 return status
             time.sleep(0.05)
         return 0

@@ -17,11 +17,12 @@ def times_of(log: Path) -> Path:
 
 
 class Output:
+    """Copies a process's output to its log, and notes when each part came."""
+
     def __init__(self, log: Path, secrets: Secrets, echo: bool) -> None:
-        self._descriptors = [
-            os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
-            *[1] * echo,
-        ]
+        self._descriptors = [os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)]
+        if echo:
+            self._descriptors.append(1)  # Standard output.
         self._times = os.open(times_of(log), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._second = 0
         self._secrets = secrets

@@ -145,7 +145,10 @@ class ProcessStarter:
 
 
 def is_script_of_a_shell(command: list[str], place: int) -> bool:
-    """A swept value is not written into one, where it would become code. It has `$NAME`."""
+    """Whether this word of a command is the text after a shell's `-c`.
+
+    A swept value is not written into one, where it would become code. It has `$NAME`.
+    """
     option = command[place - 1] if place else ""
     return os.path.basename(command[0]) in _SHELLS and bool(re.fullmatch(r"-\w*c", option))
 
@@ -171,7 +174,7 @@ def _die_with_parent() -> None:
 
 
 def give_notice(pid: int) -> None:
-    """A shell does not pass SIGTERM on, so what it has started is told too."""
+    """Send SIGTERM to a process. A shell does not pass it on, so its children get it too."""
     for target in list(_through_shells(pid)):
         with contextlib.suppress(ProcessLookupError):
             os.kill(target, signal.SIGTERM)
@@ -185,7 +188,7 @@ def _through_shells(pid: int) -> Iterator[int]:
 
 
 def end_leftovers() -> None:
-    """The rest of this process's group, which would hold memory and GPUs against the next attempt.
+    """End the rest of this process's group, which would hold memory and GPUs from the next attempt.
 
     SIGTERM alone misses one that ignores it, or that hangs in a lock which it was forked with.
     """

@@ -1,4 +1,4 @@
-"""The guard's side of a job of several processes: it starts them, and ends all when one dies."""
+"""Starts the processes of a job with several ranks, and ends them all when one dies."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from . import processes
 from .output import Output
 
 NODE = "JUPYTER_PREEMPT_NODE"  # What `_meeting` gives, where Slurm does not tell.
-_MEETING = "crew.json"
+_MEETING = "ranks.json"
 _PATIENCE = 600.0
 
 
@@ -41,6 +41,7 @@ def _meeting() -> tuple[int, str | None, str]:
 
 
 def node_number(settings: RunSettings) -> int:
+    """This node's place among the job's nodes. The first is 0."""
     return _meeting()[0] if settings.nodes > 1 else 0
 
 
@@ -59,7 +60,7 @@ def _free_ports(count: int, host: str) -> list[int]:
 
 
 class RankLauncher:
-    """The ranks of this node but rank 0, and on the first node the other nodes too."""
+    """Runs this node's ranks except rank 0. On the first node it also follows the other nodes."""
 
     def __init__(
         self, layout: RunLayout, settings: RunSettings, number: int, plan: Any = None
@@ -83,7 +84,7 @@ class RankLauncher:
             threading.Thread(target=self._follow, args=(accept,), daemon=True).start()
 
     def variables(self, local: int, tracked: bool) -> dict[str, str]:
-        """As `torchrun` sets them. A command that is `torchrun` itself reads those with `PET_`."""
+        """A rank's environment, as `torchrun` sets it. `torchrun` itself reads those with `PET_`."""
         settings, (_, ours, theirs) = self._settings, self._plan["ports"]
         host, node = _first_node(settings), self._node
         shared = {"MASTER_ADDR": host, "MASTER_PORT": theirs, "NODE_RANK": node}
@@ -131,7 +132,7 @@ class RankLauncher:
                     self._ends.append(-signal.SIGKILL)
 
     def status(self) -> int | None:
-        """That of a member that has failed; 0 once all have succeeded; None until either."""
+        """The exit status of a rank that has failed; 0 once all have succeeded; None until either."""
         codes = [*(child.poll() for child in self._children), *self._ends]
         absent = 0 if self._node else self._settings.nodes - 1 - len(self._ends)
         return next(filter(None, codes), None if absent or None in codes else 0)
@@ -177,7 +178,7 @@ def _find_meeting(layout: RunLayout) -> tuple[int, dict[str, Any]]:
 
 
 def serve_node(bundle: Bundle, layout: RunLayout, settings: RunSettings) -> None:
-    """What runs in place of the guard on each node but the first."""
+    """Run the ranks of a node other than the first, until the first node ends the attempt."""
     number, plan = _find_meeting(layout)
     line = rank_coordinator.dial(_first_node(settings), plan["ports"][0], plan["key"])
     launcher, hidden = (

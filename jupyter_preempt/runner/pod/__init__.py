@@ -1,1 +1,1 @@
-"""What runs on a rented machine beside the job, so that it needs nobody at home."""
+"""What runs on a pod beside the job, so that the job goes on while the client is off."""

@@ -1,4 +1,4 @@
-"""A job's checkpoints in object storage, through fsspec. Run as a program, at home or on a pod.
+"""A job's checkpoints in object storage, through fsspec. It runs as a program, on the client or a pod.
 
 Each machine writes under a number of its own, so one that was given up and comes back cannot touch
 what its successor has stored: `URL/NUMBER/pieces/`, `URL/NUMBER/checkpoints/`, and the reports.
@@ -39,6 +39,8 @@ _MARK = re.compile(r"\d+/(launch|attempt)-(\d+)")
 
 
 class Bucket:
+    """The files under one job's prefix in a bucket."""
+
     def __init__(self, url: str) -> None:
         import fsspec
 
@@ -192,7 +194,7 @@ def _unpack(stream: IO[bytes], root: Path) -> None:
 
 
 def seed(bucket: Bucket, folder: str, parcel: str, files: dict[str, str]) -> None:
-    """Store what a machine needs to start with nobody at home. `files` go into one archive."""
+    """Store what a machine needs to start while the client is off. `files` go into one archive."""
     sizes, root = bucket.sizes(), Path(folder)
     if parcel not in sizes:
         path = f"{bucket.root}/{parcel}"
@@ -218,7 +220,7 @@ def seed(bucket: Bucket, folder: str, parcel: str, files: dict[str, str]) -> Non
 
 
 def claim(bucket: Bucket, number: int, attempt: int) -> None:
-    """Home may hear of an attempt that the bucket never does. Its number is not to be used again."""
+    """Reserve an attempt's number. The client may hear of an attempt that the bucket never does."""
     bucket.put(f"{number}/attempt-{attempt}", b"")
 
 

@@ -1,4 +1,4 @@
-"""Takes each new checkpoint from the pod to its bucket. If that is slow, the newest goes first."""
+"""Uploads each new checkpoint from the pod to its bucket. If that is slow, the newest goes first."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _REPORTS_EVERY = 60.0
 
 
 class BucketUploader:
+    """Uploads checkpoints and reports until the job has ended and the bucket has everything."""
+
     def __init__(self, pod: PodFolder) -> None:
         self._pod = pod
         self._plan = pod.plan()

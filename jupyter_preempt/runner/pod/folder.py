@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import shutil
 import signal
@@ -20,7 +21,7 @@ from ...formats.launch_events import LaunchEnded
 from ...formats.run_layout import RunLayout
 from ..system import proc
 
-# Why a steward has ended, besides the verdicts of `limits`.
+# Why a restart loop has ended, besides the verdicts of `restart_limits`.
 CANCELLED = "it was cancelled"
 DOOMED = "its machine is being taken away"
 MAX_COST = "it has reached --max-cost"
@@ -31,8 +32,19 @@ UNSTARTABLE = "it could not be started"
 ELSEWHERE = "JUPYTER_PREEMPT_POD_FOLDER"
 
 
+class Role(enum.Enum):
+    """Our processes on a pod. A value is the name of a stored file, `VALUE.pid`."""
+
+    WATCHDOG = "watchdog"
+    RESTART_LOOP = "steward"
+    ATTEMPT = "guard"  # The monitor of the running attempt.
+    UPLOADER = "courier"
+
+
 @dataclass(frozen=True)
 class PodPlan:
+    """`plan.json`: what the client tells a pod about running the job."""
+
     machine: str
     number: int  # Of this machine, among the job's.
     command: list[str] = field(default_factory=list)
@@ -46,6 +58,8 @@ class PodPlan:
 
 
 class PodFolder:
+    """The files through which our processes on a pod find and signal each other."""
+
     def __init__(self, root: Path) -> None:
         self.layout = RunLayout(root)
         self.path = Path(os.environ.get(ELSEWHERE) or root / "pod")
@@ -53,12 +67,10 @@ class PodFolder:
         self.checkpoints = checkpoints_in(root)
         self.owner = self.path / "owner"  # The name under which this machine serves the job.
         self.stop = self.path / "stop"  # Holds the reason.
-        self.heard = self.path / "heard"  # Touched from home.
-        self.dismissed = self.path / "dismissed"  # Home has heard the end, and all is safe.
+        self.heard = self.path / "heard"  # The client touches it.
+        self.dismissed = self.path / "dismissed"  # The client has the results.
         self.stored = self.path / "stored.json"  # The newest checkpoint in the bucket.
-        self.delivered = (
-            self.path / "delivered"
-        )  # The job has ended, and the bucket has everything.
+        self.delivered = self.path / "delivered"  # The job has ended, and the bucket has it all.
 
     def plan(self) -> PodPlan:
         return PodPlan(**read_json(self.path / "plan.json"))
@@ -68,6 +80,7 @@ class PodFolder:
         return self.log_folder / f"{self.owner.read_text()}.log"
 
     def note(self, event: Event) -> None:
+        """Add an event to the launch's journal."""
         with (
             contextlib.suppress(OSError),
             contextlib.closing(EventLog(self.log.with_suffix(".jsonl"))) as log,
@@ -98,9 +111,9 @@ class PodFolder:
         return outbox
 
     def spawn(
-        self, role: str, command: list[str], output: IO[bytes] | None = None, **options: Any
+        self, role: Role, command: list[str], output: IO[bytes] | None = None, **options: Any
     ) -> subprocess.Popen[bytes]:
-        """In a session of its own, which no connection's end reaches."""
+        """Start a process in a session of its own, so that it outlives the connection."""
         with open(self.log, "ab") as log:
             child = subprocess.Popen(
                 command,
@@ -114,19 +127,23 @@ class PodFolder:
         self.register(role, child.pid)
         return child
 
-    def register(self, role: str, pid: int) -> None:
-        (self.path / f".{role}").write_text(f"{pid} {_identity(pid)}")
-        os.replace(self.path / f".{role}", self.path / f"{role}.pid")
+    def register(self, role: Role, pid: int) -> None:
+        (self.path / f".{role.value}").write_text(f"{pid} {_identity(pid)}")
+        os.replace(self.path / f".{role.value}", self.path / f"{role.value}.pid")
 
-    def pid(self, role: str) -> int | None:
-        """If it is alive. Its number may have gone to another process, here or on another machine."""
+    def has_started(self, role: Role) -> bool:
+        """Whether such a process has ever run here."""
+        return (self.path / f"{role.value}.pid").exists()
+
+    def pid(self, role: Role) -> int | None:
+        """The id of the live process with this role. A reused id is not mistaken for it."""
         with contextlib.suppress(OSError, ValueError):
-            pid, identity = (self.path / f"{role}.pid").read_text().split(" ", 1)
+            pid, identity = (self.path / f"{role.value}.pid").read_text().split(" ", 1)
             return int(pid) if _identity(int(pid)) == identity else None
         return None
 
-    def signal(self, role: str, number: signal.Signals) -> None:
-        """SIGKILL goes to its whole group. Nothing is ever found by name: sshd may be Python's too."""
+    def signal(self, role: Role, number: signal.Signals) -> None:
+        """Signal the process with this role. SIGKILL goes to its whole group."""
         if pid := self.pid(role):
             with contextlib.suppress(ProcessLookupError):
                 (os.killpg if number == signal.SIGKILL else os.kill)(pid, number)

@@ -13,6 +13,13 @@ from ..workdir.external_checkpoints import ITEMS
 from ..workdir.working_folder import Workdir
 
 
+def _watched_folders(workdir: Workdir, patterns: list[str]) -> tuple[str, ...]:
+    """What `--watch` matches, each as a prefix of names in the working folder."""
+    cwd = glob.escape(str(workdir.cwd))
+    matches = [m for pattern in patterns for m in glob.glob(f"{cwd}/{pattern}", recursive=True)]
+    return tuple(f"{os.path.relpath(match, workdir.root)}/" for match in matches)
+
+
 def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     """Before its machine is given back, put all that a command has written into a checkpoint."""
     manifest, numbers = bundle.manifest(), layout.attempt_numbers()
@@ -26,12 +33,7 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
         files = workdir.snapshot(checkpoints.pieces, spool=None)
         workdir.store(files, checkpoints.pieces)
         # Of what is watched, only whole items may be put back.
-        matches = [
-            m
-            for p in settings.watch
-            for m in glob.glob(f"{glob.escape(str(workdir.cwd))}/{p}", recursive=True)
-        ]
-        items = tuple(f"{os.path.relpath(match, workdir.root)}/" for match in matches)
+        items = _watched_folders(workdir, settings.watch)
         files = {
             n: e
             for n, e in files.items()

@@ -35,6 +35,7 @@ def _gcp(get: Get) -> bool:
 
 
 def has_come(cloud: str, address: str | None) -> bool:
+    """Whether the cloud has given this machine notice."""
     import http.client  # Slow, and every command loads this file for the names of the clouds.
     import urllib.request
 

@@ -19,11 +19,13 @@ from ...formats.launch_events import LaunchEnded, SpotNotice
 from ...formats.run_settings import RunSettings
 from ..remote.programs import module_command
 from . import notices
-from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan
+from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, Role
 from .leftovers import keep_everything
 
 
 class RestartLoop:
+    """Runs one attempt after another on a pod, and the bucket uploader beside them."""
+
     def __init__(self, pod: PodFolder, plan: PodPlan | None = None) -> None:
         self._pod = pod
         self._plan = plan or pod.plan()
@@ -31,7 +33,7 @@ class RestartLoop:
 
     def _doom(self, *_: object) -> None:
         self._doomed = True
-        self._pod.signal("guard", signal.SIGTERM)
+        self._pod.signal(Role.ATTEMPT, signal.SIGTERM)
 
     def _listen(self, cloud: str) -> None:
         while not notices.has_come(cloud, self._plan.notice_url):
@@ -40,32 +42,32 @@ class RestartLoop:
         self._doom()
 
     def run(self) -> str | None:
-        """Returns why it has ended, unless an earlier steward had ended already."""
-        pod, plan, courier, why = self._pod, self._plan, None, None
+        """Run until the job ends. Returns why, unless an earlier loop had ended it already."""
+        pod, plan, uploader, why = self._pod, self._plan, None, None
         signal.signal(signal.SIGTERM, self._doom)
         if plan.cloud:
             threading.Thread(target=self._listen, args=(plan.cloud,), daemon=True).start()
         if plan.storage:
-            pod.signal("courier", signal.SIGKILL)
+            pod.signal(Role.UPLOADER, signal.SIGKILL)
             command = module_command(
                 plan.storage_python, "runner.pod.bucket_uploader", pod.layout.root
             )
             environment = {**os.environ, **read_json(Path(plan.secrets))["storage"]}
-            courier = pod.spawn("courier", command, env=environment)
+            uploader = pod.spawn(Role.UPLOADER, command, env=environment)
         if not pod.ended():
-            while pod.pid("guard"):  # An earlier steward's.
+            while pod.pid(Role.ATTEMPT):  # An earlier loop's.
                 time.sleep(0.2)
             why = self._run_attempts()
             # A doomed machine has no time for that, and the checkpoint comes first.
             if why not in (DOOMED, REPLACED):
                 keep_everything(pod.layout, Bundle(pod.layout.root / "bundle"))
             pod.note(LaunchEnded(why=why))
-        self._wait_until_safe(courier)
+        self._wait_until_safe(uploader)
         return why
 
-    def _wait_until_safe(self, courier: subprocess.Popen[bytes] | None) -> None:
-        if courier:
-            courier.wait()
+    def _wait_until_safe(self, uploader: subprocess.Popen[bytes] | None) -> None:
+        if uploader:
+            uploader.wait()
 
     def _reason_to_stop(self) -> str | None:
         pod = self._pod
@@ -94,13 +96,13 @@ class RestartLoop:
         return why
 
     def _attempt(self, command: list[str]) -> int | None:
-        """The guard's exit status, if one was started."""
-        guard = self._pod.spawn("guard", command)
+        """Run one attempt. Returns its monitor's exit status, or None if none was started."""
+        monitor = self._pod.spawn(Role.ATTEMPT, command)
         if self._doomed or self._pod.stop.exists():
-            guard.terminate()
-        code = guard.wait()
+            monitor.terminate()
+        code = monitor.wait()
         with contextlib.suppress(ProcessLookupError):  # What it left running.
-            os.killpg(guard.pid, signal.SIGKILL)
+            os.killpg(monitor.pid, signal.SIGKILL)
         return code
 
 

@@ -19,6 +19,8 @@ _STARTING = 60
 
 
 class Relay:
+    """Connects the frames on its input and output to a local port."""
+
     def __init__(self, port: int, command: "list[str]") -> None:
         self._port = port
         self._command = command

@@ -17,7 +17,7 @@ from ...formats.disk_usage import unshared_bytes
 
 Request = Dict[str, Any]
 BLOCK = 1 << 20
-# All that a site may write at home.
+# All that a site may write on the client.
 REPORT = re.compile(
     r"launches/[\w-]+\.(log|jsonl)|checkpoints/(final|\d+-\d+)\.json"
     r"|attempts/\d{1,9}/(events\.jsonl|metrics\.jsonl|(output|rank-\d+)\.(log|times)|step)",
@@ -26,6 +26,7 @@ REPORT = re.compile(
 
 
 def say(**fields: Any) -> None:
+    """Write one line of the reply."""
     sys.stdout.buffer.write(json.dumps(fields).encode() + b"\n")
 
 
@@ -44,7 +45,7 @@ def copy(source: IO[bytes], target: IO[bytes], size: int, digest: Any = None) ->
 
 
 def emit(folder: str, name: str, offset: Optional[int] = None) -> int:
-    """With an offset, only what the file has beyond it. Returns how much was sent."""
+    """Send a file, or with an offset only what it has beyond that. Returns how much was sent."""
     try:
         with open(os.path.join(folder, name), "rb") as file:
             size = file.seek(0, os.SEEK_END) - file.seek(offset or 0)
@@ -108,7 +109,7 @@ def send(request: Request) -> None:
 
 
 def is_piece(name: str) -> bool:
-    """Then it is named by its hash."""
+    """Whether this file is a checkpoint's piece, which is named by its hash."""
     return not name.startswith("data/") and bool(
         re.search(r"(?<!/files)/pieces/[0-9a-f]{64}$", name)
     )
@@ -130,7 +131,7 @@ def partial(root: str, name: str) -> str:
 
 
 def lacking(request: Request) -> None:
-    """A file that is longer here has grown since the other end saw it."""
+    """Name the files that are not here whole. One that has grown here counts as whole."""
     for name, size in request["sizes"].items():
         path, begun = os.path.join(request["folder"], name), partial(request["folder"], name)
         if not os.path.isfile(path) or os.path.getsize(path) < size or not is_sound(path, name):
@@ -138,6 +139,7 @@ def lacking(request: Request) -> None:
 
 
 def receive(request: Request) -> None:
+    """Store the files that follow the request. They are on the disk when this ends."""
     os.makedirs(request["root"], mode=0o700, exist_ok=True)
     folders = set()
     for line in iter(sys.stdin.buffer.readline, b""):
@@ -198,6 +200,7 @@ def exists(request: Request) -> None:
 
 
 def link_or_copy(source: str, target: str) -> None:
+    """Make `target` a hard link to `source`, or else a copy of it."""
     import shutil
 
     try:

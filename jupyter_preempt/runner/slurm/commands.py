@@ -20,7 +20,10 @@ NO_ANSWER = re.compile(
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """A Jupyter server that is itself a Slurm job would hand its own allocation down."""
+    """The environment without the variables of an enclosing Slurm job.
+
+    A Jupyter server that is itself a Slurm job would hand its own allocation down.
+    """
     inside_job = "SLURM_JOB_ID" in environment
     return {
         name: value
@@ -30,12 +33,12 @@ def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def number(text: str) -> int | None:
-    """None for N/A and the like."""
+    """A number that Slurm has printed. None for N/A and the like."""
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
 
 
 def seconds(text: str) -> int | None:
-    """`[DAYS-][HOURS:]MINUTES:SECONDS`. None for UNLIMITED and the like."""
+    """The seconds in `[DAYS-][HOURS:]MINUTES:SECONDS`. None for UNLIMITED and the like."""
     found = re.fullmatch(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d\d?)", text.strip())
     if not found:
         return None
@@ -43,6 +46,6 @@ def seconds(text: str) -> int | None:
 
 
 def job_id(said: str) -> str | None:
-    """From `sbatch --parsable`, around which a site's wrapper may print more."""
+    """The id in the output of `sbatch --parsable`, around which a site's wrapper may print more."""
     found = re.findall(r"^(?:Submitted batch job )?([0-9]{1,18})(?:;\S+)?\s*$", said, re.MULTILINE)
     return found[-1] if found else None

@@ -20,6 +20,7 @@ def greeting(job: str) -> str:
 
 
 def read_log(path: Path) -> str:
+    """The end of a batch script's log, in which Slurm says why it ended a job."""
     try:
         with open(path, "rb") as file:
             file.seek(max(0, file.seek(0, 2) - (1 << 20)))

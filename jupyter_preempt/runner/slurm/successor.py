@@ -51,6 +51,8 @@ class _Row(NamedTuple):
 
 
 class Successors:
+    """This Slurm job's part in a launch: it queues its successor, and cancels it at the end."""
+
     @classmethod
     def join(
         cls, layout: RunLayout, settings: RunSettings, launch: str | None
@@ -124,7 +126,7 @@ class Successors:
         self._thread.start()
 
     def leave(self) -> None:
-        """The attempt has reported its exit."""
+        """After the attempt has reported its exit, see that a successor waits if one should."""
         self._leaving = True
         if self._thread:
             self._thread.join()

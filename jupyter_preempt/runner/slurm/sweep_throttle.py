@@ -13,11 +13,12 @@ _SCRIPT = re.compile(r"/launches/((\w+)-(\w+))\.sh")
 
 
 def order_of(job: str) -> tuple[int, ...]:
-    """A job is `ID`, or `ID_INDEX` for an array's task."""
+    """A sort key for a Slurm job, which is `ID`, or `ID_INDEX` for an array's task."""
     return tuple(map(int, job.split("_")))
 
 
 def is_job(text: str) -> bool:
+    """Whether this is the id of a Slurm job or of an array's task."""
     return bool(re.fullmatch(r"[0-9]{1,18}(_[0-9]{1,18})?", text))
 
 
@@ -32,7 +33,10 @@ def launch_of(job: str, script: str) -> tuple[str, str] | None:
 def to_release(
     queued: Iterable[tuple[str, str, str]], sweep: str, cap: int, ended: str | None = None
 ) -> list[str]:
-    """`queued` has each job that has not ended, with its reason and script. `ended` is a member."""
+    """The held members that may start now.
+
+    `queued` has each job that has not ended, with its reason and script. `ended` is a member.
+    """
     held, busy = [], set()
     for job, reason, script in queued:
         member = (launch_of(job, script) or [""])[0]

@@ -36,6 +36,8 @@ logging.getLogger("websocket").addHandler(logging.NullHandler())
 
 
 class ApiError(RefusedError):
+    """The API server has refused a request."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"Kubernetes says: {message.rstrip('.')}.")
         self.status = status
@@ -73,7 +75,10 @@ def _loader(context: str | None, environment: Mapping[str, str]) -> Any:
 def locate(
     context: str | None, namespace: str | None, environment: Mapping[str, str]
 ) -> tuple[str | None, str]:
-    """What is meant by default, now. No context stands for the pod's own service account."""
+    """The context and the namespace, with the defaults filled in.
+
+    No context stands for the pod's own service account.
+    """
     if loader := _loader(context, environment):
         found = loader.current_context
         return found["name"], namespace or found["context"].get("namespace") or "default"
@@ -92,9 +97,11 @@ def locate(
 
 
 class Api:
+    """Makes requests within one namespace."""
+
     @classmethod
     def of(cls, context: str | None, namespace: str, environment: Mapping[str, str]) -> Api:
-        """One for all jobs that use the same credentials."""
+        """The instance that all jobs with these credentials share."""
         key = context, namespace, _kubeconfig(environment), environment.get("AWS_PROFILE")
         return _known.setdefault(key, cls(context, namespace, environment))
 
@@ -217,7 +224,7 @@ class Api:
         return self.call("POST", self.path(f"{manifest['kind'].lower()}s"), manifest, **options)
 
     def delete(self, kind: str, name: str, **options: Any) -> None:
-        """With all that it owns."""
+        """Delete an object, with all that it owns."""
         with ignoring(404):
             self.call(
                 "DELETE", self.path(kind, name), {"propagationPolicy": "Background", **options}
@@ -252,6 +259,7 @@ class Api:
 
 @contextlib.contextmanager
 def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppress the API server's refusals that have these HTTP statuses."""
     try:
         yield
     except ApiError as error:

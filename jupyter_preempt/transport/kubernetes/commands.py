@@ -23,7 +23,7 @@ _PING = 20.0  # Load balancers drop a connection that is quiet for a minute.
 
 
 class Command:
-    """One that is running."""
+    """A command that is running in a pod."""
 
     def __init__(self, api: Api, pod: str, words: Sequence[str], terminal: bool = False) -> None:
         streams = {"stdin": 1, "stdout": 1, "tty" if terminal else "stderr": 1}
@@ -114,7 +114,7 @@ class Command:
 
 
 class InPod(Transport):
-    """An image may have no shell, so a program is started with none."""
+    """A transport into one pod. An image may have no shell, so a program is started without one."""
 
     def __init__(self, api: Api, pod: str) -> None:
         self.name = f"the pod {pod}"

@@ -29,6 +29,8 @@ _known: dict[tuple[Api, str], HelperPod] = {}
 
 
 class HelperPod(InPod):
+    """A transport to a volume claim, which starts its helper pod on first use."""
+
     @classmethod
     def shared(cls, api: Api, claim: str, manifest: Json) -> HelperPod:
         key = api, json.dumps(manifest, sort_keys=True)
@@ -47,7 +49,7 @@ class HelperPod(InPod):
         self._impatient = threading.local()
 
     def give_up_when(self, condition: Callable[[], object]) -> None:
-        """For this thread's waits."""
+        """Make this thread's waits for the pod end once `condition` is true."""
         self._impatient.condition = condition
 
     def _wait(self, deadline: float, trouble: str) -> None:
@@ -137,6 +139,7 @@ class HelperPod(InPod):
                 self._starting.release()
 
     def end(self) -> None:
+        """Delete the helper pod."""
         job, self.job, self._pod = self.job, "", ""
         atexit.unregister(self.end)
         if job:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ..base import LoginNeededError, NoAnswerError, RefusedError
 
-REQUEST, DATA, END, ANSWER = b"r", b"d", b"z", b"a"  # To the keeper.
+REQUEST, DATA, END, ANSWER = b"r", b"d", b"z", b"a"  # To the daemon.
 ASK, STARTED, PROGRESS = b"?", b"s", b"p"  # From it, beside a transport's frames.
 ERRORS = {b"l": LoginNeededError, b"n": NoAnswerError, b"!": RefusedError}
 
 
 class PodAccess(NamedTuple):
-    """For a machine that nobody has logged in to before. Its key is pinned at the first contact."""
+    """How to reach a machine that nobody has logged in to. Its key is pinned at the first contact."""
 
     pins: str  # A known-hosts file.
     rented: bool  # Its address may have been another's, so no other file counts.

@@ -1,4 +1,4 @@
-"""Runs commands through a host's keeper, and puts its questions to the user."""
+"""Runs commands through a host's connection daemon, and puts its questions to the user."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _CONNECTING = 180.0  # Long enough to confirm a login on a phone.
 
 
 def socket_path(host: str, anchor: Path, pod: PodAccess | None) -> Path:
-    """Not in the home folder: that may be on NFS, and a socket's path must be short."""
+    """Where a host's daemon listens.
+
+    It is not in the home folder: that may be on NFS, and a socket's path must be short.
+    """
     folder = Path(f"/tmp/jupyter-preempt-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -48,12 +51,14 @@ def _ask(question: str, echo: bool) -> str:
 
 
 class DaemonTransport(OverSsh):
+    """Runs scripts over the SSH connection that a daemon keeps, and starts that if needed."""
+
     def __init__(self, host: str, anchor: Path, pod: PodAccess | None) -> None:
         self._pod = pod
         self.name = host
         self._anchor = anchor
 
-    def _keeper(self) -> Connection:
+    def _connect(self) -> Connection:
         path, started = socket_path(self.name, self._anchor, self._pod), None
         while True:
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
@@ -65,25 +70,25 @@ class DaemonTransport(OverSsh):
                 with open(log, "wb") as output:
                     start_module(f"{__package__}.connection_daemon", *words, output=output)
             elif time.monotonic() - started > 30:
-                raise NoAnswerError(f"The connection's keeper did not start. See {log}.")
+                raise NoAnswerError(f"The connection daemon did not start. See {log}.")
             time.sleep(0.02)
 
     def _execute(self, command: str, send: Iterable[bytes], silence: float | None) -> Frames:
         request = {"command": command, "can_ask": _can_ask(), "agent": os.getenv("SSH_AUTH_SOCK")}
         patience: float | None = _CONNECTING
         unread: list[OSError] = []
-        with self._keeper() as keeper:
+        with self._connect() as daemon_connection:
             try:
-                keeper.send_bytes(REQUEST + json.dumps(request).encode())
-                while keeper.poll(patience):
-                    message = keeper.recv_bytes()
+                daemon_connection.send_bytes(REQUEST + json.dumps(request).encode())
+                while daemon_connection.poll(patience):
+                    message = daemon_connection.recv_bytes()
                     kind, data = message[:1], message[1:]
                     if kind == ASK:
-                        keeper.send_bytes(ANSWER + _ask(**json.loads(data)).encode())
+                        daemon_connection.send_bytes(ANSWER + _ask(**json.loads(data)).encode())
                     elif kind == STARTED:
                         patience = silence
                         # With a descriptor of its own, which nobody closes under it.
-                        arguments = Connection(os.dup(keeper.fileno())), send, unread
+                        arguments = Connection(os.dup(daemon_connection.fileno())), send, unread
                         threading.Thread(target=_feed, args=arguments, daemon=True).start()
                     elif kind in ERRORS:
                         raise ERRORS[kind](data.decode())
@@ -98,17 +103,17 @@ class DaemonTransport(OverSsh):
             finally:
                 with (
                     contextlib.suppress(OSError),
-                    socket.socket(fileno=os.dup(keeper.fileno())) as end,
+                    socket.socket(fileno=os.dup(daemon_connection.fileno())) as end,
                 ):
                     end.shutdown(socket.SHUT_RDWR)
         raise NoAnswerError(f"{self.name} did not answer in {patience:g} s.")
 
 
-def _feed(keeper: Connection, send: Iterable[bytes], unread: list[OSError]) -> None:
-    with keeper, contextlib.suppress(ConnectionError):
+def _feed(daemon_connection: Connection, send: Iterable[bytes], unread: list[OSError]) -> None:
+    with daemon_connection, contextlib.suppress(ConnectionError):
         try:
             for chunk in send:
-                keeper.send_bytes(DATA + chunk)
+                daemon_connection.send_bytes(DATA + chunk)
         except OSError as error:
             unread += [] if isinstance(error, ConnectionError) else [error]
-        keeper.send_bytes(END)
+        daemon_connection.send_bytes(END)

@@ -22,6 +22,8 @@ _DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
 
 @dataclass(frozen=True)
 class Host:
+    """The settings for one SSH host."""
+
     alias: str
     name: str
     port: int
@@ -60,7 +62,7 @@ def _lines(path: Path, base: Path, block: str = "Host *", depth: int = 0) -> Ite
 
 
 def look_up(destination: str) -> Host:
-    """`destination` is an alias or `[USER@]HOST[:PORT]`."""
+    """The settings for a destination, which is an alias or `[USER@]HOST[:PORT]`."""
     found = _DESTINATION.fullmatch(destination)
     user, alias, port = (
         (found[1], found[2] or found[3], found[4]) if found else (None, destination, None)

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -28,9 +29,12 @@ _IDLE_AFTER_QUESTIONS = 12 * 3600.0
 _OPENING = 8.0
 _SENT_PACKET = (32 << 10) - 64
 _TROUBLE = (OSError, EOFError, paramiko.SSHException)
+_Tell = Callable[[bytes, bytes], None]  # Sends the client a message of some kind.
 
 
 class ConnectionDaemon:
+    """Holds one SSH connection, and runs the commands of all our processes over it."""
+
     def __init__(self, host: str, pod: PodAccess | None) -> None:
         self._host = host
         self._pod = pod
@@ -76,36 +80,18 @@ class ConnectionDaemon:
             return self._transport(ask, lost=transport).open_session(timeout=_OPENING)
 
     def serve(self, client: Connection) -> None:
+        """Run the one command that a client asks for, and relay its input and output."""
         sending = threading.Lock()
 
-        def tell(kind: bytes, data: bytes = b"") -> None:
+        def tell(kind: bytes, data: bytes) -> None:
             self.last_used = time.monotonic()
             with sending:
                 client.send_bytes(kind + data)
-
-        def fail(error: Exception) -> None:
-            tell(
-                next(k for k, kind in ERRORS.items() if isinstance(error, kind)),
-                str(error).encode(),
-            )
 
         def ask(question: str, echo: bool) -> str:
             self.idle_limit = _IDLE_AFTER_QUESTIONS
             tell(ASK, json.dumps({"question": question, "echo": echo}).encode())
             return client.recv_bytes().removeprefix(ANSWER).decode()
-
-        def feed(channel: paramiko.Channel) -> None:
-            with contextlib.suppress(*_TROUBLE):
-                while (message := client.recv_bytes()).startswith(DATA):
-                    with contextlib.suppress(OSError):  # The command has stopped reading.
-                        # In packets: `sendall` copies all that is left after each one.
-                        for start in range(1, len(message), _SENT_PACKET):
-                            channel.sendall(message[start : start + _SENT_PACKET])
-                    self._moved = time.monotonic()
-                    tell(PROGRESS)
-                channel.shutdown_write()
-                client.recv_bytes()  # Until the client goes.
-            channel.close()
 
         with client, self._sessions, contextlib.suppress(OSError, EOFError):
             request = json.loads(client.recv_bytes()[1:])
@@ -115,43 +101,63 @@ class ConnectionDaemon:
             try:
                 with self._channel(ask if request["can_ask"] else None) as channel:
                     channel.exec_command(request["command"])
-                    feeder = threading.Thread(target=feed, args=(channel,), daemon=True)
+                    feeder = threading.Thread(
+                        target=self._relay_input, args=(client, channel, tell), daemon=True
+                    )
                     feeder.start()
-                    tell(STARTED)
-                    while True:
-                        over = channel.eof_received or channel.closed
-                        if channel.recv_stderr_ready():
-                            tell(ERR, channel.recv_stderr(1 << 16))
-                        elif channel.recv_ready():
-                            tell(OUT, data := channel.recv(1 << 20))
-                            if len(data) > 8192:
-                                self._moved = time.monotonic()
-                                # Let packets gather: a turn of this thread for each costs more.
-                                time.sleep(0.002 if len(data) < 1 << 19 else 0)
-                        elif over:
-                            break
-                        else:
-                            select.select([channel], [], [], 1)
-                    if (status := channel.recv_exit_status()) < 0:
-                        raise EOFError("it was cut off")
-                    tell(EXIT, b"%d" % status)
+                    tell(STARTED, b"")
+                    self._relay_output(channel, tell)
             except (RefusedError, NoAnswerError) as error:
-                fail(error)
+                tell(*_message_of(error))
             except _TROUBLE as error:
                 why = getattr(error, "strerror", None) or str(error) or "it was closed"
-                fail(
-                    NoAnswerError(
-                        f"Cannot reach {self._host}: {why}. Check that `ssh {self._host}` works."
-                    )
-                )
+                text = f"Cannot reach {self._host}: {why}. Check that `ssh {self._host}` works."
+                tell(*_message_of(NoAnswerError(text)))
             finally:
                 if feeder:
                     feeder.join()
 
+    def _relay_input(self, client: Connection, channel: paramiko.Channel, tell: _Tell) -> None:
+        with contextlib.suppress(*_TROUBLE):
+            while (message := client.recv_bytes()).startswith(DATA):
+                with contextlib.suppress(OSError):  # The command has stopped reading.
+                    # In packets: `sendall` copies all that is left after each one.
+                    for start in range(1, len(message), _SENT_PACKET):
+                        channel.sendall(message[start : start + _SENT_PACKET])
+                self._moved = time.monotonic()
+                tell(PROGRESS, b"")
+            channel.shutdown_write()
+            client.recv_bytes()  # Until the client goes.
+        channel.close()
+
+    def _relay_output(self, channel: paramiko.Channel, tell: _Tell) -> None:
+        while True:
+            over = channel.eof_received or channel.closed
+            if channel.recv_stderr_ready():
+                tell(ERR, channel.recv_stderr(1 << 16))
+            elif channel.recv_ready():
+                tell(OUT, data := channel.recv(1 << 20))
+                if len(data) > 8192:
+                    self._moved = time.monotonic()
+                    # Let packets gather: a turn of this thread for each costs more.
+                    time.sleep(0.002 if len(data) < 1 << 19 else 0)
+            elif over:
+                break
+            else:
+                select.select([channel], [], [], 1)
+        if (status := channel.recv_exit_status()) < 0:
+            raise EOFError("it was cut off")
+        tell(EXIT, b"%d" % status)
+
+
+def _message_of(error: Exception) -> tuple[bytes, bytes]:
+    kind = next(code for code, known in ERRORS.items() if isinstance(error, known))
+    return kind, str(error).encode()
+
 
 def main(host: str, anchor: Path, pod: PodAccess | None) -> None:
     logging.getLogger("paramiko").addHandler(logging.NullHandler())
-    path, keeper = socket_path(host, anchor, pod), ConnectionDaemon(host, pod)
+    path, daemon = socket_path(host, anchor, pod), ConnectionDaemon(host, pod)
     anchors = [anchor, *([Path(pod.pins)] if pod and pod.rented else [])]
     with open(path.with_suffix(".lock"), "w") as lock, socket.socket(socket.AF_UNIX) as listener:
         try:
@@ -163,12 +169,12 @@ def main(host: str, anchor: Path, pod: PodAccess | None) -> None:
         listener.listen(64)
         serving: list[threading.Thread] = []
         while all(map(Path.exists, anchors)) and (
-            serving or time.monotonic() - keeper.last_used < keeper.idle_limit
+            serving or time.monotonic() - daemon.last_used < daemon.idle_limit
         ):
             serving = [thread for thread in serving if thread.is_alive()]
             if select.select([listener], [], [], 1)[0]:
                 client = Connection(listener.accept()[0].detach())
-                serving.append(threading.Thread(target=keeper.serve, args=(client,), daemon=True))
+                serving.append(threading.Thread(target=daemon.serve, args=(client,), daemon=True))
                 serving[-1].start()
         path.unlink(missing_ok=True)
 

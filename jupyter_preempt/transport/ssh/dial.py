@@ -52,7 +52,7 @@ def _wire(host: config.Host, through: paramiko.Transport | None) -> Any:
 def dial(
     destination: str, credentials: Credentials, ask: Ask | None, pod: PodAccess | None
 ) -> list[paramiko.Transport]:
-    """One transport for each hop. The last is the destination's."""
+    """Connect and sign in. Returns one transport for each hop, with the destination's last."""
     hops: list[paramiko.Transport] = []
     try:
         *jumps, last = _route(destination)

@@ -19,6 +19,8 @@ _KINDS = (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey)
 
 
 class CannotAskError(LoginNeededError):
+    """Signing in needs an answer from the user, who cannot be asked."""
+
     def __init__(self, host: str, what: str) -> None:
         super().__init__(
             f"The login to {host} needs {what}. Run any `preempt` command for it in a notebook or a "

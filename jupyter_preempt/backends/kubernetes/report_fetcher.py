@@ -1,4 +1,4 @@
-"""Brings home the reports of pods that ended while nobody listened, from the claim or the bucket."""
+"""Downloads, from the claim or the bucket, the reports of pods that ended with nobody listening."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...formats.attempt_report import AttemptReport
 from ...formats.pieces import DamagedError
 from ...formats.run_layout import RunLayout
 from ...sync import jobs as sync
-from ...sync.incoming import note_stored
+from ...sync.checkpoint_download import note_stored
 from ...sync.progress import TransferProgress
 from ...sync.storage import Storage
 from ...sync.transfer_client import TransferClient
@@ -20,6 +20,8 @@ from .cluster import JobObservation
 
 
 class ReportFetcher:
+    """Knows whether the job's folder here lacks reports of earlier pods, and fetches them."""
+
     def __init__(self, target: Target, progress: TransferProgress, behind: bool) -> None:
         self.behind = behind  # A pod may have reported something that is not here.
         self._target = target
@@ -31,8 +33,8 @@ class ReportFetcher:
         self._visit = transport if isinstance(transport, HelperPod) else None
         self._started: set[str] = set()
 
-    def note(self, sight: JobObservation) -> None:
-        started = {pod.name for pod in sight.pods if pod.running or pod.ended}
+    def note(self, observed: JobObservation) -> None:
+        started = {pod.name for pod in observed.pods if pod.running or pod.ended}
         self.behind |= bool(started - self._started)
         self._started |= started
 
@@ -47,7 +49,7 @@ class ReportFetcher:
             self._visit.give_up_when(give_up)
         return self._link
 
-    def visit_name(self, ended: bool = False) -> str:
+    def helper_name(self, ended: bool = False) -> str:
         return "" if not self._visit else self._visit.last_job if ended else self._visit.job
 
     def leave(self) -> None:
@@ -55,7 +57,10 @@ class ReportFetcher:
             self._visit.leave()
 
     def before_a_pod(self) -> None:
-        """A pod has all that is on its claim, but of a bucket only what it needs."""
+        """Fetch the earlier reports that a new pod will not be able to send.
+
+        A pod has all that is on its claim, but of a bucket only what it needs.
+        """
         if self._target.job.worker.storage and self.behind:
             self.catch_up(0)
 

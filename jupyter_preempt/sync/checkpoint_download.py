@@ -1,4 +1,4 @@
-"""Brings a pod's checkpoints home as it makes them."""
+"""Downloads a pod's checkpoints as it makes them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import errno
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from ..formats.agent_requests import PinnedCheckpoint
 from ..formats.atomic_files import replacing, sync_folder
 from ..formats.bundle import checkpoints_in
 from ..formats.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
@@ -19,10 +19,11 @@ from .jobs import fetch_pieces
 from .progress import TransferProgress
 from .transfer_client import TransferClient
 
-Pin = Callable[[str], list[dict[str, Any]]]
+Pin = Callable[[str], PinnedCheckpoint | None]
 
 
 def local_trouble(error: OSError, folder: Path) -> str:
+    """The message for a failure to write a job's folder on this machine."""
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     return (
         f"Cannot write to {folder}: {error.strerror}. Nothing is lost: the pod keeps its checkpoints, "
@@ -31,13 +32,14 @@ def local_trouble(error: OSError, folder: Path) -> str:
 
 
 def is_safe(checkpoints: Checkpoints, name: str | None) -> bool:
-    """That checkpoint is, or a newer one."""
-    here = [FINAL] * checkpoints.path(FINAL).exists() + checkpoints.names()
+    """Whether that checkpoint, or a newer one, is here."""
+    has_finished = checkpoints.path(FINAL).exists()
+    here = [FINAL] if has_finished else checkpoints.names()
     return not name or newest_first([name, *here])[:1] == here[:1]
 
 
 def note_stored(folder: Path, keep: int, name: str, manifest: str) -> None:
-    """It is safe in the bucket, so only its manifest is kept here."""
+    """Record a checkpoint that is safe in the bucket. Only its manifest is kept here."""
     checkpoints = checkpoints_in(folder)
     parse_manifest(manifest.encode())
     if not is_safe(checkpoints, name):
@@ -50,7 +52,7 @@ def note_stored(folder: Path, keep: int, name: str, manifest: str) -> None:
 
 
 class CheckpointDownloader:
-    """One transfer at a time, which is carried to its end. The next is of the newest there is then."""
+    """A thread that downloads one checkpoint at a time to its end, and then the newest one."""
 
     def __init__(
         self, folder: Path, keep: int, link: TransferClient, progress: TransferProgress, pin: Pin
@@ -71,13 +73,14 @@ class CheckpointDownloader:
         return is_safe(self._checkpoints, name)
 
     def want(self, name: str | None) -> None:
+        """Say which checkpoint is the pod's newest."""
         with self._changed:
             if name != self._wanted:
                 self._wanted, self.damaged = name, None
                 self._changed.notify()
 
     def close(self) -> None:
-        """Nothing is committed after this."""
+        """Stop. No checkpoint is committed after this."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -114,17 +117,17 @@ class CheckpointDownloader:
                 self._changed.wait_for(lambda: self._closed, pause)
 
     def _fetch(self, name: str) -> None:
-        checkpoints, offers = self._checkpoints, self._pin(name)
-        if not offers:
+        checkpoints, pinned = self._checkpoints, self._pin(name)
+        if not pinned:
             if name != self._wanted:
                 return
             raise DamagedError("the pod does not have it whole")
-        name = newest_first([name, str(offers[0].get("name"))])[0]
-        checkpoint = parse_manifest(str(offers[0].get("manifest")).encode())
+        name = newest_first([name, pinned["name"]])[0]
+        checkpoint = parse_manifest(pinned["manifest"].encode())
         missing = checkpoints.pieces.missing(checkpoint.digests())
         with contextlib.suppress(TypeError, KeyError):
-            self._progress.begin(sum(offers[0]["sizes"][digest] for digest in missing))
-        fetch_pieces(self._link, str(offers[0].get("folder")), missing, checkpoints.pieces)
+            self._progress.begin(sum(pinned["sizes"][digest] for digest in missing))
+        fetch_pieces(self._link, pinned["folder"], missing, checkpoints.pieces)
         with self._changed:
             if not self._closed:
                 checkpoints.commit(name, checkpoint, fence=lambda: None)
