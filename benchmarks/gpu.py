@@ -15,7 +15,7 @@ from statistics import median
 
 from bench import TESTS, events, report, workspace
 from rigs import gpus
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue
 
 TENSORS, SAVES = 60, 5
 STATE = f"""
@@ -72,7 +72,7 @@ def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
     job = queue(f"CHANGING, PAUSE = {changing}, {pause}{STATE}{OURS}del state", every=1, gpus=1)
     assert job.wait() == "succeeded", job.logs()
     saves = [event for event in events(job, "checkpoint") if event["name"] != "final"]
-    shutil.rmtree(job._folder.layout.checkpoints / "pieces")
+    shutil.rmtree(folder_of(job).layout.checkpoints / "pieces")
     return saves[:SAVES]
 
 

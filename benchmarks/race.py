@@ -23,7 +23,7 @@ from pathlib import Path
 
 from bench import report, workspace
 from rigs.cloud import Cloud
-from rigs.jobs import configure, queue
+from rigs.jobs import configure, queue, record_of
 from rigs.slurm import Cluster
 
 from jupyter_preempt import Job
@@ -115,7 +115,7 @@ class Runners:
 
     def is_over(self) -> bool:
         running = self.starting.is_alive() or any(map(self.is_running, list(self.processes)))
-        return not (running or any(job._record().active for job in self.jobs))
+        return not (running or any(record_of(job).active for job in self.jobs))
 
 
 def evict_on_slurm(cluster: Cluster, number: int) -> None:

@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 import submitit
 from bench import report, workspace
-from rigs.jobs import queue
+from rigs.jobs import queue, record_of
 from rigs.kernel import Kernel
 from rigs.slurm import Cluster
 from rigs.waiting import until
@@ -105,7 +105,7 @@ def many(cluster: Cluster, root: Path) -> None:
     os.environ["PATH"] = f"{root}/bin:{os.environ['PATH']}"
     code = "import time\nwhile True: time.sleep(1)"
     jobs = [queue(code, name=f"job {n}", on="slurm") for n in range(200)]
-    until(lambda: all(job._record().queue for job in jobs), timeout=300)
+    until(lambda: all(record_of(job).queue for job in jobs), timeout=300)
     supervisor = psutil.Process(Lease(Store()).holder())
     time.sleep(30)
     calls.write_text("")

@@ -3,7 +3,7 @@ import random
 import signal
 
 from rigs import digits, terminal
-from rigs.jobs import on_backends
+from rigs.jobs import folder_of, on_backends
 
 import jupyter_preempt as preempt
 from jupyter_preempt.formats.event_log import events_of_kind
@@ -24,7 +24,7 @@ def test_a_notebook_cell_survives_five_kills_with_no_kernel(backend, new_kernel)
     moments = sorted(random.Random(backend).sample(range(digits.STEPS * 3 // 4), 5))
     for attempt, step in enumerate(moments, 1):
         terminal.reaches(job, step, attempt)
-        start = events_of_kind(job._folder.layout.events(attempt), Start)[0]
+        start = events_of_kind(folder_of(job).layout.events(attempt), Start)[0]
         os.killpg(os.getpgid(start.pid), signal.SIGKILL)
     terminal.succeeds(job)
 

@@ -71,9 +71,9 @@ class event:
         return kind
 
 
-def event_names() -> list[str]:
-    """The stored names of the events whose modules have been imported."""
-    return sorted(_KINDS)
+def event_kinds() -> dict[str, type]:
+    """Each event's class by its stored name, for the modules of events that have been imported."""
+    return {name: kind for kind, name in _NAMES.items()}
 
 
 class EventLog:

@@ -10,11 +10,12 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from rigs import terminal
 from rigs.crashes import SEED
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue, record_of
 
 from jupyter_preempt import PreemptError
 from jupyter_preempt.api.results import comparison, tables
 from jupyter_preempt.api.status import describe, status_text, why
+from jupyter_preempt.api.sweep import store_of
 from jupyter_preempt.backends.slurm import inventory
 from jupyter_preempt.backends.slurm import queue as squeue
 from jupyter_preempt.commands import line
@@ -99,8 +100,8 @@ def job():
 
 
 def test_what_slurm_prints(job, monkeypatch):
-    record = job._record()
-    target = target_of(job._store, record, changed(record.launches[0], handle="7"))
+    record = record_of(job)
+    target = target_of(store_of(job), record, changed(record.launches[0], handle="7"))
     script = f"/j/launches/{target.launch.tag}.sh"
     row = spoiled(
         "7", "PENDING", "a,b", "99", "1700000000", "1700000000", "1:00", "Resources", script
@@ -148,20 +149,20 @@ EVENT = st.builds(
 
 
 def shown_everywhere(job, record):
-    reports = Reports(job._folder)
-    now = describe.describe(record, job._folder, reports)
+    reports = Reports(folder_of(job))
+    now = describe.describe(record, folder_of(job), reports)
     texts = [
         status_text.as_text(now),
         why.as_text(now),
-        *("".join(tables.export(job._store, [record], usage)) for usage in (0, 1)),
+        *("".join(tables.export(store_of(job), [record], usage)) for usage in (0, 1)),
     ]
-    views = [board._row(record, now, reports), Charts(job._folder.layout, reports).news()]
-    json.dumps([*views, comparison.numbers(job._folder, reports)], allow_nan=False)
+    views = [board._row(record, now, reports), Charts(folder_of(job).layout, reports).news()]
+    json.dumps([*views, comparison.numbers(folder_of(job), reports)], allow_nan=False)
     assert "\0" not in "\n".join(texts[:2]).encode().decode()
 
 
 def test_a_workers_events(job):
-    layout, record = job._folder.layout, job._record()
+    layout, record = folder_of(job).layout, record_of(job)
     begun = [{"event": "start", "time": 1.7e9}, {"event": "running", "time": 1.7e9, "step": 0}]
 
     @fuzzed(
@@ -178,7 +179,7 @@ def test_a_workers_events(job):
 
 
 def test_a_manifest_whose_checksum_is_right(job):
-    folder, record = job._folder.checkpoints, job._record()
+    folder, record = folder_of(job).checkpoints, record_of(job)
     entry = st.fixed_dictionaries(
         {"kind": st.sampled_from(["file", "link", "folder"])},
         optional=dict.fromkeys(["pieces", "mode", "bytes"], VALUES),
@@ -191,10 +192,10 @@ def test_a_manifest_whose_checksum_is_right(job):
         stored = {"format": 1, "sha256": checkpoints._checksum(given[0]), "checkpoint": given[0]}
         folder.path("final").write_text(json.dumps(stored))
         shown_everywhere(job, record)
-        found = Reports(job._folder).final()
+        found = Reports(folder_of(job)).final()
         assert not found or not [
             name for name in found.files if name.startswith("/") or ".." in name.split("/")
         ]
-        json.dumps(files.FileList(Reports(job._folder)).news(), allow_nan=False)
+        json.dumps(files.FileList(Reports(folder_of(job))).news(), allow_nan=False)
 
     check()

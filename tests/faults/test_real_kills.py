@@ -12,7 +12,7 @@ import psutil
 import pytest
 from rigs import terminal
 from rigs.crashes import SEED
-from rigs.jobs import on_backends, queue, shut_the_laptop
+from rigs.jobs import folder_of, on_backends, queue, record_of, shut_the_laptop
 from rigs.waiting import until
 
 from jupyter_preempt.formats.attempt_report import AttemptReport
@@ -55,8 +55,8 @@ class Storm:
     def folder_of(self, job):
         if self._backend == "ssh":
             folders = [pod.job_folder(job) for pod in self._rig.pods if pod.running]
-            return next((f for f in reversed(folders) if f.exists()), job._folder.path)
-        return self._rig.job_folder(job) if self._backend == "kubernetes" else job._folder.path
+            return next((f for f in reversed(folders) if f.exists()), folder_of(job).path)
+        return self._rig.job_folder(job) if self._backend == "kubernetes" else folder_of(job).path
 
     def kill(self, job):
         """As its attempt starts, or after some steps. False if it is not time yet."""
@@ -119,7 +119,7 @@ class Storm:
             time.sleep(self.chance.uniform(0.2, 1.5))
             (self._disk / "filler").unlink()
             self._was_full = time.monotonic()
-        elif not self._flip(self.chance.choice([self.folder_of(job), job._folder.path])):
+        elif not self._flip(self.chance.choice([self.folder_of(job), folder_of(job).path])):
             return
         self.counts[kind] += 1
 
@@ -158,7 +158,7 @@ class Storm:
                 if job.state == "failed" and time.monotonic() - self._was_full < 30:
                     job.resume()  # It could not start, or its own code could not write.
                     self.counts["resumed by hand"] += 1
-                active = job._record().active
+                active = record_of(job).active
                 assert (active or not left[job]) and time.monotonic() < deadline, (
                     f"{job.status()}\n{job.logs()[-2000:]}"
                 )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rigs import gpus
 from rigs.bundles import result_in
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue
 from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
@@ -173,7 +173,9 @@ report(model.state_dict())
     assert "Resuming from step 4" in job.logs()
     assert gpus.reported(job.logs()) == gpus.reported(plain.logs())
     weights = 8 * 512 * 512 * 4
-    of_rank_0 = changed(e._asdict() for e in events_of_kind(plain._folder.layout.events(1), Saved))
+    of_rank_0 = changed(
+        e._asdict() for e in events_of_kind(folder_of(plain).layout.events(1), Saved)
+    )
     assert of_rank_0 and all(0.4 * weights < size < 0.6 * weights for size in of_rank_0)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from rigs import parts, terminal
-from rigs.jobs import command
+from rigs.jobs import command, folder_of
 from rigs.notebooks import EXAMPLES, output_of
 from rigs.waiting import until
 
@@ -51,7 +51,7 @@ def test_the_mpi_program(folder, tmp_path):
     job = command(*words, watch=["step-*"])
     for attempt, notice in ((1, 10), (2, 0)):
         until(lambda n=attempt: len(job.status()["attempts"]) == n and "running" in job.state)
-        until(lambda n=attempt: (job._folder.layout.work / f"step-{60 * n}").exists())
+        until(lambda n=attempt: (folder_of(job).layout.work / f"step-{60 * n}").exists())
         terminal.preempt("evict", job.id, "--notice", notice)
     plain = subprocess.check_output(words, cwd=tmp_path / "plain", text=True)
     assert plain in terminal.succeeds(job).logs()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from rigs import terminal
+from rigs.jobs import folder_of
 
 import jupyter_preempt as preempt
 from jupyter_preempt.api.targets import placement
@@ -63,11 +64,11 @@ def test_a_config_means_what_it_did(monkeypatch):
 )
 def test_a_newer_format_is_refused_and_left_alone(newer):
     job = preempt.job("unfinished")
-    path = job._folder.path / newer
+    path = folder_of(job).path / newer
     path.write_text(json.dumps({**json.loads(path.read_text()), "format": 99}))
 
     def contents():
-        files = [p for p in job._folder.path.rglob("*") if p.is_file() and p.name != "lock"]
+        files = [p for p in folder_of(job).path.rglob("*") if p.is_file() and p.name != "lock"]
         return {p: p.read_bytes() for p in files}
 
     before = contents()

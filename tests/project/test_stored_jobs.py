@@ -4,14 +4,18 @@ A resume runs the job's own runner under today's supervisor. With `--from`, toda
 old checkpoint. Each kind of job has one test, so that its kernel imports its libraries once.
 """
 
+import contextlib
 import hashlib
+import shutil
 import sys
 import tarfile
 from pathlib import Path
 
+import psutil
 import pytest
 import tomlkit
 from rigs import terminal
+from rigs.jobs import folder_of, shut_the_laptop
 
 import jupyter_preempt as preempt
 from jupyter_preempt.store.jobs import Store
@@ -193,3 +197,27 @@ def test_a_pod_job_goes_on_on_new_pods(cloud, new_kernel):
         lambda: job.resume(on="pod"),  # The cloud that its record names is no more.
     )
     assert len(cloud.pods) == 2
+
+
+@pytest.mark.confined
+def test_a_pod_that_has_the_runner_of_format_1_is_still_driven(cloud, gated):
+    """Its agent and its restart loop are the old ones, and today's supervisor talks to them."""
+    job = gated.queue(name="upgraded", every=5)
+    terminal.is_safe(job, 5)
+    shut_the_laptop()
+    pod = cloud.pod(1)
+    ours = [p for p in pod.processes() if p.name().startswith("python")]
+    for process in ours:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    there = pod.job_folder(job) / "pod"
+    (there / "runtime.zip").unlink()
+    shutil.copytree(folder_of(preempt.job("pod")).bundle.folder / "runtime", there / "runtime")
+
+    terminal.reaches(job, attempt=2)
+    restart_loop = there / "runtime/jupyter_preempt/runner/pod/steward.py"
+    assert restart_loop.exists() and not (there / "runtime.zip").exists()
+    terminal.preempt("evict", job.id)
+    terminal.reaches(job, attempt=3)
+    assert len(gated.assert_exact(job)) == 3
+    assert cloud.released == cloud.pods == [pod]

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from rigs.jobs import shut_the_laptop
+from rigs.jobs import folder_of, record_of, shut_the_laptop
 from rigs.lab import write_notebook
 from rigs.waiting import until
 
@@ -103,15 +103,15 @@ class Crashes:
 
     def _follow(self, job):
         """Once a checkpoint has been safe, no attempt that starts later may start before it."""
-        safe_since, checkpoints = {}, job._folder.checkpoints
+        safe_since, checkpoints = {}, folder_of(job).checkpoints
 
         def ended():
             for name in checkpoints.names():
                 with contextlib.suppress(DamagedError):
                     safe_since.setdefault(checkpoints.verified(name).step, time.time())
-            return not job._record().active
+            return not record_of(job).active
 
         until(ended, 120, lambda: f"{job.status()}\n{job.logs()}")
-        for attempt in filter(lambda a: a.running_since, read_attempts(job._folder.layout)):
+        for attempt in filter(lambda a: a.running_since, read_attempts(folder_of(job).layout)):
             safe = [step for step, since in safe_since.items() if since < attempt.started]
             assert (attempt.resumed_at or 0) >= max(safe, default=0), "a safe checkpoint is lost"

@@ -6,6 +6,8 @@ import signal
 import struct
 import time
 
+from rigs.jobs import folder_of, record_of
+
 from jupyter_preempt.formats.event_log import events_of_kind
 from jupyter_preempt.formats.events import ProcessStarted
 
@@ -24,12 +26,12 @@ def kill_thrice(job, steps, seed, victim=lambda pid: pid):
     for target, how in zip(targets, (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL), strict=True):
         deadline, looked = time.monotonic() + 200, 0
         while True:
-            step, pid = _step_and_process(job._folder.layout)
+            step, pid = _step_and_process(folder_of(job).layout)
             if step >= target and pid != killed:
                 break
             if time.monotonic() - looked > 1:
                 looked = time.monotonic()
-                assert job._record().active and looked < deadline, job.logs()[-4000:]
+                assert record_of(job).active and looked < deadline, job.logs()[-4000:]
             time.sleep(0.002 if step >= 0 else 0.02)
         os.kill(victim(pid), how)
         killed = pid

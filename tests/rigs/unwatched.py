@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rigs.jobs import shut_the_laptop
+from rigs.jobs import folder_of, shut_the_laptop
 from rigs.waiting import until
 
 from jupyter_preempt.formats.attempt_report import read_attempts
@@ -17,7 +17,7 @@ class Unwatched:
         until(lambda: (launch := self._store.read(job.id).launch) and launch.handle)
         shut_the_laptop()
         site = self._store.read(job.id).worker.site
-        self._layout = RunLayout(Path(site.folder(job.id))) if site else job._folder.layout
+        self._layout = RunLayout(Path(site.folder(job.id))) if site else folder_of(job).layout
 
     @property
     def attempts(self):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from rigs.bundles import result_in
+from rigs.jobs import record_of
 from rigs.killing import kill_thrice
 from rigs.terminal import succeeds
 
@@ -42,6 +43,6 @@ def test_a_notebook_resumes_exactly_or_is_told_why_not(path, kernel):
         assert warning[1] in said and warning[1] in job.status()["warnings"][0]
         return
     assert result_in(job.logs()) == result_in(kernel.run(training + SHOW).text)
-    assert not job.status()["warnings"] and not job._record().notes, said
+    assert not job.status()["warnings"] and not record_of(job).notes, said
     pulled = kernel.run(f"%preempt pull {job.id}").text
     assert "could not" not in pulled

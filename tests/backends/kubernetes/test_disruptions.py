@@ -2,7 +2,7 @@
 
 import pytest
 from rigs import terminal
-from rigs.jobs import configure, queue, shut_the_laptop
+from rigs.jobs import configure, queue, record_of, reports_of, shut_the_laptop
 from rigs.waiting import until
 
 from jupyter_preempt.api.lifecycle import control
@@ -189,7 +189,7 @@ def test_a_cancel_that_meets_an_eviction_leaves_no_job_behind(kube, gated):
     seen = until(lambda: isinstance(found := backend.poll([target])[0], Ended) and found)
     assert kube.all("jobs", labelSelector="jupyter-preempt/job"), "it waits for its successor"
     record = store.write(changed(target.job, ending=Ending(state="cancelled", asked=0)))
-    Steps(store, job._reports).advance(record, seen)
+    Steps(store, reports_of(job)).advance(record, seen)
     assert store.read(job.id).state == "cancelled"
     assert not kube.all("jobs", labelSelector="jupyter-preempt/job")
 
@@ -201,7 +201,7 @@ def test_the_reason_of_a_restart_is_never_dropped(kube, gated):
     control.evict(Store(), job.id, notice=30)
 
     def has_ended():
-        record = job._record()
+        record = record_of(job)
         told.append([finding.summary for finding in record.findings if finding.past])
         return not record.active
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command
+from rigs.jobs import command, record_of
 from rigs.ports import free_port
 from rigs.waiting import until
 
@@ -146,7 +146,7 @@ def test_a_restart_of_the_api_server_neither_loses_nor_doubles_a_job(kube, gated
         terminal.reaches(job, attempt=2)
         first, second = gated.assert_exact(job)
         assert second["first_step"] == first["last_step"]
-        assert len(job._record().launches) == 1, "a new Job raced with the Job controller"
+        assert len(record_of(job).launches) == 1, "a new Job raced with the Job controller"
         assert_a_watch_outlives_its_resource_version(kube)
     finally:
         server.kill()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, configure, queue
+from rigs.jobs import command, configure, queue, record_of
 from rigs.waiting import until
 
 from jupyter_preempt.api.status import why
@@ -189,4 +189,4 @@ def test_kueue_holds_it_back_admits_it_and_takes_it_back(kube, gated):
     suspend(False)
     first, second = gated.assert_exact(job)
     assert second["first_step"] == first["last_step"]
-    assert len(job._record().launches) == 1, "a new Job would have lost its place"
+    assert len(record_of(job).launches) == 1, "a new Job would have lost its place"

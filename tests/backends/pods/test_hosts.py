@@ -12,7 +12,7 @@ import psutil
 import pytest
 from rigs import terminal
 from rigs.cloud import Service
-from rigs.jobs import command, configure, queue
+from rigs.jobs import command, configure, folder_of, queue
 from rigs.s3 import SECRET
 from rigs.waiting import until
 
@@ -58,7 +58,7 @@ def test_a_host_that_restarts_goes_on_from_its_own_disk(listed, gated):
     pod.start(new_key=False)
     terminal.reaches(job, 50, attempt=2)
     assert gated.assert_exact(job)[1]["first_step"] >= 40
-    assert len(Machines(job._folder.path).all) == 1
+    assert len(Machines(folder_of(job).path).all) == 1
 
 
 def test_a_host_that_has_lost_its_disk_is_set_up_again(listed, gated):

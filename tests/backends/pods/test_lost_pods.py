@@ -6,7 +6,7 @@ import time
 
 import pytest
 from rigs import digits, terminal, trainers
-from rigs.jobs import command, queue, shut_the_laptop
+from rigs.jobs import command, folder_of, queue, shut_the_laptop
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
@@ -117,14 +117,14 @@ def test_on_a_slow_link_a_transfer_is_finished_and_then_the_newest_goes(
     until(lambda: in_flight(job))
     hold.unlink()
     assert_exact(job, monkeypatch)
-    assert len(job._folder.checkpoints.names()) == 1
+    assert len(folder_of(job).checkpoints.names()) == 1
     assert cloud.pod(1).proxy.bytes["down"] < 13 << 20
 
 
 def test_only_pieces_that_home_lacks_are_fetched(cloud, gated):
     gated.code = f"import random; frozen = random.randbytes(8 << 20)\n{gated.code}"
     job = gated.queue(every=20)
-    until(lambda: len(job._folder.checkpoints.names()) == 3)
+    until(lambda: len(folder_of(job).checkpoints.names()) == 3)
     gated.assert_exact(job)
     assert 8 << 20 < cloud.pod(1).proxy.bytes["down"] < 9 << 20
 
@@ -148,7 +148,7 @@ def test_a_pod_that_was_only_unreachable_cannot_overwrite_its_successor(cloud, g
         < json.loads(theirs.with_name("final.json").read_text())["checkpoint"]["step"]
     )
     assert len(job.pull("draws")["draws"]) == second["last_step"]
-    assert not job._folder.checkpoints.path(theirs.stem).exists()
+    assert not folder_of(job).checkpoints.path(theirs.stem).exists()
 
 
 @pytest.mark.soak

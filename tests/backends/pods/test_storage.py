@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from rigs import terminal, trainers
-from rigs.jobs import command, configure, shut_the_laptop
+from rigs.jobs import command, configure, folder_of, shut_the_laptop
 from rigs.proxy import Proxy
 from rigs.waiting import until
 
@@ -37,7 +37,7 @@ def test_checkpoints_made_with_the_laptop_shut_outlive_the_pod(cloud, s3, tmp_pa
     until(lambda: stored_step(s3, job) == 750)
     cloud.pod(1).destroy()
     hold.unlink()
-    assert not job._folder.checkpoints.names()
+    assert not folder_of(job).checkpoints.names()
     terminal.succeeds(job)
     assert "starting at 750" in job.logs() and job.logs().endswith(trainers.uninterrupted())
     assert stored_step(s3, job, 1) == 0
@@ -50,7 +50,7 @@ def test_a_job_that_ended_and_lost_its_pod_overnight_has_succeeded(cloud, s3, ga
     gated.code += "print('done')"
     job = gated.queue(every=20)
     until(lambda: job.status()["checkpoint"]["safe"], what=job.status)
-    assert not job._folder.checkpoints.pieces.folder.exists()
+    assert not folder_of(job).checkpoints.pieces.folder.exists()
     shut_the_laptop()
     gated.gate.touch()
     until((cloud.pod(1).job_folder(job) / "pod/delivered").exists)
@@ -70,7 +70,7 @@ def test_a_pod_that_was_given_up_cannot_touch_its_successors_checkpoints(cloud, 
     until(lambda: stored_step(s3, job, 2))
     *_, last = gated.assert_exact(job)
     until((cloud.pod(1).job_folder(job) / "pod/delivered").exists)
-    shutil.rmtree(job._folder.checkpoints.pieces.folder)
+    shutil.rmtree(folder_of(job).checkpoints.pieces.folder)
     assert len(job.pull("draws")["draws"]) == last["last_step"] != stored_step(s3, job, 1)
 
 
@@ -85,7 +85,7 @@ def test_where_the_pod_cannot_reach_the_bucket_checkpoints_come_home(cloud, gate
         70,
         lambda: (
             job.status(),
-            [p.read_text()[-600:] for p in job._folder.path.glob("launches/*l*")],
+            [p.read_text()[-600:] for p in folder_of(job).path.glob("launches/*l*")],
         ),
     )
     assert "keep it awake" in job.status()["warnings"][0]

@@ -3,7 +3,7 @@ import json
 
 import pytest
 from rigs import terminal
-from rigs.jobs import configure, queue, shut_the_laptop
+from rigs.jobs import configure, queue, reports_of, shut_the_laptop
 from rigs.runpod import KEY
 from rigs.waiting import until
 
@@ -129,7 +129,8 @@ def test_a_new_pod_finds_newer_work_on_the_network_volume(runpod, gated):
     there = RunLayout(runpod.pods["pod1"].job_folder(job))
     step = until(
         lambda: (
-            (step := read_attempts(there)[0].saved_step or 0) > job._reports.attempts()[0].step + 60
+            (step := read_attempts(there)[0].saved_step or 0)
+            > reports_of(job).attempts()[0].step + 60
             and step
         )
     )

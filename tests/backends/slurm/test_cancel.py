@@ -2,6 +2,7 @@
 
 import pytest
 from rigs import terminal
+from rigs.jobs import folder_of
 from rigs.unwatched import Unwatched
 from rigs.waiting import until
 
@@ -70,7 +71,7 @@ def test_once_slurm_has_forgotten_a_killed_job_its_log_tells_a_cancel_from_a_pre
     cluster = own_cluster(MinJobAge=2)
     alone = Unwatched(gated.queue(on="slurm", partition="testpreempt"), cluster)
     running = alone.reaches()
-    (log,) = alone.job._folder.path.glob("launches/*.log")
+    (log,) = folder_of(alone.job).path.glob("launches/*.log")
     (successor,) = cluster.in_state("PENDING")
     cluster.run("scontrol", "uhold", successor)
     # With its step dead first, the job can neither save nor take its successor away.

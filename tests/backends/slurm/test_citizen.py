@@ -2,7 +2,7 @@
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command
+from rigs.jobs import command, folder_of, record_of
 from rigs.waiting import until
 
 from jupyter_preempt.store.jobs import Store
@@ -52,7 +52,7 @@ def test_an_sbatch_that_times_out_after_it_was_accepted(cluster, gated, wrap, tm
     job = gated.queue(on="slurm")
     terminal.reaches(job, 300)
     assert (tmp_path / "once").exists() and len(cluster.queue()) == 2
-    assert len(gated.assert_exact(job)) == len(job._record().launches) == 1
+    assert len(gated.assert_exact(job)) == len(record_of(job).launches) == 1
 
 
 def test_an_sbatch_that_arrives_after_it_was_given_up_starts_no_attempt(
@@ -63,7 +63,7 @@ def test_an_sbatch_that_arrives_after_it_was_given_up_starts_no_attempt(
     )
     job = gated.queue(on="slurm")
     terminal.reaches(job)
-    lost = job._folder.path / "launches" / job._record().launches[0].tag
+    lost = folder_of(job).path / "launches" / record_of(job).launches[0].tag
     cluster.run("sbatch", "--wait", f"{lost}.sh")
     assert "submitted anew" in lost.with_suffix(".log").read_text()
     assert len(gated.assert_exact(job)) == 1

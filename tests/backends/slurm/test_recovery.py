@@ -2,7 +2,7 @@
 
 import pytest
 from rigs import digits, terminal
-from rigs.jobs import command, queue
+from rigs.jobs import command, queue, record_of
 from rigs.unwatched import Unwatched
 from rigs.waiting import until
 
@@ -162,4 +162,4 @@ def test_running_out_of_memory_is_not_an_eviction(own_cluster):
 def test_a_signal_before_the_runner_is_up_is_an_eviction(cluster, wrap, tmp_path, signal):
     wrap("srun", f"mkdir {tmp_path}/once 2> /dev/null && exec $REAL sh -c 'kill -{signal} $$'")
     job = terminal.succeeds(queue("x = 1", on="slurm"))
-    assert len(job._record().launches) == 2
+    assert len(record_of(job).launches) == 2

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from rigs import parts, terminal
-from rigs.jobs import command, configure, queue
+from rigs.jobs import command, configure, folder_of, queue, record_of
 from rigs.waiting import until
 
 from jupyter_preempt import PreemptError
@@ -90,8 +90,8 @@ def test_a_sites_own_template(folder):
     configure('template = "site.sh"')
     code = "import os\nfrom fate import tick\nfor i in range(4): tick()\nseen = os.environ['SITE']"
     job = terminal.succeeds(queue(code, env="FATE=2"))
-    assert job.pull("seen")["seen"] == "ours" and (job._folder.path / "done").exists()
-    assert len(job._record().launches) == 1
+    assert job.pull("seen")["seen"] == "ours" and (folder_of(job).path / "done").exists()
+    assert len(record_of(job).launches) == 1
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,13 @@ import os
 import uuid
 from pathlib import Path
 
+from rigs.jobs import record_of
 from rigs.kube.kubelet import Kubelet
 from rigs.kube.plane import DOCS, RUNNING
 from rigs.waiting import until
 
 from jupyter_preempt.api.lifecycle import removal
+from jupyter_preempt.api.sweep import store_of
 from jupyter_preempt.formats.attempt_report import read_attempts
 from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.store.jobs import Store
@@ -27,7 +29,7 @@ class Given:
         self.profile = Path(os.environ[GIVEN]).read_text().splitlines()
 
     def open_gate(self, job):
-        link_of(job._store, job._record()).upload([Upload(f"jobs/{job.id}/gate", b"")])
+        link_of(store_of(job), record_of(job)).upload([Upload(f"jobs/{job.id}/gate", b"")])
 
     def close(self):
         store = Store()
