@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rigs.jobs import folder_of
-
 from jupyter_preempt import Job
+from jupyter_preempt.store.jobs import Store
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.append(str(TESTS))  # For the real kernel and cluster.
@@ -35,7 +34,7 @@ def workspace() -> Iterator[Path]:
 
 
 def events(job: Job, kind: str, attempt: int = 1) -> list[dict[str, Any]]:
-    lines = folder_of(job).layout.events(attempt).read_text().split("\n")[:-1]
+    lines = Store().folder(job.id).layout.events(attempt).read_text().split("\n")[:-1]
     return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 

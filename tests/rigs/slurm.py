@@ -161,6 +161,9 @@ class Cluster:
             if states and self.queue():
                 self.run("scancel", f"--user={confine.USER}")
                 return False
+            # Slurm drains a node when a kill races with the launch of a step.
+            if "drain" in states:
+                self.run("scontrol", "update", "NodeName=node[1-2]", "State=RESUME", check=False)
             return states == ["idle"] * len(NODES)
 
         until(idle, what=self.logs)
