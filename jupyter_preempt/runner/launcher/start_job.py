@@ -8,6 +8,6 @@ if __name__ == "__main__":
     # A script whose interpreter is too old for the runner is run as it is.
     if sys.version_info[:2] < (3, 9) and sys.argv[1:]:
         os.execv(sys.executable, sys.argv[1:])
-    from ..job_process.main import main
+    from jupyter_preempt.runner.job_process.main import main
 
     main()
