@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ...formats.sweep_ids import number_of, sweep_id_of
 from ...model.inventory import Inventory
 from ...model.observations import Observation
 from ...model.records import RUNNING, STARTING, JobRecord
@@ -106,9 +107,9 @@ class SlurmBackend(Backend):
         for target in targets[1:]:
             _send(target)
         # Beside the first member's own, under the sweep's id. Slurm keeps a copy of it.
-        name = first.launch.tag.replace(first.job.id, first.job.id[:-3])
+        name = first.launch.tag.replace(first.job.id, sweep_id_of(first.job.id))
         path = _send(first, {name: text}).with_name(f"{name}.sh")
-        numbers = [int(target.job.id[-3:]) for target in targets]
+        numbers = [number_of(target.job.id) for target in targets]
         options += [f"--array={','.join(map(str, numbers))}", "--hold"]
         array = _sbatch(targets, [*options, str(path)])
         handles = [f"{array}_{number}" for number in numbers]

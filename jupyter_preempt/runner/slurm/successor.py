@@ -24,6 +24,7 @@ from ...formats.event_log import Event, EventLog, events_of_kind
 from ...formats.launch_events import LaunchEnded, SuccessorQueued
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
+from ...formats.sweep_ids import sweep_id_of
 from . import commands, endings, sweep_throttle
 
 # The batch script sets these two. Its log and the chain's journal are beside it.
@@ -210,7 +211,8 @@ class Successors:
             queued = [
                 (row.id, row.reason, row.command) for row in rows if row.state != "COMPLETING"
             ]
-            if due := sweep_throttle.to_release(queued, member[:-3], self._cap or 0, ended=member):
+            sweep = sweep_id_of(member)
+            if due := sweep_throttle.to_release(queued, sweep, self._cap or 0, ended=member):
                 self._call("scontrol", "release", ",".join(due))
 
     def _note(self, event: Event) -> None:

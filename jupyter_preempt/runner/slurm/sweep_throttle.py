@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from ...formats.sweep_ids import member_id, sweep_id_of
+
 HELD = "JobHeldUser"
 _SCRIPT = re.compile(r"/launches/((\w+)-(\w+))\.sh")
 
@@ -26,7 +28,7 @@ def launch_of(job: str, script: str) -> tuple[str, str] | None:
     """The ids of our job and our launch, if this Slurm job is one of ours."""
     if not (found := _SCRIPT.search(script)):
         return None
-    own = found[2] + (f"{order_of(job)[1]:03}" if "_" in job else "")
+    own = member_id(found[2], order_of(job)[1]) if "_" in job else found[2]
     return own, f"{own}-{found[3]}"
 
 
@@ -40,6 +42,6 @@ def to_release(
     held, busy = [], set()
     for job, reason, script in queued:
         member = (launch_of(job, script) or [""])[0]
-        if member[:-3] == sweep and member != ended:
+        if sweep_id_of(member) == sweep and member != ended:
             held.append(job) if reason == HELD and "_" in job else busy.add(member)
     return sorted(held, key=order_of)[: max(0, cap - len(busy))]
