@@ -83,10 +83,13 @@ def test_labels_then_a_taint_then_a_full_disk_then_too_few_cpus(kube):
 
 
 def test_quota_and_a_missing_worker_with_only_the_namespace_s_rights(kube):
-    kube.create("resourcequotas", "small", spec={"hard": {f"requests.{GPU}": "1"}})
+    kube.create("resourcequotas", "small", spec={"hard": {f"requests.{GPU}": "0"}})
     kube.add_node(gpus=2)
     until(lambda: kube.call("GET", "resourcequotas", "small")["status"].get("used"))
     job = command("true", gpus=1, nodes=2)
+    # When the helper pod goes, the quota is counted anew, which misses a pod that is being admitted.
+    until(lambda: not kube.all("pods"))
+    kube.call("PATCH", "resourcequotas", "small", {"spec": {"hard": {f"requests.{GPU}": "1"}}})
     says(
         job,
         "A worker is missing: 1 of 2",
