@@ -11,14 +11,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .checkpoint_details import ONLY_A_BASE, Details, RankDetails
 from .json_files import parse_json, write_json
 from .pieces import DamagedError, Pieces
 from .run_layout import RunLayout
 
 FINAL = "final"
-INSIDE = "training"  # The key of a checkpoint's details that says where in a library it is from.
 GUIDE = "model paths"  # A pack that tells `pull` which of a library loop's changes are the model's.
-ONLY_A_BASE = "only a base"  # The key of one that no attempt is to go on from.
 _NUMBERED = re.compile(r"(\d+)-(\d+)", re.ASCII)
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -31,7 +30,7 @@ class Checkpoint:
     bytes: int = 0
     packs: dict[str, list[list[str]]] = field(default_factory=dict)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details = field(default_factory=lambda: Details())
 
     def digests(self) -> set[str]:
         found = {digest for pack in self.packs.values() for part in pack for digest in part}
@@ -40,8 +39,8 @@ class Checkpoint:
 
 def part_of(whole: Checkpoint, rank: int) -> Checkpoint:
     """What one rank has saved. Rank 0 has the files."""
-    details, others = dict(whole.details), whole.details.get("ranks", ())
-    details.pop("ranks", None)
+    details = whole.details.copy()
+    others = details.pop("ranks", [])
     prefix = f"rank {rank}: " if rank else ""
     packs = {k.removeprefix(prefix): v for k, v in whole.packs.items() if k.startswith(prefix)}
     if rank:
@@ -55,9 +54,9 @@ def part_of(whole: Checkpoint, rank: int) -> Checkpoint:
 def joined(parts: Sequence[Checkpoint]) -> Checkpoint:
     first, *others = parts
     packs = {f"rank {n}: {k}": v for n, part in enumerate(others, 1) for k, v in part.packs.items()}
-    ranks = [{"step": part.step, "details": part.details} for part in others]
+    ranks: list[RankDetails] = [{"step": part.step, "details": part.details} for part in others]
     size = sum(part.bytes for part in parts)
-    details = {**first.details, "ranks": ranks}
+    details: Details = {**first.details, "ranks": ranks}
     return Checkpoint(first.step, size, {**first.packs, **packs}, first.files, details)
 
 
@@ -84,7 +83,8 @@ def newest_first(names: Iterable[str]) -> list[str]:
     names = list(names)
     matches = filter(None, (_NUMBERED.fullmatch(name) for name in names))
     ordered = sorted(((int(m[1]), int(m[2]), m[0]) for m in matches), reverse=True)
-    return [FINAL] * (FINAL in names) + [name for _, _, name in ordered]
+    numbered = [name for _, _, name in ordered]
+    return [FINAL, *numbered] if FINAL in names else numbered
 
 
 def _check_types(checkpoint: Checkpoint) -> None:
@@ -192,7 +192,7 @@ class Checkpoints:
         for name in self.names():
             with contextlib.suppress(DamagedError):
                 kept[name] = self.verified(name, go_on)
-            if sum(ONLY_A_BASE not in one.details for one in kept.values()) == keep:
+            if len([one for one in kept.values() if ONLY_A_BASE not in one.details]) == keep:
                 break
         with contextlib.suppress(DamagedError):
             kept[FINAL] = self.manifest(FINAL)

@@ -52,7 +52,7 @@ def _whole(model: Any) -> dict[str, Any]:
     return dict(state)
 
 
-def _gather(variables: dict[str, Any]) -> None:
+def _gather_zero_models(variables: dict[str, Any]) -> None:
     found: dict[Any, dict[str, Any]] = {}
     places = places_of_models(variables)
     named = [holder[key] for holder, key in places if holder is variables]
@@ -67,4 +67,4 @@ def _gather(variables: dict[str, Any]) -> None:
 
 def install() -> None:
     wrap(deepspeed.DeepSpeedEngine, "__init__", _start)
-    COLLECTORS.append(_gather)
+    COLLECTORS.append(_gather_zero_models)

@@ -33,9 +33,12 @@ class _Shard(OnDevice):
     def read(self, start: int, target: memoryview) -> None:
         with self._reading:
             if _Shard._last[0] is not self:
-                # An array keeps its copy on the host, so that is taken of a twin.
-                twin = jax.device_put(self._data, self._data.device, may_alias=False)
-                _Shard._last = self, numpy.ascontiguousarray(twin).reshape(-1).view(numpy.uint8)
+                # An array keeps its copy on the host, so that is taken of a duplicate.
+                duplicate = jax.device_put(self._data, self._data.device, may_alias=False)
+                _Shard._last = (
+                    self,
+                    numpy.ascontiguousarray(duplicate).reshape(-1).view(numpy.uint8),
+                )
             host = _Shard._last[1]
             if start + len(target) == self.size:
                 _Shard._last = None, None

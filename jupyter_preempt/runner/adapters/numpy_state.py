@@ -85,12 +85,8 @@ def _map_again(
         with open(path, "r+b" if writeable else "rb") as opened:
             file = numpy.memmap(opened, mode="r+" if writeable else "r")
     array: Any = numpy.ndarray.__new__(numpy.memmap, shape, dtype, file, start, strides)
-    array._mmap, array.filename, array.offset, array.mode = (
-        file._mmap,
-        file.filename,
-        start,
-        file.mode,
-    )
+    array._mmap, array.filename, array.mode = file._mmap, file.filename, file.mode
+    array.offset = start
     return array
 
 

@@ -31,4 +31,7 @@ def replaced(owner: Any, name: str, around: Callable[..., Any], only: Any = None
     try:
         yield
     finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

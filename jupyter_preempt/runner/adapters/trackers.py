@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ...formats.attempt_report import events_of_run
 from ...formats.events import TrackerRun
@@ -40,7 +41,7 @@ def flush() -> None:
 FLUSHES.append(flush)
 
 
-def let_go() -> None:
+def close_writers() -> None:
     """Before files are put back. A writer opens a new file when it is next used."""
     for writer in list(_writers):
         writer.close()
@@ -70,13 +71,32 @@ def _in_use(real: Any, writer: Any) -> Any:
 
 def _create_run(real: Any, client: Any, *args: Any, **keywords: Any) -> Any:
     earlier, note = _earlier_run("mlflow")
-    with contextlib.suppress(Exception):  # A store in the job's folder is back at the checkpoint.
-        if earlier:
+    if earlier:
+        try:
             client.update_run(earlier, status="RUNNING")
             return client.get_run(earlier)
+        except Exception as error:  # Each kind of store has errors of its own.
+            _report_lost_run(client, earlier, error)
     run = real(client, *args, **keywords)
     note(run.info.run_id)
     return run
+
+
+def _report_lost_run(client: Any, run_id: str, error: Exception) -> None:
+    """Warn of a second run, unless the first went when the job's folder was put back."""
+    from ..checkpointing.attempt import of_this_process
+
+    attempt = of_this_process()
+    assert attempt
+    store = re.sub(r"^(sqlite:///|file:(//)?)", "", unquote(str(client.tracking_uri)))
+    is_in_the_folder = "://" not in store and attempt.workdir.contains(store)
+    if is_in_the_folder and getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+        return
+    attempt.warn(
+        f"The MLflow run {run_id} of an earlier attempt cannot be continued ({error}), so a second "
+        "run is started, and the job's records are split between the two. Check that every worker "
+        "can reach the tracking store, and delete the earlier run if it is not wanted."
+    )
 
 
 def mlflow_get(mlflow: Any) -> dict[str, Any]:
@@ -93,13 +113,13 @@ def mlflow_get(mlflow: Any) -> dict[str, Any]:
 
 
 def mlflow_set(mlflow: Any, state: dict[str, Any]) -> None:
-    now = mlflow_get(mlflow)
+    current = mlflow_get(mlflow)
     _started["mlflow"] = state["started"]
-    if state["address"] and state["address"] != now["address"]:
+    if state["address"] and state["address"] != current["address"]:
         mlflow.set_tracking_uri(state["address"])
-    if state["experiment"] and state["experiment"] != now["experiment"]:
+    if state["experiment"] and state["experiment"] != current["experiment"]:
         mlflow.set_experiment(state["experiment"])
-    if state["runs"] != now["runs"]:
+    if state["runs"] != current["runs"]:
         mlflow.tracking.fluent._active_run_stack.get().clear()
         for run in state["runs"]:
             mlflow.start_run(run_id=run, nested=True)
@@ -152,8 +172,8 @@ def _wandb_run(unpacking: Unpacking | None, description: dict[str, Any] | None) 
 def wandb_get(wandb: Any) -> dict[str, Any]:
     run = wandb.run
     return {
-        "run": run and _description(run),
-        "rows": run and _rows[run.id],
+        "run": _description(run) if run else None,
+        "rows": _rows[run.id] if run else None,
         "started": _started["wandb"],
     }
 

@@ -14,10 +14,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ...formats.bundle import ORIGIN
-from ...formats.checkpoints import INSIDE, ONLY_A_BASE, Checkpoint
+from ...formats.checkpoint_details import GRAPHS, HARDWARE, INSIDE, LANDMARK, ONLY_A_BASE, Details
+from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..adapters import trackers
-from ..checkpointing.attempt import Attempt, Snapshot
+from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..checkpointing.rank_coordinator import Moment
 from ..flow import frames
 from ..flow.frames import Frame, Loop
@@ -30,12 +31,11 @@ from ..state.handles import Handles
 from ..state.packing import Packer, Packing
 from ..state.unpacking import Purpose, Unpacking
 from ..system import hardware, machine
-from ..system.hardware import HARDWARE
 from ..workdir import scratch
 from ..workdir.library_checkpoints import LibraryCheckpoints
 from ..workdir.working_folder import Workdir
 from . import current_call, display, snapshot
-from .landmarks import LANDMARK, Landmark
+from .landmarks import Landmark
 from .prelude import Prelude
 from .trainings import Trainings
 
@@ -71,7 +71,7 @@ class CellAttempt(Attempt):
         self.packing = Packing(
             namespace, self.secrets, handles=self.handles, work=str(self.workdir.root)
         )
-        self._snapshots = snapshot.Snapshots(self.packing)
+        self._state_packer = snapshot.StatePacker(self.packing)
         self.prelude = Prelude(
             self.bundle,
             self.manifest,
@@ -79,34 +79,30 @@ class CellAttempt(Attempt):
             self.unpacking(Purpose.START),
             self.settings.swept,
         )
-        self.prelude.shell.on_kill = lambda: self.notice and self.leave()
+        self.prelude.shell.on_kill = self._leave_if_on_notice
         self._assigned: set[str] = set()
         self.process: snapshot.ProcessState
         # A restored checkpoint with its name and its process's state, until the code gets there.
-        self.arriving: tuple[str, Checkpoint, dict[str, Any]] | None = None
+        self.arriving: tuple[str, Checkpoint, snapshot.SavedProcess] | None = None
         self.longest_loop = -1
         self._saved_at: tuple[Any, ...] = ()
         self.trainings = Trainings(self)
         self.edited = False  # It is on its way to another job's checkpoint.
         self.rehearsal: Rehearsing | None = None
         self.landmark: Landmark | None = None
-        self.notes_loops, self.looks_at_steps, self.has_trained = True, False, False
+        self.notes_loops = True  # Until the landmark is settled.
+        self.looks_at_steps = False
+        self.has_trained = False  # Whether an optimizer has stepped.
         self.setting_up: Refitting | None = None  # While the job's code runs only to set things up.
         self.refit: Refitting | None = None  # From then until the job has gone on.
-        self.at_the_start: dict[
-            str, str
-        ] = {}  # Quick fingerprints of what is on a device, or rebuilt.
-        self.own_checkpoints = LibraryCheckpoints(
-            self.layout,
-            self.number,
-            self.checkpoints,
-            self.workdir,
-            self.settings,
-            self.events,
-            self.warn,
-            self.writer.commit_amended,
-        )
+        # Quick fingerprints of the variables that start on a device, or were rebuilt.
+        self.at_the_start: dict[str, str] = {}
+        self.library_checkpoints = LibraryCheckpoints(self.context, self.writer.commit_amended)
         frames.tracker = self
+
+    def _leave_if_on_notice(self) -> None:
+        if self.notice:
+            self.leave()
 
     def unpacking(self, purpose: Purpose) -> Unpacking:
         return Unpacking(
@@ -132,7 +128,7 @@ class CellAttempt(Attempt):
 
     def put_files_back(self, checkpoint: Checkpoint, pieces: Pieces) -> None:
         details = checkpoint.details
-        trackers.let_go()
+        trackers.close_writers()
         self.opened.take_back([self.number, 0] if self.edited else details["appended"], self.warn)
         if self.coordinator:
             self.coordinator.gather("before files")
@@ -142,10 +138,10 @@ class CellAttempt(Attempt):
         if self.coordinator:
             self.coordinator.gather("after files")
 
-    def variables(self) -> dict[str, Any]:
+    def variables(self, warn: Callable[[str], object] = lambda text: None) -> dict[str, Any]:
         local = variables.modules_under(str(self.workdir.root))
         found = variables.globals_of(self.namespace)
-        found.update(variables.module_state(self.namespace, self._assigned, local))
+        found.update(variables.module_state(self.namespace, self._assigned, local, warn))
         return {
             name: value for name, value in found.items() if name not in self.manifest.of_the_machine
         }
@@ -158,18 +154,19 @@ class CellAttempt(Attempt):
             self.go_on_from(name, checkpoint)
         elif self.edited or self.refit:  # The base is another job's, or is for other hardware.
             self.trainings.base = None
-            self.save("the start", lambda: self._snapshot({ONLY_A_BASE: True}), block=True)
+            self.save("the start", self._snapshot_as_a_base, block=True)
             self.alarm = sys.maxsize
 
     def go_on_from(self, name: str, checkpoint: Checkpoint) -> None:
         refit, self.refit = self.refit, None
-        self.take_up(name, checkpoint, is_refitted=bool(refit and refit.change))
-        if refit and refit.change:  # The next attempt is not to depend on the old hardware's state.
+        self.count_on_from(name, checkpoint, is_refitted=bool(refit and refit.change))
+        # The next attempt is not to depend on the old hardware's state, or on another job's.
+        if self.edited or (refit and refit.change):
             self.saved_step = -1
-            self.trainings.base = self.trainings.base if INSIDE in checkpoint.details else None
+            if INSIDE not in checkpoint.details:
+                self.trainings.base = None
         if self.edited:
-            self.saved_step, self.logged = -1, 0
-            self.trainings.base = self.trainings.base if INSIDE in checkpoint.details else None
+            self.logged = 0
         self.edited = False
         self._saved_at = self._position() if self.saved_step >= 0 else ()
         self.catch_notice()
@@ -183,12 +180,14 @@ class CellAttempt(Attempt):
         is_first = not self._running
         super().run()
         if is_first and not (self.rank or self.manifest.command):
-            threading.Thread(target=self._keep_own_checkpoints, name="preempt", daemon=True).start()
+            threading.Thread(
+                target=self._keep_library_checkpoints, name="preempt", daemon=True
+            ).start()
 
-    def _keep_own_checkpoints(self) -> None:
+    def _keep_library_checkpoints(self) -> None:
         while self._running:
             call = None if self.trainings.is_inside_one_that_resumes else current_call.under_way()
-            self.own_checkpoints.look(call and (self.step, call))
+            self.library_checkpoints.look((self.step, call) if call else None)
             time.sleep(_GLANCE)
 
     def optimizer_stepped(self) -> None:
@@ -229,9 +228,18 @@ class CellAttempt(Attempt):
         return self.step, *(frame.at for frame in self.stack)
 
     def checkpoint(
-        self, place: str, take: Callable[[], Snapshot], moment: Moment, is_needed: bool = True
+        self,
+        place: str,
+        take: Callable[[], CheckpointContent],
+        moment: Moment,
+        is_needed: bool = True,
     ) -> None:
-        if self.by_hand or self.awaits_loop_by_hand or self.trainings.awaited or self.setting_up:
+        if (
+            self.explicit_loops
+            or self.awaits_explicit_loop
+            or self.trainings.awaited
+            or self.setting_up
+        ):
             return
         rehearsal = self.rehearsal
         if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
@@ -269,27 +277,32 @@ class CellAttempt(Attempt):
             self.longest_loop = max(steps, self.longest_loop)
             self.boundary()
 
-    def _snapshot(self, more: dict[str, Any] | None = None) -> Snapshot:
-        found = self.variables()
+    def _snapshot_as_a_base(self) -> CheckpointContent:
+        packs, details = self._snapshot()
+        details[ONLY_A_BASE] = True
+        return packs, details
+
+    def _snapshot(self) -> CheckpointContent:
+        found = self.variables(self.warn)
         process = self.process.capture()
-        state, noted = self._snapshots.take(found, self.stack)
+        state, noted = self._state_packer.take(found, self.stack)
         for warning in noted["warning"]:
             self.warn(warning)
-        details = {
+        details: Details = {
             "frames": snapshot.outlines(self.stack),
             "reach": self.reach.known,
             "variables": sorted(found),
             "longest loop": self.longest_loop,
-            "trainings": self.trainings.note_snapshot(),
-            **(more or {}),
+            "trainings": self.trainings.note_checkpoint(),
         }
         packs = {"state": state, "process": Packer(self.packing).add(process).parts()}
         if "torch" in sys.modules:
             details[HARDWARE] = hardware.describe(self.ranks)
-        if registry.GRAPHS in noted:
-            details[registry.GRAPHS] = max(noted[registry.GRAPHS])
+        if GRAPHS in noted:
+            details[GRAPHS] = max(noted[GRAPHS])
         if self.landmark:
-            details[LANDMARK], packs[LANDMARK] = dict(self.landmark.details), self.landmark.pack
+            details[LANDMARK] = self.landmark.details.copy()
+            packs[LANDMARK] = self.landmark.pack
         self._saved_at = self._position()
         return packs, details
 
@@ -329,6 +342,9 @@ class CellAttempt(Attempt):
             return
         self.catch_notice()
         display.show_figures()
+        self._save_results(found)
+
+    def _save_results(self, found: dict[str, Any]) -> None:
         os.chdir(self.workdir.cwd)
         if self.workdir.root != self.layout.work:
             lasting = Workdir.of(self.layout, self.manifest, self.settings, None)

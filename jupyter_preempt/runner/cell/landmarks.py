@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...formats.checkpoint_details import LANDMARK, LandmarkDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..devices import classes, outline
@@ -17,8 +18,6 @@ from ..flow.frames import Frame, Loop
 from ..state.memory import Blob, Part, data_of
 from ..state.packing import Packer, Packing
 from ..state.variables import values_in
-
-LANDMARK = "landmark"  # The key of both its pack and its details.
 
 
 def position_of(stack: Sequence[Frame]) -> list[list[str]]:
@@ -44,7 +43,7 @@ def extent_of(loop: Loop) -> list[Any]:
 
 
 class Landmark:
-    def __init__(self, details: dict[str, Any], pack: list[Part]) -> None:
+    def __init__(self, details: LandmarkDetails, pack: list[Part]) -> None:
         self.details, self.pack = details, pack
 
     @classmethod
@@ -61,5 +60,5 @@ class Landmark:
         pack = Packer(packing).add({step[1]: part for step, part in parts.items()}).parts()
         slots = [(frame.outline.source.path, frame.slots) for frame in stack]
         loops = {key: extent_of(loop) for key, loop in loops_in(slots).items()}
-        details = {"at": position_of(stack), "loops": loops, "trains": False}
+        details: LandmarkDetails = {"at": position_of(stack), "loops": loops, "trains": False}
         return cls(details, [Blob(bytes(data_of(part))) for part in pack])

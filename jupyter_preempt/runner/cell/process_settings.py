@@ -38,7 +38,7 @@ def choose_gpu(state: dict[str, Any]) -> None:
 
 
 def _torch_set(torch: Any, state: dict[str, Any]) -> None:
-    now = _torch_get(torch)
+    current = _torch_get(torch)
     torch.set_grad_enabled(state["grad"])
     torch.set_default_dtype(getattr(torch, state["dtype"]))
     torch.set_anomaly_enabled(state["anomaly"])
@@ -46,15 +46,17 @@ def _torch_set(torch: Any, state: dict[str, Any]) -> None:
     if "gpu seed" in state:  # Where CUDA had started, its generators are restored after this.
         torch.cuda.manual_seed_all(state["gpu seed"])
     # A new hook must not take the key of one that was restored.
-    torch.utils.hooks.RemovableHandle.next_id = max(now["next_hook"], state["next_hook"])
+    torch.utils.hooks.RemovableHandle.next_id = max(current["next_hook"], state["next_hook"])
     # This one imports the compiler, which takes seconds.
-    if any(now[key] != state[key] for key in ("deterministic", "warn_only")):
+    if any(current[key] != state[key] for key in ("deterministic", "warn_only")):
         torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["warn_only"])
 
 
 def _style_get(matplotlib: Any) -> dict[str, Any]:
-    now, usual = dict.items(matplotlib.rcParams), matplotlib.rcParamsDefault
-    changed = {k: v for k, v in now if k not in ("backend", "interactive") and v != usual.get(k)}
+    current, usual = dict.items(matplotlib.rcParams), matplotlib.rcParamsDefault
+    changed = {
+        k: v for k, v in current if k not in ("backend", "interactive") and v != usual.get(k)
+    }
     plain = (str, int, float, list, tuple, type(None))
     return {k: v if type(v) in plain else getattr(v, "value", str(v)) for k, v in changed.items()}
 
@@ -143,7 +145,7 @@ def _keras_get(keras: Any) -> dict[str, Any]:
     return {
         "names": dict(shared.get("object_name_uids") or {}),
         "seed": shared.get("global_random_seed"),
-        "generator": generator and keras.ops.convert_to_numpy(generator.state).tolist(),
+        "generator": keras.ops.convert_to_numpy(generator.state).tolist() if generator else None,
         "floats": keras.config.floatx(),
         "policy": keras.config.dtype_policy().name,
     }
@@ -153,7 +155,7 @@ def _keras_set(keras: Any, state: dict[str, Any]) -> None:
     keras.config.set_floatx(state["floats"])
     keras.config.set_dtype_policy(state["policy"])
     shared = vars(sys.modules[_KERAS_STATE].GLOBAL_STATE_TRACKER)
-    generator = state["generator"] and keras.random.SeedGenerator(0)
+    generator = keras.random.SeedGenerator(0) if state["generator"] else None
     if generator:
         generator.state.assign(state["generator"])
     shared.update(global_seed_generator=generator, global_random_seed=state["seed"])

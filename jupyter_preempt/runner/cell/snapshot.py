@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from ...formats.checkpoint_details import FrameDetails
 from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
@@ -21,34 +20,54 @@ from ..state.memory import Part
 from ..state.packing import Packer, Packing, why_unsaveable
 from ..state.registry import EARLY, UnsaveableError
 from ..system import hardware
-from ..system.import_hooks import is_awaited
 from . import display, process_settings
+from .imports import Imports, import_again
+
+
+class SavedProcess(TypedDict, total=False):
+    """The state of the process, as a checkpoint's pack holds it. The keys are stored."""
+
+    env: dict[str, str | None]  # The environment variables that the job set, or removed (None).
+    cwd: str  # Relative to where the cell began.
+    path: list[str]  # What the job added to `sys.path`.
+    modules: list[str]  # What it imported.
+    unimportable: list[str]  # Those of them whose import may fail. Older checkpoints lack this.
+    early: dict[str, Any]  # The state of each entry of `registry.EARLY`.
+    settings: dict[str, Any]  # See `process_settings`.
+    random: dict[str, Any]  # The states of the global random generators.
 
 
 class ProcessState:
     """What the job has changed about its process since the cell began."""
 
-    def __init__(self, cwd: Path, called: set[str]) -> None:
+    def __init__(self, cwd: Path, called: set[str], warn: Callable[[str], object]) -> None:
         self._cwd = cwd
         self._called = called
         self._environment = dict(os.environ)
-        self._modules = set(sys.modules)
+        self._warn = warn
+        self._imports = Imports()
         self._path = list(sys.path)
 
-    def capture(self) -> dict[str, Any]:
-        now, before = os.environ, self._environment
-        names = sorted({*now, *before} - {"WANDB_SERVICE"})  # That names a socket of this process.
+    def capture(self) -> SavedProcess:
+        current, before = os.environ, self._environment
+        names = sorted(
+            {*current, *before} - {"WANDB_SERVICE"}
+        )  # That names a socket of this process.
+        modules, unimportable = self._imports.since_the_start()
         return {
-            "env": {name: now.get(name) for name in names if now.get(name) != before.get(name)},
+            "env": {
+                name: current.get(name) for name in names if current.get(name) != before.get(name)
+            },
             "cwd": os.path.relpath(os.getcwd(), self._cwd),
             "path": [entry for entry in sys.path if entry not in self._path],
-            "modules": [name for name in list(sys.modules) if name not in self._modules],
+            "modules": modules,
+            "unimportable": unimportable,
             "early": {name: get() for name, (get, _) in EARLY.items()},
             "settings": process_settings.capture(self._called),
             "random": rng.capture(),
         }
 
-    def as_set_up(self, saved: dict[str, Any], keeps_its_draws: bool) -> dict[str, Any]:
+    def as_set_up(self, saved: SavedProcess, keeps_its_draws: bool) -> SavedProcess:
         """`saved`, less what this process's own set-up has settled for other hardware."""
         own = self.capture()
         torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed")}
@@ -58,19 +77,21 @@ class ProcessState:
         )
         random = saved["random"] if keeps_its_draws else own["random"]
         env = {**saved["env"], **own["env"]}
-        return {**saved, "env": env, "early": {}, "settings": settings, "random": random}
+        return {
+            **saved,
+            "env": env,
+            "early": {},
+            "settings": settings,
+            "random": random,
+            "unimportable": saved["modules"],  # Other hardware may come with other builds.
+        }
 
-    def prepare(self, saved: dict[str, Any]) -> None:
+    def prepare(self, saved: SavedProcess) -> None:
         """The part that has to be in place before variables are loaded."""
         hardware.set_environment(saved["env"])
         os.chdir(self._cwd / saved["cwd"])
         sys.path[:0] = [entry for entry in saved["path"] if entry not in sys.path]
-        # An import can draw random numbers, so one that the job had made is not left for later.
-        # A library comes before its adapter, which cannot be installed while it is half imported.
-        for name in sorted(saved["modules"], key=lambda name: not is_awaited(name)):
-            if name not in sys.modules and not name.endswith(("__main__", "__mp_main__")):
-                with contextlib.suppress(Exception):  # Many are aliases that another one creates.
-                    importlib.import_module(name)
+        import_again(saved["modules"], saved.get("unimportable"), self._warn)
         if "torch" in saved["settings"]:  # Or each rank's groups would start up the first GPU too.
             process_settings.choose_gpu(saved["settings"]["torch"])
         for name, state in saved.get("early", {}).items():
@@ -78,13 +99,13 @@ class ProcessState:
         process_settings.restore({k: v for k, v in saved["settings"].items() if k == "jax"})
 
     @staticmethod
-    def resume(saved: dict[str, Any]) -> None:
+    def resume(saved: SavedProcess) -> None:
         """The last thing before the job's code goes on."""
         process_settings.restore(saved["settings"])
         rng.restore(saved["random"])
 
 
-class Snapshots:
+class StatePacker:
     def __init__(self, packing: Packing) -> None:
         self._packing = packing
         self._left_out: dict[tuple[str, ...], set[tuple[int, str]]] = {}
@@ -115,6 +136,7 @@ class Snapshots:
             for handle in packer.found.get("handle", ())
             if Handles.worth_a_warning(handle)
         ]
+        packer.found["warning"] += registry.fallback_warnings(packer.found.get("type", ()))
         packer.add(Handles.links(packer))
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return packer.parts(), packer.found
@@ -173,7 +195,7 @@ def _other_tasks() -> bool:
         return False
 
 
-def outlines(stack: Sequence[Frame]) -> list[dict[str, Any]]:
+def outlines(stack: Sequence[Frame]) -> list[FrameDetails]:
     return [
         {**edits.outline(frame.outline, frame.outline.sites[frame.at]), "library": frame.in_library}
         for frame in stack

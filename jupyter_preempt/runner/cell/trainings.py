@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ...formats.checkpoints import INSIDE, Checkpoint
+from ...formats.checkpoint_details import INSIDE, LANDMARK
+from ...formats.checkpoints import Checkpoint
 from ..checkpointing.attempt import Attempt
-from .landmarks import LANDMARK
 
 PACKS_OF_A_BASE = ("state", "process", LANDMARK)
 _BASE_SHARE = 0.02  # Of the job's time, at most, goes to checkpoints taken only as a base.
@@ -54,16 +54,18 @@ class Trainings:
         self._base_cost = 0.0
         self.was_sharded = False  # Whether the latest loop's model can be saved only inside it.
 
-    def settle(self) -> None:
+    def update_base(self) -> None:
         """Call while no write is in flight."""
         last = self._attempt.writer.last
         if last and INSIDE not in last.details and last is not self.base:
-            self.base, self._base_cost = last, self._attempt.writer.stall
+            self.base = last
+            self._base_cost = self._attempt.writer.stall
 
-    def note_snapshot(self) -> int:
+    def note_checkpoint(self) -> int:
         """An ordinary checkpoint is being taken. Returns how many trainings lie behind it."""
-        self.settle()
-        self.base_taken, self.begun_at_base = time.monotonic(), self.begun
+        self.update_base()
+        self.base_taken = time.monotonic()
+        self.begun_at_base = self.begun
         return self.begun
 
     @property
@@ -75,11 +77,12 @@ class Trainings:
         )
         return bool(always) or age * _BASE_SHARE >= self._base_cost
 
-    def take_up(self, name: str, checkpoint: Checkpoint) -> Checkpoint | None:
+    def resume_from(self, name: str, checkpoint: Checkpoint) -> Checkpoint | None:
         """What to restore first: the checkpoint itself, or its base if it has one."""
         self.base = checkpoint
         if INSIDE in checkpoint.details:
-            self.awaited, self.base = (name, checkpoint), base_of(checkpoint)
+            self.awaited = name, checkpoint
+            self.base = base_of(checkpoint)
         self.begun = self.begun_at_base = self.base.details.get("trainings", 0) if self.base else 0
         return self.base
 
@@ -90,5 +93,6 @@ def base_of(checkpoint: Checkpoint) -> Checkpoint | None:
         return None
     packs = {name: checkpoint.packs[name] for name in PACKS_OF_A_BASE if name in checkpoint.packs}
     # What was appended to outside files since the base stays: it is not going to be written again.
-    details = {key: value for key, value in checkpoint.details.items() if key != INSIDE}
+    details = checkpoint.details.copy()
+    del details[INSIDE]
     return Checkpoint(base["step"], packs=packs, files=base["files"], details=details)

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...formats.attempt_report import earlier_attempts
 from ...formats.bundle import Bundle
-from ...formats.checkpoints import INSIDE, Checkpoint
+from ...formats.checkpoint_details import INSIDE, Details
+from ...formats.checkpoints import Checkpoint
 from ...formats.event_log import EventLog, EventSink
 from ...formats.events import Errored, Metrics, Progress, Running, Warned
 from ...formats.exits import LEFT_ON_NOTICE
@@ -28,18 +28,21 @@ from ...formats.secrets import Secrets
 from ..flow.scalars import Scalars
 from ..state.registry import UnsaveableError, flush_libraries, wait_for_devices
 from ..system import machine, stalls
-from ..system.usage import Load, peak_memory
+from ..system.usage import peak_memory
 from ..workdir.append_tracking import OpenedFiles
+from ..workdir.checkpoint_context import CheckpointContext
 from ..workdir.working_folder import Workdir
-from . import checkpoint_interval, load_adapters
+from . import load_adapters
+from .postponements import Postponements
 from .rank_coordinator import Moment, RankCoordinator
+from .timer import CheckpointTimer
 from .writer import CheckpointWriter
 
 # Packs, and the manifest's details. A pack that is stored already is given as its digests.
-Snapshot = tuple[dict[str, list[Any]], dict[str, Any]]
+CheckpointContent = tuple[dict[str, list[Any]], Details]
 
 _NEVER = sys.maxsize
-_PATIENCE = 60.0  # A checkpoint that is only waiting for its moment is reported after this long.
+_LAST_RANKS_SECONDS = 60.0  # How long ranks may outlast the first that ends, before a warning.
 _current: Attempt | None = None
 
 
@@ -63,17 +66,18 @@ def of_this_process() -> Attempt | None:
 class Attempt:
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self._warned: set[str] = set()
-        self.stops_at_each_step = False
         self.number = int(os.environ[ATTEMPT])
         self.layout = RunLayout(Path(os.environ[RUN]))
         self.bundle = Bundle(Path(os.environ[BUNDLE]))
         self.manifest = self.bundle.manifest()
         self.settings = RunSettings.read(self.layout.settings, self.bundle.settings)
         self.secrets = Secrets.from_environment(self.settings.secrets)
+
+        # Only rank 0 writes events and metrics. The others send it their warnings and errors.
+        self._warned: set[str] = set()
         self.events: EventSink = EventLog(self.layout.events(self.number), self.secrets)
         self.coordinator = (
-            RankCoordinator.join(self.request_checkpoint, self._heard)
+            RankCoordinator.join(self.request_checkpoint, self._report_for_rank)
             if self.manifest.tracked
             else None
         )
@@ -81,41 +85,41 @@ class Attempt:
         self.ranks = self.coordinator.size if self.coordinator else 1
         if self.coordinator and self.rank:
             self.events = self.coordinator
+        metrics = Path(os.devnull) if self.rank else self.layout.metrics(self.number)
+        self._metrics = EventLog(metrics, self.secrets)
+        self.scalars = Scalars(self._metrics, self.events.emit)
+        self.logged = 0  # Rows of metrics, over all attempts.
+
         self.checkpoints = self.bundle.checkpoints(self.layout)
         self.workdir = Workdir.current(self.layout, self.manifest, self.settings)
         self.opened = OpenedFiles(self.layout, self.number, self.workdir, self.rank)
-        self.writer = CheckpointWriter(
+        self.context = CheckpointContext(
             self.layout,
             self.number,
             self.checkpoints,
             self.workdir,
-            self.events,
             self.settings,
+            self.events,
             self.warn,
-            self.coordinator,
         )
+        self.writer = CheckpointWriter(self.context, self.coordinator)
+        self._timer = CheckpointTimer(self.layout, self.number, self.settings)
+        self._postponements = Postponements(self.warn)
+        self._alone_since = math.inf  # When this rank first found that another had ended.
+
         self.step = 0
-        self.alarm = _NEVER  # Loops call `boundary` once `step` has reached this.
+        self.saved_step = -1
+        self.alarm = _NEVER  # A loop tries a checkpoint once `step` has reached this.
+        self.stops_at_each_step = False
+        # A copy of `step` in a mapped file, which the attempt monitor reads.
         self.step_counter = (
             [0] if self.rank else _map_step_counter(self.layout.step_counter(self.number))
         )
-        self.notice = False
-        self.logged = 0
-        self.saved_step = -1
-        self.total: Callable[[], int | None] = lambda: None
-        self.by_hand: Any = None  # Set once `preempt.loop` has taken charge of checkpoints.
-        self.awaits_loop_by_hand = False
-        metrics = Path(os.devnull) if self.rank else self.layout.metrics(self.number)
-        self._metrics = EventLog(metrics, self.secrets)
-        self.scalars = Scalars(
-            self._metrics, (lambda *_, **__: None) if self.rank else self.events.emit
-        )
-        self._earlier = earlier_attempts(self.layout, self.number)
-        self._began = time.monotonic()
-        self._due_at = self._alone_since = math.inf
-        self._load = Load(self.settings.ranks)
+        self.total: Callable[[], int | None] = lambda: None  # Estimates the job's last step.
+        self.notice = False  # Whether SIGTERM has come.
+        self.explicit_loops: Any = None  # Set once `preempt.loop` has taken charge of checkpoints.
+        self.awaits_explicit_loop = False  # The checkpoint to resume from is one of those.
         self._running = False
-        self._put_off: dict[str, _PutOff] = {}
 
     @property
     def in_tracked_loop(self) -> bool:
@@ -137,7 +141,7 @@ class Attempt:
             self.events.emit(Warned(text=text))
             print(f"[preempt] {text}", file=sys.__stderr__, flush=True)
 
-    def _heard(self, rank: int, event: Warned | Errored) -> None:
+    def _report_for_rank(self, rank: int, event: Warned | Errored) -> None:
         if isinstance(event, Warned):
             self.warn(event.text)
             return
@@ -156,7 +160,7 @@ class Attempt:
     def request_checkpoint(self) -> None:
         self.alarm = 0
 
-    def take_up(self, name: str, checkpoint: Checkpoint, is_refitted: bool = False) -> None:
+    def count_on_from(self, name: str, checkpoint: Checkpoint, is_refitted: bool = False) -> None:
         """Count on from a checkpoint."""
         self.step = self.saved_step = checkpoint.step
         self.logged = checkpoint.details["logged"]
@@ -174,7 +178,7 @@ class Attempt:
         self._schedule(stall=0.0)
         if self.saved_step < 0:  # What cannot be saved should be known long before an eviction.
             self.alarm = min(self.alarm, self.step + 1)
-        threading.Thread(target=self._report, name="preempt", daemon=True).start()
+        threading.Thread(target=self._keep_time, name="preempt", daemon=True).start()
 
     def catch_notice(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -189,64 +193,94 @@ class Attempt:
     def save(
         self,
         place: str,
-        snapshot: Callable[[], Snapshot],
+        snapshot: Callable[[], CheckpointContent],
         block: bool = False,
         moment: Moment = Moment.STEP,
         is_needed: bool = True,
     ) -> None:
-        """Take a checkpoint, if the state allows one here. After a notice, leave.
+        """Take a checkpoint of `snapshot()`, if the state allows one here. After a notice, exit.
 
-        Unless it `is_needed`, nothing is said if the state does not.
+        `place` names the loop for the user. With `block`, this returns only once the checkpoint is
+        written. Unless one `is_needed`, a state that cannot be saved is passed over in silence.
         """
-        put_off, coordinator = self._put_off.get(place), self.coordinator
-        urgent = self.notice or bool(coordinator and coordinator.wanted)
-        if os.getpid() != self.pid or (put_off and not put_off.try_again(urgent)):
+        if os.getpid() != self.pid or not self._postponements.should_try(place, self._is_urgent):
             return
         began = time.monotonic()
         self.writer.wait(unless=lambda: self.notice and self._may_overtake(moment))
-        if coordinator and not coordinator.meet(moment):
-            if coordinator.over and self.notice:
-                self.leave()
-            if coordinator.over and self._alone_since < began - _PATIENCE:
-                self.warn("A rank has ended, so the others take no more checkpoints.")
-            elif coordinator.over:
-                self._alone_since, self._due_at = (
-                    min(self._alone_since, began),
-                    began + _PATIENCE + 1,
-                )
-            self.alarm = _NEVER if coordinator.over else 0
+        if not self._meet_the_other_ranks(moment, began):
             return
-        taken = None
+        content = self._take_snapshot(place, snapshot, is_needed)
+        all_have_content, leaving = self._agree_with_the_other_ranks(content is not None)
+        if content is None or not all_have_content:
+            return
+        if leaving and self._may_overtake(moment):
+            self.writer.overtake()
+        self._write(content, began, block=block or leaving)
+        # A notice may also have come while training waited for this write.
+        if self.writer.saved and (leaving or (self.notice and not self.coordinator)):
+            self.leave()
+        self.saved_step = self.step
+        if leaving:  # The write has failed, and is not to be repeated at every step.
+            self._postponements.keep_only(place)
+        else:
+            self._postponements.clear()
+        self._schedule(stall=time.monotonic() - began)
+
+    @property
+    def _is_urgent(self) -> bool:
+        """Whether an eviction is coming, or another rank is waiting for a checkpoint."""
+        return self.notice or bool(self.coordinator and self.coordinator.wanted)
+
+    def _meet_the_other_ranks(self, moment: Moment, now: float) -> bool:
+        """Wait until all ranks have stopped at the same place. False if this one has to go on."""
+        if not self.coordinator or self.coordinator.meet(moment):
+            return True
+        if not self.coordinator.over:  # Another rank is ahead: try again after the next step.
+            self.alarm = 0
+            return False
+        if self.notice:
+            self.leave()
+        if self._alone_since < now - _LAST_RANKS_SECONDS:
+            self.warn("A rank has ended, so the others take no more checkpoints.")
+        else:
+            self._alone_since = min(self._alone_since, now)
+            self._timer.due_at = now + _LAST_RANKS_SECONDS + 1
+        self.alarm = _NEVER
+        return False
+
+    def _take_snapshot(
+        self, place: str, snapshot: Callable[[], CheckpointContent], is_needed: bool
+    ) -> CheckpointContent | None:
+        """Bring devices and files to rest, and pack the state. None if that has to be postponed."""
         try:
             wait_for_devices()
             flush_libraries()
-            mark = self.opened.flush()
-            taken = snapshot()
+            appended = self.opened.flush()
+            packs, details = snapshot()
         except (UnsaveableError, OSError) as error:
-            self._postpone(place, error, is_needed)
-        own = taken is not None, self.notice
-        able, noticed = zip(*(coordinator.gather("taken", own) if coordinator else [own]))
-        if taken is None or not all(able):
-            return
-        packs, details = taken
-        details.update(logged=self.logged, appended=mark, machine=machine.describe())
+            self.alarm = 0
+            self._postponements.add(place, error, is_needed)
+            return None
+        details["logged"] = self.logged
+        details["appended"] = appended
+        details["machine"] = machine.describe()
         details["origin"] = self.manifest.workdir["origin"]
-        stored = {key: pack for key, pack in packs.items() if isinstance(pack[0], list)}
-        leaving = any(noticed)
-        if leaving and self._may_overtake(moment):
-            self.writer.overtake()
-        self.writer.write(
-            Checkpoint(self.step, packs=stored, details=details),
-            {key: pack for key, pack in packs.items() if key not in stored},
-            began,
-            block=block or leaving,
+        return packs, details
+
+    def _agree_with_the_other_ranks(self, has_content: bool) -> tuple[bool, bool]:
+        """Whether every rank has a snapshot, and whether any has had a notice."""
+        own = has_content, self.notice
+        have_content, notices = zip(
+            *(self.coordinator.gather("taken", own) if self.coordinator else [own])
         )
-        # A notice may also have come while training waited for this write.
-        if self.writer.saved and (leaving or (self.notice and not coordinator)):
-            self.leave()
-        self.saved_step = self.step
-        self._put_off = {} if not leaving else {place: put_off or _PutOff()}
-        self._schedule(time.monotonic() - began)
+        return all(have_content), any(notices)
+
+    def _write(self, content: CheckpointContent, began: float, block: bool) -> None:
+        packs, details = content
+        stored = {key: pack for key, pack in packs.items() if isinstance(pack[0], list)}
+        new = {key: pack for key, pack in packs.items() if key not in stored}
+        checkpoint = Checkpoint(self.step, packs=stored, details=details)
+        self.writer.write(checkpoint, new, began, block=block)
 
     def _may_overtake(self, moment: Moment) -> bool:
         """Whether a save on notice should go ahead of the write in flight."""
@@ -254,30 +288,14 @@ class Attempt:
         is_the_base = moment is Moment.INSIDE and writing and INSIDE not in writing.details
         return self.writer.is_large and not (is_the_base or self.writer.forecast.misses_notice)
 
-    def _postpone(self, place: str, error: Exception, is_needed: bool) -> None:
-        put_off = self._put_off.setdefault(place, _PutOff())
-        put_off.ready = getattr(error, "ready", None)
-        self.alarm = 0
-        if is_needed and (not put_off.ready or time.monotonic() - put_off.since > _PATIENCE):
-            self.warn(
-                f"No checkpoint can be taken in the loop at {place}: {error}. One is taken as soon "
-                "as that is no longer so. Until then, an eviction goes back to the checkpoint "
-                "before, or to the start."
-            )
-
     def _schedule(self, stall: float) -> None:
-        every, now = self.settings.every_steps, time.monotonic()
-        if not every:
-            age = now - self._began
-            ran, evictions = self._earlier
-            write = self.writer.seconds
-            cost = checkpoint_interval.cost_of(stall, write, self._load.since_last())
-            seconds = self.settings.every_seconds or checkpoint_interval.interval(
-                cost, write, age, ran + age, evictions
-            )
-            self._due_at = now + seconds
-        self.alarm = (self.step // every + 1) * every if every else _NEVER
-        if self.notice or self.stops_at_each_step or (self.coordinator and self.coordinator.wanted):
+        """Set the step or the time of the next checkpoint. The last one stalled for `stall` seconds."""
+        if every := self.settings.every_steps:
+            self.alarm = (self.step // every + 1) * every
+        else:
+            self._timer.restart(stall, self.writer.seconds)
+            self.alarm = _NEVER
+        if self._is_urgent or self.stops_at_each_step:
             self.alarm = 0
 
     def leave(self) -> NoReturn:
@@ -293,33 +311,25 @@ class Attempt:
         peak, cpu = peak_memory(), round(usage.ru_utime + usage.ru_stime, 2)
         self.events.emit(Progress(step=self.step, total=total, peak_memory=peak, cpu_seconds=cpu))
 
-    def _report(self) -> None:
-        reported, next_report = -1, 0.0
+    def _keep_time(self) -> None:
+        """In a thread: ask for a checkpoint when one is due, and report progress now and then."""
+        timer, writer = self._timer, self.writer
+        reported_step = -1
+        next_report = 0.0
         while self._running:
-            time.sleep(max(0.005, min(0.2, self._due_at - time.monotonic())))
+            time.sleep(max(0.005, min(0.2, timer.due_at - time.monotonic())))
             now = time.monotonic()
-            if (now >= self._due_at or self.writer.wants_another) and not self.writer.busy:
-                self._due_at, self.alarm, self.writer.wants_another = math.inf, 0, False
-            if now >= next_report and self.step != reported and self._running:
-                reported, next_report = self.step, now + min(5.0, (now - self._began) / 100)
+            if (now >= timer.due_at or writer.wants_another) and not writer.busy:
+                timer.due_at = math.inf
+                self.alarm = 0
+                writer.wants_another = False
+            if now >= next_report and self.step != reported_step and self._running:
+                reported_step = self.step
+                next_report = now + min(5.0, (now - timer.began) / 100)
                 self.report_progress()
 
     def stop_reporting(self) -> None:
         self._running = False
-
-
-class _PutOff:
-    """A place where a checkpoint failed. It is tried again after 1, 2, 4, ... iterations."""
-
-    def __init__(self) -> None:
-        self.since = time.monotonic()
-        self.ready: Callable[[], bool] | None = None
-        self._passed = 0
-
-    def try_again(self, urgent: bool) -> bool:
-        self._passed += 1
-        ready = self.ready is not None and (urgent or self.ready())
-        return ready or not self._passed & (self._passed - 1) or not self._passed % 4096
 
 
 def _forget_notice() -> None:

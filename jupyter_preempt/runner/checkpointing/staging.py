@@ -73,6 +73,11 @@ class Staged:
     is_detached: bool  # Whether training may go on while they are stored.
 
 
+def all_chunks(packs: list[list[list[Chunk]]]) -> list[Chunk]:
+    """The chunks of every part of every pack. One that several parts share is repeated."""
+    return [chunk for pack in packs for part in pack for chunk in part]
+
+
 @dataclass
 class _Seen:
     """What the last checkpoint found in a stretch of host memory."""
@@ -93,27 +98,36 @@ class Staging:
 
     def stage(self, packs: Sequence[list[Part]], copy: bool, together: bool) -> Staged:
         """With `together`, every rank is making this call, and they share what they have in common."""
-        seen, self._seen = self._seen, {}
+        seen = self._seen
         # A write that was given up has left copies, which last until the buffer is used again.
-        copies, self._from_devices = {} if copy else self._from_devices, {}
+        copies = {} if copy else self._from_devices
+        self._seen, self._from_devices = {}, {}
         on_devices = [part for pack in packs for part in pack if isinstance(part, OnDevice)]
         checksums = checksums_of(on_devices)
 
-        def chunks_of(part: Part) -> list[Chunk]:
-            if isinstance(part, Blob):
-                return self._of_a_blob(part)
-            if isinstance(part, Live):
-                return self._of_the_host(part, seen)
-            return self._of_a_device(part, checksums[id(part)], copies)
-
-        staged = [[chunks_of(part) for part in pack] for pack in packs]
-        every = dict.fromkeys(chunk for pack in staged for part in pack for chunk in part)
-        own = [chunk for chunk in every if not chunk.digest]
+        staged = [[self._chunks_of(p, seen, checksums, copies) for p in pack] for pack in packs]
+        own = [chunk for chunk in dict.fromkeys(all_chunks(staged)) if not chunk.digest]
         if together and self._compare:
             own = _own_share(own, self._compare)
         live = [chunk for chunk in own if chunk.source]
         size = sum(chunk.size for chunk in live)
-        return Staged(staged, own, size, not live or (copy and self._copy(live, size)))
+        is_detached = not live
+        if live and copy:
+            is_detached = self._copy(live, size)
+        return Staged(staged, own, size, is_detached)
+
+    def _chunks_of(
+        self,
+        part: Part,
+        seen: dict[tuple[int, int], _Seen],
+        checksums: dict[int, list[bytes | None]],
+        copies: dict[bytes, Chunk],
+    ) -> list[Chunk]:
+        if isinstance(part, Blob):
+            return self._of_a_blob(part)
+        if isinstance(part, Live):
+            return self._of_the_host(part, seen)
+        return self._of_a_device(part, checksums[id(part)], copies)
 
     def _of_a_blob(self, blob: Blob) -> list[Chunk]:
         if not blob.chunks or not all(map(self._is_stored, blob.chunks)):

@@ -3,65 +3,68 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from ...formats.checkpoints import FINAL, Checkpoint, Checkpoints, SupersededError, fence_of, joined
-from ...formats.event_log import EventSink
+from ...formats.checkpoints import FINAL, Checkpoint, SupersededError, fence_of, joined
 from ...formats.events import NotSaved, Saved, Saving
 from ...formats.pieces import PIECE_BYTES, DamagedError
-from ...formats.run_layout import RunLayout
-from ...formats.run_settings import RunSettings
 from ..state.memory import Part, size_of
-from ..workdir.working_folder import Workdir
+from ..workdir.checkpoint_context import CheckpointContext
 from .forecast import Forecast
 from .rank_coordinator import RankCoordinator
-from .staging import Staged, Staging, store_all
+from .staging import Staged, Staging, all_chunks, store_all
 
 
 class _OvertakenError(Exception):
     """The write in flight is to make way for a newer one."""
 
 
+@dataclass
+class _Write:
+    """A checkpoint whose content has been staged, on its way to the disk."""
+
+    name: str
+    checkpoint: Checkpoint  # This rank's part.
+    keys: list[str]  # Of the staged packs.
+    staged: Staged
+    began: float
+    stall: float | None = None  # How long the training waited. None if it waits to the end.
+
+    def bytes_to_store(self) -> int:
+        memory = sum(len(chunk.data or b"") or chunk.size for chunk in self.staged.own)
+        return memory + sum(e["bytes"] for e in self.checkpoint.files.values() if "from" in e)
+
+
 class CheckpointWriter:
     """At most one write is in flight. One that fails changes nothing that was there before."""
 
     def __init__(
-        self,
-        layout: RunLayout,
-        attempt: int,
-        checkpoints: Checkpoints,
-        workdir: Workdir,
-        events: EventSink,
-        settings: RunSettings,
-        warn: Callable[[str], object],
-        coordinator: RankCoordinator | None = None,
+        self, context: CheckpointContext, coordinator: RankCoordinator | None = None
     ) -> None:
+        self._context = context
+        self._checkpoints = context.checkpoints
         self._coordinator = coordinator
-        self._leads = not (coordinator and coordinator.rank)
-        self._layout = layout
-        self._attempt = attempt
-        self._checkpoints = checkpoints
-        self._workdir = workdir
-        self._events = events
-        self._keep = settings.keep
-        self._warn = warn
-        self._staging = Staging(checkpoints.pieces, self._compare if coordinator else None)
-        self._overtaken = False
+        self._is_rank_0 = not (coordinator and coordinator.rank)
+        self._fence = fence_of(context.layout, context.attempt)
+        self._staging = Staging(context.checkpoints.pieces, self._compare if coordinator else None)
+        self._spool = context.attempt_folder / "spool"  # Copies of files that are yet to be stored.
+        self._thread: threading.Thread | None = None
         self._committing = threading.Lock()  # Held to begin a write, or to amend a manifest.
-        self.is_large = False  # Whether the newest write takes long enough to be worth overtaking.
-        self.forecast = Forecast(settings, layout.root, warn)
+        self._overtaken = False
+        self._count = 0
+        self.forecast = Forecast(context.settings, context.layout.root, context.warn)
         self.wants_another = False  # The forecast needs the next checkpoint at once.
         self.writing: Checkpoint | None = None  # This rank's part of the newest that was begun.
-        self._spool = layout.attempt(attempt) / "spool"
-        self._thread: threading.Thread | None = None
-        self._count = 0
-        self.fence = fence_of(layout, attempt)
-        self.saved = False
+        self.is_large = False  # Whether that write takes long enough to be worth overtaking.
+        self.saved = False  # Whether it has been committed.
         self.last: Checkpoint | None = None  # This rank's part of the newest that was saved.
-        self.seconds = self.stall = 0.0
+        self.seconds = 0.0  # How long the last write took in all.
+        self.stall = 0.0  # How much of that the training waited.
 
     @property
     def busy(self) -> bool:
@@ -106,13 +109,15 @@ class CheckpointWriter:
         with self._committing:
             self.wait()
             checkpoint, name = make(), self._next_name()
-            self._checkpoints.commit(name, checkpoint, self.fence)
-            self._events.emit(Saved(name=name, step=checkpoint.step, bytes=checkpoint.bytes))
-            self._tidy(self._keep)
+            self._checkpoints.commit(name, checkpoint, self._fence)
+            self._context.events.emit(
+                Saved(name=name, step=checkpoint.step, bytes=checkpoint.bytes)
+            )
+            self._tidy(self._context.settings.keep)
 
     def _next_name(self) -> str:
         self._count += 1
-        return f"{self._attempt:04}-{self._count:06}"
+        return self._context.checkpoint_name(self._count)
 
     def _begin(
         self,
@@ -122,34 +127,40 @@ class CheckpointWriter:
         final: bool,
         block: bool,
     ) -> None:
-        self.saved, self.writing = False, checkpoint
+        """The training thread's share: copy the files and the memory, and start storing them."""
+        self.saved = False
+        self.writing = checkpoint
         name = FINAL if final else self._next_name()
-        pieces = self._checkpoints.pieces
-        try:
-            if self._leads:
-                checkpoint.files = self._workdir.snapshot(pieces, None if block else self._spool)
-        except OSError as error:
-            self._give_up(error)
-            if self._coordinator and not final:
-                self._coordinator.gather("files", False)
-            return
-        # No rank goes on, and perhaps writes a file, before the files have been copied.
-        if self._coordinator and not final and not all(self._coordinator.gather("files", True)):
+        has_files = self._copy_files(checkpoint, block)
+        if self._coordinator and not final:
+            # No rank goes on, and perhaps writes a file, before the files have been copied.
+            has_files = all(self._coordinator.gather("files", has_files))
+        if not has_files:
             return
         checkpoint.bytes = sum(size_of(pack) for pack in packs.values())
         checkpoint.bytes += sum(entry.get("bytes", 0) for entry in checkpoint.files.values())
         staged = self._staging.stage(list(packs.values()), copy=not block, together=not final)
-        if self._leads and not block:
+        if self._is_rank_0 and not block:
             self.forecast.before_a_write(staged.copied, lambda: len(self._checkpoints.names()))
         self.is_large = checkpoint.bytes > PIECE_BYTES
-        behind = staged.is_detached and not block
-        stall = time.monotonic() - began if behind else None
-        arguments = name, checkpoint, list(packs), staged, began, stall
-        if behind:
-            self._thread = threading.Thread(target=self._store, args=arguments, daemon=True)
+        write = _Write(name, checkpoint, list(packs), staged, began)
+        if staged.is_detached and not block:
+            write.stall = time.monotonic() - began
+            self._thread = threading.Thread(target=self._store, args=(write,), daemon=True)
             self._thread.start()
         else:
-            self._store(*arguments)
+            self._store(write)
+
+    def _copy_files(self, checkpoint: Checkpoint, block: bool) -> bool:
+        """On rank 0, add the working folder's changes to `checkpoint`. False if that fails."""
+        if self._is_rank_0:
+            spool = None if block else self._spool
+            try:
+                checkpoint.files = self._context.workdir.snapshot(self._checkpoints.pieces, spool)
+            except OSError as error:
+                self._give_up(error)
+                return False
+        return True
 
     def finish(
         self, results: Checkpoint, packs: dict[str, list[Part]], give_up: Callable[[], bool]
@@ -163,65 +174,70 @@ class CheckpointWriter:
             time.sleep(pause)
             pause = min(2 * pause, 30)
 
-    def _store(
-        self,
-        name: str,
-        checkpoint: Checkpoint,
-        keys: list[str],
-        staged: Staged,
-        began: float,
-        stall: float | None,
-    ) -> None:
-        coordinator = self._coordinator if name != FINAL else None
-        self._events.emit(Saving(name=name, step=checkpoint.step, bytes=checkpoint.bytes))
-        changed = sum(len(chunk.data or b"") or chunk.size for chunk in staged.own)
-        changed += sum(entry["bytes"] for entry in checkpoint.files.values() if "from" in entry)
-        saved = self._succeeds(lambda: self._store_pieces(checkpoint, staged))
-        if coordinator:
-            saved = self._learn_of_the_others(staged, saved)
-        if saved:
-            for key, pack in zip(keys, staged.packs):
-                checkpoint.packs[key] = [[chunk.digest for chunk in part] for part in pack]
-        whole = (
-            joined(coordinator.gather("part", checkpoint)) if coordinator and saved else checkpoint
+    def _store(self, write: _Write) -> None:
+        """Store the pieces and commit the manifest, in step with the other ranks."""
+        checkpoint = write.checkpoint
+        coordinator = self._coordinator if write.name != FINAL else None
+        self._context.events.emit(
+            Saving(name=write.name, step=checkpoint.step, bytes=checkpoint.bytes)
         )
-        if saved and self._leads:
-            saved = self._succeeds(lambda: self._checkpoints.commit(name, whole, self.fence))
-        self.seconds = time.monotonic() - began
-        self.stall = self.seconds if stall is None else stall
-        if saved:
-            self._events.emit(
-                Saved(
-                    name=name,
-                    step=whole.step,
-                    bytes=whole.bytes,
-                    copied=staged.copied,
-                    changed=changed,
-                    stall=self.stall,
-                    seconds=self.seconds,
-                )
-            )
-            self._tidy(self._keep)
-        if saved and self._leads and name != FINAL:
-            self.wants_another = self.forecast.after_a_write(changed, self.seconds)
+        changed = write.bytes_to_store()
+        stored = self._succeeds(lambda: self._store_pieces(checkpoint, write.staged))
+        if coordinator:
+            stored = self._learn_of_the_others(write.staged, stored)
+        whole = self._commit(write, coordinator) if stored else None
+        self.seconds = time.monotonic() - write.began
+        self.stall = self.seconds if write.stall is None else write.stall
+        if whole:
+            self._after_commit(write, whole, changed)
         self._checkpoints.pieces.forget_removed()
+        saved = whole is not None
         # The others wait for this, so that none of them is writing while old pieces are removed.
         self.saved = coordinator.gather("saved", saved)[0] if coordinator else saved
-        self.last = checkpoint if self.saved else self.last
+        if self.saved:
+            self.last = checkpoint
+
+    def _commit(self, write: _Write, coordinator: RankCoordinator | None) -> Checkpoint | None:
+        """Join the ranks' parts into one manifest, which rank 0 commits. None if it cannot."""
+        own = write.checkpoint
+        for key, pack in zip(write.keys, write.staged.packs):
+            own.packs[key] = [[chunk.digest for chunk in part] for part in pack]
+        whole = joined(coordinator.gather("part", own)) if coordinator else own
+        commit = functools.partial(self._checkpoints.commit, write.name, whole, self._fence)
+        if self._is_rank_0 and not self._succeeds(commit):
+            return None
+        return whole
+
+    def _after_commit(self, write: _Write, whole: Checkpoint, changed: int) -> None:
+        """Report the checkpoint, remove old ones, and tell the forecast what it cost."""
+        self._context.events.emit(
+            Saved(
+                name=write.name,
+                step=whole.step,
+                bytes=whole.bytes,
+                copied=write.staged.copied,
+                changed=changed,
+                stall=self.stall,
+                seconds=self.seconds,
+            )
+        )
+        self._tidy(self._context.settings.keep)
+        if self._is_rank_0 and write.name != FINAL:
+            self.wants_another = self.forecast.after_a_write(changed, self.seconds)
 
     def _store_pieces(self, checkpoint: Checkpoint, staged: Staged) -> None:
         pieces = self._checkpoints.pieces
-        self.fence()
+        self._fence()
         store_all(staged.own, pieces, self._go_on)
-        self._workdir.store(checkpoint.files, pieces, self._go_on)
-        if not self._leads:
+        self._context.workdir.store(checkpoint.files, pieces, self._go_on)
+        if not self._is_rank_0:
             pieces.sync()
 
     def _learn_of_the_others(self, staged: Staged, stored: bool) -> bool:
         """Take the digests of what other ranks have stored. False unless all have done their part."""
         assert self._coordinator
         pieces = self._checkpoints.pieces
-        chunks = [chunk for pack in staged.packs for part in pack for chunk in part]
+        chunks = all_chunks(staged.packs)
         digests = {chunk.checksum: chunk.digest for chunk in staged.own if chunk.checksum}
         own = digests, pieces.stamps(chunk.digest for chunk in chunks)
         answers = self._coordinator.gather("stored", own if stored else None)
@@ -248,16 +264,16 @@ class CheckpointWriter:
     def _give_up(self, error: Exception) -> None:
         # Older checkpoints make room for the next try. The newest whole one always stays.
         self._tidy(keep=1)
-        self._events.emit(NotSaved())
-        self._warn(
+        self._context.events.emit(NotSaved())
+        self._context.warn(
             f"A checkpoint could not be written: {getattr(error, 'strerror', None) or error}. "
             f"The last good one is kept, and the job will try again. Free some space in "
-            f"{self._layout.root}."
+            f"{self._context.layout.root}."
         )
 
     def _tidy(self, keep: int) -> None:
-        if not self._leads:
+        if not self._is_rank_0:
             return
         shutil.rmtree(self._spool, ignore_errors=True)
         with contextlib.suppress(OSError, SupersededError, _OvertakenError):
-            self._checkpoints.prune(keep, self.fence, self._go_on)
+            self._checkpoints.prune(keep, self._fence, self._go_on)

@@ -120,6 +120,9 @@ class Merge:
             return saved if fresh is None else self._settle(saved, fresh, fresh)
         if id(fresh) in self._results or id(fresh) in self._reserved:
             return saved
+        return self._pair_by_kind(saved, fresh, before, label)
+
+    def _pair_by_kind(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
         if is_a(saved, (torch.Tensor, SavedShard)) and is_a(fresh, torch.Tensor):
             return self._pair_tensors(saved, fresh, before, label)
         if is_a(saved, torch.nn.Module) and is_a(fresh, torch.nn.Module):
@@ -128,6 +131,10 @@ class Merge:
             return self._settle(saved, fresh, _with_the_state_of(saved, fresh))
         if is_a(saved, (FunctionType, MethodType, type)):
             return saved
+        return self._pair_containers(saved, fresh, before, label)
+
+    def _pair_containers(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
+        """The saved one stays, unless training left it alone and this hardware makes another."""
         is_alike = type(saved).__name__ == type(fresh).__name__
         is_resized = not is_a(saved, dict) and not outline.matches(before, fresh)
         if outline.matches(before, saved) and (is_resized or not is_alike):
@@ -181,7 +188,8 @@ class Merge:
             before_inside = next(iter(inside.values()), None)
         inner = self._pair(saved_inside, fresh_inside, before_inside, label)
         if fresh_inside is not fresh:
-            fresh._modules[next(iter(fresh._modules))], fresh.training = inner, saved.training
+            fresh._modules[next(iter(fresh._modules))] = inner
+            fresh.training = saved.training
             return fresh if saved_inside is saved else self._settle(saved, fresh, fresh)
         if not (before or self._strict):  # The code has wrapped it since.
             return saved
@@ -189,33 +197,37 @@ class Merge:
         return inner
 
     def _look_inside(self, pair: _Pair) -> None:
-        saved, fresh, result, before, label = pair
-        new, then = parts_of(fresh), (before or {}).get("parts")
-        if is_a(saved, (list, collections.deque)) and not outline.matches(before, saved):
-            then = None  # It has grown, so its first items are a record too, and no settings.
-        keeps_its_hooks = result is fresh and _relies_on_its_parameters(fresh)
+        """Give the result of a pair the merged parts of both sides."""
+        saved, fresh, result = pair.saved, pair.fresh, pair.result
+        new, outlines = parts_of(fresh), (pair.before or {}).get("parts")
+        if is_a(saved, (list, collections.deque)) and not outline.matches(pair.before, saved):
+            outlines = None  # It has grown, so its first items are a record too, and no settings.
+        merged = self._merge_saved_parts(pair, new, outlines or {})
+        if outlines is not None:  # Add what only this hardware's set-up makes.
+            for step, part in new.items():
+                if step[0] != ITEM and is_constant(step[1]) and step not in outlines:
+                    merged.setdefault(step, part)
+        _set_parts(result, merged)
+        if type(saved) is not type(fresh) and type(saved).__name__ == type(fresh).__name__:
+            result.__class__ = type(fresh)  # The class was defined again here.
+
+    def _merge_saved_parts(
+        self, pair: _Pair, new: dict[Step, Any], outlines: dict[Step, Outline]
+    ) -> dict[Step, Any]:
+        """Pair each part of the saved object with its counterpart among the `new` parts."""
+        keeps_its_hooks = pair.result is pair.fresh and _relies_on_its_parameters(pair.fresh)
         merged: dict[Step, Any] = dict(new) if keeps_its_hooks else {}
-        for step, part in parts_of(saved).items():
+        for step, part in parts_of(pair.saved).items():
             view, key = step
             own = step if is_constant(key) else (view, self.result(key))
-            known = then.get(step) if then and is_constant(key) else None
+            known = outlines.get(step) if is_constant(key) else None
             if keeps_its_hooks and (own not in new or re.search("hook|composable", key)):
                 continue
             if own in new:
-                merged[step] = self._pair(part, new[own], known, _spelled(label, step))
+                merged[step] = self._pair(part, new[own], known, _spelled(pair.label, step))
             elif view == ITEM or not outline.matches(known, part):
                 merged[step] = part  # Otherwise it is a setting that this hardware leaves out.
-        for step, part in new.items():
-            if then is not None and step[0] != ITEM and is_constant(step[1]) and step not in then:
-                merged.setdefault(step, part)
-        present = parts_of(result)
-        for step in [step for step in present if step not in merged]:
-            remove(result, step)
-        for step, part in merged.items():
-            if present.get(step, _ABSENT) is not part:
-                put(result, step, part)
-        if type(saved) is not type(fresh) and type(saved).__name__ == type(fresh).__name__:
-            result.__class__ = type(fresh)  # The class was defined again here.
+        return merged
 
     def _check_bound_modules(self) -> None:
         for module, parameters, label in self._bound:
@@ -234,6 +246,16 @@ class Merge:
                 other = device_names.spelled_like(part, chosen)
             if other is not part:
                 put(holder, step, other)
+
+
+def _set_parts(holder: Any, parts: dict[Step, Any]) -> None:
+    """Make `holder` hold exactly these parts."""
+    present = parts_of(holder)
+    for step in [step for step in present if step not in parts]:
+        remove(holder, step)
+    for step, part in parts.items():
+        if present.get(step, _ABSENT) is not part:
+            put(holder, step, part)
 
 
 def _largest_first(saved: Mapping[Any, Any], fresh: Mapping[Any, Any]) -> list[Any]:

@@ -53,10 +53,10 @@ def matches(outline: Outline | None, value: Any) -> bool:
     """Whether the value is, at its surface, what it was."""
     if outline is None:
         return False
-    now = summary_of(value)
-    if "text" in now:
-        return "text" in outline and repr(outline["text"]) == repr(now["text"])
-    return (outline.get("kind"), outline.get("size")) == (now["kind"], now["size"])
+    summary = summary_of(value)
+    if "text" in summary:
+        return "text" in outline and repr(outline["text"]) == repr(summary["text"])
+    return (outline.get("kind"), outline.get("size")) == (summary["kind"], summary["size"])
 
 
 def outline_of(root: Any) -> Outline:

@@ -38,12 +38,7 @@ def parts_of(value: Any) -> dict[Step, Any]:
     if type(value) in ATOMS or is_a(value, (*_CLOSED, FunctionType)):
         return {}
     if is_a(value, type):
-        members = vars(value).items() if from_notebook(value) else ()
-        return {
-            (ATTRIBUTE, name): part
-            for name, part in members
-            if not name.startswith("_") and not hasattr(type(part), "__get__")
-        }
+        return _class_attributes(value) if from_notebook(value) else {}
     found: dict[Step, Any] = {(ATTRIBUTE, name): part for name, part in _attributes(value).items()}
     if is_a(value, dict):
         if dict.__contains__(value, "__builtins__"):  # A module's namespace.
@@ -55,6 +50,14 @@ def parts_of(value: Any) -> dict[Step, Any]:
         if len(items) <= _LONG or not is_flat(items):
             found.update({(ITEM, index): part for index, part in enumerate(items)})
     return found
+
+
+def _class_attributes(cls: type) -> dict[Step, Any]:
+    return {
+        (ATTRIBUTE, name): part
+        for name, part in vars(cls).items()
+        if not name.startswith("_") and not hasattr(type(part), "__get__")
+    }
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -122,7 +122,7 @@ class Placement:
         self.chosen: Any = None  # The GPU that the code chooses here, where it had none before.
         self.seen: dict[int, str] = {}  # By id: CHOSEN or HOST, where the kernel saw it being put.
 
-    def _is_done(self, tensor: Any) -> Any:
+    def _mark_done(self, tensor: Any) -> Any:
         self._done[id(tensor)] = tensor
         return tensor
 
@@ -130,7 +130,7 @@ class Placement:
         """Returns `fresh` if that takes the other's place everywhere."""
         is_lazy = torch.nn.parameter.is_lazy
         if is_lazy(saved):
-            return fresh if is_lazy(fresh) else self._is_done(saved)
+            return fresh if is_lazy(fresh) else self._mark_done(saved)
         if is_lazy(fresh) or fresh.is_meta:
             return saved
         if outline.matches(before, saved) and saved.shape != fresh.shape:
@@ -142,16 +142,23 @@ class Placement:
         if is_trained(saved) and is_trained(fresh):
             self._give_numbers(saved, fresh, is_cast)
             return fresh
-        if self._in_place and (not fresh.is_cpu or fresh.is_pinned()):
-            if self._mover.fill(fresh, saved):
-                return fresh
-            if layout_of(fresh) == layout_of(saved):
-                self._warn(
-                    f"`{label}` does not share its memory as it did when the CUDA graph was "
-                    "captured. If the graph uses it, the result will differ."
-                )
+        if self._in_place and self._fill_for_a_graph(saved, fresh, label):
+            return fresh
         moved = self._mover.to(saved, fresh.device)
-        return self._is_done(moved.to(fresh.dtype) if is_cast else moved)
+        return self._mark_done(moved.to(fresh.dtype) if is_cast else moved)
+
+    def _fill_for_a_graph(self, saved: Any, fresh: Any, label: str) -> bool:
+        """Copy into the fresh tensor's memory, if a CUDA graph may use that. Says whether it did."""
+        if fresh.is_cpu and not fresh.is_pinned():
+            return False
+        if self._mover.fill(fresh, saved):
+            return True
+        if layout_of(fresh) == layout_of(saved):
+            self._warn(
+                f"`{label}` does not share its memory as it did when the CUDA graph was "
+                "captured. If the graph uses it, the result will differ."
+            )
+        return False
 
     def _give_numbers(self, saved: Any, fresh: Any, is_cast: bool) -> None:
         device = fresh.device
@@ -166,16 +173,20 @@ class Placement:
             fresh.data.copy_(saved.detach())
         fresh.requires_grad = saved.requires_grad
         if saved.grad is not None:
-            has_a_place = self._in_place and gradient is not None
-            if not (has_a_place and self._mover.fill(gradient, saved.grad)):
-                gradient = self._mover.to(saved.grad, fresh.device).to(fresh.dtype)
-            fresh.grad = gradient
+            fresh.grad = self._gradient_for(fresh, saved.grad, gradient)
         if is_cast:
             self._cast.add(id(fresh))
         for name, value in vars(saved).items():
             vars(fresh).setdefault(name, value)
         for name, hooks in hooks_of(saved).items():
             setattr(fresh, name, getattr(fresh, name) or hooks)
+
+    def _gradient_for(self, fresh: Any, saved_gradient: Any, own_gradient: Any) -> Any:
+        """The saved gradient on `fresh`'s device; for a CUDA graph, in the memory of its own one."""
+        has_a_place = self._in_place and own_gradient is not None
+        if has_a_place and self._mover.fill(own_gradient, saved_gradient):
+            return own_gradient
+        return self._mover.to(saved_gradient, fresh.device).to(fresh.dtype)
 
     def _does_not_fit(self, saved: Any, fresh: Any, label: str) -> None:
         sizes = f"`{label}` has the shape {tuple(fresh.shape)} here, and had {tuple(saved.shape)}"
@@ -208,26 +219,26 @@ class Placement:
                 for name, buffer in part._buffers.items():
                     if buffer is not None:
                         moved = self._mover.to(buffer, parameters[0].device)
-                        part._buffers[name] = self._is_done(moved)
+                        part._buffers[name] = self._mark_done(moved)
 
     def _place_state(self, is_fresh: Any, tensor: Any, device: Any, parameter: Any) -> Any:
         if tensor.device != device or not is_fresh(tensor):
             tensor = self._mover.to(tensor, device)
         if id(parameter) in self._cast and tensor.shape == parameter.shape and tensor.dim():
             tensor = tensor.to(parameter.dtype)
-        return self._is_done(tensor)
+        return self._mark_done(tensor)
 
     def alone(self, saved: Any) -> Any:
         """For one that the fresh values have no counterpart of."""
         if id(saved) in self._done or not saved.is_cpu or hasattr(type(saved), "to_local"):
             return saved
         if former := former_device(saved):
-            return self._is_done(self._mover.to(saved, device_names.present(former)))
+            return self._mark_done(self._mover.to(saved, device_names.present(former)))
         may_move = self.chosen is not None and self.seen.get(id(saved)) != HOST
         if may_move and is_trained(saved):
             self._moved_on.add(id(saved))
-            return self._is_done(self._mover.to(saved, self.chosen))
+            return self._mark_done(self._mover.to(saved, self.chosen))
         moved = self._mover.to(saved, saved.device)
         if may_move and type(moved) is torch.Tensor and is_dense(moved) and not moved.requires_grad:
             moved.__class__ = Unplaced
-        return self._is_done(moved)
+        return self._mark_done(moved)

@@ -101,18 +101,28 @@ class Rebuild:
             if place in self._manifest.essential:
                 raise
             changed = self._namespace.keys() & made
-            if not binds and changed and changed <= self._ahead:
-                return  # Such as `add_param_group`, which refuses to be done twice.
-            failure = f"{place} fails on the worker ({type(error).__name__}: {error})"
-            self._failures = {**dict.fromkeys(made, failure), **self._failures}
-            if draws and (self._diverged or draws["on a device"]):
-                self._unpacking.warn(f"{failure}, so the random numbers after it are others.")
-            self._diverged = False
+            # Such as `add_param_group`, which refuses to be done twice.
+            is_done_already = not binds and changed and changed <= self._ahead
+            if not is_done_already:
+                failure = f"{place} fails on the worker ({type(error).__name__}: {error})"
+                self._note_failure(failure, made, draws)
             return
         self._remade.update(binds)
+        self._note_draws(place, made, draws)
+
+    def _note_failure(self, failure: str, made: list[str], draws: dict[str, Any] | None) -> None:
+        """Remember the variables that a failed statement makes: `end` takes the kernel's."""
+        self._failures = {**dict.fromkeys(made, failure), **self._failures}
+        if draws and (self._diverged or draws["on a device"]):
+            self._unpacking.warn(f"{failure}, so the random numbers after it are others.")
+        self._diverged = False
+
+    def _note_draws(self, place: str, made: list[str], draws: dict[str, Any] | None) -> None:
+        """Remember whether a statement drew other random numbers than it did in the kernel."""
         if draws:
             self._diverged = rng.capture().get("torch") != draws["after"]
-            self._drew_on_a_device |= self._diverged or draws["on a device"]
+            if self._diverged or draws["on a device"]:
+                self._drew_on_a_device = True
         if self._drew_on_a_device or place in self._manifest.unobserved:
             self._drawn_anew.update(made)
 

@@ -44,27 +44,35 @@ def replace_within(
 def _replace_in(holder: Any, new_for: Replace) -> None:
     parts = parts_of(holder)
     for step, part in parts.items():
-        if not (step[0] == ITEM and is_a(holder, tuple)):
-            other = new_for(step, part)
-            if other is not part:
-                put(holder, step, other)
-    keys = [key for view, key in parts if view == KEY]
+        if step[0] == ITEM and is_a(holder, tuple):  # `_rebuilt` deals with those.
+            continue
+        if (other := new_for(step, part)) is not part:
+            put(holder, step, other)
+    if keys := [key for view, key in parts if view == KEY]:
+        _replace_keys(holder, keys, new_for)
+    if is_a(holder, set):
+        _replace_members(holder, new_for)
+    if type(holder) is functools.partial:
+        state = new_for(_NO_STEP, (holder.func, holder.args, holder.keywords))
+        holder.__setstate__((*state, vars(holder)))  # type: ignore[attr-defined]
+    if type(holder) is FunctionType and holder.__defaults__ and not is_importable(holder):
+        holder.__defaults__ = new_for(_NO_STEP, holder.__defaults__)
+
+
+def _replace_keys(holder: Any, keys: list[Any], new_for: Replace) -> None:
     new_keys = [key if type(key) in ATOMS else new_for(_NO_STEP, key) for key in keys]
     if any(new is not old for new, old in zip(new_keys, keys)):
         values = parts_of(holder)
         for old, new in zip(keys, new_keys):  # All of them, which keeps their order.
             remove(holder, (KEY, old))
             put(holder, (KEY, new), values[KEY, old])
-    if is_a(holder, set):
-        for member in [member for member in holder if type(member) not in ATOMS]:
-            if (other := new_for(_NO_STEP, member)) is not member:
-                holder.remove(member)
-                holder.add(other)
-    if type(holder) is functools.partial:
-        state = new_for(_NO_STEP, (holder.func, holder.args, holder.keywords))
-        holder.__setstate__((*state, vars(holder)))  # type: ignore[attr-defined]
-    if type(holder) is FunctionType and holder.__defaults__ and not is_importable(holder):
-        holder.__defaults__ = new_for(_NO_STEP, holder.__defaults__)
+
+
+def _replace_members(holder: set[Any], new_for: Replace) -> None:
+    for member in [member for member in holder if type(member) not in ATOMS]:
+        if (other := new_for(_NO_STEP, member)) is not member:
+            holder.remove(member)
+            holder.add(other)
 
 
 def _rebuilt(value: Any, new_for: Replace) -> Any:

@@ -8,17 +8,30 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 _COUNTS = ("last_epoch", "_step_count", "T_cur")
 _NEAR = 0.3  # Lengths are rounded up, so they do not change by quite the ratio of the ranks.
 
 
-def among(objects: Iterable[Any]) -> list[Any]:
-    return [o for o in objects if any(base.__name__ == "LRScheduler" for base in type(o).__mro__)]
+class Schedule(NamedTuple):
+    """A learning-rate scheduler, and its settings at the moment when it was found."""
+
+    scheduler: Any
+    lengths: list[int]
+    functions: list[Any]  # Those of a `LambdaLR`.
 
 
-def lengths_of(scheduler: Any, variables: Mapping[Any, Any]) -> list[int]:
+def among(objects: Iterable[Any], variables: Mapping[Any, Any]) -> list[Schedule]:
+    """The schedulers among these objects. `variables` are the globals that their functions read."""
+    return [
+        Schedule(one, _lengths_of(one, variables), list(vars(one).get("lr_lambdas", ())))
+        for one in objects
+        if any(base.__name__ == "LRScheduler" for base in type(one).__mro__)
+    ]
+
+
+def _lengths_of(scheduler: Any, variables: Mapping[Any, Any]) -> list[int]:
     """The whole numbers among its settings, and among those of its functions."""
 
     def within(value: Any) -> list[int]:
@@ -35,9 +48,11 @@ def lengths_of(scheduler: Any, variables: Mapping[Any, Any]) -> list[int]:
     return within([value for name, value in vars(scheduler).items() if name not in _COUNTS])
 
 
-def stretch(scheduler: Any, then: list[int], now: list[int], ratios: Collection[float]) -> bool:
+def stretch(
+    scheduler: Any, old_lengths: list[int], new_lengths: list[int], ratios: Collection[float]
+) -> bool:
     """Whether one of its lengths has changed as the training's has, by one of these `ratios`."""
-    for old, new in sorted(zip(then, now), reverse=True):
+    for old, new in sorted(zip(old_lengths, new_lengths), reverse=True):
         if 0 < old != new and any(abs(new / old / r - 1) < _NEAR for r in ratios if r != 1):
             for name in ("last_epoch", "T_cur"):
                 if vars(scheduler).get(name, 0) > 0:

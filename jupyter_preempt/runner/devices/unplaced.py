@@ -28,18 +28,11 @@ class Unplaced(torch.Tensor):  # type: ignore[misc]
             try:
                 result = call(*args, **(options or {}))
             except RuntimeError:
-                device = next((tensor.device for tensor in given if not tensor.is_cpu), None)
-                if device is None:
+                if not _move_to_the_gpu(given):
                     raise
-                for tensor in given:
-                    if type(tensor) is Unplaced:
-                        tensor.data, tensor.__class__ = tensor.data.to(device), torch.Tensor
                 return call(*args, **(options or {}))
             if call not in _STAY and all(type(t) is Unplaced or not t.dim() for t in given):
-                for part in tree_leaves(result):
-                    is_new = type(part) is torch.Tensor and all(part is not t for t in given)
-                    if is_new and part.is_cpu and not part.requires_grad:
-                        part.__class__ = Unplaced
+                _mark_as_unplaced(result, given)
             return result
 
     def _plain(self) -> Any:
@@ -56,3 +49,23 @@ class Unplaced(torch.Tensor):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._plain(), memo).as_subclass(Unplaced)
+
+
+def _move_to_the_gpu(operands: list[Any]) -> bool:
+    """Move the unplaced operands to the device of the others. False if all are on the CPU."""
+    device = next((tensor.device for tensor in operands if not tensor.is_cpu), None)
+    if device is None:
+        return False
+    for tensor in operands:
+        if type(tensor) is Unplaced:
+            tensor.data = tensor.data.to(device)
+            tensor.__class__ = torch.Tensor
+    return True
+
+
+def _mark_as_unplaced(result: Any, operands: list[Any]) -> None:
+    """What is computed from unplaced tensors alone has no known device either."""
+    for part in tree_leaves(result):
+        is_new = type(part) is torch.Tensor and all(part is not tensor for tensor in operands)
+        if is_new and part.is_cpu and not part.requires_grad:
+            part.__class__ = Unplaced

@@ -225,9 +225,11 @@ class Frame:
 
     def start(self) -> Any:
         source = self.outline.source
-        twin = compiler.twin(source, self.slots["free"], tracker.reach if self.ticks else None)
-        closure = tuple(_cell(self.cells, name) for name in twin.code.co_freevars)
-        return FunctionType(twin.code, self.namespace, source.name, None, closure)(self)
+        tracked = compiler.tracked_function(
+            source, self.slots["free"], tracker.reach if self.ticks else None
+        )
+        closure = tuple(_cell(self.cells, name) for name in tracked.code.co_freevars)
+        return FunctionType(tracked.code, self.namespace, source.name, None, closure)(self)
 
     def run(self) -> Any:
         tracker.stack.append(self)
@@ -284,8 +286,8 @@ def frame_for(
     cells: dict[str, CellType],
     ticks: bool,
 ) -> Frame:
-    twin = compiler.twin(source, free, tracker.reach if ticks else None)
-    frame = Frame(twin.plan, namespace, cells, ticks)
+    tracked = compiler.tracked_function(source, free, tracker.reach if ticks else None)
+    frame = Frame(tracked.plan, namespace, cells, ticks)
     frame.slots["free"] = free
     return frame
 
@@ -295,11 +297,11 @@ def closure_of(function: FunctionType) -> dict[str, CellType]:
 
 
 def bind(
-    function: FunctionType, twin: compiler.TrackedFunction, args: Any, keywords: Any
+    function: FunctionType, tracked: compiler.TrackedFunction, args: Any, keywords: Any
 ) -> dict[str, Any]:
-    binder = FunctionType(twin.binder, {}, function.__name__, function.__defaults__)
+    binder = FunctionType(tracked.binder, {}, function.__name__, function.__defaults__)
     binder.__kwdefaults__ = function.__kwdefaults__
-    return dict(zip(twin.parameters, binder(*args, **keywords)))
+    return dict(zip(tracked.parameters, binder(*args, **keywords)))
 
 
 def unwrap(callee: Any) -> tuple[FunctionType, tuple[Any, ...], dict[str, Any], Any] | None:
@@ -334,7 +336,7 @@ def _has_sites(source: Source, free: frozenset[str], reach: Reach) -> bool:
     return (
         source.name in reach.leading
         and reach.can_enter(source.node())
-        and bool(compiler.twin(source, free, reach).plan.sites)
+        and bool(compiler.tracked_function(source, free, reach).plan.sites)
     )
 
 
@@ -350,8 +352,8 @@ def resumable(callee: Any) -> Any:
         return callee
 
     def call(*args: Any, **keywords: Any) -> Any:
-        twin = compiler.twin(source, free, tracker.reach)
-        given = bind(function, twin, (*first, *args), {**defaults, **keywords})
+        tracked = compiler.tracked_function(source, free, tracker.reach)
+        given = bind(function, tracked, (*first, *args), {**defaults, **keywords})
         cells = {**closure_of(function), **{name: CellType(v) for name, v in given.items()}}
         frame = frame_for(source, free, function.__globals__, cells, ticks=True)
         frame.slots["implicit"] = len(first), tuple(defaults)

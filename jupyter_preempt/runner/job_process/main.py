@@ -28,7 +28,8 @@ def main() -> None:
     sys.modules["__main__"] = notebook
     cell = CellAttempt(vars(notebook))
     if SWITCH in cell.settings.env:
-        cell.rehearsal, cell.stops_at_each_step = Rehearsal(cell), True
+        cell.rehearsal = Rehearsal(cell)
+        cell.stops_at_each_step = True
     user_api.pass_through_tracked_loops()
     sys.argv = sys.argv[1:] if cell.manifest.command else ["job.py"]
     try:
@@ -41,9 +42,8 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != cell.pid:
             raise
-        if (
-            cell.coordinator
-        ):  # If the cause is another rank's death, the guard ends this one meanwhile.
+        if cell.coordinator:
+            # If the cause is another rank's death, the attempt monitor ends this one meanwhile.
             time.sleep(_FOR_OTHER_RANKS)
         else:
             cell.writer.wait()

@@ -31,14 +31,11 @@ def _definitions() -> dict[str, Any]:
     namespace = vars(notebook)
     bundle = Bundle(Path(os.environ[BUNDLE]))
     layout = RunLayout(Path(os.environ[RUN]))
-    manifest, settings = (
-        bundle.manifest(),
-        RunSettings.read(layout.settings, bundle.settings),
-    )
+    manifest = bundle.manifest()
+    settings = RunSettings.read(layout.settings, bundle.settings)
     secrets = Secrets.from_environment(settings.secrets)
-    frames.tracker = SimpleNamespace(
-        step=0, namespace=namespace
-    )  # All that a generator asks of it.
+    # This is all that a rewritten generator asks of the tracker.
+    frames.tracker = SimpleNamespace(step=0, namespace=namespace)
     unpacking = Unpacking(
         namespace, Purpose.START, secrets, Handles(namespace), warn=lambda text: None
     )

@@ -51,8 +51,9 @@ class Rehearsal:
             self._since = self._since or (cell.step, time.monotonic())
         if cell.step >= (STEPS if cell.saved_step >= SAVE_AT else 8 * STEPS):
             self.conclude()
-        asked = cell.coordinator and cell.coordinator.wanted
-        return bool(asked) or (cell.saved_step < SAVE_AT and (is_a_base or cell.step >= SAVE_AT))
+        if cell.coordinator and cell.coordinator.wanted:
+            return True
+        return cell.saved_step < SAVE_AT and (is_a_base or cell.step >= SAVE_AT)
 
     def _values(self) -> dict[str, Any]:
         cell = self._cell

@@ -5,10 +5,18 @@ from __future__ import annotations
 import ast
 import os
 import sys
+from types import CodeType
 from typing import Any
 
 from ...formats.bundle import ORIGIN
-from ...formats.checkpoints import ONLY_A_BASE, Checkpoint, part_of
+from ...formats.checkpoint_details import (
+    EXPLICIT_LOOP,
+    FROM_THE_START,
+    HARDWARE,
+    LIBRARY_FILES,
+    ONLY_A_BASE,
+)
+from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ..cell import display, scripts, snapshot
 from ..cell.cell_attempt import CellAttempt
@@ -22,12 +30,11 @@ from ..state.memory import Places
 from ..state.packing import device_memory_of
 from ..state.unpacking import Purpose, Unpacker
 from ..system import hardware, machine
-from ..system.hardware import HARDWARE
 from ..workdir.external_checkpoints import NEWEST
-from ..workdir.library_checkpoints import FROM_THE_START, OWN
 
 
 def start(cell: CellAttempt) -> None:
+    """Lay out the folder, run the prelude, restore a checkpoint if there is one, and run the cell."""
     name, whole = _lay_out(cell)
     cell.install()
     load_adapters.install_registered(cell.manifest.adapters, cell.warn)
@@ -35,12 +42,20 @@ def start(cell: CellAttempt) -> None:
         display.install(cell.workdir.cwd)
         if whole is None:
             cell.opened.take_back([0, 0], cell.warn)
+    on_devices = _run_prelude(cell)
+    cell.prelude.execute(_code_to_run(cell, name, whole, on_devices))
+    if (result := cell.namespace.pop(syntax.RESULT, None)) is not None:
+        display.display(result)
+
+
+def _run_prelude(cell: CellAttempt) -> list[str]:
+    """Bring the process to the kernel's state. Returns the variables that hold device memory."""
     if seed := cell.manifest.random.get("seed"):
         scripts.seed(seed)
     cell.prelude.run()
     cell.handles.adopt(cell.manifest.rebuilt)
     iterators.handles = cell.handles
-    holders = _note_the_start(cell)
+    on_devices = _note_the_start(cell)
     is_elsewhere = any(map(machine.is_about_devices, cell.prelude.differing(cell.manifest.probes)))
     if changes := machine.changes(cell.manifest.machine, is_elsewhere or cell.settings.gpus > 0):
         cell.warn(f"Unlike in the kernel, {changes}. The result may differ in its last bits.")
@@ -51,29 +66,36 @@ def start(cell: CellAttempt) -> None:
         if isinstance(n, ast.Call)
     }
     cell.packing.backpropagates = bool(called & {"backward", "grad"})
-    cell.process = snapshot.ProcessState(cell.workdir.cwd, called | set(cell.manifest.called))
+    called.update(cell.manifest.called)
+    cell.process = snapshot.ProcessState(cell.workdir.cwd, called, cell.warn)
+    return on_devices
+
+
+def _code_to_run(
+    cell: CellAttempt, name: str, whole: Checkpoint | None, on_devices: list[str]
+) -> CodeType:
+    """Compile the cell, after restoring the job's checkpoint or, with `--from`, another job's."""
     origin = cell.manifest.origin or {}
-    store, base = cell.checkpoints, None
+    store = cell.checkpoints
     if whole is None and origin.get("kind") == "from":
-        cell.edited, store = True, cell.bundle.origin
+        cell.edited = True
+        store = cell.bundle.origin
         name, whole = ORIGIN, store.verified(ORIGIN)
-    checkpoint = whole and _own_part(cell, whole)
-    if checkpoint and "by hand" not in checkpoint.details:
-        base = cell.trainings.take_up(name, checkpoint)
-    if whole and base:
-        code = restore(cell, name, whole, base, store.pieces, holders)
-    else:
-        if origin.get("kind") == "after":
-            _inherit(cell, origin)
-        code = cell.compile()
-        cell.awaits_loop_by_hand = bool(checkpoint and not cell.trainings.awaited)
-        if cell.stack[0].outline.sites and not cell.trainings.awaited:
+    if whole:
+        own = _own_part(cell, whole)
+        if EXPLICIT_LOOP not in own.details and (base := cell.trainings.resume_from(name, own)):
+            return restore(cell, name, whole, base, store.pieces, on_devices)
+    # The cell runs from its top. A library's loop or `preempt.loop` restores any checkpoint later.
+    if origin.get("kind") == "after":
+        _inherit(cell, origin)
+    code = cell.compile()
+    if not cell.trainings.awaited:
+        cell.awaits_explicit_loop = whole is not None
+        if cell.stack[0].outline.sites:
             cell.catch_notice()
-        if checkpoint is None:
-            cell.run()
-    cell.prelude.execute(code)
-    if (result := cell.namespace.pop(syntax.RESULT, None)) is not None:
-        display.display(result)
+    if whole is None:
+        cell.run()
+    return code
 
 
 def _note_the_start(cell: CellAttempt) -> list[str]:
@@ -90,20 +112,20 @@ def _note_the_start(cell: CellAttempt) -> list[str]:
 
 def _own_part(cell: CellAttempt, whole: Checkpoint) -> Checkpoint:
     """A rank that the checkpoint did not have begins as a copy of one that it had."""
-    then = hardware.ranks_of(whole)
-    if then != cell.ranks and HARDWARE not in whole.details:
+    saved_ranks = hardware.ranks_of(whole)
+    if saved_ranks != cell.ranks and HARDWARE not in whole.details:
         raise PreemptError(
-            f"The checkpoint is of {then} processes, and this attempt has {cell.ranks}. Resume "
+            f"The checkpoint is of {saved_ranks} processes, and this attempt has {cell.ranks}. Resume "
             "with the --nodes, --gpus and --ranks that the job had."
         )
-    return part_of(whole, cell.rank % then)
+    return part_of(whole, cell.rank % saved_ranks)
 
 
 def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
     """Returns the checkpoint to go on from."""
     found: tuple[str, Checkpoint | None] = "", None
     if not (cell.rank or cell.manifest.command):
-        cell.own_checkpoints.take_those_left_behind()
+        cell.library_checkpoints.take_those_left_behind()
     if not cell.rank:
         whole = cell.checkpoints.whole(cell.warn)
         found = next((pair for pair in whole if ONLY_A_BASE not in pair[1].details), found)
@@ -112,19 +134,21 @@ def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
             cell.warn(
                 f"{changed} was too large to copy, and has changed since the job was submitted."
             )
-        found = _with_own_checkpoints(cell, *found)
+        found = _with_library_checkpoints(cell, *found)
     name, checkpoint = cell.coordinator.gather("start", found)[0] if cell.coordinator else found
     cell.workdir.take_over()
     return name, checkpoint
 
 
-def _with_own_checkpoints(
+def _with_library_checkpoints(
     cell: CellAttempt, name: str, checkpoint: Checkpoint | None
 ) -> tuple[str, Checkpoint | None]:
     """Puts back those of a job that has no other checkpoint. Returns the one to go on from."""
-    if not (checkpoint and checkpoint.details.get(OWN)):
+    if not (checkpoint and checkpoint.details.get(LIBRARY_FILES)):
         return name, checkpoint
-    newest = os.path.relpath(cell.workdir.root / checkpoint.details[OWN][-1], cell.workdir.cwd)
+    newest = os.path.relpath(
+        cell.workdir.root / checkpoint.details[LIBRARY_FILES][-1], cell.workdir.cwd
+    )
     os.environ[NEWEST] = newest
     cell.warn(
         "A call that was cut off starts again, with the checkpoints that it had written put back "

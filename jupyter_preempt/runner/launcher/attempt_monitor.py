@@ -55,6 +55,7 @@ from ...formats.secrets import Secrets
 from ..slurm.successor import Successors
 from ..system import proc, usage
 from ..system.stalls import Stalls
+from ..workdir.checkpoint_context import CheckpointContext
 from ..workdir.external_checkpoints import NEWEST, ExternalCheckpoints
 from ..workdir.scratch import Scratch, choose_folder
 from ..workdir.working_folder import Workdir
@@ -210,9 +211,7 @@ class AttemptMonitor:
         )
         env = starter.env
         if manifest.command:
-            self._watcher = ExternalCheckpoints(
-                layout, self._number, self._checkpoints, workdir, settings, self._events, self._warn
-            )
+            self._watcher = ExternalCheckpoints(self._checkpoint_context(workdir))
             env.pop(NEWEST, None)
             if newest := self._watcher.put_back(fresh):
                 env[NEWEST] = newest
@@ -328,6 +327,17 @@ class AttemptMonitor:
         self._scratch.remove()
         return True
 
+    def _checkpoint_context(self, workdir: Workdir) -> CheckpointContext:
+        return CheckpointContext(
+            self._layout,
+            self._number,
+            self._checkpoints,
+            workdir,
+            self._settings,
+            self._events,
+            self._warn,
+        )
+
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
@@ -361,15 +371,7 @@ class AttemptMonitor:
     def _save_files(self) -> None:
         from ..checkpointing.writer import CheckpointWriter
 
-        writer = CheckpointWriter(
-            self._layout,
-            self._number,
-            self._checkpoints,
-            self._workdir,
-            self._events,
-            self._settings,
-            self._warn,
-        )
+        writer = CheckpointWriter(self._checkpoint_context(self._workdir))
         writer.finish(
             Checkpoint(max(self._step(), self._watcher.step if self._watcher else 0)),
             {},

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,38 +76,44 @@ class _Loop:
 
     def found_iterator(self, real: Any, iterator: Any, *args: Any, **keywords: Any) -> None:
         real(iterator, *args, **keywords)
-        self._iterator = self._iterator if self._iterator is not None else iterator
+        if self._iterator is None:
+            self._iterator = iterator
 
     def on_train_begin(self, real: Any, callbacks: Any, *args: Any, **keywords: Any) -> None:
         if self._callbacks is None:
-            self._callbacks, iterator = callbacks, self._iterator
-            adapter = type(iterator.data_adapter).__name__
-            threads = getattr(iterator.data_adapter, "enqueuer", None) is not None
-            foreign = keras.backend.backend() == "tensorflow" or adapter.startswith(("TF", "Grain"))
-            self._run.warn(exactness.KERAS_DATA if threads or foreign else None)
-            # With no length, a step may turn out not to exist, and the epoch would have no logs.
-            self._whole_epochs = threads or foreign or not iterator.num_batches
-            hooks: dict[str, Any] = {"_enumerate_iterator": self._steps}
-            if not (threads or foreign):
-                hooks["_get_iterator"] = self._batches
-            if adapter.startswith("Generator") and hasattr(iterator, "_one_batch_ahead_iterator"):
-                hooks["_one_batch_ahead_iterator"] = lambda real, batches: batches
-            for name, hook in hooks.items():
-                self._stack.enter_context(replaced(type(iterator), name, hook, only=iterator))
-            each = (
-                1
-                if self._whole_epochs
-                else -(-iterator.num_batches // iterator.steps_per_execution)
-            )
-            self._run.total = self._epochs * each
-            data = [] if threads or foreign else [iterator]
-            if data and adapter.startswith("Generator"):
-                data += iterator.data_adapter.generator.__closure__
-            self._run.anchor(self._model, callbacks, *data, leave=_MADE_AGAIN)
+            self._callbacks = callbacks
+            self._take_over(self._iterator)
         real(callbacks, *args, **keywords)
 
+    def _take_over(self, iterator: Any) -> None:
+        """Hook into the epoch iterator, count the steps, and anchor the loop's objects."""
+        adapter = type(iterator.data_adapter).__name__
+        has_threads = getattr(iterator.data_adapter, "enqueuer", None) is not None
+        is_foreign = keras.backend.backend() == "tensorflow" or adapter.startswith(("TF", "Grain"))
+        can_save_data = not (has_threads or is_foreign)
+        hooks: dict[str, Any] = {"_enumerate_iterator": self._steps}
+        data = []
+        if can_save_data:
+            hooks["_get_iterator"] = self._batches
+            data.append(iterator)
+            if adapter.startswith("Generator"):
+                data += iterator.data_adapter.generator.__closure__
+        else:
+            self._run.warn(exactness.KERAS_DATA)
+        if adapter.startswith("Generator") and hasattr(iterator, "_one_batch_ahead_iterator"):
+            hooks["_one_batch_ahead_iterator"] = lambda real, batches: batches
+        # With no length, a step may turn out not to exist, and the epoch would have no logs.
+        self._whole_epochs = not (can_save_data and iterator.num_batches)
+        for name, hook in hooks.items():
+            self._stack.enter_context(replaced(type(iterator), name, hook, only=iterator))
+        self._run.total = self._epochs
+        if not self._whole_epochs:
+            self._run.total *= math.ceil(iterator.num_batches / iterator.steps_per_execution)
+        self._run.anchor(self._model, self._callbacks, *data, leave=_MADE_AGAIN)
+
     def on_epoch_begin(self, real: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch if callbacks is self._callbacks else self._epoch
+        if callbacks is self._callbacks:
+            self._epoch = epoch
         real(callbacks, epoch, logs)
 
     def on_epoch_end(self, real: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:

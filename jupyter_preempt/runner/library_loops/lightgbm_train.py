@@ -24,7 +24,7 @@ class _Loop:
         self._run = run
         self._callbacks = callbacks
         self._rounds = rounds
-        self._began: int | None = run.place and run.place[0]
+        self._began: int | None = run.place[0] if run.place else None
         self._anchored = False
 
     def note_callback(self, real: Any, *args: Any, **keywords: Any) -> Any:
@@ -33,7 +33,8 @@ class _Loop:
 
     def environment(self, real: Any, **given: Any) -> Any:
         """Callbacks start afresh at the first round, so they are told of the true one."""
-        self._began = given["begin_iteration"] if self._began is None else self._began
+        if self._began is None:
+            self._began = given["begin_iteration"]
         if results := given["evaluation_result_list"]:
             self._run.log({f"{result[0]}-{result[1]}": float(result[2]) for result in results})
         return real(**{**given, "begin_iteration": self._began})
@@ -66,7 +67,8 @@ def _train(real: Any, *args: Any, **keywords: Any) -> Any:
         rounds = given["params"][named[0]] if named else given.get("num_boost_round", 100)
         callbacks = list(given.get("callbacks") or ())
         loop = _Loop(run, list(callbacks), rounds)
-        run.total, given["callbacks"] = rounds, [loop, *callbacks]
+        run.total = rounds
+        given["callbacks"] = [loop, *callbacks]
         stack.enter_context(replaced(lightgbm.callback, "CallbackEnv", loop.environment))
         stack.enter_context(replaced(lightgbm.callback, "early_stopping", loop.note_callback))
         if run.place:

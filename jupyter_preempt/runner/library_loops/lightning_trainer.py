@@ -31,20 +31,20 @@ class _Loop:
 
     def advance(self, real: Any, fetcher: Any) -> None:
         trainer, resumes = self._trainer, self._run.place is not None
-        then = self._run.place
+        old_length = self._run.place
         self._run.step(fetcher.length or 0)
-        if resumes and self._run._is_on_other_hardware and then and fetcher.length:
-            self._go_on_at_the_same_share(fetcher.length, then)
+        if resumes and self._run._is_on_other_hardware and old_length and fetcher.length:
+            self._go_on_at_the_same_share(fetcher.length, old_length)
         if resumes and trainer.progress_bar_callback:
             trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
         self.on_advance_end(real, fetcher)
 
-    def _go_on_at_the_same_share(self, now: int, then: int) -> None:
+    def _go_on_at_the_same_share(self, length: int, old_length: int) -> None:
         """Of an epoch that has another number of batches on this hardware."""
         loop = self._trainer.fit_loop
         fetcher, counts = loop._data_fetcher, vars(loop.epoch_loop.batch_progress.current)
-        fetcher.fetched, fetcher.length = fetcher.fetched * now // then, now
-        counts.update({name: count * now // then for name, count in counts.items()})
+        fetcher.fetched, fetcher.length = fetcher.fetched * length // old_length, length
+        counts.update({name: count * length // old_length for name, count in counts.items()})
 
     def on_advance_end(self, real: Any, fetcher: Any) -> None:
         # That is another fetcher, if the loaders have been reloaded.

@@ -17,10 +17,18 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from ...formats.checkpoints import GUIDE, INSIDE, ONLY_A_BASE, Checkpoint
+from ...formats.checkpoint_details import (
+    HARDWARE,
+    INSIDE,
+    LANDMARK,
+    LIBRARY_FILES,
+    ONLY_A_BASE,
+    Details,
+    LibraryLoopDetails,
+)
+from ...formats.checkpoints import GUIDE, Checkpoint
 from ...formats.errors import PreemptError
 from ..cell.cell_attempt import CellAttempt
-from ..cell.landmarks import LANDMARK
 from ..cell.trainings import PACKS_OF_A_BASE, Training, Trainings
 from ..checkpointing import attempt
 from ..checkpointing.rank_coordinator import Moment
@@ -33,8 +41,6 @@ from ..state.packing import Packer, why_unsaveable
 from ..state.registry import UnsaveableError
 from ..state.unpacking import Purpose, Unpacker
 from ..system import hardware
-from ..system.hardware import HARDWARE
-from ..workdir.library_checkpoints import OWN
 
 if TYPE_CHECKING:
     from ..resume.refit import Refit
@@ -67,7 +73,7 @@ def _begin(cell: CellAttempt, library: str) -> Training:
     trainings = cell.trainings
     trainings.begun += 1
     wanted = trainings.awaited[1].details[INSIDE] if trainings.awaited else None
-    if cell.by_hand or cell.awaits_loop_by_hand or cell.setting_up:
+    if cell.explicit_loops or cell.awaits_explicit_loop or cell.setting_up:
         return Training()
     cell.settle_landmark()
     if wanted and wanted["number"] != trainings.begun:
@@ -91,7 +97,13 @@ def _begin(cell: CellAttempt, library: str) -> Training:
 class _Tracked(Training):
     tracked = True
 
-    def __init__(self, cell: CellAttempt, trainings: Trainings, library: str, wanted: Any) -> None:
+    def __init__(
+        self,
+        cell: CellAttempt,
+        trainings: Trainings,
+        library: str,
+        wanted: LibraryLoopDetails | None,
+    ) -> None:
         self._cell = cell
         self._trainings = trainings
         self._library = library
@@ -132,8 +144,7 @@ class _Tracked(Training):
         self._trainings.is_inside_one_that_resumes = True
         objects = self._anchor.objects()
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
-        self._schedulers = schedules.among(objects)
-        self._lengths = [schedules.lengths_of(one, cell.namespace) for one in self._schedulers]
+        self._schedules = schedules.among(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
         self._guide = [Blob(bytes(data_of(part))) for part in guide]
         self._packing = dataclasses.replace(
@@ -164,7 +175,9 @@ class _Tracked(Training):
                 f"{self._library} has ended before the step of the checkpoint. What it runs depends "
                 "on something that is not saved, such as a file outside the job's folder."
             )
-        cell.step_counter[0] = cell.step = cell.step + self._stepping
+        if self._stepping:
+            cell.step += 1
+        cell.step_counter[0] = cell.step
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         numbers = {k: v if type(v) is int else as_number(v) for k, v in metrics.items()}
@@ -175,10 +188,10 @@ class _Tracked(Training):
         if text:
             self._cell.warn(text)
 
-    def _snapshot(self, place: Any, before_saving: Any) -> attempt.Snapshot:
+    def _snapshot(self, place: Any, before_saving: Any) -> attempt.CheckpointContent:
         cell = self._cell
-        carried = Packer(cell.packing).add(before_saving and before_saving()).parts()
-        self._trainings.settle()
+        carried = Packer(cell.packing).add(before_saving() if before_saving else None).parts()
+        self._trainings.update_base()
         base = self._trainings.base
         process = Packer(cell.packing).add(cell.process.capture()).parts()
         packs: dict[str, Any] = {
@@ -187,23 +200,24 @@ class _Tracked(Training):
             "carried": carried,
             GUIDE: self._guide,
         }
-        inside = {
+        inside: LibraryLoopDetails = {
             "library": self._library,
             "number": self._trainings.begun,
             "place": place,
             "first step": self.first_step,
             "model": self._holder(),
             "total": self.total,
-            "schedules": self._lengths,
+            "schedules": [schedule.lengths for schedule in self._schedules],
             "is sharded": self._trainings.was_sharded,
-            "base": base and {"step": base.step, "files": base.files},
+            "base": {"step": base.step, "files": base.files} if base else None,
         }
         if base:
             packs.update({name: base.packs[name] for name in PACKS_OF_A_BASE if name in base.packs})
             packs[_BASE_FILES] = [sorted(Checkpoint(0, files=base.files).digests())]
-        details = {**(base.details if base else {}), INSIDE: inside}
+        details: Details = base.details.copy() if base else {}
+        details[INSIDE] = inside
         details.pop(ONLY_A_BASE, None)
-        details.pop(OWN, None)
+        details.pop(LIBRARY_FILES, None)
         if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
             details[HARDWARE] = hardware.describe(cell.ranks)
         if cell.landmark and LANDMARK in details:
@@ -245,7 +259,8 @@ class _Tracked(Training):
             packer = Packer(self._packing).add(self._anchor.changes(cannot_be_saved))
         for veto in registry.VETOES:
             veto(packer)
-        for warning in packer.found.get("warning", ()):
+        fallbacks = registry.fallback_warnings(packer.found.get("type", ()))
+        for warning in (*packer.found.get("warning", ()), *fallbacks):
             self.warn(warning)
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return packer.parts()
@@ -271,8 +286,8 @@ class _Tracked(Training):
                 raise refit.refusal()
             apply_on_other_hardware(anchor, refit, unpacking, pieces, checkpoint.packs["changes"])
             ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
-            for scheduler, then, now in zip(self._schedulers, inside["schedules"], self._lengths):
-                schedules.stretch(scheduler, then, now, ratios)
+            for schedule, old_lengths in zip(self._schedules, inside["schedules"]):
+                schedules.stretch(schedule.scheduler, old_lengths, schedule.lengths, ratios)
         elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
             self.warn(
                 f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "

@@ -51,8 +51,12 @@ class _Loop:
         """On other hardware, a training of so many epochs goes on at the same share of its epoch."""
         values = real(args, *more, **keywords)
         if self._run._is_on_other_hardware and args.max_steps <= 0:
-            place, _, then = self._run.place
-            self._shift = place // then * values[1] + place % then * values[1] // then - place
+            place, _, old_length = self._run.place
+            self._shift = (
+                place // old_length * values[1]
+                + place % old_length * values[1] // old_length
+                - place
+            )
         return values
 
     def count_from_the_checkpoint(self, real: Any, *arguments: Any) -> None:
@@ -94,12 +98,14 @@ class _Loop:
         if batches is not self._given:
             # An epoch can end early, so the Trainer's own count of steps does not tell the place.
             first = self._first if self._given is None else 0
-            self._epoch += self._given is not None
+            if self._given is not None:
+                self._epoch += 1
             self._given = batches
             self.kept.update(batches=batches, place=self._epoch * self._steps_in_epoch + first)
         # Version 4 asks for a whole epoch's steps when it resumes in the middle of one.
         if self.kept["place"] < (self._epoch + 1) * self._steps_in_epoch:
-            resumes, kept, state = self._run.place is not None, dict(self.kept), self._trainer.state
+            resumes = self._run.place is not None
+            kept, state = dict(self.kept), self._trainer.state
             self._run.step([kept["place"], kept["began at"], self._steps_in_epoch], _running_loss)
             if resumes and self._run._is_on_other_hardware:
                 self._go_on_here(kept, state)

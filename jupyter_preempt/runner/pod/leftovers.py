@@ -6,10 +6,10 @@ import glob
 import os
 
 from ...formats.bundle import Bundle
+from ...formats.checkpoint_details import WATCHED
 from ...formats.checkpoints import FINAL, Checkpoint
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
-from ..workdir.external_checkpoints import ITEMS
 from ..workdir.working_folder import Workdir
 
 
@@ -26,10 +26,10 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     if not (manifest.command and numbers):
         return
     checkpoints = bundle.checkpoints(layout)
-    last = next((c for _, c in checkpoints.whole(warn=print)), Checkpoint(0, details={ITEMS: []}))
+    last = next((c for _, c in checkpoints.whole(warn=print)), Checkpoint(0, details={WATCHED: []}))
     settings = RunSettings.read(layout.settings)
     workdir = Workdir.of(layout, manifest, settings, None)
-    if ITEMS in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
+    if WATCHED in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
         files = workdir.snapshot(checkpoints.pieces, spool=None)
         workdir.store(files, checkpoints.pieces)
         # Of what is watched, only whole items may be put back.
@@ -39,7 +39,7 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
             for n, e in files.items()
             if not f"{n}/".startswith(items) and e["kind"] != "removed"
         }
-        whole = tuple(f"{item}/" for item in last.details[ITEMS])
+        whole = tuple(f"{item}/" for item in last.details[WATCHED])
         files.update({n: e for n, e in last.files.items() if f"{n}/".startswith(whole)})
         size = sum(entry.get("bytes", 0) for entry in files.values())
         checkpoints.commit(

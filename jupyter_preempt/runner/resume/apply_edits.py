@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
+from ...formats.checkpoint_details import FrameDetails
 from ...formats.errors import PreemptError
 from ..flow import frames
 from ..flow.frames import Frame, Loop
@@ -17,7 +18,7 @@ from ..rewrite.sources import where
 from ..state.definitions import is_constant
 from ..state.variables import values_in
 
-_KEEP: Any = object()
+_KEEP: Any = object()  # Stands for an argument that keeps its saved value.
 
 
 def define_early(plan: BodyOutline, site: ResumePoint, namespace: dict[str, Any]) -> list[ast.stmt]:
@@ -47,6 +48,20 @@ def update_in_place(old: Any, new: Any) -> Any:
     return old
 
 
+def _if_new_setting(value: Any, is_new: bool) -> Any:
+    """Of a `*args` or `**kwargs` that has changed, only the constants are passed on."""
+    return value if is_new and is_constant(value) else _KEEP
+
+
+def _fill_in_kept(name: str, new: Any, current: Any, spec: ast.arguments) -> Any:
+    """If `name` is the `*args` or `**kwargs`, replace each `_KEEP` in it by its current value."""
+    if spec.vararg and name == spec.vararg.arg:
+        return tuple(current[i] if v is _KEEP else v for i, v in enumerate(new))
+    if spec.kwarg and name == spec.kwarg.arg:
+        return {k: current[k] if v is _KEEP else v for k, v in new.items()}
+    return new
+
+
 class EditApplier:
     def __init__(
         self, namespace: dict[str, Any], changed: set[str], warn: Callable[[str], object]
@@ -55,7 +70,7 @@ class EditApplier:
         self._changed_globals = changed
         self._warn = warn
 
-    def apply(self, stack: Sequence[Frame], outlines: Sequence[dict[str, Any]]) -> None:
+    def apply(self, stack: Sequence[Frame], outlines: Sequence[FrameDetails]) -> None:
         changed = self._changed_globals
         for depth, (frame, old) in enumerate(zip(stack, outlines)):
             site = frame.outline.sites[frame.at]
@@ -87,7 +102,7 @@ class EditApplier:
             self._namespace[name] = value
 
     def _redo_settings(
-        self, frame: Frame, site: ResumePoint, old: dict[str, Any], changed: set[str]
+        self, frame: Frame, site: ResumePoint, old: FrameDetails, changed: set[str]
     ) -> None:
         plan, known = frame.outline, dict(old["done"])
         for node in edits.behind(plan, site)[0]:
@@ -144,7 +159,7 @@ class EditApplier:
         old.iterator, old.length, old.range = new.iterator, new.length, new.range
 
     def _pass_arguments(
-        self, frame: Frame, site: ResumePoint, old: dict[str, Any], changed: set[str], callee: Frame
+        self, frame: Frame, site: ResumePoint, old: FrameDetails, changed: set[str], callee: Frame
     ) -> set[str]:
         """Give the running function the arguments that the edit changes. Returns their names."""
 
@@ -161,16 +176,12 @@ class EditApplier:
                 whole = getattr(node, "value", node) if key != "**" else node
                 if not edits.is_pure(whole):
                     return set()
-                spread, fresh = (
-                    self._evaluate(whole, frame),
-                    bool(names.read_names([whole]) & changed),
-                )
+                spread = self._evaluate(whole, frame)
+                is_new = bool(names.read_names([whole]) & changed)
                 if key == "**":
-                    keywords.update(
-                        {k: v if fresh and is_constant(v) else _KEEP for k, v in spread.items()}
-                    )
+                    keywords.update({k: _if_new_setting(v, is_new) for k, v in spread.items()})
                 else:
-                    args += [v if fresh and is_constant(v) else _KEEP for v in spread]
+                    args += [_if_new_setting(v, is_new) for v in spread]
             elif key.isdecimal():
                 args.append(value(key, node))
             else:
@@ -179,7 +190,7 @@ class EditApplier:
 
     def _rebind(self, callee: Frame, args: list[Any], keywords: dict[str, Any]) -> set[str]:
         source = callee.outline.source
-        twin = compiler.twin(source, callee.slots["free"], frames.tracker.reach)
+        tracked = compiler.tracked_function(source, callee.slots["free"], frames.tracker.reach)
         spec = source.node().args
 
         def default(node: ast.expr | None) -> Any:
@@ -192,24 +203,19 @@ class EditApplier:
                     return found
             return _KEEP
 
-        function = FunctionType(twin.binder, {}, source.name, tuple(map(default, spec.defaults)))
+        function = FunctionType(tracked.binder, {}, source.name, tuple(map(default, spec.defaults)))
         function.__kwdefaults__ = {
             a.arg: default(d) for a, d in zip(spec.kwonlyargs, spec.kw_defaults)
         }
-        scope, rebound, changed = (
-            self._scope(callee),
-            set(names.bindings(callee.outline.written)),
-            set(),
-        )
-        for name, new in frames.bind(function, twin, args, keywords).items():
-            now = scope.get(name, _KEEP) if name in callee.cells else _KEEP
-            if spec.vararg and name == spec.vararg.arg:
-                new = tuple(now[i] if v is _KEEP else v for i, v in enumerate(new))
-            elif spec.kwarg and name == spec.kwarg.arg:
-                new = {k: now[k] if v is _KEEP else v for k, v in new.items()}
-            if new is _KEEP or (is_constant(new) and is_constant(now) and new == now):
+        scope = self._scope(callee)
+        rebound = set(names.bindings(callee.outline.written))
+        changed = set()
+        for name, given in frames.bind(function, tracked, args, keywords).items():
+            current = scope.get(name, _KEEP) if name in callee.cells else _KEEP
+            new = _fill_in_kept(name, given, current, spec)
+            if new is _KEEP or (is_constant(new) and is_constant(current) and new == current):
                 continue
-            if name in rebound and now is not _KEEP:
+            if name in rebound and current is not _KEEP:
                 continue
             self._assign(callee, name, new)
             changed.add(name)

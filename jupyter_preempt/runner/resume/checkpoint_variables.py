@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...formats.checkpoints import GUIDE, INSIDE, Checkpoint, part_of
+from ...formats.checkpoint_details import EXPLICIT_LOOP, INSIDE, LibraryLoopDetails
+from ...formats.checkpoints import GUIDE, Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
-from ..state.inplace_restore import ATTRIBUTE, KEY, Anchor, Path
+from ..state.inplace_restore import ATTRIBUTE, KEY, Anchor, ObjectPath
 from ..state.unpacking import Unpacker, Unpacking
 from ..state.variables import values_in
 
@@ -24,13 +27,11 @@ class _Unneeded(dict[Any, Any]):
 
 
 def load(checkpoint: Checkpoint, pieces: Pieces, unpacking: Unpacking) -> CheckpointVariables:
+    """Read rank 0's variables out of a checkpoint, with the locals of the functions under way."""
     checkpoint = part_of(checkpoint, 0)
-
-    def unpack(key: str, how: Unpacking = unpacking) -> Any:
-        return Unpacker(how, pieces, checkpoint.packs[key]).load()
-
-    if "by hand" in checkpoint.details:
-        saved = unpack(checkpoint.details["by hand"])[0]
+    unpack = functools.partial(_unpack, checkpoint, pieces, unpacking)
+    if EXPLICIT_LOOP in checkpoint.details:
+        saved = unpack(checkpoint.details[EXPLICIT_LOOP])[0]
         found = {n: v[0] if type(v) is tuple and len(v) == 3 else v for n, v in saved.items()}
         return CheckpointVariables(
             found, list(found), "An object with a `state_dict()` comes as that."
@@ -40,42 +41,60 @@ def load(checkpoint: Checkpoint, pieces: Pieces, unpacking: Unpacking) -> Checkp
         found, frames, _figures = unpack("state")
         for _source, _at, cells, _slots in frames[1:]:  # The innermost function's own win.
             found.update(values_in(cells))
-    if not (inside := checkpoint.details.get(INSIDE)):
-        return CheckpointVariables(found)
+    if inside := checkpoint.details.get(INSIDE):
+        return _with_the_trained_model(found, inside, unpack)
+    return CheckpointVariables(found)
+
+
+def _unpack(
+    checkpoint: Checkpoint, pieces: Pieces, unpacking: Unpacking, key: str, anchored: Any = None
+) -> Any:
+    if anchored:
+        unpacking = dataclasses.replace(unpacking, anchored=anchored)
+    return Unpacker(unpacking, pieces, checkpoint.packs[key]).load()
+
+
+def _with_the_trained_model(
+    found: dict[str, Any], inside: LibraryLoopDetails, unpack: Callable[..., Any]
+) -> CheckpointVariables:
+    """`found` is from before a library's loop. Bring its model up to the checkpoint."""
     library, place = inside["library"], inside.get("model")
     note = f"The checkpoint is from inside {library}. Other variables are from before that call."
     if library in ("XGBoost", "LightGBM"):
-        return CheckpointVariables(
-            {**found, "booster": _booster(library, unpack("carried"))}, ["booster"], note
-        )
-    refusal = PreemptError(
+        booster = _booster(library, unpack("carried"))
+        return CheckpointVariables({**found, "booster": booster}, ["booster"], note)
+    if place and place[0] in found:
+        model = found[place[0]] if len(place) == 1 else getattr(found[place[0]], place[1])
+        if _load_weights(model, unpack):
+            variables = {**found, "model": model} if len(place) > 1 else found
+            return CheckpointVariables(variables, [place[-1]], note)
+    raise PreemptError(
         f"The checkpoint is from inside {library}, and its model cannot be put together outside "
         "the job. That needs a variable with the model, fully built, before the call."
     )
-    if not (place and place[0] in found):
-        raise refusal
-    model = found[place[0]] if len(place) == 1 else getattr(found[place[0]], place[1])
-    guide: dict[Path, Path] = unpack(GUIDE)
+
+
+def _load_weights(model: Any, unpack: Callable[..., Any]) -> bool:
+    """Apply those of the loop's changes that are the model's weights. False if one has no place."""
+    guide: dict[ObjectPath, ObjectPath] = unpack(GUIDE)
     anchor = Anchor({"model": model}, lambda function: False, ())
 
-    def here(path: Path) -> Path:
+    def here(path: ObjectPath) -> ObjectPath:
         return ((KEY, "model"), *guide[path])
 
-    def find(path: Path) -> Any:
+    def find(path: ObjectPath) -> Any:
         try:
             return anchor.resolve(here(path))
         except (KeyError, PreemptError):
             return _Unneeded()
 
-    for path, changes, _spared in unpack("changes", dataclasses.replace(unpacking, anchored=find)):
+    for path, changes, _spared in unpack("changes", anchored=find):
         weights = {step: value for step, value in changes.items() if _is_weight(step, value)}
         # Keras keeps its metrics' sums among the model's parts, and makes them in `fit`.
         lost = weights and path in guide and not anchor.apply_to(here(path), weights)
         if lost and not any("metric" in str(key) or "loss" in str(key) for _, key in guide[path]):
-            raise refusal
-    return CheckpointVariables(
-        {**found, "model": model} if len(place) > 1 else found, [place[-1]], note
-    )
+            return False
+    return True
 
 
 def _is_weight(step: tuple[str, Any], value: Any) -> bool:

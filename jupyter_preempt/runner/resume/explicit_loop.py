@@ -12,14 +12,16 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
+from ...formats.checkpoint_details import EXPLICIT_LOOP
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
-from ..checkpointing.attempt import Attempt, Snapshot
+from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..flow.iterators import DONE, Samples
 from ..state import rng
 from ..state.groups import can_change
 from ..state.memory import Blob, Part, Places, data_of
 from ..state.packing import Packer, Packing, device_memory_of
+from ..state.registry import fallback_warnings
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from .apply_edits import update_in_place
 
@@ -68,18 +70,18 @@ def _load(target: Any, saved: Any) -> None:
 
 
 def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> Iterable[Any]:
-    if attempt.by_hand is None and not attempt.in_tracked_loop:
+    if attempt.explicit_loops is None and not attempt.in_tracked_loop:
         # Each rank would write over the others' checkpoints, and all would resume from one's.
         if attempt.coordinator or os.environ.get("WORLD_SIZE", "1") != "1":
             attempt.warn(ALONE)
             return iterable
-        attempt.by_hand = _Loops(attempt)
+        attempt.explicit_loops = _Loops(attempt)
     # Inside another loop it is part of that one's step.
-    if attempt.by_hand is None or attempt.by_hand.open:
+    if attempt.explicit_loops is None or attempt.explicit_loops.open:
         return iterable
     caller = sys._getframe(2)
     place = f"{caller.f_code.co_filename.strip('<>')}, line {caller.f_lineno}"
-    return attempt.by_hand.run(iterable, state, place)
+    return attempt.explicit_loops.run(iterable, state, place)
 
 
 class _Loops:
@@ -91,7 +93,9 @@ class _Loops:
         self._finished: dict[str, list[Part]] = {}
         found = attempt.checkpoints.whole(attempt.warn)
         self._resume: Checkpoint | None
-        self._name, self._resume = next((f for f in found if "by hand" in f[1].details), ("", None))
+        self._name, self._resume = next(
+            (f for f in found if EXPLICIT_LOOP in f[1].details), ("", None)
+        )
         self.open = False
 
     def _unpack(self, key: str, state: dict[str, Any]) -> tuple[Samples, Any]:
@@ -123,12 +127,15 @@ class _Loops:
 
     def _pack(self, state: dict[str, Any], samples: Samples) -> list[Part]:
         saved = {name: _extract(value) for name, value in state.items()}
-        return Packer(self._packing).add((saved, samples, rng.capture())).parts()
+        packer = Packer(self._packing).add((saved, samples, rng.capture()))
+        for warning in fallback_warnings(packer.found.get("type", ())):
+            self._attempt.warn(warning)
+        return packer.parts()
 
     def run(self, iterable: Iterable[Any], state: dict[str, Any], place: str) -> Iterator[Any]:
         attempt, resume, key = self._attempt, self._resume, f"loop {len(self._finished)}"
         self._packing.places = Places.in_order(device_memory_of(state, self._packing))
-        if resume and resume.details["by hand"] != key:
+        if resume and resume.details[EXPLICIT_LOOP] != key:
             self._unpack(key, state)[1]()
             self._finished[key] = [
                 Blob(attempt.checkpoints.pieces.read(p)) for p in resume.packs[key]
@@ -136,8 +143,8 @@ class _Loops:
             return
         samples, iterator = Samples(), iter(iterable)
 
-        def snapshot() -> Snapshot:
-            return {**self._finished, key: self._pack(state, samples)}, {"by hand": key}
+        def snapshot() -> CheckpointContent:
+            return {**self._finished, key: self._pack(state, samples)}, {EXPLICIT_LOOP: key}
 
         if resume:
             wanted, load = self._unpack(key, state)
@@ -148,7 +155,7 @@ class _Loops:
             attempt.opened.take_back(resume.details["appended"], attempt.warn)
             attempt.workdir.restore(resume.files, attempt.checkpoints.pieces)
             attempt.opened.move_to_ends()
-            attempt.take_up(self._name, resume)
+            attempt.count_on_from(self._name, resume)
             self._resume = None
         attempt.catch_notice()
         attempt.run()

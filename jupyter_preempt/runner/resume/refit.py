@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ...formats.checkpoint_details import GRAPHS, HARDWARE, LANDMARK
 from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
@@ -25,7 +26,7 @@ from ..adapters.torch import cuda_objects, data_loader
 from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..cell.cell_attempt import CellAttempt
-from ..cell.landmarks import LANDMARK, Landmark, extent_of, loops_in, position_of, values_of
+from ..cell.landmarks import Landmark, extent_of, loops_in, position_of, values_of
 from ..devices import classes, outline, references, schedules
 from ..devices.merge import Merge
 from ..devices.parts import is_a
@@ -34,9 +35,8 @@ from ..flow.frames import Frame, Loop
 from ..rewrite.sources import Source
 from ..state import device_names
 from ..state.reducers import Missing
-from ..state.registry import GRAPHS
 from ..state.unpacking import Purpose, Unpacker, Unpacking
-from ..system.hardware import AS_BEFORE, HARDWARE, ranks_of
+from ..system.hardware import AS_BEFORE, ranks_of
 from ..workdir import append_tracking
 
 _REMOVALS = ("os.remove", "shutil.rmtree")
@@ -64,16 +64,19 @@ class Refit:
     def set_up(self, code: CodeType) -> None:
         cell = self._cell
         print("[preempt] Running the job's set-up again.", file=sys.__stderr__)
-        cell.setting_up, append_tracking.diverting = self, Path(os.environ[SCRATCH])
+        cell.setting_up = self
+        append_tracking.diverting = Path(os.environ[SCRATCH])
         sys.addaudithook(_Removals(cell, time.time()))
-        begun, cell.scalars.due = cell.trainings.begun, sys.maxsize
+        begun = cell.trainings.begun
+        cell.scalars.due = sys.maxsize  # This run's numbers are not to be charted.
         try:
             cell.prelude.execute(code)
         except SetUpIsOver:
             return
         finally:
             cell.setting_up = append_tracking.diverting = None
-            cell.trainings.begun, cell.scalars.due = begun, 0
+            cell.trainings.begun = begun
+            cell.scalars.due = 0
         raise PreemptError(
             "Here the job's code ends without coming to the loop that it was in, so it cannot go on "
             f"from its checkpoint. {AS_BEFORE}"
@@ -131,36 +134,32 @@ class Refit:
             self._refuse_unless_data_parallel(loaded)
         merge = Merge(cell.warn, strict=True, in_place=GRAPHS in self._details)
         merge.placement.chosen = self.chosen = self._chosen_gpu()
-        lengths = {id(one): schedules.lengths_of(one, saved) for one in schedules.among(loaded)}
-        schedulers = schedules.among(outline.near(self._fresh, 100_000))
-        now = [schedules.lengths_of(one, self._fresh) for one in schedulers]
-        functions = [list(vars(one).get("lr_lambdas", ())) for one in schedulers]
+        saved_lengths = {id(one.scheduler): one.lengths for one in schedules.among(loaded, saved)}
+        fresh_schedules = schedules.among(outline.near(self._fresh, 100_000), self._fresh)
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
         self.fill_shards(merge.shards, "state")
-        saved.update({name: value for name, value in values.items() if isinstance(name, str)})
-        classes.set_attributes(saved, values)
-        for path, cells in frames[1:]:
-            for name in [name for name in cells if ("local", path, name) in values]:
-                cells[name].cell_contents = values["local", path, name]
+        _write_back(values, saved, frames)
         if self.change:
             self.fit_loaders(loaded)
             ratios = [*self._fit_loops(loops_in(slots)), self.ranks_before / cell.ranks]
-            for scheduler, new, own in zip(map(merge.result, schedulers), now, functions):
-                if (
-                    schedules.stretch(scheduler, lengths.get(id(scheduler), []), new, ratios)
-                    and own
-                ):
-                    scheduler.lr_lambdas = own
+            for fresh in fresh_schedules:
+                scheduler = merge.result(fresh.scheduler)
+                old_lengths = saved_lengths.get(id(scheduler), [])
+                is_stretched = schedules.stretch(scheduler, old_lengths, fresh.lengths, ratios)
+                if is_stretched and fresh.functions:
+                    scheduler.lr_lambdas = fresh.functions
         self._fresh, self._loops = {}, {}
 
     def _chosen_gpu(self) -> Any:
-        if self._details.get(HARDWARE, {}).get("gpus", 1):
+        if HARDWARE not in self._details or self._details[HARDWARE]["gpus"]:
             return None
         named = outline.devices_named_in(self._fresh)
         is_in_a_library = self._cell.trainings.awaited and torch.cuda.is_available()
         gpus = [device for device in named if device_names.is_accelerator(device)]
-        return torch.device(gpus[0]) if gpus else torch.device("cuda") if is_in_a_library else None
+        if gpus:
+            return torch.device(gpus[0])
+        return torch.device("cuda") if is_in_a_library else None
 
     def fill_shards(self, shards: Shards, pack: str, anchored: Any = None) -> None:
         """From that pack of each rank that there was. This rank's own has been loaded."""
@@ -183,12 +182,12 @@ class Refit:
         """Otherwise each rank has work of its own, which would be lost or done twice."""
         fresh = references.replace_within([self._fresh], lambda step, part: part).values()
         ddp = torch.nn.parallel.DistributedDataParallel
-        was = self.ranks_before == 1 or self._wrappers or self._shards
-        is_now = self._cell.ranks == 1 or any(is_a(v, ddp) or is_sharded(v) for v in fresh)
+        was_parallel = self.ranks_before == 1 or self._wrappers or self._shards
+        is_parallel = self._cell.ranks == 1 or any(is_a(v, ddp) or is_sharded(v) for v in fresh)
         splits_its_state = any(type(v).__name__ == "ZeroRedundancyOptimizer" for v in loaded)
         in_a_library = bool(self._cell.trainings.awaited)
-        trains = self._details.get(LANDMARK, {}).get("trains")
-        if not (in_a_library or (was and is_now and trains)) or splits_its_state:
+        trains = LANDMARK in self._details and self._details[LANDMARK]["trains"]
+        if not (in_a_library or (was_parallel and is_parallel and trains)) or splits_its_state:
             raise self.refusal()
 
     def refusal(self) -> PreemptError:
@@ -210,17 +209,18 @@ class Refit:
 
     def fit_loaders(self, loaded: list[Any]) -> None:
         for value in loaded:
-            data_loader.fit_to_the_hardware(value, deals_anew=self.has_other_ranks)
+            data_loader.fit_to_the_hardware(value, has_other_ranks=self.has_other_ranks)
 
     def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
         """One whose extent depends on the hardware goes on at the same share of the new extent.
 
         Returns how many times longer each of those has become.
         """
-        then, ratios = self._details.get(LANDMARK, {}).get("loops", {}), []
+        extents = self._details[LANDMARK]["loops"] if LANDMARK in self._details else {}
+        ratios = []
         for key, loop in loops.items():
             fresh = self._loops.get(key)
-            if not (fresh and then.get(key) == extent_of(loop) != extent_of(fresh)):
+            if not (fresh and extents.get(key) == extent_of(loop) != extent_of(fresh)):
                 continue
             if not (loop.length and fresh.length):
                 continue
@@ -233,6 +233,18 @@ class Refit:
             ratios.append(fresh.length / loop.length)
             loop.begun, loop.length = begun, fresh.length
         return ratios
+
+
+def _write_back(
+    values: dict[Any, Any], variables: dict[str, Any], frames: list[tuple[str, Any]]
+) -> None:
+    """The reverse of `values_of`: put merged values into variables, classes and functions' locals."""
+    variables.update({name: value for name, value in values.items() if isinstance(name, str)})
+    classes.set_attributes(variables, values)
+    for path, cells in frames[1:]:
+        for name in cells:
+            if ("local", path, name) in values:
+                cells[name].cell_contents = values["local", path, name]
 
 
 class _Removals:

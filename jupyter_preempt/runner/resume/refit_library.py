@@ -14,7 +14,7 @@ from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..devices import placement
 from ..devices.merge import Merge
 from ..devices.parts import is_a
-from ..state.inplace_restore import KIND, Anchor, Path
+from ..state.inplace_restore import KIND, Anchor, ObjectPath
 from ..state.reducers import Missing
 from ..state.unpacking import Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE
@@ -32,7 +32,7 @@ def apply_on_other_hardware(
     pieces: Pieces,
     pack: Sequence[Sequence[str]],
 ) -> None:
-    def find(path: Path) -> Any:
+    def find(path: ObjectPath) -> Any:
         try:
             return anchor.resolve(path)
         except PreemptError:  # Such as a wrapper that only the old hardware needed.
@@ -67,7 +67,7 @@ def apply_on_other_hardware(
     refit.fit_loaders(unpacker.objects())
 
 
-def _refuse_if_learned(path: Path, found: dict[Any, Any]) -> None:
+def _refuse_if_learned(path: ObjectPath, found: dict[Any, Any]) -> None:
     """This hardware has something else in its place, such as another kind of sampler."""
     has_tensor_keys = any(is_a(key, torch.Tensor) for _, key in found)  # An optimizer's state.
     if has_tensor_keys or found[KIND] in ("Parameter", "DTensor"):

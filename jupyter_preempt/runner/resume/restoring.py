@@ -9,6 +9,7 @@ import re
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
+from ...formats.checkpoint_details import GRAPHS, HARDWARE, FrameDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..cell.cell_attempt import CellAttempt
@@ -21,10 +22,8 @@ from ..state import variables
 from ..state.definitions import is_code
 from ..state.fingerprint import fingerprint
 from ..state.handles import Handles
-from ..state.registry import GRAPHS
-from ..state.unpacking import Purpose, Unpacker
+from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system import hardware, machine
-from ..system.hardware import HARDWARE
 from . import apply_edits
 
 if TYPE_CHECKING:
@@ -59,11 +58,7 @@ def restore(
         if refit.change:
             process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
     else:
-        _let_go_of(
-            cell, set(on_devices).intersection(details["variables"]) if edited else on_devices
-        )
-        if not edited:
-            unpacking.places = cell.packing.places
+        _make_room(cell, unpacking, on_devices, details["variables"])
     cell.refit = refit
     cell.looks_at_steps = cell.has_trained = False
     if cell.landmark and cell.landmark.details["trains"]:
@@ -82,12 +77,7 @@ def restore(
     Handles.relink(unpacker.load())
     if refit:
         refit.merge(saved, saved_frames, unpacker.objects())
-    changed = _merge(cell, saved) if edited else set()
-    if not edited:
-        for variable in set(cell.variables()) - set(saved):
-            cell.namespace.pop(variable, None)
-    for variable, value in saved.items():
-        variables.bind(cell.namespace, variable, value)
+    changed = _bind_variables(cell, saved)
     for node in late:
         exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
     stack = _stack_of(cell, saved_frames, details["frames"], newest)
@@ -95,7 +85,8 @@ def restore(
     unpacking.finish()
     if edited:
         apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
-    cell.step, cell.arriving = checkpoint.step, (name, checkpoint, process)
+    cell.step = checkpoint.step
+    cell.arriving = name, checkpoint, process
     cell.longest_loop = details["longest loop"]
     return code
 
@@ -134,8 +125,15 @@ def _wants_a_gpu(cell: CellAttempt) -> bool:
     return any(map(_ASKS_FOR_A_GPU.search, words))
 
 
-def _let_go_of(cell: CellAttempt, replaced: Any) -> None:
-    """So that the device never has both a variable's old value and the restored one."""
+def _make_room(
+    cell: CellAttempt, unpacking: Unpacking, on_devices: list[str], saved: list[str]
+) -> None:
+    """See that a device never holds both a variable's starting value and its restored one."""
+    replaced = on_devices
+    if cell.edited:
+        replaced = [name for name in on_devices if name in saved]
+    else:
+        unpacking.places = cell.packing.places
     for name in replaced:
         if ":" not in name and not is_code(cell.namespace[name]):
             del cell.namespace[name]
@@ -143,10 +141,23 @@ def _let_go_of(cell: CellAttempt, replaced: Any) -> None:
         gc.collect()
 
 
+def _bind_variables(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
+    """Put the saved variables into the namespace. Returns the settings that an edit has changed."""
+    changed = set()
+    if cell.edited:
+        changed = _prefer_the_edit(cell, saved)
+    else:
+        for deleted in set(cell.variables()) - set(saved):
+            cell.namespace.pop(deleted, None)
+    for name, value in saved.items():
+        variables.bind(cell.namespace, name, value)
+    return changed
+
+
 def _stack_of(
     cell: CellAttempt,
     saved_frames: list[Any],
-    outlines: list[dict[str, Any]],
+    outlines: list[FrameDetails],
     newest: dict[tuple[str, str], Source],
 ) -> list[Frame]:
     stack, edited = [], cell.edited
@@ -154,7 +165,10 @@ def _stack_of(
         frame = cell.stack[0]
         if depth:
             source = Source(*source)
-            source = (edited and newest.get(_identity(source))) or SOURCES.adopt(source)
+            if edited and _identity(source) in newest:
+                source = newest[_identity(source)]
+            else:
+                source = SOURCES.adopt(source)
             namespace = vars(slots["module"]) if slots.get("module") else cell.namespace
             frame = frames.frame_for(source, slots["free"], namespace, cells, ticks=True)
         frame.slots = slots
@@ -163,7 +177,7 @@ def _stack_of(
     return stack
 
 
-def _merge(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
+def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
     """`--from`: new definitions and settings win over saved ones. Returns the settings' names."""
     assert cell.manifest.origin
     before, changed = cell.manifest.origin["fingerprints"], set()

@@ -41,7 +41,7 @@ class TrackedFunction:
 
 
 @functools.cache
-def twin(source: Source, free: frozenset[str], reach: Reach | None) -> TrackedFunction:
+def tracked_function(source: Source, free: frozenset[str], reach: Reach | None) -> TrackedFunction:
     node = source.node()
     parameters, local = names.parameters(node), names.local_names(node)
     outer = names.declared(node.body, ast.Global)
@@ -62,6 +62,9 @@ def twin(source: Source, free: frozenset[str], reach: Reach | None) -> TrackedFu
     binder.body[0].value.elts = [ast.Name(name, ast.Load()) for name in parameters]
     variables = tuple(mangled(name, source.owner) for name in parameters)
     return TrackedFunction(plan, code, compile_alone(binder, source, ()), variables)
+
+
+twin = tracked_function  # The name under which `capture.checks` calls it.
 
 
 class _Unscoped(ast.NodeTransformer):

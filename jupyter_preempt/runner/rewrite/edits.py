@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import zlib
 from collections import Counter
-from typing import Any
 
+from ...formats.checkpoint_details import FrameDetails
 from ...formats.errors import PreemptError
 from . import names
 from .compiler import path_to
@@ -113,7 +113,7 @@ def arguments_of(call: ast.Call) -> dict[str, ast.expr]:
     return {**given, **{word.arg or "**": word.value for word in call.keywords}}
 
 
-def outline(plan: BodyOutline, site: ResumePoint) -> dict[str, Any]:
+def outline(plan: BodyOutline, site: ResumePoint) -> FrameDetails:
     """What a checkpoint keeps of the code around one frame's position."""
     if site.key not in plan.outlines:
         done, conditions = behind(plan, site)
@@ -136,7 +136,7 @@ def outline(plan: BodyOutline, site: ResumePoint) -> dict[str, Any]:
     return plan.outlines[site.key]
 
 
-def fit(old: dict[str, Any], plan: BodyOutline) -> ResumePoint:
+def fit(old: FrameDetails, plan: BodyOutline) -> ResumePoint:
     """The site in `plan` that the old position corresponds to."""
     site = plan.sites.get(old["at"])
     if site is None or list(site.inside) != old["inside"]:
@@ -145,6 +145,24 @@ def fit(old: dict[str, Any], plan: BodyOutline) -> ResumePoint:
             f"it was taken in the `{what}` at {old['place']}, which is no longer there"
         )
     new = outline(plan, site)
+    _check_statements_that_ran(old, new, plan, site)
+    if new["conditions"] != old["conditions"]:
+        raise IncompatibleEditError(f"a condition around {site.place} has changed")
+    for loop in open_loops(plan, site):
+        if new["loops"][loop.key][1] != old["loops"][loop.key][1]:
+            raise IncompatibleEditError(
+                f"the loop at {loop.place} runs over something else now; only the end of a "
+                "`range` can change"
+            )
+    if isinstance(site.node, ast.Call):
+        _check_call(old, new, site)
+    return site
+
+
+def _check_statements_that_ran(
+    old: FrameDetails, new: FrameDetails, plan: BodyOutline, site: ResumePoint
+) -> None:
+    """Raise if the edit adds, changes or removes work that lies before the resume point."""
     done, _ = behind(plan, site)
     for node in done:
         if digest(node) in dict(old["done"]):
@@ -161,23 +179,17 @@ def fit(old: dict[str, Any], plan: BodyOutline) -> ResumePoint:
         raise IncompatibleEditError(
             f"a statement that had run before {site.place} has been removed"
         )
-    if new["conditions"] != old["conditions"]:
-        raise IncompatibleEditError(f"a condition around {site.place} has changed")
-    for loop in open_loops(plan, site):
-        if new["loops"][loop.key][1] != old["loops"][loop.key][1]:
-            raise IncompatibleEditError(
-                f"the loop at {loop.place} runs over something else now; only the end of a "
-                "`range` can change"
-            )
-    if isinstance(site.node, ast.Call):
-        given = {**arguments_of(site.node), "callee": site.node.func}
-        edited = [part for key, part in given.items() if digest(part) != old["arguments"].get(key)]
-        if old.get("library") and new["arguments"] != old["arguments"]:
-            raise IncompatibleEditError(
-                f"the library at {site.place} has already been given its arguments"
-            )
-        if not all(map(is_pure, edited)) or site.node.func in edited:
-            raise IncompatibleEditError(
-                f"the call at {site.place} is given something that would have to be made anew"
-            )
-    return site
+
+
+def _check_call(old: FrameDetails, new: FrameDetails, site: ResumePoint) -> None:
+    """Raise if the call that is under way cannot take its edited arguments."""
+    given = {**arguments_of(site.node), "callee": site.node.func}
+    edited = [part for key, part in given.items() if digest(part) != old["arguments"].get(key)]
+    if old.get("library") and new["arguments"] != old["arguments"]:
+        raise IncompatibleEditError(
+            f"the library at {site.place} has already been given its arguments"
+        )
+    if not all(map(is_pure, edited)) or site.node.func in edited:
+        raise IncompatibleEditError(
+            f"the call at {site.place} is given something that would have to be made anew"
+        )

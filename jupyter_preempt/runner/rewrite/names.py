@@ -112,11 +112,10 @@ def reads(nodes: Iterable[ast.AST]) -> list[Read]:
     """The reads that may see a value from before this code."""
     flow = _Flow()
     flow.visit_all(nodes)
-    for_later = [
+    return [
         Read(read.node, read.name not in flow.possible, read.within) if read.within else read
         for read in flow.reads
     ]
-    return for_later
 
 
 def surely_bound(nodes: Iterable[ast.AST]) -> set[str]:
@@ -166,20 +165,10 @@ class _Flow:
             self.definition(node)
         elif isinstance(node, COMPREHENSIONS):
             self.comprehension(node)
-        elif isinstance(node, ast.Assign):
-            self.visit_all([node.value, *node.targets])
-        elif isinstance(node, ast.AnnAssign):
-            self.visit_all([node.annotation, node.value, node.value and node.target])
-        elif isinstance(node, ast.NamedExpr):
-            self.visit_all([node.value, node.target])
-        elif isinstance(node, ast.AugAssign):
-            if isinstance(node.target, ast.Name):
-                self.read(node.target)
-            self.visit_all([node.value, node.target])
+        elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr, ast.AugAssign)):
+            self.assignment(node)
         elif isinstance(node, (ast.If, ast.IfExp)):
-            self.visit(node.test)
-            arms = [arm if isinstance(arm, list) else [arm] for arm in (node.body, node.orelse)]
-            self.sure = self.maybe(*arms[0]) & self.maybe(*arms[1])
+            self.conditional(node)
         elif isinstance(node, ast.BoolOp):
             self.visit(node.values[0])
             self.maybe(*node.values[1:])
@@ -199,6 +188,25 @@ class _Flow:
         else:
             self.visit_all(ast.iter_child_nodes(node))
             self.bind(_binds(node))
+
+    def assignment(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr | ast.AugAssign) -> None:
+        """Visit the value before the target, as Python evaluates them."""
+        if isinstance(node, ast.Assign):
+            self.visit_all([node.value, *node.targets])
+        elif isinstance(node, ast.AnnAssign):
+            self.visit(node.annotation)
+            if node.value:
+                self.visit_all([node.value, node.target])
+        else:
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                self.read(node.target)
+            self.visit_all([node.value, node.target])
+
+    def conditional(self, node: ast.If | ast.IfExp) -> None:
+        """A name is surely bound afterwards only if both arms bind it."""
+        self.visit(node.test)
+        arms = [arm if isinstance(arm, list) else [arm] for arm in (node.body, node.orelse)]
+        self.sure = self.maybe(*arms[0]) & self.maybe(*arms[1])
 
     def definition(self, node: Function | ast.ClassDef) -> None:
         generic = {parameter.name for parameter in getattr(node, "type_params", ())}

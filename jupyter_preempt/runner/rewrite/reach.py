@@ -28,37 +28,54 @@ def may_train(node: ast.AST) -> bool:
     return has_data or bool(re.search(r"(?i)trainer|^super", ast.unparse(node.func)))
 
 
+def _import_aliases(nodes: list[ast.AST]) -> list[tuple[str, str]]:
+    return [(n.name, n.asname) for n in nodes if isinstance(n, ast.alias) and n.asname]
+
+
+def _names_used_as_values(nodes: list[ast.AST]) -> set[str | None]:
+    """The names and attributes that are read anywhere but as the callee of a call."""
+    callees = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return {
+        getattr(node, "id", None) or getattr(node, "attr", None)
+        for node in nodes
+        if isinstance(getattr(node, "ctx", None), ast.Load) and id(node) not in callees
+    }
+
+
+def _may_be_called_indirectly(functions: list[Any], nodes: list[ast.AST]) -> set[ast.AST]:
+    """Those of `functions` that a call may reach under another name than their own."""
+    methods = {id(n) for node in nodes if isinstance(node, ast.ClassDef) for n in node.body}
+    called = {names.callee_name(node) for node in nodes if isinstance(node, ast.Call)}
+    passed = _names_used_as_values(nodes)
+    return {
+        function
+        for function in functions
+        if function.name in passed
+        or function.name == "__call__"
+        or (id(function) not in methods and function.name not in called)
+        or function.decorator_list
+    }
+
+
 class Reach:
     """Decided by name alone. What a call really reaches is checked when it is made."""
 
     def __init__(self, trees: Sequence[ast.AST], known: Sequence[Any] = ((), False)) -> None:
         nodes = [node for tree in trees for node in ast.walk(tree)]
         functions: list[Any] = [node for node in nodes if self.can_enter(node)]
-        methods = {id(n) for node in nodes if isinstance(node, ast.ClassDef) for n in node.body}
-        callees = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
-        called = {names.callee_name(node) for node in nodes if isinstance(node, ast.Call)}
-        passed = {
-            getattr(node, "id", None) or getattr(node, "attr", None)
-            for node in nodes
-            if isinstance(getattr(node, "ctx", None), ast.Load) and id(node) not in callees
-        }
+        maybe_indirect = _may_be_called_indirectly(functions, nodes)
         self._settled = set(dir(builtins)).union(
             names.bindings(node for node in nodes if isinstance(node, (ast.alias, ast.ClassDef)))
         )
-        renamed = [(n.name, n.asname) for n in nodes if isinstance(n, ast.alias) and n.asname]
+        renamed = _import_aliases(nodes)
         # A checkpoint's positions depend on these, so a resume starts from what was known then.
         self.leading: set[str] = set(known[0])
         self._indirect: bool = known[1]
         while found := [f for f in functions if f.name not in self.leading and self.leads(f.body)]:
             self.leading.update(function.name for function in found)
             self.leading.update(new for old, new in renamed if old in self.leading)
-            self._indirect |= any(
-                function.name in passed
-                or function.name == "__call__"
-                or (id(function) not in methods and function.name not in called)
-                or bool(function.decorator_list)
-                for function in found
-            )
+            if not maybe_indirect.isdisjoint(found):
+                self._indirect = True
 
     @property
     def known(self) -> list[Any]:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...formats.checkpoint_details import FrameDetails
 from . import names
 from .instrument_calls import Use, watched
 from .lowering import Lowering, Suspension
@@ -41,7 +42,7 @@ class BodyOutline:
     written: list[ast.stmt]
     body: list[ast.stmt] = field(default_factory=list)
     sites: dict[str, ResumePoint] = field(default_factory=dict)
-    outlines: dict[str, dict[str, Any]] = field(default_factory=dict)  # Kept by `edits.outline`.
+    outlines: dict[str, FrameDetails] = field(default_factory=dict)  # Kept by `edits.outline`.
 
 
 def rewrite(body: list[ast.stmt], source: Source, reach: Reach | None) -> BodyOutline:
@@ -144,9 +145,8 @@ class _Rewriter:
         node.orelse = self.block(node.orelse)
         node.handlers = [self._handler(handler) for handler in node.handlers]
         if self._next > first and self._reach:
-            node.handlers[:0] = statements("try: pass\nexcept RT.SetUpIsOver: raise", node)[
-                0
-            ].handlers
+            (reraise,) = statements("try: pass\nexcept RT.SetUpIsOver: raise", node)
+            node.handlers[:0] = reraise.handlers
             if node.finalbody:
                 template = "if not RT.is_dropping_the_run(): body"
                 node.finalbody = statements(template, node, body=node.finalbody)

@@ -126,10 +126,8 @@ class Sources:
                 name, text = "<lambda>", ast.unparse(node)
             else:
                 last = node.end_lineno or first
-                name, text = (
-                    node.name,
-                    "\n".join(rows[first - around.line : last - around.line + 1]),
-                )
+                name = node.name
+                text = "\n".join(rows[first - around.line : last - around.line + 1])
             path = f"{around.path}.{name}".lstrip(".")
             known = self._by_name.setdefault(name, [])
             source = around._replace(line=first, text=text, path=path)
@@ -191,7 +189,8 @@ def mangled(name: str, owner: str) -> str:
 
 def compile_alone(node: Any, source: Source, free: Iterable[str]) -> CodeType:
     """The code of one function, as if it stood in a scope that binds the names in `free`."""
-    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    node.args.defaults = []
+    node.args.kw_defaults = [None] * len(node.args.kwonlyargs)
     for part in ast.walk(node.args):
         if isinstance(part, ast.arg):
             part.annotation = None
@@ -237,7 +236,8 @@ def _steps(code: CodeType) -> tuple[Any, ...]:
     rank, count = {}, 0
     for instruction in instructions:
         rank[instruction.offset] = count
-        count += instruction.opname not in _NOISE
+        if instruction.opname not in _NOISE:
+            count += 1
     steps = []
     for instruction in instructions:
         value = instruction.argval

@@ -14,6 +14,7 @@ from ..rewrite import names
 from ..rewrite.sources import SOURCES, Source
 from ..rewrite.syntax import expression
 from .definitions import (
+    NOTEBOOK,
     find_in,
     global_reads,
     globals_for,
@@ -22,6 +23,7 @@ from .definitions import (
     is_importable,
     keeps_its_own,
     namespace_for,
+    origin_of,
     same_text,
 )
 from .packing import UNPACKING, Packer
@@ -41,6 +43,10 @@ def _functions_in(value: Any, depth: int = 4) -> list[FunctionType]:
     return own
 
 
+def _methods_of(cls: type) -> list[FunctionType]:
+    return [function for value in vars(cls).values() for function in _functions_in(value)]
+
+
 def class_source(cls: type) -> Source | None:
     """The statement that made a notebook class, which may since have been run again, edited."""
     if cls not in _CLASS_SOURCES:
@@ -53,23 +59,29 @@ def class_source(cls: type) -> Source | None:
 
 
 def _made(source: Source, cls: type) -> bool:
+    """Whether the class statement `source` can be the one that made `cls`."""
     node = source.node()
     defined = {ast.dump(part) for part in ast.walk(node) if isinstance(part, names.FUNCTIONS)}
-    for function in (f for value in vars(cls).values() for f in _functions_in(value)):
+    for function in _methods_of(cls):
         own = SOURCES.of(function.__code__)
         if own and own.path.startswith(f"{source.path}.") and ast.dump(own.node()) not in defined:
             return False
-    fields = set(getattr(cls, "__annotations__", ()) if "__dataclass_fields__" in vars(cls) else ())
-    written = {n for n in names.bindings(node.body) if not n.startswith("_") or n.endswith("__")}
-    members = {*vars(cls), *getattr(cls, "__annotations__", ()), *getattr(cls, "__members__", ())}
     if type(cls) not in (type, abc.ABCMeta, enum.EnumMeta):  # A metaclass can hide anything.
         return True
-    direct = [part for part in node.body if not isinstance(part, (ast.If, ast.For, ast.Try))]
-    required = written.intersection(names.bindings(direct))
-    return required <= members and fields | set(getattr(cls, "__members__", ())) <= {
-        *written,
-        *names.bindings(node.body),
+    return _has_the_members_of(node, cls)
+
+
+def _has_the_members_of(node: ast.ClassDef, cls: type) -> bool:
+    """Whether `cls` has all that the statement binds, and no other fields or enum members."""
+    bound = set(names.bindings(node.body))
+    unconditional = [part for part in node.body if not isinstance(part, (ast.If, ast.For, ast.Try))]
+    required = {
+        n for n in names.bindings(unconditional) if not n.startswith("_") or n.endswith("__")
     }
+    annotated = set(getattr(cls, "__annotations__", ()))
+    enum_members = set(getattr(cls, "__members__", ()))
+    fields = annotated if "__dataclass_fields__" in vars(cls) else set()
+    return required <= {*vars(cls), *annotated, *enum_members} and fields | enum_members <= bound
 
 
 def _assignments(source: Source) -> dict[str, ast.expr]:
@@ -96,22 +108,35 @@ def _class_state(cls: type) -> dict[str, Any]:
     plain = type(cls) in (type, abc.ABCMeta)
     for name, value in vars(cls).items():
         if isinstance(value, FunctionType):
-            source = SOURCES.of(value.__code__)
-            own = source and source.path == f"{cls.__qualname__}.{name}"
-            patched = source and not value.__qualname__.startswith(f"{cls.__qualname__}.")
-            if patched or (own and (value.__defaults__ or value.__kwdefaults__ or vars(value))):
+            if _method_has_state(cls, name, value):
                 state[name] = value
-        elif plain and not (
-            (name.startswith("__") and name.endswith("__"))
-            or name in ("_abc_impl", "_is_protocol", "_field_defaults")
-            or hasattr(type(value), "__get__")
-            or (isinstance(value, type) and value.__qualname__ == f"{cls.__qualname__}.{name}")
-        ):
+        elif plain and _is_class_data(cls, name, value):
             state[name] = value
     if "__dataclass_fields__" in vars(cls):
         defaults = getattr(cls.__init__, "__defaults__", None) or ()  # type: ignore[misc]
         state["__init__.defaults"] = {i: v for i, v in enumerate(defaults) if is_constant(v)}
     return state
+
+
+def _method_has_state(cls: type, name: str, method: FunctionType) -> bool:
+    """Whether it was patched in from outside the class, or has defaults or attributes."""
+    source = SOURCES.of(method.__code__)
+    if not source:
+        return False
+    if not method.__qualname__.startswith(f"{cls.__qualname__}."):
+        return True
+    is_own = source.path == f"{cls.__qualname__}.{name}"
+    return is_own and bool(method.__defaults__ or method.__kwdefaults__ or vars(method))
+
+
+def _is_class_data(cls: type, name: str, value: Any) -> bool:
+    """Whether an attribute is a plain value: not Python's own, a descriptor or a nested class."""
+    return not (
+        (name.startswith("__") and name.endswith("__"))
+        or name in ("_abc_impl", "_is_protocol", "_field_defaults")
+        or hasattr(type(value), "__get__")
+        or (isinstance(value, type) and value.__qualname__ == f"{cls.__qualname__}.{name}")
+    )
 
 
 @reduces(type)
@@ -120,13 +145,17 @@ def _class(packer: Packer, cls: type) -> Any:
         packer.note("module", cls.__module__)
         if cls in (type(None), type(...), type(NotImplemented)) or is_importable(cls):
             return NotImplemented
-    notebook = packer.packing.namespace
     source = class_source(cls) if from_notebook(cls) else None
     if source is None:
         return _class_by_value(packer, cls)
-    methods = [f for value in vars(cls).values() for f in _functions_in(value)]
-    namespace = next((f.__globals__ for f in methods if SOURCES.of(f.__code__)), notebook)
-    origin = "home" if namespace is notebook else f"private {identity_of(namespace)}"
+    return _class_by_source(packer, cls, source)
+
+
+def _class_by_source(packer: Packer, cls: type, source: Source) -> Any:
+    """Reduce a notebook class to its statement, the values that this reads, and its later state."""
+    with_source = (f for f in _methods_of(cls) if SOURCES.of(f.__code__))
+    namespace = next((f.__globals__ for f in with_source), packer.packing.namespace)
+    origin = origin_of(packer, namespace)
     wanted = global_reads(source)
     hooks = [vars(base).get("__init_subclass__") for base in cls.__mro__[1:]]
     hooks += vars(type(cls)).values() if from_notebook(type(cls)) else ()
@@ -171,16 +200,9 @@ def _revive_class(
     if identity in unpacking.revived:
         return unpacking.revived[identity]
     source = Source(*details)
-    for namespace in (unpacking.namespace, *unpacking.definitions) if bound else ():
-        found = find_in(namespace, source.path)
-        known = class_source(found) if isinstance(found, type) and from_notebook(found) else None
-        if known and unpacking.purpose is Purpose.EDIT:
-            old, new = _assignments(source), _assignments(known)
-            edited = {n for n in new if n not in old or ast.dump(old[n]) != ast.dump(new[n])}
-            unpacking.revived["edited", id(found)] = edited | {"__init__.defaults"}
-            return found
-        if known and same_text(known, source):
-            return found
+    existing = _existing_class(unpacking, source) if bound else None
+    if existing is not None:
+        return existing
     source = SOURCES.adopt(source)
     node = SOURCES.prepare(source.node(), source)
     # A decorator that lists the class somewhere has done so already, and is given a copy.
@@ -203,6 +225,21 @@ def _revive_class(
     _CLASS_SOURCES[cls] = source
     unpacking.revived[identity] = cls
     return cls
+
+
+def _existing_class(unpacking: Unpacking, source: Source) -> type | None:
+    """The reader's own class of that name, if it has the same text or is the edited version."""
+    for namespace in (unpacking.namespace, *unpacking.definitions):
+        found = find_in(namespace, source.path)
+        known = class_source(found) if isinstance(found, type) and from_notebook(found) else None
+        if known and unpacking.purpose is Purpose.EDIT:
+            old, new = _assignments(source), _assignments(known)
+            edited = {n for n in new if n not in old or ast.dump(old[n]) != ast.dump(new[n])}
+            unpacking.revived["edited", id(found)] = edited | {"__init__.defaults"}
+            return found
+        if known and same_text(known, source):
+            return found
+    return None
 
 
 @stored("class.state")
@@ -251,7 +288,7 @@ def _class_by_value(packer: Packer, cls: type) -> Any:
         cls.__bases__,
         body,
     )
-    return _new_class, arguments, (UNPACKING, state, {}, "home"), None, None, _set_class_state
+    return _new_class, arguments, (UNPACKING, state, {}, NOTEBOOK), None, None, _set_class_state
 
 
 @stored("class.new")

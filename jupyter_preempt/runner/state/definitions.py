@@ -20,6 +20,7 @@ from .packing import ATOMS, UNPACKING, Packer
 from .registry import from_notebook, reduces, stored
 from .unpacking import Purpose, Unpacking
 
+NOTEBOOK = "home"  # The stored `origin` of a definition whose globals are the notebook's.
 _PROCESS = uuid.uuid4().hex
 # Each reduces the wrappers that a library makes around functions, and returns None for all others.
 FUNCTION_MAKERS: list[Callable[[Packer, FunctionType], Any]] = []
@@ -118,28 +119,33 @@ def _function(packer: Packer, function: FunctionType) -> Any:
         packer.note("module", module)
         origin, recipe = module, _library_code(module, code) or _bytecode(code)
     else:
-        origin = (
-            "home" if namespace is packer.packing.namespace else f"private {identity_of(namespace)}"
-        )
-        source = SOURCES.of(code)
-        if source:
-            wanted = [read.name for read in global_reads(source) if read.within]
-            wanted = [name for name in wanted if name not in code.co_freevars]
-            packer.note("closure", (source, code.co_freevars))
-            recipe, taken = ("source", *source), globals_for(packer, namespace, source, wanted)
-            shares_nothing = set(code.co_freevars) <= {"__class__"}
-            if shares_nothing and find_in(namespace, source.path) is function:
-                place = source.path
-        else:
-            used = {name for part in (code, *nested_code(code)) for name in part.co_names}
-            recipe, taken = (
-                _bytecode(code),
-                {n: namespace[n] for n in sorted(used) if n in namespace},
-            )
+        origin = origin_of(packer, namespace)
+        recipe, taken, place = _notebook_code(packer, function)
     # The tuple of cells is a new one, so that a function can be reached again through its cells.
     cells = (*(function.__closure__ or ()),)
     arguments = UNPACKING, identity_of(function), origin, recipe, place, code.co_freevars, cells
     return _revive_function, arguments, (UNPACKING, state, taken), None, None, _set_function_state
+
+
+def _notebook_code(
+    packer: Packer, function: FunctionType
+) -> tuple[tuple[Any, ...], dict[str, Any], str | None]:
+    """How to make a function's code again, the globals to save with it, and its path if it has one.
+
+    With a path, a reader that has defined the same function there uses its own.
+    """
+    code, namespace = function.__code__, function.__globals__
+    source = SOURCES.of(code)
+    if not source:
+        used = {name for part in (code, *nested_code(code)) for name in part.co_names}
+        return _bytecode(code), {n: namespace[n] for n in sorted(used) if n in namespace}, None
+    wanted = [read.name for read in global_reads(source) if read.within]
+    wanted = [name for name in wanted if name not in code.co_freevars]
+    packer.note("closure", (source, code.co_freevars))
+    taken = globals_for(packer, namespace, source, wanted)
+    shares_nothing = set(code.co_freevars) <= {"__class__"}
+    has_a_path = shares_nothing and find_in(namespace, source.path) is function
+    return ("source", *source), taken, source.path if has_a_path else None
 
 
 def _bytecode(code: CodeType) -> tuple[Any, ...]:
@@ -218,8 +224,16 @@ def _revive_function(
     return function
 
 
+def origin_of(packer: Packer, namespace: dict[str, Any]) -> str:
+    """The name under which a pack refers to globals that belong to no importable module."""
+    return (
+        NOTEBOOK if namespace is packer.packing.namespace else f"private {identity_of(namespace)}"
+    )
+
+
 def namespace_for(unpacking: Unpacking, origin: str) -> dict[str, Any]:
-    if origin == "home":
+    """The globals that a loaded definition gets: the notebook's, a private dict, or a module's."""
+    if origin == NOTEBOOK:
         return unpacking.namespace
     if origin.startswith("private "):
         fresh = {"__name__": "__main__", "__builtins__": __builtins__}

@@ -61,15 +61,13 @@ class Fingerprint:
                 for i in value
             )
             return [sorted(each)]
-        if isinstance(value, ModuleType):
-            return [value.__name__]
-        if isinstance(value, type):
-            source = class_source(value) if registry.from_notebook(value) else None
-            return [value.__name__, source and source.text]
-        if isinstance(value, FunctionType):
-            source = SOURCES.of(value.__code__) if registry.from_notebook(value) else None
-            own = [source.text, value.__defaults__, value.__closure__] if source else []
-            return [value.__name__, *own]
+        if isinstance(value, (ModuleType, type, FunctionType)):
+            return _parts_of_code(value)
+        return self._parts_of_object(value)
+
+    def _parts_of_object(self, value: Any) -> list[Any]:
+        """What its adapter says that it holds, or else what pickle would save of it."""
+        kind = type(value)
         contents = filter(None, (registry.lookup(table, kind) for table in self._tables))
         try:
             content = next(filter(None, (of(value) for of in contents)), None)
@@ -83,6 +81,18 @@ class Fingerprint:
             list(part) if n in (3, 4) and hasattr(part, "__next__") else part
             for n, part in enumerate(reduced)
         ]
+
+
+def _parts_of_code(value: Any) -> list[Any]:
+    """A module, class or function counts by its name, and the notebook's also by its source."""
+    if isinstance(value, ModuleType):
+        return [value.__name__]
+    if isinstance(value, type):
+        source = class_source(value) if registry.from_notebook(value) else None
+        return [value.__name__, source.text if source else None]
+    source = SOURCES.of(value.__code__) if registry.from_notebook(value) else None
+    own = [source.text, value.__defaults__, value.__closure__] if source else []
+    return [value.__name__, *own]
 
 
 def fingerprint(value: Any, packing: Packing, quick: bool = False) -> str:

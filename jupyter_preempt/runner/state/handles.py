@@ -28,7 +28,7 @@ class Handles:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._packing = Packing(namespace, handles=self)
         self._entries: dict[int, tuple[Callable[[], Any], Any]] = {}
-        self._rebuilt: dict[temporary_state.Path, Any] = {}
+        self._rebuilt: dict[temporary_state.AccessPath, Any] = {}
         self.ordinary: set[type] = set()
 
     def __contains__(self, key: int) -> bool:
@@ -66,7 +66,7 @@ class Handles:
             if name in self._packing.namespace:
                 self._adopt(self._packing.namespace[name], ((False, name),), set())
 
-    def _adopt(self, value: Any, path: temporary_state.Path, seen: set[int]) -> None:
+    def _adopt(self, value: Any, path: temporary_state.AccessPath, seen: set[int]) -> None:
         if id(value) in seen or not why_unsaveable(value, self._packing):
             return
         seen.add(id(value))
@@ -91,12 +91,12 @@ class Handles:
         return not _STATELESS.fullmatch(type_name(value))
 
     @staticmethod
-    def links(packer: Packer) -> list[tuple[Any, temporary_state.Path, Any]]:
+    def links(packer: Packer) -> list[tuple[Any, temporary_state.AccessPath, Any]]:
         """Where a handle refers to something in the pack. `relink` makes it do so again."""
         found = []
         saved = packer.objects() if "handle" in packer.found else {}
         for handle in packer.found.get("handle", ()):
-            skipped: list[temporary_state.Path] = []
+            skipped: list[temporary_state.AccessPath] = []
             for path, holder in temporary_state.reachable(handle):
                 if any(path[: len(inside)] == inside for inside in skipped):
                     continue
@@ -107,7 +107,7 @@ class Handles:
         return found
 
     @staticmethod
-    def relink(links: list[tuple[Any, temporary_state.Path, Any]]) -> None:
+    def relink(links: list[tuple[Any, temporary_state.AccessPath, Any]]) -> None:
         for handle, path, value in links:
             temporary_state.replace(temporary_state.follow(handle, path[:-1]), path[-1], value)
 
@@ -142,6 +142,6 @@ def _make_again(unpacking: Unpacking, kind: str, function: Any, args: Any, keywo
 
 
 @stored("handle.rebuilt")
-def _find_rebuilt(unpacking: Unpacking, kind: str, path: temporary_state.Path) -> Any:
+def _find_rebuilt(unpacking: Unpacking, kind: str, path: temporary_state.AccessPath) -> Any:
     rebuilt = unpacking.handles._rebuilt if unpacking.handles else {}
     return rebuilt[path] if path in rebuilt else Missing(kind)

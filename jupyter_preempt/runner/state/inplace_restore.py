@@ -30,7 +30,7 @@ from .registry import IN_PLACE, MEMORY, REDUCERS, from_notebook, load_tables, lo
 from .variables import globals_of
 
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
-Path = tuple[tuple[str, Any], ...]
+ObjectPath = tuple[tuple[str, Any], ...]
 
 KIND = "kind", None  # Among an object's changes: the name of its type.
 _WIDEST = 2000  # The items of a longer container are taken for data, which does not change.
@@ -117,7 +117,7 @@ class _Node:
 
     __slots__ = ("content", "fixed", "items", "maps", "path", "value")
 
-    def __init__(self, value: Any, path: Path, own: Callable[[FunctionType], bool]) -> None:
+    def __init__(self, value: Any, path: ObjectPath, own: Callable[[FunctionType], bool]) -> None:
         self.value, self.path = value, path
         self.maps: dict[str, dict[Any, Any]] = {}
         self.items: list[Any] | None = None
@@ -167,13 +167,13 @@ class _Node:
     def changes(self) -> dict[tuple[str, Any], Any]:
         """New values by their step, and under other keys what else has become of the object."""
         found: dict[tuple[str, Any], Any] = {}
-        for view, then in self.maps.items():
-            now = (_attributes if view is ATTRIBUTE else _entries)(self.value)
-            if len(now) != len(then) or not all(map(operator.is_, now, then)):
-                found["keys", view] = list(now), [key for key in then if key not in now]
-            for key, item in now.items():
+        for view, before in self.maps.items():
+            current = (_attributes if view is ATTRIBUTE else _entries)(self.value)
+            if len(current) != len(before) or not all(map(operator.is_, current, before)):
+                found["keys", view] = list(current), [key for key in before if key not in current]
+            for key, item in current.items():
                 # Lightning's logger has started its MLflow run by now, and a resume starts another.
-                if not _same(item, then.get(key, _CHANGING)) or (
+                if not _same(item, before.get(key, _CHANGING)) or (
                     view is ATTRIBUTE and key == "_run_id"
                 ):
                     found[view, key] = item
@@ -187,15 +187,8 @@ class _Node:
 
     def apply(self, changes: dict[tuple[str, Any], Any], spared: list[tuple[str, Any]]) -> None:
         """Make the object what it was, with these changes. `spared` parts stay as they are."""
-        for view, then in self.maps.items():
-            now = (_attributes if view is ATTRIBUTE else _entries)(self.value)
-            order, removed = changes.get(("keys", view), (None, ()))
-            wanted = {k: now.get(k) if v is _CHANGING else v for k, v in then.items()}
-            for key in removed:
-                wanted.pop(key, None)
-            wanted.update({key: item for (of, key), item in changes.items() if of == view})
-            wanted.update({key: now[key] for of, key in spared if of == view and key in now})
-            _write(self.value, view, now, wanted, order)
+        for view in self.maps:
+            self._apply_to_map(view, changes, spared)
         if self.items is not None and ("items", None) not in spared:
             items, present = changes.get(("items", None), self.items), _items(self.value) or []
             if len(items) != len(present) or not all(map(_same, items, present)):
@@ -203,23 +196,41 @@ class _Node:
         if ("content", None) in changes:
             self.content.set(changes["content", None])
 
+    def _apply_to_map(
+        self, view: str, changes: dict[tuple[str, Any], Any], spared: list[tuple[str, Any]]
+    ) -> None:
+        current = (_attributes if view is ATTRIBUTE else _entries)(self.value)
+        order, removed = changes.get(("keys", view), (None, ()))
+        wanted = {k: current.get(k) if v is _CHANGING else v for k, v in self.maps[view].items()}
+        for key in removed:
+            wanted.pop(key, None)
+        wanted.update({key: item for (of, key), item in changes.items() if of == view})
+        wanted.update({key: current[key] for of, key in spared if of == view and key in current})
+        if current or wanted:
+            _write(self.value, view, current, wanted, order)
 
-def _write(value: Any, view: str, now: Any, wanted: Any, order: list[Any] | None) -> None:
-    """Around the class's own methods, which would register, copy or refuse what is set."""
-    base: Any = collections.OrderedDict if _is(value, collections.OrderedDict) else dict
-    put, remove = base.__setitem__, base.__delitem__
-    if view == ATTRIBUTE:
-        slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
-        if _is(value, (type, CellType)) or slots:
-            owner: Any = type if _is(value, type) else object
-            put, remove = owner.__setattr__, owner.__delattr__
-        elif now or wanted:
-            value = object.__getattribute__(value, "__dict__")
-            put, remove = dict.__setitem__, dict.__delitem__
-    for key in [key for key in now if key not in wanted]:
+
+def _raw_access(value: Any, view: str) -> tuple[Any, Any, Any]:
+    """What holds an object's attributes or entries, and the built-ins that set and delete one.
+
+    They bypass the class's own methods, which would register, copy or refuse what is set.
+    """
+    if view != ATTRIBUTE:
+        base: Any = collections.OrderedDict if _is(value, collections.OrderedDict) else dict
+        return value, base.__setitem__, base.__delitem__
+    if _is(value, (type, CellType)) or copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
+        owner: Any = type if _is(value, type) else object
+        return value, owner.__setattr__, owner.__delattr__
+    return object.__getattribute__(value, "__dict__"), dict.__setitem__, dict.__delitem__
+
+
+def _write(value: Any, view: str, current: Any, wanted: Any, order: list[Any] | None) -> None:
+    """Turn an object's `current` attributes or entries into the `wanted` ones."""
+    value, put, remove = _raw_access(value, view)
+    for key in [key for key in current if key not in wanted]:
         remove(value, key)
     for key, item in wanted.items():
-        if now.get(key, _CHANGING) is not item:
+        if current.get(key, _CHANGING) is not item:
             put(value, key, item)
     if order and view == KEY and not all(map(_same, _entries(value), order)):
         for key in (key for key in order if key in wanted):
@@ -236,7 +247,7 @@ def _refill(value: Any, items: list[Any]) -> None:
     (kind.update if kind is set else kind.extend)(value, items)
 
 
-Changes = list[tuple[Path, dict[tuple[str, Any], Any], list[tuple[str, Any]]]]
+Changes = list[tuple[ObjectPath, dict[tuple[str, Any], Any], list[tuple[str, Any]]]]
 
 
 class Anchor:
@@ -248,6 +259,14 @@ class Anchor:
         self._leave = leave
         self._nodes = {id(roots): _Node(roots, (), own)}
         self._root = self._nodes[id(roots)]
+        self._walk(own)
+        self.paths = {key: n.path for key, n in self._nodes.items() if _has_identity(n.value)}
+        memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in self._nodes.values())
+        owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
+        self.places = Places((path, owner) for path, owner in owners if owner is not None)
+
+    def _walk(self, own: Callable[[FunctionType], bool]) -> None:
+        """Make a node for each object under the roots, breadth first."""
         # Other hardware may lack a wrapper or a private name, so other paths go first.
         waiting, wrappers = collections.deque([self._root]), collections.deque[_Node]()
         while waiting or wrappers:
@@ -259,10 +278,6 @@ class Anchor:
                 if not _saved_whole(kind):
                     node = self._nodes[id(child)] = _Node(child, (*parent.path, step), own)
                     (wrappers if kind.__name__ in _WRAPPERS else waiting).append(node)
-        self.paths = {key: n.path for key, n in self._nodes.items() if _has_identity(n.value)}
-        memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in self._nodes.values())
-        owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
-        self.places = Places((path, owner) for path, owner in owners if owner is not None)
 
     def objects(self) -> list[Any]:
         return [node.value for node in self._nodes.values()]
@@ -287,10 +302,10 @@ class Anchor:
                 found.append((node.path, kept, spared))
         return found
 
-    def paths_within(self, value: Any) -> dict[Path, Path]:
+    def paths_within(self, value: Any) -> dict[ObjectPath, ObjectPath]:
         """For each part of this object: its path from the roots, and that from the object."""
         first = self._nodes.get(id(value))
-        found: dict[Path, Path] = {first.path: ()} if first else {}
+        found: dict[ObjectPath, ObjectPath] = {first.path: ()} if first else {}
         waiting = collections.deque([first] if first else [])
         while waiting:
             parent = waiting.popleft()
@@ -305,7 +320,7 @@ class Anchor:
                     waiting.append(node)
         return found
 
-    def _find(self, path: Path) -> _Node | None:
+    def _find(self, path: ObjectPath) -> _Node | None:
         node = self._root
         try:
             for step in path:
@@ -314,13 +329,13 @@ class Anchor:
             return None
         return node
 
-    def apply_to(self, path: Path, changes: dict[tuple[str, Any], Any]) -> bool:
+    def apply_to(self, path: ObjectPath, changes: dict[tuple[str, Any], Any]) -> bool:
         """Whether there is such an object."""
         if node := self._find(path):
             node.apply(changes, [])
         return node is not None
 
-    def resolve(self, path: Path) -> Any:
+    def resolve(self, path: ObjectPath) -> Any:
         if node := self._find(path):
             return node.value
         raise PreemptError(
@@ -341,7 +356,7 @@ def _is_private(child: tuple[tuple[str, Any], Any]) -> bool:
     return view == ATTRIBUTE and str(key).startswith("_")
 
 
-def _spelled(path: Path) -> str:
+def _spelled(path: ObjectPath) -> str:
     return ".".join(str(key) for _, key in path)
 
 

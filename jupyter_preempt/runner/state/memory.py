@@ -214,7 +214,14 @@ def _map_at(address: int, size: int, descriptor: int) -> None:
     """Python's `mmap` cannot be given an address."""
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p
-    call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    call.argtypes = (
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_long,
+    )
     access = mmap.PROT_READ | mmap.PROT_WRITE
     if call(address, size, access, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), "A checkpoint's piece cannot be mapped")

@@ -28,7 +28,8 @@ UNPACKING = object()  # Among a reducer's arguments, stands for the `Unpacking` 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LONG = 64
-WORK = "\0work\0"
+WORK = "\0work\0"  # Stands for the working directory in a saved string.
+UNPACKING_ID, NAMESPACE_ID = "session", "home"  # Stored kinds of persistent id.
 
 
 @dataclass
@@ -70,8 +71,8 @@ class Packer(pickle.Pickler):
         self._reducers: dict[type, Any] = {}
         self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
         self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
-        self._fixed[id(UNPACKING)] = ("session", "")
-        self._fixed[id(packing.namespace)] = ("home", "")
+        self._fixed[id(UNPACKING)] = (UNPACKING_ID, "")
+        self._fixed[id(packing.namespace)] = (NAMESPACE_ID, "")
         for name in ("__stdout__", "__stderr__", "stdin", "stdout", "stderr"):
             self._fixed[id(getattr(sys, name))] = ("stream", name.strip("_"))
 
@@ -92,7 +93,12 @@ class Packer(pickle.Pickler):
             raise UnsaveableError(f"cannot be pickled ({error})") from None
         return self
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> Any:  # noqa: C901
+        """A `(kind, key)` reference for what is stored outside the pickle, or None.
+
+        Pickle calls this for every object, so it is not split into further calls. The kinds are
+        part of the stored format: `Unpacker.persistent_load` reads them.
+        """
         kind = type(value)
         if kind in _NUMBERS:
             # Libraries keep tables by `id()`.
@@ -127,13 +133,13 @@ class Packer(pickle.Pickler):
     def _blob(self, value: Any) -> Any:
         """A long flat sequence is pickled by itself, and only again once it has changed."""
         if id(value) not in self.flat:
-            then, blob = self.packing.blobs.get(id(value), (None, None))
+            earlier, blob = self.packing.blobs.get(id(value), (None, None))
             is_list = type(value) is list
-            same = then is value or (
+            same = earlier is value or (
                 is_list
-                and type(then) is list
-                and len(then) == len(value)
-                and all(map(operator.is_, then, value))
+                and type(earlier) is list
+                and len(earlier) == len(value)
+                and all(map(operator.is_, earlier, value))
             )
             if blob is None or not same:
                 if not (isinstance(value, (str, bytes)) or is_flat(value)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,12 +40,14 @@ _MODULES = {
     "tracker": ("adapters.trackers", "builtins"),
 }
 
-GRAPHS = "CUDA graphs"  # What a packer notes of each: how many had been captured by then.
-
-_UNFIT: set[str] = set()
+# The modules above that could not be imported: the library of each, and the error.
+_UNFIT: dict[str, tuple[str, str]] = {}
+# The name of each `@stored` function or class, by its id.
 STORED: dict[int, str] = {}
 _BY_NAME: dict[str, Any] = {}
+# How each type is pickled: see `reduces`.
 REDUCERS: dict[type, Callable[[Any, Any], Any]] = {}
+# What each type is compared by: see `content_of`.
 CONTENTS: dict[type, Callable[[Any], Any]] = {}
 # For an object whose content is out of sight: makes a `Stream` that reads and replaces that.
 IN_PLACE: dict[type, Callable[[Any], Any]] = {}
@@ -115,13 +117,32 @@ def _import(module: str) -> None:
 
 
 def load_tables() -> None:
+    """Import the adapter of each library that is loaded, which fills the tables above.
+
+    Where an adapter does not fit its library's version, the library's own pickling is used, and
+    `fallback_warnings` says so.
+    """
     for module, library in _MODULES.values():
-        if library in sys.modules and module not in _UNFIT:
+        if library and library in sys.modules and module not in _UNFIT:
             try:
                 _import(module)
-            except (ImportError, AttributeError):  # Another version: its own pickling is used.
-                _UNFIT.add(module)
+            except (ImportError, AttributeError) as error:
+                _UNFIT[module] = library, str(error)
     sys.modules["jupyter_preempt.runner.adapters.trackers"].register()
+
+
+def fallback_warnings(saved_types: Iterable[type]) -> list[str]:
+    """A warning for each library that has objects among these types, and no adapter that fits."""
+    if not _UNFIT:
+        return []
+    modules = {f"{base.__module__}." for kind in saved_types for base in kind.__mro__}
+    return [
+        f"This version of {library} is not one that jupyter-preempt knows ({error}), so its objects "
+        "are saved with its own pickling. If that leaves state out, the result will differ after "
+        "an eviction. Install a version that docs/libraries.md lists."
+        for library, error in dict(_UNFIT.values()).items()
+        if any(module.startswith(f"{library}.") for module in modules)
+    ]
 
 
 def wait_for_devices() -> None:

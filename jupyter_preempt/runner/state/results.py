@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...formats.checkpoint_details import Details
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from . import groups
@@ -22,7 +23,7 @@ def pack(
     packing: Packing,
     before: Mapping[str, str],
     at_the_start: Mapping[str, str],
-) -> tuple[dict[str, list[Part]], dict[str, Any]]:
+) -> tuple[dict[str, list[Part]], Details]:
     """The packs, and the details that say what is in them.
 
     `before` has the kernel's fingerprints, and `at_the_start` quick ones that the worker took.
@@ -50,8 +51,8 @@ def pack(
         if name not in before:
             return True
         is_quick = name in at_the_start
-        then = at_the_start[name] if is_quick else before[name]
-        return fingerprint(variables[name], packing, is_quick) != then
+        earlier = at_the_start[name] if is_quick else before[name]
+        return fingerprint(variables[name], packing, is_quick) != earlier
 
     changed = list(filter(has_changed, alone))
     return packs, {"groups": members, "needs": needs, "changed": changed, "incomplete": incomplete}

@@ -14,7 +14,7 @@ from .definitions import is_code
 from .packing import ATOMS, is_flat
 from .registry import stored
 
-Path = tuple[tuple[bool, Any], ...]  # For each step: whether it is an attribute, and its key.
+AccessPath = tuple[tuple[bool, Any], ...]  # For each step: whether it is an attribute, and its key.
 
 _MOST_OBJECTS = 300
 _WIDEST = 64
@@ -38,9 +38,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes if type(attributes) is dict else {}
 
 
-def reachable(root: Any) -> Iterator[tuple[Path, Any]]:
+def reachable(root: Any) -> Iterator[tuple[AccessPath, Any]]:
     """The objects nearest to `root`, breadth first. Iterators and files are not entered."""
-    waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), root)])
+    waiting: collections.deque[tuple[AccessPath, Any]] = collections.deque([((), root)])
     seen = {id(root)}
     while waiting:
         path, value = waiting.popleft()
@@ -55,7 +55,7 @@ def reachable(root: Any) -> Iterator[tuple[Path, Any]]:
                 waiting.append(((*path, step), child))
 
 
-def follow(root: Any, path: Path) -> Any:
+def follow(root: Any, path: AccessPath) -> Any:
     for is_attribute, key in path:
         root = _attributes(root)[key] if is_attribute else root[key]
     return root
@@ -114,18 +114,19 @@ class TemporaryState:
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         """Go back to the remembered state, and afterwards return to the present one."""
-        now, streams = TemporaryState([value for value, _, _ in self.entries]), rng.capture()
+        present = TemporaryState([value for value, _, _ in self.entries])
+        streams = rng.capture()
         self.put_back()
         try:
             yield
         finally:
-            now.put_back()
+            present.put_back()
             rng.restore(streams)
 
 
-def portable(root: Any) -> dict[Path, tuple[str, Any]]:
+def portable(root: Any) -> dict[AccessPath, tuple[str, Any]]:
     """As much of a memento as another process can apply to its own copy of `root`."""
-    states: dict[Path, tuple[str, Any]] = {}
+    states: dict[AccessPath, tuple[str, Any]] = {}
     for path, value in reachable(root):
         kind, state = _take(value) or ("", {})
         if kind == "attributes":
@@ -137,7 +138,7 @@ def portable(root: Any) -> dict[Path, tuple[str, Any]]:
     return states
 
 
-def apply_portable(root: Any, states: dict[Path, tuple[str, Any]]) -> None:
+def apply_portable(root: Any, states: dict[AccessPath, tuple[str, Any]]) -> None:
     for path, (kind, state) in states.items():
         with contextlib.suppress(LookupError, TypeError):  # A cache that this copy lacks so far.
             _put(follow(root, path), kind, state)

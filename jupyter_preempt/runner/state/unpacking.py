@@ -15,7 +15,7 @@ from typing import Any
 from ...formats.pieces import Pieces
 from ...formats.secrets import Secrets
 from . import device_names, memory, registry
-from .packing import WORK
+from .packing import NAMESPACE_ID, UNPACKING_ID, WORK
 from .selection import Selection
 
 
@@ -112,7 +112,7 @@ class Unpacker(pickle.Unpickler):
             return unpacking.anchored(key) if kind == "anchored" else id(unpacking.anchored(key))
         if kind == "stream":
             return getattr(sys, key)
-        return {"session": unpacking, "home": unpacking.namespace}[kind]
+        return {UNPACKING_ID: unpacking, NAMESPACE_ID: unpacking.namespace}[kind]
 
     def _moved(self, flat: Any) -> Any:
         old, new = self._index.get("work"), self._unpacking.work

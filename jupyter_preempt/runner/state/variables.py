@@ -9,7 +9,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -48,9 +48,16 @@ def assigned_attributes(trees: Iterable[ast.AST]) -> set[str]:
 
 
 def module_state(
-    namespace: Mapping[str, Any], assigned: Iterable[str], local_modules: Iterable[str]
+    namespace: Mapping[str, Any],
+    assigned: Iterable[str],
+    local_modules: Iterable[str],
+    warn: Callable[[str], object] = lambda text: None,
 ) -> dict[str, Any]:
-    """What the code sets on modules and library classes, and what local modules can change."""
+    """The state that lives in modules, by names of the form `module:attribute`.
+
+    That is what the code assigns on modules and library classes, and what can change in the user's
+    own modules. `warn` is told of an assigned attribute that cannot be read.
+    """
     state = {}
     for target in sorted(assigned):
         first, _, path = target.partition(".")
@@ -59,8 +66,37 @@ def module_state(
             path = f"{root.__qualname__}.{path}"
             root = sys.modules.get(root.__module__)
         if isinstance(root, ModuleType) and root.__name__ != "sys":
-            with contextlib.suppress(Exception):  # A library's property may raise anything.
-                state[f"{root.__name__}:{path}"] = functools.reduce(getattr, path.split("."), root)
+            try:
+                state[f"{root.__name__}:{path}"] = _attribute_at(root, path)
+            except Exception as error:  # A library's property may raise anything.
+                if not _is_not_set_yet(root, path, error):
+                    warn(
+                        f"The job sets `{target}`, which cannot be read back ({error!r}), so "
+                        "checkpoints leave it out. After an eviction it may have its default "
+                        "again. Set it inside the loop, or in a %%preempt_setup cell."
+                    )
+    return {**state, **_local_module_state(local_modules)}
+
+
+def _attribute_at(root: Any, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), root)
+
+
+def _is_not_set_yet(root: ModuleType, path: str, error: Exception) -> bool:
+    """Whether reading `path` failed only because the statement that creates it has not run."""
+    if not isinstance(error, AttributeError):
+        return False
+    parents, _, attribute = path.rpartition(".")
+    try:
+        owner = _attribute_at(root, parents) if parents else root
+    except AttributeError:
+        return True
+    return not isinstance(getattr(type(owner), attribute, None), property)
+
+
+def _local_module_state(local_modules: Iterable[str]) -> dict[str, Any]:
+    """The globals of the user's own modules that are mutable, or that their functions rebind."""
+    state = {}
     for name in local_modules:
         module = sys.modules.get(name)
         rebound = _rebound_in(module) if module else set()
@@ -105,9 +141,7 @@ def of_modules(wanted: Iterable[str]) -> dict[str, Any]:
         module, _, path = name.rpartition(":")
         if module:
             with contextlib.suppress(AttributeError):
-                found[name] = functools.reduce(
-                    getattr, path.split("."), importlib.import_module(module)
-                )
+                found[name] = _attribute_at(importlib.import_module(module), path)
     return found
 
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from typing import Any
 
+from ...formats.checkpoint_details import HardwareDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.parallel import ranks_on_this_node
 
-HARDWARE = "hardware"  # The key in a checkpoint's details. It is there only if the job uses torch.
 AS_BEFORE = "Resume the job with the --nodes, --gpus and --ranks that it had."
 
 
-def describe(ranks: int) -> dict[str, Any]:
+def describe(ranks: int) -> HardwareDetails:
     cuda = sys.modules["torch"].cuda
     count = cuda.device_count()
     used = [
@@ -28,16 +27,18 @@ def ranks_of(checkpoint: Checkpoint) -> int:
     return len(checkpoint.details.get("ranks", ())) + 1
 
 
-def change_since(then: dict[str, Any], ranks: int, wants_a_gpu: bool) -> str:
+def change_since(saved: HardwareDetails, ranks: int, wants_a_gpu: bool) -> str:
     """In words, what keeps the saved state from going on as it is. Empty if nothing does."""
     count = importlib.import_module("torch").cuda.device_count()
-    if then["ranks"] != ranks:
-        return f"the number of processes was {then['ranks']} and is {ranks}"
-    if then["ranks per node"] != ranks_on_this_node() and then["gpus"]:
-        return f"each node had {then['ranks per node']} processes and has {ranks_on_this_node()}"
-    has_lost = then["gpus"] and max(then["used"], default=0) >= count
-    has_gained = count and not then["gpus"] and wants_a_gpu
-    return f"the number of GPUs was {then['gpus']} and is {count}" if has_lost or has_gained else ""
+    if saved["ranks"] != ranks:
+        return f"the number of processes was {saved['ranks']} and is {ranks}"
+    if saved["ranks per node"] != ranks_on_this_node() and saved["gpus"]:
+        return f"each node had {saved['ranks per node']} processes and has {ranks_on_this_node()}"
+    has_lost = saved["gpus"] and max(saved["used"], default=0) >= count
+    has_gained = count and not saved["gpus"] and wants_a_gpu
+    return (
+        f"the number of GPUs was {saved['gpus']} and is {count}" if has_lost or has_gained else ""
+    )
 
 
 def set_environment(changes: dict[str, str | None]) -> dict[str, str | None]:

@@ -59,9 +59,9 @@ def is_about_devices(probe: str) -> bool:
 
 def changes(before: Mapping[str, Any], libraries_only: bool = False) -> str:
     """`libraries_only` is for where other devices were asked for, and so other builds too."""
-    now = describe()
+    current = describe()
     if libraries_only:
         before = {key: str(before[key]).partition("+")[0] for key in _LIBRARIES if key in before}
-        now = {key: str(value).partition("+")[0] for key, value in now.items()}
-    different = [key for key in now if key in before and now[key] != before[key]]
-    return "; ".join(f"{key} was {before[key]} and is {now[key]}" for key in different)
+        current = {key: str(value).partition("+")[0] for key, value in current.items()}
+    different = [key for key in current if key in before and current[key] != before[key]]
+    return "; ".join(f"{key} was {before[key]} and is {current[key]}" for key in different)

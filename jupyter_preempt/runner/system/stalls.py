@@ -84,7 +84,7 @@ def _stacks(asked: dict[Path, int]) -> Iterable[str]:
     for path, offset in asked.items():
         with contextlib.suppress(OSError):
             frames = _FRAME.findall(path.read_bytes()[offset:].decode(errors="replace"))
-            rank = f"Rank {path.name.split('-')[1]}: " * (len(asked) > 1)
+            rank = f"Rank {path.name.split('-')[1]}: " if len(asked) > 1 else ""
             shown = [
                 frame
                 for frame in frames

@@ -10,74 +10,51 @@ import shutil
 import stat
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-from ...formats.checkpoints import Checkpoint, Checkpoints, SupersededError, fence_of
-from ...formats.event_log import EventSink
+from ...formats.checkpoint_details import WATCHED
+from ...formats.checkpoints import Checkpoint, SupersededError, fence_of
 from ...formats.events import Progress, Saved
 from ...formats.inputs import files_under
 from ...formats.pieces import DamagedError
-from ...formats.run_layout import RunLayout
-from ...formats.run_settings import RunSettings
 from ..system import completeness
-from .working_folder import Entry, Stamp, Workdir, stamp_of
+from .checkpoint_context import CheckpointContext
+from .working_folder import Entry, Stamp, stamp_of
 
 NEWEST = "PREEMPT_CHECKPOINT"
-ITEMS = "watched"  # In a manifest's details: each file or folder that matched, oldest first.
+
 _GLANCE = 0.2
 # How long an item has to stay as it is. A folder is written file by file, with pauses.
 _QUIET = 1.0
 _QUIET_FIRST_FOLDER = 10.0
 _QUIET_SMALLER_FOLDER = 60.0
 
-Shape = dict[str, Stamp]
+Shape = dict[str, Stamp]  # The stamp of each of an item's files.
 
 
 class ExternalCheckpoints:
-    def __init__(
-        self,
-        layout: RunLayout,
-        attempt: int,
-        checkpoints: Checkpoints,
-        workdir: Workdir,
-        settings: RunSettings,
-        events: EventSink,
-        warn: Callable[[str], object],
-    ) -> None:
-        self._layout = layout
-        self._attempt = attempt
-        self._checkpoints = checkpoints
-        self._workdir = workdir
-        self._settings = settings
-        self._events = events
-        self._warn = warn
-        self._fence = fence_of(layout, attempt)
-        self._items: dict[str, dict[str, Entry]] = {}
-        self._taken: dict[str, Shape] = {}
-        self._seen: dict[str, tuple[Shape, float]] = {}
+    def __init__(self, context: CheckpointContext) -> None:
+        self._context = context
+        self._checkpoints = context.checkpoints
+        self._workdir = context.workdir
+        self._fence = fence_of(context.layout, context.attempt)
+        self._items: dict[str, dict[str, Entry]] = {}  # The files of each item that is saved.
+        self._taken: dict[str, Shape] = {}  # What each item was like when it was saved.
+        self._seen: dict[str, tuple[Shape, float]] = {}  # What each is like, and since when.
         self._count = self.step = 0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="watch", daemon=True)
 
     def put_back(self, fresh: bool) -> str | None:
         """Leave only whole items, as the last checkpoint has them. Returns the newest one's path."""
-        found = (c for _, c in self._checkpoints.whole(self._warn, having=ITEMS))
-        checkpoint, root = (
-            next(found, None) or Checkpoint(0, details={ITEMS: []}),
-            self._workdir.root,
-        )
-        files, self.step = checkpoint.files, checkpoint.step
-        for item in checkpoint.details[ITEMS]:
+        found = (c for _, c in self._checkpoints.whole(self._context.warn, having=WATCHED))
+        checkpoint = next(found, None) or Checkpoint(0, details={WATCHED: []})
+        root = self._workdir.root
+        files = checkpoint.files
+        self.step = checkpoint.step
+        for item in checkpoint.details[WATCHED]:
             self._items[item] = {n: e for n, e in files.items() if f"{n}/".startswith(f"{item}/")}
-        for item, shape in self._matches().items():
-            saved = {
-                name: (e["bytes"], e.get("mtime")) for name, e in self._items.get(item, {}).items()
-            }
-            if saved != {name: (stamp[1], stamp[2]) for name, stamp in shape.items()}:
-                aside = self._layout.attempt(self._attempt) / "unfinished" / item
-                aside.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(str(root / item), aside)
+        self._move_unsaved_items_aside()
         if not fresh:
             files = {
                 n: e
@@ -87,12 +64,23 @@ class ExternalCheckpoints:
             }
         self._workdir.restore(files, self._checkpoints.pieces, exactly=False)
         self._taken = self._matches()
-        of_first_pattern = self._matches(self._settings.watch[:1])
+        of_first_pattern = self._matches(self._context.settings.watch[:1])
         main = [item for item in self._items if item in of_first_pattern]
         return os.path.relpath(root / main[-1], self._workdir.cwd) if main else None
 
+    def _move_unsaved_items_aside(self) -> None:
+        """Hide from the trainer each item that differs from its saved copy: it may be half written."""
+        for item, shape in self._matches().items():
+            saved = {
+                name: (e["bytes"], e.get("mtime")) for name, e in self._items.get(item, {}).items()
+            }
+            if saved != {name: (stamp[1], stamp[2]) for name, stamp in shape.items()}:
+                aside = self._context.attempt_folder / "unfinished" / item
+                aside.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(str(self._workdir.root / item), aside)
+
     def start(self) -> None:
-        if self._settings.watch:
+        if self._context.settings.watch:
             self._thread.start()
 
     def finish(self, cut_off: bool) -> None:
@@ -115,13 +103,13 @@ class ExternalCheckpoints:
         except (SupersededError, FileNotFoundError):  # Or the trainer has just removed something.
             return True
         except (OSError, DamagedError) as error:
-            self._warn(f"A watched file could not be saved: {error}. It is tried again.")
+            self._context.warn(f"A watched file could not be saved: {error}. It is tried again.")
             return False
         return True
 
     def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
         found, root = {}, self._workdir.root
-        for pattern in self._settings.watch if patterns is None else patterns:
+        for pattern in self._context.settings.watch if patterns is None else patterns:
             for match in map(
                 Path, glob.glob(f"{glob.escape(str(self._workdir.cwd))}/{pattern}", recursive=True)
             ):
@@ -135,16 +123,20 @@ class ExternalCheckpoints:
                         found[str(match.relative_to(root))] = shape
         return found
 
-    def _look(self, ended: bool, cut_off: bool) -> None:
-        now, matches = time.monotonic(), self._matches()
+    def _new_items(self, matches: dict[str, Shape], now: float) -> list[str]:
+        """Note since when each item has been unchanged. Returns the unsaved ones, oldest first."""
         self._seen = {
             item: self._seen[item] if self._seen.get(item, ({},))[0] == shape else (shape, now)
             for item, shape in matches.items()
         }
-        new = sorted(
-            (i for i in matches if self._taken.get(i) != matches[i]),
-            key=lambda i: age_of(matches[i]),
-        )
+        new = [item for item in matches if self._taken.get(item) != matches[item]]
+        return sorted(new, key=lambda item: age_of(matches[item]))
+
+    def _look(self, ended: bool, cut_off: bool) -> None:
+        """Store each new item that is whole, and commit a checkpoint if there was one."""
+        now = time.monotonic()
+        matches = self._matches()
+        new = self._new_items(matches, now)
         busy = completeness.open_for_writing() if new and not ended else set()
         items, taken = dict(self._items), {}
         for item in new:
@@ -192,14 +184,16 @@ class ExternalCheckpoints:
         numbers = re.findall(r"\d{1,15}", Path(list(items)[-1]).name)
         step = int(numbers[-1]) if numbers else self.step + 1
         size = sum(entry["bytes"] for entry in files.values())
-        name = f"{self._attempt:04}-{self._count + 1:06}"
+        name = self._context.checkpoint_name(self._count + 1)
         self._checkpoints.commit(
-            name, Checkpoint(step, size, {}, files, {ITEMS: list(items)}), self._fence
+            name, Checkpoint(step, size, {}, files, {WATCHED: list(items)}), self._fence
         )
-        self._items, self._count, self.step = items, self._count + 1, step
-        self._events.emit(Progress(step=step))
-        self._events.emit(Saved(name=name, step=step, bytes=size))
-        self._checkpoints.prune(self._settings.keep, self._fence)
+        self._items = items
+        self._count += 1
+        self.step = step
+        self._context.events.emit(Progress(step=step))
+        self._context.events.emit(Saved(name=name, step=step, bytes=size))
+        self._checkpoints.prune(self._context.settings.keep, self._fence)
 
 
 def age_of(shape: Shape) -> int:

@@ -14,17 +14,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...formats.checkpoints import ONLY_A_BASE, Checkpoint, Checkpoints
-from ...formats.event_log import EventSink
+from ...formats.checkpoint_details import FROM_THE_START, LIBRARY_FILES, ONLY_A_BASE, Details
+from ...formats.checkpoints import Checkpoint
 from ...formats.json_files import read_json, write_json
-from ...formats.run_layout import RunLayout
-from ...formats.run_settings import RunSettings
 from ..system import completeness
+from .checkpoint_context import CheckpointContext
 from .external_checkpoints import ExternalCheckpoints, Shape, age_of, kind_of
-from .working_folder import Entry, Workdir, stamp_of
+from .working_folder import Entry, stamp_of
 
-OWN = "own checkpoints"  # In a manifest's details: each file or folder, oldest first.
-FROM_THE_START = "from the start"  # The key of one that has nothing else.
 _LOOKS_LIKE_ONE = re.compile(
     r".*(check_?point|ckpt).*|.*\.(pt|pth|safetensors|keras|h5|zip|msgpack|joblib|pkl|npz|bin)",
     re.I,
@@ -36,17 +33,11 @@ _CALL = "call.json"  # In an attempt's folder, while such a call goes on.
 class LibraryCheckpoints(ExternalCheckpoints):
     def __init__(
         self,
-        layout: RunLayout,
-        attempt: int,
-        checkpoints: Checkpoints,
-        workdir: Workdir,
-        settings: RunSettings,
-        events: EventSink,
-        warn: Callable[[str], object],
+        context: CheckpointContext,
         commit: Callable[[Callable[[], Checkpoint]], None],
     ) -> None:
         """`commit` gets a function that makes the manifest, and calls it between other writes."""
-        super().__init__(layout, attempt, checkpoints, workdir, settings, events, warn)
+        super().__init__(context)
         self._commit_with = commit
         self._call: object = None
         self._called_at = self._next_look = 0.0
@@ -55,11 +46,13 @@ class LibraryCheckpoints(ExternalCheckpoints):
 
     def look(self, call: object) -> None:
         """Several times a second. `call` tells apart the calls that would start again, or is None."""
-        now, marker = time.time(), self._layout.attempt(self._attempt) / _CALL
+        now = time.time()
+        marker = self._context.attempt_folder / _CALL
         with contextlib.suppress(OSError):
             if call is None or call != self._call:
                 was_marked = self._since is not None
-                self._call, self._called_at, self._since = call, now, None
+                self._call, self._called_at = call, now
+                self._since = None
                 if was_marked:
                     marker.unlink()
             elif now >= self._next_look:
@@ -73,21 +66,23 @@ class LibraryCheckpoints(ExternalCheckpoints):
     def take_those_left_behind(self) -> None:
         """Of a call that was cut off in the attempt before. Call before the folder is laid out."""
         with contextlib.suppress(OSError, ValueError):
-            self._since = _start_of(self._layout.attempt(self._attempt - 1) / _CALL)
+            self._since = _start_of(self._context.layout.attempt(self._context.attempt - 1) / _CALL)
             self._has_ended = True
             if self._workdir.take_over():
                 self._try_to_look(ended=True, cut_off=True)
-        self._since, self._has_ended = None, False
+        self._since = None
+        self._has_ended = False
 
     def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
-        found, since = super()._matches(), (self._since or 0) * 1e9
+        found = super()._matches()
+        since_ns = (self._since or 0) * 1e9
         named = tuple(f"{item}/" for item in found)
         for name, status in self._workdir.scan():
             if stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named):
                 is_own = not self._workdir.is_original(name, stamp_of(status))
                 if is_own and _LOOKS_LIKE_ONE.fullmatch(name) and not _NOT_WHOLE.fullmatch(name):
                     found.setdefault(_item_of(name), {})[name] = stamp_of(status)
-        return {item: shape for item, shape in found.items() if age_of(shape) >= since}
+        return {item: shape for item, shape in found.items() if age_of(shape) >= since_ns}
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         if not self._has_ended:
@@ -103,32 +98,40 @@ class LibraryCheckpoints(ExternalCheckpoints):
         return sure or {n[len(before) :] for n in files} <= {n[len(item) :] for n in shape}
 
     def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
-        def amended() -> Checkpoint:
-            whole = (
-                c for _, c in self._checkpoints.whole(self._warn) if ONLY_A_BASE not in c.details
-            )
-            last = next(whole, None) or Checkpoint(0, details={FROM_THE_START: True})
-            earlier = [item for item in last.details.get(OWN, ()) if item not in items]
-            gone = [item for item in earlier if not (self._workdir.root / item).exists()]
-            replaced = tuple(f"{item}/" for item in (*gone, *items))
-            files = {n: e for n, e in last.files.items() if not f"{n}/".startswith(replaced)}
-            for entries in items.values():
-                folders = {
-                    str(folder) for name in entries for folder in list(Path(name).parents)[:-1]
-                }
-                files.update({folder: {"kind": "folder"} for folder in folders}, **entries)
-            own = [*(item for item in earlier if item not in gone), *items]
-            sizes = [
-                sum(entry.get("bytes", 0) for entry in side.values())
-                for side in (files, last.files)
-            ]
-            details = {**last.details, OWN: own}
-            return dataclasses.replace(
-                last, bytes=last.bytes + sizes[0] - sizes[1], files=files, details=details
-            )
-
-        self._commit_with(amended)
+        self._commit_with(lambda: self._amended(items))
         self._items = items
+
+    def _amended(self, items: dict[str, dict[str, Entry]]) -> Checkpoint:
+        """The job's last checkpoint with these items added, less those that the library has deleted."""
+        whole = (
+            c
+            for _, c in self._checkpoints.whole(self._context.warn)
+            if ONLY_A_BASE not in c.details
+        )
+        last = next(whole, None) or Checkpoint(0, details={FROM_THE_START: True})
+        earlier = [item for item in last.details.get(LIBRARY_FILES, ()) if item not in items]
+        gone = [item for item in earlier if not (self._workdir.root / item).exists()]
+        kept = [item for item in earlier if item not in gone]
+        files = _with_items(last.files, items, gone)
+        size = last.bytes + _size_of(files) - _size_of(last.files)
+        details: Details = {**last.details, LIBRARY_FILES: [*kept, *items]}
+        return dataclasses.replace(last, bytes=size, files=files, details=details)
+
+
+def _with_items(
+    files: dict[str, Entry], items: dict[str, dict[str, Entry]], gone: list[str]
+) -> dict[str, Entry]:
+    """A manifest's files with these items and their folders, and without the items that are `gone`."""
+    replaced = tuple(f"{item}/" for item in (*gone, *items))
+    files = {name: entry for name, entry in files.items() if not f"{name}/".startswith(replaced)}
+    for entries in items.values():
+        folders = {str(folder) for name in entries for folder in list(Path(name).parents)[:-1]}
+        files.update({folder: {"kind": "folder"} for folder in folders}, **entries)
+    return files
+
+
+def _size_of(files: dict[str, Entry]) -> int:
+    return sum(entry.get("bytes", 0) for entry in files.values())
 
 
 def _start_of(marker: Path) -> float:

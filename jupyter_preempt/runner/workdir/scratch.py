@@ -148,7 +148,8 @@ class Scratch:
                 write_json(
                     self._layout.root / _COPIES, {"names": sorted({*self._copied, *changed})}
                 )
-        being_written, whole = unfinished() if changed else set(), True
+        being_written = unfinished() if changed else set()
+        whole = True
         for name in changed:
             source, target = self.workdir.root / name, self._lasting.root / name
             try:

@@ -1,8 +1,13 @@
 """Each tracker ends with one run, which has every step once."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+
+from jupyter_preempt.runner.adapters import trackers
+from jupyter_preempt.runner.checkpointing import attempt
+from jupyter_preempt.runner.workdir.working_folder import Workdir
 
 LOOP = "for step in range(8):\n    tick()\n    {}\nresult = 0"
 FATE = "3n 3"
@@ -37,6 +42,40 @@ def test_mlflow(cells, tmp_path, monkeypatch, store):
     assert [int(line.split()[2]) for line in metric.read_text().splitlines()] == [*range(8)]
     assert "status: 3" in (metric.parents[1] / "meta.yaml").read_text()  # Finished.
     assert not job.warnings
+
+
+@pytest.mark.parametrize(
+    ("store", "code", "is_reported"),
+    [
+        ("mlruns", "RESOURCE_DOES_NOT_EXIST", False),
+        ("sqlite:///mlflow.db", "RESOURCE_DOES_NOT_EXIST", False),
+        ("file://{cwd}/mlruns", "RESOURCE_DOES_NOT_EXIST", False),
+        ("mlruns", "INTERNAL_ERROR", True),
+        ("sqlite:////elsewhere/mlflow.db", "RESOURCE_DOES_NOT_EXIST", True),
+        ("http://tracking.invalid", "RESOURCE_DOES_NOT_EXIST", True),
+    ],
+)
+def test_a_second_mlflow_run_is_reported_unless_the_first_was_rolled_back(
+    folder, monkeypatch, store, code, is_reported
+):
+    def update_run(run_id, status):
+        error = RuntimeError("refused")
+        error.error_code = code
+        raise error
+
+    warnings, noted = [], []
+    workdir = Workdir(folder.resolve(), {"cwd": "."}, {}, away=False)
+    job = SimpleNamespace(workdir=workdir, warn=warnings.append)
+    monkeypatch.setattr(attempt, "of_this_process", lambda: job)
+    monkeypatch.setattr(trackers, "_earlier_run", lambda tracker: ("first", noted.append))
+    client = SimpleNamespace(tracking_uri=store.format(cwd=folder), update_run=update_run)
+    second = SimpleNamespace(info=SimpleNamespace(run_id="second"))
+    assert trackers._create_run(lambda client: second, client) is second
+    assert noted == ["second"]
+    if is_reported:
+        assert "The MLflow run first of an earlier attempt cannot be continued" in warnings[0]
+    else:
+        assert not warnings
 
 
 def test_wandb(cells, monkeypatch, tmp_path):

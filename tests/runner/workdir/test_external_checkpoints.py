@@ -17,6 +17,7 @@ from jupyter_preempt.formats.pieces import DamagedError
 from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.formats.run_settings import RunSettings
 from jupyter_preempt.runner.workdir import external_checkpoints
+from jupyter_preempt.runner.workdir.checkpoint_context import CheckpointContext
 from jupyter_preempt.runner.workdir.working_folder import Workdir
 
 
@@ -37,7 +38,9 @@ class Run:
         self._layout.attempt(number).mkdir(parents=True)
         events, settings = EventLog(self._layout.events(number)), RunSettings(watch=["out/*"])
         self._watcher = external_checkpoints.ExternalCheckpoints(
-            self._layout, number, self.checkpoints, self._workdir, settings, events, pytest.fail
+            CheckpointContext(
+                self._layout, number, self.checkpoints, self._workdir, settings, events, pytest.fail
+            )
         )
         return self._watcher.put_back(fresh=False)
 

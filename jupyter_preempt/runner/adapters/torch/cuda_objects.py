@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch.amp import grad_scaler
 
+from ....formats.checkpoint_details import GRAPHS
 from ...flow.scalars import PAUSES
 from ...state import device_names
 from ...state.definitions import FUNCTION_MAKERS
 from ...state.packing import Packer
 from ...state.reducers import Missing, by_attributes, by_the_objects
-from ...state.registry import GRAPHS, UnsaveableError, content_of, reduces, stored
+from ...state.registry import UnsaveableError, content_of, reduces, stored
 from ..patching import wrap
 from .device_memory import is_capturing
 

@@ -55,7 +55,8 @@ class _Batches(Iterator[list[Any]]):
         while not self.done and len(batch) < self.batch_sampler.batch_size:
             index = next(self.indices, DONE)
             self.done = index is DONE
-            batch += [] if self.done else [index]
+            if not self.done:
+                batch.append(index)
         if not batch or (self.done and self.batch_sampler.drop_last):
             raise StopIteration
         return batch
@@ -77,9 +78,8 @@ class _Epochs:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.birth = temporary_state.TemporaryState.around(
-            loader
-        )  # Workers keep the data set as it was then.
+        # Workers keep the data set as it was when they were started.
+        self.birth = temporary_state.TemporaryState.around(loader)
         self.base_seed = 0
         self.epoch = -1
         self.worker_states: tuple[int, list[Any] | None] = 0, None  # At the start of that epoch.
@@ -184,10 +184,10 @@ def is_an_iterator(value: Any) -> bool:
     return issubclass(type(value), _Base)
 
 
-def fit_to_the_hardware(value: Any, deals_anew: bool) -> None:
+def fit_to_the_hardware(value: Any, has_other_ranks: bool) -> None:
     """If this is an iterator that has just been loaded, let it follow its loader's new settings.
 
-    It goes on at the same share of the epoch. With `deals_anew` it does so even if the epoch is as
+    It goes on at the same share of the epoch. With `has_other_ranks` it does so even if the epoch is as
     long as before, since this rank's batches may be others.
     """
     if not is_an_iterator(value):
@@ -197,10 +197,12 @@ def fit_to_the_hardware(value: Any, deals_anew: bool) -> None:
     sampler = state["loader"]._index_sampler if has_workers else value._index_sampler
     if not has_workers:
         value._pin_memory = value._pin_memory and torch.cuda.is_available()
-    then, now = state.get(_LENGTH), _length_of(sampler)
-    if not (then and now) or (then == now and not deals_anew):
+    old_length, new_length = state.get(_LENGTH), _length_of(sampler)
+    if not (old_length and new_length) or (old_length == new_length and not has_other_ranks):
         return
-    done = (state["samples"].count if has_workers else value._num_yielded) * now // then
+    done = (
+        (state["samples"].count if has_workers else value._num_yielded) * new_length // old_length
+    )
     iterators.give_up(state["sampler" if has_workers else "_sampler_iter"])
     indices = _saveable_indices(sampler, iter(sampler))
     for _ in range(done):
@@ -266,7 +268,8 @@ def install() -> None:
         if not vars(self).get("_preempt_restarting"):
             epochs.sampler = _saveable_indices(self._index_sampler, fresh)
             epochs.indices, epochs.samples, epochs.replay = [], Samples(), None
-            epochs.epoch += "_base_seed" in vars(self)  # The constructor sets it twice.
+            if "_base_seed" in vars(self):  # The constructor sets the sampler twice.
+                epochs.epoch += 1
 
     def init_base(self: Any, loader: Any) -> None:
         base_init(self, loader)

@@ -20,7 +20,7 @@ from . import cuda_objects
 from .resharding import corner_of
 
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
-_first_wrappers: list[weakref.ref[Any]] = []  # Each FullyShardedDataParallel, the inner ones first.
+_fsdp1_wrappers: list[weakref.ref[Any]] = []  # Each FullyShardedDataParallel, the inner ones first.
 
 
 def _is_sharded(value: Any) -> bool:
@@ -35,7 +35,7 @@ def _refuse_as_a_result(packer: Packer) -> None:
 
 
 @reduces(fsdp.FullyShardedDataParallel)
-def _first_fsdp(packer: Packer, model: Any) -> NoReturn:
+def _fsdp1(packer: Packer, model: Any) -> NoReturn:
     raise UnsaveableError("is a FullyShardedDataParallel model")
 
 
@@ -92,30 +92,36 @@ def _set_shard_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
 stored("sharded.stream")(cuda_objects.stream_again)
 
 
-def _gather(variables: dict[str, Any]) -> None:
+def _gather_fsdp_models(variables: dict[str, Any]) -> None:
     """Sharded models and their optimizers become state dicts."""
     places = places_of_models(variables)
     sharded = [holder[key] for holder, key in places if _is_sharded(holder[key])]
-    wrappers = [one for reference in _first_wrappers if (one := reference()) is not None]
+    wrappers = [one for reference in _fsdp1_wrappers if (one := reference()) is not None]
     if not ((sharded or wrappers) and dist.is_initialized()):
         return
     from torch.distributed.checkpoint import state_dict
 
     whole = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True)
     of_a_model = functools.cache(lambda m: state_dict.get_model_state_dict(m, options=whole))
-    for name, value in sorted(variables.items()):
-        if isinstance(value, torch.optim.Optimizer):
-            trained = {id(p) for group in value.param_groups for p in group["params"]}
-            owners = (m for m in sharded if trained <= set(map(id, m.parameters())))
-            if owner := next(owners, None):
-                variables[name] = state_dict.get_optimizer_state_dict(owner, value, options=whole)
+    for name, optimizer in sorted(variables.items()):
+        if isinstance(optimizer, torch.optim.Optimizer) and (owner := _owner(optimizer, sharded)):
+            variables[name] = state_dict.get_optimizer_state_dict(owner, optimizer, options=whole)
     for holder, key in places:
         if holder[key] in sharded:
             holder[key] = of_a_model(holder[key])
         elif found := _place_in(holder[key], wrappers):
             root, prefix = found
-            own = (pair for pair in of_a_model(root).items() if pair[0].startswith(prefix))
-            holder[key] = {name[len(prefix) :]: tensor for name, tensor in own}
+            holder[key] = _keys_under(prefix, of_a_model(root))
+
+
+def _owner(optimizer: Any, models: list[Any]) -> Any:
+    """The first of these models that has all of the optimizer's parameters, or None."""
+    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    return next((m for m in models if trained <= set(map(id, m.parameters()))), None)
+
+
+def _keys_under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
+    return {name[len(prefix) :]: part for name, part in state.items() if name.startswith(prefix)}
 
 
 def _place_in(model: Any, wrappers: list[Any]) -> tuple[Any, str] | None:
@@ -130,16 +136,16 @@ def _place_in(model: Any, wrappers: list[Any]) -> tuple[Any, str] | None:
 
 def _wrap(real: Any, wrapper: Any, *args: Any, **keywords: Any) -> None:
     real(wrapper, *args, **keywords)
-    _first_wrappers.append(weakref.ref(wrapper))
+    _fsdp1_wrappers.append(weakref.ref(wrapper))
 
 
 def _destroy(real: Any, *args: Any, **keywords: Any) -> None:
-    has_wrappers = any(reference() is not None for reference in _first_wrappers)
+    has_wrappers = any(reference() is not None for reference in _fsdp1_wrappers)
     if not (has_wrappers or any(map(_is_sharded, list(_composable_state._module_state_mapping)))):
         real(*args, **keywords)  # Otherwise the group is still needed, to gather the results.
 
 
 def install() -> None:
-    COLLECTORS.append(_gather)
+    COLLECTORS.append(_gather_fsdp_models)
     wrap(fsdp.FullyShardedDataParallel, "__init__", _wrap)
     wrap(dist, "destroy_process_group", _destroy)

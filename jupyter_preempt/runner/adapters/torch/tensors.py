@@ -120,16 +120,23 @@ def _revive_storage(
     storage = None if unpacking.on_host else unpacking.places.claim(place)
     is_new = storage is None or storage.nbytes() != size or storage.device != target
     if is_new and (target.type == "cpu" or unpacking.on_host or (memory and memory[0].is_hollow)):
-        storage = _on_the_host(memory, size, briefly=unpacking.on_host and device != "cpu")
-        if device != "cpu" and (unpacking.on_host or unpacking.purpose is Purpose.PULL):
-            CAME_FROM[storage] = device
-        return storage
+        return _left_on_the_host(unpacking, memory, size, device)
     if is_new:
         storage = torch.empty(size, dtype=torch.uint8, device=target).untyped_storage()
     if memory and size == memory[0].size and target.type != "cpu":
         fill(storage, memory[0], is_new)
     elif memory:
         bytes_of(storage).copy_(bytes_of(_on_the_host(memory, size, briefly=True)))
+    return storage
+
+
+def _left_on_the_host(
+    unpacking: Unpacking, memory: tuple[Region, int] | None, size: int, device: str
+) -> Any:
+    """A host storage. If it is to go back to a device later, `CAME_FROM` says to which."""
+    storage = _on_the_host(memory, size, briefly=unpacking.on_host and device != "cpu")
+    if device != "cpu" and (unpacking.on_host or unpacking.purpose is Purpose.PULL):
+        CAME_FROM[storage] = device
     return storage
 
 

@@ -1,0 +1,120 @@
+"""What a checkpoint's manifest says beside its packs and files.
+
+The details are stored as JSON, so their keys never change. Which of them are present depends on what
+took the checkpoint: a cell, a library's loop, `preempt.loop`, `--watch`, or the end of the job.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final, Optional, TypedDict
+
+INSIDE: Final = "training"
+ONLY_A_BASE: Final = "only a base"
+EXPLICIT_LOOP: Final = "by hand"
+HARDWARE: Final = "hardware"
+LANDMARK: Final = "landmark"  # Also the key of the landmark's pack.
+GRAPHS: Final = "CUDA graphs"
+WATCHED: Final = "watched"
+LIBRARY_FILES: Final = "own checkpoints"
+FROM_THE_START: Final = "from the start"
+
+
+class FrameDetails(TypedDict, total=False):
+    """The code around one frame's position, for `--from` to compare an edited cell with."""
+
+    scope: str  # The function's path. Empty for the cell itself.
+    at: str  # The key of the resume point.
+    place: str  # The same for the user, such as "cell 7, line 2".
+    inside: list[str]  # The keys of the loops and `with` blocks around it.
+    done: list[Any]  # For each statement that has run: its digest, and whether it may be removed.
+    bound: list[str]  # The names that those statements bind.
+    conditions: list[int]  # The digests of the `if` tests that led here.
+    loops: dict[str, list[Any]]  # By open loop: digests of its iterable, and of what must stay.
+    arguments: dict[str, int]  # At a call: the digests of the callee and of each argument.
+    library: bool  # Whether that call is a library's, and is under way.
+
+
+class LandmarkDetails(TypedDict):
+    """Where the job's set-up ends. A resume on other hardware runs the code again up to there."""
+
+    at: list[list[str]]  # For each frame: its function's path, and the key of its resume point.
+    loops: dict[str, list[Any]]  # By open loop: its length, and its range as text.
+    trains: bool  # Whether training has begun there, so that the landmark moves no more.
+
+
+HardwareDetails = TypedDict(
+    "HardwareDetails",
+    {
+        "gpus": int,  # How many the process could see.
+        "used": list[int],  # The indexes of those on which it held memory.
+        "ranks": int,  # The job's processes, on all nodes.
+        "ranks per node": int,
+    },
+)
+
+
+class BaseDetails(TypedDict):
+    """The ordinary checkpoint that one from inside a library's loop builds on."""
+
+    step: int
+    files: dict[str, dict[str, Any]]  # The working folder as it was then.
+
+
+LibraryLoopDetails = TypedDict(
+    "LibraryLoopDetails",
+    {
+        "library": str,  # Such as "Trainer" or "Keras".
+        "number": int,  # Which of the job's library loops it is, from 1.
+        "place": Any,  # What the adapter gave to `Training.step`.
+        "first step": int,  # The job's step when the loop began.
+        "model": Optional[list[str]],  # The variable, and perhaps its attribute, with the model.
+        "total": Optional[int],  # The loop's length in steps, if known.
+        "schedules": list[list[int]],  # The whole numbers in each learning-rate scheduler.
+        "is sharded": bool,  # Whether FSDP 1 or DeepSpeed holds the model.
+        "base": Optional[BaseDetails],  # None if a resume gets here from the job's start.
+    },
+)
+
+
+class RankDetails(TypedDict):
+    """The part of a checkpoint that a rank other than 0 has saved."""
+
+    step: int
+    details: Details
+
+
+Details = TypedDict(
+    "Details",
+    {
+        # In each checkpoint that the job's own process takes on the way:
+        "logged": int,  # How many rows of metrics had been logged.
+        "appended": list[int],  # The attempt, and its count of appends to files outside its folder.
+        "machine": dict[str, Any],  # The processor and library versions. Also in the final one.
+        "origin": str,  # The folder on the client that the working folder mirrors.
+        "ranks": list[RankDetails],  # Those of ranks 1 and up.
+        # In a cell's:
+        "frames": list[FrameDetails],  # The cell, then each function that is under way.
+        "reach": list[Any],  # `Reach.known`: what decided where the resume points are.
+        "variables": list[str],  # The names of the job's variables.
+        "longest loop": int,  # The steps of the longest main loop that has ended, or -1.
+        "trainings": int,  # How many library loops have begun.
+        "hardware": HardwareDetails,  # Only if the job uses torch.
+        "landmark": LandmarkDetails,  # Only if the job uses torch.
+        "CUDA graphs": int,  # How many the set-up has to capture, if the state holds any.
+        "training": LibraryLoopDetails,  # Only if it was taken inside a library's loop.
+        "only a base": bool,  # It is there to be built on, and no attempt resumes from it.
+        "own checkpoints": list[str],  # Files and folders that a library saved, oldest first.
+        "from the start": bool,  # It has nothing but those, so the cell starts again.
+        # In one of `preempt.loop`:
+        "by hand": str,  # The key of the pack of the loop that was under way.
+        # In one of `--watch`:
+        "watched": list[str],  # Each file or folder that matched, oldest first.
+        # In the final one:
+        "groups": dict[str, list[str]],  # By pack: the variables in it.
+        "needs": dict[str, list[str]],  # By pack: the variables that its functions read.
+        "changed": list[str],  # The variables that differ from the kernel's.
+        "incomplete": dict[str, str],  # By variable: why it could not be saved whole.
+        "numbers": dict[str, float],  # The final values that jobs are compared by.
+    },
+    total=False,
+)
