@@ -1,4 +1,9 @@
-"""Checkpoints on disk: a checksummed manifest each, over shared pieces."""
+"""Checkpoints on disk: one checksummed manifest each, over pieces that they share.
+
+A *piece* is a file of bytes that is named by its digest, so unchanged state is stored once. A
+*pack* is a pickle with its buffers (see `runner.state.packing`). A manifest lists the pieces of
+each pack and of each saved file. A checkpoint exists once its manifest has been renamed into place.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 @dataclass
 class Checkpoint:
-    """A manifest. The final one holds a job's results; the others a place to go on from."""
+    """A checkpoint's manifest. The one named `final` holds the job's results."""
 
     step: int
     bytes: int = 0
@@ -33,12 +38,13 @@ class Checkpoint:
     details: Details = field(default_factory=lambda: Details())
 
     def digests(self) -> set[str]:
+        """The digests of all the pieces that it refers to."""
         found = {digest for pack in self.packs.values() for part in pack for digest in part}
         return found.union(*(entry.get("pieces", ()) for entry in self.files.values()))
 
 
 def part_of(whole: Checkpoint, rank: int) -> Checkpoint:
-    """What one rank has saved. Rank 0 has the files."""
+    """One rank's part of a checkpoint. The files are in rank 0's."""
     details = whole.details.copy()
     others = details.pop("ranks", [])
     prefix = f"rank {rank}: " if rank else ""
@@ -52,6 +58,7 @@ def part_of(whole: Checkpoint, rank: int) -> Checkpoint:
 
 
 def joined(parts: Sequence[Checkpoint]) -> Checkpoint:
+    """Combine the ranks' parts into one checkpoint: the reverse of `part_of`."""
     first, *others = parts
     packs = {f"rank {n}: {k}": v for n, part in enumerate(others, 1) for k, v in part.packs.items()}
     ranks: list[RankDetails] = [{"step": part.step, "details": part.details} for part in others]
@@ -65,7 +72,10 @@ class SupersededError(Exception):
 
 
 def fence_of(layout: RunLayout, attempt: int) -> Callable[[], None]:
-    """What an attempt calls before each change to the checkpoints."""
+    """Make a function that raises `SupersededError` once a newer attempt has started.
+
+    An attempt calls it before each change to the checkpoints.
+    """
 
     def fence() -> None:
         if layout.superseded(attempt):
@@ -79,7 +89,7 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def newest_first(names: Iterable[str]) -> list[str]:
-    """Whatever a later attempt wrote counts as newer. Names of no checkpoint are dropped."""
+    """Sort checkpoint names by attempt and number, newest first. Other names are dropped."""
     names = list(names)
     matches = filter(None, (_NUMBERED.fullmatch(name) for name in names))
     ordered = sorted(((int(m[1]), int(m[2]), m[0]) for m in matches), reverse=True)
@@ -99,7 +109,10 @@ def _check_types(checkpoint: Checkpoint) -> None:
 
 
 def parse_manifest(data: bytes, source: object = "A checkpoint") -> Checkpoint:
-    """It may come from a stranger's machine, so nothing in it may lead out of the job's folder."""
+    """Parse and check a manifest, or raise `DamagedError`.
+
+    It may come from a stranger's machine, so no name in it may lead out of the job's folder.
+    """
     try:
         stored = parse_json(data, source)
         if _checksum(stored["checkpoint"]) != stored["sha256"]:
@@ -120,24 +133,29 @@ def parse_manifest(data: bytes, source: object = "A checkpoint") -> Checkpoint:
 
 
 class Checkpoints:
+    """A folder of checkpoints: reads, verifies, commits and prunes them."""
+
     def __init__(self, folder: Path, spares: Sequence[Path] = ()) -> None:
         self.folder = folder
         self.pieces = Pieces(folder / "pieces", spares)
 
     def names(self) -> list[str]:
-        """The numbered ones, newest first."""
+        """The names of the checkpoints other than the final one, newest first."""
         return newest_first(path.stem for path in self.folder.glob("*-*.json"))
 
     def path(self, name: str) -> Path:
+        """The file of a checkpoint's manifest."""
         return self.folder / f"{name}.json"
 
     def manifest(self, name: str) -> Checkpoint:
+        """Read a manifest, without looking at its pieces. Raises `DamagedError`."""
         try:
             return parse_manifest(self.path(name).read_bytes(), self.path(name))
         except FileNotFoundError:
             raise DamagedError("its manifest is missing") from None
 
     def verified(self, name: str, go_on: Callable[[], None] = lambda: None) -> Checkpoint:
+        """Read a manifest and check its pieces. `go_on` is called meanwhile, and raises to stop."""
         checkpoint = self.manifest(name)
         self.pieces.require(checkpoint.digests(), go_on)
         return checkpoint
@@ -145,7 +163,7 @@ class Checkpoints:
     def whole(
         self, warn: Callable[[str], object], having: str | None = None
     ) -> Iterator[tuple[str, Checkpoint]]:
-        """The checkpoints that verify, newest first. `having` is a key that their details must have."""
+        """Yield the undamaged checkpoints, newest first; only those `having` a key in their details."""
         for name in self.names():
             try:
                 if having is None or having in self.manifest(name).details:
@@ -154,6 +172,7 @@ class Checkpoints:
                 warn(f"Checkpoint {name} is damaged: {error}. Falling back to the one before it.")
 
     def finished(self) -> bool:
+        """Whether there is an undamaged final checkpoint."""
         try:
             self.verified(FINAL)
         except DamagedError:
@@ -161,6 +180,7 @@ class Checkpoints:
         return True
 
     def commit(self, name: str, checkpoint: Checkpoint, fence: Callable[[], None]) -> None:
+        """Make a checkpoint exist: sync its pieces, then write its manifest if `fence` allows."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self.pieces.sync()
         self.pieces.require(checkpoint.digests())
@@ -169,7 +189,7 @@ class Checkpoints:
         write_json(self.path(name), stored, fence=fence)
 
     def shut_out_older_attempts(self) -> None:
-        """One that is past its fence has a temporary file here, which it now cannot rename."""
+        """Remove temporary manifests, so that an older attempt past its fence cannot rename one."""
         for path in self.folder.glob(".*.tmp"):
             path.unlink(missing_ok=True)
 

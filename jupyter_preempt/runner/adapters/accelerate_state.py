@@ -1,4 +1,4 @@
-"""Accelerate's shared state, its wrappers, and its loaders in the middle of an epoch."""
+"""Saves Accelerate's shared state, its wrappers, and its loaders in the middle of an epoch."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _no_content(value: Any) -> Any:
 
 @stored("accelerate.shared")
 def _share_again(value: Any, saved: tuple[Unpacking, dict[str, Any], str]) -> None:
-    """All instances of these classes have one dict, part of which describes the process."""
+    """Restore the dict that all instances of the class share, but for what describes the process."""
     unpacking, attributes, devices = saved
     made_again = unpacking.purpose is Purpose.START and devices != machine.devices()
     if unpacking.purpose is Purpose.PULL or made_again or unpacking.on_host:
@@ -65,14 +65,14 @@ def _share_again(value: Any, saved: tuple[Unpacking, dict[str, Any], str]) -> No
 
 
 def _share_this_process(value: Any) -> None:
-    """It comes from other hardware, and gives way to the state that has been set up here."""
+    """Make an object from other hardware use the shared state that has been set up here."""
     if type(value)._shared_state:
         value.__dict__ = type(value)._shared_state
 
 
 @stored("accelerate.batches")
 class _Batches(Iterator[Any]):
-    """A loader's generator, which reads one batch ahead of the iterator that it wraps."""
+    """A saveable form of a loader's generator, which reads one batch ahead of its iterator."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -101,7 +101,7 @@ class _Batches(Iterator[Any]):
             yield self.ahead[0]
 
     def _start(self) -> Any:
-        """Returns the first batch, which on a resume is a blank for the one given last."""
+        """Start the generator and return its first batch, which on a resume is a blank."""
         loader, resumes = self.loader, self.source is not None
         blanks = [None] * (loader.skip_batches + 1)
         again = lambda: itertools.chain(blanks, self.ahead, self._read())  # noqa: E731
@@ -126,7 +126,8 @@ class _Batches(Iterator[Any]):
                 self._start()
             batch = next(self.generator) if self.generator else self._start()
         except StopIteration:
-            self.done, self.source = True, iter(())
+            self.done = True
+            self.source = iter(())
             raise
         self.given += 1
         return batch

@@ -1,4 +1,4 @@
-"""bitsandbytes' optimizers: their paged state, and the settings that they keep by `id()`."""
+"""Saves the paged state of bitsandbytes' optimizers, and the settings that they keep by `id()`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..state.unpacking import Purpose, Unpacking
 
 @stored("bitsandbytes.reduce-paged")
 def _paged(tensor: Any) -> Any:
-    """Paged state is managed memory. It passes for the host's, but the GPU writes to it unseen."""
+    """Reduce a paged tensor. Its memory passes for the host's, but the GPU writes to it unseen."""
     memory = Span(tensor.data_ptr(), tensor.nbytes, tensor, watchable=False)
     return _page_again, (UNPACKING, memory, tuple(tensor.shape), tensor.dtype, tensor.page_deviceid)
 

@@ -1,4 +1,4 @@
-"""DeepSpeed. Its engine is saved only from inside a trainer, which makes another on a resume."""
+"""Adapts DeepSpeed. Its engine is saved only inside a trainer, which makes another on a resume."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _refuse(packer: Packer) -> NoReturn:
 
 
 def _whole(model: Any) -> dict[str, Any]:
-    """A parameter at a time, since ZeRO 3 may have left no room on a device for all of them."""
+    """Gather a model's state dict on rank 0, a parameter at a time: ZeRO 3 leaves no room for all."""
     model = model.module if isinstance(model, deepspeed.DeepSpeedEngine) else model
     copies: dict[int, Any] = {}
     state = model.state_dict(keep_vars=True)
@@ -53,6 +53,7 @@ def _whole(model: Any) -> dict[str, Any]:
 
 
 def _gather_zero_models(variables: dict[str, Any]) -> None:
+    """Replace each model that DeepSpeed has trained, among a job's results, by its state dict."""
     found: dict[Any, dict[str, Any]] = {}
     places = places_of_models(variables)
     named = [holder[key] for holder, key in places if holder is variables]

@@ -1,4 +1,4 @@
-"""What keeps a library's training from resuming bit for bit. Capture asks this too, at the submit."""
+"""Says what keeps a library's training from resuming bit for bit, in the job and at the submit."""
 
 from __future__ import annotations
 
@@ -46,10 +46,13 @@ UNKNOWN = "?"  # For a setting whose value cannot be read from the code.
 
 
 def version_of(library: Any) -> tuple[int, ...]:
+    """A library's major and minor version."""
     return tuple(int(part) for part in re.findall(r"\d+", library.__version__)[:2])
 
 
 def _is(settings: Mapping[str, Any], names: Any, neutral: float) -> list[str]:
+    """Those of the named settings that are given, and differ from the `neutral` value."""
+
     def differs(value: Any) -> bool:
         try:
             return value is not None and float(value) != neutral
@@ -74,10 +77,12 @@ def _choices(settings: Mapping[str, Any]) -> list[str]:
 
 
 def xgboost(settings: Mapping[str, Any]) -> str | None:
+    """A warning if these XGBoost parameters make a resume inexact, or None."""
     return _sampling("XGBoost", _is(settings, XGBOOST_SAMPLING, 1) + _choices(settings))
 
 
 def lightgbm(settings: Mapping[str, Any]) -> str | None:
+    """A warning if these LightGBM parameters make a resume inexact, or None."""
     if settings.get("init_score") is not None:
         return INIT_SCORE
     bags = _is(settings, ("bagging_freq", "subsample_freq"), 0) and _is(settings, _BAGGING, 1)

@@ -1,4 +1,4 @@
-"""JAX arrays keep their sharding, which their own pickle drops."""
+"""Saves JAX arrays with their sharding, which their own pickle drops."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _content(array: Any) -> Any:
 
 
 def _place_of(device: Any) -> tuple[str | None, int]:
-    """Its platform unless that is the default one, which a worker has its own of; and its number."""
+    """A device's platform (None for the default one, which may differ on a worker) and number."""
     platform = None if device.platform == jax.default_backend() else device.platform
     return platform, jax.devices(platform).index(device)
 

@@ -1,4 +1,4 @@
-"""Keras objects are saved as they are. Keras's own pickling loses shared layers and random state."""
+"""Saves Keras objects by their attributes. Their own pickling loses shared layers and random state."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _key(optimizer: Any, variable: Any) -> Any:
 
 
 def index_again(optimizer: Any) -> None:
-    """Its variables' keys are of the process, and on TensorFlow it gets them at the first step."""
+    """Rebuild an optimizer's index of its variables, whose keys are valid in one process only."""
     if getattr(optimizer, "_trainable_variables_indices", None):
         keys = map(optimizer._var_key, optimizer._trainable_variables)
         vars(optimizer)["_trainable_variables_indices"] = {key: n for n, key in enumerate(keys)}
@@ -43,7 +43,7 @@ def index_again(optimizer: Any) -> None:
 
 
 class _Later:
-    """Is loaded as what the function gives then."""
+    """Is unpickled as the result of calling `function(*arguments)` at that time."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._call = function, arguments

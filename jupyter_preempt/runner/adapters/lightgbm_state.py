@@ -25,6 +25,7 @@ def _dataset(packer: Packer, data: Any) -> Any:
 
 
 def take_apart(data: Any) -> None:
+    """Return a data set to its state before binning, so that its next use bins it again."""
     if _RAW in vars(data):
         raw = _raw(data)
         data._free_handle()

@@ -1,4 +1,4 @@
-"""NumPy arrays keep their layout, and go on sharing the memory that they shared."""
+"""Saves NumPy arrays so that they keep their layout, and go on sharing the memory that they shared."""
 
 from __future__ import annotations
 

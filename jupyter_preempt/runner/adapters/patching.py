@@ -9,7 +9,10 @@ from typing import Any
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any], only: Any = None) -> None:
-    """`around` gets the real function first. With `only`, it gets that object's bound method."""
+    """Replace `owner.name` by a function that calls `around(real, *args, **keywords)`.
+
+    With `only`, just the calls on that instance are diverted, and `real` is its bound method.
+    """
     real = getattr(owner, name)
 
     @functools.wraps(real)
@@ -25,7 +28,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any], only: Any = None) ->
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, around: Callable[..., Any], only: Any = None) -> Iterator[None]:
-    """`wrap`, for a while. It is the class that changes, so that no checkpoint sees the change."""
+    """`wrap`, for the length of a block. It patches the class, so that no checkpoint sees it."""
     own = vars(owner).get(name)
     wrap(owner, name, around, only)
     try:

@@ -1,4 +1,4 @@
-"""An SQLite connection travels as its file's path, or as a dump if it is in memory."""
+"""Saves an SQLite connection as its file's path, or as a dump if the database is in memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Progress bars go on from where they were, and a notebook's bars become text."""
+"""Saves progress bars so that they go on where they were, and turns a notebook's bars into text."""
 
 from __future__ import annotations
 

@@ -34,6 +34,7 @@ _rows: dict[str, list[str]] = collections.defaultdict(list)
 
 
 def flush() -> None:
+    """Write out what the TensorBoard writers hold."""
     for writer in list(_writers):
         writer.flush()
 
@@ -42,7 +43,7 @@ FLUSHES.append(flush)
 
 
 def close_writers() -> None:
-    """Before files are put back. A writer opens a new file when it is next used."""
+    """Close the TensorBoard writers before files are put back. Each reopens when next used."""
     for writer in list(_writers):
         writer.close()
 
@@ -70,6 +71,7 @@ def _in_use(real: Any, writer: Any) -> Any:
 
 
 def _create_run(real: Any, client: Any, *args: Any, **keywords: Any) -> Any:
+    """Continue the MLflow run that an earlier attempt created at this point, or else create one."""
     earlier, note = _earlier_run("mlflow")
     if earlier:
         try:
@@ -100,6 +102,7 @@ def _report_lost_run(client: Any, run_id: str, error: Exception) -> None:
 
 
 def mlflow_get(mlflow: Any) -> dict[str, Any]:
+    """MLflow's tracking URI, experiment and active runs, for a checkpoint."""
     fluent = mlflow.tracking.fluent
     if (experiment := fluent._active_experiment_id) and experiment not in _experiments:
         with contextlib.suppress(Exception):  # The server may be out of reach.
@@ -113,6 +116,7 @@ def mlflow_get(mlflow: Any) -> dict[str, Any]:
 
 
 def mlflow_set(mlflow: Any, state: dict[str, Any]) -> None:
+    """Restore what `mlflow_get` returned."""
     current = mlflow_get(mlflow)
     _started["mlflow"] = state["started"]
     if state["address"] and state["address"] != current["address"]:
@@ -143,7 +147,7 @@ def _wandb_log(real: Any, run: Any, data: Any, step: Any = None, commit: Any = N
 
 
 def _log_again(run: Any, rows: list[str]) -> None:
-    """Offline, W&B holds its last rows back from the file, so each attempt's file gets them all."""
+    """Log earlier attempts' rows again: offline, W&B holds its last rows back from the file."""
     for row in rows[len(_rows[run.id]) :]:
         run.log(*json.loads(row))
     own = Path(run.dir).parent
@@ -170,6 +174,7 @@ def _wandb_run(unpacking: Unpacking | None, description: dict[str, Any] | None) 
 
 
 def wandb_get(wandb: Any) -> dict[str, Any]:
+    """The open W&B run, and the rows that it has logged offline, for a checkpoint."""
     run = wandb.run
     return {
         "run": _description(run) if run else None,
@@ -179,6 +184,7 @@ def wandb_get(wandb: Any) -> dict[str, Any]:
 
 
 def wandb_set(wandb: Any, state: dict[str, Any]) -> None:
+    """Resume the run that `wandb_get` described."""
     if state["run"]:
         run = _wandb_run(None, state["run"])
         if run.offline:
@@ -192,7 +198,7 @@ def _run(packer: Packer, run: Any) -> Any:
 
 
 def register() -> None:
-    """Teach the pickler about those that are loaded."""
+    """Teach the pickler about the trackers that are loaded."""
     for name in _WRITERS:
         if kind := getattr(sys.modules.get(name), "SummaryWriter", None):
             reduces(kind)(_writer)
@@ -205,6 +211,7 @@ def register() -> None:
 
 
 def install(library: str) -> None:
+    """Hook into one tracker's library."""
     module = sys.modules[library]
     if library in _WRITERS:
         wrap(module.SummaryWriter, "_get_file_writer", _in_use)

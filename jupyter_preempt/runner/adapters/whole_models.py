@@ -8,7 +8,7 @@ import torch
 
 
 def places_of_models(variables: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-    """Each is a dict and a key: of a variable, or of a trainer's attribute. In every rank's order."""
+    """Find the models in variables and trainers, as a dict and a key each, in a fixed order."""
     places = []
     for name, value in sorted(variables.items()):
         is_a_trainer = any(base.__name__ == "Trainer" for base in type(value).__mro__)

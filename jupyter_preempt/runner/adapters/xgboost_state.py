@@ -1,4 +1,4 @@
-"""XGBoost's data sets cannot be pickled, but hold nothing that a training changes."""
+"""Saves XGBoost's data sets, which cannot be pickled, in XGBoost's own file format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A running cell: where it is, its checkpoints and its results."""
+"""The attempt of a cell: where its code is, what its checkpoints hold, and its results."""
 
 from __future__ import annotations
 
@@ -60,6 +60,12 @@ class Rehearsing(Protocol):
 
 
 class CellAttempt(Attempt):
+    """An attempt that runs a rewritten cell or script.
+
+    Its frames call it as their `flow.frames.Tracker`. It decides where a checkpoint is worth
+    taking, packs the variables and frames for one, and saves the results at the end.
+    """
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__()
         self.namespace = namespace
@@ -87,7 +93,7 @@ class CellAttempt(Attempt):
         self.longest_loop = -1
         self._saved_at: tuple[Any, ...] = ()
         self.trainings = Trainings(self)
-        self.edited = False  # It is on its way to another job's checkpoint.
+        self.edited = False  # With `--from`, until another job's checkpoint has been restored.
         self.rehearsal: Rehearsing | None = None
         self.landmark: Landmark | None = None
         self.notes_loops = True  # Until the landmark is settled.
@@ -105,6 +111,7 @@ class CellAttempt(Attempt):
             self.leave()
 
     def unpacking(self, purpose: Purpose) -> Unpacking:
+        """The options for reading packs into this cell's namespace."""
         return Unpacking(
             self.namespace,
             purpose,
@@ -115,9 +122,11 @@ class CellAttempt(Attempt):
         )
 
     def trees(self) -> list[ast.AST]:
+        """The syntax trees of all of the user's code that the job has."""
         return [*self.prelude.trees, *(source.node() for source in SOURCES)]
 
     def compile(self, known: Any = ((), False)) -> Any:
+        """Rewrite and compile the cell, and make its frame. `known` is a checkpoint's `Reach.known`."""
         trees = self.trees()
         self.reach = Reach(trees, known)
         self._assigned = variables.assigned_attributes(trees) | set(self.manifest.assigned)
@@ -127,6 +136,7 @@ class CellAttempt(Attempt):
         return code
 
     def put_files_back(self, checkpoint: Checkpoint, pieces: Pieces) -> None:
+        """Return the working folder, and the files appended to elsewhere, to a checkpoint's state."""
         details = checkpoint.details
         trackers.close_writers()
         self.opened.take_back([self.number, 0] if self.edited else details["appended"], self.warn)
@@ -139,6 +149,7 @@ class CellAttempt(Attempt):
             self.coordinator.gather("after files")
 
     def variables(self, warn: Callable[[str], object] = lambda text: None) -> dict[str, Any]:
+        """The variables to save, with the state in modules. `warn` hears of unreadable ones."""
         local = variables.modules_under(str(self.workdir.root))
         found = variables.globals_of(self.namespace)
         found.update(variables.module_state(self.namespace, self._assigned, local, warn))
@@ -147,8 +158,10 @@ class CellAttempt(Attempt):
         }
 
     def arrive(self) -> None:
+        """Called when a resume has skipped to the saved position: restores the process's state."""
         assert self.arriving
-        (name, checkpoint, process), self.arriving = self.arriving, None
+        name, checkpoint, process = self.arriving
+        self.arriving = None
         self.process.resume(process)
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
@@ -158,6 +171,7 @@ class CellAttempt(Attempt):
             self.alarm = sys.maxsize
 
     def go_on_from(self, name: str, checkpoint: Checkpoint) -> None:
+        """End a resume: count on from the checkpoint, and start taking new ones."""
         refit, self.refit = self.refit, None
         self.count_on_from(name, checkpoint, is_refitted=bool(refit and refit.change))
         # The next attempt is not to depend on the old hardware's state, or on another job's.
@@ -173,6 +187,7 @@ class CellAttempt(Attempt):
         self.run()
 
     def log(self, metrics: dict[str, Any]) -> None:
+        """Record metrics, unless the code is only repeating what an earlier attempt did."""
         if not (self.trainings.awaited or self.setting_up):
             super().log(metrics)
 
@@ -195,10 +210,12 @@ class CellAttempt(Attempt):
             self.has_trained = self.looks_at_steps = True
 
     def loop_opened(self) -> None:
+        """Called when a loop begins. The first step of an outermost one may be the landmark."""
         if "torch" in sys.modules and len(self._loops()) == 1:
             self.looks_at_steps = True
 
     def look_at_step(self, before_a_library: bool = False) -> None:
+        """After a step of the set-up: move the landmark here, or in a refit, stop if this is it."""
         if self.setting_up:
             self.setting_up.stop_if_set_up(self.stack, before_a_library)
             self.looks_at_steps = True
@@ -210,7 +227,7 @@ class CellAttempt(Attempt):
                 self.settle_landmark()
 
     def settle_landmark(self) -> None:
-        """The job is training, so its set-up is over."""
+        """Fix the landmark where it is, because the job has begun to train."""
         if self.landmark and self.notes_loops:
             self.landmark.details["trains"] = True
         self.notes_loops = False
@@ -234,6 +251,7 @@ class CellAttempt(Attempt):
         moment: Moment,
         is_needed: bool = True,
     ) -> None:
+        """Save what `take` packs, unless a resume is under way or `preempt.loop` is in charge."""
         if (
             self.explicit_loops
             or self.awaits_explicit_loop
@@ -246,10 +264,12 @@ class CellAttempt(Attempt):
             self.save(place, take, rehearsal is not None, moment, is_needed)
 
     def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
+        """Take a checkpoint of the variables and frames, at the site where the code stands."""
         top = self.stack[-1]
         self.checkpoint(top.outline.sites[top.at].place, self._snapshot, moment, is_needed)
 
     def before_library(self) -> None:
+        """Called before a call that may train. Saves a base for the checkpoints inside it."""
         self.look_at_step(before_a_library=True)
         if self.trainings.wants_a_base:
             is_first = self.saved_step < 0
@@ -258,6 +278,7 @@ class CellAttempt(Attempt):
                 self.alarm = min(self.alarm, self.step + 1)
 
     def after_library(self, first_step: int, began: float) -> None:
+        """Called after such a call. Takes a checkpoint if it was a main part of the job."""
         if self._is_main(self.step - first_step, began) and not self._loops():
             self.longest_loop = max(self.step - first_step, self.longest_loop)
             self.boundary(is_needed=not self.trainings.was_sharded)
@@ -266,7 +287,10 @@ class CellAttempt(Attempt):
         return steps > 0 and (steps > self.longest_loop or time.time() - began > _LONG_LOOP)
 
     def exhausted(self, loop: Loop) -> None:
-        """The end of a main loop is saved: `--from` adds epochs there, or mends what follows."""
+        """Called when a loop has run out. Takes a checkpoint if it was a main loop.
+
+        From there, `--from` can add epochs, or mend the code that follows.
+        """
         steps = self.step - loop.first_step
         main = self._is_main(steps, loop.opened) and self._loops()[0] is loop
         if not main or self._saved_at == self._position():
@@ -307,19 +331,26 @@ class CellAttempt(Attempt):
         return packs, details
 
     def _total(self) -> int | None:
-        loops, training = self._loops(), self.trainings.current
-        inner = training.total if training and training.tracked else 1
+        """Estimate the job's last step, from the lengths of the open loops."""
+        loops = self._loops()
+        training = self.trainings.current
+        if training and not training.tracked:
+            training = None
         if not loops:
-            return training.first_step + inner if training and training.tracked and inner else None
-        if loops[0].length is None:
-            return None
+            return training.first_step + training.total if training and training.total else None
         outer = loops[0]
+        if outer.length is None:
+            return None
         if outer.begun > 1:
-            each = (outer.last_step - outer.first_step) / (outer.begun - 1)
-        else:
-            each = math.prod(loop.length or math.nan for loop in loops[1:]) * (inner or math.nan)
-        total = outer.first_step + each * (outer.length or 0)
-        return None if math.isnan(total) else max(self.step, round(total))
+            steps_each = (outer.last_step - outer.first_step) / (outer.begun - 1)
+        else:  # No iteration has ended, so go by the lengths of the loops inside.
+            lengths = [loop.length for loop in loops[1:]]
+            if training:
+                lengths.append(training.total)
+            if not all(lengths):
+                return None
+            steps_each = math.prod(filter(None, lengths))
+        return max(self.step, round(outer.first_step + steps_each * outer.length))
 
     def finish(self) -> None:
         """Save the results. The job has succeeded once this returns."""
@@ -334,11 +365,12 @@ class CellAttempt(Attempt):
         if self.coordinator:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # No checkpoint can be taken any more.
             self.coordinator.gather("end")
-        for collect in () if self.manifest.command else registry.COLLECTORS:
-            collect(found)
+        if not self.manifest.command:
+            for collect in registry.COLLECTORS:
+                collect(found)
         self.stop_reporting()
         self.report_progress(total=self.step)
-        if self.rank or self.manifest.command:  # The guard saves a command's files.
+        if self.rank or self.manifest.command:  # The attempt monitor saves a command's files.
             return
         self.catch_notice()
         display.show_figures()

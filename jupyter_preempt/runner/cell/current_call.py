@@ -17,7 +17,7 @@ _ONLY_WRITES = re.compile(
 
 
 def under_way() -> tuple[tuple[int, int], ...] | None:
-    """What stays the same until the outermost call of a library ends. None if there is no such call."""
+    """A key for the library call that the main thread is in, equal until that call ends, or None."""
     frame: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
     stack = []
     while frame:

@@ -1,4 +1,4 @@
-"""What a notebook shows, in a job: text goes to the log and pictures become artifacts."""
+"""Stands in for a notebook's display in a job: text goes to the log, and pictures to files."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def _next_picture() -> Path:
 
 
 def open_figures() -> list[Any]:
+    """The figures that pyplot has open."""
     if "matplotlib.pyplot" not in sys.modules:
         return []
     managers = sys.modules["matplotlib._pylab_helpers"].Gcf.get_all_fig_managers()
@@ -31,6 +32,7 @@ def open_figures() -> list[Any]:
 
 
 def show_figures() -> None:
+    """Save and close the open figures, as a notebook shows them at the end of a cell."""
     for figure in open_figures():
         if figure.get_axes():
             display(figure)
@@ -45,6 +47,7 @@ class _Handle:
 
 
 def display(*values: Any, display_id: Any = None, **options: Any) -> _Handle | None:
+    """IPython's `display` for a job: saves a picture as a file, and prints anything else."""
     for value in values:
         if hasattr(type(value), "savefig"):
             value.savefig(_next_picture(), bbox_inches="tight")
@@ -60,10 +63,11 @@ def display(*values: Any, display_id: Any = None, **options: Any) -> _Handle | N
 
 
 def clear_output(wait: bool = False) -> None:
-    """A log keeps everything."""
+    """IPython's `clear_output` for a job. It does nothing, as a log keeps everything."""
 
 
 def install(cwd: Path) -> None:
+    """Put these functions in place of IPython's. Pictures go to a folder under `cwd`."""
     global _folder
     _folder = cwd / FIGURES
     builtins.display = display  # type: ignore[attr-defined]

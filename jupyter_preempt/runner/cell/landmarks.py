@@ -1,4 +1,4 @@
-"""Notes where a job's set-up ends, and what its values look like there.
+"""Notes the *landmark*: where a job's set-up ends, and what its values look like there.
 
 A resume on other hardware runs the set-up again, up to the same place: see `refit`. That place is the
 end of the first step in which an optimizer has stepped, or the call of a library that trains. Until
@@ -21,11 +21,15 @@ from ..state.variables import values_in
 
 
 def position_of(stack: Sequence[Frame]) -> list[list[str]]:
+    """For each frame: its function's path, and the key of the site where it stands."""
     return [[frame.outline.source.path, frame.at] for frame in stack]
 
 
 def values_of(found: Mapping[str, Any], frames: Sequence[tuple[str, Any]]) -> dict[Any, Any]:
-    """The variables, the attributes of classes, and the locals of these pairs of a path and cells."""
+    """Collect the variables, the classes' attributes and the functions' locals in one dict.
+
+    Each of `frames` is a function's path and its cells.
+    """
     values: dict[Any, Any] = {**found, **classes.attributes_in(found)}
     for path, cells in frames[1:]:
         values.update({("local", path, name): value for name, value in values_in(cells).items()})
@@ -33,21 +37,25 @@ def values_of(found: Mapping[str, Any], frames: Sequence[tuple[str, Any]]) -> di
 
 
 def loops_in(frames: Sequence[tuple[str, dict[str, Any]]]) -> dict[str, Loop]:
-    """The open ones, of these pairs of a path and slots."""
+    """The open loops by a key of their own. Each of `frames` is a function's path and its slots."""
     slots = ((path, key, slot) for path, own in frames for key, slot in own.items())
     return {f"{path} {key}": slot for path, key, slot in slots if type(slot) is Loop}
 
 
 def extent_of(loop: Loop) -> list[Any]:
+    """A loop's length and range, to tell whether it runs over the same on other hardware."""
     return [loop.length, repr(loop.range)]
 
 
 class Landmark:
+    """The place where the set-up ends, and a pack with outlines of the values there."""
+
     def __init__(self, details: LandmarkDetails, pack: list[Part]) -> None:
         self.details, self.pack = details, pack
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, pieces: Pieces) -> Landmark | None:
+        """Read a checkpoint's landmark, if it has one."""
         if LANDMARK not in checkpoint.packs:
             return None
         pack: list[Part] = [Blob(pieces.read(part)) for part in checkpoint.packs[LANDMARK]]
@@ -55,6 +63,7 @@ class Landmark:
 
     @classmethod
     def here(cls, found: Mapping[str, Any], stack: Sequence[Frame], packing: Packing) -> Landmark:
+        """Make a landmark of the present position and variables."""
         values = values_of(found, [(frame.outline.source.path, frame.cells) for frame in stack])
         parts = outline.outline_of(values).get("parts", {})
         pack = Packer(packing).add({step[1]: part for step, part in parts.items()}).parts()

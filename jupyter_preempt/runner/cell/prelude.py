@@ -31,6 +31,11 @@ from .shell import Shell
 
 
 class Prelude:
+    """Brings a new process to the kernel's state, by running `job.py` up to the cell.
+
+    The text of `job.py` calls the public methods as `_job.name`, so they cannot be renamed.
+    """
+
     def __init__(
         self,
         bundle: Bundle,
@@ -56,6 +61,7 @@ class Prelude:
         self.cell: list[ast.stmt] = []
 
     def run(self) -> None:
+        """Run the sections before the cell, and parse the cell into `cell` and `cell_source`."""
         setattr(builtins, syntax.RUNTIME, runtime)
         builtins._job = self  # type: ignore[attr-defined]
         SOURCES.prepare = instrument_calls.prepare
@@ -119,14 +125,16 @@ class Prelude:
         body = [
             instrument_calls.prepare(n, source) for n in syntax.parse_at(section.text, section.line)
         ]
-        for node in body if section.role is not Role.CELL else ():
-            if isinstance(node, ast.Assign):
-                node.value = instrument_calls.watched(
-                    node.value, source, instrument_calls.Use.ITERATED
-                )
+        if section.role is not Role.CELL:
+            for node in body:
+                if isinstance(node, ast.Assign):
+                    node.value = instrument_calls.watched(
+                        node.value, source, instrument_calls.Use.ITERATED
+                    )
         return source, body
 
     def execute(self, code: CodeType) -> None:
+        """Run code in the job's namespace, with an event loop if it has a top-level `await`."""
         result = eval(code, self._namespace)
         if code.co_flags & inspect.CO_COROUTINE:
             import asyncio
@@ -151,11 +159,11 @@ class Prelude:
         self._unpacking.finish()
 
     def swept(self, name: str) -> Any:
-        """This member's value, from `run.json`."""
+        """The value that a swept name has in this member of the sweep."""
         return ast.literal_eval(self._swept[name])
 
     def check_if_as_in_the_kernel(self, *replayed: str) -> None:
-        """These come from swept names. Only a member with the kernel's values can compare them."""
+        """`check` variables that come from swept names, if this member has the kernel's values."""
         if self._manifest.swept.items() <= self._swept.items():
             self.check(*replayed)
 
@@ -164,13 +172,15 @@ class Prelude:
         rng.restore(self._pack(f"random {key}"))
 
     def settings(self) -> None:
+        """Apply the kernel's process settings: see `process_settings`."""
         process_settings.restore(self._pack("settings"))
 
     def cd(self, folder: str) -> None:
+        """Change to a folder that is given relative to the working folder's root."""
         os.chdir(self._workdir.root / folder)
 
     def check(self, *replayed: str) -> None:
-        """Stop unless these variables are what they were in the kernel, or the machine is why not."""
+        """Raise if a rebuilt variable differs from the kernel's, unless the machine explains that."""
         packing = Packing(self._namespace, self._unpacking.secrets)
         for name in replayed:
             if (
@@ -192,16 +202,18 @@ class Prelude:
                 )
 
     def differing(self, probes: Iterable[str]) -> list[str]:
-        """Those of the questions about the machine whose answers are not the kernel's."""
+        """Those of the probes, such as `os.cpu_count()`, that give other values than in the kernel."""
         probes = list(probes)
         for probe in set(probes) - self._answers.keys():
             self._answers[probe] = answer(probe, self._namespace) != self._manifest.probes[probe]
         return [probe for probe in probes if self._answers[probe]]
 
     def tic(self) -> None:
+        """Start the clock of a `%%time`."""
         self._timers.append(time.monotonic())
 
     def toc(self) -> None:
+        """Print the time since the matching `tic`."""
         if self._timers:  # Not when the job has resumed in between.
             print(f"Wall time: {time.monotonic() - self._timers.pop():.3g} s")
 

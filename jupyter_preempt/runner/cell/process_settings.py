@@ -1,4 +1,4 @@
-"""Settings that live in the process and not in a variable. All are plain values."""
+"""Saves and restores settings that live in the process, such as torch's default dtype or logging."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def _torch_get(torch: Any) -> dict[str, Any]:
 
 
 def choose_gpu(state: dict[str, Any]) -> None:
+    """Make the saved GPU torch's current one, if this machine has it."""
     cuda = sys.modules["torch"].cuda
     if 0 < state.get("gpu", 0) < cuda.device_count():
         cuda.set_device(state["gpu"])
@@ -188,7 +189,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] 
 }
 
 # Settings whose default depends on the machine, or which cannot always be read back. Each is
-# carried over only where the job's code calls its setter.
+# saved only where the job's code calls its setter.
 _ON_REQUEST: dict[str, tuple[str, str]] = {
     "set_num_threads": ("torch", "get_num_threads"),
     "set_float32_matmul_precision": ("torch", "get_float32_matmul_precision"),
@@ -197,11 +198,12 @@ _ON_REQUEST: dict[str, tuple[str, str]] = {
 
 
 def setters_among(called: set[str]) -> list[str]:
+    """Those of these function names whose setting is saved only if the code calls them."""
     return sorted(called.intersection(_ON_REQUEST))
 
 
 def capture(called: set[str]) -> dict[str, Any]:
-    """`called` has the names of the functions that the code calls."""
+    """The current settings, as plain values. `called` names the functions that the code calls."""
     state = {}
     for name, (get, _) in _SETTINGS.items():
         with contextlib.suppress(KeyError, AttributeError):  # Not loaded, or a version without it.
@@ -215,6 +217,7 @@ def capture(called: set[str]) -> dict[str, Any]:
 
 
 def restore(state: Mapping[str, Any]) -> None:
+    """Apply saved settings. Those of a library that is not loaded yet are applied when it is."""
     for name, value in state.items():
         module = _ON_REQUEST[name][0] if name in _ON_REQUEST else name
         when_imported(module, functools.partial(_apply, module, name, value))

@@ -63,6 +63,8 @@ class Lines(list):  # type: ignore[type-arg]
 
 
 class Shell:
+    """What `get_ipython()` returns in a job. Its methods have IPython's names."""
+
     def __init__(self) -> None:
         self.on_kill: Callable[[], object] = lambda: None
 

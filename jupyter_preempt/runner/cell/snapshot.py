@@ -38,7 +38,7 @@ class SavedProcess(TypedDict, total=False):
 
 
 class ProcessState:
-    """What the job has changed about its process since the cell began."""
+    """Saves and restores what the job has changed about its process since the cell began."""
 
     def __init__(self, cwd: Path, called: set[str], warn: Callable[[str], object]) -> None:
         self._cwd = cwd
@@ -49,6 +49,7 @@ class ProcessState:
         self._path = list(sys.path)
 
     def capture(self) -> SavedProcess:
+        """The changes so far, with the current settings and random states."""
         current, before = os.environ, self._environment
         names = sorted(
             {*current, *before} - {"WANDB_SERVICE"}
@@ -68,7 +69,7 @@ class ProcessState:
         }
 
     def as_set_up(self, saved: SavedProcess, keeps_its_draws: bool) -> SavedProcess:
-        """`saved`, less what this process's own set-up has settled for other hardware."""
+        """For a refit: `saved`, but with the settings that the set-up has chosen for this hardware."""
         own = self.capture()
         torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed")}
         settings = {**saved["settings"], "torch": {**saved["settings"]["torch"], **torch}}
@@ -87,7 +88,7 @@ class ProcessState:
         }
 
     def prepare(self, saved: SavedProcess) -> None:
-        """The part that has to be in place before variables are loaded."""
+        """Restore the part that has to be in place before variables are loaded."""
         hardware.set_environment(saved["env"])
         os.chdir(self._cwd / saved["cwd"])
         sys.path[:0] = [entry for entry in saved["path"] if entry not in sys.path]
@@ -100,12 +101,14 @@ class ProcessState:
 
     @staticmethod
     def resume(saved: SavedProcess) -> None:
-        """The last thing before the job's code goes on."""
+        """Restore the settings and random states, as the last thing before the job's code goes on."""
         process_settings.restore(saved["settings"])
         rng.restore(saved["random"])
 
 
 class StatePacker:
+    """Packs a cell's variables and frames, leaving out unsaveable ones that are no longer needed."""
+
     def __init__(self, packing: Packing) -> None:
         self._packing = packing
         self._left_out: dict[tuple[str, ...], set[tuple[int, str]]] = {}
@@ -196,6 +199,7 @@ def _other_tasks() -> bool:
 
 
 def outlines(stack: Sequence[Frame]) -> list[FrameDetails]:
+    """Describe the code around each frame's position, for the checkpoint's details."""
     return [
         {**edits.outline(frame.outline, frame.outline.sites[frame.at]), "library": frame.in_library}
         for frame in stack

@@ -55,14 +55,14 @@ class Trainings:
         self.was_sharded = False  # Whether the latest loop's model can be saved only inside it.
 
     def update_base(self) -> None:
-        """Call while no write is in flight."""
+        """Take the newest ordinary checkpoint as the base. Call while no write is in flight."""
         last = self._attempt.writer.last
         if last and INSIDE not in last.details and last is not self.base:
             self.base = last
             self._base_cost = self._attempt.writer.stall
 
     def note_checkpoint(self) -> int:
-        """An ordinary checkpoint is being taken. Returns how many trainings lie behind it."""
+        """Note that an ordinary checkpoint is being taken. Returns how many loops have begun."""
         self.update_base()
         self.base_taken = time.monotonic()
         self.begun_at_base = self.begun
@@ -70,6 +70,7 @@ class Trainings:
 
     @property
     def wants_a_base(self) -> bool:
+        """Whether a checkpoint before the next library call is due, or is cheap enough."""
         attempt = self._attempt
         age = time.monotonic() - self.base_taken
         always = (
@@ -78,7 +79,7 @@ class Trainings:
         return bool(always) or age * _BASE_SHARE >= self._base_cost
 
     def resume_from(self, name: str, checkpoint: Checkpoint) -> Checkpoint | None:
-        """What to restore first: the checkpoint itself, or its base if it has one."""
+        """Begin a resume. Returns what to restore first: the checkpoint, or its base, or None."""
         self.base = checkpoint
         if INSIDE in checkpoint.details:
             self.awaited = name, checkpoint
@@ -88,6 +89,7 @@ class Trainings:
 
 
 def base_of(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The base of a checkpoint from inside a library's loop, if it has one."""
     base = checkpoint.details[INSIDE]["base"]
     if base is None:
         return None

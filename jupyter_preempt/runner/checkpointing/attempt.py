@@ -1,4 +1,9 @@
-"""One attempt, inside the job's process: its steps, reports, notice, and when to checkpoint."""
+"""One attempt, as the job's own process sees it: counts steps, and takes checkpoints when due.
+
+Loops add to `step`, and compare it with `alarm` after each iteration. Whatever wants a checkpoint
+(the timer, `--every`, a notice of eviction, another rank) only lowers `alarm`. So the state is
+always saved by the training thread, between two steps, in `Attempt.save`.
+"""
 
 from __future__ import annotations
 
@@ -60,10 +65,16 @@ def current() -> Attempt | None:
 
 
 def of_this_process() -> Attempt | None:
+    """The attempt that this process runs. None outside a job, and in a forked child."""
     return _current if _current and _current.pid == os.getpid() else None
 
 
 class Attempt:
+    """A job's process in one attempt: its settings, folders, step count and checkpoints.
+
+    A command that calls `preempt.loop` or `preempt.log` uses this class. A cell uses `CellAttempt`.
+    """
+
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.number = int(os.environ[ATTEMPT])
@@ -123,12 +134,14 @@ class Attempt:
 
     @property
     def in_tracked_loop(self) -> bool:
+        """Whether the code is inside a rewritten loop, which takes its own checkpoints."""
         return False
 
     def optimizer_stepped(self) -> None:
         """Called at the first step of each of torch's optimizers."""
 
     def install(self) -> None:
+        """Make this the process's attempt, and hook into `open` and the libraries' imports."""
         global _current
         _current = self
         self.opened.install()
@@ -136,12 +149,14 @@ class Attempt:
         load_adapters.install(self.warn)
 
     def warn(self, text: str) -> None:
+        """Show a warning in the job's status and log, once for each text."""
         if text not in self._warned:
             self._warned.add(text)
             self.events.emit(Warned(text=text))
             print(f"[preempt] {text}", file=sys.__stderr__, flush=True)
 
     def _report_for_rank(self, rank: int, event: Warned | Errored) -> None:
+        """On rank 0: report another rank's warning or error."""
         if isinstance(event, Warned):
             self.warn(event.text)
             return
@@ -152,16 +167,18 @@ class Attempt:
         )
 
     def log(self, metrics: dict[str, Any]) -> None:
+        """Record one row of metrics at the current step."""
         values = {name: _plain(value) for name, value in metrics.items()}
         self._metrics.emit(Metrics(number=self.logged, step=self.step, values=values))
         self.scalars.check(self.step, values)
         self.logged += 1
 
     def request_checkpoint(self) -> None:
+        """Take a checkpoint when the current step ends. Any thread may call this."""
         self.alarm = 0
 
     def count_on_from(self, name: str, checkpoint: Checkpoint, is_refitted: bool = False) -> None:
-        """Count on from a checkpoint."""
+        """Take the counts of steps and metrics from a restored checkpoint, and announce the resume."""
         self.step = self.saved_step = checkpoint.step
         self.logged = checkpoint.details["logged"]
         if changes := machine.changes(checkpoint.details["machine"], libraries_only=is_refitted):
@@ -169,7 +186,7 @@ class Attempt:
         print(f"[preempt] Resuming from step {self.step} (checkpoint {name}).", file=sys.__stderr__)
 
     def run(self) -> None:
-        """The job's own code is about to run from `step`."""
+        """Report that the job's own code is about to run from `step`, and start the timer."""
         if self._running:
             return
         self._running = True
@@ -181,6 +198,7 @@ class Attempt:
         threading.Thread(target=self._keep_time, name="preempt", daemon=True).start()
 
     def catch_notice(self) -> None:
+        """From here on, answer SIGTERM with a checkpoint and an exit at the end of the step."""
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_notice)
             signal.siginterrupt(signal.SIGTERM, False)
@@ -299,12 +317,13 @@ class Attempt:
             self.alarm = 0
 
     def leave(self) -> NoReturn:
-        """End like a kill would, with no `finally` run: the checkpoint is from inside those blocks."""
+        """Exit at once, and run no `finally`: the checkpoint resumes inside those blocks."""
         self.report_progress()
         print(f"[preempt] Leaving at step {self.step}, on notice.", file=sys.__stderr__, flush=True)
         os._exit(LEFT_ON_NOTICE)
 
     def report_progress(self, total: int | None = None) -> None:
+        """Report the step, the expected total, and the process's use of memory and CPU."""
         with contextlib.suppress(RuntimeError):  # The loops changed while they were being counted.
             total = total or self.total()
         usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -329,6 +348,7 @@ class Attempt:
                 self.report_progress()
 
     def stop_reporting(self) -> None:
+        """End the thread that reports progress and asks for checkpoints."""
         self._running = False
 
 
@@ -346,6 +366,7 @@ def _map_step_counter(path: Path) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """A metric's value in a form that JSON can hold."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]

@@ -1,4 +1,4 @@
-"""When the next checkpoint is due."""
+"""Works out how long to wait between checkpoints, from their cost and the rate of evictions."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ _CHEAP = 0.005  # A share of the job's time that is worth spending against a wor
 
 
 def cost_of(stall: float, write: float, load: float) -> float:
-    """What a checkpoint takes from the training, which keeps `load` of the cores busy.
+    """The seconds that a checkpoint costs a training which keeps `load` of the cores busy.
 
-    The write goes on behind it, and slows it only so far as they compete for cores.
+    The write goes on in the background, and slows the training only so far as they compete for
+    cores.
     """
     return stall + write * min(max(load, 0.1), 1) / 2
 

@@ -1,4 +1,4 @@
-"""Tells early of a state that cannot be saved within a notice, or kept on the job's disk."""
+"""Warns early if the state cannot be saved within an eviction's notice, or will not fit the disk."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ _SHORTEST_NOTICE = 1.0  # A save that is quicker than this is not worth asking a
 
 
 class Forecast:
-    """An attempt's first checkpoint also holds what will never change again, such as frozen weights.
+    """Predicts the time and the space that checkpoints need, from the writes so far.
 
+    An attempt's first checkpoint also holds what will never change again, such as frozen weights.
     So where that one is too slow or too large, the next is taken at once, and is judged by what has
     changed in between, before it is written.
     """
@@ -42,17 +43,22 @@ class Forecast:
         return seconds > _SHORTEST_NOTICE and seconds > (self._notice or seconds)
 
     def after_a_write(self, size: int, seconds: float) -> bool:
-        """Whether the next checkpoint is wanted at once."""
+        """Note what a write cost. Returns whether the next checkpoint is wanted at once."""
         self._largest = max(self._largest, (size, seconds))
         self._written += 1
         fills_the_disk = self._settings.keep * size * self._ranks > self._free()
         return self._written == 1 and (fills_the_disk or self._is_too_slow(seconds))
 
     def before_a_write(self, size: int, existing: Callable[[], int]) -> None:
-        """`size` bytes have changed on this rank. `existing` counts the checkpoints on the disk."""
+        """Warn if writing the `size` bytes that changed on this rank is too slow, or fills the disk.
+
+        `existing` counts the checkpoints on the disk.
+        """
         if not (size and self._largest[0]):
             return
-        seconds, whole = self._largest[1] * size / self._largest[0], size * self._ranks
+        largest_size, largest_seconds = self._largest
+        seconds = largest_seconds * size / largest_size
+        whole = size * self._ranks
         if not self.misses_notice and self._is_too_slow(seconds):
             self.misses_notice = True
             self._warn(
@@ -85,7 +91,7 @@ def _gigabytes(size: int) -> str:
 
 
 def _slurms_notice() -> float | None:
-    """A preempted job gets its partition's grace time, and then the wait before SIGKILL."""
+    """Slurm's seconds of notice: the partition's grace time, plus the wait before SIGKILL."""
     partition = os.environ.get("SLURM_JOB_PARTITION")
     if not partition:
         return None

@@ -39,6 +39,7 @@ _SHARED = {
 
 
 def install(warn: Callable[[str], object]) -> None:
+    """Arrange for each built-in adapter to be installed when its library is imported."""
     for library, adapters in _INSTALLED.items():
         for adapter in adapters:
             when_imported(library, functools.partial(_install, warn, library, adapter))
@@ -71,13 +72,15 @@ def _install(warn: Callable[[str], object], library: str, adapter: str) -> None:
 
 @functools.cache
 def registered() -> dict[str, str]:
-    """Other people's adapters in this environment: for each library, `module:function`."""
+    """The third-party adapters in this environment: for each library, `module:function`."""
     from importlib import metadata
 
     return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINTS)}
 
 
 def install_registered(adapters: dict[str, str], warn: Callable[[str], object]) -> None:
+    """Arrange for these third-party adapters to be installed when their libraries are imported."""
+
     def load(library: str, place: str) -> None:
         module, _, function = place.partition(":")
         try:

@@ -1,8 +1,10 @@
-"""The ranks' own line to each other, apart from the one that they train over.
+"""Gets the ranks of a distributed job to take each checkpoint at the same point.
 
-Their states fit together when each rank has made the same number of collective calls. So a rank that
-wants a checkpoint waits, and the others stop at their next step's end. A rank that sees another get
-ahead goes on and tries at its next one, since the other may be waiting for it in a collective.
+The ranks talk over sockets of their own, through a hub in rank 0, and never over the process group
+that they train with. Their states fit together when each has made the same number of collective
+calls. So a rank that wants a checkpoint waits, and the others stop at their next step's end. A rank
+that sees another get ahead goes on and tries again after its next step, since the other may be
+waiting for it in a collective.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ _PATIENCE = 600.0
 
 
 class Moment(enum.IntEnum):
-    """Where a rank is. All ranks must be at the same kind of place."""
+    """The kind of place at which a rank has stopped. A checkpoint needs all at the same kind."""
 
     STEP = 0
     BEFORE_A_LIBRARY = 1
@@ -35,7 +37,7 @@ class Moment(enum.IntEnum):
 
 
 def listen(host: str, port: int, key: str, count: int) -> Callable[[], list[Any]]:
-    """Opens the port. The function that it returns waits for `count` callers who know the key."""
+    """Open the port. Returns a function that waits for `count` callers who know the key."""
     from multiprocessing import AuthenticationError, connection
 
     listener = connection.Listener((host, port), backlog=128, authkey=key.encode())
@@ -52,6 +54,7 @@ def listen(host: str, port: int, key: str, count: int) -> Callable[[], list[Any]
 
 
 def dial(host: str, port: int, key: str) -> Any:
+    """Connect to a port that `listen` opens, waiting up to ten minutes for it."""
     from multiprocessing import connection
 
     deadline = time.monotonic() + _PATIENCE
@@ -65,7 +68,7 @@ def dial(host: str, port: int, key: str) -> Any:
 
 
 def collectives() -> int:
-    """How many this process has begun."""
+    """How many of torch's collective calls this process has begun."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     count = 0
     for group in list(getattr(getattr(c10d, "_world", None), "pg_map", ())):
@@ -75,11 +78,17 @@ def collectives() -> int:
 
 
 class RankCoordinator:
+    """One rank's connection to the others, for agreeing on checkpoints and exchanging values."""
+
     @classmethod
     def join(
         cls, wake: Callable[[], object], report: Callable[..., object]
     ) -> RankCoordinator | None:
-        """`wake` asks the job to stop at its next step's end. Rank 0 gets the others' `report`s."""
+        """Connect to the other ranks. None in a job of one process.
+
+        `wake` is called when another rank wants a checkpoint. On rank 0, `report` is called with
+        the others' warnings and errors.
+        """
         address = os.environ.pop(ADDRESS, None)
         return cls(*address.split(), wake=wake, report=report) if address else None
 
@@ -87,7 +96,7 @@ class RankCoordinator:
         self, host: str, port: str, key: str, *, wake: Any, report: Callable[..., object]
     ) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self.wanted = False
+        self.wanted = False  # Some rank is waiting for a checkpoint.
         self.over = False  # A rank has come to the end of the cell.
         self._wake = wake
         if not self.rank:
@@ -103,10 +112,11 @@ class RankCoordinator:
         threading.Thread(target=self._hear, daemon=True).start()
 
     def _send(self, message: Any) -> None:
-        with self._sending, contextlib.suppress(OSError):  # The guard is about to end this rank.
+        with self._sending, contextlib.suppress(OSError):  # The attempt is about to be ended.
             self._line.send(message)
 
     def _hear(self) -> None:
+        """In a thread: receive from the hub, and send it `collectives` while a rank waits."""
         told = -1
         with contextlib.suppress(EOFError, OSError):
             while True:
@@ -117,11 +127,14 @@ class RankCoordinator:
                     continue
                 topic, answer = self._line.recv()
                 if topic == "wanted":
-                    self.wanted, told = True, -1
+                    self.wanted = True
+                    told = -1
                     self._wake()
                     continue
                 if topic == "meet" and answer is not False:
-                    self.wanted, self.over = False, answer is None
+                    # True: all have met. None: a rank has ended. (False: go on and try again.)
+                    self.wanted = False
+                    self.over = answer is None
                 self._answers[topic].put(answer)
 
     def _ask(self, kind: str, topic: str, *content: Any) -> Any:
@@ -130,20 +143,22 @@ class RankCoordinator:
         return answers.get()
 
     def meet(self, moment: Moment) -> bool:
-        """Whether all ranks have stopped for a checkpoint."""
+        """Ask for a checkpoint and wait. True once all ranks have stopped, False if this must go on."""
         return not self.over and bool(self._ask("meet", "meet", (collectives(), int(moment))))
 
     def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Each rank's value, once all have given theirs."""
+        """Wait until every rank has given a value for `topic`, and return them in rank order."""
         return self._ask("gather", topic, value)
 
     def emit(self, event: Event) -> None:
-        """In place of the event log, which is rank 0's."""
+        """Send a warning or an error to rank 0, which has the event log. Other events are dropped."""
         if isinstance(event, (Warned, Errored)):
             self._ask("report", "report", event)
 
 
 class _Hub:
+    """Serves all ranks from a thread of rank 0. A message of kind `x` goes to `_on_x`."""
+
     def __init__(self, accept: Callable[[], list[Any]], report: Callable[..., object]) -> None:
         self._accept = accept
         self._report = report
@@ -155,7 +170,7 @@ class _Hub:
     def serve(self) -> None:
         from multiprocessing.connection import wait
 
-        with contextlib.suppress(EOFError, OSError):  # A rank has died, which the guard sees too.
+        with contextlib.suppress(EOFError, OSError):  # A rank has died, and the attempt will end.
             ranks = {line: line.recv() for line in self._accept()}
             self._lines = {rank: line for line, rank in ranks.items()}
             while True:
@@ -186,9 +201,11 @@ class _Hub:
         if self._counts is None:
             self._counts = {}
             self._to_all("wanted")
-        self._waiting[rank], self._counts[rank] = place, place[0]
+        self._waiting[rank] = place
+        self._counts[rank] = place[0]
 
     def _decide(self) -> None:
+        """Send on the waiting ranks that are behind, and release all once they are at one place."""
         if not self._waiting or self._counts is None:
             return
         over = bool(self._given.get("end"))

@@ -1,4 +1,4 @@
-"""The training thread's share of a checkpoint: one copy of whatever may have changed.
+"""Copies the memory that may have changed since the last checkpoint, so that training can go on.
 
 Page tables tell which host memory has not changed, and a checksum taken on the device tells which
 device memory has not. Where the host has no room for the copy, the chunks keep pointing at the live
@@ -31,7 +31,7 @@ Compare = Callable[[list[bytes]], tuple[list[list[bytes]], int]]
 
 @dataclass(eq=False)
 class Chunk:
-    """One piece to be. It has data or a source until it is stored, and a digest from then on."""
+    """Bytes that will become one piece. It has `data` or a `source` until stored, then a digest."""
 
     data: Bytes | None = None
     source: Live | OnDevice | None = None  # Memory that training changes when it goes on.
@@ -41,6 +41,7 @@ class Chunk:
     digest: str = ""
 
     def copy_to(self, target: memoryview) -> None:
+        """Copy the source into `target`, and keep that as the data."""
         if isinstance(self.source, OnDevice):
             self.source.read(self.start, target)
         else:
@@ -50,6 +51,7 @@ class Chunk:
         self.data, self.source = target, None
 
     def store(self, pieces: Pieces) -> None:
+        """Write it as a piece, and drop the reference to its memory."""
         data = self.data
         if isinstance(self.source, Live):
             data = view_of(self.source.address + self.start, self.size, self.source.owners)
@@ -67,6 +69,8 @@ class Chunk:
 
 @dataclass
 class Staged:
+    """The packs of one checkpoint, cut into chunks."""
+
     packs: list[list[list[Chunk]]]  # For each part of each pack.
     own: list[Chunk]  # Those that this rank has to store. Other ranks store the rest.
     copied: int  # The bytes of live memory that may have changed.
@@ -88,6 +92,8 @@ class _Seen:
 
 
 class Staging:
+    """Cuts packs into chunks, and remembers enough to skip the unchanged ones next time."""
+
     def __init__(self, pieces: Pieces, compare: Compare | None = None) -> None:
         self._pieces = pieces
         self._compare = compare
@@ -97,7 +103,10 @@ class Staging:
         self._from_devices: dict[bytes, Chunk] = {}
 
     def stage(self, packs: Sequence[list[Part]], copy: bool, together: bool) -> Staged:
-        """With `together`, every rank is making this call, and they share what they have in common."""
+        """Find the chunks that have to be stored. With `copy`, copy those in live memory.
+
+        With `together`, every rank is making this call, and one of them stores what several have.
+        """
         seen = self._seen
         # A write that was given up has left copies, which last until the buffer is used again.
         copies = {} if copy else self._from_devices
@@ -182,7 +191,7 @@ class Staging:
         return bool(chunk.digest) and self._pieces.holds(chunk.digest)
 
     def _copy(self, chunks: list[Chunk], size: int) -> bool:
-        """False if there is no room."""
+        """Copy the chunks into the staging buffer. False if the host has no room for it."""
         buffer = self._reserve(size)
         if buffer is None:
             return False
@@ -195,7 +204,7 @@ class Staging:
         return True
 
     def _reserve(self, size: int) -> mmap.mmap | None:
-        """The buffer is kept: touching fresh memory takes several times longer than the copy."""
+        """A buffer of `size` bytes. It is reused: touching fresh memory takes longer than the copy."""
         if self._buffer is not None and size <= len(self._buffer) <= 2 * size + PIECE_BYTES:
             return self._buffer
         self._buffer = None
@@ -214,7 +223,7 @@ class Staging:
 
 
 def _own_share(chunks: list[Chunk], compare: Compare) -> list[Chunk]:
-    """Each chunk that several ranks have goes to the one of them with the least to store so far."""
+    """The chunks that this rank has to store. A shared one goes to the rank with the least so far."""
     lists, rank = compare([chunk.checksum for chunk in chunks if chunk.checksum])
     holders = collections.defaultdict(list)
     for holder, checksums in enumerate(lists):
@@ -231,7 +240,7 @@ def _own_share(chunks: list[Chunk], compare: Compare) -> list[Chunk]:
 
 
 def store_all(chunks: list[Chunk], pieces: Pieces, go_on: Callable[[], None]) -> None:
-    """`go_on` is called before each chunk, and raises to stop."""
+    """Store chunks in parallel. `go_on` is called before each, and raises to stop."""
 
     def store(chunk: Chunk) -> None:
         go_on()
@@ -245,4 +254,4 @@ def store_all(chunks: list[Chunk], pieces: Pieces, go_on: Callable[[], None]) ->
     finally:
         vars(_scratch).clear()
         for chunk in chunks:
-            chunk.source = None  # It would keep memory that the job has let go of.
+            chunk.source = None  # It would keep memory that the job has freed.

@@ -1,4 +1,10 @@
-"""Writes checkpoints behind the training thread."""
+"""Writes checkpoints in the background, while training goes on.
+
+The training thread only copies the files and the memory that have changed (see `staging`). Another
+thread then stores those as pieces, commits the manifest, and prunes old checkpoints. In a
+distributed job every rank stores pieces, and rank 0 alone saves files and commits. A checkpoint on
+notice may *overtake* a slow write: that one stops, and the pieces that it has stored are reused.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +47,7 @@ class _Write:
 
 
 class CheckpointWriter:
-    """At most one write is in flight. One that fails changes nothing that was there before."""
+    """Writes an attempt's checkpoints, one at a time. A failed write leaves the last one intact."""
 
     def __init__(
         self, context: CheckpointContext, coordinator: RankCoordinator | None = None
@@ -68,6 +74,7 @@ class CheckpointWriter:
 
     @property
     def busy(self) -> bool:
+        """Whether a write is in flight."""
         return self._thread is not None and self._thread.is_alive()
 
     def wait(self, unless: Callable[[], bool] = lambda: False) -> bool:
@@ -99,13 +106,13 @@ class CheckpointWriter:
         final: bool = False,
         block: bool = False,
     ) -> None:
-        """Copy the state and return. With `block`, or no memory for a copy, write it first."""
+        """Copy the state, and store it in the background; with `block` or no memory, store it now."""
         with self._committing:
             self.wait()
             self._begin(checkpoint, packs, began, final, block)
 
     def commit_amended(self, make: Callable[[], Checkpoint]) -> None:
-        """From another thread: a checkpoint whose pieces are all stored."""
+        """From any thread: commit `make()`, whose pieces are all stored, between two writes."""
         with self._committing:
             self.wait()
             checkpoint, name = make(), self._next_name()
@@ -165,7 +172,11 @@ class CheckpointWriter:
     def finish(
         self, results: Checkpoint, packs: dict[str, list[Part]], give_up: Callable[[], bool]
     ) -> bool:
-        """Write the final checkpoint. It is the only copy of the results, so wait for room."""
+        """Write the final checkpoint, trying again until it is saved or `give_up()`.
+
+        It is the only copy of the results, so a full disk is waited out. Returns whether it was
+        saved.
+        """
         pause = 0.5
         while True:
             self.write(results, packs, time.monotonic(), final=True, block=True)

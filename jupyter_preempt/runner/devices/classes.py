@@ -1,4 +1,4 @@
-"""Settings in a notebook's class, as in `class CFG: device = ...`, merge like variables."""
+"""Lets the attributes of a notebook's class, as in `class CFG: device = ...`, merge like variables."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _CLASS = "class"
 
 
 def attributes_in(variables: Mapping[str, Any]) -> dict[Any, Any]:
-    """Those of the classes among these, each under a key of its own."""
+    """The attributes of the notebook's classes among these variables, each under its own key."""
     return {
         (_CLASS, name, attribute): part
         for name, value in variables.items()
@@ -22,7 +22,7 @@ def attributes_in(variables: Mapping[str, Any]) -> dict[Any, Any]:
 
 
 def set_attributes(variables: Mapping[str, Any], values: Mapping[Any, Any]) -> None:
-    """`values` may have other keys too."""
+    """Write back the attributes under the keys of `attributes_in`. Other keys are ignored."""
     for key, value in values.items():
         if type(key) is tuple and key[0] == _CLASS and is_a(variables.get(key[1]), type):
             owner, step = variables[key[1]], (ATTRIBUTE, key[2])

@@ -48,7 +48,7 @@ def _is_close(saved: Any, fresh: Any) -> bool:
 
 
 def take_the_kernels_numbers(saved: Any, fresh: Any) -> bool:
-    """Into those fresh tensors whose own differ for no reason that shows. Returns whether any did."""
+    """Copy saved tensors into the fresh ones that differ beyond rounding. Says whether any did."""
     differing = [
         (one, other)
         for one, other in _pairs(saved, fresh)

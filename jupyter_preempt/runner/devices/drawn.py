@@ -21,7 +21,7 @@ _MOST_PARTS = 100_000
 
 
 class Drawn(TorchDispatchMode):  # type: ignore[misc]
-    """A context manager, around each of the statements."""
+    """A context manager that notes the GPU storages which are filled with random numbers in it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def spared_in(self, values: Iterable[Any]) -> Iterator[None]:
-        """Around a merge into these values."""
+        """Keep the drawn parameters in these values as they are, through a merge inside the block."""
         parts = near(list(values), _MOST_PARTS) if self._storages else ()
         own = [
             (part, part.detach().to("cpu"))

@@ -23,6 +23,7 @@ _has_backpropagated = False
 
 
 def trained_in(value: Any) -> list[Any]:
+    """The tensors in a value that an optimizer could train."""
     if is_a(value, torch.nn.Module):
         return list(value.parameters())
     found = outline.near(value, 20_000)
@@ -30,12 +31,13 @@ def trained_in(value: Any) -> list[Any]:
 
 
 def updates(optimizer: Any, model: Any) -> bool:
+    """Whether the optimizer holds any of the model's parameters."""
     held = {id(part) for group in optimizer.param_groups for part in group["params"]}
     return not held.isdisjoint(map(id, trained_in(model)))
 
 
 def expect_on_a_gpu(name: str, value: Any, place: str) -> None:
-    """The statement at `place` did not run here, and may have been what moves this to the GPU."""
+    """Make it an error to train `value` on the CPU: the skipped statement at `place` may move it."""
     _expected.update({id(part): (weakref.ref(part), name, place) for part in trained_in(value)})
 
 
@@ -102,5 +104,6 @@ def _before_a_step(optimizer: Any, args: Any, keywords: Any) -> None:
 
 
 def install() -> None:
+    """Check the device at the first backward pass, and each optimizer at its first step."""
     wrap(torch.autograd, "backward", _backward)
     register_optimizer_step_pre_hook(_before_a_step)

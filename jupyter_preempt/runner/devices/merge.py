@@ -1,4 +1,4 @@
-"""Puts what training has made of some values into the same values as this hardware sets them up.
+"""Merges trained values into the same values as the code has set them up on this hardware.
 
 The *saved* values were loaded onto the host. The *fresh* ones were made here, by the same code. The
 two graphs are walked side by side, along with an outline of the saved values from before training:
@@ -48,6 +48,8 @@ class _Pair(NamedTuple):
 
 
 class Merge:
+    """One merge of saved values with fresh ones."""
+
     def __init__(self, warn: Callable[[str], object], strict: bool, in_place: bool = False) -> None:
         """With `strict`, trained numbers that do not fit are an error.
 
@@ -70,9 +72,10 @@ class Merge:
         before: Mapping[Any, Outline | None],
         others: Collection[Any] = (),
     ) -> list[Any]:
-        """Changes both dicts in place, and leaves the results in `saved`. Returns all their objects.
+        """Merge the dicts in place, leaving the results in `saved`. Returns every object in them.
 
-        `others` are fresh objects that are known not to be the counterpart of any saved one.
+        `before` has an outline of each saved value from before training. `others` are fresh objects
+        that are known not to be the counterpart of any saved one.
         """
         self._reserved = set(map(id, others))
         native = references.replace_within([fresh], lambda step, part: part)
@@ -98,6 +101,7 @@ class Merge:
         return list(met.values())
 
     def result(self, value: Any) -> Any:
+        """The object that has taken the place of a saved or fresh one."""
         return self._results[id(value)][1] if id(value) in self._results else value
 
     def _work_through(self, queue: collections.deque[_Pair]) -> None:
@@ -110,7 +114,7 @@ class Merge:
         return result
 
     def _pair(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
-        """What takes the place of both. What is inside it is looked at later."""
+        """Choose what takes the place of two counterparts, and queue their parts to be paired."""
         if outline.is_setting(saved):
             is_device = device_names.is_device(saved) and device_names.is_device(fresh)
             return fresh if outline.matches(before, saved) or (is_device and not before) else saved
@@ -170,7 +174,7 @@ class Merge:
         return saved if is_same else tuple.__new__(type(saved), items)
 
     def _pair_modules(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
-        """The hardware decides on wrappers such as DDP, and on replacements such as SyncBatchNorm."""
+        """Pair two modules, keeping this hardware's wrappers (DDP) and replacements (SyncBatchNorm)."""
         saved_inside, fresh_inside = _wrapped_by(saved), _wrapped_by(fresh)
         is_alike = type(saved).__name__.removeprefix("FSDP") == type(fresh).__name__.removeprefix(
             "FSDP"
@@ -259,8 +263,10 @@ def _set_parts(holder: Any, parts: dict[Step, Any]) -> None:
 
 
 def _largest_first(saved: Mapping[Any, Any], fresh: Mapping[Any, Any]) -> list[Any]:
-    """A variable such as `layer` may lead to another part of the model on each side. So a whole is
-    paired before its parts, and a model that is being trained before a copy of it."""
+    """Order the variables so that a whole is paired before its parts, and a model before a copy.
+
+    A variable such as `layer` may lead to another part of the model on each side.
+    """
     parts = {name: list(outline.near(saved[name], 20_000)) for name in saved if name in fresh}
     optimizers = [v for found in parts.values() for v in found if is_a(v, torch.optim.Optimizer)]
     optimized = {
@@ -293,7 +299,7 @@ def _with_the_state_of(saved: Any, fresh: Any) -> Any:
 
 
 def _wrapped_by(module: Any) -> Any:
-    """The one module inside, if it has nothing else."""
+    """The module inside a wrapper such as DDP, or the module itself if it is no wrapper."""
     inside = list(module._modules)
     is_a_wrapper = inside in (["module"], ["_orig_mod"]) and not module._parameters
     return module._modules[inside[0]] if is_a_wrapper else module

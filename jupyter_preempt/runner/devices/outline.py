@@ -26,11 +26,13 @@ _DEEPEST = 30
 
 
 def is_setting(value: Any) -> bool:
+    """Whether this is a number, text, None, a device or a dtype, which an outline holds as it is."""
     torch = sys.modules.get("torch")
     return type(value) in ATOMS or bool(torch and type(value) in (torch.device, torch.dtype))
 
 
 def is_array(value: Any) -> bool:
+    """Whether this is a NumPy array or a tensor."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     return is_a(value, (getattr(numpy, "ndarray", ()), getattr(torch, "Tensor", ())))
 
@@ -50,7 +52,7 @@ def summary_of(value: Any) -> Outline:
 
 
 def matches(outline: Outline | None, value: Any) -> bool:
-    """Whether the value is, at its surface, what it was."""
+    """Whether a value equals its outline in text, or in type and size. Its parts are not compared."""
     if outline is None:
         return False
     summary = summary_of(value)
@@ -60,6 +62,7 @@ def matches(outline: Outline | None, value: Any) -> bool:
 
 
 def outline_of(root: Any) -> Outline:
+    """The outline of a value and of its parts, as far as the limits above allow."""
     found = {id(root): summary_of(root)}
     waiting, count = collections.deque([(root, 0)]), 0
     while waiting and count < _MOST_PARTS:
@@ -116,7 +119,7 @@ def near(root: Any, most: int, enters: Callable[[Any], bool] = lambda _: True) -
 
 
 def devices_named_in(value: Any, most: int = _MOST_PARTS) -> list[Any]:
-    """The devices that it names, and those of its tensors that are not on the CPU."""
+    """The devices that a value names, and those of its tensors that are not on the CPU."""
     torch, found = sys.modules.get("torch"), []
     for part in near(value, most):
         if device_names.is_device(part):

@@ -1,4 +1,4 @@
-"""What an object holds, and how one of its parts is replaced. None of its own code is run."""
+"""Lists and replaces what an object holds, without running any of the object's own code."""
 
 from __future__ import annotations
 
@@ -24,17 +24,21 @@ _LONG = 64
 
 
 def is_a(value: Any, kinds: Any) -> bool:
-    """Unlike `isinstance`, this is not taken in by a proxy."""
+    """`isinstance`, but by the real type, whatever a proxy's `__class__` says."""
     return issubclass(type(value), kinds)
 
 
 def length_of(value: Any) -> int | None:
+    """The length of a built-in container or of a subclass of one. Otherwise None."""
     kind: Any = next((kind for kind in (*_SEQUENCES, dict, set) if is_a(value, kind)), None)
     return kind.__len__(value) if kind else None
 
 
 def parts_of(value: Any) -> dict[Step, Any]:
-    """Long sequences of numbers and text are left out, as is whatever belongs to a library's code."""
+    """An object's attributes, entries and items, by the step that leads to each.
+
+    Long sequences of numbers and text are left out, as is whatever belongs to a library's code.
+    """
     if type(value) in ATOMS or is_a(value, (*_CLOSED, FunctionType)):
         return {}
     if is_a(value, type):
@@ -72,7 +76,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def put(holder: Any, step: Step, part: Any) -> None:
-    """`holder` is no tuple."""
+    """Set an attribute, entry or item. `holder` must not be a tuple."""
     view, key = step
     if view == KEY:
         _mapping_kind(holder).__setitem__(holder, key, part)
@@ -88,7 +92,7 @@ def put(holder: Any, step: Step, part: Any) -> None:
 
 
 def remove(holder: Any, step: Step) -> None:
-    """An attribute or a key."""
+    """Delete an attribute or an entry."""
     view, key = step
     if view == KEY:
         _mapping_kind(holder).__delitem__(holder, key)

@@ -21,12 +21,13 @@ from .unplaced import Unplaced
 
 
 def layout_of(tensor: Any) -> tuple[Any, ...]:
+    """The size of a tensor's storage, and how the tensor views it."""
     size = tensor.untyped_storage().nbytes()
     return size, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
 
 def is_trained(tensor: Any) -> bool:
-    """An optimizer may hold it, so it has to stay the object that it is."""
+    """Whether an optimizer may hold this tensor, so that it has to stay the same object."""
     return isinstance(tensor, torch.nn.Parameter) or bool(tensor.requires_grad and tensor.is_leaf)
 
 
@@ -36,7 +37,7 @@ def former_device(tensor: Any) -> str | None:
 
 
 class Mover:
-    """Tensors that shared memory go on sharing it, where they go to the same device."""
+    """Moves tensors to devices. Those that shared memory go on sharing it on the same device."""
 
     def __init__(self) -> None:
         self._storages: dict[tuple[Any, Any], Any] = {}
@@ -55,7 +56,7 @@ class Mover:
         return self._storages.get((source, fresh.device)) is target
 
     def data_on(self, saved: Any, device: Any) -> Any:
-        """Its numbers, as a plain tensor there."""
+        """The saved tensor's numbers, as a plain tensor on that device."""
         if not is_dense(saved):
             return saved.detach().to(device)
         source = saved.untyped_storage()
@@ -69,7 +70,7 @@ class Mover:
         return data.conj() if saved.is_conj() else data
 
     def to(self, saved: Any, device: Any) -> Any:
-        """The tensor itself if it is trained, and otherwise perhaps another."""
+        """Move a tensor to a device. A trained one is changed in place; another may be copied."""
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         if (id(saved), device) not in self._moved:
@@ -93,7 +94,7 @@ class Mover:
 
 
 def follow_parameters(optimizer: Any, move: Callable[[Any, Any, Any], Any]) -> None:
-    """Put its state where its parameters are. `move(tensor, device, parameter)` gives one there."""
+    """Move an optimizer's state to its parameters' devices, with `move(tensor, device, parameter)`."""
     for group in optimizer.param_groups:
         counts_there = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
@@ -127,7 +128,7 @@ class Placement:
         return tensor
 
     def pair(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
-        """Returns `fresh` if that takes the other's place everywhere."""
+        """Put a saved tensor where its counterpart is. Returns `fresh` if that takes its place."""
         is_lazy = torch.nn.parameter.is_lazy
         if is_lazy(saved):
             return fresh if is_lazy(fresh) else self._mark_done(saved)
@@ -200,7 +201,7 @@ class Placement:
         self._unfit.add(id(fresh))
 
     def place_owned(self, objects: Collection[Any], is_fresh: Callable[[Any], bool]) -> None:
-        """Trained tensors that have no counterpart, and then what belongs with trained tensors."""
+        """Place the trained tensors with no counterpart, then buffers and optimizers' state."""
         for tensor in objects:
             if is_a(tensor, torch.Tensor) and is_trained(tensor) and not is_fresh(tensor):
                 self.alone(tensor)
@@ -229,7 +230,7 @@ class Placement:
         return self._mark_done(tensor)
 
     def alone(self, saved: Any) -> Any:
-        """For one that the fresh values have no counterpart of."""
+        """Place a saved tensor that has no fresh counterpart."""
         if id(saved) in self._done or not saved.is_cpu or hasattr(type(saved), "to_local"):
             return saved
         if former := former_device(saved):

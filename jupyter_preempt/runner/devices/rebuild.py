@@ -28,6 +28,11 @@ PLACED = "<placed>"  # In a pack: pairs of a parameter and where the kernel has 
 
 
 class Rebuild:
+    """Runs the machine-dependent statements again, and merges the kernel's trained values in.
+
+    The text of `job.py` calls the public methods as `_job.rebuild.name`, so they cannot be renamed.
+    """
+
     def __init__(
         self,
         manifest: BundleManifest,
@@ -35,7 +40,7 @@ class Rebuild:
         load: Callable[[str, Unpacking], Any],
         differing: Callable[[Iterable[str]], list[str]],
     ) -> None:
-        """`load` reads a pack anew. `differing` picks the questions that have other answers here."""
+        """`load` reads a pack anew. `differing` picks the probes that give other values here."""
         self._manifest = manifest
         self._unpacking = unpacking
         self._namespace = unpacking.namespace
@@ -53,7 +58,7 @@ class Rebuild:
         self._drawn_anew: set[str] = set()
 
     def begin(self) -> None:
-        """The sections up to `end` run, in place of those after it, if the machine differs."""
+        """If the machine differs, make the sections up to `end` run in place of those after it."""
         if "torch" in self._manifest.machine and machine.DEVICES in self._manifest.probes:
             with contextlib.suppress(ImportError):  # The job's own imports will say so.
                 importlib.import_module("torch")
@@ -68,7 +73,7 @@ class Rebuild:
 
     @contextlib.contextmanager
     def sparing_classes(self) -> Iterator[None]:
-        """A value brings its class along, with the attributes that it had in the kernel."""
+        """Keep the remade classes' attributes, which loading a value would set to the kernel's."""
         own = classes.attributes_in(
             {n: self._namespace[n] for n in self._remade & self._namespace.keys()}
         )
@@ -76,7 +81,7 @@ class Rebuild:
         classes.set_attributes(self._namespace, own)
 
     def forget_the_default_device(self) -> None:
-        """The kernel's was restored with its other settings, and the statements choose it anew."""
+        """Undo the kernel's default device, so that the statements choose it anew."""
         importlib.import_module("torch").set_default_device(None)
 
     def draws(self, key: str) -> None:
@@ -89,7 +94,7 @@ class Rebuild:
             rng.restore({"torch": draws["before"]})
 
     def run(self, place: str, binds: Collection[str], execute: Callable[[], None]) -> None:
-        """One of the notebook's statements."""
+        """Run one of the notebook's statements. If it fails, `end` takes its values from the kernel."""
         draws, self._draws = self._draws, None
         made = [name for name, places in self._manifest.made_by.items() if place in places]
         if draws and draws["only draws"] and not self._diverged:
@@ -133,11 +138,11 @@ class Rebuild:
         return self._drawn
 
     def skip(self) -> None:
-        """In place of a statement that has trained."""
+        """Called in place of a statement that has trained, which is not run again."""
         self._drawn = None
 
     def keep(self, *kept: str) -> None:
-        """Take these from the kernel, onto the devices that they have here."""
+        """Merge the kernel's values of these variables into the ones that were set up here."""
         values = map(self._namespace.get, kept)
         with self._drawn.spared_in(values) if self._drawn else contextlib.nullcontext():
             self._merge(kept)
@@ -145,7 +150,7 @@ class Rebuild:
         self._ahead.difference_update(kept)
 
     def keep_for_now(self, *kept: str) -> None:
-        """The same, for statements whose work the kernel's values have in them already."""
+        """Like `keep`, before statements whose work the kernel's values have in them already."""
         self._merge(kept)
         self._ahead.update(kept)
 
@@ -195,6 +200,7 @@ class Rebuild:
         return torch.device(gpus[0] if gpus else "cuda")
 
     def end(self) -> None:
+        """Check the rebuilt variables against the kernel's, and take the kernel's for failed ones."""
         if not self.is_under_way:
             return
         failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
@@ -209,12 +215,13 @@ class Rebuild:
         for name in sorted(rebuilt - self._kept - self._drawn_anew - set(failed)):
             self._check(name)
         self._unpacking.made_here = lambda definition: False
-        self.is_under_way, self.is_done = False, True
+        self.is_under_way = False
+        self.is_done = True
         if "torch" in sys.modules:
             self._check_what_trains()
 
     def _check(self, name: str) -> None:
-        """Statements can give another value than they did, as when a file has changed."""
+        """Deal with a variable that came out differently than in the kernel, as when a file changed."""
         packing = Packing(self._namespace, self._unpacking.secrets)
         if (
             fingerprint(self._namespace[name], packing, quick=True)

@@ -20,7 +20,7 @@ _NO_STEP = "", None
 def replace_within(
     roots: Iterable[Any], replace: Replace, enters: Callable[[Any], bool] = lambda value: True
 ) -> dict[int, Any]:
-    """`replace(step, part)` gives what is to be held in place of a part. Returns all that was met."""
+    """Replace each part under `roots` by `replace(step, part)`. Returns the objects met, by id."""
     met: dict[int, Any] = {}
     waiting = list(roots)
 
@@ -76,7 +76,7 @@ def _replace_members(holder: set[Any], new_for: Replace) -> None:
 
 
 def _rebuilt(value: Any, new_for: Replace) -> Any:
-    """What cannot be changed is made again if one of its parts is replaced."""
+    """A copy of a tuple, method or weak reference if one of its parts is replaced. Else itself."""
     if is_a(value, tuple):
         items = {step: part for step, part in parts_of(value).items() if step[0] == ITEM}
         new = [new_for(step, part) for step, part in items.items()]
@@ -93,7 +93,7 @@ def _rebuilt(value: Any, new_for: Replace) -> Any:
 
 
 def _behind(holder: Any) -> list[Any]:
-    """What it leads to, but cannot be made to let go of."""
+    """The objects that `holder` refers to in places where they cannot be replaced."""
     if type(holder) is FunctionType:
         return [] if is_importable(holder) else [vars(holder), *(holder.__closure__ or ())]
     if type(holder) is MethodType:

@@ -32,7 +32,7 @@ def among(objects: Iterable[Any], variables: Mapping[Any, Any]) -> list[Schedule
 
 
 def _lengths_of(scheduler: Any, variables: Mapping[Any, Any]) -> list[int]:
-    """The whole numbers among its settings, and among those of its functions."""
+    """The whole numbers among a scheduler's settings and in its functions. One may be its length."""
 
     def within(value: Any) -> list[int]:
         if type(value) is functools.partial:
@@ -51,7 +51,10 @@ def _lengths_of(scheduler: Any, variables: Mapping[Any, Any]) -> list[int]:
 def stretch(
     scheduler: Any, old_lengths: list[int], new_lengths: list[int], ratios: Collection[float]
 ) -> bool:
-    """Whether one of its lengths has changed as the training's has, by one of these `ratios`."""
+    """Scale a scheduler's position, if a length of its has changed by about one of `ratios`.
+
+    Those are the factors by which the training may have become longer. Returns whether it did so.
+    """
     for old, new in sorted(zip(old_lengths, new_lengths), reverse=True):
         if 0 < old != new and any(abs(new / old / r - 1) < _NEAR for r in ratios if r != 1):
             for name in ("last_epoch", "T_cur"):

@@ -15,7 +15,7 @@ _STAY = (torch.Tensor.cpu, torch.Tensor.to, torch.Tensor.pin_memory)  # Their re
 
 @stored("unplaced.tensor")
 class Unplaced(torch.Tensor):  # type: ignore[misc]
-    """Training made it on a machine with no GPU, where all devices look alike.
+    """A tensor that was made on a machine with no GPU, so that its intended device is not known.
 
     It stays on the CPU until an operation fails for mixing it with a GPU's tensors. Then it moves
     there, and is an ordinary tensor from then on.

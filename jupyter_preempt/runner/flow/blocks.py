@@ -28,23 +28,25 @@ _HARMLESS = (
 )
 _ENDS_NOTHING = ("torch.", "io.", "tqdm.", "thread.", "threading.", "numpy.", "warnings.")
 _GeneratorBlock = contextlib._GeneratorContextManager
-_left_open: list[Any] = []  # A generator that is let go of runs its `finally`.
+_left_open: list[Any] = []  # Kept alive, as a generator that is freed runs its `finally`.
 
 
 class SetUpIsOver(BaseException):
-    """Ends a run that was only for a `refit`. The job's `except` and `finally` do not see it."""
+    """Ends the run of the job's set-up in a refit. The job's `except` and `finally` do not see it."""
 
 
 def is_dropping_the_run() -> bool:
+    """Whether `SetUpIsOver` is being raised, so that a `finally` block must be skipped."""
     return sys.exc_info()[0] is SetUpIsOver
 
 
 @stored("block.block")
 class Block:
-    """The notebook's own managers are saved as they are, and go on from there.
+    """Wraps the context manager of a `with` block, so that a resume can enter the block again.
 
-    A library's manager may keep its effect in the process, as `torch.no_grad` does. It is entered
-    again, and then gets back the values that it remembered from its first entry.
+    A manager from the notebook is saved as it is, and is not entered twice. A library's manager may
+    keep its effect in the process, as `torch.no_grad` does. It is entered again, and then gets back
+    the values that it remembered from its first entry.
     """
 
     def __init__(self, manager: Any, place: str) -> None:

@@ -1,4 +1,12 @@
-"""The saveable state of a running cell, function or generator, and of its loops."""
+"""The saveable state of a running cell, function or generator, and of its loops.
+
+Python's own frames cannot be pickled, so rewritten code keeps its state in a `Frame`: the locals in
+cells, the open loops and hidden temporaries in *slots*, and the key of the site where it stands. A
+checkpoint saves the stack of these. A resume runs each rewritten body from its top, with `go` set
+so that it skips to that site, and from there enters the next frame.
+
+`items`, `turn`, `began` and `_iteration_done` run at every step of a job, and have to stay cheap.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +31,7 @@ from .scalars import Scalars
 
 
 class Tracker(Protocol):
-    """What frames need of the session."""
+    """What frames need of the running cell. `CellAttempt` implements it."""
 
     namespace: dict[str, Any]
     reach: Reach
@@ -53,6 +61,8 @@ UNWRAPPERS: list[Callable[[FunctionType], Any]] = []
 
 @stored("frame.loop")
 class Loop:
+    """The state of one open loop: its iterator, its length if known, and how far it has come."""
+
     def __init__(self, iterable: Any, first_step: int) -> None:
         self.iterator: Any = None if iterable is DONE else iterate(iterable)
         sources = _sources(iterable)
@@ -86,7 +96,10 @@ def _length(iterable: Any) -> int | None:
 
 
 class Frame:
-    """Rewritten code reaches this as `F`; `code.rewrite` shows how each method is used."""
+    """The state of one rewritten body while it runs.
+
+    Rewritten code has it as `F`: see the templates in `rewrite.resumable_body`.
+    """
 
     __slots__ = ("at", "cells", "go", "namespace", "outline", "slots", "ticks")
 
@@ -103,25 +116,30 @@ class Frame:
         self.ticks = ticks  # A generator's loops are not places to take a checkpoint.
         self.slots: dict[str, Any] = {}
         self.at = ""  # The key of the site where it is, while a checkpoint could be taken.
-        self.go = 0
+        self.go = 0  # On a resume: the number of the site to skip to.
 
     def seek(self, key: str) -> None:
+        """Make the body skip to this site when it next runs."""
         self.at = key
         self.go = self.outline.sites[key].number
 
     def value_of(self, name: str) -> Any:
+        """The value of a local or global variable."""
         return self.cells[name].cell_contents if name in self.cells else self.namespace[name]
 
     def drop(self, keys: tuple[str, ...]) -> None:
+        """Delete these slots."""
         for key in keys:
             self.slots.pop(key, None)
 
     def open(self, key: str, iterable: Any = DONE) -> None:
+        """Begin a `for` loop over `iterable`, or with none, a `while` loop."""
         self.slots[key] = Loop(iterable, tracker.step)
         if self.ticks and tracker.notes_loops:
             tracker.loop_opened()
 
     def _arrives(self, key: str) -> bool:
+        """On a resume: whether this is the site to skip to. If so, the skipping ends."""
         if self.at != key:
             return False
         self.go = 0
@@ -130,6 +148,7 @@ class Frame:
         return True
 
     def _iteration_done(self, key: str, loop: Loop) -> None:
+        """Count a step, sample the loop's numbers, and take a checkpoint if one is due."""
         run = tracker
         innermost = run.step == loop.last_step  # No inner loop has counted steps meanwhile.
         if innermost:
@@ -144,6 +163,7 @@ class Frame:
             run.boundary()
 
     def items(self, key: str, end: int) -> Iterator[Any]:
+        """Yield the items of a `for` loop. `end` is the number of the first site after its body."""
         if self.go >= end:  # On the way to a site in the `else`.
             return
         loop, ticks = self.slots[key], self.ticks
@@ -172,6 +192,7 @@ class Frame:
         return False
 
     def began(self, key: str) -> bool:
+        """Called when a `while`'s test is true. Returns True."""
         loop = self.slots[key]
         loop.iterator = True
         loop.begun += 1
@@ -179,16 +200,20 @@ class Frame:
         return True
 
     def ended(self, key: str) -> bool:
+        """Called when a loop has run out. Returns False, to end a `while`."""
         if self.ticks:
             self.at = key
             tracker.exhausted(self.slots[key])
         return False
 
     def pause(self, key: str, item: Any) -> Any:
-        self.at, self.go = key, 0
+        """Note the `yield` at which a generator is about to stop, and return its item."""
+        self.at = key
+        self.go = 0
         return item
 
     def plan(self, key: str, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Prepare the call at a site: of the tracked version of `function`, if it has one."""
         self.at = key
         tracked = resumable(function)
         call = functools.partial(tracked, *args, **keywords)
@@ -202,28 +227,32 @@ class Frame:
 
     @property
     def in_library(self) -> bool:
+        """Whether this frame is inside a call that may run a library's training loop."""
         return _LIBRARY in self.slots
 
     def _call_library(self, key: str, call: Any, before: Callable[[], None]) -> Any:
-        """A checkpoint can be taken just before the call, and just after it."""
+        """Make a library's call, with a chance of a checkpoint just before it and just after it."""
         self.slots[_LIBRARY] = call
         try:
             before()
             first_step, began = tracker.step, time.time()
             result = call()
-            self.at, self.slots[_LIBRARY] = key, functools.partial(_returned, result)
+            self.at = key
+            self.slots[_LIBRARY] = functools.partial(_returned, result)
             tracker.after_library(first_step, began)
             return result
         finally:
             del self.slots[_LIBRARY]
 
     def reenter(self, key: str) -> Any:
+        """On a resume: go back into the call that was under way at this site."""
         self.go = 0
         if self.in_library:
             return self._call_library(key, self.slots[_LIBRARY], tracker.arrive)
         return tracker.waiting.pop(0).run()
 
     def start(self) -> Any:
+        """Call the tracked function with this frame's variables. A generator's returns a generator."""
         source = self.outline.source
         tracked = compiler.tracked_function(
             source, self.slots["free"], tracker.reach if self.ticks else None
@@ -232,6 +261,7 @@ class Frame:
         return FunctionType(tracked.code, self.namespace, source.name, None, closure)(self)
 
     def run(self) -> Any:
+        """Run the function with this frame on the stack, and inside its decorator's context, if any."""
         tracker.stack.append(self)
         try:
             if "context" in self.slots:
@@ -242,6 +272,7 @@ class Frame:
             tracker.stack.pop()
 
     def reduce_generator(self) -> Any:
+        """Tell pickle how to save the generator that this frame belongs to."""
         source = tuple(self.outline.source)
         namespace = (
             self.namespace if self.namespace is tracker.namespace else _module_of(self.namespace)
@@ -252,7 +283,7 @@ class Frame:
 
 
 class IntoLibrary(functools.partial):  # type: ignore[type-arg]
-    """A call that is never to be made again in place of its result."""
+    """A call that may train. Unlike others, it is never repeated to replace an unsaveable result."""
 
 
 @stored("frame.returned")
@@ -286,6 +317,7 @@ def frame_for(
     cells: dict[str, CellType],
     ticks: bool,
 ) -> Frame:
+    """Make a frame for a function, or without `ticks`, for a generator."""
     tracked = compiler.tracked_function(source, free, tracker.reach if ticks else None)
     frame = Frame(tracked.plan, namespace, cells, ticks)
     frame.slots["free"] = free
@@ -293,12 +325,14 @@ def frame_for(
 
 
 def closure_of(function: FunctionType) -> dict[str, CellType]:
+    """The cells of a function's closure, by name."""
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
 def bind(
     function: FunctionType, tracked: compiler.TrackedFunction, args: Any, keywords: Any
 ) -> dict[str, Any]:
+    """Match arguments to a function's parameters as a call would, with its defaults."""
     binder = FunctionType(tracked.binder, {}, function.__name__, function.__defaults__)
     binder.__kwdefaults__ = function.__kwdefaults__
     return dict(zip(tracked.parameters, binder(*args, **keywords)))
@@ -341,7 +375,7 @@ def _has_sites(source: Source, free: frozenset[str], reach: Reach) -> bool:
 
 
 def resumable(callee: Any) -> Any:
-    """A callable that does the same, through the function's tracked twin if it has one."""
+    """Wrap `callee` so that its tracked version is called. One that has none is returned as it is."""
     found = unwrap(callee)
     source = SOURCES.of(found[0].__code__) if found else None
     if not found or not source:

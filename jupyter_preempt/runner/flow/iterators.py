@@ -1,4 +1,9 @@
-"""Makes iterators that can be saved out of those that cannot."""
+"""Makes iterators that can be saved out of those that cannot.
+
+Common ones, such as those of `itertools`, are replaced by classes that can be pickled. Any other
+iterator of a library's is put behind a `Tape`, which records enough to make it again on resume and
+run it forward to the same item.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +44,7 @@ _transparent: set[Any] = set()  # The functions and types that gave an iterator 
 
 
 def glimpse(item: Any, depth: int = 3) -> Any:
-    """Enough of an item to notice that it has become another one."""
+    """A small summary of an item, enough to notice that a replay gives another one."""
     if type(item) in ATOMS:
         return repr(item)[:80]
     if isinstance(item, (list, tuple, dict)) and depth:
@@ -65,12 +70,14 @@ class Samples:
         self.seen: dict[int, Any] = {}
 
     def add(self, item: Any) -> None:
+        """Count an item."""
         self.count += 1
-        if not self.count & (self.count - 1):
+        if self.count & (self.count - 1) == 0:  # A power of two.
             load_tables()
             self.seen[self.count] = glimpse(item)
 
     def check(self, replayed: Samples, what: str, warn: Callable[[str], object]) -> None:
+        """Warn if a replay has given other items than these. `what` names the iterator."""
         if (replayed.count, replayed.seen) != (self.count, self.seen):
             warn(
                 f"{what} gave other items when it was run forward to the checkpoint, so the result "
@@ -81,7 +88,7 @@ class Samples:
 
 @stored("iterator.tape")
 class Tape:
-    """An iterator of a library's, which can be sought only by making it again and running it.
+    """Records a library's iterator, so that a resume can make it again and run it to the same item.
 
     The loop's body draws from the same random generators between items. So the tape notes the state
     that a generator had whenever an item drew from it, and a replay sets that state first.
@@ -109,6 +116,7 @@ class Tape:
         return {**own, **rng.global_streams()} if number < self.global_draws else own
 
     def items(self) -> Generator[Any, Any, Any]:
+        """Yield the iterator's items, and note the random states that each was drawn with."""
         last: dict[Any, Any] = {}
         sent = None
         streams = self._streams(self.samples.count)
@@ -141,6 +149,7 @@ class Tape:
         self.draws = {}
 
     def seek(self, warn: Callable[[str], object]) -> None:
+        """On a resume: make the iterator again, and discard the items that it had given."""
         replayed = Samples()
         with self.birth.revisited():
             rng.restore(self.birth_random)
@@ -157,11 +166,13 @@ class Tape:
         self.samples.check(replayed, f"The iterator of {name}", warn)
 
     def play(self, iterator: Any) -> Iterator[Any]:
+        """Start recording `iterator`, which the tape's call has just made. Use the result instead."""
         self.iterator = iterator
         return self.items()
 
 
 def is_library_generator(value: Any) -> bool:
+    """Whether this is a generator that was not rewritten, and so cannot be saved as it is."""
     if type(value) is not GeneratorType:
         return False
     code = value.gi_code
@@ -175,13 +186,14 @@ def _replay(unpacking: Unpacking, tape: Tape) -> Iterator[Any]:
 
 
 def give_up(iterator: Any) -> None:
-    """It has been loaded, but is not going to be used. So its tape need not be run forward."""
+    """Keep a restored iterator from being replayed, because it is not going to be used."""
     if type(iterator) is GeneratorType and iterator.gi_code is Tape.items.__code__:
         inspect.getgeneratorlocals(iterator)["self"].iterator = iter(())
 
 
 @stored("iterator.finished")
 def finished() -> Iterator[Any]:
+    """A generator that has no items left."""
     generator = (item for item in range(0))
     generator.close()
     return generator
@@ -206,11 +218,12 @@ def _generator_content(generator: Any) -> Any:
 
 
 def is_fresh(generator: Any) -> bool:
+    """Whether a generator has not been started."""
     return inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
 
 
 def tape_for(call: functools.partial[Any]) -> Tape | None:
-    """A tape for the iterator that `call` may be about to make."""
+    """A tape for the iterator that `call` may make. None if it cannot or need not be replayed."""
     given = (*call.args, *call.keywords.values(), getattr(call.func, "__self__", None))
     # An iterator among the arguments will have moved on by the time of a replay.
     if _maker(call) in _transparent or any(hasattr(type(part), "__next__") for part in given):
@@ -226,7 +239,10 @@ def _maker(call: functools.partial[Any]) -> Any:
 
 
 def taped(result: Any, call: functools.partial[Any], tape: Tape | None, any_kind: bool) -> Any:
-    """`result`, behind its tape if it needs one. The tape is a generator, whatever it wraps."""
+    """Put `result` behind its tape if it needs one.
+
+    The tape is a generator, so other kinds of iterator are wrapped only with `any_kind`.
+    """
     if tape is None:
         return result
     if is_library_generator(result):
@@ -249,7 +265,7 @@ def iterate(iterable: Any) -> Iterator[Any]:
 
 
 def onward(iterable: Any) -> Iterator[Any]:
-    """For a consumer that will itself call `iter()` on what it is given."""
+    """`iterate`, for a consumer that calls `iter()` again, which must not rewind the iterator."""
     iterator = iterate(iterable)
     return Onward(iterator) if hasattr(iterator, "__dict__") else iterator
 

@@ -1,4 +1,4 @@
-"""What rewritten code reaches as `RT`."""
+"""The functions that rewritten code calls as `RT.name`. The templates refer to them by name."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class _Iterating(functools.partial):  # type: ignore[type-arg]
 
 
 def plan(use: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Prepare a call whose result may have to be saved. `use` is a `Use`."""
     if use == Use.KEPT:
         return functools.partial(function, *args, **keywords)
     if id(function) in iterators.STAND_INS:
@@ -43,6 +44,7 @@ def plan(use: int, function: Any, /, *args: Any, **keywords: Any) -> Any:
 
 
 def made(call: Any, result: Any, _: None) -> Any:
+    """Record the result of a call from `plan`, and return it or its saveable replacement."""
     if type(call) is _Iterating and call.tape:
         any_kind = call.use == Use.LOOPED_OVER or type(result).__module__ == "itertools"
         result = iterators.taped(result, call.tape.call, call.tape, any_kind)
@@ -63,6 +65,7 @@ def generator(variables: FunctionType) -> Any:
 
 
 def generator_expression(source: tuple[Any, ...], variables: FunctionType, first: Any) -> Any:
+    """Start a generator expression, in a form that can be saved. `first` is its outer iterable."""
     cells = frames.closure_of(variables)
     free = frozenset(cells)
     cells[FIRST_ITERABLE] = CellType(iterators.onward(first))
@@ -72,5 +75,6 @@ def generator_expression(source: tuple[Any, ...], variables: FunctionType, first
 
 
 def delegate(iterable: Any) -> Any:
+    """The iterator for a `yield from`, in a form that can be saved."""
     own = type(iterable) is GeneratorType
     return iterable if own else iterators.onward(iterable)

@@ -26,8 +26,10 @@ PAUSES: list[Callable[[], bool]] = []  # Each says when no number may be read fr
 
 
 class Scalars:
+    """Samples a loop's float variables now and then, and notices a loss that diverges."""
+
     def __init__(self, events: EventLog, tell: Callable[[Event], object]) -> None:
-        """`tell` reports an event of the attempt's."""
+        """Samples go to `events`. `tell` reports a divergence among the attempt's events."""
         self.due = 0  # The step at which an innermost loop is sampled next.
         self._events = events
         self._tell = tell
@@ -38,7 +40,7 @@ class Scalars:
         self._outer_due: dict[ast.AST, float] = {}
 
     def sample(self, loop: Any, value_of: Callable[[str], Any], step: int, innermost: bool) -> None:
-        """At the end of an iteration."""
+        """At the end of an iteration: record the loop's numbers, and decide when to do so next."""
         now = time.monotonic()
         if any(is_paused() for is_paused in PAUSES):
             return
@@ -59,11 +61,13 @@ class Scalars:
         if innermost:
             steps, seconds = step - self._last[0], now - self._last[1]
             stride = min(gap * steps / max(seconds, 1e-9), 2 * steps) if self.due else 1
-            self.due, self._last = step + max(1, math.floor(stride)), (step, now)
+            self.due = step + max(1, math.floor(stride))
+            self._last = step, now
         else:
             self._outer_due[loop] = now + gap / 5
 
     def record(self, step: int, values: dict[str, float]) -> None:
+        """Write one sample."""
         self._events.emit(ScalarSample(step=step, values=values))
         self.check(step, values)
 
@@ -79,12 +83,13 @@ class Scalars:
                     self._tell(FiniteAgain())
             # A `best_loss` begins as infinity.
             elif not self._diverged and (math.isnan(value) or name in self._finite_at):
-                self._diverged, before = name, self._finite_at.get(name)
+                self._diverged = name
+                before = self._finite_at.get(name)
                 self._tell(Diverged(name=name, value=str(value), step=step, finite_at=before))
 
 
 def final_numbers(variables: Mapping[str, Any], changed: Iterable[str]) -> dict[str, float]:
-    """What a finished job can be compared by, with nothing unpickled."""
+    """The floats among a job's changed variables, by which jobs are compared without unpickling."""
     found: dict[str, float] = {}
     for name in _likeliest_first(changed):
         with contextlib.suppress(Exception):  # An array may have been given away.
@@ -99,7 +104,10 @@ def _likeliest_first(found: Iterable[str]) -> list[str]:
 
 
 def as_number(value: Any) -> float | None:
-    """Floats alone, since whole numbers are mostly counters. None of the user's code is called."""
+    """The value of a float, of a 0-d float array, or of a list's last item. Otherwise None.
+
+    Whole numbers are mostly counters, and are left out. None of the user's code is called.
+    """
     if type(value) is list:
         value = value[-1] if value else None
     if type(value) is float:

@@ -22,6 +22,7 @@ _FOR_OTHER_RANKS = 2.0
 
 
 def main() -> None:
+    """Run the cell in a new `__main__`, save its results, and report an error if it raises one."""
     notebook = ModuleType("__main__")
     # A process that multiprocessing spawns runs this module to get the notebook's definitions.
     notebook.__spec__ = ModuleSpec("jupyter_preempt.runner.job_process.multiprocessing_main", None)
@@ -60,6 +61,7 @@ def _is_hidden(filename: str) -> bool:
 
 
 def _report(error: BaseException, cell: CellAttempt) -> None:
+    """Print the traceback without the runner's frames, and report the error with its place."""
     report = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = report
     while link:

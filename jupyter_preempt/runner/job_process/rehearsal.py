@@ -29,23 +29,25 @@ _DRIVERS = ("Trainer", "Accelerator", "TrainingArguments", "Callback", "Logger",
 
 
 def runs_in(layout: RunLayout) -> list[Rehearsed]:
-    """The runs of a rehearsal that have reached their last step, oldest first."""
+    """The reports of the rehearsal's runs so far, oldest first."""
     return events_of_run(layout, Rehearsed)
 
 
 def differing(one: Rehearsed, other: Rehearsed) -> set[str]:
-    """The variables whose values differ between two runs."""
+    """The names of the variables that two runs ended with different values of."""
     digests = one.digests, other.digests
     return {n for n in {*digests[0], *digests[1]} if digests[0].get(n) != digests[1].get(n)}
 
 
 class Rehearsal:
+    """Chooses the steps at which a rehearsal saves and stops, and reports each run's values."""
+
     def __init__(self, cell: CellAttempt) -> None:
         self._cell = cell
         self._since: tuple[int, float] | None = None
 
     def wants_a_checkpoint(self, is_a_base: bool) -> bool:
-        """Called between all steps. On rank 0 it does not return after the last."""
+        """Whether to save here. Called after each step; after the last, rank 0 does not return."""
         cell = self._cell
         if cell.saved_step >= SAVE_AT:
             self._since = self._since or (cell.step, time.monotonic())
@@ -72,9 +74,11 @@ class Rehearsal:
         }
 
     def conclude(self) -> None:
+        """On rank 0: report this run, then kill the process if another run is needed, or exit."""
         if self._cell.rank:
             return
-        cell, now = self._cell, time.monotonic()
+        cell = self._cell
+        now = time.monotonic()
         steps = cell.step - self._since[0] if self._since else 0
         cell.writer.wait()
         peak = peak_memory()

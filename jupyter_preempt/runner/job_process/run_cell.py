@@ -99,7 +99,7 @@ def _code_to_run(
 
 
 def _note_the_start(cell: CellAttempt) -> list[str]:
-    """Returns the variables that hold memory on a device."""
+    """Note the starting values' device memory and fingerprints. Returns the variables on a device."""
     torch, found = sys.modules.get("torch"), cell.variables()
     has_devices = (torch and torch.cuda.is_initialized()) or "jax" in sys.modules
     memory = device_memory_of(found, cell.packing) if has_devices else {}
@@ -111,7 +111,7 @@ def _note_the_start(cell: CellAttempt) -> list[str]:
 
 
 def _own_part(cell: CellAttempt, whole: Checkpoint) -> Checkpoint:
-    """A rank that the checkpoint did not have begins as a copy of one that it had."""
+    """This rank's part of a checkpoint. A rank that it did not have gets a copy of another's."""
     saved_ranks = hardware.ranks_of(whole)
     if saved_ranks != cell.ranks and HARDWARE not in whole.details:
         raise PreemptError(
@@ -122,7 +122,7 @@ def _own_part(cell: CellAttempt, whole: Checkpoint) -> Checkpoint:
 
 
 def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
-    """Returns the checkpoint to go on from."""
+    """Lay out the working folder, and agree among the ranks on the checkpoint to resume from."""
     found: tuple[str, Checkpoint | None] = "", None
     if not (cell.rank or cell.manifest.command):
         cell.library_checkpoints.take_those_left_behind()
@@ -143,7 +143,10 @@ def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
 def _with_library_checkpoints(
     cell: CellAttempt, name: str, checkpoint: Checkpoint | None
 ) -> tuple[str, Checkpoint | None]:
-    """Puts back those of a job that has no other checkpoint. Returns the one to go on from."""
+    """Tell the job of checkpoint files that a library had saved. Returns what to resume from.
+
+    If the job has no checkpoint but those files, they are put back here, and the cell starts again.
+    """
     if not (checkpoint and checkpoint.details.get(LIBRARY_FILES)):
         return name, checkpoint
     newest = os.path.relpath(

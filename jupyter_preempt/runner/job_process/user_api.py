@@ -65,7 +65,7 @@ def checkpoint() -> None:
 
 
 def artifacts_dir() -> Path:
-    """A folder for files that should come home with `pull`. Outside a job it is `./artifacts`."""
+    """A folder for files that `pull` is to download. Outside a job it is `./artifacts`."""
     folder = Path(os.environ["ARTIFACTS_DIR"] if ATTEMPT in os.environ else "artifacts")
     folder.mkdir(exist_ok=True)
     return folder

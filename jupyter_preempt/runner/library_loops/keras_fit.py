@@ -1,4 +1,4 @@
-"""Keras 3's `fit`. It is started at the checkpoint's epoch, and that epoch's steps are counted off."""
+"""Resumes Keras 3's `fit`: starts it at the checkpoint's epoch, and skips that epoch's done steps."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MADE_AGAIN = ("_epoch_iterator", "_eval_epoch_iterator", *keras_state.COMPILED)
 
 @stored("keras-fit.passing")
 class _Passing(Iterator[Any]):
-    """Keras's wrappers around the user's generator. Only that one has a place to keep."""
+    """Keras's iterator over the user's generator. Only the generator is saved, and is wrapped again."""
 
     def __init__(self, epochs: Any) -> None:
         self._epochs = epochs
@@ -37,7 +37,7 @@ class _Passing(Iterator[Any]):
         return {**vars(self), "_iterator": None}
 
     def _wrap_again(self) -> Any:
-        """Keras has looked at the first batches, and puts them in front of each new iterator."""
+        """Make Keras's iterator again, without the first batches that it would put in front."""
         data, states = self._epochs.data_adapter, rng.capture()
         each = self._epochs.steps_per_execution if keras.backend.backend() == "jax" else 1
         past = min(self._given * each, len(data._first_batches))
@@ -64,6 +64,8 @@ def _call(function: Any, *state: Any) -> Any:
 
 
 class _Loop:
+    """The hooks into one call of `fit`."""
+
     def __init__(self, run: Training, model: Any, epochs: int, stack: contextlib.ExitStack) -> None:
         self._run = run
         self._model = model
@@ -158,9 +160,10 @@ class _Loop:
                 keras_state.index_again(part)
 
     def _settle(self) -> None:
-        getattr(self._callbacks, "_flush_futures", list)()
-        # With JAX, the loop holds the weights apart from the model.
-        getattr(self._model, "jax_state_sync", list)()
+        if hasattr(self._callbacks, "_flush_futures"):
+            self._callbacks._flush_futures()
+        if hasattr(self._model, "jax_state_sync"):  # JAX's loop holds the weights apart from it.
+            self._model.jax_state_sync()
 
 
 def _fit(real: Any, model: Any, *args: Any, **keywords: Any) -> Any:
@@ -179,6 +182,4 @@ def _fit(real: Any, model: Any, *args: Any, **keywords: Any) -> Any:
 
 
 def install() -> None:
-    if not hasattr(EpochIterator, "_enumerate_iterator"):
-        raise ImportError("it is older than 3.8")
     wrap(next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind)), "fit", _fit)

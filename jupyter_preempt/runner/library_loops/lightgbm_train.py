@@ -1,4 +1,4 @@
-"""LightGBM's `train`, which its scikit-learn classes call too. It goes on from the saved trees."""
+"""Resumes LightGBM's `train`, which its scikit-learn classes call too, from the saved trees."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Loop:
         return self._callbacks[-1]
 
     def environment(self, real: Any, **given: Any) -> Any:
-        """Callbacks start afresh at the first round, so they are told of the true one."""
+        """Make a `CallbackEnv` with the original first round, or callbacks would start afresh."""
         if self._began is None:
             self._began = given["begin_iteration"]
         if results := given["evaluation_result_list"]:

@@ -1,4 +1,4 @@
-"""Lightning's `Trainer`, under both of its names. Its loops keep their place in their attributes."""
+"""Resumes Lightning's `Trainer`, whose loops keep their position in attributes that are saved."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from .tracking import training
 
 
 class _Loop:
+    """The hooks into one call of `fit`."""
+
     def __init__(self, run: Training, trainer: Any) -> None:
         self._run = run
         self._trainer = trainer
@@ -40,7 +42,7 @@ class _Loop:
         self.on_advance_end(real, fetcher)
 
     def _go_on_at_the_same_share(self, length: int, old_length: int) -> None:
-        """Of an epoch that has another number of batches on this hardware."""
+        """Scale the counts of batches, for an epoch that has another length on this hardware."""
         loop = self._trainer.fit_loop
         fetcher, counts = loop._data_fetcher, vars(loop.epoch_loop.batch_progress.current)
         fetcher.fetched, fetcher.length = fetcher.fetched * length // old_length, length

@@ -52,7 +52,7 @@ _SHARDED_BY = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
 @contextlib.contextmanager
 def training(library: str) -> Iterator[Training]:
-    """For the adapter of a library whose loop is to resume. See docs/libraries.md."""
+    """Wrap one run of a library's training loop, for an adapter. See docs/libraries.md."""
     cell = attempt.of_this_process()
     is_main_thread = threading.current_thread().name == "MainThread"
     if not isinstance(cell, CellAttempt) or cell.trainings.current or not is_main_thread:
@@ -95,6 +95,8 @@ def _begin(cell: CellAttempt, library: str) -> Training:
 
 
 class _Tracked(Training):
+    """A `Training` inside a job, which takes checkpoints and restores one."""
+
     tracked = True
 
     def __init__(
@@ -241,6 +243,7 @@ class _Tracked(Training):
         return places[0] if places else None
 
     def _pack(self) -> list[Part]:
+        """Pack the changes since `anchor`. Values that cannot be saved are left out, with a warning."""
         assert self._anchor
 
         def cannot_be_saved(value: Any, name: str) -> bool:

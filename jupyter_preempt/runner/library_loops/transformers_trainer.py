@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`. It is told to resume, but only so that it counts from the right step."""
+"""Resumes Hugging Face's `Trainer`. Its own resume is used only to make it count from the step."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ def _running_loss() -> Any:
 
 
 class _Loop:
+    """The hooks into one call of `train`."""
+
     def __init__(self, run: Training, trainer: Any) -> None:
         self._run = run
         self._trainer = trainer
@@ -64,7 +66,7 @@ class _Loop:
         arguments[-1].global_step = self._run.place[0] + self._shift
 
     def _go_on_here(self, kept: dict[str, Any], fresh: Any) -> None:
-        """The restored state has the counts, the rank and the batches of the other hardware."""
+        """Replace the restored counts, rank and batches, which are those of the other hardware."""
         trainer, state = self._trainer, self._trainer.state
         self.kept.update(kept)
         state.global_step += self._shift
@@ -144,15 +146,20 @@ def install() -> None:
 
 
 def _pretend(trainer: Any, own: Any, loop: _Loop, stack: contextlib.ExitStack) -> str:
-    """A checkpoint folder that has a state, and else only what the user's `own` one has."""
+    """Make a checkpoint folder for the Trainer to resume from, and turn its loading off.
+
+    The folder has a state file, and otherwise only what the user's `own` checkpoint has.
+    """
     folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.environ[SCRATCH]))
     own = get_last_checkpoint(trainer.args.output_dir) if own is True else own
     for name in set(os.listdir(own)) - {_STATE} if own else ():
         os.symlink(os.path.abspath(os.path.join(own, name)), os.path.join(folder, name))
     state = TrainerState.load_from_json(os.path.join(own, _STATE)) if own else TrainerState()
     state.save_to_json(os.path.join(folder, _STATE))
-    for name in (name for name in _LOADERS[: 1 if own else None] if hasattr(trainer, name)):
-        stack.enter_context(replaced(type(trainer), name, lambda *_, **__: None, only=trainer))
+    # The user's own checkpoint is loaded as usual, but for its random state.
+    for name in ("_load_rng_state",) if own else _LOADERS:
+        if hasattr(trainer, name):
+            stack.enter_context(replaced(type(trainer), name, lambda *_, **__: None, only=trainer))
     if trainer.is_deepspeed_enabled and not own:
         module = sys.modules[Trainer.__module__]
         stack.enter_context(replaced(module, "deepspeed_load_checkpoint", lambda *_, **__: None))

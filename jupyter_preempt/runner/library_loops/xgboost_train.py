@@ -1,4 +1,4 @@
-"""XGBoost's `train`, which its scikit-learn classes call too. The rounds that are done are passed."""
+"""Resumes XGBoost's `train`, which its scikit-learn classes call too, by skipping the done rounds."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from .tracking import training
 
 
 class _Loop:
+    """The hooks into one call of `train`."""
+
     def __init__(self, run: Training) -> None:
         self._run = run
         self._first = run.place or 0

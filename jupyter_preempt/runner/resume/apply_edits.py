@@ -34,7 +34,7 @@ def define_early(plan: BodyOutline, site: ResumePoint, namespace: dict[str, Any]
 
 
 def update_in_place(old: Any, new: Any) -> Any:
-    """`new`, as the object `old` where that is possible, so that whatever holds `old` sees it."""
+    """Give `old` the content of `new` and return it, so that its holders see it. Else return `new`."""
     if type(old) is not type(new) or is_constant(old):
         return new
     if isinstance(old, list):
@@ -63,6 +63,8 @@ def _fill_in_kept(name: str, new: Any, current: Any, spec: ast.arguments) -> Any
 
 
 class EditApplier:
+    """Applies an edit to restored frames: new settings, longer ranges and changed arguments."""
+
     def __init__(
         self, namespace: dict[str, Any], changed: set[str], warn: Callable[[str], object]
     ) -> None:
@@ -71,6 +73,7 @@ class EditApplier:
         self._warn = warn
 
     def apply(self, stack: Sequence[Frame], outlines: Sequence[FrameDetails]) -> None:
+        """Update each frame, outermost first. `outlines` describe the code before the edit."""
         changed = self._changed_globals
         for depth, (frame, old) in enumerate(zip(stack, outlines)):
             site = frame.outline.sites[frame.at]
@@ -104,6 +107,7 @@ class EditApplier:
     def _redo_settings(
         self, frame: Frame, site: ResumePoint, old: FrameDetails, changed: set[str]
     ) -> None:
+        """Run again the settings before `site` that were edited, or that read a changed name."""
         plan, known = frame.outline, dict(old["done"])
         for node in edits.behind(plan, site)[0]:
             stale = sorted({r.name for r in names.reads([node]) if not r.within} & changed)
@@ -128,6 +132,7 @@ class EditApplier:
                 )
 
     def _extend(self, frame: Frame, site: ResumePoint, old_header: int, changed: set[str]) -> None:
+        """If an open loop's `range` has a new end, let the loop go on to that."""
         iterable = site.node.iter
         stale = sorted(names.read_names([iterable]) & changed)
         if edits.digest(iterable) == old_header and not stale:
@@ -189,6 +194,7 @@ class EditApplier:
         return self._rebind(callee, args, keywords)
 
     def _rebind(self, callee: Frame, args: list[Any], keywords: dict[str, Any]) -> set[str]:
+        """Assign the arguments that differ to a running function's parameters. Returns their names."""
         source = callee.outline.source
         tracked = compiler.tracked_function(source, callee.slots["free"], frames.tracker.reach)
         spec = source.node().args

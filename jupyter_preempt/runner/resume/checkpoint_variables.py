@@ -1,4 +1,4 @@
-"""The variables of a checkpoint that was taken on the way, for a user to look at."""
+"""Reads the variables out of an unfinished job's checkpoint, for a user to look at."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from ..state.variables import values_in
 
 
 class CheckpointVariables(NamedTuple):
+    """The variables in a checkpoint, and a note for the user on how current they are."""
+
     variables: dict[str, Any]
     current: list[str] | None = None  # Those that are as at the checkpoint, if not all are.
     note: str = ""

@@ -32,6 +32,7 @@ ALONE = (
 
 
 def check(state: dict[str, Any]) -> None:
+    """Raise `TypeError` unless each value can be updated in place."""
     for name, value in state.items():
         if not can_change(value):
             raise TypeError(
@@ -70,6 +71,7 @@ def _load(target: Any, saved: Any) -> None:
 
 
 def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> Iterable[Any]:
+    """Wrap `iterable` so that checkpoints of `state` are taken between its items, where possible."""
     if attempt.explicit_loops is None and not attempt.in_tracked_loop:
         # Each rank would write over the others' checkpoints, and all would resume from one's.
         if attempt.coordinator or os.environ.get("WORLD_SIZE", "1") != "1":
@@ -85,6 +87,8 @@ def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> It
 
 
 class _Loops:
+    """Runs a process's `preempt.loop`s, which are told apart by their order."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._packing = Packing(
@@ -99,6 +103,7 @@ class _Loops:
         self.open = False
 
     def _unpack(self, key: str, state: dict[str, Any]) -> tuple[Samples, Any]:
+        """Load a loop's pack. Returns its samples, and a function that updates `state` from it."""
         assert self._resume
         attempt = self._attempt
         # The program has defined its classes again, and its objects must keep those.
@@ -133,10 +138,12 @@ class _Loops:
         return packer.parts()
 
     def run(self, iterable: Iterable[Any], state: dict[str, Any], place: str) -> Iterator[Any]:
-        attempt, resume, key = self._attempt, self._resume, f"loop {len(self._finished)}"
+        attempt, resume = self._attempt, self._resume
+        key = f"loop {len(self._finished)}"
         self._packing.places = Places.in_order(device_memory_of(state, self._packing))
         if resume and resume.details[EXPLICIT_LOOP] != key:
-            self._unpack(key, state)[1]()
+            _, load = self._unpack(key, state)
+            load()
             self._finished[key] = [
                 Blob(attempt.checkpoints.pieces.read(p)) for p in resume.packs[key]
             ]

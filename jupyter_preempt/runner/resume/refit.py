@@ -1,4 +1,4 @@
-"""Resumes where the saved objects cannot simply be loaded: on other hardware, or with CUDA graphs.
+"""A *refit* resumes where saved objects cannot simply be loaded: on other hardware, or CUDA graphs.
 
 The job's code runs from its start to the end of its set-up, which makes its devices, groups, shards
 and graphs as they have to be here. That run is dropped, and the checkpoint is merged into its values.
@@ -43,6 +43,8 @@ _REMOVALS = ("os.remove", "shutil.rmtree")
 
 
 class Refit:
+    """One refit: `set_up` runs the code again, then `merge` puts the loaded state into its values."""
+
     def __init__(
         self, cell: CellAttempt, whole: Checkpoint, own: Checkpoint, pieces: Pieces, change: str
     ) -> None:
@@ -62,6 +64,7 @@ class Refit:
         self.chosen: Any = None
 
     def set_up(self, code: CodeType) -> None:
+        """Run the cell from its start, until `stop_if_set_up` ends that."""
         cell = self._cell
         print("[preempt] Running the job's set-up again.", file=sys.__stderr__)
         cell.setting_up = self
@@ -83,7 +86,10 @@ class Refit:
         )
 
     def stop_if_set_up(self, stack: Sequence[Frame], before_a_library: bool) -> None:
-        """Called after each step, and before each call of a library that may train."""
+        """At the landmark, keep the fresh values and raise `SetUpIsOver`.
+
+        Called after each step, and before each call of a library that may train.
+        """
         cell, landmark = self._cell, self._details.get(LANDMARK)
         if self.change and landmark and not cell.has_trained:
             is_at_its_place = position_of(stack) == landmark["at"]
@@ -102,7 +108,7 @@ class Refit:
         raise SetUpIsOver
 
     def loading(self, unpacking: Unpacking) -> Unpacking:
-        """What is bound to the devices and groups of the attempt that saved it is loaded as data."""
+        """Options that load tensors onto the host, and shards, groups and wrappers as data."""
 
         def shard(*arguments: Any) -> SavedShard:
             self._shards.append(SavedShard(*arguments))
@@ -121,7 +127,10 @@ class Refit:
         return dataclasses.replace(unpacking, **own)  # type: ignore[arg-type]
 
     def merge(self, saved: dict[str, Any], saved_frames: list[Any], loaded: list[Any]) -> None:
-        """Leaves the results in `saved` and in the frames. `loaded` has all of their objects."""
+        """Merge the loaded values with the fresh ones, leaving the results in `saved` and its frames.
+
+        `loaded` lists every object that was unpickled.
+        """
         cell = self._cell
         frames = [(Source(*source).path, cells) for source, _, cells, _ in saved_frames]
         slots = [(Source(*source).path, slots) for source, _, _, slots in saved_frames]
@@ -152,6 +161,7 @@ class Refit:
         self._fresh, self._loops = {}, {}
 
     def _chosen_gpu(self) -> Any:
+        """The GPU that the code uses here, if the checkpoint is from a machine with none."""
         if HARDWARE not in self._details or self._details[HARDWARE]["gpus"]:
             return None
         named = outline.devices_named_in(self._fresh)
@@ -162,7 +172,7 @@ class Refit:
         return torch.device("cuda") if is_in_a_library else None
 
     def fill_shards(self, shards: Shards, pack: str, anchored: Any = None) -> None:
-        """From that pack of each rank that there was. This rank's own has been loaded."""
+        """Fill this rank's shards from that pack of each earlier rank. Its own is loaded."""
         own, cell = list(self._shards), self._cell
 
         def of_rank(rank: int) -> list[SavedShard]:
@@ -179,7 +189,7 @@ class Refit:
         self._shards = []
 
     def _refuse_unless_data_parallel(self, loaded: list[Any]) -> None:
-        """Otherwise each rank has work of its own, which would be lost or done twice."""
+        """Raise if each rank has work of its own, which other ranks would lose or do twice."""
         fresh = references.replace_within([self._fresh], lambda step, part: part).values()
         ddp = torch.nn.parallel.DistributedDataParallel
         was_parallel = self.ranks_before == 1 or self._wrappers or self._shards
@@ -191,6 +201,7 @@ class Refit:
             raise self.refusal()
 
     def refusal(self) -> PreemptError:
+        """The error for a job that cannot change its number of ranks."""
         return PreemptError(
             f"Since the checkpoint, {self.change}. That can change only for a job that is "
             f"training with DistributedDataParallel or `fully_shard`. {AS_BEFORE}"
@@ -208,11 +219,12 @@ class Refit:
                 )
 
     def fit_loaders(self, loaded: list[Any]) -> None:
+        """Adapt the DataLoader iterators among these objects to this hardware."""
         for value in loaded:
             data_loader.fit_to_the_hardware(value, has_other_ranks=self.has_other_ranks)
 
     def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
-        """One whose extent depends on the hardware goes on at the same share of the new extent.
+        """Move each loop whose length differs on this hardware to the same share of its new length.
 
         Returns how many times longer each of those has become.
         """
@@ -248,7 +260,7 @@ def _write_back(
 
 
 class _Removals:
-    """Set-up may clear a folder for its outputs, which by now has those of the earlier attempts."""
+    """An audit hook that keeps the repeated set-up from deleting earlier attempts' outputs."""
 
     def __init__(self, cell: CellAttempt, began: float) -> None:
         self._cell = cell

@@ -1,4 +1,4 @@
-"""Makes the changes that were saved inside a library's loop, on other hardware."""
+"""Restores a checkpoint from inside a library's loop on other hardware."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ def apply_on_other_hardware(
     pieces: Pieces,
     pack: Sequence[Sequence[str]],
 ) -> None:
+    """Like `Anchor.apply`, but copies saved numbers into the tensors that were set up here."""
+
     def find(path: ObjectPath) -> Any:
         try:
             return anchor.resolve(path)
@@ -68,7 +70,7 @@ def apply_on_other_hardware(
 
 
 def _refuse_if_learned(path: ObjectPath, found: dict[Any, Any]) -> None:
-    """This hardware has something else in its place, such as another kind of sampler."""
+    """Raise if changes that have no object to go to here hold weights or an optimizer's state."""
     has_tensor_keys = any(is_a(key, torch.Tensor) for _, key in found)  # An optimizer's state.
     if has_tensor_keys or found[KIND] in ("Parameter", "DTensor"):
         raise PreemptError(

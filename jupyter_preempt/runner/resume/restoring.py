@@ -44,9 +44,10 @@ def restore(
     pieces: Pieces,
     on_devices: list[str],
 ) -> CodeType:
-    """Returns the code to run. `checkpoint` is what this rank restores of the `whole` one.
+    """Restore files, variables and frames. Returns the cell's code, which will skip to its place.
 
-    `on_devices` are the variables that hold memory on a device now.
+    `checkpoint` is this rank's part of the `whole` one. `on_devices` are the variables that hold
+    memory on a device before the restore.
     """
     details, edited = checkpoint.details, cell.edited
     unpacking = cell.unpacking(Purpose.EDIT if edited else Purpose.RESUME)
@@ -94,7 +95,7 @@ def restore(
 def _refit_for(
     cell: CellAttempt, whole: Checkpoint, own: Checkpoint, pieces: Pieces, env: dict[str, Any]
 ) -> Refit | None:
-    """None if the saved state can be loaded as it is. `env` has the job's own variables."""
+    """A refit if one is needed, else None. `env` has the environment variables that the job set."""
     if HARDWARE not in own.details:
         return None
     undo = hardware.set_environment(env)  # torch reads it when it is imported.
@@ -160,7 +161,9 @@ def _stack_of(
     outlines: list[FrameDetails],
     newest: dict[tuple[str, str], Source],
 ) -> list[Frame]:
-    stack, edited = [], cell.edited
+    """Make frames of the saved ones, each set to skip to its site."""
+    stack = []
+    edited = cell.edited
     for depth, (source, at, cells, slots) in enumerate(saved_frames):
         frame = cell.stack[0]
         if depth:
@@ -180,7 +183,8 @@ def _stack_of(
 def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
     """`--from`: new definitions and settings win over saved ones. Returns the settings' names."""
     assert cell.manifest.origin
-    before, changed = cell.manifest.origin["fingerprints"], set()
+    before = cell.manifest.origin["fingerprints"]
+    changed = set()
     old_work = cell.manifest.origin["work"]
     for name, value in list(saved.items()):
         new = cell.namespace.get(name)

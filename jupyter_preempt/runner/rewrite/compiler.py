@@ -1,4 +1,8 @@
-"""Compiles the cell, and the tracked twins of the notebook's functions."""
+"""Compiles the cell, and the tracked versions of the user's functions.
+
+A *tracked function* is a second compilation of a function that has a loop, rewritten so that a
+resume can enter it. Rewritten code calls it in place of the original, which stays as it is.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +24,13 @@ from .syntax import FRAME, expression, no_arguments, statements
 def compile_cell(
     body: list[ast.stmt], source: Source, reach: Reach
 ) -> tuple[BodyOutline, CodeType]:
+    """Rewrite the cell's statements for resuming, and compile them."""
     plan = rewrite(body, source, reach)
     return plan, compile_top_level(plan.body, source)
 
 
 def compile_top_level(body: list[ast.stmt], source: Source) -> CodeType:
+    """Compile statements as a module's code, with `await` allowed as in a notebook."""
     module = ast.fix_missing_locations(ast.Module(body, []))
     flags = source.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     return compile(module, source.label, "exec", flags, dont_inherit=True)
@@ -42,6 +48,10 @@ class TrackedFunction:
 
 @functools.cache
 def tracked_function(source: Source, free: frozenset[str], reach: Reach | None) -> TrackedFunction:
+    """Compile the tracked version of a function, or with no `reach`, of a generator function.
+
+    `free` names the variables that it takes from the scopes around it.
+    """
     node = source.node()
     parameters, local = names.parameters(node), names.local_names(node)
     outer = names.declared(node.body, ast.Global)
@@ -68,7 +78,7 @@ twin = tracked_function  # The name under which `capture.checks` calls it.
 
 
 class _Unscoped(ast.NodeTransformer):
-    """Removes what needs a function's variables to be its own."""
+    """Removes declarations and annotations, and spells out `super()`, as the locals become cells."""
 
     def __init__(self, first: list[str]) -> None:
         self._first = first
@@ -88,7 +98,7 @@ class _Unscoped(ast.NodeTransformer):
 
 
 def path_to(plan: BodyOutline, site: ResumePoint) -> Iterator[tuple[list[ast.stmt], int]]:
-    """From the outside in, each block around a site and the index of the statement that has it."""
+    """Yield each block around a site, outermost first, with the index of the statement that has it."""
     block: Any = plan.written
     while True:
         index = next(i for i, node in enumerate(block) if site.statement in ast.walk(node))

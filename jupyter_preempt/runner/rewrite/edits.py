@@ -1,4 +1,4 @@
-"""Whether edited code can go on from a position that was saved with the code as it was."""
+"""Decides whether edited code can resume from a checkpoint of the code before the edit (`--from`)."""
 
 from __future__ import annotations
 
@@ -21,15 +21,16 @@ REDEFINITIONS = (*names.DEFINITIONS, ast.Import, ast.ImportFrom)
 
 
 class IncompatibleEditError(PreemptError):
-    pass
+    """The edited code cannot resume from a checkpoint. The message says why not."""
 
 
 def digest(node: ast.AST | None) -> int:
+    """A checksum of some code that ignores its formatting and its position."""
     return zlib.crc32(ast.unparse(node).encode()) if node else 0
 
 
 def is_pure(node: ast.AST) -> bool:
-    """Whether evaluating this again can change nothing."""
+    """Whether evaluating this again has no side effect."""
     return not any(
         isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield))
         or (isinstance(part, ast.Call) and names.callee_name(part) not in _PURE_CALLS)
@@ -64,6 +65,7 @@ def _is_changed_in_place(name: str, plan: BodyOutline) -> bool:
 
 
 def _is_harmless(node: ast.stmt, plan: BodyOutline) -> bool:
+    """Whether a statement before the resume point may be added, edited or removed."""
     if isinstance(node, ast.Expr):
         shows = isinstance(node.value, ast.Call) and names.callee_name(node.value) in _ONLY_SHOWS
         return shows or isinstance(node.value, ast.Constant)
@@ -71,7 +73,7 @@ def _is_harmless(node: ast.stmt, plan: BodyOutline) -> bool:
 
 
 def behind(plan: BodyOutline, site: ResumePoint) -> tuple[list[ast.stmt], list[ast.expr]]:
-    """The statements that have run once and for all by `site`, and the conditions that led there."""
+    """The statements that have run for good before `site`, and the `if` tests that led there."""
     done: list[ast.stmt] = []
     conditions: list[ast.expr] = []
     for block, index in path_to(plan, site):
@@ -85,12 +87,13 @@ def behind(plan: BodyOutline, site: ResumePoint) -> tuple[list[ast.stmt], list[a
 
 
 def open_loops(plan: BodyOutline, site: ResumePoint) -> list[ResumePoint]:
+    """The `for` loops that are under way at `site`, outermost first."""
     around = [plan.sites[key] for key in site.inside if key in plan.sites]
     return [loop for loop in (*around, site) if isinstance(loop.node, ast.For)]
 
 
 def range_in(iterable: ast.expr) -> ast.Call | None:
-    """The `range(...)` that a loop runs over, whose end is allowed to change."""
+    """The `range(...)` call that a loop runs over, if any. An edit may change its end."""
     while isinstance(iterable, ast.Call) and iterable.args:
         if names.callee_name(iterable) in ("range", "trange"):
             return iterable if all(map(is_pure, iterable.args)) else None
@@ -101,20 +104,23 @@ def range_in(iterable: ast.expr) -> ast.Call | None:
 
 
 def _fixed_part(iterable: ast.expr) -> list[int]:
+    """Digests of those parts of a loop's iterable that an edit must not change."""
     counted = range_in(iterable)
     if counted is None:
         return [digest(iterable)]
     enumerated = "enumerate" in names.read_names([iterable])
-    return [enumerated, *map(digest, counted.args[:-1][:1] + counted.args[2:])]
+    start = counted.args[:1] if len(counted.args) > 1 else []
+    return [enumerated, *map(digest, start + counted.args[2:])]
 
 
 def arguments_of(call: ast.Call) -> dict[str, ast.expr]:
+    """A call's arguments, by position ("0", "1", ...) or keyword. `**kwargs` is under "**"."""
     given = {str(index): part for index, part in enumerate(call.args)}
     return {**given, **{word.arg or "**": word.value for word in call.keywords}}
 
 
 def outline(plan: BodyOutline, site: ResumePoint) -> FrameDetails:
-    """What a checkpoint keeps of the code around one frame's position."""
+    """Describe the code around a site, for a checkpoint to keep and `fit` to compare with."""
     if site.key not in plan.outlines:
         done, conditions = behind(plan, site)
         is_call = isinstance(site.node, ast.Call)
@@ -137,7 +143,10 @@ def outline(plan: BodyOutline, site: ResumePoint) -> FrameDetails:
 
 
 def fit(old: FrameDetails, plan: BodyOutline) -> ResumePoint:
-    """The site in `plan` that the old position corresponds to."""
+    """Find the site in `plan` that a saved position corresponds to.
+
+    Raises `IncompatibleEditError` if there is none, or if the edit changes what has already run.
+    """
     site = plan.sites.get(old["at"])
     if site is None or list(site.inside) != old["inside"]:
         what = old["at"].rpartition(" #")[0].replace("loop ", "").replace("call ", "call to ")

@@ -27,7 +27,7 @@ class Use(enum.IntEnum):
 
 
 def watched(node: ast.expr, around: Source, use: Use) -> ast.expr:
-    """`node`, with the call that makes its value recorded.
+    """Rewrite an expression so that the call which makes its value is recorded.
 
     The call itself still comes from the user's frame, which `DataFrame.query` and others inspect.
     """
@@ -64,14 +64,14 @@ def _generator_expression(node: ast.GeneratorExp, around: Source) -> ast.expr:
 
 
 def _cells(variables: set[str], at: ast.AST) -> ast.expr:
-    """A lambda that is never called. Its closure holds the cells of these variables."""
+    """Build a lambda that is never called, and whose closure holds the cells of these variables."""
     node = expression("lambda: ()", at)
     node.body.elts = [ast.copy_location(ast.Name(v, ast.Load()), at) for v in sorted(variables)]
     return node
 
 
 def is_suspendable(node: ast.FunctionDef) -> bool:
-    """Whether this is a generator function whose every `yield` can be gone back to."""
+    """Whether this is a generator function that can be resumed at each of its `yield`s."""
     if not names.is_generator(node):
         return False
     for part in names.in_scope(node.body):
@@ -124,6 +124,6 @@ def prepare(node: Any, around: Source) -> Any:
     """Rewrite, in place, the functions defined in `node`.
 
     A generator function becomes one whose generators can be saved. Other functions keep their loops:
-    a tracked twin is compiled apart, so that compilers and DataLoader workers see ordinary code.
+    the tracked version is compiled apart, so that compilers and DataLoader workers see ordinary code.
     """
     return _Prepare(around).visit(node)

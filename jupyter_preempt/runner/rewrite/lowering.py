@@ -33,7 +33,10 @@ class Suspension(ast.stmt):
 
 
 class Lowering:
-    """The hidden statements that must run before one statement of the user's."""
+    """Collects the hidden statements that must run before one statement of the user's.
+
+    A *stop* is a call or a `yield` that a resume can go back into. A *slot* is a hidden variable.
+    """
 
     def __init__(
         self, is_stop: Callable[[ast.AST], bool], unique: Callable[[str], str], at: ast.stmt
@@ -45,12 +48,13 @@ class Lowering:
         self.slots: list[str] = []
 
     def has_stop(self, node: Any) -> bool:
+        """Whether an expression has a stop that can be moved out of it."""
         if not isinstance(node, ast.AST) or not _can_lower(node):
             return False
         return self._is_stop(node) or any(map(self.has_stop, ast.iter_child_nodes(node)))
 
     def lower(self, node: Any) -> Any:
-        """An expression with no stop in it that has the value of `node`, once `before` has run."""
+        """Move the stops out of `node` into `before`, and return the expression that is left."""
         if not self.has_stop(node):
             return node
         if isinstance(node, ast.BoolOp):
@@ -73,7 +77,7 @@ class Lowering:
         return slot(stop.key, node)
 
     def hold(self, node: Any) -> Any:
-        """Evaluate `node` now, and return an expression for its value."""
+        """Add a statement that evaluates `node` into a slot, and return an expression that reads it."""
         if node is None or isinstance(node, ast.Constant):
             return node
         if isinstance(node, (ast.Starred, ast.keyword)):

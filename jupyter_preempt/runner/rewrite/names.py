@@ -24,6 +24,7 @@ def header(node: Function | ast.ClassDef) -> list[ast.expr]:
 
 
 def body_of(node: Function | ast.ClassDef) -> Sequence[ast.AST]:
+    """The statements of a definition, or the expression of a lambda."""
     return [node.body] if isinstance(node, ast.Lambda) else node.body
 
 
@@ -34,6 +35,7 @@ def _arguments(node: Function) -> list[ast.arg]:
 
 
 def parameters(node: Function) -> list[str]:
+    """The names of a function's parameters, in the order of its signature."""
     return [argument.arg for argument in _arguments(node)]
 
 
@@ -72,26 +74,29 @@ def bindings(nodes: Iterable[ast.AST]) -> list[str]:
 
 
 def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
+    """The names that this code declares `global`, or `nonlocal`."""
     return {name for node in in_scope(nodes) if isinstance(node, kind) for name in node.names}
 
 
 def local_names(node: Function) -> set[str]:
+    """A function's local variables, with its parameters."""
     body = body_of(node)
     outer = declared(body, ast.Global) | declared(body, ast.Nonlocal)
     return {*parameters(node), *bindings(body)} - outer
 
 
 def is_generator(node: Function) -> bool:
+    """Whether a function has a `yield` of its own."""
     return any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in in_scope(body_of(node)))
 
 
 def callee_name(call: ast.Call) -> str:
-    """`f` for both `f()` and `x.f()`."""
+    """The name of what is called: `f` for both `f()` and `x.f()`."""
     return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
 
 
 def root_name(node: ast.AST) -> str | None:
-    """`a` for `a`, `a.b[0]` and `a.b().c`."""
+    """The variable that an expression starts from: `a` for `a`, `a.b[0]` and `a.b().c`."""
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Starred, ast.Call)):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else None
@@ -99,6 +104,8 @@ def root_name(node: ast.AST) -> str | None:
 
 @dataclass(frozen=True)
 class Read:
+    """A place where code reads a name that may have been bound before that code ran."""
+
     node: ast.Name
     certain: bool  # No earlier statement of the code can have bound the name.
     within: tuple[str, ...]  # The functions around the read: it happens only when they are called.
@@ -126,6 +133,7 @@ def surely_bound(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def read_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that this code may read before it binds them."""
     return {read.name for read in reads(nodes)}
 
 

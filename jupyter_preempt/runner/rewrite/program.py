@@ -1,4 +1,4 @@
-"""The text of `job.py`: sections of code, each under a comment that says where it is from."""
+"""Writes and reads `job.py`: sections of code, each under a comment that says where it is from."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _QUOTED = "#~ "
 
 
 class Role(Enum):
+    """What a section of `job.py` is for. The value is the text of its heading."""
+
     STEPS = "the job"  # Calls on `_job`, and imports.
     EARLIER = "from the notebook"
     REBUILD = "again if the machine differs"
@@ -32,6 +34,8 @@ class Role(Enum):
 
 
 class Section(NamedTuple):
+    """Some code in `job.py`, with the cell and line that it came from."""
+
     role: Role
     text: str
     label: str = "<job>"
@@ -50,6 +54,7 @@ def _stands_alone(text: str) -> bool:
 
 
 def write(sections: Sequence[Section]) -> str:
+    """The text of a `job.py` with these sections. Code that is not valid there is commented out."""
     parts = [HEADER]
     for section in sections:
         origin = f": {section.label.strip('<>')}, line {section.line}"
@@ -64,6 +69,7 @@ def write(sections: Sequence[Section]) -> str:
 
 
 def read(text: str) -> list[Section]:
+    """The sections of a `job.py`: the reverse of `write`."""
     found: list[tuple[re.Match[str], list[str]]] = []
     for row in text.split("\n"):
         if marker := _MARKER.fullmatch(row):

@@ -1,4 +1,8 @@
-"""Which loops are tracked, and which calls may lead to one."""
+"""Decides which loops are tracked, and which calls may lead to one.
+
+Between the iterations of a *tracked* loop, a checkpoint can be taken. A function *leads* to such a
+loop if it has one, or calls a function that leads to one.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +62,10 @@ def _may_be_called_indirectly(functions: list[Any], nodes: list[ast.AST]) -> set
 
 
 class Reach:
-    """Decided by name alone. What a call really reaches is checked when it is made."""
+    """Knows which functions lead to a tracked loop.
+
+    That is decided by names alone. What a call really reaches is checked when it is made.
+    """
 
     def __init__(self, trees: Sequence[ast.AST], known: Sequence[Any] = ((), False)) -> None:
         nodes = [node for tree in trees for node in ast.walk(tree)]
@@ -70,7 +77,7 @@ class Reach:
         renamed = _import_aliases(nodes)
         # A checkpoint's positions depend on these, so a resume starts from what was known then.
         self.leading: set[str] = set(known[0])
-        self._indirect: bool = known[1]
+        self._indirect: bool = known[1]  # Whether one may be called under another name.
         while found := [f for f in functions if f.name not in self.leading and self.leads(f.body)]:
             self.leading.update(function.name for function in found)
             self.leading.update(new for old, new in renamed if old in self.leading)
@@ -79,6 +86,7 @@ class Reach:
 
     @property
     def known(self) -> list[Any]:
+        """What has been decided, as JSON. A checkpoint keeps it, to be given to a later `Reach`."""
         return [sorted(self.leading), self._indirect]
 
     def resumable(self, node: ast.AST) -> bool:
@@ -105,10 +113,12 @@ class Reach:
         )
 
     def leads(self, body: Iterable[ast.AST]) -> bool:
+        """Whether these statements have a tracked loop, or a call that may lead to one."""
         return any(self.tracked(node) or self.resumable(node) for node in names.in_scope(body))
 
     @staticmethod
     def can_enter(node: ast.AST) -> bool:
+        """Whether this defines a function of the kind that a resume can go back into."""
         if not isinstance(node, ast.FunctionDef) or names.is_generator(node):
             return False
         # Special methods and `forward` are called by Python or by torch, not by the job's code.

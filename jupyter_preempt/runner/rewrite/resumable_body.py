@@ -1,9 +1,12 @@
 """Rewrites the body of a cell or function so that it can be entered in the middle.
 
-Each place to enter at is a numbered *site*: a loop, a call that leads to one, or a `yield`. Sites
-are numbered in source order, so those in one statement form a range. While `frame.go` holds a
-site's number, every statement whose range lacks it is skipped and every condition on the way is
-taken as decided. The site sets `frame.go` to 0, and from there the code runs as it was written.
+Each place to enter at is a numbered *site* (a `ResumePoint`): a loop, a call that leads to one, or
+a `yield`. Sites are numbered in source order, so those in one statement form a range. While
+`frame.go` holds a site's number, every statement whose range lacks it is skipped, and every
+condition on the way is taken as decided. The site sets `frame.go` to 0, and from there the code
+runs as it was written.
+
+In the templates below, `F` is the `flow.frames.Frame`, and `RT` is `flow.runtime`.
 """
 
 from __future__ import annotations
@@ -26,6 +29,8 @@ from .syntax import expression, slot, statements
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """A site: a place in the code at which a resume can enter it."""
+
     number: int
     key: str  # Stays the same when other lines are edited.
     node: Any  # The loop, call or `yield`.
@@ -36,7 +41,7 @@ class ResumePoint:
 
 @dataclass
 class BodyOutline:
-    """One scope, as written and as rewritten."""
+    """The body of a cell or function, as written and as rewritten, with its sites by key."""
 
     source: Source
     written: list[ast.stmt]
@@ -46,7 +51,7 @@ class BodyOutline:
 
 
 def rewrite(body: list[ast.stmt], source: Source, reach: Reach | None) -> BodyOutline:
-    """With no `reach`, the scope is a generator, and is entered at its `yield`s."""
+    """Rewrite a body for resuming. With no `reach` it is a generator's, entered at its `yield`s."""
     rewriter = _Rewriter(BodyOutline(source, body), reach)
     rewriter.plan.body = rewriter.block(body)
     return rewriter.plan
@@ -98,7 +103,10 @@ class _Rewriter:
         return len(self.plan.sites) + 1
 
     def block(self, body: Sequence[ast.stmt], passed_by: bool = False) -> list[ast.stmt]:
-        """`passed_by`: the block may be run through on the way to a site after it."""
+        """Rewrite statements, so that a resume skips those before its site.
+
+        With `passed_by`, the site may also come after the whole block.
+        """
         parts = []
         for node in body:
             first, outer = self._next, self._statement
@@ -140,7 +148,8 @@ class _Rewriter:
         return [self._assignment(node) if isinstance(node, ast.Assign) else node]
 
     def _try(self, node: ast.Try) -> ast.Try:
-        first, node = self._next, copy.copy(node)
+        first = self._next
+        node = copy.copy(node)
         node.body = self.block(node.body, passed_by=self._has_site(node.orelse))
         node.orelse = self.block(node.orelse)
         node.handlers = [self._handler(handler) for handler in node.handlers]
@@ -177,6 +186,7 @@ class _Rewriter:
         return [node]
 
     def _match(self, node: Any, lowering: Lowering) -> list[ast.stmt]:
+        """Turn a `match` into one that only notes which case applies, and an `if` for each case."""
         key = self._unique("case")
         lowering.slots.append(key)
         choose = "F.slots[key] = number"
@@ -191,6 +201,7 @@ class _Rewriter:
         return arms
 
     def _dropping(self, keys: Sequence[str], body: list[ast.stmt], at: ast.AST) -> list[ast.stmt]:
+        """Wrap `body` so that these slots are deleted when it ends."""
         return statements("try: body\nfinally: F.drop(keys)", at, body=body, keys=tuple(keys))
 
     def _assignment(self, node: ast.Assign) -> ast.Assign:
@@ -216,7 +227,8 @@ class _Rewriter:
         return handler
 
     def _if(self, node: ast.If) -> list[ast.stmt]:
-        first, node = self._next, copy.copy(node)
+        first = self._next
+        node = copy.copy(node)
         node.body = self.block(node.body)
         end = self._next
         node.orelse = self.block(node.orelse)

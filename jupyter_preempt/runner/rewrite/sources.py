@@ -21,7 +21,7 @@ FIRST_ITERABLE = "_preempt_first_"
 
 
 class Source(NamedTuple):
-    """One `def`, `lambda`, `class` or generator expression."""
+    """The text and the origin of one `def`, `lambda`, `class` or generator expression."""
 
     label: str  # The file name in tracebacks, such as "<cell 7>".
     line: int
@@ -32,14 +32,16 @@ class Source(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Its own name, without those around it."""
         return self.path.rpartition(".")[2]
 
     @property
     def is_class(self) -> bool:
+        """Whether it is a `class` statement."""
         return isinstance(self.node(), ast.ClassDef)
 
     def node(self) -> Any:
-        """A tree of the caller's own. A generator expression comes as the function that it is."""
+        """Parse it into a new tree. A generator expression comes as the equivalent function."""
         if self.name in ("<lambda>", "<genexpr>"):
             node = parse_at(f"({self.text})", self.line)[0].value  # type: ignore[attr-defined]
             return _as_function(node) if isinstance(node, ast.GeneratorExp) else node
@@ -61,7 +63,7 @@ def _as_function(node: ast.GeneratorExp) -> ast.FunctionDef:
 
 
 class Sources:
-    """All the notebook code that this process knows."""
+    """An index of the user's definitions that this process knows, by name and by code object."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, list[Source]] = {}
@@ -78,6 +80,7 @@ class Sources:
         return statements
 
     def add_module(self, path: str) -> list[ast.stmt]:
+        """Learn the definitions in one of the user's files, and return its statements."""
         try:
             with open(path, "rb") as file:
                 text = importlib.util.decode_source(file.read())
@@ -136,13 +139,14 @@ class Sources:
             self._index(names.body_of(node), around._replace(path=path, owner=owner), oldest)
 
     def named(self, name: str) -> list[Source]:
-        """Newest first."""
+        """The definitions of that name, newest first."""
         return self._by_name.get(name, [])[::-1]
 
     def __iter__(self) -> Iterator[Source]:
         return (source for known in self._by_name.values() for source in known)
 
     def of(self, code: CodeType) -> Source | None:
+        """The definition that a code object was compiled from, if it is known."""
         key = code.co_filename, code
         if key not in self._by_code:
             self._by_code[key] = self._search(code)
@@ -173,6 +177,7 @@ class Sources:
         return compile_alone(self.prepare(source.node(), source), source, free)
 
     def compile(self, source: Source, free: Sequence[str]) -> CodeType:
+        """Compile a function whose closure has the `free` names."""
         code = self._plain(source, free)
         self._by_code[code.co_filename, code] = source
         return code
@@ -182,13 +187,14 @@ SOURCES = Sources()
 
 
 def mangled(name: str, owner: str) -> str:
+    """The name that Python uses for `name` inside the class `owner`."""
     if owner.strip("_") and name.startswith("__") and not name.endswith("__"):
         return f"_{owner.lstrip('_')}{name}"
     return name
 
 
 def compile_alone(node: Any, source: Source, free: Iterable[str]) -> CodeType:
-    """The code of one function, as if it stood in a scope that binds the names in `free`."""
+    """Compile one function, as if it stood in a scope that binds the names in `free`."""
     node.args.defaults = []
     node.args.kw_defaults = [None] * len(node.args.kwonlyargs)
     for part in ast.walk(node.args):
@@ -216,6 +222,7 @@ def compile_alone(node: Any, source: Source, free: Iterable[str]) -> CodeType:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code objects inside this one, at any depth."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
@@ -226,7 +233,7 @@ _NOISE = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN"}
 
 
 def signature(code: CodeType) -> tuple[Any, ...]:
-    """What a function does, without what depends on the place where it was compiled."""
+    """A value that is equal for two compilations of the same function, wherever they were made."""
     return code.co_varnames, code.co_argcount, code.co_kwonlyargcount, _steps(code)
 
 
@@ -257,4 +264,5 @@ def _steps(code: CodeType) -> tuple[Any, ...]:
 
 
 def where(label: str, line: int) -> str:
+    """A place in the code as the user is told it, such as "cell 7, line 2"."""
     return f"{os.path.basename(label) if os.path.isabs(label) else label.strip('<>')}, line {line}"

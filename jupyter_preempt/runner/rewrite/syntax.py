@@ -15,10 +15,12 @@ _SHORT = {"RT": RUNTIME, "F": FRAME, "P": PLANNED, "V": ITEM}
 
 
 def parse_at(text: str, line: int) -> list[ast.stmt]:
+    """Parse statements that begin at this line of their cell or file."""
     return ast.increment_lineno(ast.parse(text), line - 1).body
 
 
 def no_arguments() -> ast.arguments:
+    """The argument list of a function with no parameters."""
     return ast.arguments([], [], None, [], [], None, [])
 
 
@@ -54,11 +56,12 @@ def statements(template: str, at: ast.AST, **parts: Any) -> list[Any]:
 
 
 def expression(template: str, at: ast.AST, **parts: Any) -> Any:
+    """Like `statements`, for a template that is one expression."""
     return statements(f"({template})", at, **parts)[0].value
 
 
 def slot(key: str, at: ast.AST, store: bool = False) -> ast.Subscript:
-    """A hidden variable of the frame, which is saved with it."""
+    """Build an expression for a hidden variable of the frame, which is saved with it."""
     node: ast.Subscript = expression("F.slots[key]", at, key=key)
     node.ctx = ast.Store() if store else ast.Load()
     return node

@@ -1,4 +1,4 @@
-"""Classes in a pack. One from the notebook is made again by running its statement."""
+"""Saves classes. One from the notebook is saved as source, and its statement is run on loading."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _methods_of(cls: type) -> list[FunctionType]:
 
 
 def class_source(cls: type) -> Source | None:
-    """The statement that made a notebook class, which may since have been run again, edited."""
+    """Find the statement that made a notebook class, among all known versions of it."""
     if cls not in _CLASS_SOURCES:
         candidates = [s for s in SOURCES.named(cls.__name__) if s.path == cls.__qualname__]
         fitting = [source for source in candidates if source.is_class and _made(source, cls)]
@@ -261,7 +261,7 @@ def _set_class_state(cls: type, saved: tuple[Any, ...]) -> None:
 
 
 def _class_by_value(packer: Packer, cls: type) -> Any:
-    """A class that was made inside a function, or by a call."""
+    """Reduce a class that has no source, as one that was made by a call, to its attributes."""
     shape: Any = cls
     if cls.__bases__ == (tuple,) and hasattr(cls, "_fields"):
         kind, body = "namedtuple", (shape._fields, shape.__new__.__defaults__)

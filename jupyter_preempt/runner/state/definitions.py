@@ -1,4 +1,4 @@
-"""Functions in a pack. The notebook's travel as source, a library's by name."""
+"""Saves functions: the notebook's as source, and a library's by name."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ FUNCTION_MAKERS: list[Callable[[Packer, FunctionType], Any]] = []
 
 
 def find_in(namespace: Any, qualified_name: str) -> Any:
+    """The function or class at a dotted path in a namespace, or None."""
     first, *rest = qualified_name.split(".")
     found = namespace.get(first)
     for name in rest:
@@ -35,11 +36,12 @@ def find_in(namespace: Any, qualified_name: str) -> Any:
 
 
 def identity_of(value: Any) -> str:
-    """Lets the packs of one process agree on a function or class that each of them holds."""
+    """A key by which several packs of one process refer to the same function or class."""
     return f"{_PROCESS} {id(value)}"
 
 
 def is_importable(value: Any) -> bool:
+    """Whether a function or class can be found by importing its module."""
     module = sys.modules.get(value.__module__)
     if module is None or from_notebook(value):
         return False
@@ -49,15 +51,18 @@ def is_importable(value: Any) -> bool:
 
 
 def is_constant(value: Any) -> bool:
+    """Whether this is None, a number, a string, bytes, or a tuple of such."""
     return type(value) in ATOMS or (type(value) is tuple and all(map(is_constant, value)))
 
 
 def is_code(value: Any) -> bool:
+    """Whether this is a module, a function or a class."""
     return isinstance(value, (ModuleType, FunctionType, type))
 
 
 @functools.cache
 def global_reads(source: Source) -> tuple[names.Read, ...]:
+    """The places where a definition reads names from outside itself."""
     return tuple(names.reads([source.node()]))
 
 
@@ -69,7 +74,7 @@ def _is_ipythons_open(value: Any) -> bool:
 def globals_for(
     packer: Packer, namespace: dict[str, Any], source: Source, wanted: list[str]
 ) -> dict[str, Any]:
-    """What a definition takes along, so that it also works where its notebook is not loaded."""
+    """The globals to save with a definition, so that it also works without its notebook."""
     is_the_notebooks = namespace is packer.packing.namespace
     if is_the_notebooks:
         packer.note("source", source)
@@ -242,11 +247,12 @@ def namespace_for(unpacking: Unpacking, origin: str) -> dict[str, Any]:
 
 
 def same_text(one: Source, other: Source) -> bool:
+    """Whether two definitions are the same but for formatting."""
     return one.text == other.text or ast.dump(one.node()) == ast.dump(other.node())
 
 
 def keeps_its_own(unpacking: Unpacking, namespace: Any) -> bool:
-    """A pull changes no function or class that the user has already."""
+    """Whether this is a pull, and the function or class is one that the user has already."""
     return unpacking.purpose is Purpose.PULL and not any(
         namespace is v for v in unpacking.revived.values()
     )

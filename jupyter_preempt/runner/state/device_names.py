@@ -1,4 +1,4 @@
-"""Values that name a device, such as "cuda:1", and the device here that stands for one elsewhere."""
+"""Recognizes values that name a device, such as "cuda:1", and maps them to this machine's devices."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ _HOLDS_A_DEVICE = re.compile(r"(^|_)dev(ice)?(_type|_name|_str)?$", re.IGNORECAS
 
 
 def is_device(value: Any) -> bool:
+    """Whether this is a `torch.device`, or a string that could be one."""
     if type(value) is str:
         return len(value) < 10 and _NAME.fullmatch(value) is not None
     return type(value) is getattr(sys.modules.get("torch"), "device", None)
 
 
 def is_accelerator(value: Any) -> bool:
+    """Whether this names a device other than the CPU."""
     return is_device(value) and not str(value).startswith(("cpu", "meta"))
 
 
@@ -42,12 +44,12 @@ def present(device: Any) -> Any:
 
 
 def spelled_like(example: Any, device: Any) -> Any:
-    """`device`, as a string if `example` is one."""
+    """`device` as a string if `example` is one, and otherwise as a `torch.device`."""
     return str(device) if type(example) is str else sys.modules["torch"].device(device)
 
 
 def here(key: Any, value: Any) -> Any:
-    """`value`, which is held under `key`, with a device that is absent replaced."""
+    """`value`, which is held under `key`, or a present device if it names an absent one."""
     if type(key) is not str or "torch" not in sys.modules or not _HOLDS_A_DEVICE.search(key):
         return value
     if type(value) is int and key == "execution_device":  # Of Accelerate's hooks.
@@ -57,7 +59,7 @@ def here(key: Any, value: Any) -> Any:
 
 
 def replace_absent(loaded: Iterable[Any]) -> None:
-    """In the dicts and the attributes of these objects."""
+    """Replace the names of absent devices in these dicts, and in these objects' attributes."""
     for holder in loaded:
         if not issubclass(type(holder), dict):
             has_own = type(holder).__dictoffset__ and not isinstance(holder, (type, ModuleType))

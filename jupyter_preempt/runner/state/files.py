@@ -1,4 +1,4 @@
-"""Open files travel as a path, a mode and a position."""
+"""Saves an open file as its path, mode and position, and opens it again on loading."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotech
 
 @stored("file.closed")
 class ClosedFile(io.IOBase):
+    """Is loaded in place of a file that was closed, or that a pull does not open."""
+
     def __init__(self, name: Any) -> None:
         self.name = name
         self.close()

@@ -14,7 +14,7 @@ from .registry import UnsaveableError
 
 
 class Fingerprint:
-    """Unlike a pickle, it ignores memory layout, devices and the order of sets."""
+    """Computes a value's `digest`, which ignores memory layout, devices and the order of sets."""
 
     def __init__(self, value: Any, packing: Packing, quick: bool = False) -> None:
         """A `quick` one copies nothing large off a device. It compares only with another such."""
@@ -96,4 +96,5 @@ def _parts_of_code(value: Any) -> list[Any]:
 
 
 def fingerprint(value: Any, packing: Packing, quick: bool = False) -> str:
+    """The digest of a value: see `Fingerprint`."""
     return Fingerprint(value, packing, quick).digest

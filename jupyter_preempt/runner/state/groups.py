@@ -23,6 +23,7 @@ _UNCHANGING_NAMES = re.compile(r"(dtype|device|layout|ufunc|memory_format|.*DTyp
 
 
 def can_change(value: Any) -> bool:
+    """Whether a value is mutable, so that it matters if two variables share it."""
     kind = type(value)
     if kind is CellType:
         try:
@@ -52,6 +53,7 @@ def memory_of(packers: Mapping[str, Packer]) -> dict[str, set[Any]]:
 
 
 def groups_of(tokens: Mapping[str, set[Any]]) -> list[list[str]]:
+    """Group the variables that share a token of `memory_of`, directly or through others."""
     leader = {name: name for name in tokens}
 
     def find(name: str) -> str:

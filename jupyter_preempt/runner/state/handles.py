@@ -25,6 +25,8 @@ _STATELESS = re.compile(
 
 
 class Handles:
+    """Remembers how each unsaveable object was made, so that a pack can hold that instead."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._packing = Packing(namespace, handles=self)
         self._entries: dict[int, tuple[Callable[[], Any], Any]] = {}
@@ -56,12 +58,12 @@ class Handles:
         return True
 
     def made(self, value: Any, call: functools.partial[Any]) -> None:
-        """`call` gave `value`, and may be made again in its place."""
+        """Note that `call` gave `value`, if it cannot be saved and the call may be repeated."""
         if self.is_foreign(value) and _can_be_remade(value) and not _opens_for_writing(call):
             self._add(value, (call.func, call.args, call.keywords))
 
     def adopt(self, variables: Iterable[str]) -> None:
-        """These variables are rebuilt before every attempt, with whatever handles they hold."""
+        """Note the handles inside these variables, which the prelude makes again in every attempt."""
         for name in variables:
             if name in self._packing.namespace:
                 self._adopt(self._packing.namespace[name], ((False, name),), set())
@@ -80,6 +82,7 @@ class Handles:
             self._add(value, path)
 
     def reduce(self, packer: Packer, value: Any) -> Any:
+        """Tell pickle how to get a known handle again."""
         how = self._entries[id(value)][1]
         packer.note("handle", value)
         if callable(how[0]):
@@ -88,11 +91,12 @@ class Handles:
 
     @staticmethod
     def worth_a_warning(value: Any) -> bool:
+        """Whether making this handle again could change the job's result."""
         return not _STATELESS.fullmatch(type_name(value))
 
     @staticmethod
     def links(packer: Packer) -> list[tuple[Any, temporary_state.AccessPath, Any]]:
-        """Where a handle refers to something in the pack. `relink` makes it do so again."""
+        """Find the places where a handle refers to an object in the pack, for `relink`."""
         found = []
         saved = packer.objects() if "handle" in packer.found else {}
         for handle in packer.found.get("handle", ()):
@@ -108,6 +112,7 @@ class Handles:
 
     @staticmethod
     def relink(links: list[tuple[Any, temporary_state.AccessPath, Any]]) -> None:
+        """Make the new handles refer to the restored objects, as the old ones did."""
         for handle, path, value in links:
             temporary_state.replace(temporary_state.follow(handle, path[:-1]), path[-1], value)
 

@@ -1,7 +1,9 @@
 """Saves what has changed in a graph of live objects, and makes the same changes in place.
 
-A library's loop holds its objects in variables that cannot be rebound. So the loop is started again,
-and its objects are matched with the earlier ones by their path from the same roots.
+A library's loop holds its objects in local variables, which a resume cannot rebind. So an `Anchor`
+records the graph once the library has set its loop up, and a checkpoint holds only the changes
+since. A resume starts the loop again, anchors the new objects at the same point, matches them with
+the old ones by their paths from the roots, and applies the changes.
 """
 
 from __future__ import annotations
@@ -64,7 +66,7 @@ def _of_the_process(kind: type) -> bool:
 
 @_by_type
 def _saved_whole(kind: type) -> bool:
-    """Whether its state is out of sight, so that it can only be replaced."""
+    """Whether objects of this type hide their state, and so are replaced and not changed in place."""
     if issubclass(kind, io.IOBase) or _of_the_process(kind):
         return False
     hidden = not kind.__dictoffset__ or lookup(REDUCERS, kind) is not None
@@ -73,7 +75,7 @@ def _saved_whole(kind: type) -> bool:
 
 
 def _is(value: Any, kinds: Any) -> bool:
-    """Unlike `isinstance`, this is not taken in by a proxy."""
+    """`isinstance`, but by the real type, whatever a proxy's `__class__` says."""
     return issubclass(type(value), kinds)
 
 
@@ -113,7 +115,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 class _Node:
-    """One object, as it was."""
+    """A shallow record of one object, as it was when it was anchored."""
 
     __slots__ = ("content", "fixed", "items", "maps", "path", "value")
 
@@ -121,7 +123,7 @@ class _Node:
         self.value, self.path = value, path
         self.maps: dict[str, dict[Any, Any]] = {}
         self.items: list[Any] | None = None
-        self.fixed: list[Any] = []  # What it holds and cannot be made to let go of.
+        self.fixed: list[Any] = []  # The parts that cannot be replaced, as a tuple's.
         self.content: Any = None
         kind = type(value)
         if stream := rng.stream_of(value):
@@ -165,7 +167,7 @@ class _Node:
         return (self.items or self.fixed)[key] if view == ITEM else self.maps[view][key]
 
     def changes(self) -> dict[tuple[str, Any], Any]:
-        """New values by their step, and under other keys what else has become of the object."""
+        """What has changed since: new values by attribute or key, and new order, items or content."""
         found: dict[tuple[str, Any], Any] = {}
         for view, before in self.maps.items():
             current = (_attributes if view is ATTRIBUTE else _entries)(self.value)
@@ -251,10 +253,15 @@ Changes = list[tuple[ObjectPath, dict[tuple[str, Any], Any], list[tuple[str, Any
 
 
 class Anchor:
+    """A record of a graph of objects, from which to find their changes or to apply saved ones."""
+
     def __init__(
         self, roots: dict[str, Any], own: Callable[[FunctionType], bool], leave: Collection[str]
     ) -> None:
-        """`own` says of a function whether it is the user's, whose closure may hold state."""
+        """Record what `roots` lead to. Attributes that are named in `leave` will not be saved.
+
+        `own` says whether a function is the user's, so that its closure may hold state.
+        """
         load_tables()
         self._leave = leave
         self._nodes = {id(roots): _Node(roots, (), own)}
@@ -280,10 +287,14 @@ class Anchor:
                     (wrappers if kind.__name__ in _WRAPPERS else waiting).append(node)
 
     def objects(self) -> list[Any]:
+        """All the objects that were recorded."""
         return [node.value for node in self._nodes.values()]
 
     def changes(self, spare: Callable[[Any, str], bool]) -> Changes:
-        """`spare(value, name)` says whether a new value is left to the process that resumes."""
+        """The changes since the record was made, with the path of each changed object.
+
+        `spare(value, name)` says whether a new value is left out, for the resuming process to make.
+        """
 
         def is_spared(node: _Node, step: tuple[str, Any], value: Any) -> bool:
             if step[0] == ATTRIBUTE and step[1] in self._leave:
@@ -303,7 +314,7 @@ class Anchor:
         return found
 
     def paths_within(self, value: Any) -> dict[ObjectPath, ObjectPath]:
-        """For each part of this object: its path from the roots, and that from the object."""
+        """For each object inside `value`: its path from the roots, mapped to its path from `value`."""
         first = self._nodes.get(id(value))
         found: dict[ObjectPath, ObjectPath] = {first.path: ()} if first else {}
         waiting = collections.deque([first] if first else [])
@@ -330,12 +341,13 @@ class Anchor:
         return node
 
     def apply_to(self, path: ObjectPath, changes: dict[tuple[str, Any], Any]) -> bool:
-        """Whether there is such an object."""
+        """Apply changes to the object at `path`. False if there is none."""
         if node := self._find(path):
             node.apply(changes, [])
         return node is not None
 
     def resolve(self, path: ObjectPath) -> Any:
+        """The object at `path`. Raises `PreemptError` if there is none."""
         if node := self._find(path):
             return node.value
         raise PreemptError(
@@ -344,7 +356,7 @@ class Anchor:
         )
 
     def apply(self, changes: Changes) -> list[str]:
-        """Returns the names of the changed objects that are not here."""
+        """Apply saved changes. Returns the names of the changed objects that are not here."""
         given = {id(self._find(path)): rest for path, *rest in changes}
         for node in self._nodes.values():
             node.apply(*given.get(id(node), ({}, [])))

@@ -22,7 +22,7 @@ _ALIGNMENT = 64  # Vector code can round differently at another alignment, so it
 
 @dataclass
 class Live:
-    """Memory that the job may still change."""
+    """A stretch of the host's memory that the job may still change."""
 
     address: int
     size: int
@@ -44,15 +44,16 @@ class OnDevice(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def sums(cls, parts: Sequence[Any]) -> list[list[bytes]] | None:
-        """For each piece of each part, bytes that stand for its content. None if there is no way."""
+        """A checksum for each piece of each part. None if they cannot be computed."""
 
     @staticmethod
     def size_behind(checksum: bytes) -> int:
+        """The size of the piece that a checksum from `checksums_of` stands for."""
         return int.from_bytes(checksum[:4], "big")
 
 
 def checksums_of(parts: Sequence[OnDevice]) -> dict[int, list[bytes | None]]:
-    """By each part's id, those of its pieces. Pieces with equal checksums have equal content."""
+    """The checksums of each part's pieces, by the part's id. Equal ones mean equal content."""
     found: dict[int, list[bytes | None]] = {}
     for kind in dict.fromkeys(type(part) for part in parts):
         alike = [part for part in parts if type(part) is kind]
@@ -90,16 +91,19 @@ class Span:
 
     @classmethod
     def of(cls, memory: OnDevice, allocator: str = "") -> Span:
+        """The span of some memory on a device."""
         return cls(memory.address, memory.size, memory.owner, allocator, device=memory)
 
 
 def view_of(address: int, size: int, owner: Any) -> memoryview:
+    """A view of host memory that keeps `owner` alive."""
     array: Any = (ctypes.c_char * size).from_address(address)
     array.owner = owner
     return memoryview(array).cast("B")
 
 
 def data_of(part: Part) -> memoryview:
+    """A part's bytes. Those on a device are copied to the host."""
     if isinstance(part, Blob):
         return memoryview(part.data)
     if isinstance(part, OnDevice):
@@ -109,10 +113,12 @@ def data_of(part: Part) -> memoryview:
 
 
 def size_of(parts: Sequence[Part]) -> int:
+    """The bytes in these parts."""
     return sum(len(part.data) if isinstance(part, Blob) else part.size for part in parts)
 
 
 def pieces_of(part: Part) -> Iterator[memoryview]:
+    """Yield a part's bytes, a piece at a time."""
     if not isinstance(part, OnDevice):
         yield from split(data_of(part))
         return
@@ -122,7 +128,7 @@ def pieces_of(part: Part) -> Iterator[memoryview]:
 
 
 def merge(spans: Sequence[Span]) -> list[tuple[Live | OnDevice, str, list[int]]]:
-    """Each region, with its allocator and the indexes of its spans, in the order they were met."""
+    """Join overlapping spans into regions. Gives each with its allocator and its spans' indexes."""
     on_host: list[tuple[Live, list[int]]] = []
     regions: list[tuple[Live | OnDevice, list[int]]] = []
     for index in sorted(range(len(spans)), key=lambda i: spans[i].address):
@@ -148,6 +154,7 @@ def merge(spans: Sequence[Span]) -> list[tuple[Live | OnDevice, str, list[int]]]
 
 
 def alignment_of(region: Live | OnDevice) -> int:
+    """How far a region begins after an aligned address."""
     return region.address % _ALIGNMENT
 
 
@@ -187,6 +194,7 @@ class Region:
 
     @property
     def view(self) -> memoryview:
+        """The content, in the host's memory."""
         return self._in_memory[0]
 
     @property
@@ -196,10 +204,11 @@ class Region:
 
     @property
     def is_hollow(self) -> bool:
+        """Whether its content was left out: see `selection`."""
         return self.small is None and not self.digests
 
     def mapped(self) -> memoryview:
-        """Its pieces' files, side by side. That takes no memory that the system cannot take back."""
+        """The content, mapped from the pieces' files, so that the system can reclaim the memory."""
         if not self.digests or self.size < 1 << 20:
             return self.view
         whole = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
@@ -211,7 +220,7 @@ class Region:
 
 
 def _map_at(address: int, size: int, descriptor: int) -> None:
-    """Python's `mmap` cannot be given an address."""
+    """Map a file at a given address, which Python's `mmap` cannot do."""
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p
     call.argtypes = (
@@ -228,9 +237,9 @@ def _map_at(address: int, size: int, descriptor: int) -> None:
 
 
 class Places:
-    """The memory that each attempt has before it restores, by names that they agree on.
+    """Names the memory that every attempt has before it restores, such as a model's weights.
 
-    What was in such memory is restored into it, and so is never on the device twice.
+    A checkpoint is restored into that memory, so the device never holds two copies.
     """
 
     def __init__(self, named: Iterable[tuple[Any, Any]] = ()) -> None:
@@ -241,12 +250,14 @@ class Places:
 
     @classmethod
     def in_order(cls, owners: Mapping[str, Sequence[Any]]) -> Places:
-        """Of the owners of each variable's memory. One that cannot be written to has no hash."""
+        """Name memory by its variable and its number in that. Read-only memory has no hash or name."""
         numbered = (((name, n), one) for name, own in owners.items() for n, one in enumerate(own))
         return cls((place, owner) for place, owner in numbered if isinstance(owner, Hashable))
 
     def name_of(self, owner: Any) -> Any:
+        """The name of this owner's memory, or None."""
         return self._names.get(owner)
 
     def claim(self, name: Any) -> Any:
+        """The owner of the memory of that name, for the first caller only. Otherwise None."""
         return self._unclaimed.pop(name, None)

@@ -1,7 +1,9 @@
 """Pickles a graph of objects into a *pack*, without copying its arrays.
 
 A pack is a list of parts: a JSON index, the pickle, all small buffers together, then one part for
-each large buffer.
+each large buffer. The pickle refers to an array's memory by a persistent id, so a large part only
+points at live memory until it is stored. Adapters teach the pickler about each library's objects
+through `registry`. `unpacking` reads packs.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ UNPACKING_ID, NAMESPACE_ID = "session", "home"  # Stored kinds of persistent id.
 
 @dataclass
 class Packing:
-    """What stays the same from one pack to the next."""
+    """The options and caches that a process's packs share."""
 
     namespace: dict[str, Any]
     secrets: Secrets = field(default_factory=Secrets)
@@ -46,7 +48,7 @@ class Packing:
     backpropagates: bool = False
     work: str | None = None  # The working directory, which may be elsewhere when this is read.
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
-    anchored: dict[int, Any] = field(default_factory=dict)  # See `anchor`.
+    anchored: dict[int, Any] = field(default_factory=dict)  # `Anchor.paths`, if any.
     places: memory.Places = field(default_factory=memory.Places)
 
 
@@ -59,6 +61,8 @@ def is_flat(items: Any) -> bool:
 
 
 class Packer(pickle.Pickler):
+    """Makes one pack: `add` values, then take its `parts`. `found` has what reducers noted."""
+
     def __init__(self, packing: Packing) -> None:
         registry.load_tables()
         self._stream = io.BytesIO()
@@ -77,10 +81,11 @@ class Packer(pickle.Pickler):
             self._fixed[id(getattr(sys, name))] = ("stream", name.strip("_"))
 
     def note(self, kind: str, value: Any) -> None:
-        """Tell the caller about something met on the way."""
+        """Record something for the caller in `found`, such as a warning or a module that is needed."""
         self.found.setdefault(kind, []).append(value)
 
     def add(self, value: Any) -> Packer:
+        """Pickle a value into the pack. Raises `UnsaveableError` if that cannot be done."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -131,7 +136,7 @@ class Packer(pickle.Pickler):
         return None
 
     def _blob(self, value: Any) -> Any:
-        """A long flat sequence is pickled by itself, and only again once it has changed."""
+        """Refer to a long string or flat sequence, which is pickled apart, and only when it changes."""
         if id(value) not in self.flat:
             earlier, blob = self.packing.blobs.get(id(value), (None, None))
             is_list = type(value) is list
@@ -162,6 +167,7 @@ class Packer(pickle.Pickler):
             return registry.resolve("builtin.missing"), (registry.type_name(value),)
 
     def reduce(self, value: Any) -> Any:
+        """What `__reduce__` would return for a value, from its adapter if it has one."""
         kind = type(value)
         handles = self.packing.handles
         if handles is not None and id(value) in handles:
@@ -176,6 +182,7 @@ class Packer(pickle.Pickler):
         return reduce_plainly(value) if reduced is None else reduced
 
     def parts(self) -> list[Part]:
+        """The finished pack. Its large parts still point at live memory."""
         registry.wait_for_devices()
         small = bytearray()
         large: list[Part] = []
@@ -200,6 +207,7 @@ class Packer(pickle.Pickler):
         return [Blob(index_part), Blob(self._stream.getvalue()), Blob(bytes(small)), *large]
 
     def size(self) -> int:
+        """About how many bytes the pack has."""
         parts: list[Part] = [region for region, _, _ in memory.merge(self.spans)]
         parts += [blob for _, _, blob in self.flat.values()]
         return self._stream.tell() + memory.size_of(parts)
@@ -212,7 +220,7 @@ class Packer(pickle.Pickler):
 
 
 def reduce_plainly(value: Any) -> Any:
-    """What pickle would do."""
+    """Reduce a value as pickle itself would."""
     try:
         custom = copyreg.dispatch_table.get(type(value))
         return custom(value) if custom else value.__reduce_ex__(4)
@@ -223,6 +231,7 @@ def reduce_plainly(value: Any) -> Any:
 
 
 def why_unsaveable(value: Any, packing: Packing) -> str | None:
+    """Try to pack a value. Returns why it fails, as the end of "it ...", or None if it works."""
     trial = Packing(packing.namespace, named=packing.named, handles=packing.handles, trial=True)
     trial.anchored = packing.anchored
     try:

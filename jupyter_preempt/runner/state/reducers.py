@@ -1,4 +1,4 @@
-"""Standard-library objects that pickle refuses, or brings back as something else."""
+"""Saves the standard library's objects that pickle refuses, or brings back as something else."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .registry import UnsaveableError, reduces, stored, type_name
 
 @stored("builtin.missing")
 class Missing:
-    """Stands where an object could not be saved."""
+    """Is loaded in place of an object that could not be saved."""
 
     def __init__(self, what: str) -> None:
         self.what = what
@@ -42,18 +42,19 @@ class Missing:
 
 @stored("builtin.global")
 def module_global(module: str, path: str = "") -> Any:
+    """Import a module, and return it or the attribute at a dotted path in it."""
     found = importlib.import_module(module)
     return functools.reduce(getattr, filter(None, path.split(".")), found)
 
 
 def by_reference(packer: Packer, value: Any, module: str, path: str) -> Any:
-    """Reduce something that a library keeps, and that the reader's library has one of too."""
+    """Reduce one of a library's global objects to its name, so that the reader uses its own."""
     packer.note("by reference", value)
     return module_global, (module, path)
 
 
 def by_attributes(value: Any, attributes: dict[str, Any] | None = None) -> Any:
-    """Reduce an object to its attributes, past whatever its class does about pickling."""
+    """Reduce an object to its attributes, bypassing its class's own pickling."""
     state = dict(vars(value) if attributes is None else attributes)
     return _blank, (type(value),), state, None, None, _set_attributes
 
@@ -218,7 +219,7 @@ def _dict_iterator_again(mapping: dict[Any, Any], view: str, left: int) -> Itera
 
 @stored("builtin.onward")
 class Onward:
-    """An iterator on which `iter()` does nothing. Many written by hand rewind instead."""
+    """Wraps an iterator so that `iter()` leaves it where it is. Many custom ones rewind instead."""
 
     def __init__(self, iterator: Any) -> None:
         self.iterator = iterator

@@ -70,7 +70,10 @@ LOOP_ADAPTERS: set[str] = set()
 
 
 class UnsaveableError(Exception):
-    """The message completes "it ...". `ready` says when another try is worth making."""
+    """Some state cannot be saved. The message completes "it ...".
+
+    If the obstacle will pass, `ready` says when another try is worth making.
+    """
 
     def __init__(self, reason: str, ready: Callable[[], bool] | None = None) -> None:
         super().__init__(reason)
@@ -78,7 +81,7 @@ class UnsaveableError(Exception):
 
 
 def stored(name: str) -> Callable[[T], T]:
-    """Pickles refer to this function or class by `name`, which is part of the stored format."""
+    """Make pickles refer to a function or class by `name`, which is part of the stored format."""
 
     def register(target: T) -> T:
         STORED[id(target)] = name
@@ -107,6 +110,7 @@ def content_of(*kinds: type) -> Callable[[T], T]:
 
 
 def lookup(table: dict[type, T], kind: type) -> T | None:
+    """The table's entry for a type, or for its nearest base class that has one."""
     return next((table[base] for base in kind.__mro__ if base in table), None)
 
 
@@ -146,16 +150,19 @@ def fallback_warnings(saved_types: Iterable[type]) -> list[str]:
 
 
 def wait_for_devices() -> None:
+    """Wait until the devices have finished their queued work. May raise `UnsaveableError`."""
     for wait in DEVICE_WAITS:
         wait()
 
 
 def flush_libraries() -> None:
+    """Make libraries write out what they hold back from their files."""
     for flush in FLUSHES:
         flush()
 
 
 def resolve(name: str) -> Any:
+    """The function or class that is `@stored` under this name. Its module is imported if need be."""
     module, library = _MODULES[name.partition(".")[0]]
     if library and library not in sys.modules:  # Its import installs the adapter, in a job.
         importlib.import_module(library)
@@ -164,10 +171,12 @@ def resolve(name: str) -> Any:
 
 
 def type_name(value: Any) -> str:
+    """The name of a value's type for a message, such as `torch.Tensor`."""
     kind = type(value)
     package = str(kind.__module__).partition(".")[0].lstrip("_")
     return kind.__name__ if package in ("builtins", "main__") else f"{package}.{kind.__name__}"
 
 
 def from_notebook(kind: Any) -> bool:
+    """Whether a class or function was defined in the notebook, or in the job's main script."""
     return getattr(kind, "__module__", None) == "__main__"

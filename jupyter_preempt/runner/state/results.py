@@ -1,4 +1,4 @@
-"""A job's final variables: one pack for each group that shares memory."""
+"""Saves and loads a job's final variables: one pack for each group that shares memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def pack(
     before: Mapping[str, str],
     at_the_start: Mapping[str, str],
 ) -> tuple[dict[str, list[Part]], Details]:
-    """The packs, and the details that say what is in them.
+    """Pack the final variables. Returns the packs, and the details that say what is in them.
 
     `before` has the kernel's fingerprints, and `at_the_start` quick ones that the worker took.
     """
@@ -59,13 +59,14 @@ def pack(
 
 
 def names_in(final: Checkpoint) -> list[str]:
+    """The names of the variables in a final checkpoint."""
     return [name for group in final.details.get("groups", {}).values() for name in group]
 
 
 def load(
     final: Checkpoint, pieces: Pieces, wanted: Iterable[str], unpacking: Unpacking
 ) -> dict[str, Any]:
-    """The variables asked for and those that share memory with them.
+    """Load the `wanted` variables, and those that share memory with them.
 
     What their functions read, and the namespace lacks, is put into the namespace.
     """

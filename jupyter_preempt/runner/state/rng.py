@@ -16,7 +16,10 @@ from ..system.import_hooks import when_imported
 
 
 class Stream(NamedTuple):
-    """States are plain values: they compare with `==`, and unpickle without their library."""
+    """Gets and sets the state of one random generator, or of another object that hides its state.
+
+    A generator's states are plain values: they compare with `==`, and unpickle without its library.
+    """
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
@@ -118,7 +121,7 @@ def _global(name: str) -> Stream:
 
 
 def global_streams() -> dict[str, Stream]:
-    """Those of the libraries that are loaded."""
+    """The global generators of the libraries that are loaded, by name."""
     if "numpy" in sys.modules and "numpy.random" not in sys.modules:
         # NumPy 2 loads it at the first draw, too late to note the state before that draw.
         importlib.import_module("numpy.random")
@@ -137,14 +140,14 @@ def global_streams() -> dict[str, Stream]:
 
 
 def seed_from(state: bytes) -> int:
-    """For a generator of another kind of device, which has an algorithm of its own."""
+    """A seed made from a saved state, for a device whose generator has another algorithm."""
     return zlib.crc32(state)
 
 
 def pending_gpu_seed() -> tuple[int, object] | None:
-    """The seed that CUDA's generators get when it starts, and what tells one seeding from another.
+    """The seed that CUDA's generators will get at its start, and a token for that seeding call.
 
-    torch holds it back until then, in a function. A build with no CUDA does so for ever.
+    torch holds the seed back until then, in a function. A build with no CUDA does so for ever.
     """
     torch = sys.modules.get("torch")
     tracker = getattr(getattr(torch, "cuda", None), "_lazy_seed_tracker", None)
@@ -157,6 +160,7 @@ def pending_gpu_seed() -> tuple[int, object] | None:
 
 
 def capture() -> dict[str, Any]:
+    """The states of all global generators."""
     return {name: stream.get() for name, stream in global_streams().items()}
 
 

@@ -1,4 +1,7 @@
-"""The small, changeable state around an object, to be put back in place for a while."""
+"""Remembers the small, mutable state around an object, and can put it back for a while.
+
+Replaying an iterator needs its data set, sampler and generators as they were when it was made.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ _LONGEST = 100_000
 
 
 def children(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
+    """The items and attributes of a value, each with the step that leads to it."""
     found: list[tuple[tuple[bool, Any], Any]] = []
     if isinstance(value, (list, tuple)) and len(value) <= _WIDEST:
         found = [((False, index), item) for index, item in enumerate(value)]
@@ -56,12 +60,14 @@ def reachable(root: Any) -> Iterator[tuple[AccessPath, Any]]:
 
 
 def follow(root: Any, path: AccessPath) -> Any:
+    """The object at a path from `root`."""
     for is_attribute, key in path:
         root = _attributes(root)[key] if is_attribute else root[key]
     return root
 
 
 def replace(holder: Any, step: tuple[bool, Any], value: Any) -> None:
+    """Set the attribute or item of `holder` that `step` names."""
     (_attributes(holder) if step[0] else holder)[step[1]] = value
 
 
@@ -97,17 +103,22 @@ def _put(value: Any, kind: str, state: Any) -> None:
 
 @stored("memento.memento")
 class TemporaryState:
+    """Shallow copies of some objects' state: attributes, items and random states."""
+
     def __init__(self, objects: list[Any]) -> None:
         self.entries = [(value, *taken) for value in objects if (taken := _take(value))]
 
     @classmethod
     def around(cls, root: Any) -> TemporaryState:
+        """Remember the objects nearest to `root`."""
         return cls([value for _, value in reachable(root)])
 
     def generators(self) -> list[Any]:
+        """The random generators among the objects."""
         return [value for value, kind, _ in self.entries if kind == "random"]
 
     def put_back(self) -> None:
+        """Give each object its remembered state."""
         for entry in self.entries:
             _put(*entry)
 
@@ -125,7 +136,7 @@ class TemporaryState:
 
 
 def portable(root: Any) -> dict[AccessPath, tuple[str, Any]]:
-    """As much of a memento as another process can apply to its own copy of `root`."""
+    """The state around `root` that another process can apply to its own copy of `root`."""
     states: dict[AccessPath, tuple[str, Any]] = {}
     for path, value in reachable(root):
         kind, state = _take(value) or ("", {})
@@ -139,6 +150,7 @@ def portable(root: Any) -> dict[AccessPath, tuple[str, Any]]:
 
 
 def apply_portable(root: Any, states: dict[AccessPath, tuple[str, Any]]) -> None:
+    """Apply what `portable` returned in another process."""
     for path, (kind, state) in states.items():
         with contextlib.suppress(LookupError, TypeError):  # A cache that this copy lacks so far.
             _put(follow(root, path), kind, state)

@@ -1,4 +1,4 @@
-"""Reads packs."""
+"""Reads the packs that `packing` makes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from .selection import Selection
 
 
 class Purpose(Enum):
+    """Why a pack is being read, which decides what its objects may do as they are loaded."""
+
     START = "a job takes the values that it starts from"
     RESUME = "a job goes on from its own checkpoint"
     EDIT = "a job goes on from another's checkpoint, with edited code"
@@ -28,7 +30,7 @@ class Purpose(Enum):
 
 @dataclass
 class Unpacking:
-    """What the packs that are read together share."""
+    """The options and the state that are shared by packs which are read together."""
 
     namespace: dict[str, Any]
     purpose: Purpose
@@ -53,11 +55,14 @@ class Unpacking:
             self._later.append(action)
 
     def finish(self) -> None:
+        """Run the actions that were put off with `later`."""
         while self._later:
             self._later.pop(0)()
 
 
 class Unpacker(pickle.Unpickler):
+    """Reads one pack. Each `load` returns the next value that was added to it."""
+
     def __init__(self, unpacking: Unpacking, pieces: Pieces, pack: Sequence[Sequence[str]]) -> None:
         pieces.expect(digest for part in pack[:3] for digest in part)
         super().__init__(io.BytesIO(pieces.read(pack[1])))
@@ -115,6 +120,7 @@ class Unpacker(pickle.Unpickler):
         return {UNPACKING_ID: unpacking, NAMESPACE_ID: unpacking.namespace}[kind]
 
     def _moved(self, flat: Any) -> Any:
+        """Point the paths in a string or flat sequence at this process's working directory."""
         old, new = self._index.get("work"), self._unpacking.work
         if not (old and new) or old == new:
             return flat

@@ -25,6 +25,7 @@ _NOT_THE_USERS = (
 
 
 def globals_of(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's variables in a namespace, without Python's, IPython's, torch's and ours."""
     return {
         name: value
         for name, value in namespace.items()
@@ -120,6 +121,7 @@ def _stores(code: Any) -> set[str]:
 
 
 def modules_under(folder: str) -> list[str]:
+    """The names of the loaded modules whose files are in this folder: the user's own."""
     prefix = os.path.join(folder, "")
     files = {
         n: vars(m).get("__file__") for n, m in list(sys.modules.items()) if type(m) is ModuleType
@@ -146,6 +148,7 @@ def of_modules(wanted: Iterable[str]) -> dict[str, Any]:
 
 
 def bind(namespace: dict[str, Any], name: str, value: Any) -> None:
+    """Set a variable, or a module's attribute if `name` is `module:attribute`."""
     module, _, path = name.rpartition(":")
     if not module:
         namespace[name] = value
@@ -155,6 +158,7 @@ def bind(namespace: dict[str, Any], name: str, value: Any) -> None:
 
 
 def values_in(cells: Mapping[str, CellType]) -> dict[str, Any]:
+    """The values in those of these cells that have one."""
     found = {}
     for name, cell in cells.items():
         with contextlib.suppress(ValueError):  # Not bound yet.

@@ -23,7 +23,7 @@ def open_for_writing() -> set[int]:
 
 
 def by_its_format(path: Path) -> bool | None:
-    """safetensors and zip, which `torch.save` writes, tell by themselves. None for other kinds."""
+    """Whether a safetensors or zip file (as `torch.save` writes) is whole. None for other kinds."""
     with open(path, "rb") as file:
         head, size = file.read(9), os.fstat(file.fileno()).st_size
         if head.startswith(b"PK\3\4"):

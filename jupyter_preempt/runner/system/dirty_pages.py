@@ -27,6 +27,8 @@ _UNTOUCHED = bytes(top for top in range(256) if top & 0x02 and not top & 0x20)
 
 
 class PageWatch:
+    """Tells whether pages of this process have been written to since they were watched."""
+
     def __init__(self) -> None:
         self._faults = self._pagemap = -1
         number = _SYSCALL.get(platform.machine())
@@ -44,6 +46,7 @@ class PageWatch:
 
     @property
     def available(self) -> bool:
+        """Whether this system can watch pages."""
         return self._faults >= 0
 
     def watch(self, start: int, end: int) -> bool:
@@ -58,6 +61,7 @@ class PageWatch:
         return True
 
     def untouched(self, start: int, end: int) -> bool:
+        """Whether none of these watched pages has been written to."""
         size = (end - start) // PAGE * 8
         entries = os.pread(self._pagemap, size, start // PAGE * 8)
         return len(entries) == size and not entries[7::8].translate(None, _UNTOUCHED)

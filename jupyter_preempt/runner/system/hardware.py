@@ -14,6 +14,7 @@ AS_BEFORE = "Resume the job with the --nodes, --gpus and --ranks that it had."
 
 
 def describe(ranks: int) -> HardwareDetails:
+    """The GPUs and ranks that this process has. torch must be loaded."""
     cuda = sys.modules["torch"].cuda
     count = cuda.device_count()
     used = [
@@ -23,12 +24,12 @@ def describe(ranks: int) -> HardwareDetails:
 
 
 def ranks_of(checkpoint: Checkpoint) -> int:
-    """Of a whole checkpoint."""
+    """How many ranks saved a checkpoint."""
     return len(checkpoint.details.get("ranks", ())) + 1
 
 
 def change_since(saved: HardwareDetails, ranks: int, wants_a_gpu: bool) -> str:
-    """In words, what keeps the saved state from going on as it is. Empty if nothing does."""
+    """Say how this hardware differs from the `saved` one, if that needs a refit. Otherwise ""."""
     count = importlib.import_module("torch").cuda.device_count()
     if saved["ranks"] != ranks:
         return f"the number of processes was {saved['ranks']} and is {ranks}"
@@ -42,7 +43,7 @@ def change_since(saved: HardwareDetails, ranks: int, wants_a_gpu: bool) -> str:
 
 
 def set_environment(changes: dict[str, str | None]) -> dict[str, str | None]:
-    """None removes a variable. Returns the changes that undo these."""
+    """Set environment variables, or remove those given as None. Returns the changes that undo it."""
     before = {name: os.environ.get(name) for name in changes}
     for name, value in changes.items():
         if value is None:

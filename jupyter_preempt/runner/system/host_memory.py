@@ -19,7 +19,7 @@ _CONTROL_GROUPS = (
 
 
 def room_for_a_copy() -> float:
-    """In bytes, for this rank. The other ranks of the node take theirs at the same moment."""
+    """How many bytes this rank may use for a copy, while the node's other ranks make theirs."""
     return min(_left_by_the_system(), _left_by_slurm()) * _SHARE / ranks_on_this_node()
 
 
@@ -38,6 +38,7 @@ def _left_by_the_system() -> float:
 
 
 def left_in_group(group: Path) -> float:
+    """The bytes that a control group may still take. Infinite if it has no limit."""
     for limit, kinds in _CONTROL_GROUPS:
         with contextlib.suppress(OSError, ValueError):
             usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
@@ -46,7 +47,7 @@ def left_in_group(group: Path) -> float:
 
 
 def _left_by_slurm() -> float:
-    """A site with no control groups measures the job from time to time, and kills it past --mem."""
+    """The bytes left of --mem. A site with no control groups measures the job, and kills it."""
 
     def number(name: str) -> int:
         return int(os.environ.get(f"SLURM_{name}") or 0)

@@ -13,6 +13,7 @@ _waiting: dict[str, list[Callable[[], object]]] = {}
 
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:
+    """Call `callback` right after the module has been imported, or at once if it has been."""
     if name in sys.modules:
         callback()
         return
@@ -22,6 +23,7 @@ def when_imported(name: str, callback: Callable[[], object]) -> None:
 
 
 def is_awaited(name: str) -> bool:
+    """Whether a callback is waiting for this module."""
     return name in _waiting
 
 

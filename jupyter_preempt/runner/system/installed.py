@@ -1,4 +1,4 @@
-"""What this interpreter's packages say that they need. None of them is imported to find out."""
+"""Reads which packages are installed and what they require, without importing any."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _BUILT_ON_FILES = 3
 
 
 def canonical(name: str) -> str:
+    """A package's name in the normalized form of PEP 503."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -58,6 +59,7 @@ class Package:
 
     @functools.cached_property
     def needs(self) -> list[Need]:
+        """Its requirements, with those of its extras."""
         return [need for text in self._distribution.requires or () if (need := _parse_need(text))]
 
     @functools.cached_property
@@ -67,12 +69,12 @@ class Package:
 
     @functools.cached_property
     def modules(self) -> set[str]:
-        """The top-level ones."""
+        """The top-level modules that it provides."""
         declared = (self._distribution.read_text("top_level.txt") or "").split()
         return set(declared) or {f.partition("/")[0].partition(".")[0] for f in self._code_files}
 
     def read(self, file: str) -> bytes:
-        """Empty if there is no such file."""
+        """The content of one of its files. Empty if there is no such file."""
         with contextlib.suppress(OSError):
             return Path(str(self._distribution.locate_file(file))).read_bytes()
         return b""
@@ -104,6 +106,7 @@ class Installed:
                 self.packages.setdefault(package.name, package)  # The first on the path wins.
 
     def providers(self, modules: Iterable[str]) -> set[str]:
+        """The packages that provide any of these top-level modules."""
         wanted = set(modules)
         return {name for name, package in self.packages.items() if package.modules & wanted}
 
@@ -122,7 +125,7 @@ class Installed:
         return {name for name, _ in seen}
 
     def frameworks_behind(self, names: Iterable[str]) -> set[str]:
-        """Those that these packages require or are built on, whether or not they are installed."""
+        """The frameworks that these packages require or are built on, installed or not."""
         required = self.with_requirements(names)
         found = required.intersection(FRAMEWORKS)
         return found.union(*(self.packages[name].built_on for name in required))

@@ -51,7 +51,7 @@ _NEEDED = {
 
 @functools.cache
 def misfit(package: str) -> str | None:
-    """The first part that it lacks. None if it has all, is not installed, or has no adapter."""
+    """The first part that a package's adapter needs and the package lacks, or None."""
     spec = importlib.util.find_spec(package) if package in _NEEDED else None
     if not spec or not spec.origin:
         return None
@@ -79,7 +79,7 @@ def _has(tree: ast.AST, part: str) -> bool:
 
 
 def describe(package: str) -> str | None:
-    """For the user, where the adapter does not fit."""
+    """A warning for the user if the package's adapter does not fit its version, or None."""
     if not (part := misfit(package)):
         return None
     return (

@@ -1,4 +1,4 @@
-"""What a bit-for-bit result depends on besides the job itself."""
+"""Describes what a bit-for-bit result depends on besides the job: hardware and library versions."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def _processor() -> str:
 
 
 def describe() -> dict[str, Any]:
+    """The processor, the GPU, and the versions of Python and of the loaded libraries."""
     found: dict[str, Any] = {"Python": platform.python_version(), "the processor": _processor()}
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
@@ -42,23 +43,28 @@ def describe() -> dict[str, Any]:
 
 
 def devices() -> str:
+    """The numbers of GPUs and ranks, as text to compare with another machine's."""
     torch, ranks = sys.modules.get("torch"), os.environ.get("WORLD_SIZE", 1)
     apple = ", and Apple's" if torch and torch.backends.mps.is_available() else ""
     return f"{torch.cuda.device_count() if torch else 0} GPUs, {ranks} ranks{apple}"
 
 
 def card() -> str:
+    """The name of the GPU. Empty if there is none."""
     cuda = sys.modules["torch"].cuda
     return str(cuda.get_device_name()) if cuda.is_available() else ""
 
 
 def is_about_devices(probe: str) -> bool:
-    """Whether this question is expected to have another answer where there is a GPU."""
+    """Whether a probe, such as `torch.cuda.is_available()`, is expected to differ with a GPU."""
     return probe in (DEVICES, CARD) or _ABOUT_DEVICES.search(probe) is not None
 
 
 def changes(before: Mapping[str, Any], libraries_only: bool = False) -> str:
-    """`libraries_only` is for where other devices were asked for, and so other builds too."""
+    """Say what differs from an earlier `describe()`, or "" if nothing does.
+
+    `libraries_only` ignores the hardware and the builds, for a job that was moved on purpose.
+    """
     current = describe()
     if libraries_only:
         before = {key: str(before[key]).partition("+")[0] for key in _LIBRARIES if key in before}

@@ -24,7 +24,7 @@ _DEPTH = 12
 
 
 def offer_stack(folder: Path, rank: int) -> None:
-    """In the job's process. It answers even from inside C code that holds the interpreter."""
+    """In the job's process: write the stack to a file on a signal, even from inside C code."""
     with contextlib.suppress(OSError):
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         descriptor = os.open(folder / f"stack-{rank}-{os.getpid()}", flags, 0o666)
@@ -33,7 +33,7 @@ def offer_stack(folder: Path, rank: int) -> None:
 
 
 class Stalls:
-    """In the guard. Times are seconds that the attempt has run."""
+    """In the attempt monitor: reports a stall, with the job's stacks. Times count from its start."""
 
     def __init__(self, folder: Path, events: EventLog) -> None:
         self._folder = folder
@@ -44,14 +44,16 @@ class Stalls:
         self._asked: dict[Path, int] | None = None
 
     def look(self, step: int, now: float, family: Iterable[int]) -> None:
-        """Call about once a second."""
+        """Note the current step. Call about once a second, with the ids of the job's processes."""
         if step != self._step:
             if self._step >= 0:
                 self._longest = max(self._longest, now - self._since)
                 self._stepped = True
             if self._reported:
                 self._events.emit(Unstalled())
-            self._step, self._since, self._reported, self._asked = step, now, False, None
+            self._step, self._since = step, now
+            self._reported = False
+            self._asked = None
         elif self._reported or now - self._since < self._patience():
             return
         elif self._asked is None:
@@ -70,7 +72,7 @@ class Stalls:
         return max(_TIMES_USUAL * self._longest, _SOONEST, min(_USUALLY, self._since))
 
     def _ask(self, family: set[int]) -> dict[Path, int]:
-        """The files that the answers go to, and how long they were."""
+        """Signal the processes for their stacks. Returns each one's file, and its size before that."""
         asked = {}
         for path in sorted(self._folder.glob("stack-*-*")):
             with contextlib.suppress(OSError, ValueError):

@@ -21,7 +21,7 @@ _IDLE_LOAD, _IDLE_FOR = 5, 60.0  # Percent, and seconds.
 
 
 class Peaks:
-    """Repeats among the events the little that a glance at the job needs of its many samples."""
+    """Reports new peaks of usage and an idle GPU as events, so that a status reads no samples."""
 
     def __init__(self, events: EventLog, wants_gpu: bool) -> None:
         self._events = events
@@ -32,6 +32,7 @@ class Peaks:
         self._idle = False
 
     def add(self, values: dict[str, float], age: float) -> None:
+        """Take one sample, made when the attempt was `age` seconds old."""
         for name, value in values.items():
             self._peaks[name] = max(value, self._peaks.get(name, 0))
         if any(peak > 1.05 * self._told.get(name, -1) for name, peak in self._peaks.items()):
@@ -43,7 +44,7 @@ class Peaks:
             self._events.emit(GpuIdle(idle=idle, seconds=age - self._busy_at, values=values))
 
     def conclude(self) -> None:
-        """The kernel knows the peak of the largest process, however short that was."""
+        """Report the final peaks, with the largest process's memory as the system recorded it."""
         largest = peak_memory(resource.RUSAGE_CHILDREN)
         self._peaks["memory"] = max(largest, self._peaks.get("memory", 0))
         self._tell()
@@ -54,11 +55,12 @@ class Peaks:
 
 
 def peak_memory(of: int = resource.RUSAGE_SELF) -> int:
+    """The most bytes that this process, or with `RUSAGE_CHILDREN` its largest child, has held."""
     return resource.getrusage(of).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class Load:
-    """The share of its cores that a job keeps busy, if each rank is as busy as this one."""
+    """Measures the share of its cores that a job keeps busy, if each rank is as busy as this one."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
@@ -69,13 +71,15 @@ class Load:
         return max(time.process_time(), _cpu_seconds(os.getpid()))
 
     def since_last(self) -> float:
-        (then, before), self._last = self._last, (time.monotonic(), self._used())
+        """The mean share since the last call."""
+        then, used_then = self._last
+        now, used = self._last = time.monotonic(), self._used()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        return (self._last[1] - before) * self._ranks / cores / max(self._last[0] - then, 1e-3)
+        return (used - used_then) * self._ranks / cores / max(now - then, 1e-3)
 
 
 def follow(child: subprocess.Popen[bytes], path: Path, peaks: Peaks) -> None:
-    """In a thread, since a sick GPU makes `nvidia-smi` hang."""
+    """Sample the usage of `child` into `path`, in a thread: a sick GPU makes `nvidia-smi` hang."""
     if proc.stat(os.getpid()):
         threading.Thread(target=_report, args=(child, EventLog(path), peaks), daemon=True).start()
 

@@ -25,10 +25,11 @@ diverting: Path | None = None
 
 
 class OpenedFiles:
-    """Files in the working directory are saved whole with each checkpoint.
+    """Replaces `open`, to flush the job's files for a checkpoint and undo appends on resume.
 
-    A file elsewhere may have other writers, so it is never replaced. Each append to it is noted
-    first, and a resume takes back exactly the bytes that this job appended after the checkpoint.
+    Files in the working directory are saved whole with each checkpoint. A file elsewhere may have
+    other writers, so it is never replaced. Each append to it is noted first, and a resume takes
+    back exactly the bytes that this job appended after the checkpoint.
     """
 
     def __init__(self, layout: RunLayout, attempt: int, workdir: Workdir, rank: int = 0) -> None:
@@ -41,10 +42,11 @@ class OpenedFiles:
         self._writing: weakref.WeakSet[IO[Any]] = weakref.WeakSet()
 
     def install(self) -> None:
+        """Put `open` in place of the built-in one."""
         builtins.open = io.open = self.open  # type: ignore[assignment]
 
     def adopt(self) -> None:
-        """A script may have opened its files before it first calls on the runner."""
+        """Watch the files that a script had opened for writing before its first call of ours."""
         for file in gc.get_objects():
             if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
                 with contextlib.suppress(ValueError, AttributeError):  # Closed, or not a file.
@@ -52,6 +54,7 @@ class OpenedFiles:
                         self._watch(file, file.name, file.mode)
 
     def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+        """The built-in `open`, which also watches a file that is opened for writing."""
         if isinstance(file, int) or not set(mode) & set("wax+"):
             return _open(file, mode, *args, **kwargs)
         path = os.fsdecode(file)
@@ -89,6 +92,7 @@ class OpenedFiles:
         return [self._attempt, self._appends]
 
     def move_to_ends(self) -> None:
+        """Seek each file to its end, after its content has been put back."""
         for file in list(self._writing):
             with contextlib.suppress(ValueError, OSError):
                 file.seek(0, os.SEEK_END)

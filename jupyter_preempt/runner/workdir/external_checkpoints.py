@@ -1,4 +1,8 @@
-"""`--watch`: makes checkpoints out of the files that someone else's trainer saves."""
+"""`--watch`: makes checkpoints out of the files that someone else's trainer saves.
+
+An *item* is a file or folder that matches a pattern. It is saved once it is whole: by its format,
+because a later one has appeared, or because it has been closed and unchanged for a while.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +37,8 @@ Shape = dict[str, Stamp]  # The stamp of each of an item's files.
 
 
 class ExternalCheckpoints:
+    """Watches a trainer's files from a thread, and commits a checkpoint for each new whole item."""
+
     def __init__(self, context: CheckpointContext) -> None:
         self._context = context
         self._checkpoints = context.checkpoints
@@ -46,7 +52,7 @@ class ExternalCheckpoints:
         self._thread = threading.Thread(target=self._follow, name="watch", daemon=True)
 
     def put_back(self, fresh: bool) -> str | None:
-        """Leave only whole items, as the last checkpoint has them. Returns the newest one's path."""
+        """Restore the last checkpoint's items, and move others aside. Returns the newest one's path."""
         found = (c for _, c in self._checkpoints.whole(self._context.warn, having=WATCHED))
         checkpoint = next(found, None) or Checkpoint(0, details={WATCHED: []})
         root = self._workdir.root
@@ -80,11 +86,12 @@ class ExternalCheckpoints:
                 shutil.move(str(self._workdir.root / item), aside)
 
     def start(self) -> None:
+        """Start watching, if the job has any patterns."""
         if self._context.settings.watch:
             self._thread.start()
 
     def finish(self, cut_off: bool) -> None:
-        """A last look, once the trainer has gone. If it was `cut_off`, it may have been writing."""
+        """Stop, and look once more. If the trainer was `cut_off`, it may have been writing."""
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -157,6 +164,7 @@ class ExternalCheckpoints:
             self._taken.update(taken)
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
+        """Whether an item that has been `quiet` so long is complete. `sure`: its writer is done."""
         told = [completeness.by_its_format(self._workdir.root / name) for name in shape]
         if False in told or sure:
             return False not in told
@@ -197,8 +205,10 @@ class ExternalCheckpoints:
 
 
 def age_of(shape: Shape) -> int:
+    """When an item was last written, in nanoseconds since the epoch."""
     return max(stamp[2] for stamp in shape.values())
 
 
 def kind_of(item: str) -> str:
+    """An item's name without its numbers, which is the same for a series of checkpoints."""
     return re.sub(r"\d+", "#", item)

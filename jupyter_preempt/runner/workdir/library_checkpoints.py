@@ -31,6 +31,8 @@ _CALL = "call.json"  # In an attempt's folder, while such a call goes on.
 
 
 class LibraryCheckpoints(ExternalCheckpoints):
+    """Adds files that look like a library's checkpoints to the job's last checkpoint."""
+
     def __init__(
         self,
         context: CheckpointContext,
@@ -45,7 +47,10 @@ class LibraryCheckpoints(ExternalCheckpoints):
         self._has_ended = False
 
     def look(self, call: object) -> None:
-        """Several times a second. `call` tells apart the calls that would start again, or is None."""
+        """Save new items, once the same `call` has been seen twice. Call several times a second.
+
+        `call` identifies the call that a resume would start again, or is None outside any.
+        """
         now = time.time()
         marker = self._context.attempt_folder / _CALL
         with contextlib.suppress(OSError):
@@ -64,7 +69,7 @@ class LibraryCheckpoints(ExternalCheckpoints):
                 self._next_look = time.time() + 20 * (time.thread_time() - began)
 
     def take_those_left_behind(self) -> None:
-        """Of a call that was cut off in the attempt before. Call before the folder is laid out."""
+        """Save the items of a call that was cut off in the last attempt. Call before `lay_out`."""
         with contextlib.suppress(OSError, ValueError):
             self._since = _start_of(self._context.layout.attempt(self._context.attempt - 1) / _CALL)
             self._has_ended = True
@@ -139,7 +144,7 @@ def _start_of(marker: Path) -> float:
 
 
 def _item_of(name: str) -> str:
-    """A numbered folder, such as `checkpoint-500`, is one checkpoint. So is any other file."""
+    """The item that a file is part of: a numbered folder such as `checkpoint-500`, or itself."""
     folders = Path(name).parts[:-1]
     for depth in range(1, len(folders) + 1):
         folder = "/".join(folders[:depth])

@@ -25,7 +25,7 @@ _COPIES = "copies.json"
 
 
 def choose_folder(setting: str, layout: RunLayout, warn: Callable[[str], object]) -> Path:
-    """A private folder. Its name is the same for each attempt, unless another user has taken it."""
+    """Make the job's private scratch folder, named alike in each attempt unless that name is taken."""
     candidates = [os.environ.get("SLURM_TMPDIR", ""), os.environ.get("TMPDIR", ""), "/tmp"]
     if setting != AUTO:
         named = os.path.expanduser(os.path.expandvars(setting))
@@ -45,9 +45,10 @@ def choose_folder(setting: str, layout: RunLayout, warn: Callable[[str], object]
 
 
 class Scratch:
-    """A command's whole folder is copied back, since its files are all the state that it has.
+    """A working folder on the node's own disk, whose files are copied back to the lasting one.
 
-    A cell's files are in its checkpoints. Its artifacts are copied only so that they can be seen.
+    A command's whole folder is copied back, since its files are all the state that it has. A cell's
+    files are in its checkpoints, and its artifacts are copied only so that they can be seen.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Scratch:
         self._thread: threading.Thread | None = None
 
     def stage_in(self) -> None:
+        """Copy the inputs, and a command's files from earlier attempts, to the scratch folder."""
         shutil.rmtree(self._folder / "data", ignore_errors=True)
         for name, source in self._settings.inputs.items():
             target = Path(self.workdir.inputs[name])
@@ -97,6 +99,8 @@ class Scratch:
             self._copied = dict.fromkeys(_copies(self._layout))
 
     def start(self, ready: Callable[[], bool]) -> None:
+        """Start a thread that copies files back every few seconds, whenever `ready()`."""
+
         def run() -> None:
             pause = _PAUSE
             while not self._stopping.wait(pause):
@@ -109,7 +113,7 @@ class Scratch:
         self._thread.start()
 
     def finish(self, killed: bool) -> bool:
-        """The last copy, once the job's process has gone. False if something was left behind."""
+        """Copy back once more, after the job's process has gone. False if something was left behind."""
         ended = time.time()
         self._stopping.set()
         if self._thread is None:
@@ -125,6 +129,7 @@ class Scratch:
         return self._try_to_copy_back(cut_off)
 
     def remove(self) -> None:
+        """Delete the scratch folder."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _try_to_copy_back(self, unfinished: Callable[[], set[int]]) -> bool:
@@ -211,7 +216,7 @@ def _copy(source: Path, target: Path, unchanged: Stamp | None = None) -> None:
 
 
 def _remove(path: Path) -> None:
-    """A folder that has other files in it stays."""
+    """Remove a file, a link or an empty folder."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
     elif not any(path.iterdir()):
@@ -219,6 +224,7 @@ def _remove(path: Path) -> None:
 
 
 def _extends(source: Path, target: Path) -> bool:
+    """Whether `source` begins with all that `target` has."""
     if not target.is_file():
         return True
     with open(source, "rb") as new, open(target, "rb") as old:

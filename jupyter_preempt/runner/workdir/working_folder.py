@@ -32,7 +32,7 @@ Stamp = tuple[int, int, int, int]
 
 
 class Workdir:
-    """A mirror of the notebook's folder.
+    """The folder that the job runs in, which mirrors the notebook's folder.
 
     Files that the job names are copies from the bundle. Where the notebook's folder is visible,
     its other entries are symbolic links, so that a path which the job computes is found too.
@@ -42,7 +42,7 @@ class Workdir:
     def of(
         cls, layout: RunLayout, manifest: BundleManifest, settings: RunSettings, stage: Path | None
     ) -> Workdir:
-        """The one in the run's folder, or the one in a scratch folder, `stage`."""
+        """The working folder in the run's folder, or in the scratch folder `stage` if one is given."""
         if stage is None:
             return cls(layout.work, manifest.workdir, settings.inputs, settings.away)
         staged = {name: str(stage / "data" / str(n)) for n, name in enumerate(settings.inputs)}
@@ -50,7 +50,7 @@ class Workdir:
 
     @classmethod
     def current(cls, layout: RunLayout, manifest: BundleManifest, settings: RunSettings) -> Workdir:
-        """The one that the guard has chosen for this process."""
+        """The working folder that the attempt monitor has chosen for this process."""
         stage = os.environ.get(STAGE)
         return cls.of(layout, manifest, settings, Path(stage) if stage else None)
 
@@ -99,6 +99,7 @@ class Workdir:
         ]
 
     def discard_layout(self) -> None:
+        """Delete the folder, if it has been laid out."""
         if self._layout_file.exists():
             shutil.rmtree(self.root, ignore_errors=True)
             self._layout_file.unlink()
@@ -110,7 +111,7 @@ class Workdir:
         return written, sorted(self._original.keys() - found.keys())
 
     def take_over(self) -> bool:
-        """Go on in the folder as another process laid it out. False if none has."""
+        """Use the folder as another process has laid it out. False if none has."""
         if not (self._layout_file.exists() and self.root.exists()):
             return False
         stamps = read_json(self._layout_file)["files"]
@@ -118,7 +119,7 @@ class Workdir:
         return True
 
     def rebased(self, entries: dict[str, Entry], origin: str) -> dict[str, Entry]:
-        """Another job's files, named from this job's root, which is the same or further up."""
+        """Rename another job's files relative to this job's root, which is the same or further up."""
         return {
             os.path.relpath(os.path.join(origin, name), self._plan["origin"]): entry
             for name, entry in entries.items()
@@ -135,13 +136,15 @@ class Workdir:
                     shutil.copyfile(target, path)
 
     def is_original(self, name: str, stamp: Stamp) -> bool:
+        """Whether a file with this stamp is unchanged since the folder was laid out."""
         return self._original.get(name) == stamp
 
     def contains(self, path: str) -> bool:
+        """Whether a path is inside the folder, after links have been followed."""
         return Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def snapshot(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:
-        """What differs from the layout. New content is copied to `spool`, for `store` to finish."""
+        """List what differs from the layout. New content is copied to `spool`, for `store`."""
         entries: dict[str, Entry] = {name: {"kind": "removed"} for name in self._original}
         for name, status in self.scan():
             entries.pop(name, None)
@@ -177,6 +180,7 @@ class Workdir:
     def store(
         entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None
     ) -> None:
+        """Store the new content of a `snapshot` as pieces, and put their digests into its entries."""
         for entry in entries.values():
             if "from" in entry:
                 entry["pieces"] = pieces.put_file(entry["from"], go_on)
@@ -216,6 +220,7 @@ class Workdir:
                     os.utime(path, ns=(entry["mtime"], entry["mtime"]))
 
     def scan(self, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+        """Yield the name and status of each entry, parents first, without caches and environments."""
         try:
             entries = list(os.scandir(self.root / prefix))
         except FileNotFoundError:
@@ -245,6 +250,7 @@ def _link(place: Path, source: Path, deep: bool = True) -> None:
 
 
 def size_and_time(path: Path) -> list[int]:
+    """A file's size and modification time, to tell later whether it has changed."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
 
@@ -254,6 +260,7 @@ def _kind(status: os.stat_result) -> str:
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
+    """A file's inode, size and times, which change when it is written. Zeros for a folder."""
     if stat.S_ISDIR(status.st_mode):
         return 0, 0, 0, 0
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -21,7 +21,7 @@ _MARK = "_preempt_cut_off"
 
 
 def cut_off(tensor: Any) -> Any:
-    """`tensor` as the result of a graph that is gone: its value is there, its gradient refused."""
+    """Make `tensor` look computed, with a graph that raises a clear error if `backward` reaches it."""
 
     def refuse(gradient: Any) -> NoReturn:
         raise PreemptError(
@@ -63,6 +63,8 @@ def _usable_nodes(root: Any, usable: set[Any]) -> set[Any]:
 
 
 class _Veto:
+    """Postpones a checkpoint while the state holds a graph that `backward` may still use."""
+
     def __init__(self) -> None:
         self._watched: list[Any] = []
         self._hooks: list[Any] = []

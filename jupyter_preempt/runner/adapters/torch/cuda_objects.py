@@ -1,4 +1,4 @@
-"""What lives beside tensors on a GPU: the loss scaler of AMP, streams, events and CUDA graphs."""
+"""Saves what lives beside tensors on a GPU: AMP's loss scaler, streams, events and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _event(packer: Packer, event: Any) -> Any:
 
 @stored("cuda.event")
 def _event_again(kind: Any) -> Any:
-    """The device was waited for at the checkpoint, so the event has happened."""
+    """Make an event that has happened, as the device was waited for at the checkpoint."""
     if not torch.cuda.is_available():
         return Missing("torch.Event")
     event = kind(enable_timing=True)
@@ -77,7 +77,7 @@ def _event_again(kind: Any) -> Any:
 
 
 class SavedGraph(Missing):
-    """A graph is bound to its process's addresses. A resume runs the code that captures it again."""
+    """Is loaded in place of a CUDA graph, which cannot be saved. A refit captures it again."""
 
 
 stored("cuda.graph")(SavedGraph)
@@ -98,7 +98,7 @@ def _graph(packer: Packer, graph: Any) -> Any:
 
 
 def _graphed_callable(packer: Packer, function: FunctionType) -> Any:
-    """What `make_graphed_callables` returns, or puts in the place of a module's `forward`."""
+    """Reduce what `make_graphed_callables` returns, or puts in place of a module's `forward`."""
     if function.__globals__ is not vars(torch.cuda.graphs):
         return None
     return _as_a_graph(packer, captured)

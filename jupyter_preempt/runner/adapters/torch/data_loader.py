@@ -74,7 +74,7 @@ def _saveable_indices(sampler: Any, fresh: Any) -> Any:
 
 @stored("loader.epochs")
 class _Epochs:
-    """What it takes to bring a set of workers to where they are."""
+    """Records a loader's seeds, indices and worker states, to bring new workers to the same batch."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -181,6 +181,7 @@ def _length_of(sampler: Any) -> int | None:
 
 
 def is_an_iterator(value: Any) -> bool:
+    """Whether this is a DataLoader's iterator."""
     return issubclass(type(value), _Base)
 
 
@@ -242,7 +243,7 @@ def _worker_main(reports: str, epoch: int, states: list[bytes] | None, *argument
 
 
 def _obey_only_parent() -> None:
-    """A scheduler's notice goes to every process, but the step in progress needs its workers."""
+    """In a worker: ignore SIGTERM from all but the parent, whose current step still needs it."""
     if not hasattr(signal, "sigwaitinfo"):
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

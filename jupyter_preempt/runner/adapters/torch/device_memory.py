@@ -20,6 +20,7 @@ _READERS = 8
 
 
 def bytes_of(storage: Any) -> Any:
+    """A storage as a flat tensor of bytes, with no copy."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -53,7 +54,7 @@ def _checksum(piece: Any, block: int) -> Any:
 
 
 def sums_of(tensors: Sequence[Any]) -> list[list[bytes]]:
-    """For each piece of each of these tensors of bytes, worked out on the device that it is on."""
+    """A checksum for each piece of each of these tensors of bytes, computed on its own device."""
     total = sum(map(len, tensors))
     block = min(max(total >> 26, 1) << 20, PIECE_BYTES)  # A sixty-fourth of them, in whole MB.
     found: list[list[bytes]] = [[] for _ in tensors]
@@ -70,6 +71,8 @@ def sums_of(tensors: Sequence[Any]) -> list[list[bytes]]:
 
 
 class DeviceStorage(OnDevice):
+    """A torch storage on an accelerator, as a part of a pack."""
+
     def __init__(self, storage: Any) -> None:
         self.owner, self.address, self.size = storage, storage.data_ptr(), storage.nbytes()
 
@@ -109,11 +112,12 @@ def fill(storage: Any, region: Region, is_new: bool) -> None:
 
 
 def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured on the current stream."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _wait() -> None:
-    """Side streams and `non_blocking` copies may still be writing, to the host's memory too."""
+    """Wait for each GPU in use: side streams and `non_blocking` copies may still be writing."""
     if is_capturing():
         raise UnsaveableError("a CUDA graph is being captured", ready=lambda: not is_capturing())
     for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():

@@ -54,7 +54,7 @@ def _find_group(unpacking: Unpacking, name: str) -> Any:
 
 
 def _buckets(model: Any) -> list[list[int]] | None:
-    """With over two ranks, a gradient's place in its bucket decides the order of its sum."""
+    """A DDP model's gradient buckets, if they matter: with over two ranks they order the sums."""
     if not (dist.is_initialized() and dist.get_world_size() > 2 and model._has_rebuilt_buckets):
         return None
     if "_preempt_buckets" not in vars(model):

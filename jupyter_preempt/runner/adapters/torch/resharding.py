@@ -12,6 +12,7 @@ from ...system.hardware import AS_BEFORE
 
 
 def is_sharded(tensor: Any) -> bool:
+    """Whether this is a `DTensor`."""
     return hasattr(type(tensor), "to_local")
 
 
@@ -60,19 +61,24 @@ def _copy_overlap(target: Any, source: Any, source_corner: Sequence[int] | None)
 
 
 class Shards:
-    """The ranks ran the same code, so each one's n-th saved shard is a part of the same tensor."""
+    """Maps saved shards to this rank's new tensors, and fills those from every earlier rank.
+
+    The ranks ran the same code, so each one's n-th saved shard is a part of the same tensor.
+    """
 
     def __init__(self) -> None:
         self._targets: dict[int, Any] = {}  # By the id of one rank's shard.
         self._example: Any = None
 
     def pair(self, saved: Any, fresh: Any, label: str) -> Any:
+        """Make `fresh` the target of a saved shard or tensor, and return it."""
         if tuple(saved.shape) != tuple(fresh.shape):
             raise PreemptError(
                 f"`{label}` has the shape {tuple(fresh.shape)} here, and had {tuple(saved.shape)} at "
                 "the checkpoint. Resume the job on the hardware that it had."
             )
-        self._example = fresh if is_sharded(fresh) else self._example
+        if is_sharded(fresh):
+            self._example = fresh
         self._take(saved, fresh)
         if fresh.is_leaf:
             fresh.requires_grad, fresh.grad = saved.requires_grad, None
@@ -88,7 +94,7 @@ class Shards:
         return target
 
     def alone(self, saved: SavedShard) -> Any:
-        """For one that the fresh values have no counterpart of, such as an optimizer's state."""
+        """Make a target for a shard that has no fresh counterpart, such as an optimizer's state."""
         if id(saved) not in self._targets:
             if saved.requires_grad:
                 raise PreemptError(
@@ -109,6 +115,7 @@ class Shards:
         )
 
     def fill(self, own: Sequence[SavedShard], of_each_rank: Iterable[Sequence[SavedShard]]) -> None:
+        """Copy into each target what it overlaps of every earlier rank's shard."""
         for shards in of_each_rank:
             if [shard.shape for shard in shards] != [shard.shape for shard in own]:
                 raise PreemptError(

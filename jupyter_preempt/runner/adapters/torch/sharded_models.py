@@ -1,4 +1,4 @@
-"""FSDP. Each rank saves its own shards. The results are gathered whole, on rank 0."""
+"""Adapts FSDP. Each rank saves its own shards, and the results are gathered whole on rank 0."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ stored("sharded.stream")(cuda_objects.stream_again)
 
 
 def _gather_fsdp_models(variables: dict[str, Any]) -> None:
-    """Sharded models and their optimizers become state dicts."""
+    """Replace sharded models and their optimizers, among a job's results, by whole state dicts."""
     places = places_of_models(variables)
     sharded = [holder[key] for holder, key in places if _is_sharded(holder[key])]
     wrappers = [one for reference in _fsdp1_wrappers if (one := reference()) is not None]

@@ -1,4 +1,4 @@
-"""Tensors, optimizers and generators, with the parts that torch's own pickling leaves out."""
+"""Saves tensors, optimizers and generators, with the parts that torch's own pickling leaves out."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def hooks_of(tensor: Any) -> dict[str, Any]:
+    """A tensor's backward hooks, by the attribute that holds them."""
     return {name: getattr(tensor, name) for name in _HOOKS if getattr(tensor, name, None)}
 
 
@@ -261,7 +262,7 @@ IN_PLACE[torch.Tensor] = _in_place
 
 
 def _own_memory(tensor: Any) -> Any:
-    """Not what NumPy or a file has lent it, which may be read-only."""
+    """A tensor's storage, unless NumPy or a file has lent it, in which case it may be read-only."""
     storage = tensor.untyped_storage() if is_dense(tensor) else None
     return storage if storage is not None and storage.resizable() else None
 
