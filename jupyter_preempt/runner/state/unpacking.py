@@ -12,11 +12,30 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ...formats.secrets import Secrets
 from . import device_names, memory, registry
 from .packing import NAMESPACE_ID, UNPACKING_ID, WORK
 from .selection import Selection
+
+# Pickle names a class or function that is not `@stored` by its module. These are the modules of
+# release 0.1.0 whose objects a job's variables can hold, as after `from jupyter_preempt import log`,
+# or through the job's replacement of `open`.
+_MOVED = {
+    f"jupyter_preempt.{old}": f"jupyter_preempt.{new}"
+    for old, new in {
+        "runner.injob": "runner.job_process.user_api",
+        "runner.display": "runner.cell.display",
+        "runner.shell": "runner.cell.shell",
+        "runner.trainings": "runner.library_loops.tracking",
+        "runner.disk.opened": "runner.workdir.append_tracking",
+        "runner.disk.workdir": "runner.workdir.working_folder",
+        "runner.disk.events": "formats.event_log",
+        "runner.secrets": "formats.secrets",
+        "runner.formats": "formats.run_layout",
+    }.items()
+}
 
 
 class Purpose(Enum):
@@ -91,6 +110,12 @@ class Unpacker(pickle.Unpickler):
     def objects(self) -> list[Any]:
         """All that has been loaded."""
         return list(self.memo.copy().values())
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Find a class or function, also by the module that an earlier release had it in."""
+        if (module, name) == ("jupyter_preempt.runner.formats", "PreemptError"):
+            return PreemptError
+        return super().find_class(_MOVED.get(module, module), name)
 
     def persistent_load(self, reference: tuple[str, Any]) -> Any:
         kind, key = reference
