@@ -44,7 +44,7 @@ for step in range({SAVES}):
 """
 # On the simulated GPU this runs on the host's cores, and is most of a save.
 CHECKSUM = f"""
-from jupyter_preempt.runner.adapters.torch_memory import bytes_of, sums_of
+from jupyter_preempt.runner.adapters.torch.device_memory import bytes_of, sums_of
 for step in range({SAVES}):
     began = time.perf_counter()
     sums_of([bytes_of(tensor.untyped_storage()) for tensor in state])
