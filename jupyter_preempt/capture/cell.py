@@ -154,13 +154,15 @@ class _Capture:
         self._refuse_stale(contents, needs)
         self._refuse_undefined(contents)
         captured = self._assemble(contents, modules)
-        draft, start = captured.draft, None
+        draft = captured.draft
+        start = None
         if request.edit_of:
             start = origin.edit_of(request.edit_of, contents, draft.manifest)
         elif request.after:
             start = origin.after(request.after, contents, self._analysis, spec.send)
         if start:
-            draft.manifest.origin, captured.checkpoint = start.description, start.checkpoint
+            draft.manifest.origin = start.description
+            captured.checkpoint = start.checkpoint
             self._notes += start.notes
         tracked = modules.tracked()
         trees = [*contents.trees, *tracked.values()]
@@ -230,28 +232,37 @@ class _Capture:
         )
 
     def _refuse_undefined(self, contents: Contents) -> None:
-        defined = set(self._parent.variables if self._parent else ())
-        defined.update(self._request.swept)
+        code = self._code_to_check(contents)
+        nodes = [node for piece in code for node in names.in_scope(piece.tree)]
+        stars = [star_names(node) for node in nodes if isinstance(node, ast.ImportFrom)]
+        if None not in stars:  # An `import *` of an unknown module may define anything.
+            defined = self._defined_on_the_worker(contents).union(*filter(None, stars))
+            self._notes += checks.refuse_undefined(code, self._variables, defined)
+        spec = self._spec
+        if not (spec.python or spec.requirements or spec.image or spec.setup or self._setups):
+            checks.refuse_missing_modules(self._source.label, self._body)
+
+    def _defined_on_the_worker(self, contents: Contents) -> set[str]:
+        """The names that the job will have even if the kernel does not."""
+        defined = set(self._request.swept)
         defined.update(name for statement in self._setups for name in statement.binds)
-        defined.update(contents.transfer.rebuild.slice.made if contents.transfer.rebuild else ())
+        if self._parent:
+            defined.update(self._parent.variables)
+        if contents.transfer.rebuild:
+            defined.update(contents.transfer.rebuild.slice.made)
+        return defined
+
+    def _code_to_check(self, contents: Contents) -> list[Code]:
+        """The cell, the setup cells, and the notebook's functions and classes that it uses."""
         reads = [pair for found in contents.inspections for pair in found.reads]
-        code = [
-            Code(self._source.label, self._body),
-            *(Code(s.label, s.nodes) for s in self._setups),
-        ]
+        code = [Code(self._source.label, self._body)]
+        code += [Code(setup.label, setup.nodes) for setup in self._setups]
         code += [
             Code(source.label, [source.node()], {read.name for of, read in reads if of == source})
             for source in contents.sources
             if "." not in source.path
         ]
-        nodes = [node for piece in code for node in names.in_scope(piece.tree)]
-        stars = [star_names(node) for node in nodes if isinstance(node, ast.ImportFrom)]
-        if None not in stars:
-            defined.update(name for star in stars for name in star or ())
-            self._notes += checks.refuse_undefined(code, self._variables, defined)
-        spec = self._spec
-        if not (spec.python or spec.requirements or spec.image or spec.setup or self._setups):
-            checks.refuse_missing_modules(self._source.label, self._body)
+        return code
 
     def _assemble(self, contents: Contents, modules: LocalModules) -> Captured:
         kernel, spec, transfer = self._kernel, self._spec, contents.transfer
@@ -260,63 +271,76 @@ class _Capture:
             files.visit(Path(self._parent.manifest.workdir["origin"]))
         surroundings.gather_files(files, contents, modules, spec.include)
         files.leave_to_data(data_places(spec))
-        listing = PreludeText(self._history, self._analysis, self._values, transfer)
-        listing.write(files.root, kernel.at_submit, map(sweeping.assignment, self._request.swept))
+        prelude = PreludeText(self._history, self._analysis, self._values, transfer)
+        prelude.write(files.root, kernel.at_submit, map(sweeping.assignment, self._request.swept))
         credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(transfer.replayed))
         manifest = BundleManifest(files.plan(), env=env, flags=self._history.flags)
-        imports = {
-            name.partition(".")[0] for name in contents.imports() | imported_by(modules.trees)
-        }
-        manifest.imports = sorted(imports - modules.locations.keys())
-        manifest.loaded = loaded_libraries(manifest.imports) if kernel.live else {}
-        manifest.modules = [os.path.relpath(file, files.root) for file in modules.tracked()]
-        manifest.adapters = load_adapters.registered()
+        self._describe_imports(manifest, contents, modules, files.root)
         cell = Section(Role.CELL, self._source.text, self._source.label, self._source.line)
-        draft = Draft(manifest, files, secrets, [*listing.sections, cell])
-        draft.items = variable_items(
-            contents, listing.imported, device_placement.notes(contents, self._analysis)
-        ) + file_items(files)
+        draft = Draft(manifest, files, secrets, [*prelude.sections, cell])
+        devices = device_placement.notes(contents, self._analysis)
+        draft.items = variable_items(contents, prelude.imported, devices) + file_items(files)
 
-        for number, group in enumerate(contents.groups(sorted(listing.loaded))):
-            content = {name: self._variables[name] for name in group}
-            content[PLACED] = device_placement.seen_places(contents, group)
-            packer = Packer(packing).add(content)
-            draft.packs[f"group {number}"] = packer.parts()
-            manifest.pack_of.update(dict.fromkeys(group, f"group {number}"))
-            self._notes += packer.found.get("warning", [])
-        total = sum(map(size_of, draft.packs.values())) + sum(
-            i.bytes or 0 for i in file_items(files)
-        )
-        refuse_if_too_large(total, spec.max_bundle, draft.items)
-        settings = process_settings.capture(self._history.called) if kernel.live else {}
-        draft.packs["settings"] = Packer(packing).add(settings).parts()
-        for key, states in listing.random.items():
-            draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
-        for key, draws in listing.draws.items():
-            draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
-        if transfer.rebuild:
-            draft.packs["outlines"] = (
-                Packer(packing).add(device_placement.outlines(contents)).parts()
-            )
+        self._pack_variables(draft, contents, prelude, packing)
+        self._pack_process_state(draft, contents, prelude, packing)
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
         self._describe(manifest, transfer, packing)
         device_placement.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
-        manifest.sys_path = [
-            [
-                place,
-                os.path.relpath(path, files.root) if path.is_relative_to(files.root) else str(path),
-            ]
-            for place, path in modules.search_path(files.cwd)
-            if kernel.live or path == files.cwd
-        ]
-        self._notes += (
-            device_placement.draws_in_training(self._history, self._analysis) if spec.gpus else []
-        )
+        manifest.sys_path = self._search_path(modules, files)
+        if spec.gpus:
+            self._notes += device_placement.draws_in_training(self._history, self._analysis)
         self._notes += credentials.note() + in_place_notes(files, spec)
         return Captured(draft, facts)
+
+    def _describe_imports(
+        self, manifest: BundleManifest, contents: Contents, modules: LocalModules, root: Path
+    ) -> None:
+        imports = contents.imports() | imported_by(modules.trees)
+        packages = {name.partition(".")[0] for name in imports}
+        manifest.imports = sorted(packages - modules.locations.keys())
+        manifest.loaded = loaded_libraries(manifest.imports) if self._kernel.live else {}
+        manifest.modules = [os.path.relpath(file, root) for file in modules.tracked()]
+        manifest.adapters = load_adapters.registered()
+
+    def _pack_variables(
+        self, draft: Draft, contents: Contents, prelude: PreludeText, packing: Packing
+    ) -> None:
+        """Serialize the variables that are sent, together where they share memory."""
+        for number, group in enumerate(contents.groups(sorted(prelude.loaded))):
+            content = {name: self._variables[name] for name in group}
+            content[PLACED] = device_placement.seen_places(contents, group)
+            packer = Packer(packing).add(content)
+            draft.packs[f"group {number}"] = packer.parts()
+            draft.manifest.pack_of.update(dict.fromkeys(group, f"group {number}"))
+            self._notes += packer.found.get("warning", [])
+        total = sum(map(size_of, draft.packs.values()))
+        total += sum(item.bytes or 0 for item in file_items(draft.files))
+        refuse_if_too_large(total, self._spec.max_bundle, draft.items)
+
+    def _pack_process_state(
+        self, draft: Draft, contents: Contents, prelude: PreludeText, packing: Packing
+    ) -> None:
+        """Serialize what is in no variable, such as libraries' settings and random states."""
+        settings = process_settings.capture(self._history.called) if self._kernel.live else {}
+        draft.packs["settings"] = Packer(packing).add(settings).parts()
+        for key, states in prelude.random.items():
+            draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
+        for key, draws in prelude.draws.items():
+            draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
+        if contents.transfer.rebuild:
+            outlines = device_placement.outlines(contents)
+            draft.packs["outlines"] = Packer(packing).add(outlines).parts()
+
+    def _search_path(self, modules: LocalModules, files: Files) -> list[list[str]]:
+        root = files.root
+        return [
+            [place, os.path.relpath(path, root) if path.is_relative_to(root) else str(path)]
+            for place, path in modules.search_path(files.cwd)
+            if self._kernel.live or path == files.cwd
+        ]
 
     def _describe(self, manifest: BundleManifest, transfer: TransferPlan, packing: Packing) -> None:
         """What the worker compares its values and its machine with."""

@@ -38,27 +38,36 @@ class Code(NamedTuple):
     only: set[str] | None = None  # For a definition that has run: the globals that it still reads.
 
 
-def _guarded(
+def _catches_name_errors(node: ast.Try) -> bool:
+    caught = " ".join(ast.unparse(h.type) if h.type else "Exception" for h in node.handlers)
+    return any(name in caught for name in ("NameError", "Exception", "ImportError", "ModuleNot"))
+
+
+def _not_taken(
+    node: ast.If | ast.IfExp, variables: Mapping[str, Any], assigned: set[str]
+) -> list[ast.AST]:
+    """The branch that a setting switches off, or all of a test for whether a name is defined."""
+    read = names.read_names([node.test])
+    if read & {"globals", "locals", "dir", "vars"}:
+        return [node]
+    if edits.is_pure(node.test) and not read & assigned:
+        with contextlib.suppress(Exception):  # The test is the user's code.
+            known = {name: variables[name] for name in read if name not in PROVIDED}
+            branch = node.orelse if eval(ast.unparse(node.test), known) else node.body
+            return [*branch] if isinstance(branch, list) else [branch]
+    return []
+
+
+def _harmless_positions(
     tree: Iterable[ast.AST], variables: Mapping[str, Any], assigned: set[str]
 ) -> set[tuple[int, int]]:
     """The positions of code whose NameError is caught, or that a setting has switched off."""
     skipped: list[ast.AST] = []
     for node in (part for top in tree for part in ast.walk(top)):
-        if isinstance(node, ast.Try):
-            caught = " ".join(ast.unparse(h.type) if h.type else "Exception" for h in node.handlers)
-            if any(
-                name in caught for name in ("NameError", "Exception", "ImportError", "ModuleNot")
-            ):
-                skipped += node.body
+        if isinstance(node, ast.Try) and _catches_name_errors(node):
+            skipped += node.body
         elif isinstance(node, (ast.If, ast.IfExp)):
-            arms: list[Any] = [a if isinstance(a, list) else [a] for a in (node.body, node.orelse)]
-            read = names.read_names([node.test])
-            if read & {"globals", "locals", "dir", "vars"}:
-                skipped += [node]
-            elif edits.is_pure(node.test) and not read & assigned:
-                with contextlib.suppress(Exception):  # The test is the user's code.
-                    known = {name: variables[name] for name in read if name not in PROVIDED}
-                    skipped += arms[bool(eval(ast.unparse(node.test), known))]
+            skipped += _not_taken(node, variables, assigned)
     parts: Iterator[Any] = (part for node in skipped for part in ast.walk(node))
     return {(part.lineno, part.col_offset) for part in parts if hasattr(part, "lineno")}
 
@@ -66,38 +75,60 @@ def _guarded(
 def refuse_undefined(
     code: Sequence[Code], variables: Mapping[str, Any], defined: set[str]
 ) -> list[str]:
-    """Returns notes for the names that may never be read."""
+    """Raise if the code reads a name that nothing defines. Returns notes for reads that may not run."""
     nodes = [part for piece in code for top in piece.tree for part in ast.walk(top)]
-    mentioned = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
     assigned = {name for piece in code for name in names.bindings(piece.tree)}
     by_functions = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
     known = {*variables, *defined, *PROVIDED, *by_functions}
     notes = []
-    for label, tree, only in code:
-        missing = [r for r in names.reads(tree) if r.name not in known and r.certain]
-        missing = [r for r in missing if only is None or (r.within and r.name in only)]
-        missing = [r for r in missing if not (r.within and r.name in assigned)]
-        guarded = _guarded(tree, variables, assigned | by_functions) if missing else set()
-        for read in missing:
-            in_loop = any(
-                read.name in names.bindings([loop])
-                and read.node in ast.walk(loop)
-                and _conditional(loop, read)
-                for loop in names.in_scope(tree)
-                if isinstance(loop, names.LOOPS)
-            )
-            if in_loop or (read.node.lineno, read.node.col_offset) in guarded:
-                continue
-            text = f"`{read.name}` ({where(label, read.node.lineno)}) is not defined."
+    for piece in code:
+        missing = _unknown_reads(piece, known, assigned)
+        for read in _that_would_fail(missing, piece.tree, variables, assigned | by_functions):
+            text = f"`{read.name}` ({where(piece.label, read.node.lineno)}) is not defined."
             text += did_you_mean(read.name, [*variables, *assigned])
-            method = read.within[1] if len(read.within) > 1 else ""
-            if method and method not in {*mentioned, "forward"} and not method.startswith("__"):
-                notes.append(f"{text} The job fails if `{method}` is called.")
-            else:
+            method = _unused_method_around(read, nodes)
+            if not method:
                 raise PreemptError(
                     f"{text}\nRun the cell that defines it first. Nothing was queued."
                 )
+            notes.append(f"{text} The job fails if `{method}` is called.")
     return notes
+
+
+def _unknown_reads(code: Code, known: set[str], assigned: set[str]) -> list[names.Read]:
+    missing = [r for r in names.reads(code.tree) if r.name not in known and r.certain]
+    if code.only is not None:
+        missing = [r for r in missing if r.within and r.name in code.only]
+    # A function may be called after the cell has assigned what it reads.
+    return [r for r in missing if not (r.within and r.name in assigned)]
+
+
+def _that_would_fail(
+    reads: list[names.Read],
+    tree: Sequence[ast.AST],
+    variables: Mapping[str, Any],
+    assigned: set[str],
+) -> Iterator[names.Read]:
+    if not reads:
+        return
+    harmless = _harmless_positions(tree, variables, assigned)
+    loops = [node for node in names.in_scope(tree) if isinstance(node, names.LOOPS)]
+    for read in reads:
+        in_loop = any(
+            read.name in names.bindings([loop]) and _conditional(loop, read) for loop in loops
+        )
+        if not in_loop and (read.node.lineno, read.node.col_offset) not in harmless:
+            yield read
+
+
+def _unused_method_around(read: names.Read, nodes: Iterable[ast.AST]) -> str | None:
+    """The name of the method that has this read, if nothing in the job is seen to call it."""
+    if len(read.within) < 2:
+        return None
+    method = read.within[1]
+    mentioned = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    is_called = method in mentioned or method == "forward" or method.startswith("__")
+    return None if is_called else method
 
 
 def _conditional(loop: ast.AST, read: names.Read) -> bool:
@@ -131,41 +162,48 @@ def resume_notes(
     variables: Mapping[str, Any],
     in_a_library: bool,
 ) -> list[str]:
-    """Where the job cannot go on from the middle, with the line."""
-    notes, plans, loops = [], [cell], 0
-    by_name = {source.name: source for source in functions if source.name in reach.leading}
+    """Warn of each place, with its line, where the job could not resume from the middle."""
+    notes = []
+    has_a_loop = False
+    unvisited = {source.name: source for source in functions if source.name in reach.leading}
     own = {source.name for source in functions}
-    for plan in plans:
-        entered = {(site.node.lineno, site.node.col_offset) for site in plan.sites.values()}
-        loops += sum(isinstance(site.node, names.LOOPS) for site in plan.sites.values())
-        for site in plan.sites.values():
-            called = names.callee_name(site.node) if isinstance(site.node, ast.Call) else None
-            targets = (
-                [called]
-                if called in by_name or called in reach.leading
-                else list(by_name)
-                if called and not may_train(site.node)
-                else []
-            )
-            for source in filter(None, (by_name.pop(name, None) for name in targets if name)):
-                if not reach.can_enter(source.node()):
-                    continue
-                decorators = {
-                    ast.unparse(d).partition("(")[0].rpartition(".")[2]
-                    for d in source.node().decorator_list
-                }
-                if hiding := decorators - _SEEN_THROUGH - own:
-                    notes.append(
-                        _unreachable(
-                            f"`{source.name}` at {where(source.label, source.line)}",
-                            f"is behind @{min(hiding)}",
-                        )
-                    )
-                else:
-                    plans.append(function_plan(source, reach))
-        notes += _out_of_reach(plan, entered, reach)
+    plans = [cell]
+    for plan in plans:  # It grows by the functions that are called.
+        nodes = [site.node for site in plan.sites.values()]
+        has_a_loop |= any(isinstance(node, names.LOOPS) for node in nodes)
+        for source in _take_called(nodes, unvisited, reach):
+            if hiding := _decorators(source) - _SEEN_THROUGH - own:
+                what = f"`{source.name}` at {where(source.label, source.line)}"
+                notes.append(_unreachable(what, f"is behind @{min(hiding)}"))
+            else:
+                plans.append(function_plan(source, reach))
+        notes += _out_of_reach(plan, {(node.lineno, node.col_offset) for node in nodes}, reach)
         notes += _set_order(plan, variables)
-    return notes if loops or in_a_library else [*notes, NO_LOOP]
+    return notes if has_a_loop or in_a_library else [*notes, NO_LOOP]
+
+
+def _take_called(
+    nodes: Iterable[ast.AST], unvisited: dict[str, Source], reach: Reach
+) -> Iterator[Source]:
+    """Remove from `unvisited` the functions that these nodes may call. Yield those that resume."""
+    for node in nodes:
+        if not isinstance(node, ast.Call):
+            continue
+        called = names.callee_name(node)
+        targets = []
+        if called in reach.leading:
+            targets = [called]
+        elif called and not may_train(node):  # A variable may hold any of them.
+            targets = list(unvisited)
+        for name in targets:
+            if (source := unvisited.pop(name, None)) and reach.can_enter(source.node()):
+                yield source
+
+
+def _decorators(source: Source) -> set[str]:
+    """The last part of each decorator's name."""
+    texts = map(ast.unparse, source.node().decorator_list)
+    return {text.partition("(")[0].rpartition(".")[2] for text in texts}
 
 
 def _unreachable(what: str, why: str) -> str:
@@ -193,9 +231,8 @@ def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach
             )
         elif isinstance(node, (ast.ExceptHandler, ast.AsyncWith, ast.Try)):
             body = node.finalbody if isinstance(node, ast.Try) else node.body
-            for loop in [part for part in names.in_scope(body) if reach.tracked(part, nested=True)][
-                :1
-            ]:
+            loops = (part for part in names.in_scope(body) if reach.tracked(part, nested=True))
+            if loop := next(loops, None):
                 what = f"the loop at {where(plan.source.label, getattr(loop, 'lineno', 0))}"
                 yield _unreachable(what, "is in an `except`, `finally` or `async with` block")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import itertools
 import os
 import re
 import shlex
@@ -22,8 +21,7 @@ from ..runner.launcher.processes import is_script_of_a_shell
 from ..runner.resume.explicit_loop import ALONE
 from ..runner.rewrite.program import Role, Section
 from ..runner.workdir.external_checkpoints import NEWEST
-from ..runner.workdir.working_folder import ARTIFACTS
-from . import scripts
+from . import project_layout, scripts
 from .credentials import Credentials
 from .draft import Draft
 from .files import Files, named_in
@@ -31,85 +29,105 @@ from .items import data_places, file_items, in_place_notes, refuse_if_too_large
 from .libraries import LibraryNotes
 from .modules import imported_by
 
-_PROJECT_SCRIPT = "lib/install_env.sh"
-
 
 def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
+    """Plan the bundle of a job that runs a command: its files, its secrets, and how it resumes."""
     cwd = Path.cwd()
-    is_project = (cwd / _PROJECT_SCRIPT).is_file() and (cwd / "code").is_dir()
-    elsewhere = spec.setup or spec.away or spec.image or spec.requirements or is_project
-    if shutil.which(command[0]) is None and not elsewhere:
-        raise PreemptError(
-            f"Cannot run `{command[0]}`: it is not on the PATH, and is not an executable file. "
-            "Give its path, or start it with its interpreter, as in `python train.py`."
-        )
+    _refuse_if_missing(command[0], spec, cwd)
     credentials = Credentials(spec.secret)
     env = credentials.sift(spec.env)
-    credentials.scan_text(" ".join(command))
-    for flag, value in itertools.pairwise(command):
-        credentials.scan_value(
-            flag.lstrip("-").replace("-", "_") if flag.startswith("-") else "", value
-        )
-    files = Files(cwd, store)
-    for pattern in spec.include:
-        files.include(pattern)
-    if is_project:
-        for name in ("code", "lib", ARTIFACTS):
-            if (cwd / name).is_dir():
-                files.include(name)
-        files.find(["data", "requirements.txt"], [cwd])
-    files.find(
-        {*command, *(word for part in command for word in re.split(r"[\s=;<>|&'\"]+", part))}, [cwd]
-    )
+    credentials.scan_command(command)
+
     start = scripts.start_of(command)
     script = scripts.file_of(command[start:]) if start else ""
-    files.find([script, script.partition("/")[0]] if "-m" in command else [], [cwd])
+    files = _files_named(command, script, spec, store)
     imports, trees = _follow_scripts(files, cwd)
-    uses_loop = any("preempt.loop(" in part for part in command) or any(
-        "jupyter_preempt" in imported_by([tree]) and "loop(" in ast.unparse(tree)
-        for tree in trees.values()
-    )
+    uses_loop = _uses_explicit_loop(command, trees.values())
     libraries = LibraryNotes(list(trees.values()), imports)
+    # None unless the script's loops are rewritten to resume, as a cell's are.
     tracking = None if uses_loop or spec.watch else scripts.notes_for(script, trees, libraries)
     files.leave_to_data(data_places(spec))
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
+
     notes = credentials.note() + in_place_notes(files, spec)
-    prepare = _PROJECT_SCRIPT if is_project and "install_env.sh" not in " ".join(command) else None
-    notes += [f"{prepare} is sourced before the command, in each attempt."] * bool(prepare)
-    if spec.watch and uses_loop:
-        raise PreemptError("This script saves itself with preempt.loop(). Leave out --watch.")
-    if spec.watch:
-        notes.append(
-            "After an eviction this command runs again with the watched files put back, and with the "
-            f"path of the newest in ${NEWEST}."
-            + " Its other files go with a lost pod."
-            * spec.may_lose_its_folder
-        )
-    elif tracking is not None:
-        notes += tracking + libraries.notes(env)
-    elif uses_loop and (spec.nodes * (spec.ranks or 1) > 1 or "torchrun" in " ".join(command)):
-        notes.append(ALONE)
-    elif not uses_loop:
-        notes.append(
-            "After an eviction this command runs again from its start, with the files that it had "
-            f"written{', unless its pod is lost' * spec.may_lose_its_folder}. Name its own "
-            "checkpoints with --watch, or wrap its Python loop in preempt.loop()."
-        )
-    shown = "\n".join(f"# {row}" for row in shlex.join(command).split("\n"))
-    sections = [Section(Role.STEPS, f"# This job is the command in bundle.json:\n{shown}")]
+    prepare = project_layout.setup_script(cwd, command)
+    if prepare:
+        notes.append(f"{prepare} is sourced before the command, in each attempt.")
     manifest = BundleManifest(
         files.plan(), command=command, prepare=prepare, imports=imports, env=env
     )
-    draft = Draft(manifest, files, Secrets(credentials.values), sections, items=items, notes=notes)
-    draft.ranks = spec.ranks or 1
-    if tracking is not None:
-        manifest.script, draft.ranks = start, libraries.settle_ranks(spec, manifest)
+    draft = Draft(manifest, files, Secrets(credentials.values), [_comment(command)], items=items)
+    if tracking is None:
+        draft.notes = notes + _untracked_notes(command, spec, uses_loop)
+        draft.ranks = spec.ranks or 1
+    else:
+        draft.notes = notes + tracking + libraries.notes(env)
+        draft.ranks = libraries.settle_ranks(spec, manifest)
+        manifest.script = start
         manifest.modules = [
             os.path.relpath(path, files.root) for path in trees if path != cwd / script
         ]
-        manifest.random, manifest.adapters = {"seed": uuid.uuid4().hex}, load_adapters.registered()
+        manifest.random = {"seed": uuid.uuid4().hex}
+        manifest.adapters = load_adapters.registered()
     return draft
+
+
+def _refuse_if_missing(program: str, spec: Spec, cwd: Path) -> None:
+    has_own_environment = spec.setup or spec.away or spec.image or spec.requirements
+    if not (shutil.which(program) or has_own_environment or project_layout.is_project(cwd)):
+        raise PreemptError(
+            f"Cannot run `{program}`: it is not on the PATH, and is not an executable file. "
+            "Give its path, or start it with its interpreter, as in `python train.py`."
+        )
+
+
+def _files_named(command: list[str], script: str, spec: Spec, store: Path) -> Files:
+    """Choose the files that `--include` or any word of the command names."""
+    cwd = Path.cwd()
+    files = Files(cwd, store)
+    for pattern in spec.include:
+        files.include(pattern)
+    if project_layout.is_project(cwd):
+        project_layout.add_files(files)
+    words = {word for part in command for word in re.split(r"[\s=;<>|&'\"]+", part)}
+    files.find({*command, *words}, [cwd])
+    if "-m" in command:
+        files.find([script, script.partition("/")[0]], [cwd])
+    return files
+
+
+def _uses_explicit_loop(command: list[str], trees: Iterable[ast.Module]) -> bool:
+    """Whether the command saves its own state with `preempt.loop()`."""
+    return any("preempt.loop(" in part for part in command) or any(
+        "jupyter_preempt" in imported_by([tree]) and "loop(" in ast.unparse(tree) for tree in trees
+    )
+
+
+def _untracked_notes(command: list[str], spec: Spec, uses_loop: bool) -> list[str]:
+    """Say what an eviction does to a command whose loops are not rewritten."""
+    if spec.watch and uses_loop:
+        raise PreemptError("This script saves itself with preempt.loop(). Leave out --watch.")
+    if uses_loop:
+        has_ranks = spec.nodes * (spec.ranks or 1) > 1 or "torchrun" in " ".join(command)
+        return [ALONE] if has_ranks else []
+    if spec.watch:
+        others = " Its other files go with a lost pod." if spec.may_lose_its_folder else ""
+        return [
+            "After an eviction this command runs again with the watched files put back, and with the "
+            f"path of the newest in ${NEWEST}.{others}"
+        ]
+    unless = ", unless its pod is lost" if spec.may_lose_its_folder else ""
+    return [
+        "After an eviction this command runs again from its start, with the files that it had "
+        f"written{unless}. Name its own checkpoints with --watch, or wrap its Python loop in "
+        "preempt.loop()."
+    ]
+
+
+def _comment(command: list[str]) -> Section:
+    shown = "\n".join(f"# {row}" for row in shlex.join(command).split("\n"))
+    return Section(Role.STEPS, f"# This job is the command in bundle.json:\n{shown}")
 
 
 def _follow_scripts(files: Files, cwd: Path) -> tuple[list[str], dict[Path, ast.Module]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..formats.errors import PreemptError
 from ..runner.rewrite import names
@@ -67,28 +68,27 @@ class Credentials:
             if name.isupper() and is_credential(name, value, shortest=12):
                 self._add(name, value)
 
+    def scan_command(self, command: Sequence[str]) -> None:
+        """Find credentials in a command line, also as the value after an option such as `--token`."""
+        self.scan_text(" ".join(command))
+        for flag, value in itertools.pairwise(command):
+            name = flag.lstrip("-").replace("-", "_") if flag.startswith("-") else ""
+            self.scan_value(name, value)
+
     def scan_code(self, nodes: Iterable[ast.AST], logins_only: bool = False) -> None:
+        """Find credentials in the string literals of code, or only in its calls of `login`."""
         for node in (part for tree in nodes for part in ast.walk(tree)):
-            named: list[tuple[str, ast.expr | None]] = []
             if isinstance(node, ast.Call) and names.callee_name(node) == "login":
-                variable = _LOGIN.get(names.root_name(node.func) or "", "LOGIN_TOKEN")
-                keys = [w.value for w in node.keywords if w.arg in ("key", "token", "password")]
-                named = [(variable, part) for part in (*node.args[:1], *keys)]
+                named = _login_arguments(node)
             elif logins_only:
                 continue
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                self.scan_text(node.value)
-            elif isinstance(node, ast.keyword):
-                named = [(node.arg or "", node.value)]
-            elif isinstance(node, ast.Assign):
-                named = [
-                    (re.sub(r".*\W(?=\w)|\W+$", "", ast.unparse(t)), node.value)
-                    for t in node.targets
-                ]
-            for name, part in named:
-                self.scan_value(
-                    name, getattr(part, "value", None) if isinstance(part, ast.Constant) else None
-                )
+            else:
+                named = _named_expressions(node)
+                if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                    self.scan_text(node.value)
+            for name, expression in named:
+                if isinstance(expression, ast.Constant):
+                    self.scan_value(name, expression.value)
 
     def scan_value(self, name: object, value: object) -> None:
         if isinstance(value, dict) and len(value) < 200:
@@ -107,3 +107,19 @@ class Credentials:
             "Treated as secret, and kept out of the bundle and the log: "
             f"{', '.join(self.recognised)}."
         ]
+
+
+def _login_arguments(call: ast.Call) -> list[tuple[str, ast.expr]]:
+    """The arguments that may be a token, each with the variable that its library looks in."""
+    variable = _LOGIN.get(names.root_name(call.func) or "", "LOGIN_TOKEN")
+    keys = [word.value for word in call.keywords if word.arg in ("key", "token", "password")]
+    return [(variable, part) for part in (*call.args[:1], *keys)]
+
+
+def _named_expressions(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    """The value of a keyword argument or an assignment, with the last word of each target."""
+    if isinstance(node, ast.keyword):
+        return [(node.arg or "", node.value)]
+    if isinstance(node, ast.Assign):
+        return [(re.sub(r".*\W(?=\w)|\W+$", "", ast.unparse(t)), node.value) for t in node.targets]
+    return []

@@ -13,6 +13,7 @@ from ..runner.state import device_names
 from ..runner.system import machine
 from .contents import Contents
 from .dataflow.effects import Analysis
+from .dataflow.rebuilding import RebuildPlan
 from .dataflow.slicing import may_draw
 from .kernel.history import END, History, Statement
 from .kernel.values import is_plain
@@ -31,9 +32,10 @@ def _trained_in(contents: Contents, name: str) -> list[Any]:
 
 def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str]]:
     """The parameters among these that were last placed by a statement which the worker leaves out."""
-    plan, found = contents.transfer.rebuild, {}
+    plan = contents.transfer.rebuild
     if not plan or "torch" not in sys.modules:
         return []
+    found = {}
     repeated = {id(s.run.seen) for s in plan.slice.statements if s.run}
     for tensor in (tensor for name in group for tensor in _trained_in(contents, name)):
         where, statement = contents.history.torch.place_of(tensor) or (None, None)
@@ -54,27 +56,35 @@ def outlines(contents: Contents) -> dict[Any, outline.Outline]:
 def describe_rebuild(
     manifest: BundleManifest, contents: Contents, analysis: Analysis, changed_by_the_cell: set[str]
 ) -> None:
+    """Put into the manifest what a worker with other hardware needs to check its rebuilt values."""
     transfer, variables = contents.transfer, contents.values.variables
     if not (plan := transfer.rebuild):
         return
-    manifest.made_by = {n: sorted({s.place for s in made}) for n, made in plan.made_by.items()}
-    essential = transfer.main.statements.union(
-        *(plan.made_by.get(name, ()) for name in transfer.main.made)
-    )
-    manifest.essential = sorted({statement.place for statement in essential})
-    unseen = (
+    manifest.made_by = {name: _places(made) for name, made in plan.made_by.items()}
+    needed = (plan.made_by.get(name, ()) for name in transfer.main.made)
+    manifest.essential = _places(transfer.main.statements.union(*needed))
+    manifest.unobserved = _places(
         s for s in plan.slice.statements if not (s.run and s.run.random_after) and may_draw(s)
     )
-    manifest.unobserved = sorted({statement.place for statement in unseen})
     manifest.of_the_machine = sorted(
         name
         for name, probes in transfer.depends_on.items()
         if is_plain(variables.get(name)) and name not in changed_by_the_cell | plan.all_kept
         if not any(map(machine.is_about_devices, probes))
     )
-    torch = sys.modules.get("torch")
-    if not torch:
-        return
+    if sys.modules.get("torch"):
+        _describe_models(manifest, contents, analysis, plan)
+
+
+def _places(statements: Iterable[Statement]) -> list[str]:
+    return sorted({statement.place for statement in statements})
+
+
+def _describe_models(
+    manifest: BundleManifest, contents: Contents, analysis: Analysis, plan: RebuildPlan
+) -> None:
+    """Note each optimizer's model, and the `.cuda()` calls that a rebuild leaves out."""
+    torch, variables = sys.modules["torch"], contents.values.variables
     manifest.on_the_cpu = not (torch.cuda.is_available() or torch.backends.mps.is_available())
     trained = {
         n: set(map(id, _trained_in(contents, n)))

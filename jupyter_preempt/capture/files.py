@@ -65,33 +65,26 @@ class Files:
             self._shared.add(place.parent)
 
     def find(self, texts: Iterable[str], cwds: Iterable[Path]) -> None:
-        """Take along whatever these strings name, as relative paths."""
+        """Add whatever these strings name, as relative paths or patterns in each of `cwds`."""
         texts = [t for t in texts if 0 < len(t) < 1024 and "\0" not in t and not os.path.isabs(t)]
         for cwd in cwds:
             here = {*os.listdir(cwd), ".", ".."} if os.access(cwd, os.R_OK) else set()
             for text in texts:
-                first = text.partition("/")[0]
-                if first in here and os.path.exists(cwd / text):
-                    self._take(Path(os.path.abspath(cwd / text)), cwd)
-                elif (
-                    "*" in text
-                    and re.search(r"\w", text)
-                    and (first in here or "*" in first)
-                    and " " not in first
-                ):
-                    matches = glob.iglob(
-                        os.path.join(glob.escape(str(cwd)), re.sub(r"\*+", "*", text))
-                    )
-                    self._take_all(
-                        [
-                            Path(os.path.abspath(m))
-                            for m in itertools.islice(matches, _MOST_FILES + 1)
-                        ]
-                    )
-                if first in here and "/" in text:  # The job may be about to write there.
-                    folder = Path(os.path.abspath(cwd / os.path.dirname(text.partition("*")[0])))
-                    if folder.is_dir() and not folder.is_relative_to(self._private):
-                        self._open_up(folder)
+                self._find_one(text, cwd, here)
+
+    def _find_one(self, text: str, cwd: Path, here: set[str]) -> None:
+        first = text.partition("/")[0]
+        is_pattern = "*" in text and re.search(r"\w", text) and " " not in first
+        if first in here and os.path.exists(cwd / text):
+            self._take(Path(os.path.abspath(cwd / text)), cwd)
+        elif is_pattern and (first in here or "*" in first):
+            pattern = os.path.join(glob.escape(str(cwd)), re.sub(r"\*+", "*", text))
+            matches = itertools.islice(glob.iglob(pattern), _MOST_FILES + 1)
+            self._take_all([Path(os.path.abspath(match)) for match in matches])
+        if first in here and "/" in text:  # The job may be about to write there.
+            folder = Path(os.path.abspath(cwd / os.path.dirname(text.partition("*")[0])))
+            if folder.is_dir() and not folder.is_relative_to(self._private):
+                self._open_up(folder)
 
     def _take(self, path: Path, cwd: Path) -> None:
         if cwd.is_relative_to(path):

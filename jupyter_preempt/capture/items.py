@@ -31,7 +31,8 @@ def variable_items(
     contents: Contents, imported: Iterable[str], devices: Mapping[str, str]
 ) -> list[Item]:
     """`devices` says for some of them where they will be."""
-    items, transfer, values = [], contents.transfer, contents.values
+    transfer, values = contents.transfer, contents.values
+    items = []
     sent = sorted(
         (transfer.main.from_kernel | contents.inputs) - set(imported) - transfer.main.made
     )
@@ -82,7 +83,9 @@ def file_items(files: Files) -> list[Item]:
     for place, source in files.copied.items():
         parts = Path(os.path.relpath(place, files.cwd)).parts
         depth = parts.count("..") + 1
-        name = os.path.join(*parts[:depth]) + "/" * (len(parts) > depth)
+        name = os.path.join(*parts[:depth])
+        if len(parts) > depth:
+            name += "/"
         sizes[name] = sizes.get(name, 0) + source.stat().st_size
     copied = [
         Item(n, "folder" if n.endswith("/") else "file", size, "copied")

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..formats.bundle import BundleManifest
@@ -46,17 +46,7 @@ class LibraryNotes:
 
     def _read_settings(self) -> list[dict[str, Any]]:
         """Each call's keywords and each dict, with the settings that the job's values hold."""
-        found: list[dict[str, Any]] = []
-        for node in self._nodes:
-            pairs: list[tuple[Any, Any]] = []
-            if isinstance(node, ast.Call):
-                pairs = [(word.arg, word.value) for word in node.keywords]
-            elif isinstance(node, ast.Dict):
-                keys = (getattr(key, "value", None) for key in node.keys)
-                pairs = list(zip(keys, node.values, strict=True))
-            elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
-                pairs = [(getattr(node.targets[0].slice, "value", None), node.value)]
-            found.append({key: getattr(value, "value", exactness.UNKNOWN) for key, value in pairs})
+        found = list(map(_settings_in_code, self._nodes))
         for value in self._values:
             library = type(value).__module__.partition(".")[0]
             with contextlib.suppress(TypeError, AttributeError):
@@ -87,7 +77,8 @@ class LibraryNotes:
 
     def notes(self, env: Mapping[str, str | None]) -> list[str]:
         found: list[str | None] = [exactness.OWN_PROCESSES if self._starts_processes else None]
-        found += [exactness.OLD_FSDP] * bool(self._called & {"FSDP", "FullyShardedDataParallel"})
+        if self._called & {"FSDP", "FullyShardedDataParallel"}:
+            found.append(exactness.OLD_FSDP)
         if not self.train:
             return list(filter(None, found))
         for name, ask in (("xgboost", exactness.xgboost), ("lightgbm", exactness.lightgbm)):
@@ -98,19 +89,22 @@ class LibraryNotes:
         found += map(_trains_by_itself, self._values)
         if self._imports & {"keras", "tensorflow"} and self._keras_shuffles_unseen(env):
             found.append(exactness.KERAS_DATA)
-        loaded = self._imports & exactness.OLDEST.keys() & sys.modules.keys()
-        for name, version in ((n, exactness.version_of(sys.modules[n])) for n in sorted(loaded)):
-            if version < exactness.OLDEST[name]:
-                found.append(f"This kernel's {name} is too old. {exactness.AGAIN} Upgrade it.")
-            elif name == "transformers" and version < exactness.COUNTS_RIGHT:
-                accumulates = any(n != 1 for n in self._given("gradient_accumulation_steps"))
-                found += [exactness.ACCUMULATION] * accumulates
+        found += self._version_notes()
         found += [
             f"`{name}` runs several trainings in one call. After an eviction, that call starts "
             "again. Write the loop in the cell to keep the trainings that have ended."
             for name in sorted(self._called & _SEARCHES)
         ]
         return list(filter(None, found))
+
+    def _version_notes(self) -> Iterator[str]:
+        accumulates = any(n != 1 for n in self._given("gradient_accumulation_steps"))
+        for name in sorted(self._imports & exactness.OLDEST.keys() & sys.modules.keys()):
+            version = exactness.version_of(sys.modules[name])
+            if version < exactness.OLDEST[name]:
+                yield f"This kernel's {name} is too old. {exactness.AGAIN} Upgrade it."
+            elif name == "transformers" and version < exactness.COUNTS_RIGHT and accumulates:
+                yield exactness.ACCUMULATION
 
     def _keras_shuffles_unseen(self, env: Mapping[str, str | None]) -> bool:
         keras = sys.modules.get("keras")
@@ -146,6 +140,19 @@ class LibraryNotes:
         return spec.ranks or (
             spec.gpus.count if manifest.has_a_rank_for_each_gpu and spec.gpus else 1
         )
+
+
+def _settings_in_code(node: ast.AST) -> dict[str, Any]:
+    """A call's keywords, a dict's items, or the one item of `params["key"] = value`."""
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(node, ast.Call):
+        pairs = [(word.arg, word.value) for word in node.keywords]
+    elif isinstance(node, ast.Dict):
+        keys = (getattr(key, "value", None) for key in node.keys)
+        pairs = list(zip(keys, node.values, strict=True))
+    elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
+        pairs = [(getattr(node.targets[0].slice, "value", None), node.value)]
+    return {key: getattr(value, "value", exactness.UNKNOWN) for key, value in pairs}
 
 
 def _trains_by_itself(value: Any) -> str | None:

@@ -61,47 +61,68 @@ def made_since(history: History, job: JobRecord, name: str) -> bool:
 def refuse_stale(
     reads: set[str], jobs: Sequence[EarlierJob], history: History, values: Values, name: str | None
 ) -> list[str]:
-    """Raise if the cell would run on a value that an unpulled job has moved on from."""
+    """Raise if the cell reads a variable that an earlier job has changed, and was not pulled since.
+
+    `jobs` are newest first, and `name` is the new job's. Returns notes for the harmless cases.
+    """
     notes: list[str] = []
-    settled: set[str] = set()
+    settled: set[str] = set()  # Only the newest job that changes a variable counts.
     for job in jobs:
-        record, here = job.record, job.record.id in history.submits
-        stale = {n for n in job.changes - settled if not made_since(history, record, n)}
+        stale = _stale_variables(job, job.changes - settled, history, values)
         settled |= job.changes
-        if not here:  # Another kernel's job counts if this one made the value the same way.
-            stale = {n for n in stale if n in record.cell.origins or n not in values.variables}
-        for variable in stale & set(record.pulled) & set(values.variables) if here else ():
-            if fingerprint(
-                values.variables[variable], values.packing
-            ) != job.manifest.fingerprints.get(variable):
-                stale.remove(variable)
-        models = [n for n in stale - reads if is_trainable(values.variables.get(n))]
-        memory = values.memory([*models, *reads]) if models else {}
-        held = {m for m in models for n in reads if memory[m] & memory.get(n, set())}
-        used = sorted(
-            stale & reads | held, key=lambda n: (not is_trainable(values.variables.get(n)), n)
-        )
-        if not used:
-            continue
-        listed = ", ".join(f"`{variable}`" for variable in used)
-        absent = [variable for variable in used if variable not in values.variables]
-        if not here and not absent and (name == job.name or set(used) <= set(record.pulled)):
-            notes.append(
-                f"This job starts from the kernel's {listed}, not from what job {job.name} "
-                f"({record.id}) made of it. To go on from that, pass --after {record.id}."
-            )
-            continue
-        raise PreemptError(
-            f"This cell reads {listed}, which job {job.name} changes. This kernel does not have "
-            f"the job's result.\nPass --after {record.id} to start from that result, or run "
-            f"`%preempt pull {record.id}` first."
-            + (
-                ""
-                if absent
-                else f"\nTo start from what the kernel has, pass --send {' --send '.join(used)}."
-            )
-        )
+        if used := _used_among(stale, reads, values):
+            notes.append(_note_or_refuse(used, job, history, values, name))
     return notes
+
+
+def _stale_variables(
+    job: EarlierJob, changes: set[str], history: History, values: Values
+) -> set[str]:
+    """The variables that a job changes, and that the kernel lacks or has from before the job."""
+    record = job.record
+    stale = {name for name in changes if not made_since(history, record, name)}
+    if record.id not in history.submits:
+        # Another kernel's job counts if this one made the value the same way.
+        return {n for n in stale if n in record.cell.origins or n not in values.variables}
+    pulled = stale & set(record.pulled) & set(values.variables)
+    return stale - {
+        name
+        for name in pulled
+        if fingerprint(values.variables[name], values.packing)
+        != job.manifest.fingerprints.get(name)
+    }
+
+
+def _used_among(stale: set[str], reads: set[str], values: Values) -> list[str]:
+    """The stale variables that the cell reads, or reaches through one that it reads. Models first."""
+    models = [n for n in stale - reads if is_trainable(values.variables.get(n))]
+    memory = values.memory([*models, *reads]) if models else {}
+    held = {m for m in models for n in reads if memory[m] & memory.get(n, set())}
+    return sorted(
+        stale & reads | held, key=lambda n: (not is_trainable(values.variables.get(n)), n)
+    )
+
+
+def _note_or_refuse(
+    used: list[str], job: EarlierJob, history: History, values: Values, name: str | None
+) -> str:
+    record = job.record
+    listed = ", ".join(f"`{variable}`" for variable in used)
+    has_all = all(variable in values.variables for variable in used)
+    is_a_rerun = name == job.name or set(used) <= set(record.pulled)
+    if record.id not in history.submits and has_all and is_a_rerun:
+        return (
+            f"This job starts from the kernel's {listed}, not from what job {job.name} "
+            f"({record.id}) made of it. To go on from that, pass --after {record.id}."
+        )
+    message = (
+        f"This cell reads {listed}, which job {job.name} changes. This kernel does not have "
+        f"the job's result.\nPass --after {record.id} to start from that result, or run "
+        f"`%preempt pull {record.id}` first."
+    )
+    if has_all:
+        message += f"\nTo start from what the kernel has, pass --send {' --send '.join(used)}."
+    raise PreemptError(message)
 
 
 def refuse_split_sharing(

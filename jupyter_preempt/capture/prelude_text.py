@@ -67,21 +67,24 @@ class PreludeText:
             return True
         if name in self._transfer.depends_on:
             return False
-        if binder and binder.is_definition and self._still_as_defined(name, binder):
-            effects = self._analysis.of(binder)
-            inputs = {read.name for read in binder.reads if not read.within}
-            inputs |= effects.through_functions if _runs_notebook_code(binder, value) else set()
-            present = [other for other in inputs - {name} if self._history.binder(other)]
-            older = all(self._age(other)[0] < binder.index for other in present)
-            if (
-                older
-                and not effects.probes
-                and name not in inputs
-                and all(map(self._place, present))
-            ):
-                self.defined[name] = binder
-                return True
+        if binder and binder.is_definition and self._can_be_defined_again(name, binder):
+            self.defined[name] = binder
+            return True
         return is_constant(value)
+
+    def _can_be_defined_again(self, name: str, binder: Statement) -> bool:
+        """Whether running its `def` or `class` first gives the same, and all that needs is there."""
+        if not self._still_as_defined(name, binder):
+            return False
+        effects = self._analysis.of(binder)
+        inputs = {read.name for read in binder.reads if not read.within}
+        if _runs_notebook_code(binder, self._values.variables[name]):
+            inputs |= effects.through_functions
+        present = [other for other in inputs - {name} if self._history.binder(other)]
+        older = all(self._age(other)[0] < binder.index for other in present)
+        if not older or effects.probes or name in inputs:
+            return False
+        return all(map(self._place, present))
 
     def _still_as_defined(self, name: str, binder: Statement) -> bool:
         sources = self._values.inspect(name).sources
@@ -96,7 +99,8 @@ class PreludeText:
         self, function: str, arguments: Iterable[str], role: Role = Role.STEPS, why: str = ""
     ) -> None:
         if listed := ", ".join(map(repr, sorted(arguments))):
-            self._step(f"_job.{function}({listed}){why and f'  # {why}'}", role)
+            comment = f"  # {why}" if why else ""
+            self._step(f"_job.{function}({listed}){comment}", role)
 
     def _load(self, wanted: Iterable[str], role: Role = Role.STEPS, why: str = "") -> None:
         missing = set(wanted) - self._bound
@@ -109,7 +113,7 @@ class PreludeText:
             self.random[key] = states
             self._step(f"_job.random({key!r})", role)
 
-    def write(self, root: Path, now: Run, first: Iterable[str]) -> None:
+    def write(self, root: Path, at_submit: Run, first: Iterable[str]) -> None:
         transfer = self._transfer
         for line in first:
             self._step(line)
@@ -123,12 +127,12 @@ class PreludeText:
             self._load(inputs & self._constants())
             self.sections.append(Section(Role.EARLIER, binder.text, binder.label, binder.line))
         if transfer.rebuild:
-            self._write_rebuild(transfer.rebuild, root, now)
+            self._write_rebuild(transfer.rebuild, root, at_submit)
         self._replay(
-            transfer.main, sorted(transfer.main.statements, key=lambda s: s.index), root, now
+            transfer.main, sorted(transfer.main.statements, key=lambda s: s.index), root, at_submit
         )
         self._load_the_rest(transfer.main, Role.STEPS)
-        self._set_random(self._since_setup(now, END), "at the submit")
+        self._set_random(self._since_setup(at_submit, END), "at the submit")
 
     def _load_the_rest(self, chosen: Slice, role: Role) -> None:
         transfer = self._transfer
@@ -137,7 +141,7 @@ class PreludeText:
         self._call("check", transfer.replayed.keys() - transfer.swept, role)
         self._call("check_if_as_in_the_kernel", transfer.replayed.keys() & transfer.swept, role)
 
-    def _write_rebuild(self, plan: RebuildPlan, root: Path, now: Run) -> None:
+    def _write_rebuild(self, plan: RebuildPlan, root: Path, at_submit: Run) -> None:
         asked = names.read_names(
             map(ast.parse, self._transfer.probes - {machine.DEVICES, machine.CARD})
         )
@@ -148,10 +152,12 @@ class PreludeText:
         self._load((n for n in attributes if re.split("[.:]", n)[-1] in plan.sets), role)
         if "set_default_device" in plan.sets:
             self._step("_job.rebuild.forget_the_default_device()", role)
-        self._replay(plan.slice, plan.events, root, now, plan)
+        self._replay(plan.slice, plan.events, root, at_submit, plan)
         self._keep(plan, END)
         self._load_the_rest(plan.slice, role)
-        self._set_draws(self._since_setup(now, END), "at the end of a rebuild", now, None, plan)
+        self._set_draws(
+            self._since_setup(at_submit, END), "at the end of a rebuild", at_submit, None, plan
+        )
         self._step("_job.rebuild.end()", role)
         self._bound, self._last_setup = bound, None
 
@@ -176,11 +182,11 @@ class PreludeText:
         chosen: Slice,
         statements: list[Statement],
         root: Path,
-        now: Run,
+        at_submit: Run,
         plan: RebuildPlan | None = None,
     ) -> None:
         role, steps = (Role.REBUILD, Role.REBUILD) if plan else (Role.EARLIER, Role.STEPS)
-        cwd = now.cwd
+        cwd = at_submit.cwd
         for statement in statements:
             run = statement.run
             self._load(chosen.taken.get(statement.index, ()), steps)
@@ -195,8 +201,8 @@ class PreludeText:
                 self._step(f"_job.rebuild.skip()  # {statement.place} is not repeated.", steps)
             if plan:
                 self._keep(plan, statement.index)
-        if cwd != now.cwd:
-            self._step(f"_job.cd({os.path.relpath(now.cwd, root)!r})", steps)
+        if cwd != at_submit.cwd:
+            self._step(f"_job.cd({os.path.relpath(at_submit.cwd, root)!r})", steps)
 
     def _set_generators(self, statement: Statement, plan: RebuildPlan | None) -> None:
         run = statement.run
@@ -231,8 +237,7 @@ class PreludeText:
         may_seed = statement and any("seed" in name for name in self._analysis.of(statement).sets)
         matters = "torch" in states or on_a_device or may_seed
         if "torch" in run.random and not is_swept and matters:
-            between = self._history.statements[self._last_drawn + 1 : index]
-            skips = any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
+            skips = self._skips_draws_before(index)
             is_reseeded = run.seeding is not self._seeding
             self.draws[key] = {
                 "before": run.random["torch"],
@@ -247,6 +252,11 @@ class PreludeText:
         self._set_random(
             {n: state for n, state in states.items() if n != "torch"}, key, Role.REBUILD
         )
+
+    def _skips_draws_before(self, index: int) -> bool:
+        """Whether the rebuild leaves out a statement that drew from torch since its last draw."""
+        between = self._history.statements[self._last_drawn + 1 : index]
+        return any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
 
     def _since_setup(self, run: Run, index: int) -> dict[str, Any]:
         """A generator that the kernel has left alone since a setup cell goes on from that cell."""
@@ -273,23 +283,30 @@ def _runs_notebook_code(binder: Statement, value: Any) -> bool:
 
 
 def _import_line(name: str, value: Any, binder: Statement | None) -> str | None:
-    """The import that gives `value`, if the statement which bound `name` has one."""
+    """The import that gives `value`, if it is a module or the statement that bound it has one."""
     for node in reversed(list(names.in_scope(binder.nodes))) if binder else ():
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                module = alias.name if alias.asname else alias.name.partition(".")[0]
-                if names.bindings([alias]) == [name] and sys.modules.get(module) is value:
-                    return ast.unparse(ast.Import([alias]))
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            for alias in node.names:
-                wanted = ast.alias(name) if alias.name == "*" else copy.copy(alias)
-                found = getattr(sys.modules.get(node.module or ""), wanted.name, node)
-                if names.bindings([wanted]) == [name] and found is value:
-                    return ast.unparse(ast.ImportFrom(node.module, [wanted], 0))
+        if line := _import_in(node, name, value):
+            return line
     if (
         isinstance(value, ModuleType)
         and name.isidentifier()
         and sys.modules.get(value.__name__) is value
     ):
         return f"import {value.__name__} as {name}"
+    return None
+
+
+def _import_in(node: ast.AST, name: str, value: Any) -> str | None:
+    """The part of an import statement that binds `name` to `value`."""
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            module = alias.name if alias.asname else alias.name.partition(".")[0]
+            if names.bindings([alias]) == [name] and sys.modules.get(module) is value:
+                return ast.unparse(ast.Import([alias]))
+    elif isinstance(node, ast.ImportFrom) and not node.level:
+        for alias in node.names:
+            wanted = ast.alias(name) if alias.name == "*" else copy.copy(alias)
+            found = getattr(sys.modules.get(node.module or ""), wanted.name, node)
+            if names.bindings([wanted]) == [name] and found is value:
+                return ast.unparse(ast.ImportFrom(node.module, [wanted], 0))
     return None

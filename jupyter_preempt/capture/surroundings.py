@@ -41,11 +41,17 @@ def environment(
     """The secrets, and the other environment variables that the user has set."""
     credentials, statements = Credentials(spec.secret), contents.history.statements
     credentials.values = {**inherited, **credentials.values}
-    now, original = os.environ, psutil.Process().environ()
-    changed = {n: now.get(n) for n in sorted({*now, *original}) if now.get(n) != original.get(n)}
+    current, original = os.environ, psutil.Process().environ()
+    changed = {
+        n: current.get(n)
+        for n in sorted({*current, *original})
+        if current.get(n) != original.get(n)
+    }
     env = credentials.sift({**changed, **spec.env})
     typed = set(re.findall(r"\w+", "\n".join(s.text for s in statements if "env" in s.text)))
-    credentials.sift({n: now[n] for n in sorted((named_in(contents.trees) | typed) & now.keys())})
+    credentials.sift(
+        {n: current[n] for n in sorted((named_in(contents.trees) | typed) & current.keys())}
+    )
     credentials.scan_code(contents.trees)
     logins = [node for s in statements if "login" in s.text for node in s.nodes]
     credentials.scan_code(logins, logins_only=True)

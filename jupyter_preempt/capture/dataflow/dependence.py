@@ -67,21 +67,28 @@ class Dependence:
                 earlier = self.of.get(name, _NONE) if statement.cell.pulled else _NONE
                 self.of[name] = earlier | {machine.DEVICES} if name in naming else earlier
         else:
-            effects = self._analysis.of(statement)
-            read = {r.name for r in statement.reads if not r.within} | effects.through_functions
-            found = frozenset(effects.probes).union(*(self.of.get(name, ()) for name in read))
-            found |= {machine.DEVICES} if naming else _NONE
-            if found and effects.sets and not statement.is_definition:
+            self._follow_code(statement, names_a_device=bool(naming))
+
+    def _follow_code(self, statement: Statement, names_a_device: bool) -> None:
+        """Pass what a statement's inputs depend on to the variables that it binds or changes."""
+        effects = self._analysis.of(statement)
+        read = {r.name for r in statement.reads if not r.within} | effects.through_functions
+        found = frozenset(effects.probes).union(*(self.of.get(name, ()) for name in read))
+        if names_a_device:
+            found |= {machine.DEVICES}
+        if not statement.is_definition:
+            if found and effects.sets:
                 self.settings.append(statement)
                 if any(name.startswith("set_default_") for name in effects.sets):
                     self._defaults |= found
-            if not statement.is_definition and any(map(self._may_hold_a_tensor, statement.binds)):
+            if any(map(self._may_hold_a_tensor, statement.binds)):
                 found |= self._defaults
-            found = self.of_statements[statement] = found | self._through_draws(statement, found)
-            for name in effects.mutates | effects.rebinds:
-                self.of[name] = self.of.get(name, _NONE) | found
-            kept = {name: self.of.get(name, _NONE) for name in self.may_keep(statement)}
-            self.of.update({name: found | kept.get(name, _NONE) for name in statement.binds})
+        found |= self._through_draws(statement, found)
+        self.of_statements[statement] = found
+        for name in effects.mutates | effects.rebinds:
+            self.of[name] = self.of.get(name, _NONE) | found
+        kept = {name: self.of.get(name, _NONE) for name in self.may_keep(statement)}
+        self.of.update({name: found | kept.get(name, _NONE) for name in statement.binds})
 
     def may_keep(self, statement: Statement) -> set[str]:
         """The names that it may leave as they were, on this machine or another."""

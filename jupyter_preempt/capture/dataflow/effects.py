@@ -154,6 +154,27 @@ class Analysis:
         return f"{statement.place} stopped half way, with an error" if statement.failed else None
 
 
+def _is_a_trainers_train(name: str, receiver: ast.expr) -> bool:
+    """Tells `trainer.train()` from `model.train()`, which only sets a mode."""
+    return name == "train" and "trainer" in ast.unparse(receiver).lower()
+
+
+def _trains(name: str, receiver: ast.expr | None) -> bool:
+    if name in _TRAINS:
+        return True
+    return _is_a_trainers_train(name, receiver) if receiver else name == "train"
+
+
+def _changes_its_object(call: ast.Call, receiver: ast.expr, may_change_anything: bool) -> bool:
+    name = names.callee_name(call)
+    return bool(
+        _CHANGES_SELF.fullmatch(name)
+        or _is_a_trainers_train(name, receiver)
+        or any(word.arg == "inplace" for word in call.keywords)
+        or (may_change_anything and not _ONLY_LOOKS.fullmatch(name))
+    )
+
+
 def _is_given_a_device(call: ast.Call) -> bool:
     given = [word.value for word in call.keywords if (word.arg or "").startswith("device")]
     if names.callee_name(call) == "to":
@@ -266,7 +287,7 @@ class _Walk:
 
     def _find_settings(self, nodes: Sequence[ast.AST]) -> None:
         branches = [n for n in names.in_scope(nodes) if isinstance(n, (ast.If, ast.Try))]
-        guarded = set(map(id, names.in_scope(branches)))
+        conditional = set(map(id, names.in_scope(branches)))
         for node in names.in_scope(nodes):
             for name, owner, given in _settings_in(node):
                 binder = self._history.binder(names.root_name(owner) or "", self._at)
@@ -275,7 +296,7 @@ class _Walk:
                 if isinstance(node, ast.Expr) and not _COMPUTES.search(binder.text):
                     continue
                 varies = "seed" not in name and not all(isinstance(g, ast.Constant) for g in given)
-                is_decided = varies or id(node) in guarded
+                is_decided = varies or id(node) in conditional
                 (self.effects.sets if is_decided else self.effects.sets_always).add(name)
 
     def _use(self, definition: Any) -> None:
@@ -303,47 +324,54 @@ class _Walk:
         return self._changed_parameters[id(node)]
 
     def _call(self, call: ast.Call, discarded: bool) -> set[str]:
+        """Note a call's effects, and return the names whose objects it may change."""
         name = names.callee_name(call)
         receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+        self._note_probes_and_seeds(call, name)
+        candidates = self._methods(name) if receiver else [self._definition(name)]
+        own = [node for node in candidates if isinstance(node, names.FUNCTIONS)]
+        changed: set[str] = set()
+        for function in own:
+            changed |= self._changed_by_own_function(function, call, receiver)
+        if own and not receiver:
+            return changed
+        # A method of the same name may also be a library's, whose code is not known.
+        self.handed_on = self.handed_on.union(*map(_holds, [*call.args, *call.keywords]))
+        self.effects.trains |= _trains(name, receiver)
+        may_change_anything = self._loosely and discarded and not own
+        return changed | self._changed_by_convention(call, receiver, may_change_anything)
+
+    def _note_probes_and_seeds(self, call: ast.Call, name: str) -> None:
         if _ASKS_MACHINE.fullmatch(ast.unparse(call.func)):
             self.effects.probes.add(ast.unparse(call))
         if _ASKS_TORCH.fullmatch(name) or _is_given_a_device(call):
             self.effects.probes.add(machine.DEVICES)
         self.effects.moves_to_cuda |= name == "cuda"
         self.effects.seeds |= "seed" in name.lower()
-        own = self._methods(name) if receiver else [self._definition(name)]
-        own = [node for node in own if isinstance(node, names.FUNCTIONS)]
+
+    def _changed_by_own_function(
+        self, function: Any, call: ast.Call, receiver: ast.expr | None
+    ) -> set[str]:
+        """The variables that are passed for parameters which a notebook function changes."""
+        positional = [receiver, *call.args] if receiver else call.args
+        given = dict(zip(names.parameters(function), positional, strict=False))
+        given.update({word.arg: word.value for word in call.keywords if word.arg})
+        return set().union(*(_holds(given[p]) for p in self._function(function) if p in given))
+
+    def _changed_by_convention(
+        self, call: ast.Call, receiver: ast.expr | None, may_change_anything: bool
+    ) -> set[str]:
+        """What a library's function changes, going by its name and its keywords."""
+        name = names.callee_name(call)
         changed: set[str] = set()
-        for function in own:
-            given = dict(
-                zip(
-                    names.parameters(function),
-                    [receiver, *call.args] if receiver else call.args,
-                    strict=False,
-                )
-            )
-            given.update({word.arg: word.value for word in call.keywords if word.arg})
-            changed = changed.union(
-                *(_holds(given[p]) for p in self._function(function) if p in given)
-            )
-        if own and not receiver:
-            return changed
-        self.handed_on = self.handed_on.union(*map(_holds, [*call.args, *call.keywords]))
-        holder = (
-            self._history.binder(names.root_name(receiver) or "", self._at) if receiver else None
-        )
-        is_trainer = name == "train" and "trainer" in ast.unparse(receiver or call.func).lower()
-        self.effects.trains |= name in _TRAINS or is_trainer or (name == "train" and not receiver)
-        changed = changed.union(*(_holds(w) for w in call.keywords if w.arg in ("out", "file")))
-        if receiver and not (holder and holder.is_import):
-            in_place = any(word.arg == "inplace" for word in call.keywords)
-            loosely = self._loosely and discarded and not own and not _ONLY_LOOKS.fullmatch(name)
-            if _CHANGES_SELF.fullmatch(name) or is_trainer or in_place or loosely:
-                changed |= _holds(receiver)
-        if (
-            call.args
-            and _CHANGES_FIRST.fullmatch(name)
-            and (name == "shuffle" or not receiver or (holder and holder.is_import))
-        ):
+        changed.update(*(_holds(word) for word in call.keywords if word.arg in ("out", "file")))
+        is_method = receiver is not None and not self._is_imported(receiver)
+        if receiver and is_method and _changes_its_object(call, receiver, may_change_anything):
+            changed |= _holds(receiver)
+        if call.args and _CHANGES_FIRST.fullmatch(name) and (name == "shuffle" or not is_method):
             changed |= _holds(call.args[0])
         return changed
+
+    def _is_imported(self, node: ast.expr) -> bool:
+        binder = self._history.binder(names.root_name(node) or "", self._at)
+        return bool(binder and binder.is_import)

@@ -18,7 +18,7 @@ from .effects import Analysis
 from .slicing import Slice
 
 
-class _Shadow(Slice):
+class _RebuildSlice(Slice):
     """A slice that leaves out the statements which cannot be repeated."""
 
     def __init__(self, planner: RebuildPlanner) -> None:
@@ -61,7 +61,7 @@ class _Shadow(Slice):
 
 @dataclass
 class RebuildPlan:
-    slice: _Shadow
+    slice: _RebuildSlice
     only_draw: set[Statement]  # These matter only for the state that they leave the generator in.
     # By the index of the statement that they follow: the variables that are taken from the kernel.
     kept: dict[int, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
@@ -105,18 +105,18 @@ class RebuildPlanner:
         sets = set().union(*(self.analysis.of(s).sets for s in self.dependence.settings))
         settings = [*self.dependence.settings, *self._that_always_set(sets)]
         while True:
-            shadow = _Shadow(self)
+            rebuilt = _RebuildSlice(self)
             for statement in (*self.history.drawn_before(END), *setups, *settings):
-                shadow.include(statement)
+                rebuilt.include(statement)
             for name in wanted:
-                shadow.need(name)
-            only_draw = self._add_draws(shadow)
-            if not self._close_over_sharing(shadow, depends_on):
+                rebuilt.need(name)
+            only_draw = self._add_draws(rebuilt)
+            if not self._close_over_sharing(rebuilt, depends_on):
                 break
-        involved = [self.dependence.of_statements.get(s) for s in shadow.statements]
-        if not any(involved) and depends_on.keys().isdisjoint(shadow.made):
+        involved = [self.dependence.of_statements.get(s) for s in rebuilt.statements]
+        if not any(involved) and depends_on.keys().isdisjoint(rebuilt.made):
             return None
-        plan = RebuildPlan(shadow, only_draw, depends_on=depends_on, sets=sets)
+        plan = RebuildPlan(rebuilt, only_draw, depends_on=depends_on, sets=sets)
         self._follow_the_numbers(plan)
         return plan
 
@@ -142,22 +142,22 @@ class RebuildPlanner:
         self._admitted.add(name)
         return True
 
-    def _add_draws(self, shadow: _Shadow) -> set[Statement]:
+    def _add_draws(self, rebuilt: _RebuildSlice) -> set[Statement]:
         """Returns those that need not run while the CPU's generator is as it was in the kernel."""
         draws_before = self.dependence.draws_before
         added: set[Statement] = set()
         while more := {
             earlier
-            for index in (END, *(statement.index for statement in shadow.statements))
+            for index in (END, *(statement.index for statement in rebuilt.statements))
             for earlier in draws_before.get(index, ())
-        }.difference(shadow.statements, added):
+        }.difference(rebuilt.statements, added):
             added |= more
             for statement in sorted(more, key=lambda s: s.index):
                 if self._may_draw_on_a_device(statement):
-                    shadow.include(statement)
-        only_draw = added - shadow.statements
+                    rebuilt.include(statement)
+        only_draw = added - rebuilt.statements
         for statement in sorted(only_draw, key=lambda s: s.index):
-            shadow.include(statement)
+            rebuilt.include(statement)
         return only_draw
 
     def _may_draw_on_a_device(self, statement: Statement) -> bool:
@@ -172,7 +172,7 @@ class RebuildPlanner:
         held = self.values.inspect(name, self.replayed).packer.objects()
         return {key for key, value in held.items() if is_a(value, kinds(torch))}
 
-    def _close_over_sharing(self, shadow: _Shadow, depends_on: dict[str, Probes]) -> bool:
+    def _close_over_sharing(self, rebuilt: _RebuildSlice, depends_on: dict[str, Probes]) -> bool:
         """A module is moved in place, so whatever holds it or its parameters is moved with it."""
 
         def movable(name: str) -> set[int]:
@@ -180,7 +180,7 @@ class RebuildPlanner:
 
         remade = {name: movable(name) for name in self.again & depends_on.keys()}
         sharing = False
-        for name in sorted(shadow.from_kernel - self.again):
+        for name in sorted(rebuilt.from_kernel - self.again):
             binder = self.history.binder(name)
             own = movable(name) if binder and not binder.is_import else set()
             for other in (other for other, held in remade.items() if own & held):
@@ -190,55 +190,65 @@ class RebuildPlanner:
         return sharing
 
     def _follow_the_numbers(self, plan: RebuildPlan) -> None:
-        """Finds what a rebuild cannot make exactly, and when to take it from the kernel."""
-        shadow, events = plan.slice, plan.events
-        sendable = [
-            n
-            for n in sorted({*shadow.made, *shadow.from_kernel}.union(*shadow.left_out.values()))
-            if self.can_send(n)
-        ]
+        """Find what a rebuild cannot make exactly, and when to take it from the kernel instead."""
+        rebuilt = plan.slice
+        involved = {*rebuilt.made, *rebuilt.from_kernel}.union(*rebuilt.left_out.values())
+        sendable = list(filter(self.can_send, sorted(involved)))
         mates = groups.groups_of(self.values.memory(sendable, self.replayed))
         last = {name: self._last_change(name) for name in sendable}
         made_by: dict[str, set[Statement]] = collections.defaultdict(set)
         inexact: set[str] = set()
-        for statement in events:
+        for statement in plan.events:
             effects = self.analysis.of(statement)
-            read = names.read_names(statement.nodes) | effects.through_functions
-            read = (
-                {r.name for r in statement.reads if not r.within}
-                if statement.is_definition
-                else read
-            )
             changed = {*statement.binds, *effects.mutates, *effects.rebinds}
-            if statement in shadow.left_out:
+            if statement in rebuilt.left_out:
                 inexact |= changed
-                plan.kept_for_now[statement.index] = shadow.left_out[statement].intersection(
-                    sendable
-                )
+                left_out = rebuilt.left_out[statement]
+                plan.kept_for_now[statement.index] = left_out.intersection(sendable)
             else:
+                read = self._read_when_run(statement)
                 new = set(statement.binds) - self.dependence.may_keep(statement)
                 sources = {statement}.union(*(made_by[name] for name in read | changed - new))
                 made_by.update(dict.fromkeys(changed, sources))
                 inexact = inexact | changed if inexact & read else inexact - new
             inexact |= changed & self.send
-            for group in (group for group in mates if inexact.intersection(group)):
-                waiting = inexact.intersection(group)
-                if all(last[name] <= statement.index for name in waiting):
-                    plan.kept[statement.index].update(
-                        n for n in group if last[n] <= statement.index
-                    )
-                    inexact -= waiting
-        for group in (group for group in mates if inexact.intersection(group, shadow.made)):
-            plan.kept[END].update(group)
+            inexact = _keep_finished_groups(plan, statement.index, inexact, mates, last)
+        for group in mates:
+            if inexact.intersection(group, rebuilt.made):
+                plan.kept[END].update(group)
+        self._drop_unread_stand_ins(plan)
+        plan.made_by = {name: made_by[name] for name in rebuilt.made}
+
+    def _read_when_run(self, statement: Statement) -> set[str]:
+        if statement.is_definition:
+            return {read.name for read in statement.reads if not read.within}
+        return names.read_names(statement.nodes) | self.analysis.of(statement).through_functions
+
+    def _drop_unread_stand_ins(self, plan: RebuildPlan) -> None:
+        """A value is taken from the kernel for the time being only if a later statement reads it."""
         for index, waiting in plan.kept_for_now.items():
-            later = [s for s in shadow.statements if s.index > index]
+            later = [s for s in plan.slice.statements if s.index > index]
             waiting -= plan.kept[index]
             waiting &= set().union(
                 *(names.read_names(s.nodes) | self.analysis.of(s).through_functions for s in later)
             )
-        plan.made_by = {name: made_by[name] for name in shadow.made}
 
     def _last_change(self, name: str) -> int:
         binder = self.history.binder(name)
         changers = self.analysis.changers(name, binder.index if binder else 0, END)
         return changers[-1].index if changers else -1
+
+
+def _keep_finished_groups(
+    plan: RebuildPlan, index: int, inexact: set[str], mates: list[list[str]], last: dict[str, int]
+) -> set[str]:
+    """Take from the kernel each group whose inexact variables have had their last change.
+
+    Returns the variables that are still inexact. `mates` are the groups that share memory.
+    """
+    for group in mates:
+        waiting = inexact.intersection(group)
+        if waiting and all(last[name] <= index for name in waiting):
+            plan.kept[index].update(name for name in group if last[name] <= index)
+            inexact = inexact - waiting
+    return inexact

@@ -240,7 +240,8 @@ class TransferPlanner:
             self._send,
             room=min(self._large, (self._room - sent) // 2),
         )
-        transfer.rebuild = plan = planner.plan(wanted, setups)
+        plan = planner.plan(wanted, setups)
+        transfer.rebuild = plan
         if plan:
             made = plan.slice.made & plan.depends_on.keys()
             transfer.depends_on = {name: sorted(plan.depends_on[name]) for name in made}
@@ -252,5 +253,6 @@ class TransferPlanner:
         if machine.DEVICES in transfer.probes and torch and torch.cuda.is_initialized():
             transfer.probes.add(machine.CARD)
             for probes in transfer.depends_on.values():
-                probes += [machine.CARD] if machine.DEVICES in probes else []
+                if machine.DEVICES in probes:
+                    probes.append(machine.CARD)
         return transfer

@@ -64,14 +64,17 @@ class Slice:
             self.taken[at].add(name)
             self._follow(name, at)
         elif binder and (at != END or in_kernel or self._binds_only_there(binder, name)):
-            if at == END:
-                self.made.add(name)
-                if in_kernel:
-                    self._follow(name, at)
-            for statement in self._analysis.changers(name, self._origin(name, binder).index, at):
-                self._include_for(name, statement)
+            self._make_again(name, at, binder, in_kernel)
         elif in_kernel and (surely or (at == END and not self._is_sent(name))):
             self._has_no_history(name, at)
+
+    def _make_again(self, name: str, at: int, binder: Statement, in_kernel: bool) -> None:
+        if at == END:
+            self.made.add(name)
+            if in_kernel:
+                self._follow(name, at)
+        for statement in self._analysis.changers(name, self._origin(name, binder).index, at):
+            self._include_for(name, statement)
 
     def _binds_only_there(self, binder: Statement, name: str) -> bool:
         """Whether the worker may get from it a variable that the kernel does not have."""
@@ -146,29 +149,25 @@ class Slice:
         self._before += self._history.drawn_before(index)
 
     def _sets_random_state_for(self, statement: Statement) -> list[Statement]:
-        """Where no state was recorded: the statements back to the last seed or recorded state."""
+        """The earlier statements to replay for a draw whose random state was not recorded."""
         run = statement.run
-        if (
-            statement.cell.setup
-            or not may_draw(statement)
-            or (run and (run.random or not run.drew))
-        ):
+        state_is_known = run and (run.random or not run.drew)
+        if statement.cell.setup or not may_draw(statement) or state_is_known:
             return []
-        found = []
+        return [] if self._analysis.of(statement).seeds else self._back_to_a_known_state(statement)
+
+    def _back_to_a_known_state(self, statement: Statement) -> list[Statement]:
+        """The statements that may draw, back to a seed or a recorded state. Empty if there is none."""
+        found: list[Statement] = []
         for earlier in reversed(self._history.statements[: statement.index]):
             effects = self._analysis.of(earlier)
-            if effects.trains or earlier.failed or (run and earlier.cell is not statement.cell):
+            in_another_cell = statement.run and earlier.cell is not statement.cell
+            if effects.trains or earlier.failed or in_another_cell:
                 return []
-            if (
-                effects.seeds
-                or (may_draw(earlier) and earlier.binds)
-                or (earlier.run and earlier.run.random)
-            ):
-                found.append(earlier)
             if effects.seeds or (earlier.run and earlier.run.random):
-                return (
-                    [] if self._analysis.of(statement).seeds else found + self._other_seeds(earlier)
-                )
+                return [*found, earlier, *self._other_seeds(earlier)]
+            if may_draw(earlier) and earlier.binds:
+                found.append(earlier)
         return []
 
     def _other_seeds(self, seed: Statement) -> list[Statement]:
@@ -187,16 +186,7 @@ def may_draw(statement: Statement) -> bool:
 
 
 _NEVER_RANDOM = {
-    *(
-        "is_available",
-        "device",
-        "device_count",
-        "cpu_count",
-        "getenv",
-        "get",
-        "print",
-        "len",
-        "int",
-    ),
+    *("is_available", "device", "device_count", "cpu_count", "getenv", "get", "print", "len"),
+    "int",
     *("float", "str", "min", "max", "range", "open", "connect", "Lock", "Path", "join", "to"),
 }

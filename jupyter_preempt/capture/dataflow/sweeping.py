@@ -100,28 +100,28 @@ class Influence:
         found |= self._through_generators(statement, found)
         for name in effects.mutates | effects.rebinds:
             self.of[name] = self.of.get(name, _NONE) | found
+        self._bind(statement, found)
+
+    def _bind(self, statement: Statement, found: Origins) -> None:
         # What a branch or a loop binds may keep its earlier value.
-        surely = statement.is_definition or not any(hasattr(node, "body") for node in nodes)
+        surely = statement.is_definition or not any(hasattr(n, "body") for n in statement.nodes)
         for name in statement.binds:
-            own = frozenset([name] if assignment(name) in statement.text else ())
-            self.of[name] = own or found | (_NONE if surely else self.of.get(name, _NONE) - {name})
-            self.of[name] |= _NONE if own else _given_by(statement, self._swept)
+            if assignment(name) in statement.text:
+                self.of[name] = frozenset([name])
+            else:
+                earlier = _NONE if surely else self.of.get(name, _NONE) - {name}
+                self.of[name] = found | earlier | _given_by(statement, self._swept)
 
     def _through_generators(self, statement: Statement, found: Origins) -> Origins:
         """Notes in the history which earlier statement leaves each generator as this one needs it."""
-        run, chains = statement.run, self._chains
+        chains = self._chains
         if statement.cell.setup:
             self._history.draws[statement.index] = {n: index for n, (index, _) in chains.items()}
-            return _NONE.union(*(origins for _, origins in chains.values()))
-        drew = set(run.drew if run else _ALL * may_draw(statement))
+            return _origins_of(chains)
         only_seeds = self._analysis.of(statement).seeds and not statement.binds
-        touched, reset = set(drew), drew if only_seeds and run else set()
-        if self._analysis.of(statement).seeds and (only_seeds or drew):
-            # A seed that gave the state which the kernel had anyway has left no trace.
-            named = self._generators_seeded_by(statement)
-            touched, reset = touched | set(named or _ALL), reset | set(named or ())
+        touched, reset = self._generators_used_by(statement, only_seeds)
         before = {name: chains[name] for name in touched - reset if name in chains}
-        inherited = _NONE.union(*(origins for _, origins in before.values()))
+        inherited = _origins_of(before)
         for name in touched:
             chains.pop(name, None)
             if name in before or found or (inherited and not only_seeds):
@@ -130,6 +130,25 @@ class Influence:
         if found or before:
             self._history.draws[statement.index] = {n: before.get(n, [None])[0] for n in touched}
         return inherited
+
+    def _generators_used_by(
+        self, statement: Statement, only_seeds: bool
+    ) -> tuple[set[str], set[str]]:
+        """The generators whose state a statement changes, and those of them that it seeds anew."""
+        touched: set[str] = set()
+        reset: set[str] = set()
+        if statement.run:
+            touched.update(statement.run.drew)
+            if only_seeds:
+                reset.update(statement.run.drew)
+        elif may_draw(statement):
+            touched.update(_ALL)
+        if self._analysis.of(statement).seeds and (only_seeds or touched):
+            # A seed that gave the state which the kernel had anyway has left no trace.
+            named = self._generators_seeded_by(statement)
+            touched.update(named or _ALL)
+            reset.update(named or ())
+        return touched, reset
 
     def _generators_seeded_by(self, statement: Statement) -> list[str] | None:
         """Only for a direct call, such as `np.random.seed(n)`."""
@@ -154,9 +173,7 @@ class Influence:
                     f"{statement.place} wrote a file from `{min(origins)}`. Members that read it "
                     "get it as it is now."
                 )
-            places: Sequence[ast.AST] = [call] if call and _SETS_STATE.fullmatch(callee) else []
-            if isinstance(node, ast.Assign):
-                places = [target for target in node.targets if not isinstance(target, ast.Name)]
+            places = _state_set_by(node, callee)
             if origins and any(self._is_a_library(names.root_name(p) or "") for p in places):
                 raise PreemptError(
                     f"Cannot sweep `{min(origins)}`: {statement.place} puts it into a module, where "
@@ -194,6 +211,19 @@ class Influence:
                     f"be the same run. Use `{name}` in the cell, or in the cells that make what it "
                     "trains, and run those again."
                 )
+
+
+def _origins_of(chains: Mapping[str, tuple[int, Origins]]) -> Origins:
+    return _NONE.union(*(origins for _, origins in chains.values()))
+
+
+def _state_set_by(node: ast.AST, callee: str) -> Sequence[ast.AST]:
+    """The attributes and items that a statement assigns, or its call if that is of a setter."""
+    if isinstance(node, ast.Assign):
+        return [target for target in node.targets if not isinstance(target, ast.Name)]
+    if isinstance(node, ast.Expr) and _SETS_STATE.fullmatch(callee):
+        return [node.value]
+    return []
 
 
 def _given_by(statement: Statement, swept: Collection[str]) -> Origins:

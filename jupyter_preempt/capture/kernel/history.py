@@ -83,9 +83,8 @@ class Statement:
 class History:
     def __init__(self) -> None:
         self.statements: list[Statement] = []
-        self.submits: dict[
-            str, int
-        ] = {}  # For each job, the index of the first statement after it.
+        # For each job that this kernel has submitted, the index of the first statement after it.
+        self.submits: dict[str, int] = {}
         self.assigned: set[str] = set()
         self.called: set[str] = set()
         self.flags = 0
@@ -130,8 +129,12 @@ class History:
             return
         if cell.setup:
             nodes = parse_at(cell.text, cell.first_line)
-            self._add(cell, cell.first_line, cell.text, nodes, (cell.runs and cell.runs[0]) or None)
-            return
+            self._add(cell, cell.first_line, cell.text, nodes, cell.runs[0] if cell.runs else None)
+        else:
+            self._read_statements(cell)
+
+    def _read_statements(self, cell: Cell) -> None:
+        """Add each top-level statement of a cell that has run, with the record of its run."""
         wrapped = cell.text.lstrip().startswith("%%")
         if wrapped and cell.runs is not None and not cell.text.lstrip().startswith("%%time"):
             return  # `%%capture` runs its body as a cell of its own; others run no Python here.
@@ -169,12 +172,8 @@ class History:
         binds: list[str] | None = None,
     ) -> None:
         statement = Statement(len(self.statements), cell, line, text, nodes, run, binds or [])
-        if statement.failed and not statement.cell.text.lstrip().startswith("%%"):
-            simple = all(
-                not hasattr(node, "body") or isinstance(node, names.DEFINITIONS) for node in nodes
-            )
-            if simple and not any(isinstance(node, ast.Expr) for node in nodes):
-                return  # It bound nothing. A call or a loop may have done part of its work.
+        if _failed_without_effect(statement):
+            return
         statement.binds += names.bindings(nodes)
         for node in (part for tree in nodes for part in ast.walk(tree)):
             if isinstance(node, ast.Call):
@@ -191,6 +190,15 @@ class History:
             self.classes.append(statement)
         for name in set(statement.binds):
             self._binders[name].append(statement.index)
+
+
+def _failed_without_effect(statement: Statement) -> bool:
+    """A failed assignment binds nothing, but a call or a loop may have done part of its work."""
+    if not statement.failed or statement.cell.text.lstrip().startswith("%%"):
+        return False
+    nodes = statement.nodes
+    simple = all(not hasattr(node, "body") or isinstance(node, names.DEFINITIONS) for node in nodes)
+    return simple and not any(isinstance(node, ast.Expr) for node in nodes)
 
 
 def star_names(node: ast.ImportFrom) -> list[str] | None:

@@ -52,6 +52,16 @@ class TorchActivity:
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
 
 
+@dataclass
+class _Before:
+    """The kernel's variables before a statement, without a reference to any of their values."""
+
+    identities: dict[str, int]
+    used: set[str]
+    stamps: dict[str, Any]
+    outlines: dict[Any, Outline]
+
+
 class TorchWatch:
     def __init__(self) -> None:
         self.is_on = False
@@ -127,14 +137,24 @@ class TorchWatch:
     def statement(
         self, code: CodeType, variables: Mapping[str, Any], seen: TorchActivity
     ) -> Iterator[None]:
-        """Around its execution. `variables` is live."""
-        outer, self._seen, self._placed_now = self._seen, seen, set()
-        if "torch" not in sys.modules or not hasattr(sys.modules["torch"], "optim"):
-            try:
-                yield
-            finally:
-                self._seen = outer
-            return
+        """Record in `seen` what the statement in the block does.
+
+        `variables` is the live namespace.
+        """
+        outer = self._seen
+        self._seen = seen
+        self._placed_now = set()
+        before = None
+        if hasattr(sys.modules.get("torch"), "optim"):
+            before = self._look_before(code, variables)
+        try:
+            yield
+        finally:
+            self._seen = outer
+            if before:
+                self._compare(before, variables, seen)
+
+    def _look_before(self, code: CodeType, variables: Mapping[str, Any]) -> _Before:
         mentioned = _names_in(code)
         own = _users(variables)
         runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
@@ -143,27 +163,26 @@ class TorchWatch:
         may_change = runs_own_code or mentioned & watched.keys()
         stamps = self._stamps.take(own, watched, used) if may_change else {}
         may_train = runs_own_code or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
-        before = self._outline(own) if self._has_asked and stamps and may_train else {}
-        identities = {name: id(value) for name, value in own.items()}
-        del own, watched
-        try:
-            yield
-        finally:
-            self._seen = outer
-            own = _users(variables)
-            same = {name: own[name] for name in own if identities.get(name) == id(own[name])}
-            watched = self._stamps.holders(same, used) if stamps or self._placed_now else {}
-            after = self._stamps.take(same, watched, used) if stamps else {}
-            seen.changed = {
-                name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
+        outlines = self._outline(own) if self._has_asked and stamps and may_train else {}
+        return _Before({name: id(value) for name, value in own.items()}, used, stamps, outlines)
+
+    def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
+        """Note which variables the statement has changed in place, or moved to a device."""
+        own = _users(variables)
+        same = {name: own[name] for name in own if before.identities.get(name) == id(own[name])}
+        stamps = before.stamps
+        watched = self._stamps.holders(same, before.used) if stamps or self._placed_now else {}
+        after = self._stamps.take(same, watched, before.used) if stamps else {}
+        seen.changed = {
+            name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
+        }
+        if self._placed_now:
+            seen.placed = {
+                name
+                for name, holders in watched.items()
+                if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
             }
-            if self._placed_now:
-                seen.placed = {
-                    name
-                    for name, holders in watched.items()
-                    if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
-                }
-            self._keep_outlines(before if seen.trained else {}, same)
+        self._keep_outlines(before.outlines if seen.trained else {}, same)
 
     @staticmethod
     def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:

@@ -18,7 +18,7 @@ def test_by_age_and_state_with_the_space_that_it_frees(gated, monkeypatch):
     terminal.preempt("rm", status=2)
     with monkeypatch.context() as later:
         later.setattr(time, "time", lambda now=time.time(): now + 7200)  # noqa: B008
-        chosen = removal.choose(Store(), Store().all(), 3600, (), print)
+        chosen = removal.Removal([], 3600, (), force=False).choose(Store(), print)
     assert {job.name for job in chosen} == {"failed", "big"}
     would = terminal.preempt("rm", "--state", "succeeded", "--dry-run")
     assert len(preempt.jobs()) == 3
