@@ -15,6 +15,8 @@ _WITH_A_CARD = [("jupyter_preempt.api.job", "Job"), ("jupyter_preempt.api.sweep"
 
 @magics_class
 class PreemptMagics(Magics):
+    """The IPython magics. They pass their lines to the same click commands as the terminal does."""
+
     def __init__(self, shell: Any, recording: recorder.Recorder) -> None:
         super().__init__(shell)
         self._recording = recording
@@ -89,6 +91,7 @@ def _complete(context: Any) -> Any:
 
 
 def load(shell: Any) -> None:
+    """Register the magics, the completer and the job card, and start recording what the kernel runs."""
     if recorder.active is None or recorder.active.shell is not shell:
         recorder.active = recorder.Recorder(shell)
     recorder.active.start()
@@ -100,6 +103,7 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
+    """Stop recording and completing."""
     if _complete in shell.Completer.custom_matchers:
         shell.Completer.custom_matchers.remove(_complete)
     if recorder.active:

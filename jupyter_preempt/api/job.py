@@ -33,10 +33,12 @@ class Job:
 
     @property
     def id(self) -> str:
+        """The job's id, which is unique."""
         return self._id
 
     @property
     def name(self) -> str:
+        """The job's name, which later jobs may have too."""
         return self._name
 
     @property
@@ -57,14 +59,14 @@ class Job:
         return "".join(LogReader(self._folder.layout).read())
 
     def metrics(self) -> list[dict[str, Any]]:
-        """One dict for each call of `preempt.log`, with its `step`. None is there twice."""
+        """One dict for each call of `preempt.log`, with its `step`. Evictions repeat none."""
         return self._reports.metrics()
 
     def pull(self, *names: str) -> dict[str, Any]:
-        """The named final variables and those that share memory with them, but for optimizers.
+        """Load the job's final variables, or those of its last safe checkpoint, and return them.
 
-        Of a job that has not succeeded, those of its last safe checkpoint.
-        With no names, all that the job changed. The job's files are written to the working
+        Variables that share memory with the named ones come along, except for optimizers. With no
+        names, all that the job changed are loaded. The job's files are written to the working
         directory. This unpickles what the worker wrote.
         """
         pulled = pull.pull(self._store, self._id, names, None, Path.cwd())

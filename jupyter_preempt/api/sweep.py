@@ -35,14 +35,17 @@ class Sweep:
 
     @property
     def id(self) -> str:
+        """The sweep's id. A member's id is this and three digits."""
         return self._id
 
     @property
     def name(self) -> str:
+        """The sweep's name. A member's name is this and its number."""
         return self._name
 
     @property
     def jobs(self) -> list[Job]:
+        """The members, in order."""
         return [Job(self._store, record) for record in member_records(self)]
 
     def wait(self, timeout: float | None = None) -> list[str]:
@@ -167,6 +170,7 @@ def records_of(found: Job | Sweep) -> list[JobRecord]:
 
 
 def job_or_sweep(ref: str) -> Job | Sweep:
+    """Find a job or a sweep by its name, its id or the start of that, with its state up to date."""
     store = Store()
     found = look_up(store, str(ref))
     catch_up(store, store.members(found.id) if isinstance(found, Member) else [found])

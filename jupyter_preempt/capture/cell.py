@@ -57,7 +57,7 @@ from .prelude_text import PreludeText
 
 @dataclass
 class Kernel:
-    """What a cell is captured from. A notebook file is submitted from an empty one."""
+    """The variables and history that a cell is captured from. For a notebook file, it is empty."""
 
     namespace: dict[str, Any] = field(default_factory=lambda: {"__name__": "__main__"})
     hidden: dict[str, Any] = field(default_factory=dict)  # IPython's own names in the namespace.
@@ -68,6 +68,8 @@ class Kernel:
 
 @dataclass
 class Request:
+    """A cell to capture, with its options and the earlier jobs that bear on it."""
+
     text: str
     label: str
     first_line: int
@@ -83,14 +85,16 @@ class Request:
 
 @dataclass
 class Captured:
+    """A planned bundle, and what the job's record keeps about its cell."""
+
     draft: Draft
     facts: CellFacts
     checkpoint: str | None = None  # The one that `--from` goes on from.
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """A user's `__getstate__`, or an import that capture makes, may draw random numbers."""
+def _keeping_random_states() -> Iterator[None]:
+    """Restore the random states afterwards: a `__getstate__` or an import may draw numbers."""
     states = rng.capture()
     try:
         yield
@@ -99,7 +103,8 @@ def _leaving_no_trace() -> Iterator[None]:
 
 
 def capture_cell(kernel: Kernel, request: Request) -> Captured:
-    with _leaving_no_trace():
+    """Plan the bundle for a cell. Raises if the cell could not run as a job."""
+    with _keeping_random_states():
         return _Capture(kernel, request).run()
 
 
@@ -209,7 +214,7 @@ class _Capture:
         return contents, LocalModules(contents.imports())
 
     def _module_state(self, contents: Contents, modules: LocalModules) -> list[str]:
-        """Adds, as variables, what the notebook has set on the modules that the job uses."""
+        """Add what the notebook has set on the job's modules as variables. Returns their names."""
         used = {name.partition(".")[0] for name in contents.imports()} | set(modules.locations)
         state = variables.module_state(self._variables, self._history.assigned, modules.loaded())
         self._variables.update({n: v for n, v in state.items() if re.split(r"[.:]", n)[0] in used})
@@ -287,7 +292,7 @@ class _Capture:
         self._pack_process_state(draft, contents, prelude, packing)
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
-        self._describe(manifest, transfer, packing)
+        self._describe_kernel(manifest, transfer, packing)
         device_placement.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
         manifest.sys_path = self._search_path(modules, files)
         if spec.gpus:
@@ -342,8 +347,10 @@ class _Capture:
             if self._kernel.live or path == files.cwd
         ]
 
-    def _describe(self, manifest: BundleManifest, transfer: TransferPlan, packing: Packing) -> None:
-        """What the worker compares its values and its machine with."""
+    def _describe_kernel(
+        self, manifest: BundleManifest, transfer: TransferPlan, packing: Packing
+    ) -> None:
+        """Put into the manifest what the worker compares its values and its machine with."""
         for name in sorted(transfer.main.from_kernel | set(transfer.replayed)):
             found = Fingerprint(self._variables[name], packing)
             manifest.fingerprints[name] = found.digest
@@ -371,7 +378,7 @@ class _Capture:
         manifest.machine = machine.describe() if self._kernel.live else {}
 
     def _values_given(self, name: str) -> str:
-        """What the kernel's variables were made from, if the name was only ever given one value."""
+        """The kernel's value of a swept name, or "" if the notebook has given it several."""
         binders = [s for s in self._kernel.history.statements if name in s.binds]
         same = len({ast.unparse(node) for s in binders for node in s.nodes}) == 1
         return repr(self._variables.get(name)) if same else ""

@@ -1,4 +1,4 @@
-"""What is wrong with a cell, or will not resume well, as far as its text shows."""
+"""Finds from a cell's text what would fail in a job, or would not resume well."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ NO_LOOP = (
 
 
 class Code(NamedTuple):
+    """A piece of code to check for undefined names."""
+
     label: str
     tree: Sequence[ast.AST]
     only: set[str] | None = None  # For a definition that has run: the globals that it still reads.
@@ -132,12 +134,13 @@ def _unused_method_around(read: names.Read, nodes: Iterable[ast.AST]) -> str | N
 
 
 def _conditional(loop: ast.AST, read: names.Read) -> bool:
-    """A read under a condition may come after an earlier iteration's assignment."""
+    """Whether a read is under a condition, so that an earlier iteration may have assigned its name."""
     branches = (ast.If, ast.IfExp, ast.BoolOp)
     return any(isinstance(n, branches) and read.node in ast.walk(n) for n in ast.walk(loop))
 
 
 def refuse_missing_modules(label: str, body: Sequence[ast.stmt]) -> None:
+    """Raise if the cell imports a module that this environment lacks."""
     for node in body:
         if "sys.path" in ast.unparse(node) or "get_ipython" in ast.unparse(node):
             return  # The cell may be making the module available.
@@ -151,6 +154,7 @@ def refuse_missing_modules(label: str, body: Sequence[ast.stmt]) -> None:
 
 
 def function_plan(source: Source, reach: Reach) -> BodyOutline:
+    """Rewrite a function as the runner will, and return the outline of where it can resume."""
     free = frozenset(names.declared(source.node().body, ast.Nonlocal))
     return compiler.twin(source, free, reach).plan
 
@@ -238,6 +242,7 @@ def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach
 
 
 def _set_order(plan: BodyOutline, variables: Mapping[str, Any]) -> Iterator[str]:
+    """Warn of loops over a set, whose order may differ in another process."""
     nodes = list(names.in_scope(plan.written))
     sets = (
         {name for name, value in variables.items() if isinstance(value, set)}

@@ -131,9 +131,9 @@ def _comment(command: list[str]) -> Section:
 
 
 def _follow_scripts(files: Files, cwd: Path) -> tuple[list[str], dict[Path, ast.Module]]:
-    """Take along the modules and files that its scripts name.
+    """Add the modules and files that the command's scripts name.
 
-    Returns the other modules that they import, and their own code.
+    Returns the other modules that they import, and the scripts' syntax trees.
     """
     imports: set[str] = set()
     read: set[Path] = set()
@@ -157,7 +157,7 @@ def _follow_scripts(files: Files, cwd: Path) -> tuple[list[str], dict[Path, ast.
 
 
 def refuse_if_unused(draft: Draft, swept: Iterable[str]) -> None:
-    """A command gets a swept value in place of `{NAME}` in an argument, and as `$NAME`."""
+    """Raise if a command uses a swept name neither as `{NAME}` in an argument nor as `$NAME`."""
     command = draft.manifest.command or []
     words = [w for place, w in enumerate(command) if not is_script_of_a_shell(command, place)]
     scripts = [path for path in draft.files.copied.values() if path.suffix in (".py", ".sh")]

@@ -1,4 +1,4 @@
-"""All the code and values that a job has, once it is settled how each variable travels."""
+"""All the code and values of a job, once it is settled how each variable gets to the worker."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .modules import imported_by
 
 
 class Contents:
+    """A job's cell, with the statements that it replays and the values that it is sent."""
+
     def __init__(
         self, cell: Source, history: History, values: Values, transfer: TransferPlan
     ) -> None:
@@ -42,6 +44,7 @@ class Contents:
         ]
 
     def imports(self) -> set[str]:
+        """The modules that the job's code imports, or that its values come from."""
         found = imported_by(self.trees)
         for inspection in self.inspections:
             found.update(inspection.noted("module"))
@@ -66,4 +69,5 @@ class Contents:
         return [prepare(node, self.cell) for node in parse_at(self.cell.text, self.cell.line)]
 
     def groups(self, names: Sequence[str]) -> list[list[str]]:
+        """Group these variables by the memory that they share."""
         return groups.groups_of(self.values.memory(names, self.transfer.replayed))

@@ -27,12 +27,17 @@ _LOGIN = {"huggingface_hub": "HF_TOKEN", "wandb": "WANDB_API_KEY"}
 
 
 def is_credential(name: str, value: str, shortest: int = 6) -> bool:
-    """`pad_token = "<pad>"` and `TOKEN_FILE=/etc/token` are not."""
+    """Whether a value looks like a credential.
+
+    `pad_token = "<pad>"` and `TOKEN_FILE=/etc/t` do not.
+    """
     opaque = len(value) >= shortest and not re.search(r"\s|^[<\[/~]", value)
     return bool(_SHAPE.search(value) or (opaque and _NAME.search(name)))
 
 
 class Credentials:
+    """Collects a job's secrets: those named by `--secret`, and those that it recognises."""
+
     def __init__(self, asked: Iterable[str]) -> None:
         self.values: dict[str, str] = {}
         self.recognised: list[str] = []
@@ -62,6 +67,7 @@ class Credentials:
         return {n: v for n, v in environment.items() if n not in self.values or v != self.values[n]}
 
     def scan_text(self, text: str) -> None:
+        """Find tokens of known forms in text, and assignments such as `API_KEY=...`."""
         for found in _SHAPE.finditer(text):
             self._add(found.lastgroup or "SECRET", found[0])
         for name, value in re.findall(r"(\w+)=['\"]?([^\s'\"{}$()\[\]]+)", text):
@@ -91,6 +97,7 @@ class Credentials:
                     self.scan_value(name, expression.value)
 
     def scan_value(self, name: object, value: object) -> None:
+        """Find credentials in a variable that is a string or a small dict."""
         if isinstance(value, dict) and len(value) < 200:
             for key, item in value.items():
                 if isinstance(item, str):
@@ -101,6 +108,7 @@ class Credentials:
                 self._add(str(name).upper(), value)
 
     def note(self) -> list[str]:
+        """Tell the user which secrets were recognised, if any."""
         if not self.recognised:
             return []
         return [

@@ -1,4 +1,4 @@
-"""What the worker and the user are told of where a job's values belong."""
+"""Works out on which device a job's tensors belong, for the worker and for `--dry-run`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _trained_in(contents: Contents, name: str) -> list[Any]:
 
 
 def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str]]:
-    """The parameters among these that were last placed by a statement which the worker leaves out."""
+    """The parameters in a group, with their device, that were placed by a statement not replayed."""
     plan = contents.transfer.rebuild
     if not plan or "torch" not in sys.modules:
         return []
@@ -45,6 +45,7 @@ def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str
 
 
 def outlines(contents: Contents) -> dict[Any, outline.Outline]:
+    """What a rebuild's inputs were like before the kernel trained them."""
     known = contents.history.torch.outlines
     return {
         k: part
@@ -104,7 +105,7 @@ def _describe_models(
 
 
 def draws_in_training(history: History, analysis: Analysis) -> list[str]:
-    """Which of them a GPU would have drawn cannot be told without repeating the training."""
+    """Warn if the kernel trained after its last seed, since a GPU may have drawn other numbers."""
     runs = [(statement, statement.run) for statement in history.statements if statement.run]
     seeding = runs[-1][1].seeding_after if runs else None
     for statement, run in reversed(runs):

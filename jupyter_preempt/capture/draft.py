@@ -22,6 +22,8 @@ from .items import Item
 
 @dataclass
 class Draft:
+    """A job's code, variables and files, held in memory until `write` makes a bundle of them."""
+
     manifest: BundleManifest
     files: Files
     secrets: Secrets
@@ -34,10 +36,11 @@ class Draft:
 
     @property
     def program(self) -> str:
+        """The text of `job.py`, without secrets."""
         return self.secrets.hide(program.write(self.sections))
 
     def identity(self) -> str:
-        """The same for two drafts that would compute the same, whatever their cells' numbers."""
+        """A digest that is the same for drafts that compute the same, whatever their cells' numbers."""
         manifest = self.manifest
         parts = [
             [section.text for section in self.sections if section.label != "<job>"],
@@ -50,6 +53,7 @@ class Draft:
         ).hexdigest()
 
     def write(self, folder: Path) -> None:
+        """Write the bundle into a folder."""
         bundle = Bundle(folder)
         folder.mkdir(parents=True, exist_ok=True)
         bundle.runtime.write_bytes(runtime_archive())

@@ -1,4 +1,4 @@
-"""Chooses the files that travel, and the shape of the job's working directory."""
+"""Chooses the files that are sent with a job, and the layout of its working directory."""
 
 from __future__ import annotations
 
@@ -31,6 +31,12 @@ def named_in(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 class Files:
+    """The files that a job is sent, and those too large for that, which it reads in place.
+
+    The job's working directory is a mirror of the notebook's folder and of any others that it
+    needs.
+    """
+
     def __init__(self, cwd: Path, private: Path) -> None:
         self.cwd = cwd
         self._private = private  # The store, which a job must not take along.
@@ -40,14 +46,16 @@ class Files:
         self._shared = {cwd, *(cwd / n for n in (ARTIFACTS, FIGURES) if (cwd / n).is_dir())}
 
     def visit(self, folder: Path) -> None:
-        """The job needs to see all that is in this folder."""
+        """Let the job see all that is in this folder."""
         self._shared.add(folder)
 
     def copy(self, path: Path) -> None:
+        """Send this file."""
         self.copied[path] = path
         self._shared.add(path.parent)
 
     def include(self, pattern: str) -> None:
+        """Send whatever an `--include` pattern matches, at any size. Raises if nothing does."""
         path = self.cwd / os.path.expanduser(pattern)
         found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]
         if not found:
@@ -122,7 +130,7 @@ class Files:
             yield from (file for name in sorted(files) if (file := Path(folder, name)).is_file())
 
     def leave_to_data(self, places: Iterable[str]) -> None:
-        """These come by `--data`, whatever is there now."""
+        """Drop what is at these paths, since `--data` provides them."""
         for place in (self.cwd / name for name in places):
             self.copied = {p: s for p, s in self.copied.items() if not p.is_relative_to(place)}
             for paths in (self.in_place, self._folders, self._shared):
@@ -131,10 +139,11 @@ class Files:
 
     @property
     def root(self) -> Path:
+        """The deepest folder that contains all that the job needs."""
         return Path(os.path.commonpath([*self._shared, *(path.parent for path in self.copied)]))
 
     def plan(self) -> dict[str, Any]:
-        """The description that `Workdir` lays the folder out from."""
+        """Describe the working directory for the bundle's manifest, from which the runner lays it out."""
         root = self.root
         shared = {
             f

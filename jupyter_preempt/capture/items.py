@@ -1,4 +1,4 @@
-"""What is in a bundle, item by item, with its size and how it travels."""
+"""Lists what is in a bundle, with each item's size and how it gets to the worker."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .files import Files
 
 @dataclass(frozen=True)
 class Item:
-    """A line of `--dry-run`."""
+    """One variable or file of a bundle, as a line of `--dry-run`."""
 
     name: str
     kind: str
@@ -30,7 +30,7 @@ class Item:
 def variable_items(
     contents: Contents, imported: Iterable[str], devices: Mapping[str, str]
 ) -> list[Item]:
-    """`devices` says for some of them where they will be."""
+    """An item for each variable that the job needs. `devices` says where some will be."""
     transfer, values = contents.transfer, contents.values
     items = []
     sent = sorted(
@@ -65,10 +65,12 @@ def variable_items(
 
 
 def data_places(spec: Spec) -> list[str]:
+    """The paths at which the job finds its `--data` inputs."""
     return [Source.parse(text).place for text in spec.data]
 
 
 def in_place_notes(files: Files, spec: Spec) -> list[str]:
+    """Warn of the files that the job reads where they are."""
     return [
         f"{item.name} is too large to copy, so the job reads it where it is. Leave it as it is "
         "until the job has ended."
@@ -78,7 +80,7 @@ def in_place_notes(files: Files, spec: Spec) -> list[str]:
 
 
 def file_items(files: Files) -> list[Item]:
-    """One line for each top-level entry."""
+    """An item for each top-level file or folder that the job is given."""
     sizes: dict[str, int] = {}
     for place, source in files.copied.items():
         parts = Path(os.path.relpath(place, files.cwd)).parts
@@ -104,6 +106,7 @@ def file_items(files: Files) -> list[Item]:
 
 
 def refuse_if_too_large(total: int, limit: int, items: list[Item]) -> None:
+    """Raise if a bundle is over its limit, and name its largest items."""
     if total > limit:
         largest = sorted(
             (item for item in items if item.bytes), key=lambda item: -(item.bytes or 0)

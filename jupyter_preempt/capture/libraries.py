@@ -34,6 +34,8 @@ _SEARCHES |= {"GridSearchCV", "RandomizedSearchCV", "optimize", "cv"}
 
 
 class LibraryNotes:
+    """Reads from a job's code and values how it uses training libraries."""
+
     def __init__(
         self, trees: Sequence[ast.AST], imports: Collection[str], values: Iterable[Any] = ()
     ) -> None:
@@ -76,6 +78,7 @@ class LibraryNotes:
         )
 
     def notes(self, env: Mapping[str, str | None]) -> list[str]:
+        """Warn of each use of a library that would not resume exactly."""
         found: list[str | None] = [exactness.OWN_PROCESSES if self._starts_processes else None]
         if self._called & {"FSDP", "FullyShardedDataParallel"}:
             found.append(exactness.OLD_FSDP)
@@ -118,7 +121,7 @@ class LibraryNotes:
         )
 
     def settle_ranks(self, spec: Spec, manifest: BundleManifest) -> int:
-        """How many processes to start on each node. The manifest gets what holds on other hardware."""
+        """Decide how many processes to start on each node, and note in the manifest how they cooperate."""
         trainer = self.train and not self._imports.isdisjoint(
             {"transformers", "lightning", "pytorch_lightning", "trl", "sentence_transformers"}
         )
@@ -156,7 +159,7 @@ def _settings_in_code(node: ast.AST) -> dict[str, Any]:
 
 
 def _trains_by_itself(value: Any) -> str | None:
-    """A library's subclass of `Trainer` may have a loop of its own, as TRL's `PPOTrainer` has."""
+    """Warn if a subclass of `Trainer` has a loop of its own, as TRL's `PPOTrainer` has."""
     kinds = (value if isinstance(value, type) else type(value)).__mro__
     if not any(
         (kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer") for kind in kinds

@@ -26,6 +26,8 @@ from .kernel.values import Values
 
 @dataclass
 class EarlierJob:
+    """What capture knows about a job that a new cell may build on."""
+
     record: JobRecord
     changes: set[str]  # What it has changed if it has finished; else what it seems to change.
     manifest: BundleManifest
@@ -39,6 +41,7 @@ class EarlierJob:
 
 
 def digest(nodes: Iterable[ast.AST]) -> str:
+    """A short hash of code, which ignores comments and layout."""
     return hashlib.sha256("\n".join(map(ast.unparse, nodes)).encode()).hexdigest()[:16]
 
 
@@ -128,7 +131,7 @@ def _note_or_refuse(
 def refuse_split_sharing(
     replaced: set[str], needed: set[str], values: Values, job: EarlierJob, option: str
 ) -> None:
-    """A kernel value that points into a replaced one would go on pointing at the kernel's."""
+    """Raise if a variable from the kernel points into a model that the parent job's replaces."""
     changing = [name for name in replaced & job.changes if is_trainable(values.variables.get(name))]
     memory = values.memory([*changing, *(needed - replaced)]) if changing else {}
     for name in sorted(needed - replaced):

@@ -29,6 +29,7 @@ def _is_installed(path: str) -> bool:
 
 
 def imported_by(nodes: Iterable[ast.AST]) -> set[str]:
+    """The modules that this code imports by absolute name."""
     found = set()
     for node in (part for tree in nodes for part in ast.walk(tree)):
         if isinstance(node, ast.Import):
@@ -39,7 +40,7 @@ def imported_by(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def find(top: str) -> importlib.machinery.ModuleSpec | None:
-    """Without importing anything."""
+    """Find a top-level module without importing it."""
     with contextlib.suppress(ValueError, ImportError):
         return importlib.util.find_spec(top)
     return None
@@ -54,6 +55,8 @@ def _location(top: str) -> Path | None:
 
 
 class LocalModules:
+    """The user's own modules among some imports, and those that they import in turn."""
+
     def __init__(self, imported: Iterable[str]) -> None:
         self.locations: dict[str, Path] = {}
         self.files: list[Path] = []
@@ -73,17 +76,21 @@ class LocalModules:
         self.trees = list(self.parsed.values())
 
     def tracked(self) -> dict[Path, ast.Module]:
-        """Those whose loops are to resume. Of a large project, only what the kernel has loaded."""
+        """The modules whose loops are to resume.
+
+        Of a large project, only what the kernel has loaded.
+        """
         if sum(file.stat().st_size for file in self.parsed) <= _MOST_TRACKED:
             return self.parsed
         loaded = {getattr(sys.modules[name], "__file__", None) for name in self.loaded()}
         return {file: tree for file, tree in self.parsed.items() if str(file) in loaded}
 
     def loaded(self) -> list[str]:
+        """The names of those of the modules, and of their submodules, that the kernel has imported."""
         return [name for name in sys.modules if name.partition(".")[0] in self.locations]
 
     def refuse_if_edited(self) -> None:
-        """The job would import the file, while the kernel runs what the file used to say."""
+        """Raise if a module's file has changed since the kernel imported it."""
         for name in self.loaded():
             module = sys.modules[name]
             file = getattr(module, "__file__", None) or ""
@@ -149,7 +156,7 @@ def _differs(namespace: dict[str, object], file: str) -> bool:
 
 
 def _constants_differ(namespace: dict[str, object], file: str) -> bool:
-    """An edit to `LR = 0.1` shows only in the bytecode cache being older than the file."""
+    """Whether a constant such as `LR = 0.1` was edited. It is checked if the `.pyc` is outdated."""
     cached = namespace.get("__cached__")
     if not isinstance(cached, str) or not os.path.exists(cached):
         return False

@@ -17,7 +17,7 @@ _OURS = re.compile(
 
 
 def notebook_as_cell(path: Path) -> str:
-    """Its code cells from top to bottom. Errors count lines through all of them."""
+    """Join a notebook's code cells into one. Line numbers in errors count through all of them."""
     try:
         cells = json.loads(path.read_bytes())["cells"]
         texts = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]

@@ -16,6 +16,8 @@ from .lineage import EarlierJob
 
 
 class Origin(NamedTuple):
+    """How a job starts from its parent's state."""
+
     description: dict[str, Any]
     notes: list[str]
     checkpoint: str | None = None  # The one that `--from` goes on from.
@@ -24,6 +26,7 @@ class Origin(NamedTuple):
 def after(
     parent: EarlierJob, contents: Contents, analysis: Analysis, sent: Sequence[str]
 ) -> Origin:
+    """Plan an `--after`: which variables come from the parent's results, and which from the kernel."""
     history, values, needed = contents.history, contents.values, contents.needed
 
     def is_newer(name: str) -> bool:
@@ -53,6 +56,7 @@ def after(
 
 
 def edit_of(parent: EarlierJob, contents: Contents, manifest: BundleManifest) -> Origin:
+    """Plan a `--from`: the parent's checkpoint that the edited cell resumes from."""
     name, checkpoint = lineage.fitting_checkpoint(
         parent, contents.prepared_body(), contents.cell, contents.trees, contents.functions()
     )

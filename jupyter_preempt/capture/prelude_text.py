@@ -28,7 +28,11 @@ from .kernel.values import Values
 
 
 class PreludeText:
-    """Imports and definitions are written out for the reader. The packs have them too, and win."""
+    """Writes the steps that recreate the kernel's state: imports, definitions, loads and replays.
+
+    Imports and definitions are written out for the reader. The serialized values have them too, and
+    win.
+    """
 
     def __init__(
         self, history: History, analysis: Analysis, values: Values, transfer: TransferPlan
@@ -114,6 +118,7 @@ class PreludeText:
             self._step(f"_job.random({key!r})", role)
 
     def write(self, root: Path, at_submit: Run, first: Iterable[str]) -> None:
+        """Fill `sections`, beginning with the lines in `first`."""
         transfer = self._transfer
         for line in first:
             self._step(line)
@@ -228,7 +233,7 @@ class PreludeText:
         statement: Statement | None,
         plan: RebuildPlan,
     ) -> None:
-        """In a rebuild, torch's generators may go on from where earlier statements left them."""
+        """Set the random states in a rebuild, where torch's may go on from earlier statements."""
         index = statement.index if statement else END
         is_swept = self._history.draws.get(index, {}).get("torch") is not None
         on_a_device = bool(
@@ -259,7 +264,10 @@ class PreludeText:
         return any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
 
     def _since_setup(self, run: Run, index: int) -> dict[str, Any]:
-        """A generator that the kernel has left alone since a setup cell goes on from that cell."""
+        """The random states to restore.
+
+        One that is untouched since a setup cell goes on from that cell.
+        """
         last, swept = self._last_setup, self._history.draws.get(index, {})
         states = {name: state for name, state in run.random.items() if name not in swept}
         if last is None or last.run is None:

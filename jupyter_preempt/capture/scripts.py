@@ -29,10 +29,12 @@ def start_of(command: list[str]) -> int | None:
 
 
 def file_of(words: list[str]) -> str:
+    """The path of the script that `SCRIPT ...` or `-m MODULE ...` runs."""
     return f"{words[1].replace('.', '/')}.py" if words[0] == "-m" else words[0]
 
 
 def functions_in(files: Mapping[str, Path]) -> list[Source]:
+    """The functions and methods that these files define, each under its file's label."""
     found = Sources()
     for label, path in files.items():
         found.add(label, 1, importlib.util.decode_source(path.read_bytes()))
@@ -42,7 +44,7 @@ def functions_in(files: Mapping[str, Path]) -> list[Source]:
 def notes_for(
     name: str, trees: Mapping[Path, ast.Module], libraries: LibraryNotes
 ) -> list[str] | None:
-    """What will not resume well. None if the script is better left to run as it is."""
+    """Warn of what will not resume well in a script. None if it is better run without rewriting."""
     path = Path(os.path.abspath(name))
     if path not in trees or any("SIGTERM" in ast.unparse(tree) for tree in trees.values()):
         return None

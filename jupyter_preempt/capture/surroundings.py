@@ -20,6 +20,7 @@ from .modules import LocalModules
 def gather_files(
     files: Files, contents: Contents, modules: LocalModules, include: Iterable[str]
 ) -> None:
+    """Add the user's modules to `files`, and whatever the job's code and values name as a path."""
     cwds = {files.cwd, *(Path(s.run.cwd) for s in contents.statements if s.run and s.run.cwd)}
     for folder in cwds:
         files.visit(folder)
@@ -38,7 +39,7 @@ def gather_files(
 def environment(
     contents: Contents, spec: Spec, inherited: Mapping[str, str]
 ) -> tuple[Credentials, dict[str, str | None]]:
-    """The secrets, and the other environment variables that the user has set."""
+    """Find the job's secrets, and the other environment variables that the user has set."""
     credentials, statements = Credentials(spec.secret), contents.history.statements
     credentials.values = {**inherited, **credentials.values}
     current, original = os.environ, psutil.Process().environ()

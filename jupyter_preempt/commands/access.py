@@ -28,6 +28,8 @@ from .output import say
 
 @contextlib.contextmanager
 def _as_its_terminal(process: RemoteProcess) -> Iterator[None]:
+    """Put this terminal in raw mode, and pass its size on to the remote process."""
+
     def resize(*_: object) -> None:
         process.resize(*shutil.get_terminal_size())
 

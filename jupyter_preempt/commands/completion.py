@@ -16,6 +16,7 @@ from ..views.board import Board
 
 
 def complete_job(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """Complete the name or id of a job or a sweep."""
     jobs = [row["status"] for row in Board(Store()).rows().values()]
     known = [job["sweep"]["name"] for job in jobs if job["sweep"]]
     known += [job["name"] for job in jobs] + [job["id"] for job in jobs if typed]
@@ -23,6 +24,7 @@ def complete_job(context: click.Context, parameter: click.Parameter, typed: str)
 
 
 def complete_profile(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """Complete a profile's name, also after a comma."""
     with contextlib.suppress(PreemptError):  # The command itself will say what is wrong.
         before = "".join(typed.rpartition(",")[:2])
         return [before + n for n in load_profiles().options if (before + n).startswith(typed)]
@@ -30,7 +32,10 @@ def complete_profile(context: click.Context, parameter: click.Parameter, typed: 
 
 
 def in_a_magic(command: click.Command, line: str) -> tuple[str, list[str]]:
-    """The unfinished word at the end of the line, and what may take its place."""
+    """Complete a magic's line.
+
+    Returns its unfinished last word, and the words that may replace it.
+    """
     typed = re.split(r"\s", line)[-1]
     try:
         words = shlex.split(line[: len(line) - len(typed)])

@@ -45,7 +45,7 @@ def headline_of(found: Job | Sweep) -> str:
 
 
 def pull_for(caller: Caller, job: Job, names: Sequence[str], as_json: bool = False) -> None:
-    """Variables go into the kernel, or become files where there is none."""
+    """Pull a job, and print what came. Variables go into the kernel, or else become files."""
     if caller.recorder:
         pulled = pulling.pull_into(caller.recorder, store_of(job), job.id, names)
     else:

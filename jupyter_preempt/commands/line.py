@@ -13,7 +13,7 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 def split(line: str, namespace: dict[str, Any]) -> list[str]:
-    """As a shell would, with `{expression}` filled in afterwards, so that a value stays one word."""
+    """Split a line as a shell would, then fill in each `{expression}`, so that it stays one word."""
     values: list[str] = []
     if "\0" in line:
         raise PreemptError("The magic's line has a null character. Type it again.")

@@ -31,6 +31,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg]
+    """A click type for a number of seconds, or a time such as 5m."""
+
     name = "seconds"
 
     def convert(
@@ -52,6 +54,7 @@ def _apply(function: F, decorators: list[Callable[[F], F]]) -> F:
 
 
 def job_options(at_capture: bool) -> Callable[[F], F]:
+    """Make a decorator that adds a job's options. `at_capture` adds those that shape the bundle."""
     decorators: list[Any] = [
         click.option(
             "--on",
@@ -72,6 +75,7 @@ def job_options(at_capture: bool) -> Callable[[F], F]:
 
 
 def submit_options(function: F) -> F:
+    """Add all options of a submit to a command."""
     return _apply(
         function,
         [
@@ -106,12 +110,14 @@ def submit_options(function: F) -> F:
 
 
 def parsed(given: dict[str, Any]) -> dict[str, Any]:
+    """Parse the job's options that were given on the command line."""
     return parse_options(
         {key: value for key, value in given.items() if value not in (None, (), False)}
     )
 
 
 def submit_options_from(given: dict[str, Any]) -> SubmitOptions:
+    """Build the options of a submit from click's arguments."""
     own = {
         key: given.pop(key) for key in ("name", "profile", "after", "edit_of", "rehearse", "sweep")
     }

@@ -1,4 +1,4 @@
-"""`list`, `panel`, `show`, `why`, `logs` and `wait`."""
+"""`list`, `panel`, `show`, `why`, `metrics`, `logs` and `wait`."""
 
 from __future__ import annotations
 
@@ -141,6 +141,7 @@ def follow(
     rank: int = 0,
     timestamps: bool = False,
 ) -> None:
+    """Print a job's log, and with `until_end` go on until the job or the attempt has ended."""
     store = store_of(job)
     layout = store.folder(job.id).layout
     spec = read_supervised(store, job.id).spec

@@ -29,6 +29,7 @@ def _total(costs: list[CostSummary]) -> CostSummary:
 
 
 def as_text(rows: list[MemberStatus]) -> str:
+    """A sweep's table of members, with its cost and warnings."""
     swept = list(comparison.membership(rows[0])["values"])
     metrics = comparison.columns(rows)[:_COLUMNS]
     lines = [
@@ -50,7 +51,7 @@ def as_text(rows: list[MemberStatus]) -> str:
 
 
 def reasons(rows: list[MemberStatus]) -> list[Explanation]:
-    """Each kind of answer once, with the members that it is true of as its first evidence."""
+    """Explain a sweep: each distinct answer once, with the members that it fits as its evidence."""
     alike: dict[str, list[tuple[str, Explanation]]] = defaultdict(list)
     for row in [row for row in rows if row["state"] != records.SUCCEEDED] or rows:
         first = why.answers(row)[0]

@@ -55,11 +55,14 @@ for _command in (
 
 
 class UsageError(PreemptError):
-    pass
+    """The command line cannot be parsed. The command exits with status 2."""
 
 
 def run(command: click.Command, words: Sequence[str], name: str, caller: Caller) -> Any:
-    """What the command returns, or its exit status. Anything the user can mend is a PreemptError."""
+    """Run a command, and return its value or exit status.
+
+    A user's mistake raises a PreemptError.
+    """
     try:
         with command.make_context(name, list(words), obj=caller) as context:
             return command.invoke(context)
@@ -75,6 +78,7 @@ def run(command: click.Command, words: Sequence[str], name: str, caller: Caller)
 
 
 def main() -> None:
+    """The entry point of `preempt`."""
     if instruction := os.environ.get(_COMPLETE):
         sys.exit(shell_complete(preempt, {}, "preempt", _COMPLETE, instruction))
     try:

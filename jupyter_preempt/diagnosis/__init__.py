@@ -1,6 +1,6 @@
-"""Why a job is slow, has failed or restarts, from what its runner has reported.
+"""Explains why a job is slow, has failed or restarts, from what its runner has reported.
 
-Why it waits is for its backend to say.
+Why a job waits is reported by its backend.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from . import failures, restarts, symptoms
 
 
 def diagnose(job: JobRecord, attempts: Sequence[AttemptReport], layout: RunLayout) -> list[Finding]:
-    """The backend's own findings come first. It knows more of an end that it has seen."""
+    """Collect the findings about a job. The backend's come first, since it knows more of an end."""
     found = list(job.findings)
     if job.active or all(finding.past for finding in found):
         found += failures.of(job, attempts, layout) or restarts.why_stopped(job, attempts)

@@ -1,4 +1,4 @@
-"""Recognises the usual failures by what they print."""
+"""Recognises common failures, such as running out of memory, by their error messages."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..model.units import format_size
 from . import sizing
 
 _TAIL = 16 << 10
-_LAST_LINES = 40  # Of a command's output. What it printed before those, it has got over.
+_LAST_LINES = 40  # Of a command's output. An error before those did not end it.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _file(case: _Case) -> Answer:
     )
     if os.path.exists(os.path.join(case.job.folder, name.replace("\0", ""))):
         option = "--data" if os.path.isabs(name) else "--include"
-        fix = f"It is on this machine, but did not travel. Submit again with `{option} {name}`."
+        fix = f"It is on this machine, but was not sent. Submit again with `{option} {name}`."
     return f"The worker has no file {name}.", [], fix
 
 
@@ -133,7 +133,7 @@ def _tail(path: Path, size: int) -> list[str]:
 
 
 def last_lines(layout: RunLayout, attempt: AttemptReport) -> Iterator[str]:
-    """Of each rank's output, the last first."""
+    """The last lines of each rank's output, in reverse order."""
     for path in sorted(layout.attempt(attempt.number).glob("*.log"))[:64]:
         with contextlib.suppress(OSError):
             yield from filter(str.strip, reversed(_tail(path, path.stat().st_size)))
@@ -152,12 +152,13 @@ def _recognise(
 
 
 def of(job: JobRecord, attempts: Sequence[AttemptReport], layout: RunLayout) -> list[Finding]:
+    """Explain a job's failure, if its message or its last output matches a known pattern."""
     recent = job.recent(attempts)
     lines = job.message.splitlines()[::-1] if job.state == records.FAILED else []
     if job.active and recent:
         warnings = recent[-1].warnings if recent[-1].cannot_save else []
         lines += [text for text in warnings if re.search(_NO_SPACE, text)]
-    # An exception speaks for itself. A command's cause, or an abort's, is only in the output.
+    # An exception is in the job's message. Why a command failed or aborted is only in its output.
     for attempt in recent[-2:] if job.active else recent[-1:]:
         aborted = attempt.exit == KILLED and attempt.code not in (-9, -15)
         if aborted or (attempt.exit == FAILED and "exited with" in (attempt.error or "")):

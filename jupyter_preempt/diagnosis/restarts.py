@@ -1,4 +1,4 @@
-"""Why a job's attempts end, and why none follows."""
+"""Explains why a job's last attempt ended, and why a stopped job is not restarted."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..model.records import JobRecord
 from ..model.units import format_duration
 
 
-def _how(job: JobRecord, attempt: AttemptReport) -> str:
+def _how_it_ended(job: JobRecord, attempt: AttemptReport) -> str:
     if attempt.exit == TIME_LIMIT:
         return "reached its time limit"
     if any(drill.attempt == attempt.number for drill in job.drills):
@@ -29,15 +29,16 @@ def _how(job: JobRecord, attempt: AttemptReport) -> str:
     return "ended with no notice, for a cause that is not known here"
 
 
-def _story(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[str]:
+def _last_endings(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[str]:
     return [
-        f"Attempt {a.number} {_how(job, a)}, on {a.host} after {format_duration(a.seconds)}"
+        f"Attempt {a.number} {_how_it_ended(job, a)}, on {a.host} after {format_duration(a.seconds)}"
         + ("." if a.step is None else f", at step {a.step}.")
         for a in attempts[-3:]
     ]
 
 
 def last_one(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Finding]:
+    """Explain the latest restart of an active job, if it has had one."""
     recent = job.recent(attempts)
     is_over = job.state == records.RECOVERING and recent and recent[-1].running
     ended = recent if is_over else recent[:-1]
@@ -49,16 +50,17 @@ def last_one(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Finding]
         fix = f"It goes on by itself. `{longer}` gives it longer."
     elif len(ended) >= 3:
         fix = f"`preempt resume {job.id} --on PROFILE` moves it to steadier machines."
-    summary = f"Attempt {ended[-1].number} {_how(job, ended[-1])}."
-    return [Finding(summary=summary, evidence=_story(job, ended), fix=fix, past=True)]
+    summary = f"Attempt {ended[-1].number} {_how_it_ended(job, ended[-1])}."
+    return [Finding(summary=summary, evidence=_last_endings(job, ended), fix=fix, past=True)]
 
 
 def why_stopped(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Finding]:
+    """Explain which limit on time or restarts has stopped a job, and how to go on."""
     recent = job.recent(attempts)
     if job.state != records.STOPPED or "--max-cost" in job.message:
         return []
     resume, ran = f"preempt resume {job.id}", sum(attempt.seconds for attempt in attempts)
-    evidence = _story(job, recent)
+    evidence = _last_endings(job, recent)
     match restart_limits.reached(
         recent, job.spec.max_restarts, [drill.attempt for drill in job.drills]
     ):

@@ -1,4 +1,4 @@
-"""What is wrong with a job that runs."""
+"""Explains what is wrong with a running job: a stall, a diverged loss or an idle GPU."""
 
 from __future__ import annotations
 
@@ -59,6 +59,7 @@ def _idle(job: JobRecord, gpu: IdleGpu) -> Finding:
 
 
 def of(job: JobRecord, attempts: Sequence[AttemptReport]) -> Iterator[Finding]:
+    """Yield a finding for each symptom of the job's last attempt."""
     if not attempts:
         return
     last = attempts[-1]

@@ -1,4 +1,4 @@
-"""What a job costs. Pure. Sums are dollars, and prices are dollars an hour."""
+"""Computes what a job costs. Sums are dollars, and prices are dollars an hour."""
 
 from __future__ import annotations
 
@@ -25,12 +25,15 @@ class _Bill(NamedTuple):
 
 
 class Cost(NamedTuple):
+    """What a job has cost so far."""
+
     spent: float
     lost: float  # On work that evictions undid, and on starting again.
     saved: float | None  # Against a run on demand that nothing interrupts.
-    price: float  # At present, or at the last.
+    price: float  # What it pays an hour, or last paid.
 
     def projected(self, seconds_left: float | None) -> float | None:
+        """The expected total, if the job runs for this much longer."""
         return None if seconds_left is None else self.spent + self.price * seconds_left / 3600
 
 
@@ -47,7 +50,7 @@ def _bills(
 
 
 def _wasted(attempts: Sequence[AttemptReport], now: float) -> Iterator[tuple[float, float]]:
-    """From the checkpoint that the job went back to, until it ran again."""
+    """For each eviction, the time from the checkpoint that the job went back to until it ran again."""
     for attempt, following in itertools.pairwise(attempts):
         if attempt.started and attempt.exit in (None, EVICTED, KILLED):
             later = attempts[following.number - attempts[0].number :]
@@ -61,7 +64,7 @@ def _wasted(attempts: Sequence[AttemptReport], now: float) -> Iterator[tuple[flo
 def cost_of(
     job: JobRecord, attempts: Sequence[AttemptReport], machines: Sequence[Machine], now: float
 ) -> Cost | None:
-    """None for a job that has no price."""
+    """Compute a job's cost from its machines and attempts. None if it has no price."""
     bills = _bills(job, attempts, machines, now)
     if not (bills or job.spec.has_a_price):
         return None
@@ -90,6 +93,7 @@ def seconds_afforded(max_cost: float, cost: Cost) -> float:
 
 
 def at_max_cost(job: JobRecord) -> str:
+    """The message of a job that has been stopped at --max-cost."""
     return (
         f"Stopped at --max-cost {job.spec.max_cost:g}. `preempt resume {job.id} --max-cost` with a "
         "larger sum goes on."

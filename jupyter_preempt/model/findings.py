@@ -1,4 +1,4 @@
-"""An answer to "why?"."""
+"""One explanation of a job's state, as `preempt why` shows it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from .spec import Stored
 
 
 class Finding(Stored):
+    """A cause, the evidence for it, and what the user can do."""
+
     summary: str
     evidence: list[str] = []
     fix: str = ""

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class GpuCount:
+    """How many GPUs of one type a node has, and how many are free."""
+
     type: str | None
     total: int
     free: int
@@ -14,6 +16,8 @@ class GpuCount:
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a cluster, and what is free on it."""
+
     name: str
     up: bool  # It takes new jobs.
     cpus: int
@@ -26,6 +30,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Partition:
+    """A group of nodes with common limits: a Slurm partition, or its like on another backend."""
+
     name: str
     nodes: list[Node]
     default: bool = False
@@ -39,6 +45,8 @@ class Partition:
 
 @dataclass(frozen=True)
 class Qos:
+    """A Slurm quality of service."""
+
     name: str
     max_time: int | None
     limits: str  # As Slurm words them.
@@ -47,6 +55,8 @@ class Qos:
 
 @dataclass(frozen=True)
 class Inventory:
+    """All that a cluster offers the user, as `preempt nodes` shows it."""
+
     partitions: list[Partition]
     qos: list[Qos] = field(default_factory=list)  # Those that the user may ask for.
     accounts: list[str] = field(default_factory=list)

@@ -40,9 +40,12 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits of all config files: each a name, a value, and the file that sets it."""
+
     entries: list[tuple[str, Any, Path]] = field(default_factory=list)
 
     def tightened(self, table: Any, path: Path) -> Limits:
+        """Return these limits together with those of another file's `[limits]` table."""
         if not isinstance(table, dict):
             raise PreemptError(f"In {path}, give the limits a heading of their own: [limits].")
         entries = list(self.entries)
@@ -60,7 +63,7 @@ class Limits:
         return Limits(entries)
 
     def apply(self, spec: Spec) -> Spec:
-        """Refuse what is above a limit. A job that leaves a total open gets the limit's."""
+        """Raise if a spec is above a limit. Returns it with limits as its missing maximums."""
         totals: dict[str, float] = {}
         for name, most, path in self.entries:
             if name == "backends" and spec.backend not in most:
@@ -85,6 +88,7 @@ class Limits:
         return changed(spec, **totals)
 
     def check_room(self, active: int, more: int) -> None:
+        """Raise if `more` jobs beside the `active` ones would exceed the limit on active jobs."""
         for name, most, path in self.entries:
             if name == "active-jobs" and active >= most:
                 raise PreemptError(

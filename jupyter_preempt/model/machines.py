@@ -18,6 +18,8 @@ _SAVING = threading.Lock()
 
 
 class Machine(Stored):
+    """One rented or listed machine of a job's."""
+
     name: str
     number: int
     state: str = ASKED
@@ -33,17 +35,21 @@ class Machine(Stored):
     contacted: bool = False
     worker: Worker | None = None  # Set once it has been made ready for the job.
     python: str = ""
-    only_deliver: bool = False  # It was started again only to give up its files.
+    only_deliver: bool = False  # It was started again only so that its files can be downloaded.
     doomed: bool = False
     step: int = 0  # How far the job had come when this was last heard from.
     note: str = ""  # Why it is kept.
 
     def cost(self, now: float) -> float:
+        """The dollars that it has cost until now, or until it was released."""
         return self.price * max(0.0, (self.until or now) - self.since) / 3600
 
 
 class Machines:
-    """Only the job's supervisor writes it while the job is active."""
+    """Reads and writes a job's `machines.json`.
+
+    While the job is active, only its supervisor writes.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "machines.json"
@@ -51,17 +57,19 @@ class Machines:
         self.all = [Machine.model_validate(entry) for entry in stored]
 
     def in_use(self) -> list[Machine]:
-        """The job's own, and then the one that may replace it."""
+        """The job's current machine, and then the one that may replace it."""
         return [machine for machine in self.all if machine.state in (ASKED, READY)]
 
     def kept(self) -> list[Machine]:
+        """The machines that are out of use but not released, since they may have the only copy of a file."""
         return [machine for machine in self.all if machine.state == KEPT]
 
     def spent(self) -> float:
+        """The dollars that all of the job's machines have cost."""
         return sum(machine.cost(time.time()) for machine in self.all)
 
     def save(self, machine: Machine, **fields: object) -> Machine:
-        """Change these fields of the machine as it is now, or add it."""
+        """Change these fields in the machine's stored entry, or add one. Returns the entry."""
         with _SAVING:
             return self._save(machine, fields)
 

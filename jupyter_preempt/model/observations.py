@@ -1,4 +1,4 @@
-"""What a backend can say of a launch."""
+"""What a backend reports about a launch when it is polled."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Pending:
+    """The launch waits for a worker. `handle` is the backend's id for it."""
+
     handle: str
     reason: str = ""
     queue: Queue | None = None
@@ -32,6 +34,8 @@ class Pending:
 
 @dataclass(frozen=True)
 class Running:
+    """The launch has been given a worker. `handle` is the backend's id for it."""
+
     handle: str
     paused: str = ""  # Why, if it is.
     queue: Queue | None = None
@@ -45,6 +49,8 @@ class Running:
 
 @dataclass(frozen=True)
 class Ended:
+    """The launch is over, and the backend will not start it again."""
+
     cause: Cause
     output: str = ""  # The end of what the launch printed outside any attempt.
     findings: tuple[Finding, ...] = ()
@@ -59,6 +65,8 @@ class Absent:
 
 @dataclass(frozen=True)
 class Unreachable:
+    """The backend did not answer, so nothing is known about the launch."""
+
     reason: str
     needs_login: bool = False
     heard: float | None = None  # When the backend last answered, if that is known.

@@ -1,4 +1,4 @@
-"""The options, which come alike from profiles, the magic and the command line."""
+"""The options of a job, which are the same in profiles, in the magic and on the command line."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from ..formats.errors import PreemptError
 from . import values
 from .suggest import did_you_mean
 
+# A command line in another encoding comes with surrogates, which no record can hold.
 _NOT_UNICODE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Option:
+    """One option: its name, its help text, and the function that parses its value."""
+
     name: str
     metavar: str
     parse: Callable[[Any], Any]
@@ -25,6 +28,7 @@ class Option:
 
     @property
     def field(self) -> str:
+        """The name of its field in `Spec`."""
         return self.name.replace("-", "_")
 
 
@@ -154,7 +158,7 @@ BACKEND_OWN = (
 
 
 def _leaves(value: Any) -> list[Any]:
-    """A command line in another encoding comes with surrogates, which no record can hold."""
+    """The single values in nested lists and dicts, with the dicts' keys."""
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return (
         [leaf for p in parts for leaf in _leaves(p)] if isinstance(parts, list | tuple) else [value]
@@ -162,7 +166,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[str, Any]:
-    """Typed values by field name. `profile` says where they are from, if not from a command."""
+    """Parse options into values by `Spec` field. `profile` names their source, if it is a file."""
     known = {option.name: option for option in (*OPTIONS, *(PROFILE_ONLY if profile else ()))}
     parsed: dict[str, Any] = {}
     for key, value in given.items():
@@ -186,7 +190,10 @@ def parse_options(given: Mapping[str, Any], profile: str | None = None) -> dict[
 
 
 def overlay(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. Environment variables, secrets and files add up."""
+    """Merge sets of options.
+
+    Later ones win, but environment variables, secrets and files add up.
+    """
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():

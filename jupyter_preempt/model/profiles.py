@@ -1,4 +1,4 @@
-"""Profiles, from `jupyter_preempt.toml`."""
+"""Loads profiles, which are named sets of options, from `jupyter_preempt.toml`."""
 
 from __future__ import annotations
 
@@ -29,11 +29,17 @@ _SETTINGS = ("default", "profiles", "limits")
 
 @dataclass(frozen=True)
 class Profiles:
+    """The profiles of all config files, the name of the default one, and the limits."""
+
     default: str
     options: dict[str, dict[str, Any]]
     limits: Limits
 
     def choose(self, name: str | None) -> tuple[str, dict[str, Any]]:
+        """The name and the options of this profile, or of the default one.
+
+        Raises if it is unknown.
+        """
         name = name or self.default
         if name in self.options:
             return name, self.options[name]
@@ -51,7 +57,7 @@ class Profiles:
 
 
 def config_files(beside: Path | None) -> list[Path]:
-    """Later ones win."""
+    """The config files that exist, in the order in which they override each other."""
     folders = [*reversed(jupyter_config_path())]
     # A kernel starts in its notebook's folder, and `%cd` does not move the notebook.
     notebook = os.environ.get("JPY_SESSION_NAME", "")
@@ -81,7 +87,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def load_profiles(beside: Path | None = None) -> Profiles:
-    """`beside` takes the place of the working directory."""
+    """Read and merge all config files. `beside` takes the place of the working directory."""
     default, limits = "local", Limits()
     options: dict[str, dict[str, Any]] = {"local": {"backend": "local"}}
     if shutil.which("sbatch"):

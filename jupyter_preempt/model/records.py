@@ -29,6 +29,7 @@ R = TypeVar("R", bound=Stored)
 
 
 def changed(record: R, **fields: Any) -> R:
+    """Return a copy of a frozen record with these fields replaced."""
     return record.model_copy(update=fields)
 
 
@@ -63,15 +64,15 @@ class Drill(Stored):
 
 
 class CellFacts(Stored):
-    """What a later cell needs to know about this one."""
+    """What a later cell needs to know about a job's cell, to notice that it reads stale variables."""
 
-    code: str = ""
-    changes: list[str] = []
-    origins: dict[str, str] = {}
+    code: str = ""  # A digest of the cell's code.
+    changes: list[str] = []  # The variables that it seems to change.
+    origins: dict[str, str] = {}  # For each variable, a digest of the statement that made it.
 
 
 class Claim(Stored):
-    """A volume claim in Kubernetes."""
+    """A persistent volume claim in Kubernetes that holds a job's folder."""
 
     context: str | None = None
     namespace: str
@@ -80,7 +81,7 @@ class Claim(Stored):
 
 
 class OnCluster(Stored):
-    """What is settled about a job on Kubernetes, however the kubeconfig's defaults change later."""
+    """A Kubernetes job's context, namespace and inputs, fixed at the submit."""
 
     context: str | None = None  # None for the service account of the pod that submitted it.
     namespace: str
@@ -92,7 +93,7 @@ class OnCluster(Stored):
 
 
 class Site(Stored):
-    """Where a job's folder is, when its workers do not see the store."""
+    """A remote folder that holds jobs, for workers that do not see the store."""
 
     host: str | None = None
     control_socket: str | None = None
@@ -102,17 +103,23 @@ class Site(Stored):
     claim: Claim | None = None
 
     def folder(self, job_id: str) -> str:
+        """The path of a job's folder there."""
         return f"{self.root}/jobs/{job_id}"
 
     def sweep(self, sweep_id: str) -> str:
+        """The path of the bundle that a sweep's members share there."""
         return f"{self.root}/sweeps/{sweep_id}"
 
     def secrets(self, job_id: str) -> str:
+        """The path of a job's secrets there."""
         return f"{self.root}/secrets/{job_id}.json"
 
 
 class Worker(Stored):
-    """What was made ready for the job. Paths are the worker's."""
+    """What was prepared for the job where it runs: its environment, image and inputs.
+
+    Paths are the worker's.
+    """
 
     site: Site | None = None
     template: str | None = None  # The text, as it was at the submit.
@@ -140,7 +147,7 @@ class Queue(Stored):
 
 
 class Place(Stored):
-    """Where a job may run, with all that was made ready there."""
+    """A profile that a job may run on, with all that was prepared there."""
 
     profile: str
     spec: Spec
@@ -160,17 +167,20 @@ class Member(Stored):
 
     @property
     def parsed(self) -> dict[str, Any]:
+        """The swept values as Python objects."""
         return {name: ast.literal_eval(text) for name, text in self.values.items()}
 
 
 class Announcement(Stored):
-    """The job's end is still to be told to its webhook."""
+    """A webhook call that is due when the job ends, and its retries."""
 
     tries: int = 0
     not_before: float = 0.0
 
 
 class JobRecord(Stored):
+    """A job's `job.json`: what was submitted, where it runs, and its state."""
+
     id: str
     name: str
     created: float
@@ -185,7 +195,7 @@ class JobRecord(Stored):
     fallbacks: list[Place] = []
     earlier_sites: list[Site] = []  # They have files of the job's until it is removed.
     earlier_storage: list[str] = []
-    identity: str
+    identity: str  # A digest of all that was submitted, by which a repeated submit is recognised.
     cell: CellFacts = CellFacts()
     notes: list[str] = []
     parent: str | None = None
@@ -201,7 +211,7 @@ class JobRecord(Stored):
     stale_since: float | None = None  # Set while the backend is out of reach: its last answer.
     ending: Ending | None = None
     drills: list[Drill] = []
-    # What had been before the last `resume`, and counts towards no limit of restarts.
+    # How many came before the last `resume`. They count towards no limit of restarts.
     settled_attempts: int = 0
     settled_launches: int = 0
     pulled: list[str] = []
@@ -210,18 +220,21 @@ class JobRecord(Stored):
 
     @property
     def active(self) -> bool:
+        """Whether the job has not ended."""
         return self.state not in ENDED
 
     @property
     def launch(self) -> Launch | None:
-        """The one that is open."""
+        """The launch that has not ended, if there is one."""
         return self.launches[-1] if self.launches and not self.launches[-1].ended else None
 
     @property
     def place(self) -> Place:
+        """Where the job runs now, in the form that its fallbacks have."""
         return Place(profile=self.profile, spec=self.spec, python=self.python, worker=self.worker)
 
     def run_settings(self, secrets: list[str]) -> RunSettings:
+        """Build the `run.json` that the runner reads. `secrets` has only their names."""
         spec, worker = self.spec, self.worker
         limits = [spec.max_time, self.launch.affords if self.launch else None]
         return RunSettings(
@@ -254,8 +267,9 @@ class JobRecord(Stored):
         )
 
     def recent(self, attempts: Sequence[AttemptReport]) -> list[AttemptReport]:
-        """Those since the last resume."""
+        """Those of the attempts that came after the last `preempt resume`."""
         return [attempt for attempt in attempts if attempt.number > self.settled_attempts]
 
     def with_launch(self, **fields: Any) -> JobRecord:
+        """Return a copy with these fields replaced in the last launch."""
         return changed(self, launches=[*self.launches[:-1], changed(self.launches[-1], **fields)])

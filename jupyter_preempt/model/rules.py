@@ -1,4 +1,4 @@
-"""Decides what to do about a job next. Pure: the supervisor looks, asks this, and acts."""
+"""Decides what to do about a job next. These are pure functions: the supervisor acts on them."""
 
 from __future__ import annotations
 
@@ -25,18 +25,20 @@ LOST_REQUEST = 10.0  # A request that a killed supervisor had under way may stil
 
 @dataclass(frozen=True)
 class Show:
+    """Only record this state and message."""
+
     state: str
     message: str = ""
 
 
 @dataclass(frozen=True)
 class Start:
-    pass
+    """Submit a new launch to the backend."""
 
 
 @dataclass(frozen=True)
 class Close:
-    """The open launch is over. With a `state`, so is the job."""
+    """Mark the open launch as over. With a `state`, the job gets that state."""
 
     outcome: str
     state: str | None = None
@@ -45,7 +47,7 @@ class Close:
 
 @dataclass(frozen=True)
 class Stop:
-    """Take the worker away, to end the job in `state`."""
+    """Signal the worker, or with `force` kill it, so that the job ends in `state`."""
 
     state: str
     message: str
@@ -54,21 +56,21 @@ class Stop:
 
 @dataclass(frozen=True)
 class Kill:
-    """A drill's notice has run out."""
+    """Kill the attempt, because the notice of a `preempt evict` has run out."""
 
     worker: str | None
 
 
 @dataclass(frozen=True)
 class Move:
-    """No launch is open. Go on with the next profile."""
+    """Go on with the next fallback profile. No launch is open."""
 
     because: str
 
 
 @dataclass(frozen=True)
 class Grow:
-    """The open launch has run out of memory. Go on with this much."""
+    """Launch again with `mem` bytes, because the open launch has run out of memory."""
 
     mem: int
     message: str
@@ -79,6 +81,8 @@ Action = Show | Start | Close | Stop | Kill | Move | Grow
 
 @dataclass(frozen=True)
 class Facts:
+    """What the rules need to know about a job besides its record."""
+
     attempts: Sequence[AttemptReport]
     finished: bool  # The final checkpoint is there.
     seen: Observation | None  # None when no launch is open.
@@ -153,12 +157,13 @@ def _start_or_back_off(job: JobRecord, facts: Facts, now: float) -> Action:
 
 
 def _is_out_of_money(job: JobRecord, facts: Facts, margin: float = 0.0) -> bool:
-    """RunPod's pods see to that themselves."""
+    """Whether a job with a fixed price has reached --max-cost. RunPod's pods stop by themselves."""
     limit, cost = job.spec.max_cost, facts.cost
     return bool(limit and cost and job.spec.price and costs.seconds_afforded(limit, cost) <= margin)
 
 
 def has_no_room(seen: Observation | None) -> bool:
+    """Whether a launch is waiting for lack of capacity, and not for its turn in a sweep."""
     if isinstance(seen, Pending):
         return not (seen.queue and seen.queue.held)
     return isinstance(seen, Running) and seen.vacant and not seen.silent
@@ -181,7 +186,7 @@ def _reason_to_move(job: JobRecord, facts: Facts, now: float) -> str | None:
 
 
 def turns(members: Sequence[JobRecord]) -> set[str]:
-    """Of one sweep's active members, those that have no launch and may have one."""
+    """The ids of a sweep's active members that may be launched now, within --max-parallel."""
     idle = [job for job in members if not job.launch]
     begun = [job for job in idle if len(job.launches) > job.settled_launches]
     busy = [job for job in members if job.launch and not (job.queue and job.queue.held)]
@@ -259,7 +264,7 @@ def _while_running(
 
 
 def _ran_on_an_earlier_worker(attempt: AttemptReport, seen: Running) -> bool:
-    """It was killed, and its successor has not reported yet."""
+    """Whether the attempt was killed, and its successor has not reported yet."""
     if seen.first_attempt is not None:
         return attempt.number < seen.first_attempt
     return bool(attempt.worker and seen.queue and attempt.worker.partition(".")[0] != seen.queue.id)

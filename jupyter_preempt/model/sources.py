@@ -1,4 +1,4 @@
-"""`--data SOURCE[:PATH]`."""
+"""Parses `--data SOURCE[:PATH]`."""
 
 from __future__ import annotations
 
@@ -9,21 +9,25 @@ from urllib.parse import urlsplit
 
 
 def is_url(text: str) -> bool:
+    """Whether this is an HTTP or HTTPS address."""
     return text.lower().startswith(("http://", "https://"))
 
 
 def is_bucket(text: str) -> bool:
+    """Whether this is an address in object storage, such as s3://bucket/key."""
     return bool(re.match(r"\w+://", text)) and not is_url(text)
 
 
 @dataclass(frozen=True)
 class Source:
+    """A large input: the path or address that it comes from, and where the job finds it."""
+
     origin: str
     place: str  # Where the job finds it, from its working directory.
 
     @classmethod
     def parse(cls, text: str) -> Source:
-        """Raises ValueError."""
+        """Parse SOURCE[:PATH]. Raises ValueError with what to write instead."""
         scheme, rest = re.fullmatch(r"(\w+://[^/]*)?(.*)", text).groups("")  # type: ignore[union-attr]
         if "@" in scheme:
             raise ValueError("a password in an address would be stored. Download the file first")
@@ -44,7 +48,7 @@ class Source:
         return cls(scheme + origin, os.path.normpath(place))
 
     def absolute(self) -> str:
-        """The same source, for a command that runs in another folder."""
+        """Write it as SOURCE:PATH again, in a form that holds in any working directory."""
         is_here = not is_url(self.origin) and os.path.exists(self.origin)
         return f"{os.path.abspath(self.origin) if is_here else self.origin}:{self.place}"
 

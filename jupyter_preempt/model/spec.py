@@ -13,23 +13,30 @@ _RUNPODS_NOTICE = 5
 
 
 class Stored(BaseModel):
-    """Fields that a later release adds are kept when this one rewrites a file."""
+    """The base of records on disk. It keeps the fields that a later release has added."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
 class Gpus(Stored):
+    """The GPUs that a job asks for on each node."""
+
     count: int
     type: str | None = None
 
 
 class Every(Stored):
+    """The interval between checkpoints. With neither field, the runner chooses it."""
+
     steps: int | None = None
     seconds: float | None = None
 
 
 class Spec(Stored):
-    """Sizes are bytes and times are seconds."""
+    """A job's options, after its profile's were merged in.
+
+    Sizes are bytes and times are seconds.
+    """
 
     backend: str = "local"
     host: str | None = None
@@ -101,27 +108,30 @@ class Spec(Stored):
 
     @property
     def on_pods(self) -> bool:
-        """Its machines come and go, and each is made ready when it is there."""
+        """Whether the job's machines come and go, so that each is prepared when it appears."""
         return self.backend in ("ssh", "runpod", "kubernetes")
 
     @property
     def rents(self) -> bool:
-        """The bill is for machines, from when they are had until they are given back."""
+        """Whether machines are billed for as long as they are held, and not only for attempts."""
         return self.backend in ("ssh", "runpod")
 
     @property
     def has_a_price(self) -> bool:
+        """Whether the job's cost can be computed."""
         return bool(self.price) or self.backend == "runpod"
 
     @property
     def costs_money(self) -> bool:
+        """Whether running the job may be billed, even at an unknown price."""
         return self.has_a_price or bool(self.provision)
 
     @property
     def may_lose_its_folder(self) -> bool:
+        """Whether the job's folder is lost along with its worker."""
         return self.on_pods and not (self.backend == "kubernetes" and self.volume)
 
     @property
     def away(self) -> bool:
-        """The worker sees nothing of this machine."""
+        """Whether the worker sees none of this machine's files."""
         return self.on_pods or bool(self.host)

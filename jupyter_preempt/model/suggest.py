@@ -7,7 +7,10 @@ from collections.abc import Iterable
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence to append, with a space before it, or nothing."""
+    """Suggest the closest known name, as a sentence with a space before it.
+
+    Empty if none is close.
+    """
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(typed.lower(), by_lower, n=1)
     return f" Did you mean `{by_lower[close[0]]}`?" if close else ""

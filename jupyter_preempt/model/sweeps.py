@@ -1,4 +1,4 @@
-"""`--sweep NAME=A,B,C`, and the members that several of those give."""
+"""Parses `--sweep NAME=A,B,C` into the values of a sweep's members."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _UNKNOWN: Any = object()
 
 
 def member_id(sweep_id: str, number: int) -> str:
+    """The id of a sweep's member: the sweep's id and three digits."""
     return f"{sweep_id}{number:03}"
 
 
@@ -30,13 +31,14 @@ def sweep_id_of(member_id: str) -> str:
 
 
 def is_literal(value: Any) -> bool:
+    """Whether a value can be written as a Python literal and read back."""
     with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
         return type(value) is not set and ast.literal_eval(repr(value)) == value
     return False
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
+    """Split at the commas that are outside brackets and quotes."""
     items, at = [""], 0
     while at <= len(text):
         part = _ITEM.match(text, at)
@@ -115,4 +117,5 @@ def members(given: Sequence[str], known: Mapping[str, Any] | None) -> list[dict[
 
 
 def label(values: Mapping[str, str]) -> str:
+    """Write a member's values for people, as in "lr=0.001 depth=4"."""
     return " ".join(f"{name}={ast.literal_eval(text)}" for name, text in values.items())

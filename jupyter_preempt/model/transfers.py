@@ -14,20 +14,23 @@ _SIZE = 2048
 
 
 class Transfer(Stored):
+    """The progress of a job's download of checkpoints, and what is wrong with it."""
+
     bytes_in_flight: int = 0
     rate: float | None = None  # Bytes a second.
     trouble: str = ""
-    bucket: str = ""  # What is wrong with it.
+    bucket: str = ""  # What is wrong with the job's bucket.
     notice: str = ""  # Set when a notice is too short for a save.
 
     @classmethod
     def read(cls, folder: Path) -> Transfer:
+        """Read it from a job's folder. A missing or damaged file counts as no transfer."""
         with contextlib.suppress(OSError, ValueError):
             return cls.model_validate(read_json(folder / "sync.json"))
         return cls()
 
     def write(self, folder: Path) -> None:
-        """In place and at one size, so that a full disk can still be reported."""
+        """Write it in place and at a fixed size, so that a full disk can still be reported."""
         texts = {
             n: getattr(self, n).encode("ascii", "replace").decode()[:450]
             for n in ("trouble", "bucket", "notice")

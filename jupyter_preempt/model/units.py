@@ -12,7 +12,7 @@ _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", re.ASCII)
 
 
 def parse_size(text: str) -> int:
-    """Bytes. As in Slurm, `16G`, `16GB` and `16Gi` all mean 16 times 2**30."""
+    """Parse a size into bytes. As in Slurm, `16G`, `16GB` and `16Gi` all mean 16 times 2**30."""
     found = _SIZE.fullmatch(text.strip())
     size = round(float(found[1]) * 1024 ** ("kmgt".index(found[2].lower()) + 1)) if found else 0
     if not size:
@@ -21,7 +21,10 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. `30:00` is refused: it is minutes to Slurm and hours to most people."""
+    """Parse a time into seconds.
+
+    `30:00` is refused: it is minutes to Slurm, hours to most people.
+    """
     text, seconds = text.strip().lower(), 0.0
     if clock := _CLOCK.fullmatch(text):
         seconds = sum(
@@ -38,6 +41,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_size(size: float) -> str:
+    """Write bytes for people, as in "1.5 GB"."""
     for unit in ("B", "KB", "MB", "GB"):
         if size < 1024:
             return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
@@ -46,6 +50,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """Write seconds in at most two units, as in "1h30m"."""
     parts: list[str] = []
     left = max(0, round(seconds))
     for unit, length in _SECONDS.items():

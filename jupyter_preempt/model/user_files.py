@@ -1,4 +1,4 @@
-"""Reads the files that people type."""
+"""Reads text files that people have written, such as config files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..formats.errors import PreemptError
 
 
 def read_text(path: Path) -> str:
-    """The same whichever editor saved it."""
+    """Read a text file, whatever byte order mark and line endings its editor has given it."""
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

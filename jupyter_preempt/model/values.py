@@ -1,4 +1,4 @@
-"""Reads an option's value. Each raises ValueError with what to write instead."""
+"""Parsers for the values of options. Each raises ValueError with what to write instead."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _SERVICES = {"gke": "gcp", "eks": "aws", "aks": "azure"}
 
 
 def line(value: Any) -> str:
+    """Parse one line of text that is not empty."""
     if (
         isinstance(value, (bool, list, dict))
         or not str(value).strip()
@@ -27,6 +28,8 @@ def line(value: Any) -> str:
 
 
 def whole_number(least: int) -> Callable[[Any], int]:
+    """Make a parser for integers from `least` on."""
+
     def parse(value: Any) -> int:
         if not re.fullmatch(r"[0-9]{1,12}", str(value).strip()) or int(value) < least:
             raise ValueError(f"write a whole number, {least} or more")
@@ -55,10 +58,12 @@ def every(value: Any) -> Every:
 
 
 def listed(value: Any) -> list[str]:
+    """Parse one line or a list of lines."""
     return [line(item) for item in (value if isinstance(value, (list, tuple)) else [value])]
 
 
 def words(value: Any) -> list[str]:
+    """Parse names, given as a list or with commas."""
     return [name.strip() for item in listed(value) for name in item.split(",") if name.strip()]
 
 
@@ -70,6 +75,7 @@ def shell_lines(value: Any) -> list[str]:
 
 
 def switch_or_path(value: Any) -> str | None:
+    """Parse a path, or true to have one chosen, or false for none."""
     return (AUTO if value else None) if isinstance(value, bool) else line(value)
 
 
@@ -114,6 +120,8 @@ def cloud(value: Any) -> str:
 
 
 def selector(value: Any) -> dict[str, str]:
+    """Parse a Kubernetes node selector."""
+
     def pairs(key: str, given: Any) -> Iterator[str]:
         # TOML reads the dots of a key with no quotes as tables.
         for name, inner in given.items() if isinstance(given, dict) else ():
@@ -171,6 +179,7 @@ def identifier(value: Any) -> str:
 
 
 def globs(value: Any) -> list[str]:
+    """Parse patterns, which must be inside the job's folder."""
     patterns = [os.path.normpath(pattern) for pattern in listed(value)]
     if any(pattern.split("/")[0] in ("", ".", "..", "~") for pattern in patterns):
         raise ValueError("write a pattern inside the job's folder, such as 'out/*.safetensors'")

@@ -1,4 +1,4 @@
-"""Adds the routes, and sees to it that jobs are supervised from the moment of a login."""
+"""Adds the routes to a Jupyter server, and keeps a supervisor running while that is up."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ ROUTES = [
 
 
 class PreemptApp(ExtensionApp):
+    """The Jupyter server extension."""
+
     name = "jupyter_preempt"
 
     def initialize_settings(self) -> None:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 async def off_loop(function: Callable[..., T], *args: Any) -> T:
-    """In a thread of its own.
+    """Call a blocking function in a thread of its own, and await its result.
 
     In a shared pool, a slow cluster could keep the server from saving a notebook. And a pool's
     threads are waited for when the server exits.
@@ -35,6 +35,8 @@ async def off_loop(function: Callable[..., T], *args: Any) -> T:
 
 
 class Handler(JupyterHandler):
+    """The base of the extension's handlers, which share one `Board`."""
+
     auth_resource = "preempt"
 
     @property

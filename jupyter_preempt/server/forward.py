@@ -1,4 +1,4 @@
-"""Leads HTTP requests to a port of a job's worker, if the user has forwarded that port."""
+"""Proxies HTTP requests to a port of a job's worker, if the user has forwarded that port."""
 
 from __future__ import annotations
 
@@ -88,8 +88,10 @@ def _tunnel_to(store: Store, job_id: str, port: int) -> _SocketTunnel:
 
 
 class Forward(Handler):
+    """Proxies any request under `/preempt/forward/JOB/PORT/`."""
+
     def check_xsrf_cookie(self) -> None:
-        """The worker's pages know nothing of Jupyter's token, so where they come from has to do."""
+        """Accept a request from this server's own pages: a worker's pages lack Jupyter's token."""
         headers = self.request.headers
         if urlsplit(headers.get("Referer", "")).netloc != headers.get("Host"):
             super().check_xsrf_cookie()

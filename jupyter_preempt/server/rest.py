@@ -54,6 +54,8 @@ class _Rest(Handler, APIHandler):
 
 
 class Jobs(_Rest):
+    """Returns the status of all jobs."""
+
     @web.authenticated
     @authorized
     async def get(self) -> None:
@@ -61,6 +63,8 @@ class Jobs(_Rest):
 
 
 class Job(_Rest):
+    """Returns the status of one job."""
+
     @web.authenticated
     @authorized
     async def get(self, job_id: str) -> None:
@@ -68,6 +72,8 @@ class Job(_Rest):
 
 
 class Act(_Rest):
+    """Cancels, resumes or evicts a job, or forwards one of its ports."""
+
     @web.authenticated
     @authorized(action="execute")
     async def post(self, job_id: str, do: str) -> None:
@@ -78,6 +84,8 @@ class Act(_Rest):
 
 
 class Log(_Rest):
+    """Downloads a job's whole log."""
+
     @web.authenticated
     @authorized
     async def get(self, job_id: str) -> None:
@@ -89,6 +97,8 @@ class Log(_Rest):
 
 
 class File(_Rest):
+    """Downloads a file from a job's safe checkpoint."""
+
     @web.authenticated
     @authorized
     async def get(self, job_id: str, name: str) -> None:
@@ -99,6 +109,8 @@ class File(_Rest):
 
 
 class Table(_Rest):
+    """Downloads the metrics or the usage of a job or a sweep, as CSV."""
+
     @web.authenticated
     @authorized
     async def get(self, job_id: str, which: str) -> None:

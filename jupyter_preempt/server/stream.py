@@ -24,6 +24,8 @@ from .base import Handler, off_loop
 
 
 class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
+    """Sends a page the news of the topics that it follows, and answers its calls."""
+
     @ws_authenticated
     @authorized(action="read")
     async def get(self, *args: Any, **keywords: Any) -> None:  # type: ignore[override]
@@ -53,7 +55,10 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
         task.add_done_callback(self._tasks.discard)
 
     async def _send_news(self, lane: Lane) -> None:
-        """Nothing is read until the last message has gone out, so a slow page builds no backlog."""
+        """Send one lane's news.
+
+        Each read waits for the last send, so a slow page builds no backlog.
+        """
 
         def message() -> str:
             news = self._feed.news(lane)

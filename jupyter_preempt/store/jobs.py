@@ -26,10 +26,12 @@ _RECORD = "job.json"
 
 
 class NoSuchJobError(PreemptError):
-    pass
+    """The job does not exist, or has been removed."""
 
 
 class JobFolder:
+    """The paths in one job's folder: its attempts, its bundle and its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.layout = RunLayout(path)
@@ -38,6 +40,12 @@ class JobFolder:
 
 
 class Store:
+    """Creates, reads, writes and removes jobs' records.
+
+    Any number of processes may use a store at once, also on NFS. `active/` has an empty marker for
+    each job that the supervisor has to look at.
+    """
+
     def __init__(self, root: Path | None = None) -> None:
         given = (
             root or os.environ.get("JUPYTER_PREEMPT_HOME") or Path(jupyter_data_dir(), "preempt")
@@ -46,6 +54,7 @@ class Store:
         self.active_folder = self.root / "active"
 
     def prepare(self) -> None:
+        """Create the store's folders if they are missing."""
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             for name in ("jobs", "active", "secrets", "staging", "supervisors"):
@@ -57,9 +66,11 @@ class Store:
             ) from None
 
     def folder(self, job_id: str) -> JobFolder:
+        """The folder of a job, whether or not it exists."""
         return JobFolder(self.root / "jobs" / job_id)
 
     def private_file(self, job_id: str) -> Path:
+        """The path of the file with a job's secrets."""
         return self.root / "secrets" / f"{job_id}.json"
 
     def private(self, job_id: str) -> Private:
@@ -69,7 +80,7 @@ class Store:
     def create(
         self, record: JobRecord, private: Private, fill: Callable[[JobFolder], None]
     ) -> None:
-        """The job appears whole or not at all."""
+        """Add a job, whose files `fill` writes. It appears whole or not at all."""
         self.prepare()
         staged = self.root / "staging" / record.id
         try:
@@ -92,13 +103,14 @@ class Store:
             raise
 
     def stamp(self, job_id: str) -> str:
-        """Differs whenever the record does."""
+        """A text that changes whenever the job's record does, without reading the record."""
         with contextlib.suppress(OSError):
             status = os.stat(f"{self.root}/jobs/{job_id}/{_RECORD}")
             return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
         return uuid.uuid4().hex
 
     def read(self, job_id: str) -> JobRecord:
+        """Read a job's record. Raises if it is gone or damaged."""
         path = self.folder(job_id).path / _RECORD
         try:
             return JobRecord.model_validate(read_json(path))
@@ -112,12 +124,13 @@ class Store:
 
     @contextlib.contextmanager
     def holding(self, job_id: str) -> Iterator[JobRecord]:
-        """The job's record, which nobody else changes meanwhile. Use `write` inside."""
+        """Lock a job's record and yield it, so that it can be changed with `write` in the block."""
         self.read(job_id)
         with locked(self.folder(job_id).path / "lock"):
             yield self.read(job_id)
 
     def write(self, record: JobRecord) -> JobRecord:
+        """Replace a job's record, and keep its marker in `active/` in step."""
         if record.active:
             self._mark(record)
         write_json(self.folder(record.id).path / _RECORD, record.model_dump(mode="json"))
@@ -126,7 +139,10 @@ class Store:
         return record
 
     def _mark(self, record: JobRecord) -> None:
-        """Comes before the record, so that no crash leaves an active job that nobody looks at."""
+        """Mark a job as active.
+
+        This comes before its record is written, so no crash can hide a job.
+        """
         (self.active_folder / record.id).touch()
         self.wake()
 
@@ -135,16 +151,18 @@ class Store:
         os.utime(self.active_folder)
 
     def note_viewer(self) -> None:
-        """Somebody is following a log, so it is worth fetching often."""
+        """Note that somebody is following a log, so that remote logs are fetched more often."""
         with contextlib.suppress(OSError):
             (self.root / "viewed").touch()
 
     def last_viewed(self) -> float:
+        """When somebody last followed a log, or 0."""
         with contextlib.suppress(OSError):
             return (self.root / "viewed").stat().st_mtime
         return 0.0
 
     def unmark(self, job_id: str) -> None:
+        """Remove a job's marker from `active/`."""
         (self.active_folder / job_id).unlink(missing_ok=True)
 
     def drop_if_orphaned(self, job_id: str) -> None:
@@ -154,18 +172,21 @@ class Store:
                 self.unmark(job_id)
 
     def ids(self) -> list[str]:
+        """The ids of all jobs, sorted."""
         return _listing(self.root / "jobs")
 
     def active_ids(self) -> list[str]:
+        """The ids of the jobs that are marked as active, sorted."""
         return _listing(self.active_folder)
 
     def active(self) -> Iterator[JobRecord]:
+        """Read the records of the jobs that are marked as active."""
         for job_id in self.active_ids():
             with contextlib.suppress(PreemptError):  # `all` tells of those that cannot be read.
                 yield self.read(job_id)
 
     def all(self, unreadable: Callable[[str], object] = lambda text: None) -> list[JobRecord]:
-        """Newest first."""
+        """Read every record, newest first. `unreadable` is told of each damaged one."""
         found = []
         for job_id in self.ids():
             try:
@@ -189,7 +210,7 @@ class Store:
         return [job for job in found if job.sweep]
 
     def remove(self, job_id: str) -> int:
-        """Returns the bytes that this has freed."""
+        """Delete a job's folder and secrets. Returns the bytes that this has freed."""
         aside = self.root / "staging" / uuid.uuid4().hex
         self.folder(job_id).path.rename(aside)
         remove_private(self.private_file(job_id))

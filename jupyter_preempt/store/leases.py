@@ -1,4 +1,4 @@
-"""Which process supervises on each host. A home folder may be shared by many hosts."""
+"""Elects one supervisor for each host. Many hosts may share one store."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ TERM = 120.0  # Longer than any one call to a backend.
 
 
 def process_mark(pid: int) -> str | None:
-    """A PID together with its start, which a later process with that PID does not have."""
+    """Identify a live process by its PID and start time, since PIDs are used again.
+
+    None if dead.
+    """
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -31,6 +34,8 @@ def process_mark(pid: int) -> str | None:
 
 
 class Lease:
+    """The right to supervise one host's jobs. It expires unless it is renewed."""
+
     def __init__(self, store: Store, host: str | None = None) -> None:
         self._host = host or socket.gethostname()
         self._path = store.root / "supervisors" / f"{quote(self._host, safe='')}.json"
@@ -63,6 +68,7 @@ class Lease:
             return True
 
     def release(self) -> None:
+        """Give up the lease, if this process has it."""
         with locked(self._path.with_suffix(".lock")):
             if self.holder() == os.getpid():
                 self._path.unlink()

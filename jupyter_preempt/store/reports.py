@@ -16,6 +16,8 @@ from .jobs import JobFolder
 
 
 class Reports:
+    """Reads one job's attempts, checkpoints and metrics. Keep it to avoid reading them again."""
+
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
         self._attempts: dict[int, AttemptReport] = {}
@@ -24,6 +26,7 @@ class Reports:
         self._manifests: dict[str, tuple[object, Checkpoint | None]] = {}
 
     def attempts(self) -> list[AttemptReport]:
+        """A report of each attempt, oldest first, brought up to date with its new events."""
         layout = self._folder.layout
         with self._lock:
             for number in layout.attempt_numbers():

@@ -1,1 +1,1 @@
-"""Reconciles what should run with what runs."""
+"""The background process that launches, watches and restarts the active jobs of a store."""

@@ -1,3 +1,5 @@
+"""Runs the supervisor of the store whose root is given as the argument."""
+
 import logging
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Hands a sweep's members to a scheduler in one request, so that it keeps their cap by itself."""
+"""Submits a sweep's members as one job array, so that the scheduler keeps to --max-parallel."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .targets import target_of
 def sweeps_among(
     store: Store, jobs: Sequence[JobRecord], unreadable: Iterable[str]
 ) -> dict[str, list[JobRecord]]:
-    """The active members of each sweep, but for one whose members are still being queued."""
+    """Group active jobs by sweep, leaving out any sweep whose members are still being queued."""
     sweeps = defaultdict(list)
     for job in jobs:
         if job.sweep and job.active:

@@ -1,4 +1,4 @@
-"""The supervisor's life: started on demand, detached, gone when idle."""
+"""Starts the supervisor on demand, and runs its loop until it has been idle for a minute."""
 
 from __future__ import annotations
 
@@ -32,6 +32,10 @@ def ensure_running(store: Store) -> None:
 
 
 def supervise(store: Store) -> None:
+    """Reconcile the store's jobs again and again.
+
+    Returns when idle, or if another supervisor runs.
+    """
     lease = Lease(store)
     reconciler = Reconciler(store, threads=True)
     if not lease.take():

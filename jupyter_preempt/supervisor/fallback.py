@@ -1,4 +1,4 @@
-"""Takes a job that has no worker to another place."""
+"""Moves a job that has no worker to another profile."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ from .targets import download_checkpoints
 
 
 def is_portable(job: JobRecord, folder: JobFolder) -> bool:
-    """A command goes on from the files that it left where it ran, unless its checkpoints have them."""
+    """Whether a job's checkpoints have all that it needs to resume in another folder.
+
+    A command resumes from the files that it left where it ran, which are saved only with --watch or
+    on pods.
+    """
     has_all = job.spec.watch or job.spec.on_pods or not folder.layout.attempt_numbers()
     return bool(has_all) or not folder.bundle.manifest().command
 
 
-def _whereabouts(place: Place) -> object:
+def _folder_identity(place: Place) -> object:
     site = place.worker.site
     claim = site and site.claim
     volume = claim and (claim.context, claim.namespace, claim.name)
@@ -22,11 +26,12 @@ def _whereabouts(place: Place) -> object:
 
 
 def shares_its_folder(job: JobRecord, place: Place) -> bool:
-    return _whereabouts(job.place) == _whereabouts(place)
+    """Whether the job would find its present folder at this other place."""
+    return _folder_identity(job.place) == _folder_identity(place)
 
 
 def moved(store: Store, job: JobRecord, place: Place) -> tuple[JobRecord, list[str]]:
-    """The record, once the job's checkpoints can follow it, and what the user should know."""
+    """Download the job's checkpoints if needed, and return its record for the new place, with notes."""
     folder, notes = store.folder(job.id), []
     if not shares_its_folder(job, place):
         download_checkpoints(store, job, *folder.checkpoints.names())

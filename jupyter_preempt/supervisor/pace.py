@@ -11,7 +11,7 @@ _LONGEST = 120.0
 
 
 class Pace:
-    """Soon after news, ever later when there is none, and later still when answers are slow or fail."""
+    """Decides when to poll: soon after a change, later when all is quiet, slow or failing."""
 
     def __init__(self, soonest: float, latest: float) -> None:
         self._soonest, self._latest = soonest, latest
@@ -22,7 +22,7 @@ class Pace:
         self._fresh = False
 
     def is_due(self, news: object, now: float) -> bool:
-        """`news` is anything that differs from the last time when something has happened."""
+        """Whether to poll now. `news` is any value that changes when something has happened."""
         if news != self._news:
             self._news, self._changed, self._fresh = news, now, True
         quiet = min(self._latest, max(self._soonest, (now - self._changed) / 4))
@@ -33,6 +33,7 @@ class Pace:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
+        """Wrap a call, to note how long it takes and whether it fails."""
         began, self._fresh = time.monotonic(), False
         self._failures = min(self._failures + 1, 6)
         try:

@@ -1,4 +1,7 @@
-"""One pass over the active jobs. All truth is in the store, so any pass may be the first."""
+"""One pass over the active jobs.
+
+All state is in the store, so it is safe to repeat after a crash.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,10 @@ class _Cluster:
 
 
 class Reconciler:
-    """With `threads`, each cluster has its own, so that a slow one holds up no other."""
+    """Polls the backends, and advances each active job by one step.
+
+    With `threads`, each cluster has a thread of its own, so that a slow one holds up no other.
+    """
 
     def __init__(self, store: Store, threads: bool = False) -> None:
         self._store = store
@@ -58,10 +64,14 @@ class Reconciler:
 
     @property
     def busy(self) -> bool:
+        """Whether a cluster's thread is still working."""
         return any(c.thread and c.thread.is_alive() for c in self._clusters.values())
 
     def run_once(self, urgent: bool = False) -> bool:
-        """False when there is nothing to supervise. `urgent` polls however recent the last poll is."""
+        """Make one pass. Returns False if there is nothing to supervise.
+
+        With `urgent`, the backends are polled however recent the last poll is.
+        """
         groups = defaultdict(list)
         for watched in self._look():
             groups[watched.cluster].append(watched)
@@ -159,7 +169,10 @@ class Reconciler:
     def _poll(
         self, cluster: _Cluster, members: list[_Watched], urgent: bool
     ) -> dict[str, Observation]:
-        """Nothing, if it is too soon. The runner's own events say when to look again sooner."""
+        """Ask the backend about its jobs, unless that is too soon.
+
+        New events make it due sooner.
+        """
         jobs, now = [watched.job for watched in members], time.monotonic()
         news = [_news(watched) for watched in members]
         fetch_is_due = cluster.fetches.is_due((news, self._store.last_viewed()), now)

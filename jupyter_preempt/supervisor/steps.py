@@ -21,12 +21,15 @@ from .targets import download_checkpoints, target_of, write_settings
 
 
 class Steps:
+    """Applies the rules to one job, and carries out their decision."""
+
     def __init__(self, store: Store, reports: Reports, has_turn: bool = True) -> None:
         self._store = store
         self._reports = reports
         self._has_turn = has_turn
 
     def advance(self, polled: JobRecord, seen: Observation | None) -> None:
+        """Record what a poll has seen of the job, decide on the next action, and take it."""
         if not polled.active and polled.announcement:
             webhook.announce(self._store, polled)
             return
@@ -68,6 +71,7 @@ class Steps:
         return job
 
     def decide(self, job: JobRecord, seen: Observation | None) -> rules.Action:
+        """Gather the facts about the job, and ask the rules what to do."""
         parent_state = None
         if job.awaits_parent and job.parent:
             try:
@@ -130,7 +134,7 @@ class Steps:
         return job
 
     def _afresh(self, job: JobRecord, *notes: str) -> JobRecord:
-        """As after a resume: what has been so far counts towards no limit of restarts."""
+        """Reset the job as a resume does, so that its past counts towards no limit of restarts."""
         attempts = len(self._reports.attempts())
         return changed(
             job,
@@ -160,7 +164,7 @@ class Steps:
         return write(self._afresh(changed(job, fallbacks=rest), note, *notes))
 
     def with_new_launch(self, job: JobRecord, mark: str) -> JobRecord:
-        """Written down, and not yet handed to the backend."""
+        """Add a launch to the job's stored record. The caller then submits it."""
         spec, launch = job.spec, Launch(tag=f"{job.id}-{mark}", made=time.time())
         if spec.price and not spec.rents:
             on_demand = spec.on_demand_price and spec.on_demand_price * spec.nodes
@@ -198,4 +202,5 @@ class Steps:
 
 
 def unanswered(job: JobRecord, error: NoAnswerError) -> JobRecord:
+    """Return the record with a note that its backend has not answered."""
     return changed(job, message=str(error), needs_login=isinstance(error, LoginNeededError))

@@ -1,4 +1,4 @@
-"""From the store to what backends and transfers work with."""
+"""Builds from the store what backends and transfers need to act on a job."""
 
 from __future__ import annotations
 
@@ -14,17 +14,20 @@ from ..sync.transfer_client import TransferClient
 
 
 def client_of(store: Store, environment: dict[str, str]) -> Client:
-    if not store.active_folder.exists():  # A kept connection lasts as long as that does.
+    """Describe this machine to a backend: the store's root, and the environment to connect with."""
+    if not store.active_folder.exists():  # A connection daemon exits when that folder is missing.
         store.prepare()
     return Client(store.root, environment)
 
 
 def link_of(store: Store, job: JobRecord) -> TransferClient | None:
+    """A client for transfers with the job's site. None if the job has no site."""
     site = job.worker.site
     return Client(store.root, store.private(job.id).environment).link(site) if site else None
 
 
 def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Target:
+    """Describe a job and one of its launches, by default the open one, to its backend."""
     launch, private = launch or job.launch, store.private(job.id)
     assert launch
     client = Client(store.root, private.environment)
@@ -34,6 +37,7 @@ def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Tar
 
 
 def write_settings(store: Store, job: JobRecord) -> None:
+    """Write the job's `run.json` from its record."""
     job.run_settings(sorted(store.private(job.id).secrets)).write(
         store.folder(job.id).layout.settings
     )

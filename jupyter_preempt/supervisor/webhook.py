@@ -16,7 +16,10 @@ _FIRST_PAUSE = 2.0  # It doubles.
 
 
 def announce(store: Store, job: JobRecord) -> None:
-    """One try, if one is due. A crash after it may have the end told twice, but never not at all."""
+    """Call an ended job's webhook, if a try is due.
+
+    A crash may repeat the call, but never lose it.
+    """
     due = job.announcement
     url = store.private(job.id).webhook
     if not due or time.time() < due.not_before:
@@ -37,7 +40,10 @@ def announce(store: Store, job: JobRecord) -> None:
 
 
 def _content(store: Store, job: JobRecord) -> dict[str, Any] | None:
-    """A sweep tells of each member that has failed or stopped, and once of its own end."""
+    """The JSON to post.
+
+    A sweep posts for each member that failed or stopped, and once at its end.
+    """
     lines = []
     content = {"job": job.model_dump(include={"id", "name", "state", "message", "profile"})}
     if not job.sweep or job.state in (records.FAILED, records.STOPPED):
@@ -46,7 +52,7 @@ def _content(store: Store, job: JobRecord) -> dict[str, Any] | None:
         )
     members = store.members(job.sweep.id) if job.sweep else []
     others = [member for member in members if member.id != job.id]
-    # Of members that end together, the last in order speaks.
+    # Of members that end together, only the one with the highest id reports the sweep.
     if job.sweep and not any(m.active or (m.announcement and m.id > job.id) for m in others):
         states = Counter(member.state for member in members)
         content["sweep"] = {"id": job.sweep.id, "name": job.sweep.name, "states": dict(states)}
@@ -59,7 +65,7 @@ def _content(store: Store, job: JobRecord) -> dict[str, Any] | None:
 
 
 def _post(url: str, content: dict[str, Any]) -> str | None:
-    """What went wrong, with nothing of the address in it."""
+    """Post to the webhook. Returns what went wrong, in words that do not reveal its address."""
     import httpx
 
     try:

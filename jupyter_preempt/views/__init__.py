@@ -1,1 +1,1 @@
-"""What the card, the panel and the sidebar are told, whether by a server or by a kernel."""
+"""The data behind the card, the panel and the sidebar, whether a server or a kernel sends it."""

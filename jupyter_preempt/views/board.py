@@ -24,11 +24,14 @@ from .messages import JobRow
 
 _REREAD_AFTER = 0.2
 _FULL_SCAN = 3.0  # A job that has ended seldom changes without becoming active.
-_CACHE_VERSION = f"{__version__} 3"  # Of a row's fields.
+_CACHE_VERSION = f"{__version__} 3"  # Raise the number when a row's fields change.
 
 
 class Board:
-    """Rows of jobs that have ended are kept in a file, since their events may be long."""
+    """Caches a row for each job. Those of ended jobs are kept in `listing.json`.
+
+    Building a row reads all of a job's events, which may be long.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -42,7 +45,7 @@ class Board:
         self._scanned = -math.inf
 
     def rows(self) -> dict[str, JobRow]:
-        """By id, newest first."""
+        """The rows of all jobs by id, newest first. Errors in reading are left in `unreadable`."""
         with self._lock:
             now = time.monotonic()
             full = now - self._scanned > _FULL_SCAN
@@ -64,6 +67,7 @@ class Board:
         return dict(sorted(found.items(), key=lambda pair: -pair[1]["status"]["created"]))
 
     def row(self, job_id: str) -> JobRow:
+        """The row of one job. Raises if it cannot be read."""
         with self._lock:
             stamp = self.store.stamp(job_id)
             ended = self._load()
@@ -86,9 +90,11 @@ class Board:
             return row
 
     def reports(self, job_id: str) -> Reports:
+        """A reader of the job's reports. That of an active job is shared."""
         return self._reports.get(job_id) or Reports(self.store.folder(job_id))
 
     def keep_supervised(self) -> None:
+        """Start a supervisor if a job needs one, ignoring errors."""
         with contextlib.suppress(OSError, PreemptError):
             ensure_running(self.store)
 

@@ -20,23 +20,28 @@ _AT_A_TIME = 1 << 21
 
 
 class Series:
-    """`order` says which points a resume takes back: a step, or the number of a `log` call."""
+    """The points of one metric.
+
+    `order` is a step or the number of a `log` call, and says which points a resume takes back.
+    """
 
     def __init__(self) -> None:
         self.order, self.x, self.y = array("d"), array("d"), array("d")
 
     def add(self, order: float, x: float, y: float) -> None:
+        """Append a point, in place of any that are not before it."""
         self.drop_from(order)
         self.order.append(order)
         self.x.append(x)
         self.y.append(y)
 
     def drop_from(self, order: float) -> None:
+        """Drop the points from this order on."""
         while self.order and self.order[-1] >= order:
             del self.order[-1], self.x[-1], self.y[-1]
 
     def drawn(self, name: str) -> ChartSeries:
-        """Each stretch is stood for by its lowest and its highest point, so that no spike is lost."""
+        """Thin the points out to the lowest and highest of each stretch, so that no spike is lost."""
         count, y = len(self.y), self.y
         kept = set(range(count)) if count <= _POINTS else {0, count - 1}
         width = math.ceil(2 * count / _POINTS)
@@ -56,12 +61,14 @@ class Series:
 
 
 def _number(value: Any) -> float | None:
-    """What a worker reports may be anything."""
+    """Convert a reported value to a float, if it is a number. A worker may report anything."""
     usable = type(value) is float or (type(value) is int and abs(value) < 1e300)
     return float(value) if usable else None
 
 
 class Charts:
+    """Follows a job's metric files, and keeps the series that its charts are drawn from."""
+
     def __init__(self, layout: RunLayout, reports: Reports) -> None:
         self._layout = layout
         self._reports = reports
@@ -70,6 +77,7 @@ class Charts:
         self._told: object = None
 
     def news(self) -> JobCharts | None:
+        """Read what is new and return all charts, or None if nothing has changed."""
         attempts = self._reports.attempts()
         for attempt in attempts:
             if attempt.number >= self._number:

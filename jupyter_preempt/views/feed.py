@@ -1,6 +1,7 @@
-"""The topics that one connection follows, each told when it changes.
+"""The topics that one connection follows, each of which is sent when it changes.
 
-`labextension/src/protocol.ts` has the shapes. A topic's key is its kind, then a slash and a job's id.
+A topic's key is its kind, then a slash and a job's id, as in `log/3f2a91c0`. `messages` has the
+types of the values.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ ReadNews = Callable[[], Any]  # Returns a topic's new value, or None if it has n
 
 
 def checked_id(job_id: Any) -> str:
+    """Return an id from a request. Raises unless it has an id's form, so it is safe in a path."""
     if not (isinstance(job_id, str) and re.fullmatch(r"[0-9a-f]{1,32}", job_id)):
         raise NoSuchJobError("There is no job with this id.")
     return job_id
@@ -71,13 +73,18 @@ class _Topic:
 
 
 class Feed:
+    """Reads the topics of one page or widget, each at its own interval."""
+
     def __init__(self, board: Board) -> None:
         self._board = board
         self._topics: dict[str, _Topic | None] = {}
         self._housekept = 0.0
 
     def follow(self, keys: Iterable[str], afresh: Iterable[str] = ()) -> None:
-        """These and no others. Those in `afresh` are told from their beginning again."""
+        """Follow these topics and no others.
+
+        Those in `afresh` are sent from their beginning again.
+        """
         again, wanted = set(afresh), list(keys)[:_MOST_TOPICS]
         self._topics = {key: None if key in again else self._topics.get(key) for key in wanted}
 

@@ -1,4 +1,4 @@
-"""The files that a job has written, as of its newest safe checkpoint. They are only ever bytes."""
+"""Lists and reads the files in a job's newest safe checkpoint. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _PICTURES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".we
 
 
 def picture_type(name: str) -> str | None:
+    """The MIME type of a file that is safe to show as a picture, or None."""
     kind = _PICTURES.get(os.path.splitext(name)[1].lower())
     return kind and f"image/{kind}"
 
@@ -64,7 +65,7 @@ def _listing(checkpoint: Checkpoint | None) -> FileListing:
 
 
 def content(store: Store, job_id: str, name: str) -> Iterator[bytes]:
-    """Raises before the first piece if any is not to be had."""
+    """Stream a file's bytes. It is downloaded first, so any error comes before the first block."""
     job, folder = store.read(job_id), store.folder(job_id)
     entry = _files_in(Reports(folder).safe()).get(name)
     if entry is None:

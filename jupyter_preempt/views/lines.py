@@ -1,7 +1,4 @@
-"""Reads a log of any size in pages, from its end, as a terminal would show it.
-
-A line is its attempt, the offset of its start, and its text with only the codes for colour.
-"""
+"""Reads a log of any size in pages, from its end, as a terminal would show it."""
 
 from __future__ import annotations
 
@@ -25,7 +22,10 @@ _COLOUR_BYTES = re.compile(_COLOUR.pattern.encode())
 
 
 def shown(raw: bytes) -> str:
-    """A progress bar is its last state."""
+    """Turn a raw line into what a terminal would show.
+
+    Of a progress bar, that is its last state.
+    """
     raw = raw.rstrip(b"\r").rpartition(b"\r")[2]
     text = raw[: 4 * _LONGEST].decode(errors="replace")
     if "\b" in text:  # Keras rubs its bar out.
@@ -38,7 +38,7 @@ def shown(raw: bytes) -> str:
 
 
 def _blocks(file: IO[bytes], end: int, floor: int) -> Iterator[tuple[int, bytes]]:
-    """Backwards, each beginning with a line unless that is longer than a block."""
+    """Read backwards in blocks, each of which begins with a line unless that is longer than a block."""
     while end > floor:
         start = file.seek(max(floor, end - _BLOCK))
         data = file.read(end - start)
@@ -48,7 +48,7 @@ def _blocks(file: IO[bytes], end: int, floor: int) -> Iterator[tuple[int, bytes]
 
 
 def _lines(start: int, data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Backwards."""
+    """The lines of a block with their offsets, last first."""
     end = len(data) - 1 if data.endswith(b"\n") else len(data)
     while end >= 0:
         begin = data.rfind(b"\n", 0, end) + 1
@@ -114,7 +114,7 @@ def page(
 
 
 class Tail:
-    """Tells what is new, beginning again with the last line, which may have been unfinished."""
+    """Follows the end of a job's log."""
 
     def __init__(self, layout: RunLayout, count: int) -> None:
         self._layout = layout
@@ -123,6 +123,10 @@ class Tail:
         self._last: LogPosition | None = None
 
     def news(self) -> LogUpdate | None:
+        """The new lines, or None.
+
+        They begin with the last one sent, which may have been unfinished.
+        """
         numbers = self._layout.attempt_numbers()
         sizes = [(n, _size(self._layout, n)) for n in numbers[-2:]]
         if sizes == self._seen:

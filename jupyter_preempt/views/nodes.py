@@ -21,7 +21,10 @@ _FRESH = 30.0
 
 
 def free_nodes(store: Store, profile: str | None, beside: Path | None) -> FreeNodes:
-    """When the cluster does not answer, its last answer, with the reason."""
+    """Ask a profile's cluster what is free, unless a recent answer is cached.
+
+    If the cluster does not answer, its last answer is returned with the reason.
+    """
     name, spec = inventory.chosen(profile, beside)
     place = spec.model_dump_json(
         include={"backend", "host", "hosts", "gpus", "spot", "context", "namespace"}

@@ -1,4 +1,4 @@
-"""What a view may ask or have done. None of it loads what a worker has pickled."""
+"""Parses and carries out the front end's requests. None of them unpickles anything."""
 
 from __future__ import annotations
 
@@ -24,22 +24,30 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Follow(BaseModel):
+    """A request to follow these topics, and to send those in `afresh` from their beginning."""
+
     follow: list[str]
     afresh: list[str] = []
 
 
 class LinesQuery(BaseModel):
+    """A request for a page of a job's log, perhaps only of the lines that contain `find`."""
+
     job: str
     before: tuple[int, int] | None = None
     find: str = Field("", max_length=1000)
 
 
 class NodesQuery(BaseModel):
+    """A request for what is free on a profile's cluster."""
+
     profile: str | None = None
     notebook: str = ""
 
 
 class Action(BaseModel):
+    """A request to cancel, resume or evict a job, or to forward one of its ports."""
+
     model_config = ConfigDict(extra="forbid")
     job: str
     do: Literal["cancel", "resume", "evict", "forward"]
@@ -49,6 +57,7 @@ class Action(BaseModel):
 
 
 def parsed(kind: type[M], given: Any) -> M:
+    """Validate a request's JSON as this model. Raises a PreemptError that names the field."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -58,13 +67,14 @@ def parsed(kind: type[M], given: Any) -> M:
 
 
 def earlier_lines(store: Store, query: LinesQuery) -> LogPage:
+    """Read the page of a log that a query asks for."""
     layout = store.folder(checked_id(query.job)).layout
     found, earlier = lines.page(layout, query.before, query.find)
     return {"lines": found, "earlier": earlier}
 
 
 def act(store: Store, action: Action) -> list[str]:
-    """Returns what the user should know."""
+    """Carry out an action on a job or a sweep. Returns notes for the user."""
     job_id = checked_id(action.job)
     notes: list[str] = []
     members = store.members(job_id)
@@ -95,6 +105,6 @@ def table(store: Store, job_id: Any, which: str) -> Iterator[bytes]:
 
 
 def folder_of(notebook: str, root: Path) -> Path:
-    """Where to look for a notebook's own profiles."""
+    """The folder in which to look for a notebook's own profiles. It is never outside `root`."""
     folder = (root / notebook.replace("\0", "")).parent.resolve() if notebook else root
     return folder if folder.is_relative_to(root.resolve()) else root

@@ -19,7 +19,7 @@ _LARGEST = 32 << 20  # It is sent as one message.
 
 
 def answer(store: Store, what: str, given: Any) -> tuple[Any, list[bytes]]:
-    """A value, and the bytes that go with it."""
+    """Answer a widget's call with a JSON value, and any binary buffers that go with it."""
     if what == "nodes":
         return free_nodes(store, requests.parsed(requests.NodesQuery, given).profile, None), []
     if what == "lines":

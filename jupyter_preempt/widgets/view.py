@@ -36,6 +36,8 @@ _LEASE = 75.0
 
 
 class View(anywidget.AnyWidget):  # type: ignore[misc]
+    """The widget of a card or the panel. It gets its news from a thread in the kernel."""
+
     subject = traitlets.Dict().tag(sync=True)
     # What to show until the kernel has time to answer.
     first: Any = traitlets.List().tag(sync=True)
@@ -78,7 +80,10 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
             self.send(Message(call=given["call"], error=str(error)))
 
     def _follow(self, keys: list[str], afresh: list[str]) -> None:
-        """Several pages may show one widget, so a topic is dropped only when none renews it."""
+        """Renew these topics.
+
+        Several pages may show one widget, so a topic ends when none renews it.
+        """
         with self._lock:
             self._leases.update(dict.fromkeys(keys, _LEASE))
             self._feed.follow(self._leases, afresh)
@@ -87,7 +92,7 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
                 self._thread.start()
 
     def _send_news(self) -> None:
-        """Ends when nobody looks: any message from a kernel keeps a hub from culling it."""
+        """Send news until nobody looks: any message from a kernel keeps a hub from culling it."""
         before = time.monotonic()
         while True:
             time.sleep(TICK)
@@ -124,6 +129,7 @@ def _mime_bundle(store: Store, job: str | None, kind: str, text: str) -> dict[st
 
 
 def card(job: Job | Sweep) -> dict[str, Any]:
+    """The MIME bundle that shows a job or a sweep as a cell's output."""
     try:
         if isinstance(job, Sweep):
             return _mime_bundle(store_of(job), job.id, "sweep", sweep_summary(member_statuses(job)))
@@ -133,12 +139,16 @@ def card(job: Job | Sweep) -> dict[str, Any]:
 
 
 def show_panel() -> None:
+    """Display the panel of all jobs as the running cell's output."""
     text = "The panel of jupyter-preempt. Run this cell to see your jobs, or use %preempt list."
     display(_mime_bundle(Store(), None, "panel", text), raw=True)
 
 
 def show_link(job: Job, port: int, path: str) -> None:
-    """Only JupyterLab's extension knows the server's address. A hub tells its kernels."""
+    """Display a link to a forwarded port.
+
+    Only JupyterLab's extension knows the server's address, so the text has just the path.
+    """
     address = os.environ.get("JUPYTERHUB_SERVICE_PREFIX", "/") + path
     text = f"Port {port} of job {job.id} is at {address} on this Jupyter server."
     subject: Subject = {**_subject(store_of(job), job.id, "job"), "port": port}

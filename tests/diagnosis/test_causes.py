@@ -23,7 +23,7 @@ FAILURES = {
     ),
     "file that stayed behind": (
         "open('rows.csv')",
-        ["has no file rows.csv", "did not travel", "--include rows.csv"],
+        ["has no file rows.csv", "was not sent", "--include rows.csv"],
     ),
     "the text of a GPU's error": (
         "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')",

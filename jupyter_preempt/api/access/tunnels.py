@@ -1,4 +1,4 @@
-"""Carries connections to a port of whichever worker a job has."""
+"""Forwards TCP connections to a port on whichever worker a job has."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def allow(store: Store, job_id: str, port: int, command: Sequence[str]) -> str:
 
 
 def listen(port: int) -> socket.socket:
+    """Open a listening socket on a port of the loopback interface."""
     try:
         return socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -42,7 +43,7 @@ def listen(port: int) -> socket.socket:
 
 
 class _Relay:
-    """One relay on one worker. On Slurm each is a job step, so connections share it."""
+    """A relay program on one worker. On Slurm each is a job step, so all connections share one."""
 
     def __init__(self, tunnel: Tunnel, attempt: object) -> None:
         self.attempt = attempt
@@ -131,7 +132,10 @@ class _Relay:
 
 
 class Tunnel:
-    """`command` is started on each worker where nothing listens on the port, and ends with this."""
+    """Forwards connections to a job's port, across its attempts.
+
+    `command` is started on each worker where nothing listens on the port, and ends with the tunnel.
+    """
 
     def __init__(
         self,
@@ -149,7 +153,7 @@ class Tunnel:
         self._relay: _Relay | None = None
 
     def serve(self, server: socket.socket, until: Callable[[], bool] = lambda: False) -> None:
-        """Until the job ends."""
+        """Accept and forward connections until the job ends or `until` returns true."""
         reports = Reports(self.store.folder(self.job_id))
         server.settimeout(0.5)
         try:

@@ -20,6 +20,8 @@ from .smoke_test import try_a_job
 
 @dataclass
 class Check:
+    """What `preempt doctor` has found about one profile."""
+
     profile: str
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -28,12 +28,13 @@ def _client() -> Client:
 
 
 def inventory(profile: str | None, beside: Path | None = None) -> tuple[str, Inventory]:
+    """Ask a profile's backend what it offers. Returns the profile's name too."""
     name, spec = chosen(profile, beside)
     return name, backend_named(spec.backend).inspect(spec, _client())
 
 
 def chosen(profile: str | None, beside: Path | None) -> tuple[str, Spec]:
-    """By default the one that has most to show."""
+    """The name and spec of a profile. Without a name, Slurm is preferred to a local default."""
     profiles = load_profiles(beside)
     if not profile and profiles.default == "local" and "slurm" in profiles.options:
         profile = "slurm"
@@ -42,7 +43,7 @@ def chosen(profile: str | None, beside: Path | None) -> tuple[str, Spec]:
 
 
 def _candidates(cluster: Inventory) -> dict[str, dict[str, Any]]:
-    """Preemptible ones first, then the default partition."""
+    """The keys of the profiles worth trying: preemptible ones first, then the default partition."""
     found: dict[str, dict[str, Any]] = {}
     partitions = sorted((p for p in cluster.partitions if p.up), key=lambda p: not p.default)
     for partition in sorted(partitions, key=lambda p: p.hidden):
@@ -57,7 +58,7 @@ def _candidates(cluster: Inventory) -> dict[str, dict[str, Any]]:
 
 
 def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[str, Any]]:
-    """Those that Slurm has accepted a trial job for."""
+    """Work out profiles for a Slurm cluster, and return those whose test submit it accepts."""
     base: dict[str, Any] = {"backend": "slurm"}
     if host:
         base["host"] = host
@@ -91,7 +92,7 @@ def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[s
 
 
 def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
-    """Add them to the user's own file, and change nothing that is in it. Returns their names."""
+    """Append profiles to the user's config file. Returns its path, and their names in it."""
     import tomlkit
 
     known = load_profiles()

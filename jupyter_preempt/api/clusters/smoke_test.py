@@ -33,7 +33,10 @@ open("steps.txt", "w").write(str(steps))
 
 
 def try_a_job(profile: str, spec: Spec, timeout: float, tell: Tell) -> str:
-    """Raises with the stage that failed, and why."""
+    """Run a tiny job on a profile, evict it and check its result.
+
+    Raises with the stage that failed.
+    """
     # Its own limit ends it even if this process is killed.
     options: dict[str, Any] = {
         "gpus": spec.gpus,

@@ -1,4 +1,4 @@
-"""Wait, cancel, evict, remove and export."""
+"""Cancels jobs, and evicts them as a drill."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from .waiting import wait_until
 
 
 def ask_to_cancel(store: Store, job_id: str, before_resume: bool = False) -> None:
-    """`before_resume` is for a job that is about to be resumed, whose end is no news."""
+    """Ask the supervisor to cancel a job, without waiting.
+
+    `before_resume` is for a job that is about to be resumed, so its webhook is not called.
+    """
     with store.holding(job_id) as job:
         if job.active:
             ending = Ending(state=records.CANCELLED, asked=time.time())
@@ -32,6 +35,7 @@ def ask_to_cancel(store: Store, job_id: str, before_resume: bool = False) -> Non
 
 
 def cancel(store: Store, job_id: str, before_resume: bool = False) -> JobRecord:
+    """Cancel a job, and wait a while for it to end. Returns its record as it is then."""
     ask_to_cancel(store, job_id, before_resume)
     record = wait_until(store, job_id, lambda job: not job.active, timeout=rules.CANCEL_GRACE + 35)
     ensure_running(store)  # For its webhook.
@@ -48,7 +52,7 @@ def cancel_together(store: Store, jobs: Sequence[JobRecord]) -> None:
 
 
 def evict(store: Store, job_id: str, notice: float) -> int:
-    """Returns the number of the attempt that is evicted."""
+    """Kill a job's attempt after `notice` seconds of warning. Returns that attempt's number."""
     reports = Reports(store.folder(job_id))
 
     def on_worker(job: JobRecord) -> int | None:

@@ -26,6 +26,7 @@ def read_supervised(store: Store, job_id: str) -> JobRecord:
 
 
 def catch_up(store: Store, jobs: Sequence[JobRecord]) -> None:
+    """Wait for a new supervisor to look at these jobs if none was running, and log in where needed."""
     active = [job for job in jobs if job.active]
     if active and not Lease(store).holder():
         _wait_for_a_pass(store)

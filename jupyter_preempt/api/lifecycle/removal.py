@@ -30,7 +30,7 @@ def _ended_and_matching(
     states: Collection[str],
     tell: Callable[[str], object],
 ) -> list[JobRecord]:
-    """The jobs that have ended, and fit. Their age counts from when they last ran."""
+    """The jobs that have ended and match the filters. Age counts from when they last ran."""
     chosen = []
     for job in among:
         if job.active or (states and job.state not in states):
@@ -94,7 +94,7 @@ def bytes_to_free(store: Store, jobs: Collection[JobRecord]) -> int:
 
 
 def remove(store: Store, job_id: str, force: bool) -> int:
-    """Returns the bytes that this has freed, here and at the job's sites."""
+    """Delete a job here and at its sites, and release its machines. Returns the bytes freed."""
     freed = 0
     job = store.read(job_id)
     waiting = _waiting_for(store, job_id)

@@ -47,6 +47,7 @@ _SHAPES_THE_WORKER = (
 def resume(
     store: Store, job_id: str, on: str | None, options: Mapping[str, Any], tell: Tell
 ) -> None:
+    """Queue an ended job again, on profile `on` if given, and wait until its cluster has it."""
     requeue(store, job_id, on, options, tell)
     ensure_running(store)
     waiting.wait_until_delivered(store, job_id, tell)
@@ -59,7 +60,10 @@ def requeue(
     options: Mapping[str, Any],
     tell: Tell,
 ) -> None:
-    """With `on`, an active job is cancelled first, but only once its new place is ready."""
+    """Make a job queued again.
+
+    With `on`, an active job is cancelled once its new place is ready.
+    """
     folder, job = store.folder(job_id), store.read(job_id)
     if job.active and not on:
         raise PreemptError(
@@ -182,7 +186,7 @@ def _needs_preparing(before: Spec, spec: Spec, on: str | None, options: Mapping[
 
 
 def _spec_on(spec: Spec, there: Spec) -> Spec:
-    """What the job asks for, in another profile's place."""
+    """The job's spec, with what belongs to its old profile replaced by the new profile's."""
     dropped = set(_BELONGS_TO_A_PROFILE)
     if (there.away, there.host) != (spec.away, spec.host) or spec.image:
         dropped.add("python")

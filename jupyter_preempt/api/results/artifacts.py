@@ -1,4 +1,4 @@
-"""Writes the files of a job's checkpoint beside the notebook, and loses none that is in the way."""
+"""Writes the files of a job's checkpoint beside the notebook, moving aside any that is in the way."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ...store.jobs import JobFolder
 
 
 def inside(folder: Path, name: str) -> Path:
+    """Join a folder and a name from a worker. Raises if the name leads out of the folder."""
     if os.path.isabs(name) or ".." in Path(name).parts or "\0" in name:
         raise PreemptError(
             f"The job's results name a file outside its folder ({name!r}). Nothing more is pulled."
@@ -32,6 +33,7 @@ def write_artifacts(
     into: Path,
     notes: list[str],
 ) -> Iterator[Path]:
+    """Write a checkpoint's files under `into`, and yield their paths."""
     cwd = folder.bundle.manifest().workdir["cwd"]
     pieces.expect(digest for entry in final.files.values() for digest in entry.get("pieces", ()))
     for name, entry in sorted(final.files.items()):

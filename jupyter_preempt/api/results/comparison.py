@@ -1,4 +1,4 @@
-"""A sweep's members side by side."""
+"""Compares the members of a sweep by their metrics."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_NUMBERS = 40
 
 
 def numbers(folder: JobFolder, reports: Reports) -> dict[str, float | None]:
-    """The last of each metric. A final variable is exact, so it wins over a sample of the loop's."""
+    """The last value of each of a job's metrics. A final variable wins over a sample of it."""
     found: dict[str, dict[str, Any]] = {"metrics": {}, "scalars": {}}
     for number in folder.layout.attempt_numbers():
         with contextlib.suppress(OSError):
@@ -50,6 +50,7 @@ def membership(row: MemberStatus) -> Membership:
 
 
 def columns(rows: Sequence[MemberStatus]) -> list[str]:
+    """The names of the metrics that any member has, without the swept names."""
     swept = membership(rows[0])["values"] if rows else ()
     return list(dict.fromkeys(name for row in rows for name in row["numbers"] if name not in swept))
 
@@ -78,7 +79,7 @@ def warnings(rows: Sequence[MemberStatus]) -> list[str]:
 
 
 def best(rows: Sequence[MemberStatus], metric: str, highest: bool) -> MemberStatus:
-    """Among those that have succeeded."""
+    """The member with the lowest or highest value of a metric, of those that have succeeded."""
     done = [row for row in rows if row["state"] == records.SUCCEEDED]
     if not done:
         raise PreemptError(f"No member has succeeded yet: {counts(row['state'] for row in rows)}.")

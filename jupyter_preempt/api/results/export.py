@@ -16,7 +16,7 @@ from ...supervisor.targets import download_checkpoints
 
 
 def export(store: Store, job_id: str, target: Path) -> tuple[list[str], list[str] | None]:
-    """Copy the job's bundle. Returns the secrets that it needs, and the command that submits it."""
+    """Copy a job's bundle to `target`. Returns the names of its secrets, and its submit command."""
     job, folder = store.read(job_id), store.folder(job_id)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise PreemptError(f"{target} exists and is not an empty folder. Choose another place.")

@@ -1,4 +1,4 @@
-"""A job's pieces, each of which is brought to this machine only when it is about to be read."""
+"""Downloads the pieces of a checkpoint only when they are about to be read."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ...supervisor.targets import download_checkpoints
 
 
 class PiecesOnDemand(Pieces):
+    """A job's pieces, which `expect` downloads if this machine lacks them."""
+
     def __init__(self, store: Store, job: JobRecord, checkpoint: str) -> None:
         folder = store.folder(job.id)
         super().__init__(folder.checkpoints.pieces.folder, [folder.bundle.pieces.folder])

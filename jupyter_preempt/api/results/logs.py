@@ -18,7 +18,7 @@ from ..status.status_text import plain_text
 
 
 class LogReader:
-    """Each call of `read` gives what has been written since the last."""
+    """Follows a job's log through its attempts, as plain text."""
 
     def __init__(
         self, layout: RunLayout, attempt: int | None = None, rank: int = 0, timestamps: bool = False
@@ -37,6 +37,7 @@ class LogReader:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def read(self) -> Iterator[str]:
+        """Yield the text that has been written since the last call."""
         while True:
             more = self._only is None and self._layout.superseded(self._number)
             with (

@@ -1,4 +1,4 @@
-"""Brings a job's results home. This is the only place where what a worker wrote is unpickled."""
+"""Downloads and loads a job's results. Only here is anything unpickled that a worker wrote."""
 
 from __future__ import annotations
 
@@ -44,11 +44,14 @@ _TRIES = 10
 
 @dataclass
 class Pulled:
+    """The variables and files that a pull has fetched, and what the user should know."""
+
     variables: dict[str, Any] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def as_text(self, job: str) -> str:
+        """List the variables and files for the user."""
         shown = [os.path.relpath(path) for path in self.files]
         more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
         lines = []
@@ -61,7 +64,7 @@ class Pulled:
 
 
 def _checkpoint(store: Store, job: JobRecord) -> Checkpoint:
-    """Its results, or else its last safe checkpoint, with all its pieces here."""
+    """Download and verify a job's results, or else its last safe checkpoint."""
     checkpoints = store.folder(job.id).checkpoints
     if job.state == records.SUCCEEDED or checkpoints.path(FINAL).exists():
         download_checkpoints(store, job, FINAL)
@@ -193,7 +196,7 @@ def _without_extras(
 def _tensors_needed(
     load: Callable[..., dict[str, Any]], namespace: dict[str, Any]
 ) -> Selection | None:
-    """None if that cannot be told, so that all are loaded."""
+    """Find by a trial load which tensors the named variables need. None if all must be loaded."""
     selection, trial = Selection(), dict(namespace)
     try:
         values = load(trial, [], selection=selection, on_host=True)
@@ -247,7 +250,10 @@ def _chosen_variables(
     names: Sequence[str],
     unpacking: Unpacking,
 ) -> dict[str, Any]:
-    """As of the results: with what shares memory with them, and what their functions read."""
+    """The named or changed variables of an unfinished job, with those that share their memory.
+
+    What their functions read is added to the namespace.
+    """
     variables = {name: value for name, value in found.variables.items() if ":" not in name}
     _refuse_unknown(job, names, variables)
     details = results.pack(
@@ -293,6 +299,7 @@ def _loading(job: JobRecord, folder: JobFolder) -> Iterator[None]:
 def pull_into(
     recording: recorder.Recorder, store: Store, job_id: str, names: Sequence[str]
 ) -> Pulled:
+    """Pull variables into the kernel's namespace, and note that in the kernel's history."""
     pulled = pull(store, job_id, names, recording.shell.user_ns, Path.cwd())
     recording.shell.user_ns.update(pulled.variables)
     recording.add(recorder.Cell(recording.number, "", pulled=tuple(pulled.variables)))
@@ -300,7 +307,10 @@ def pull_into(
 
 
 def write_variables(pulled: Pulled, folder: Path) -> list[Path]:
-    """One pickle for each variable. Classes from the notebook are inside it."""
+    """Write one pickle for each variable, and return the paths.
+
+    Each includes its notebook classes.
+    """
     written = []
     for name, value in pulled.variables.items():
         try:

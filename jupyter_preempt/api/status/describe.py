@@ -1,4 +1,4 @@
-"""A job's state as `show --json` gives it."""
+"""Builds a job's status, as `Job.status()` and `preempt show --json` give it."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _at_risk(attempt: AttemptReport, safe_step: int | None) -> WorkAtRisk:
 def seconds_left(
     job: JobRecord, progress: Progress, attempts: Sequence[AttemptReport]
 ) -> int | None:
-    """Of running, at the last pace that is known."""
+    """Estimate the job's remaining running time from its last known rate of steps."""
     rate = next((attempt.rate for attempt in reversed(attempts) if attempt.rate), None)
     if not (job.active and rate and progress["total"]):
         return None

@@ -1,4 +1,4 @@
-"""A job's status, as `status.describe` gives it, in words."""
+"""Puts a job's status into words, for the terminal and for saved notebooks."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _HARMLESS = bytes([*b"\t\n\r", *range(0x20, 0x7F)])
 
 
 def plain_text(text: str) -> str:
-    """Without the codes that would steer a terminal. What comes from a worker is only text."""
+    """Remove the control codes from text, so that a worker's output cannot steer a terminal."""
     encoded = text.encode(errors="replace")
     # Most of a log has none, and this finds that out many times as fast as the pattern.
     has_more = encoded.translate(None, _HARMLESS)
@@ -26,10 +26,12 @@ def plain_text(text: str) -> str:
 
 
 def tell(text: str) -> None:
+    """Print a note for the user on standard error."""
     print(f"Note: {plain_text(text)}", file=sys.stderr, flush=True)
 
 
 def queue_text(status: JobStatus) -> str:
+    """Say what the scheduler reports: the job's id, its place in line, and its time left."""
     if not (queue := status["queue"]):
         return ""
     parts = [f"{status['backend'].title()} job {queue['id']}"]
@@ -80,20 +82,24 @@ def _usage_text(usage: Usage) -> str:
 
 
 def progress_text(status: JobStatus) -> str:
+    """The job's step, as in "120/500"."""
     step, total = status["progress"]["step"], status["progress"]["total"]
     return f"{step}/{total}" if total else str(step)
 
 
 def evictions(status: JobStatus) -> int:
+    """Count the job's attempts that ended by eviction."""
     return sum(attempt["reason"] == EVICTED for attempt in status["attempts"])
 
 
 def checkpoint_text(status: JobStatus) -> str:
+    """The step and size of the job's safe checkpoint."""
     safe = status["checkpoint"]["safe"]
     return f"step {safe['step']} ({format_size(safe['bytes'])})" if safe else "none yet"
 
 
 def headline(status: JobStatus) -> str:
+    """One line with the job's name, id, profile, state and step."""
     text = f"Job {status['name']} ({status['id']}) on {status['profile']}: {status['state']}"
     return plain_text(
         text + (f", step {progress_text(status)}" if status["progress"]["step"] else "")

@@ -1,4 +1,4 @@
-"""Why a job is as it is."""
+"""Puts together the answer of `preempt why`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _WITHOUT_A_MESSAGE = {
 
 
 def answers(status: JobStatus) -> list[Explanation]:
-    """What holds now comes first. With no diagnosis, that is the job's own message."""
+    """The explanations of a job's state, current ones first.
+
+    Its message stands in if there is none.
+    """
     found = sorted(status["why"], key=lambda finding: finding["past"])
     if found and not (found[0]["past"] or status["stale_since"]):
         return found
@@ -32,10 +35,12 @@ def answers(status: JobStatus) -> list[Explanation]:
 
 
 def as_text(status: JobStatus, fixes: bool = True) -> str:
+    """A job's headline and explanations as text."""
     return written_out(status_text.headline(status), answers(status), fixes)
 
 
 def written_out(headline: str, findings: list[Explanation], fixes: bool = True) -> str:
+    """Write explanations under a headline, each with its evidence and perhaps its fix."""
     lines = [headline]
     for finding in findings:
         prefix = "Last restart: " if finding["past"] else ""

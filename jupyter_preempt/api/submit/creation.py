@@ -20,7 +20,7 @@ from ..targets import placement
 def create(
     store: Store, jobs: Sequence[JobRecord], captured: Captured, webhook: str | None
 ) -> None:
-    """A sweep's members share the files of one bundle."""
+    """Write a job, or all members of a sweep, to the store. Members share their bundle's files."""
     made: list[JobRecord] = []
     private = Private(captured.draft.secrets.values, placement.inherited_environment(), webhook)
     with holding_back(store, jobs[0].sweep.id) if jobs[0].sweep else contextlib.nullcontext():

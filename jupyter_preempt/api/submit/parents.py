@@ -31,6 +31,7 @@ def _earlier(store: Store, record: JobRecord) -> EarlierJob:
 
 
 def with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:
+    """The parent for `--from`, with its checkpoints downloaded. Raises while it is active."""
     if record.active:
         raise PreemptError(
             f"Job {record.name} is still {record.state}. Cancel it first, which saves a "
@@ -47,6 +48,7 @@ def with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:
 
 
 def to_wait_for(store: Store, record: JobRecord) -> EarlierJob:
+    """The parent for `--after`. Raises if it has ended without results."""
     if not record.active and record.state != records.SUCCEEDED:
         raise PreemptError(
             f"Job {record.name} has no final variables: its state is {record.state}. Resume it "

@@ -60,6 +60,8 @@ def _running_cell_id() -> str | None:
 
 
 class Preparation:
+    """Checks a submit's options against its profiles, captures its code, and builds its record."""
+
     def __init__(self, options: SubmitOptions, default_name: str) -> None:
         self.options = options
         self.store = Store()
@@ -96,6 +98,7 @@ class Preparation:
         self.parent: EarlierJob | None = None
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
+        """Prepare the code of a cell, with what it needs from this kernel."""
         store, options = self.store, self.options
         self.members = sweeps.members(options.sweep, kernel.namespace) if options.sweep else []
         if options.after or options.edit_of:
@@ -127,6 +130,7 @@ class Preparation:
         return self.finish(cell_capture.capture_cell(kernel, request))
 
     def command(self, words: list[str]) -> Submission:
+        """Prepare a command line."""
         if self.options.after or self.options.edit_of or self.spec.send or self.spec.replay:
             raise PreemptError(
                 "--after, --from, --send and --replay are about a cell's variables, and a "
@@ -157,6 +161,7 @@ class Preparation:
         return notes
 
     def finish(self, captured: Captured) -> Submission:
+        """Build the job's record, and plan what its worker needs on each profile."""
         draft = captured.draft
         spec, *others = (
             _as_stored(spec, self.spec, draft)
@@ -242,7 +247,7 @@ class Preparation:
 
 
 def _as_stored(spec: Spec, first: Spec, draft: Draft) -> Spec:
-    """With no secret in it, and with what capture has settled by the `first` profile."""
+    """Return a spec as the record has it: with no secrets, and with the first profile's inputs."""
     credentials = Credentials(())
     env = credentials.sift({k: v for k, v in spec.env.items() if k not in draft.secrets.values})
     draft.secrets = Secrets({**credentials.values, **draft.secrets.values})
@@ -255,6 +260,7 @@ def _as_stored(spec: Spec, first: Spec, draft: Draft) -> Spec:
 
 
 def prepare_cell(options: SubmitOptions, text: str, recording: recorder.Recorder) -> Submission:
+    """Prepare a cell of the running kernel to be queued."""
     shell = recording.shell
     kernel = Kernel(
         shell.user_ns, shell.user_ns_hidden, History.of(recording), recording.snapshot(), live=True
@@ -266,11 +272,12 @@ def prepare_cell(options: SubmitOptions, text: str, recording: recorder.Recorder
 def prepare_text(
     options: SubmitOptions, text: str, label: str, default_name: str = "job"
 ) -> Submission:
-    """Code that needs nothing from a kernel."""
+    """Prepare code that needs nothing from a kernel to be queued."""
     return Preparation(options, default_name).cell(Kernel(), text, label, first_line=1)
 
 
 def prepare_notebook(options: SubmitOptions, path: Path) -> Submission:
+    """Prepare a notebook file, from top to bottom, to be queued as one cell."""
     text = notebook_as_cell(path)
     before = os.getcwd()
     folder = str(path.resolve().parent)  # Where a kernel would run it, and find modules.
@@ -286,5 +293,6 @@ def prepare_notebook(options: SubmitOptions, path: Path) -> Submission:
 def prepare_command(
     options: SubmitOptions, words: list[str], default_name: str | None = None
 ) -> Submission:
+    """Prepare a command line to be queued. By default, the job is named after its script."""
     script = next((word for word in words if re.fullmatch(r"[^\s]+\.(py|sh)", word)), words[0])
     return Preparation(options, default_name or Path(script).stem or "job").command(words)

@@ -15,7 +15,7 @@ from .submission import Submission
 
 
 def rehearse(submission: Submission, tell: Tell) -> None:
-    """Raises unless the job may be queued."""
+    """Run a few steps of the job with and without a kill, and raise unless the resume is exact."""
     job, _ = submission.rehearsal().queue(tell)
     tell(f"Rehearsing on {submission.record.profile}, as job {job.id}.")
     try:

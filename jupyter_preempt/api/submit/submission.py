@@ -39,7 +39,7 @@ class Submission:
 
     @property
     def records(self) -> list[JobRecord]:
-        """The job, or else each member of the sweep."""
+        """The record of the job, or one for each member of the sweep."""
         record, members = self.record, self.members
         return [
             changed(
@@ -59,7 +59,7 @@ class Submission:
         ] or [record]
 
     def script(self) -> str | None:
-        """What the backend would be given. The paths of what is yet to be built are left open."""
+        """The batch script or manifests for `--dry-run`, with placeholders for what is not built yet."""
         record = self.records[0]
         if self.provision.packages:
             record = changed(record, python="ENVIRONMENT/bin/python")
@@ -67,7 +67,10 @@ class Submission:
         return backend_named(record.spec.backend).script(target)
 
     def queue(self, tell: Tell = print) -> tuple[Job, bool]:
-        """The job or the sweep's first member, and False if an identical one was active already."""
+        """Queue the job, unless an identical one is active.
+
+        Returns the job or the sweep's first member, and whether it is new.
+        """
         store, identities = self.store, {record.identity for record in self.records}
         duplicates = [
             j for j in store.active() if j.active and not j.ending and j.identity in identities
@@ -85,7 +88,7 @@ class Submission:
         return Job(store, queued[0]), not duplicates
 
     def _make_ready(self, tell: Tell) -> None:
-        """The fallbacks too, so that none of them can refuse the job when it is needed."""
+        """Prepare the job's profile and its fallbacks now, so that none can refuse it later."""
         record = self.record
         first, *rest = (
             provision.ready(place, tell, {})
@@ -99,5 +102,5 @@ class Submission:
 
 
 def _for_member(worker: Worker, number: int) -> Worker:
-    """A job's place in a bucket ends in its id."""
+    """Give a member its own folder in the bucket, whose name ends in the member's id."""
     return changed(worker, storage=worker.storage and member_id(worker.storage, number))

@@ -1,4 +1,4 @@
-"""From a profile and options to a spec that its backend has accepted."""
+"""Turns profiles and options into specs, and checks that their backends accept them."""
 
 from __future__ import annotations
 
@@ -25,18 +25,20 @@ _NOT_INHERITED = ("JPY_", "JUPYTERHUB_", "JUPYTER_TOKEN", "CLICOLOR", "FORCE_COL
 
 
 def inherited_environment() -> dict[str, str]:
+    """The environment variables of this process that a job inherits."""
     return {
         name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)
     }
 
 
 def resolve(profile: str | None, options: Mapping[str, Any]) -> tuple[str, Spec]:
+    """Lay options over a profile's, within the limits. Returns the profile's name and the spec."""
     name, defaults = load_profiles().choose(profile)
     return name, within_limits(Spec(**overlay(defaults, options)))
 
 
 def resolve_all(on: str | None, options: Mapping[str, Any]) -> list[tuple[str, Spec]]:
-    """For `--on FIRST,FALLBACK`. Each profile is given the options that mean something to it."""
+    """Resolve each profile of `--on FIRST,FALLBACK`, with the options that mean something to it."""
     profiles = load_profiles()
     names = [on] if not on or on in profiles.options else [n.strip() for n in on.split(",")]
     if len(names) > 1 and ("" in names or len(set(names)) < len(names)):
@@ -53,25 +55,27 @@ def resolve_all(on: str | None, options: Mapping[str, Any]) -> list[tuple[str, S
 
 
 def takes(spec: Spec, key: str) -> bool:
+    """Whether an option means anything to this spec's backend."""
     if key == "max_cost":
         return spec.has_a_price
     return key not in BACKEND_OWN or key in backend_named(spec.backend).options
 
 
 def without(spec: Spec, key: str, defaults: Mapping[str, Any]) -> Spec:
+    """Return the spec with one option reset to its profile's value."""
     kept = {name: getattr(spec, name) for name in spec.model_fields_set - {key}}
     return Spec(**kept, **({key: defaults[key]} if key in defaults else {}))
 
 
 def with_ranks(spec: Spec, manifest: BundleManifest) -> Spec:
-    """With a process for each of its GPUs, if the job is one that wants that."""
+    """Return the spec with one rank for each GPU, if the job's code wants that."""
     if not manifest.has_a_rank_for_each_gpu:
         return spec
     return changed(spec, ranks=spec.gpus.count if spec.gpus and spec.gpus.count > 1 else None)
 
 
 def check_fallbacks(found: Sequence[tuple[str, Spec]], manifest: BundleManifest) -> list[str]:
-    """Raise unless a checkpoint from one of these profiles fits the others."""
+    """Raise unless a checkpoint from the first profile fits the others. Returns notes."""
     (first, spec), *rest = found
     for name, other in rest:
         shapes = [
@@ -94,10 +98,12 @@ def check_fallbacks(found: Sequence[tuple[str, Spec]], manifest: BundleManifest)
 
 
 def within_limits(spec: Spec) -> Spec:
+    """Apply the configured limits to a spec."""
     return load_profiles().limits.apply(spec)
 
 
 def check_room(store: Store, more: int = 1) -> None:
+    """Raise if `more` new jobs would exceed the limit on active jobs."""
     load_profiles().limits.check_room(len(store.active_ids()), more)
 
 
@@ -113,7 +119,7 @@ def _hub_culling_notes(spec: Spec) -> list[str]:
 
 
 def _supervisor_notes(spec: Spec) -> list[str]:
-    """What a job that otherwise recovers alone does not get from its cluster."""
+    """Warn of what a remote job gets only while this machine's supervisor runs."""
     needs = []
     if spec.webhook:
         needs.append("calls the webhook")

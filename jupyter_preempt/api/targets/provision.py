@@ -1,4 +1,4 @@
-"""What is settled about a job's worker at the submit. A pod is made ready later, when it exists."""
+"""Prepares a job's worker at the submit. A pod is only planned: it is prepared once it exists."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ...sync import storage
 
 
 class WorkerPreparation:
-    """Making one only looks. `ready` builds and sends."""
+    """Plans the environment and the inputs for one profile. Nothing changes until `ready`."""
 
     def __init__(self, job_id: str, spec: Spec, manifest: BundleManifest, client: Client) -> None:
         self._spec = spec
@@ -74,7 +74,10 @@ class WorkerPreparation:
         )
 
     def ready(self, place: Place, tell: Tell, began_with: Mapping[str, str | None]) -> Place:
-        """`began_with` has the fingerprints that the job's data had."""
+        """Build the environment and send the inputs. Returns the place with their paths.
+
+        `began_with` has the fingerprints that the job's data had when it first ran.
+        """
         python, worker = self._carry_out(tell, began_with)
         return changed(place, python=python, worker=worker)
 

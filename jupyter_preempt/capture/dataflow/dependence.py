@@ -1,4 +1,4 @@
-"""Which variables and statements depend on the machine, followed forwards through the kernel's past."""
+"""Finds the variables and statements that depend on the machine, such as on whether it has a GPU."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _NEAR = 300
 
 
 class Dependence:
+    """For each variable (`of`) and statement, the questions about the machine that it depends on."""
+
     def __init__(self, history: History, analysis: Analysis, variables: Mapping[str, Any]) -> None:
         self._history = history
         self._analysis = analysis
@@ -41,7 +43,7 @@ class Dependence:
     def _that_name_a_device(
         self, variables: Mapping[str, Any]
     ) -> set[tuple[Statement | None, str]]:
-        """A library may have asked long ago, or before the extension was loaded. The values show it."""
+        """The variables that hold a device, which a library may have asked for unseen."""
         if "torch" not in sys.modules:
             return set()
         from ...runner.devices.placement import former_device
@@ -91,7 +93,7 @@ class Dependence:
         self.of.update({name: found | kept.get(name, _NONE) for name in statement.binds})
 
     def may_keep(self, statement: Statement) -> set[str]:
-        """The names that it may leave as they were, on this machine or another."""
+        """The names that a statement may leave as they were, on this machine or another."""
         may_go_another_way = self.of_statements.get(statement) or not statement.run
         if statement.is_a_branch and may_go_another_way:
             return statement.may_not_bind

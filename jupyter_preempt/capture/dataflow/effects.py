@@ -46,6 +46,8 @@ _SETS_A_LIBRARY = re.compile(r"(set|use|enable|disable)_\w+|update|manual_seed(_
 
 @dataclass
 class Effects:
+    """What running some code may change, read, and ask about the machine."""
+
     mutates: set[str] = field(default_factory=set)  # Variables whose objects it may change.
     rebinds: set[str] = field(default_factory=set)  # Through a function's `global`.
     through_functions: set[str] = field(default_factory=set)  # Read by the functions that it uses.
@@ -60,6 +62,7 @@ class Effects:
 
 
 def is_trainable(value: Any) -> bool:
+    """Whether a value looks like a model, an optimizer or a parameter."""
     kind = type(value)
     trained = any(hasattr(kind, name) for name in ("parameters", "fit", "zero_grad"))
     return trained or (
@@ -68,12 +71,15 @@ def is_trainable(value: Any) -> bool:
 
 
 class Analysis:
+    """Estimates the effects of the kernel's statements, and of new code."""
+
     def __init__(self, history: History, namespace: Mapping[str, Any]) -> None:
         self._history = history
         self._namespace = namespace
         self._effects: dict[int, Effects] = {}
 
     def of(self, statement: Statement) -> Effects:
+        """The effects of a statement that has run, from its text and from what was seen as it ran."""
         if statement.index not in self._effects:
             effects = self.of_code(statement.nodes, statement.index, loosely=True)
             loops = any(isinstance(node, names.LOOPS) for node in names.in_scope(statement.nodes))
@@ -89,7 +95,10 @@ class Analysis:
         return self._effects[statement.index]
 
     def of_code(self, nodes: Sequence[ast.stmt], at: int = END, loosely: bool = False) -> Effects:
-        """`loosely` counts any method whose result is thrown away as one that changes its object."""
+        """Estimate the effects of code, with the definitions that held at index `at`.
+
+        `loosely` counts any method whose result is thrown away as one that changes its object.
+        """
         walk = _Walk(self._history, at, nodes, loosely)
         effects = walk.effects
         direct = walk.scope(nodes)
@@ -146,7 +155,7 @@ class Analysis:
         ]
 
     def why_unrepeatable(self, statement: Statement) -> str | None:
-        """Completes "it cannot be made again on the worker, because ..."."""
+        """Why a statement cannot be replayed, as words that follow "because". None if it can."""
         if statement.cell.pulled:
             return "it comes from a job that was pulled"
         if self.of(statement).trains and not statement.cell.setup:

@@ -1,4 +1,4 @@
-"""Plans what a worker unlike the kernel's machine runs again. `runner.rebuild` carries it out."""
+"""Plans a rebuild: the statements that a worker runs again if its hardware is not the kernel's."""
 
 from __future__ import annotations
 
@@ -54,13 +54,15 @@ class _RebuildSlice(Slice):
             super()._include(statement)
 
     def _has_no_history(self, name: str, at: int) -> None:
-        """The kernel's value will have to do. Without one, what needs it fails on the worker."""
+        """Take the kernel's value. If there is none, what needs it fails on the worker."""
         if self._planner.can_send(name):
             self.taken[at].add(name)
 
 
 @dataclass
 class RebuildPlan:
+    """The statements of a rebuild, and the variables that it takes from the kernel in between."""
+
     slice: _RebuildSlice
     only_draw: set[Statement]  # These matter only for the state that they leave the generator in.
     # By the index of the statement that they follow: the variables that are taken from the kernel.
@@ -72,19 +74,24 @@ class RebuildPlan:
 
     @property
     def events(self) -> list[Statement]:
+        """The statements that are replayed or left out, in order."""
         return sorted({*self.slice.statements, *self.slice.left_out}, key=lambda s: s.index)
 
     @property
     def all_kept(self) -> set[str]:
+        """The variables whose final values come from the kernel."""
         return set().union(*self.kept.values())
 
     @property
     def from_kernel(self) -> set[str]:
+        """All variables that have to be sent for the rebuild."""
         return self.slice.from_kernel.union(self.all_kept, *self.kept_for_now.values())
 
 
 @dataclass
 class RebuildPlanner:
+    """Decides which variables a rebuild makes again, and which statements that takes."""
+
     history: History
     analysis: Analysis
     values: Values
@@ -97,7 +104,7 @@ class RebuildPlanner:
     _admitted: set[str] = field(default_factory=set)
 
     def plan(self, wanted: Iterable[str], setups: Sequence[Statement]) -> RebuildPlan | None:
-        """None if nothing that the job needs depends on the machine."""
+        """Plan the rebuild of the wanted variables. None if none of them depends on the machine."""
         depends_on = dict(self.dependence.of)
         # What is made from the kernel's numbers follows the device too, even with --send.
         as_they_are = {name for name in self.send if not self._tensors_in(name)}
@@ -121,7 +128,7 @@ class RebuildPlanner:
         return plan
 
     def _that_always_set(self, sets: set[str]) -> list[Statement]:
-        """A later statement may undo one that depends on the machine. Seeds follow the draws."""
+        """The statements that make the same settings, and so may undo one. Seeds are left out."""
         wanted = {name for name in sets if "seed" not in name}
         return [
             statement
@@ -131,6 +138,7 @@ class RebuildPlanner:
         ]
 
     def can_send(self, name: str) -> bool:
+        """Whether a variable can be sent. If so, room is reserved for it in the bundle."""
         if name in self.main.from_kernel or name in self._admitted:
             return True
         if name in self.replayed or name not in self.values.variables:
@@ -143,7 +151,10 @@ class RebuildPlanner:
         return True
 
     def _add_draws(self, rebuilt: _RebuildSlice) -> set[Statement]:
-        """Returns those that need not run while the CPU's generator is as it was in the kernel."""
+        """Include the statements whose random draws later ones follow on from.
+
+        Returns those that need not run while the CPU's generator is as it was in the kernel.
+        """
         draws_before = self.dependence.draws_before
         added: set[Statement] = set()
         while more := {
@@ -173,7 +184,10 @@ class RebuildPlanner:
         return {key for key, value in held.items() if is_a(value, kinds(torch))}
 
     def _close_over_sharing(self, rebuilt: _RebuildSlice, depends_on: dict[str, Probes]) -> bool:
-        """A module is moved in place, so whatever holds it or its parameters is moved with it."""
+        """Rebuild whatever holds a rebuilt module too, since modules move in place.
+
+        True if any does.
+        """
 
         def movable(name: str) -> set[int]:
             return self._tensors_in(name, lambda torch: (torch.nn.Module, torch.nn.Parameter))

@@ -28,6 +28,8 @@ _READS_FILES = re.compile(
 
 @dataclass
 class TransferPlan:
+    """Which variables are sent by value, and which statements are replayed to make the others."""
+
     main: Slice
     replayed: dict[str, str]  # With the reason.
     depends_on: dict[str, list[str]] = field(default_factory=dict)
@@ -37,6 +39,8 @@ class TransferPlan:
 
 
 class TransferPlanner:
+    """Sends each variable by value, unless it cannot be pickled, is large, or is swept."""
+
     def __init__(
         self,
         history: History,
@@ -64,7 +68,10 @@ class TransferPlanner:
         self._room = room
 
     def plan(self, needs: Mapping[str, bool], setups: Sequence[Statement]) -> TransferPlan:
-        """`needs` says of each name whether the job surely reads it."""
+        """Plan how the job gets its variables.
+
+        `needs` says of each name whether it is surely read.
+        """
         wanted = {**needs, **dict.fromkeys(sorted(self._send | self._forced), True)}
         for name in self._forced:
             if reason := self._why_not_replayable(name):
@@ -197,7 +204,10 @@ class TransferPlanner:
             )
 
     def _keep_sharing(self, main: Slice, sent: list[str]) -> bool:
-        """A sent value that points into a replayed one would point into a copy instead."""
+        """Replay one sent variable that shares memory with a replayed one.
+
+        False if there is none.
+        """
         replayed = [name for name in main.made if name in self._values.variables]
         if not replayed:
             return False

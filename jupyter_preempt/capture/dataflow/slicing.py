@@ -15,11 +15,14 @@ from .effects import Analysis
 
 
 class CannotReplayError(Exception):
-    """The message completes "it cannot be made again on the worker, because ..."."""
+    """A variable cannot be made again on the worker. The message follows the word "because"."""
 
 
 class Slice:
-    """Variables are taken from the kernel where it still has the value that is wanted."""
+    """A program slice: the earlier statements to replay, and the variables that they need.
+
+    A variable is taken from the kernel where that still has the value that is wanted.
+    """
 
     def __init__(
         self, history: History, analysis: Analysis, values: Values, replayed: Set[str]
@@ -37,13 +40,16 @@ class Slice:
 
     @property
     def from_kernel(self) -> set[str]:
+        """The variables that have to be sent by value."""
         return set().union(*self.taken.values())
 
     def need(self, name: str, at: int = END, surely: bool = False) -> None:
+        """Add what it takes to have a variable as it was before statement `at`."""
         self._waiting.append((name, at, surely))
         self._work()
 
     def include(self, statement: Statement) -> None:
+        """Add a statement, and all that it needs."""
         self._include(statement)
         self._work()
 
@@ -85,7 +91,7 @@ class Slice:
         return binder.did_not_bind if binder.is_a_branch else set()
 
     def _origin(self, name: str, binder: Statement) -> Statement:
-        """Back to the default, past an `if` that may not be taken."""
+        """The earliest statement that a name's value may come from, past any `if` that may not be taken."""
         while name in self._may_keep(binder):
             if not (earlier := self._history.binder(name, binder.index)):
                 break
@@ -112,7 +118,7 @@ class Slice:
         return at == END or all(s.cell.setup for s in self._analysis.changers(name, at, END))
 
     def _follow(self, name: str, at: int) -> None:
-        """A value needs the globals that its functions read, and its classes by name."""
+        """Add the globals that a value's functions read, and its notebook classes."""
         inspection = self._values.inspect(name, self._replayed)
         wanted = {read.name for _, read in inspection.reads} | set(inspection.noted("variable"))
         for source in inspection.sources:

@@ -32,6 +32,7 @@ _WRITES = re.compile(r"save\w*|dump|to_(csv|parquet|json|pickle)|write\w*")
 
 
 def assignment(name: str) -> str:
+    """The line of code that gives a swept name its member's value."""
     return f"{name} = _job.swept({name!r})"
 
 
@@ -50,6 +51,7 @@ def with_swept(text: str, first_line: int, swept: Collection[str]) -> str:
 
 
 def varied(history: History, swept: Collection[str]) -> History:
+    """Copy a history, with the member's value after each assignment to a swept name."""
     other = copy.copy(history)
     other.statements, other.draws = list(history.statements), {}
     for statement in history.statements:
@@ -113,7 +115,10 @@ class Influence:
                 self.of[name] = found | earlier | _given_by(statement, self._swept)
 
     def _through_generators(self, statement: Statement, found: Origins) -> Origins:
-        """Notes in the history which earlier statement leaves each generator as this one needs it."""
+        """Follow swept names through a statement's random draws. Returns those that it inherits.
+
+        Notes in the history which earlier statement leaves each generator as this one needs it.
+        """
         chains = self._chains
         if statement.cell.setup:
             self._history.draws[statement.index] = {n: index for n, (index, _) in chains.items()}
@@ -151,7 +156,7 @@ class Influence:
         return touched, reset
 
     def _generators_seeded_by(self, statement: Statement) -> list[str] | None:
-        """Only for a direct call, such as `np.random.seed(n)`."""
+        """The generators that a direct call such as `np.random.seed(n)` seeds, or None if unknown."""
         node: Any = statement.nodes[0]
         call = getattr(node, "value", None)
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)):
@@ -163,7 +168,7 @@ class Influence:
         return ["cuda"] if found and "cuda" in ast.unparse(call.func) else found
 
     def _refuse_hidden_state(self, statement: Statement) -> None:
-        """What is put into a library stays as the kernel has it, since no variable leads to it."""
+        """Raise if a swept value is put into a library, where no member could replace it."""
         for node in names.in_scope(statement.nodes):
             call = node.value if isinstance(node, ast.Expr) else None
             callee = names.callee_name(call) if isinstance(call, ast.Call) else ""
@@ -189,7 +194,10 @@ class Influence:
     def refuse_if_unused(
         self, body: list[ast.stmt], text: str, reaching: Iterable[str], sent: Collection[str]
     ) -> None:
-        """`reaching` has the variables that the job's functions and setup cells read."""
+        """Raise if nothing that the cell computes depends on a swept name.
+
+        `reaching` has the variables that the job's functions and setup cells read.
+        """
         computing = _without_showing(body)
         used = names.read_names(computing) | set(reaching)
         origins = set().union(*(self.of.get(name, ()) for name in used - set(sent)))
@@ -227,7 +235,7 @@ def _state_set_by(node: ast.AST, callee: str) -> Sequence[ast.AST]:
 
 
 def _given_by(statement: Statement, swept: Collection[str]) -> Origins:
-    """A setup cell is one statement, in which anything may come from what it assigns."""
+    """The swept names that a setup cell assigns. Anything that it binds may come from them."""
     found = [name for name in swept if assignment(name) in statement.text]
     return frozenset(found if statement.cell.setup else ())
 

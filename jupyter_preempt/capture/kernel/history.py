@@ -38,10 +38,12 @@ class Statement:
 
     @property
     def label(self) -> str:
+        """The name of its cell in tracebacks."""
         return f"<cell {self.cell.number}>"
 
     @property
     def place(self) -> str:
+        """Its cell and line, for messages."""
         return where(self.label, self.line)
 
     @property
@@ -72,7 +74,7 @@ class Statement:
 
     @property
     def did_not_bind(self) -> set[str]:
-        """Those of them that did so in the kernel."""
+        """Those of `may_not_bind` that kept their earlier values in the kernel."""
         return self.may_not_bind - self.run.rebound if self.run else set()
 
     @functools.cached_property
@@ -81,6 +83,8 @@ class Statement:
 
 
 class History:
+    """The statements that the kernel has run, and which of them bind each name."""
+
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         # For each job that this kernel has submitted, the index of the first statement after it.
@@ -98,7 +102,7 @@ class History:
 
     @classmethod
     def of(cls, recorder: Recorder) -> History:
-        """Each cell is read once, at the first submit or pull after it ran."""
+        """Bring the kernel's history up to date and return it. Each cell is parsed only once."""
         recorder.catch_up()
         history: History = recorder.analysis or cls()
         recorder.analysis, history.torch = history, recorder.torch
@@ -117,6 +121,7 @@ class History:
         return self.statements[indexes[count - 1]] if count else None
 
     def drawn_before(self, index: int) -> list[Statement]:
+        """In a sweep, the statements that leave the random generators as this one needs them."""
         earlier = self.draws.get(index, {}).values()
         return [self.statements[at] for at in earlier if at is not None]
 
@@ -214,7 +219,7 @@ def star_names(node: ast.ImportFrom) -> list[str] | None:
 
 
 def _share(run: Run, position: int) -> Run:
-    """`%%time` runs its body at once, so only its first statement has a known random state."""
+    """One statement's part of a `%%time` cell's run. Only the first has a known random state."""
     return dataclasses.replace(run, random=run.random if position == 0 else {}, random_after={})
 
 

@@ -34,6 +34,8 @@ class Run:
 
 @dataclass
 class Cell:
+    """A cell that the kernel has run, or a note that a job was submitted or pulled."""
+
     number: int
     text: str
     id: str | None = None
@@ -47,6 +49,8 @@ class Cell:
 
 @dataclass
 class Recorder:
+    """Hooks into IPython to record each cell, and the random states around each statement."""
+
     shell: Any
     kernel: str = field(default_factory=lambda: uuid.uuid4().hex)
     cells: list[Cell] = field(default_factory=list)  # Those that have finished, in that order.
@@ -58,6 +62,7 @@ class Recorder:
     _number: int = 0
 
     def start(self) -> None:
+        """Install the hooks, and take the cells that ran before from IPython's history."""
         earlier = (
             list(self.shell.history_manager.input_hist_raw) if self.shell.history_manager else []
         )
@@ -90,6 +95,7 @@ class Recorder:
         self.shell.run_code = recorded
 
     def stop(self) -> None:
+        """Remove the hooks."""
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
         vars(self.shell).pop("run_code", None)
@@ -97,6 +103,7 @@ class Recorder:
         self.torch.is_on = False
 
     def snapshot(self) -> Run:
+        """The working directory and the random states at this moment."""
         try:
             cwd = os.getcwd()
         except OSError:
@@ -104,14 +111,14 @@ class Recorder:
         return Run(self._generators(), cwd, seeding=self._latest_seeding())
 
     def _latest_seeding(self) -> Seeding | None:
-        """The same object for as long as torch has not been seeded again."""
+        """Torch's pending GPU seed, as the same object for as long as torch is not seeded again."""
         pending = rng.pending_gpu_seed()
         if pending != self._seeding:
             self._seeding = pending
         return self._seeding
 
     def _generators(self) -> dict[str, Any]:
-        """States that have not changed are shared, so a long session keeps few of them."""
+        """Capture the random states. Unchanged ones are shared, so a long session keeps few."""
         known, states = self._random, rng.capture()
         if states != known:
             self._random = {n: known[n] if known.get(n) == s else s for n, s in states.items()}
@@ -144,11 +151,12 @@ class Recorder:
         self.cells.append(cell)
 
     def catch_up(self) -> None:
+        """Record the statements that the running cell has finished so far."""
         self.add(Cell(self.number, ""))
 
 
 def this_notebook() -> str:
-    """Its path, as the server gave it when the kernel started."""
+    """The notebook's path, as the server gave it when the kernel started, or ""."""
     name = os.environ.get("JPY_SESSION_NAME", "")
     return name if name.endswith(".ipynb") else ""
 

@@ -22,13 +22,16 @@ class _Contents(NamedTuple):
 
 
 class Stamps:
-    """Only of variables that may be on another device elsewhere. It keeps no value alive."""
+    """Takes cheap hashes of the variables that hold tensors or devices. It keeps no value alive."""
 
     def __init__(self) -> None:
         self._known: dict[str, _Contents] = {}
 
     def holders(self, variables: Mapping[str, Any], used: Collection[str]) -> dict[str, list[Any]]:
-        """The modules, optimizers and parameters in each. Those that are `used` may have new ones."""
+        """Find the modules, optimizers and parameters in each variable.
+
+        Only a variable that is new or in `used` is searched again.
+        """
         found = {}
         for name, value in variables.items():
             known = self._known.get(name)
@@ -42,7 +45,7 @@ class Stamps:
     def take(
         variables: Mapping[str, Any], holders: Mapping[str, list[Any]], used: Collection[str]
     ) -> dict[str, Any]:
-        """Of the holders' tensors, and of the other parts too for the variables that are `used`."""
+        """Hash each variable's tensors, and also its other parts if it is in `used`."""
         distinct = {id(holder): holder for found in holders.values() for holder in found}
         with sys.modules["torch"]._C.DisableTorchFunction():
             of = {key: hash(tuple(map(_of_a_tensor, tensors_of(h)))) for key, h in distinct.items()}
@@ -65,6 +68,7 @@ def _contents_of(value: Any) -> _Contents:
 
 
 def tensors_of(holder: Any) -> list[Any]:
+    """The parameters and buffers of a module or an optimizer, or a tensor itself."""
     torch = sys.modules["torch"]
     if is_a(holder, torch.Tensor):
         return [holder]
@@ -81,7 +85,7 @@ def tensors_of(holder: Any) -> list[Any]:
 
 
 def _of_the_surface(value: Any) -> int:
-    """Of its nearest parts: counters, lengths, plain tensors and the states of generators."""
+    """Hash a value's nearest parts: counters, lengths, plain tensors and generators' states."""
     tensor = sys.modules["torch"].Tensor
     found: list[Any] = []
     for part in outline.near(value, _NEAR):
@@ -97,7 +101,10 @@ def _of_the_surface(value: Any) -> int:
 
 
 def _of_a_tensor(tensor: Any) -> Any:
-    """A write through `.data` leaves the version as it is, so the first bytes count too."""
+    """Stamp a tensor.
+
+    A write through `.data` leaves its version alone, so its first bytes count too.
+    """
     try:
         has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes() >= 32
         size = min(32, tensor.nbytes) if has_bytes and tensor.is_contiguous() else 0

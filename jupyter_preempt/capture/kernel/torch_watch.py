@@ -43,7 +43,7 @@ _MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
 
 @dataclass
 class TorchActivity:
-    """What one statement did."""
+    """What one statement did with torch."""
 
     asked: bool = False  # Which devices there are.
     trained: bool = False
@@ -63,6 +63,8 @@ class _Before:
 
 
 class TorchWatch:
+    """Wraps a few functions of torch, to fill a `TorchActivity` for each statement."""
+
     def __init__(self) -> None:
         self.is_on = False
         # For each variable that training may have changed, what it was like before all such training.
@@ -74,6 +76,7 @@ class TorchWatch:
         self._stamps = Stamps()
 
     def start(self) -> None:
+        """Start watching, as soon as torch is imported."""
         self.is_on = True
         if not self._is_installed:
             self._is_installed = True
@@ -130,7 +133,7 @@ class TorchWatch:
             self._places[id(part)] = weakref.ref(part, forget), where, self._seen
 
     def place_of(self, tensor: Any) -> tuple[str, TorchActivity] | None:
-        """Where it was last put, and by which statement."""
+        """Where a tensor was last moved to, and the activity of the statement that moved it."""
         return self._places[id(tensor)][1:] if id(tensor) in self._places else None
 
     @contextlib.contextmanager
@@ -156,7 +159,7 @@ class TorchWatch:
 
     def _look_before(self, code: CodeType, variables: Mapping[str, Any]) -> _Before:
         mentioned = _names_in(code)
-        own = _users(variables)
+        own = _user_variables(variables)
         runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
         used = _reached_from(mentioned, own)
         watched = self._stamps.holders(own, used)
@@ -168,7 +171,7 @@ class TorchWatch:
 
     def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
         """Note which variables the statement has changed in place, or moved to a device."""
-        own = _users(variables)
+        own = _user_variables(variables)
         same = {name: own[name] for name in own if before.identities.get(name) == id(own[name])}
         stamps = before.stamps
         watched = self._stamps.holders(same, before.used) if stamps or self._placed_now else {}
@@ -202,8 +205,8 @@ class TorchWatch:
             self.outlines[key] = outline.in_common(earlier, before[key]) if earlier else before[key]
 
 
-def _users(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Without IPython's record of inputs and outputs."""
+def _user_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's variables, without IPython's record of inputs and outputs."""
     hidden = ("In", "Out", "exit", "quit", "get_ipython")
     return {n: v for n, v in list(namespace.items()) if n[:1] != "_" and n not in hidden}
 
@@ -241,7 +244,7 @@ def _has_a_loop(code: CodeType) -> bool:
 
 
 def _keeps_the_answer(caller: FrameType) -> bool:
-    """Not while a library is being imported: the worker imports it by itself."""
+    """Whether a question about devices may shape a variable. One in a library's import does not."""
     frame: FrameType | None = caller
     while frame and frame.f_globals.get("__name__") != "__main__":
         module = frame.f_globals.get("__name__", "")

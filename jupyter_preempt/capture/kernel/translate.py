@@ -1,4 +1,4 @@
-"""From what is typed in a cell to Python, with every line where it was."""
+"""Translates a cell's IPython syntax to Python, with every line staying where it was."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TRANSPARENT = re.compile(r"\s*%%(time|capture)\b[^\n]*")  # They run their body
 
 
 def to_python(text: str) -> str:
-    """IPython's own translation: `!ls` becomes a call on `get_ipython()`."""
+    """Translate a cell as IPython does: `!ls` becomes a call on `get_ipython()`."""
     from IPython.core.inputtransformer2 import TransformerManager  # Slow, and few commands need it.
 
     text = text.replace("\r\n", "\n").removeprefix("\ufeff")
@@ -80,7 +80,7 @@ def hidden_code(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def for_job(text: str, label: str, first_line: int) -> str:
-    """The text of a cell that is going to run on a worker. Raises for what could not."""
+    """Translate a cell for a worker. Raises on a syntax error, or a magic that needs IPython."""
     timed = re.match(r"\s*%%time\b", text)
     try:
         with warnings.catch_warnings():

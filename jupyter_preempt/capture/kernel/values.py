@@ -18,10 +18,13 @@ from ...runner.state.registry import UnsaveableError, from_notebook
 
 @dataclass
 class Inspection:
+    """What a trial serialization of one variable has found."""
+
     packer: Packer
     problem: str | None  # Why it cannot be sent, completing "it ...".
 
     def noted(self, kind: str) -> list[Any]:
+        """What the serializer met of one kind, such as "module" or "source"."""
         return self.packer.found.get(kind, [])
 
     @property
@@ -30,6 +33,7 @@ class Inspection:
 
     @property
     def sources(self) -> list[Source]:
+        """The source code of the notebook's functions and classes in the value."""
         return list(dict.fromkeys(self.noted("source")))
 
     @property
@@ -45,6 +49,8 @@ class Inspection:
 
 
 class Values:
+    """Inspects the kernel's variables by serializing them on trial, each only once."""
+
     def __init__(self, variables: Mapping[str, Any], packing: Packing) -> None:
         self.variables = variables
         self.packing = packing
@@ -56,6 +62,7 @@ class Values:
         return {id(self.variables[n]): n for n in present if groups.can_change(self.variables[n])}
 
     def inspect(self, name: str, replayed: Iterable[str] = ()) -> Inspection:
+        """Serialize a variable on trial, with references in place of the `replayed` ones."""
         key = name, frozenset(replayed) - {name}
         if key not in self._inspected:
             packing = dataclasses.replace(self.packing, named=self.named(key[1]), trial=True)
@@ -71,11 +78,12 @@ class Values:
         return self._inspected[key]
 
     def size_of(self, wanted: Iterable[str], replayed: Iterable[str]) -> int:
-        """Roughly, with what they share counted once."""
+        """Estimate the bytes of these variables, with what they share counted once."""
         spans = [span for name in wanted for span in self.inspect(name, replayed).packer.spans]
         return sum({span.address: span.size for span in spans}.values())
 
     def memory(self, wanted: Iterable[str], replayed: Iterable[str] = ()) -> dict[str, set[Any]]:
+        """For each of these variables, the identities of the objects and buffers in it."""
         replayed = frozenset(replayed)
         present = [name for name in wanted if name in self.variables]
         return groups.memory_of({name: self.inspect(name, replayed).packer for name in present})
