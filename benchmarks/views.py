@@ -13,7 +13,7 @@ from typing import Any
 
 from bench import report, workspace
 from rigs import lab
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue
 from rigs.server import Server
 
 from jupyter_preempt.store.jobs import Store
@@ -92,7 +92,7 @@ def timed(work: Any) -> float:
 def logs(page: Any, server: Server) -> None:
     sidebar, job = page.locator("#preempt-sidebar"), queue("print('first')", name="large")
     job.wait()
-    path = job._folder.layout.log(1)
+    path = folder_of(job).layout.log(1)
     with open(path, "ab") as log:
         log.writelines(
             [b"a line of a long log, sixty-four bytes long, as they often are.\n" * 16384] * 1024
@@ -120,11 +120,11 @@ def logs(page: Any, server: Server) -> None:
 def listing(page: Any, server: Server) -> None:
     store, job = Store(), queue("for n in range(50): pass")
     job.wait()
-    record = json.loads((job._folder.path / "job.json").read_text())
+    record = json.loads((folder_of(job).path / "job.json").read_text())
     for number in range(1000):
         copy = store.folder(f"{number:08x}").path
         shutil.copytree(
-            job._folder.path,
+            folder_of(job).path,
             copy,
             symlinks=True,
             ignore=shutil.ignore_patterns("bundle", "job.json"),

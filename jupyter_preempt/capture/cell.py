@@ -141,7 +141,8 @@ class _Capture:
             self._notes += self._influence.notes
 
     def run(self) -> Captured:
-        spec, request = self._spec, self._request
+        spec = self._spec
+        request = self._request
         for name in sorted({*spec.send, *spec.replay} - self._variables.keys()):
             hint = did_you_mean(name, self._variables)
             raise PreemptError(f"There is no variable `{name}` to send or replay.{hint}")
@@ -194,7 +195,8 @@ class _Capture:
         return {**dict.fromkeys(sorted(possible & self._variables.keys()), False), **needs}
 
     def _plan(self, needs: dict[str, bool]) -> tuple[Contents, LocalModules]:
-        spec, large = self._spec, min(LARGE, self._spec.max_bundle)
+        spec = self._spec
+        large = min(LARGE, self._spec.max_bundle)
         origins = self._influence.of if self._influence else {}
         swept = {
             name: min(found) for name, found in origins.items() if found and name in self._variables
@@ -221,7 +223,8 @@ class _Capture:
         return [name for name in state if name in self._variables]
 
     def _refuse_stale(self, contents: Contents, needs: dict[str, bool]) -> None:
-        request, code = self._request, lineage.digest(self._body)
+        request = self._request
+        code = lineage.digest(self._body)
         indirect = {read.name for found in contents.inspections for _, read in found.reads}
         reads = {name for name, certain in needs.items() if certain}
         reads |= indirect - set(names.bindings(self._body))
@@ -270,7 +273,9 @@ class _Capture:
         return code
 
     def _assemble(self, contents: Contents, modules: LocalModules) -> Captured:
-        kernel, spec, transfer = self._kernel, self._spec, contents.transfer
+        kernel = self._kernel
+        spec = self._spec
+        transfer = contents.transfer
         files = Files(Path(kernel.at_submit.cwd), self._request.store)
         if self._parent:
             files.visit(Path(self._parent.manifest.workdir["origin"]))

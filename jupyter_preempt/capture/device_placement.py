@@ -58,7 +58,8 @@ def describe_rebuild(
     manifest: BundleManifest, contents: Contents, analysis: Analysis, changed_by_the_cell: set[str]
 ) -> None:
     """Put into the manifest what a worker with other hardware needs to check its rebuilt values."""
-    transfer, variables = contents.transfer, contents.values.variables
+    transfer = contents.transfer
+    variables = contents.values.variables
     if not (plan := transfer.rebuild):
         return
     manifest.made_by = {name: _places(made) for name, made in plan.made_by.items()}
@@ -85,7 +86,8 @@ def _describe_models(
     manifest: BundleManifest, contents: Contents, analysis: Analysis, plan: RebuildPlan
 ) -> None:
     """Note each optimizer's model, and the `.cuda()` calls that a rebuild leaves out."""
-    torch, variables = sys.modules["torch"], contents.values.variables
+    torch = sys.modules["torch"]
+    variables = contents.values.variables
     manifest.on_the_cpu = not (torch.cuda.is_available() or torch.backends.mps.is_available())
     trained = {
         n: set(map(id, _trained_in(contents, n)))
@@ -122,7 +124,8 @@ def draws_in_training(history: History, analysis: Analysis) -> list[str]:
 
 def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:
     """For `--dry-run`: where each variable with tensors will be on a worker that has a GPU."""
-    torch, transfer = sys.modules.get("torch"), contents.transfer
+    torch = sys.modules.get("torch")
+    transfer = contents.transfer
     found = {}
     for name in contents.needed & contents.values.variables.keys() if torch else ():
         tensors = _held(contents, name, torch.Tensor)  # type: ignore[union-attr]
@@ -137,7 +140,8 @@ def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:
 
 
 def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: list[Any]) -> str:
-    history, plan = contents.history, contents.transfer.rebuild
+    history = contents.history
+    plan = contents.transfer.rebuild
     assert plan
     places = [place for place in map(history.torch.place_of, tensors) if place]
     statement: Statement | None = None

@@ -143,7 +143,7 @@ class Files:
         return Path(os.path.commonpath([*self._shared, *(path.parent for path in self.copied)]))
 
     def plan(self) -> dict[str, Any]:
-        """Describe the working directory for the bundle's manifest, from which the runner lays it out."""
+        """Describe the working directory, so that the runner can lay it out."""
         root = self.root
         shared = {
             f

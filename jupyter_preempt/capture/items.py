@@ -31,14 +31,16 @@ def variable_items(
     contents: Contents, imported: Iterable[str], devices: Mapping[str, str]
 ) -> list[Item]:
     """An item for each variable that the job needs. `devices` says where some will be."""
-    transfer, values = contents.transfer, contents.values
+    transfer = contents.transfer
+    values = contents.values
     items = []
     sent = sorted(
         (transfer.main.from_kernel | contents.inputs) - set(imported) - transfer.main.made
     )
     mates = {name: group for group in contents.groups(sent) for name in group}
     for name in sent:
-        value, inspection = values.variables[name], values.inspect(name, transfer.replayed)
+        value = values.variables[name]
+        inspection = values.inspect(name, transfer.replayed)
         is_source = inspection.sources and isinstance(value, type | FunctionType)
         how = "as source" if is_source else "by value"
         if others := [other for other in mates[name] if other != name]:

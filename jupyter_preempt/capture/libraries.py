@@ -121,7 +121,7 @@ class LibraryNotes:
         )
 
     def settle_ranks(self, spec: Spec, manifest: BundleManifest) -> int:
-        """Decide how many processes to start on each node, and note in the manifest how they cooperate."""
+        """Return the number of processes for each node, and note in the manifest how they cooperate."""
         trainer = self.train and not self._imports.isdisjoint(
             {"transformers", "lightning", "pytorch_lightning", "trl", "sentence_transformers"}
         )

@@ -61,7 +61,8 @@ class LocalModules:
         self.locations: dict[str, Path] = {}
         self.files: list[Path] = []
         self.parsed: dict[Path, ast.Module] = {}
-        waiting, seen = sorted({name.partition(".")[0] for name in imported}), set()
+        waiting = sorted({name.partition(".")[0] for name in imported})
+        seen = set()
         while waiting:
             top = waiting.pop()
             if top not in seen and (location := _location(top)):
@@ -103,7 +104,8 @@ class LocalModules:
 
     def search_path(self, cwd: Path) -> list[tuple[str, Path]]:
         """What the kernel's `sys.path` has beyond the interpreter's own, and where in it."""
-        entries, place = [], "first"
+        entries = []
+        place = "first"
         for entry in sys.path:
             if not _is_installed(entry):
                 entries.append((place, Path(os.path.abspath(cwd / entry))))
@@ -160,7 +162,8 @@ def _constants_differ(namespace: dict[str, object], file: str) -> bool:
     cached = namespace.get("__cached__")
     if not isinstance(cached, str) or not os.path.exists(cached):
         return False
-    header, status = Path(cached).read_bytes()[:16], os.stat(file)
+    header = Path(cached).read_bytes()[:16]
+    status = os.stat(file)
     if (
         header[4:8] != bytes(4)
         or int.from_bytes(header[8:12], "little") == int(status.st_mtime) & 0xFFFFFFFF

@@ -27,7 +27,9 @@ def after(
     parent: EarlierJob, contents: Contents, analysis: Analysis, sent: Sequence[str]
 ) -> Origin:
     """Plan an `--after`: which variables come from the parent's results, and which from the kernel."""
-    history, values, needed = contents.history, contents.values, contents.needed
+    history = contents.history
+    values = contents.values
+    needed = contents.needed
 
     def is_newer(name: str) -> bool:
         binder = history.binder(name)
@@ -60,7 +62,8 @@ def edit_of(parent: EarlierJob, contents: Contents, manifest: BundleManifest) ->
     name, checkpoint = lineage.fitting_checkpoint(
         parent, contents.prepared_body(), contents.cell, contents.trees, contents.functions()
     )
-    saved, before = set(checkpoint.details["variables"]), parent.manifest.fingerprints
+    saved = set(checkpoint.details["variables"])
+    before = parent.manifest.fingerprints
     lineage.refuse_split_sharing(saved, contents.needed, contents.values, parent, "--from")
 
     def carries_over(variable: str) -> bool:

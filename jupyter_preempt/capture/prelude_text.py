@@ -65,7 +65,8 @@ class PreludeText:
             return True
         if name not in self._values.variables or name in self._transfer.replayed:
             return False
-        value, binder = self._values.variables[name], self._history.binder(name)
+        value = self._values.variables[name]
+        binder = self._history.binder(name)
         if line := _import_line(name, value, binder):
             self.imported[name] = line
             return True
@@ -151,7 +152,8 @@ class PreludeText:
             map(ast.parse, self._transfer.probes - {machine.DEVICES, machine.CARD})
         )
         self._load(sorted(asked & self._constants() & plan.slice.from_kernel))
-        bound, role = set(self._bound), Role.REBUILD
+        bound = set(self._bound)
+        role = Role.REBUILD
         self._step("_job.rebuild.begin()  # If the machine differs, what follows is all that runs.")
         attributes = [name for name in plan.slice.from_kernel if ":" in name]
         self._load((n for n in attributes if re.split("[.:]", n)[-1] in plan.sets), role)
@@ -164,7 +166,8 @@ class PreludeText:
             self._since_setup(at_submit, END), "at the end of a rebuild", at_submit, None, plan
         )
         self._step("_job.rebuild.end()", role)
-        self._bound, self._last_setup = bound, None
+        self._bound = bound
+        self._last_setup = None
 
     def _keep(self, plan: RebuildPlan, index: int) -> None:
         for function, kept in (("keep", plan.kept), ("keep_for_now", plan.kept_for_now)):
@@ -214,7 +217,8 @@ class PreludeText:
         if not run:
             return
         if statement.cell.setup:
-            states, key = self._since_setup(run, statement.index), f"before setup {statement.index}"
+            states = self._since_setup(run, statement.index)
+            key = f"before setup {statement.index}"
             self._last_setup = statement
         else:
             touched = self._history.draws.get(statement.index) or dict.fromkeys(run.drew)
@@ -252,7 +256,8 @@ class PreludeText:
                 "on a device": on_a_device,
                 "only draws": statement in plan.only_draw,
             }
-            self._seeding, self._last_drawn = run.seeding_after, index
+            self._seeding = run.seeding_after
+            self._last_drawn = index
             self._step(f"_job.rebuild.draws({key!r})", Role.REBUILD)
         self._set_random(
             {n: state for n, state in states.items() if n != "torch"}, key, Role.REBUILD
@@ -268,7 +273,8 @@ class PreludeText:
 
         One that is untouched since a setup cell goes on from that cell.
         """
-        last, swept = self._last_setup, self._history.draws.get(index, {})
+        last = self._last_setup
+        swept = self._history.draws.get(index, {})
         states = {name: state for name, state in run.random.items() if name not in swept}
         if last is None or last.run is None:
             return states

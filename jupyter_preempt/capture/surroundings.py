@@ -40,9 +40,11 @@ def environment(
     contents: Contents, spec: Spec, inherited: Mapping[str, str]
 ) -> tuple[Credentials, dict[str, str | None]]:
     """Find the job's secrets, and the other environment variables that the user has set."""
-    credentials, statements = Credentials(spec.secret), contents.history.statements
+    credentials = Credentials(spec.secret)
+    statements = contents.history.statements
     credentials.values = {**inherited, **credentials.values}
-    current, original = os.environ, psutil.Process().environ()
+    current = os.environ
+    original = psutil.Process().environ()
     changed = {
         n: current.get(n)
         for n in sorted({*current, *original})

@@ -33,7 +33,8 @@ def _as_its_terminal(process: RemoteProcess) -> Iterator[None]:
     def resize(*_: object) -> None:
         process.resize(*shutil.get_terminal_size())
 
-    before, handler = termios.tcgetattr(0), signal.signal(signal.SIGWINCH, resize)
+    before = termios.tcgetattr(0)
+    handler = signal.signal(signal.SIGWINCH, resize)
     resize()
     tty.setraw(0, termios.TCSANOW)
     try:

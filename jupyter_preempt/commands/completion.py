@@ -43,7 +43,8 @@ def in_a_magic(command: click.Command, line: str) -> tuple[str, list[str]]:
         return typed, []
     option, equals, value = typed.partition("=") if typed.startswith("--") else ("", "", "")
     if equals:
-        words, typed = [*words, option], value
+        words = [*words, option]
+        typed = value
     completer = ShellComplete(command, {}, "preempt", "")
     found = completer.get_completions(words, typed.lstrip("'\""))
     if not (found or typed) and not (words and words[-1].startswith("-")):

@@ -38,7 +38,8 @@ def _in_a_new_folder() -> Iterator[None]:
 def _evict_at(job: Job, share: float, notice: float) -> None:
     def far_enough(record: records.JobRecord) -> bool:
         status = job.status()
-        progress, working = status["progress"], status["state"] == records.RUNNING
+        progress = status["progress"]
+        working = status["state"] == records.RUNNING
         return not record.active or (
             working and progress["step"] >= share * (progress["total"] or 1e9)
         )

@@ -23,7 +23,8 @@ def split(line: str, namespace: dict[str, Any]) -> list[str]:
         return f"\0{len(values) - 1}\0"
 
     lexer = shlex.shlex(text := _FIELD.sub(set_aside, line), posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     words: list[str] = []
     try:
         while not text[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]

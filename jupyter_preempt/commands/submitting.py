@@ -28,7 +28,8 @@ from .status import follow
 
 
 def _explain(submission: Submission) -> None:
-    record, draft = submission.record, submission.captured.draft
+    record = submission.record
+    draft = submission.captured.draft
     say(f"Job {record.name} would run on {record.profile}. Nothing was queued.\n\n--- job.py ---")
     say(draft.program)
     if script := submission.script():

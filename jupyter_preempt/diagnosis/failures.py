@@ -48,7 +48,8 @@ def _gpu_memory(case: _Case) -> Answer:
 
 
 def _host_memory(case: _Case) -> Answer:
-    spec, peak = case.job.spec, sizing.peak(case.attempts, "memory")
+    spec = case.job.spec
+    peak = sizing.peak(case.attempts, "memory")
     evidence = [f"It had --mem {sizing.as_option(spec.mem)}."] if spec.mem else []
     evidence += [f"The most that was seen in use: {format_size(peak)}."] if peak else []
     more = sizing.as_option(2 * (spec.mem or max(peak or 0, 2**30)))

@@ -59,7 +59,8 @@ def why_stopped(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Findi
     recent = job.recent(attempts)
     if job.state != records.STOPPED or "--max-cost" in job.message:
         return []
-    resume, ran = f"preempt resume {job.id}", sum(attempt.seconds for attempt in attempts)
+    resume = f"preempt resume {job.id}"
+    ran = sum(attempt.seconds for attempt in attempts)
     evidence = _last_endings(job, recent)
     match restart_limits.reached(
         recent, job.spec.max_restarts, [drill.attempt for drill in job.drills]

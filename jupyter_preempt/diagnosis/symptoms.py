@@ -21,7 +21,8 @@ def _stalled(job: JobRecord, stall: Stall) -> Finding:
     summary = "It has taken no step for far longer than usual."
     evidence = [f"It has been at step {stall.step} since {_clock(stall.since)}."]
     if stall.usual is None:
-        summary, evidence = "It has not taken a step yet.", [f"It began at {_clock(stall.since)}."]
+        summary = "It has not taken a step yet."
+        evidence = [f"It began at {_clock(stall.since)}."]
     else:
         evidence.append(f"No step before took more than {format_duration(stall.usual + 0.5)}.")
     evidence += [f"In {line[:300]}" for line in stall.stack] or ["Its stack could not be read."]
@@ -44,7 +45,8 @@ def _diverged(job: JobRecord, loss: Diverged) -> Finding:
 
 
 def _idle(job: JobRecord, gpu: IdleGpu) -> Finding:
-    held, cpu = gpu.usage.get("gpu memory", 0), gpu.usage.get("cpu", 0)
+    held = gpu.usage.get("gpu memory", 0)
+    cpu = gpu.usage.get("cpu", 0)
     fix = "Move the model and each batch to the GPU, or submit without --gpus."
     if held > 600 << 20:  # More than a context alone takes.
         fix = (

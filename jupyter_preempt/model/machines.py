@@ -61,7 +61,7 @@ class Machines:
         return [machine for machine in self.all if machine.state in (ASKED, READY)]
 
     def kept(self) -> list[Machine]:
-        """The machines that are out of use but not released, since they may have the only copy of a file."""
+        """The unused machines that are still held, since one may have the only copy of a file."""
         return [machine for machine in self.all if machine.state == KEPT]
 
     def spent(self) -> float:

@@ -88,7 +88,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 def load_profiles(beside: Path | None = None) -> Profiles:
     """Read and merge all config files. `beside` takes the place of the working directory."""
-    default, limits = "local", Limits()
+    default = "local"
+    limits = Limits()
     options: dict[str, dict[str, Any]] = {"local": {"backend": "local"}}
     if shutil.which("sbatch"):
         options["slurm"] = {"backend": "slurm"}
@@ -98,7 +99,8 @@ def load_profiles(beside: Path | None = None) -> Profiles:
             hint = did_you_mean(key, _SETTINGS) or " Options go under [profiles.NAME]."
             raise PreemptError(f"`{key}` in {path} is not a setting.{hint}")
         limits = limits.tightened(content.get("limits", {}), path)
-        default, tables = content.get("default", default), content.get("profiles", {})
+        default = content.get("default", default)
+        tables = content.get("profiles", {})
         if not isinstance(default, str):
             raise PreemptError(f"`default` in {path} must be the name of a profile, in quotes.")
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):

@@ -235,7 +235,8 @@ class JobRecord(Stored):
 
     def run_settings(self, secrets: list[str]) -> RunSettings:
         """Build the `run.json` that the runner reads. `secrets` has only their names."""
-        spec, worker = self.spec, self.worker
+        spec = self.spec
+        worker = self.worker
         limits = [spec.max_time, self.launch.affords if self.launch else None]
         return RunSettings(
             every_steps=spec.every.steps,

@@ -39,7 +39,8 @@ def is_literal(value: Any) -> bool:
 
 def _split(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
-    items, at = [""], 0
+    items = [""]
+    at = 0
     while at <= len(text):
         part = _ITEM.match(text, at)
         assert part

@@ -25,7 +25,8 @@ def parse_duration(text: str) -> float:
 
     `30:00` is refused: it is minutes to Slurm, hours to most people.
     """
-    text, seconds = text.strip().lower(), 0.0
+    text = text.strip().lower()
+    seconds = 0.0
     if clock := _CLOCK.fullmatch(text):
         seconds = sum(
             int(part or 0) * unit

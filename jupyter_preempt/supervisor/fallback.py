@@ -32,7 +32,8 @@ def shares_its_folder(job: JobRecord, place: Place) -> bool:
 
 def moved(store: Store, job: JobRecord, place: Place) -> tuple[JobRecord, list[str]]:
     """Download the job's checkpoints if needed, and return its record for the new place, with notes."""
-    folder, notes = store.folder(job.id), []
+    folder = store.folder(job.id)
+    notes = []
     if not shares_its_folder(job, place):
         download_checkpoints(store, job, *folder.checkpoints.names())
         job = changed(

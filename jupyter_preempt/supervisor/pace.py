@@ -24,7 +24,9 @@ class Pace:
     def is_due(self, news: object, now: float) -> bool:
         """Whether to poll now. `news` is any value that changes when something has happened."""
         if news != self._news:
-            self._news, self._changed, self._fresh = news, now, True
+            self._news = news
+            self._changed = now
+            self._fresh = True
         quiet = min(self._latest, max(self._soonest, (now - self._changed) / 4))
         wait = self._soonest / 2 if self._fresh else quiet
         if self._soonest:
@@ -34,7 +36,8 @@ class Pace:
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """Wrap a call, to note how long it takes and whether it fails."""
-        began, self._fresh = time.monotonic(), False
+        began = time.monotonic()
+        self._fresh = False
         self._failures = min(self._failures + 1, 6)
         try:
             yield

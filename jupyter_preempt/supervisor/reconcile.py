@@ -105,10 +105,12 @@ class Reconciler:
     def _look(self) -> list[_Watched]:
         """The jobs that are this host's to look after. A record is read again once it changes."""
         store = self._store
-        before, self._watched = self._watched, {}
+        before = self._watched
+        self._watched = {}
         for job_id in store.active_ids():
             try:
-                stamp, known = store.stamp(job_id), before.get(job_id)
+                stamp = store.stamp(job_id)
+                known = before.get(job_id)
                 if not known or known.stamp != stamp:
                     job = store.read(job_id)
                     conf = store.private(job_id).environment.get("SLURM_CONF")
@@ -173,7 +175,8 @@ class Reconciler:
 
         New events make it due sooner.
         """
-        jobs, now = [watched.job for watched in members], time.monotonic()
+        jobs = [watched.job for watched in members]
+        now = time.monotonic()
         news = [_news(watched) for watched in members]
         fetch_is_due = cluster.fetches.is_due((news, self._store.last_viewed()), now)
         if cluster.polls.is_due(news, now) or urgent:

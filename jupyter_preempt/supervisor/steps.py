@@ -165,7 +165,8 @@ class Steps:
 
     def with_new_launch(self, job: JobRecord, mark: str) -> JobRecord:
         """Add a launch to the job's stored record. The caller then submits it."""
-        spec, launch = job.spec, Launch(tag=f"{job.id}-{mark}", made=time.time())
+        spec = job.spec
+        launch = Launch(tag=f"{job.id}-{mark}", made=time.time())
         if spec.price and not spec.rents:
             on_demand = spec.on_demand_price and spec.on_demand_price * spec.nodes
             launch = changed(launch, price=spec.price * spec.nodes, on_demand=on_demand)
@@ -177,7 +178,8 @@ class Steps:
         return self._store.write(job)
 
     def _start(self, job: JobRecord) -> JobRecord:
-        store, write = self._store, self._store.write
+        store = self._store
+        write = self._store.write
         if job.awaits_parent and job.parent:
             try:
                 download_checkpoints(store, store.read(job.parent), FINAL)

@@ -28,7 +28,8 @@ def link_of(store: Store, job: JobRecord) -> TransferClient | None:
 
 def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Target:
     """Describe a job and one of its launches, by default the open one, to its backend."""
-    launch, private = launch or job.launch, store.private(job.id)
+    launch = launch or job.launch
+    private = store.private(job.id)
     assert launch
     client = Client(store.root, private.environment)
     return Target(
@@ -47,7 +48,8 @@ def download_checkpoints(
     store: Store, job: JobRecord, *checkpoints: str, only: list[str] | None = None
 ) -> None:
     """Make sure that these checkpoints' pieces, or `only` some of them, are on this machine."""
-    folder, transfers = store.folder(job.id), link_of(store, job)
+    folder = store.folder(job.id)
+    transfers = link_of(store, job)
     for name in checkpoints:
         if transfers:
             sync.fetch_checkpoint(transfers, folder.path, name, only)

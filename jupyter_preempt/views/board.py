@@ -76,7 +76,8 @@ class Board:
                 return ended[job_id][1]
             if job_id in self._active and now - self._active[job_id][0] < _REREAD_AFTER:
                 return self._active[job_id][1]
-            job, reports = self.store.read(job_id), self.reports(job_id)
+            job = self.store.read(job_id)
+            reports = self.reports(job_id)
             row = _row(job, describe.describe(job, self.store.folder(job_id), reports), reports)
             if job.active:
                 ended.pop(job_id, None)
@@ -113,7 +114,8 @@ class Board:
             content = {"for": [_CACHE_VERSION, str(self.store.root)], "rows": kept}
             with contextlib.suppress(OSError), replacing(self._cache, 0o600) as file:
                 file.write(json.dumps(content).encode())
-        self._ended, self._unsaved = kept, False
+        self._ended = kept
+        self._unsaved = False
 
 
 def _row(job: JobRecord, status: JobStatus, reports: Reports) -> JobRow:

@@ -42,7 +42,8 @@ class Series:
 
     def drawn(self, name: str) -> ChartSeries:
         """Thin the points out to the lowest and highest of each stretch, so that no spike is lost."""
-        count, y = len(self.y), self.y
+        count = len(self.y)
+        y = self.y
         kept = set(range(count)) if count <= _POINTS else {0, count - 1}
         width = math.ceil(2 * count / _POINTS)
         for start in range(0, count, width) if count > _POINTS else ():
@@ -73,7 +74,9 @@ class Charts:
         self._layout = layout
         self._reports = reports
         self._series: dict[str, dict[str, Series]] = defaultdict(dict)  # By the kind of event.
-        self._number, self._offset, self._resumed = 0, 0, False
+        self._number = 0
+        self._offset = 0
+        self._resumed = False
         self._told: object = None
 
     def news(self) -> JobCharts | None:
@@ -96,10 +99,13 @@ class Charts:
 
     def _read(self, attempt: AttemptReport) -> None:
         if attempt.number > self._number:
-            self._number, self._offset, self._resumed = attempt.number, 0, False
+            self._number = attempt.number
+            self._offset = 0
+            self._resumed = False
         if attempt.resumed_at is not None and not self._resumed:
             # Its own points are in its file, which is read again after the old ones have gone.
-            self._resumed, self._offset = True, 0
+            self._resumed = True
+            self._offset = 0
             for kind, order in (
                 ("metrics", attempt.logged_before),
                 ("scalars", attempt.resumed_at + 1),
@@ -107,7 +113,8 @@ class Charts:
                 for series in self._series[kind].values():
                     series.drop_from(order)
         while True:
-            path, before = self._layout.metrics(attempt.number), self._offset
+            path = self._layout.metrics(attempt.number)
+            before = self._offset
             events, self._offset = read_events(path, before, _AT_A_TIME)
             for moment, event in events:
                 self._apply(moment, event)

@@ -41,7 +41,8 @@ def _on_change(read: Callable[[], Any]) -> ReadNews:
 
     def news() -> Any:
         nonlocal told
-        before, told = told, read()
+        before = told
+        told = read()
         return None if told == before else told
 
     return news
@@ -52,7 +53,8 @@ def _jobs(board: Board) -> ReadNews:
 
     def news() -> JobListUpdate | None:
         nonlocal told
-        before, told = told, board.rows()
+        before = told
+        told = board.rows()
         known = before or {}
         rows = [row for job, row in told.items() if known.get(job) != row]
         gone = list(known.keys() - told.keys())
@@ -85,11 +87,13 @@ class Feed:
 
         Those in `afresh` are sent from their beginning again.
         """
-        again, wanted = set(afresh), list(keys)[:_MOST_TOPICS]
+        again = set(afresh)
+        wanted = list(keys)[:_MOST_TOPICS]
         self._topics = {key: None if key in again else self._topics.get(key) for key in wanted}
 
     def _open(self, key: str) -> _Topic:
-        board, store = self._board, self._board.store
+        board = self._board
+        store = self._board.store
         kind, _, job = key.partition("/")
         if kind == "jobs":
             return _Topic(_jobs(board), 0.5)

@@ -45,7 +45,8 @@ class FileList:
         if self._told and checkpoint is self._checkpoint:
             return None
         self._checkpoint = checkpoint
-        before, self._told = self._told, _listing(checkpoint)
+        before = self._told
+        self._told = _listing(checkpoint)
         return None if self._told == before else self._told
 
 
@@ -66,11 +67,13 @@ def _listing(checkpoint: Checkpoint | None) -> FileListing:
 
 def content(store: Store, job_id: str, name: str) -> Iterator[bytes]:
     """Stream a file's bytes. It is downloaded first, so any error comes before the first block."""
-    job, folder = store.read(job_id), store.folder(job_id)
+    job = store.read(job_id)
+    folder = store.folder(job_id)
     entry = _files_in(Reports(folder).safe()).get(name)
     if entry is None:
         raise PreemptError(f"The safe checkpoint of job {job.name} has no file `{name}`.")
-    checkpoints, digests = folder.checkpoints, entry.get("pieces", [])
+    checkpoints = folder.checkpoints
+    digests = entry.get("pieces", [])
     if missing := checkpoints.pieces.missing(digests):
         if transfers := link_of(store, job):
             there = f"{transfers.site.folder(job_id)}/checkpoints/pieces"

@@ -43,7 +43,8 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
     first: Any = traitlets.List().tag(sync=True)
 
     def __init__(self, board: Board, job: str | None, kind: str) -> None:
-        self._board, self._feed = board, Feed(board)
+        self._board = board
+        self._feed = Feed(board)
         topics = {
             "job": [f"job/{job}", f"tail/{job}"],
             "sweep": [f"sweep/{job}"],
@@ -96,7 +97,8 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
         before = time.monotonic()
         while True:
             time.sleep(TICK)
-            passed, before = time.monotonic() - before, time.monotonic()
+            passed = time.monotonic() - before
+            before = time.monotonic()
             with self._lock:
                 if not (recorder.active and recorder.active.running):
                     left = {key: lease - passed for key, lease in self._leases.items()}

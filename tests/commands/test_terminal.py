@@ -6,7 +6,7 @@ import sys
 import nbformat
 import pytest
 from rigs import terminal
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue
 from rigs.terminal import preempt, show
 
 COUNT = """
@@ -124,6 +124,6 @@ def test_a_command_keeps_its_words_and_its_files_come_home(folder):
 
 def test_a_damaged_record_hides_no_other_job():
     damaged, whole = (terminal.succeeds(queue("x = 1", name=name)) for name in "ab")
-    (damaged._folder.path / "job.json").write_text("{")
+    (folder_of(damaged).path / "job.json").write_text("{")
     assert [job["id"] for job in json.loads(preempt("list", "--json"))] == [whole.id]
     assert "is damaged" in preempt("show", damaged.id, status=1)

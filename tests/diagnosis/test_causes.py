@@ -4,7 +4,7 @@ import os
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, configure, queue
+from rigs.jobs import command, configure, folder_of, queue
 from rigs.terminal import explains
 from rigs.waiting import until
 
@@ -106,7 +106,7 @@ def test_a_disk_with_no_room_for_a_checkpoint_and_its_fix(small_disk, monkeypatc
     old = terminal.succeeds(queue("import os\nbig = os.urandom(30 << 20)", name="old"))
     job = queue(f"import os\nbig = os.urandom(20 << 20)\n{gated.code}", every=50)
     explains(job, "The disk is full, so no checkpoint can be written", "preempt rm")
-    with pytest.raises(OSError), open(old._folder.path / "filler", "wb", 0) as filler:
+    with pytest.raises(OSError), open(folder_of(old).path / "filler", "wb", 0) as filler:
         while filler.write(bytes(4096)):
             pass
     terminal.preempt("rm", "--state", "succeeded")

@@ -6,7 +6,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 from rigs import lab, terminal
-from rigs.jobs import configure, queue
+from rigs.jobs import configure, folder_of, queue
 from rigs.lab import MARKUP, press, tab
 from rigs.ports import free_port
 from rigs.waiting import until
@@ -86,7 +86,7 @@ def test_cost_a_shell_and_tensorboard_from_the_sidebar(browser, gate, new_server
     press(sidebar, "Open a shell")
     page.locator(".jp-Terminal").click()
     page.keyboard.type("touch ../../from-$(basename $PWD)\n")
-    until(lambda: list(job._folder.path.parent.glob("from-work")))
+    until(lambda: list(folder_of(job).path.parent.glob("from-work")))
     lab.screenshot(page, "sidebar-worker")
     lab.assert_accessible(page)
     page.get_by_role("tab", name="train.ipynb").click()

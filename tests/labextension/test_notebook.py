@@ -7,6 +7,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 from rigs import lab
+from rigs.jobs import record_of
 from rigs.lab import MARKUP, press, tab
 from rigs.waiting import until
 
@@ -69,7 +70,7 @@ def look_at_the_details(page, view, name):
 def cancel_resume_and_pull(view, gate):
     press(view, "Cancel")
     press(view, "Keep it running")
-    assert not preempt.jobs()[0]._record().ending
+    assert not record_of(preempt.jobs()[0]).ending
     press(view, "Cancel")
     press(view, "Yes, cancel")
     expect(view.get_by_role("status")).to_have_text("cancelled")

@@ -1,6 +1,6 @@
 import pytest
 from rigs import terminal
-from rigs.jobs import configure, queue
+from rigs.jobs import configure, queue, record_of
 
 from jupyter_preempt import PreemptError
 
@@ -24,7 +24,7 @@ def test_a_users_own_file_cannot_lift_the_sites_limits(gated):
         with pytest.raises(PreemptError, match=said):
             queue("x = 1", **options)
     job = gated.queue()
-    assert job._record().spec.max_time == 7200
+    assert record_of(job).spec.max_time == 7200
     with pytest.raises(PreemptError, match="as many active jobs"):
         queue("x = 1")
     job.cancel()

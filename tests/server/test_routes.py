@@ -6,7 +6,7 @@ import httpx
 import pytest
 import websocket
 from rigs import terminal
-from rigs.jobs import queue, shut_the_laptop
+from rigs.jobs import folder_of, queue, record_of, shut_the_laptop
 from rigs.server import Stream
 from rigs.waiting import until
 
@@ -58,7 +58,7 @@ def test_every_route_is_authenticated_and_authorized(new_server, gated, folder):
     with pytest.raises(websocket.WebSocketBadStatusException, match="403"):
         Stream(server.url, None, cookie=cookie, origin="http://elsewhere.example")
     assert "error" in server.stream().ask("act", job=job.id, do="cancel")
-    assert not job._record().ending
+    assert not record_of(job).ending
 
 
 def test_results_are_served_as_bytes_and_never_unpickled(server, tmp_path):
@@ -95,7 +95,7 @@ def test_results_are_served_as_bytes_and_never_unpickled(server, tmp_path):
 
 def test_a_disk_that_hangs_holds_up_nothing_else(server):
     job = terminal.succeeds(queue("print(1)"))
-    log = job._folder.layout.log(1)
+    log = folder_of(job).layout.log(1)
     log.unlink()
     os.mkfifo(log)
     with ThreadPoolExecutor() as pool:
@@ -112,7 +112,7 @@ def test_a_disk_that_hangs_holds_up_nothing_else(server):
 def test_a_server_that_starts_recovers_jobs_with_no_page_open(new_server, gated):
     job = gated.queue(every=5)
     terminal.reaches(job, 10)
-    layout = job._folder.layout
+    layout = folder_of(job).layout
     shut_the_laptop()
     os.killpg(read_attempts(layout)[0].pid, 9)
     new_server()

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from rigs import terminal
-from rigs.jobs import configure, queue
+from rigs.jobs import configure, folder_of, queue
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
@@ -11,7 +11,7 @@ from jupyter_preempt.formats.attempt_report import read_attempts
 
 
 def assert_one_at_a_time(job):
-    attempts = read_attempts(job._folder.layout)
+    attempts = read_attempts(folder_of(job).layout)
     assert all(a.last_seen <= b.started for a, b in itertools.pairwise(attempts))
 
 

@@ -2,7 +2,7 @@ import json
 import math
 
 from rigs import terminal
-from rigs.jobs import queue
+from rigs.jobs import folder_of, queue, reports_of
 from rigs.waiting import until
 
 from jupyter_preempt.views.charts import Charts, Series
@@ -30,9 +30,9 @@ def by_name(found):
 
 def test_a_loops_own_numbers_are_charted_and_none_twice_after_a_resume():
     job = queue(CELL, every=8, env="FATE=15 12")
-    live, seen = Charts(job._folder.layout, job._reports), []
+    live, seen = Charts(folder_of(job).layout, reports_of(job)), []
     until(lambda: seen.append(live.news()) or job.state == "succeeded", what=job.logs)
-    charts = Charts(job._folder.layout, job._reports).news()
+    charts = Charts(folder_of(job).layout, reports_of(job)).news()
     assert (live.news() or next(filter(None, reversed(seen)))) == charts
     metrics = by_name(charts["metrics"])
     assert set(metrics) == {"twice", "wild", "loss", "history"}
@@ -52,7 +52,7 @@ def test_usage_counts_the_jobs_subprocesses(tmp_path):
     job = queue(f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {hog!r}])")
 
     def busy():
-        usage = by_name(Charts(job._folder.layout, job._reports).news()["usage"])
+        usage = by_name(Charts(folder_of(job).layout, reports_of(job)).news()["usage"])
         return usage and usage["memory"][-1][1] > 2**28 and 0.1 < usage["cpu"][-1][1] < 1.5
 
     until(busy)

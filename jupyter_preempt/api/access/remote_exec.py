@@ -16,7 +16,8 @@ def exec_target(
     store: Store, job_id: str, or_a_copy: bool
 ) -> contextlib.AbstractContextManager[ExecTarget]:
     """Connect to the job's worker. With `or_a_copy`, a place that has its files will do too."""
-    job, client = store.read(job_id), client_of(store, store.private(job_id).environment)
+    job = store.read(job_id)
+    client = client_of(store, store.private(job_id).environment)
     return backend_named(job.spec.backend).enter(job, client, or_a_copy)
 
 

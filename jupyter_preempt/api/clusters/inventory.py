@@ -98,7 +98,8 @@ def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
     known = load_profiles()
     path = Path(jupyter_config_dir(), FILE).resolve()
     document = tomlkit.parse(read_text(path) if path.exists() else "")
-    names, added = [], ""
+    names = []
+    added = ""
     for name, keys in profiles.items():
         parsed = parse_options(keys, "`init`")
         while not parsed.items() <= known.options.get(name, parsed).items():

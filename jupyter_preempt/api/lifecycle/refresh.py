@@ -41,7 +41,8 @@ def catch_up(store: Store, jobs: Sequence[JobRecord]) -> None:
 
 
 def _wait_for_a_pass(store: Store) -> None:
-    request, deadline = Lease(store).request, time.monotonic() + _PATIENCE
+    request = Lease(store).request
+    deadline = time.monotonic() + _PATIENCE
     request.touch()
     store.wake()
     while request.exists() and store.active_ids() and time.monotonic() < deadline:

@@ -64,7 +64,8 @@ def requeue(
 
     With `on`, an active job is cancelled once its new place is ready.
     """
-    folder, job = store.folder(job_id), store.read(job_id)
+    folder = store.folder(job_id)
+    job = store.read(job_id)
     if job.active and not on:
         raise PreemptError(
             f"Job {job.name} is {job.state} already. To change its options, cancel it first, or give "

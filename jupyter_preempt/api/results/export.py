@@ -17,7 +17,8 @@ from ...supervisor.targets import download_checkpoints
 
 def export(store: Store, job_id: str, target: Path) -> tuple[list[str], list[str] | None]:
     """Copy a job's bundle to `target`. Returns the names of its secrets, and its submit command."""
-    job, folder = store.read(job_id), store.folder(job_id)
+    job = store.read(job_id)
+    folder = store.folder(job_id)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise PreemptError(f"{target} exists and is not an empty folder. Choose another place.")
     if job.awaits_parent and job.parent and store.folder(job.parent).path.exists():

@@ -19,6 +19,7 @@ class PiecesOnDemand(Pieces):
         self._source = store, job, checkpoint
 
     def expect(self, digests: Iterable[str]) -> None:
+        """Download those of these pieces that are missing here."""
         if lacking := self.missing(digests):
             download_checkpoints(*self._source, only=lacking)
             self.require(lacking)

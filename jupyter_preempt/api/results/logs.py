@@ -48,13 +48,15 @@ class LogReader:
                 end = os.fstat(file.fileno()).st_size  # What comes later may have later marks.
                 marks = self._marks() if self._timestamps else []
                 while data := file.read(max(0, min(1 << 20, end - self._offset))):
-                    start, self._offset = self._offset, self._offset + len(data)
+                    start = self._offset
+                    self._offset = self._offset + len(data)
                     data = self._stamped(data, start, marks) if marks else data
                     self._mid_line = not data.endswith(b"\n")
                     yield plain_text(self._decoder.decode(data))
             if not more:
                 return
-            self._number, self._offset = self._number + 1, 0
+            self._number = self._number + 1
+            self._offset = 0
             self._decoder.reset()
             newline = "\n" if self._mid_line else ""
             yield f"{newline}--- attempt {self._number} ---\n"

@@ -197,7 +197,8 @@ def _tensors_needed(
     load: Callable[..., dict[str, Any]], namespace: dict[str, Any]
 ) -> Selection | None:
     """Find by a trial load which tensors the named variables need. None if all must be loaded."""
-    selection, trial = Selection(), dict(namespace)
+    selection = Selection()
+    trial = dict(namespace)
     try:
         values = load(trial, [], selection=selection, on_host=True)
         values.update({name: trial[name] for name in trial.keys() - namespace.keys()})

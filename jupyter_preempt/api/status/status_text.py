@@ -108,7 +108,8 @@ def headline(status: JobStatus) -> str:
 
 def _details(status: JobStatus) -> dict[str, str]:
     """The labelled lines of `preempt show`. Those with nothing to say are empty."""
-    usage, stale_since = status["usage"], status["stale_since"]
+    usage = status["usage"]
+    stale_since = status["stale_since"]
     return {
         "last heard": f"{format_duration(time.time() - stale_since)} ago" if stale_since else "",
         "queue": queue_text(status),

@@ -24,7 +24,8 @@ def answers(status: JobStatus) -> list[Explanation]:
     summary, *evidence = status["message"].splitlines() or [
         _WITHOUT_A_MESSAGE.get(status["state"], f"It is {status['state']}, and no reason is known.")
     ]
-    job_id, fix = status["id"], ""
+    job_id = status["id"]
+    fix = ""
     if status["state"] in (records.FAILED, records.CANCELLED, records.STOPPED):
         fix = f"`preempt logs {job_id}` has its output, and `preempt resume {job_id}` goes on."
     if status["state"] == records.FAILED:

@@ -23,7 +23,8 @@ _ended: dict[Path, tuple[str, EarlierJob | None]] = {}
 
 def _earlier(store: Store, record: JobRecord) -> EarlierJob:
     folder = store.folder(record.id)
-    manifest, final = folder.bundle.manifest(), Reports(folder).final()
+    manifest = folder.bundle.manifest()
+    final = Reports(folder).final()
     work = folder.layout.work / manifest.workdir["cwd"]
     changes = set(final.details.get("changed", ())) if final else set(record.cell.changes)
     variables = set(results.names_in(final)) if final else changes | set(manifest.fingerprints)

@@ -99,7 +99,8 @@ class Preparation:
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
         """Prepare the code of a cell, with what it needs from this kernel."""
-        store, options = self.store, self.options
+        store = self.store
+        options = self.options
         self.members = sweeps.members(options.sweep, kernel.namespace) if options.sweep else []
         if options.after or options.edit_of:
             catch_up(store, [find_job(store, options.after or options.edit_of or "")])
@@ -148,7 +149,8 @@ class Preparation:
         return self.finish(Captured(draft, CellFacts()))
 
     def _sweep_notes(self) -> list[str]:
-        spec, count = self.spec, len(self.members)
+        spec = self.spec
+        count = len(self.members)
         if count < 2:
             return []
         notes = [f"It is a sweep of {count} jobs, {min(count, spec.max_parallel)} at a time."]
@@ -242,7 +244,8 @@ class Preparation:
         other.spec = changed(
             other.spec, env={**other.spec.env, SWITCH: "1"}, max_restarts=None, webhook=None
         )
-        other.members, other.fallbacks = other.members[:1], []
+        other.members = other.members[:1]
+        other.fallbacks = []
         return other.finish(captured)
 
 

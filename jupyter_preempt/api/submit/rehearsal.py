@@ -28,7 +28,8 @@ def rehearse(submission: Submission, tell: Tell) -> None:
         why = status_text.plain_text(job.status()["message"])
         raise PreemptError(f"The rehearsal has {state}: {why}\n{kept}")
     layout = submission.store.folder(job.id).layout
-    runs, attempts = runs_in(layout), read_attempts(layout)
+    runs = runs_in(layout)
+    attempts = read_attempts(layout)
     for warning in dict.fromkeys(text for attempt in attempts for text in attempt.warnings):
         tell(status_text.plain_text(warning))
     size = max(attempt.saved_bytes for attempt in attempts[:-1] or attempts)

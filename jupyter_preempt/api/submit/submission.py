@@ -40,7 +40,8 @@ class Submission:
     @property
     def records(self) -> list[JobRecord]:
         """The record of the job, or one for each member of the sweep."""
-        record, members = self.record, self.members
+        record = self.record
+        members = self.members
         return [
             changed(
                 record,
@@ -59,7 +60,7 @@ class Submission:
         ] or [record]
 
     def script(self) -> str | None:
-        """The batch script or manifests for `--dry-run`, with placeholders for what is not built yet."""
+        """The batch script or manifests for `--dry-run`, with placeholders for what is not built."""
         record = self.records[0]
         if self.provision.packages:
             record = changed(record, python="ENVIRONMENT/bin/python")
@@ -71,7 +72,8 @@ class Submission:
 
         Returns the job or the sweep's first member, and whether it is new.
         """
-        store, identities = self.store, {record.identity for record in self.records}
+        store = self.store
+        identities = {record.identity for record in self.records}
         duplicates = [
             j for j in store.active() if j.active and not j.ending and j.identity in identities
         ]

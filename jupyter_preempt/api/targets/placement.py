@@ -89,9 +89,9 @@ def check_fallbacks(found: Sequence[tuple[str, Spec]], manifest: BundleManifest)
             )
     if not rest:
         return []
-    order = ", then ".join(name for name, _ in rest)
+    others = ", then ".join(name for name, _ in rest)
     return [
-        f"It moves to {order} if it finds no room for {format_duration(spec.fallback_after)}, or is "
+        f"It moves to {others} if it finds no room for {format_duration(spec.fallback_after)}, or is "
         f"evicted {SHORT_STAYS} times in a row within that time of its start. That needs the "
         f"supervisor on {socket.gethostname()}."
     ]

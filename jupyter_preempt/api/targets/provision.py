@@ -53,7 +53,8 @@ class WorkerPreparation:
         )
 
     def _for_pods(self, job_id: str) -> Worker:
-        spec, sources = self._spec, [Source.parse(text).origin for text in self._spec.data]
+        spec = self._spec
+        sources = [Source.parse(text).origin for text in self._spec.data]
         for origin in sources:
             if not ("://" in origin or origin.startswith(("/", "~"))):
                 raise PreemptError(

@@ -91,7 +91,7 @@ class Slice:
         return binder.did_not_bind if binder.is_a_branch else set()
 
     def _origin(self, name: str, binder: Statement) -> Statement:
-        """The earliest statement that a name's value may come from, past any `if` that may not be taken."""
+        """The earliest statement that a value may come from, past any `if` that may be skipped."""
         while name in self._may_keep(binder):
             if not (earlier := self._history.binder(name, binder.index)):
                 break

@@ -53,7 +53,8 @@ def with_swept(text: str, first_line: int, swept: Collection[str]) -> str:
 def varied(history: History, swept: Collection[str]) -> History:
     """Copy a history, with the member's value after each assignment to a swept name."""
     other = copy.copy(history)
-    other.statements, other.draws = list(history.statements), {}
+    other.statements = list(history.statements)
+    other.draws = {}
     for statement in history.statements:
         if statement.text and set(statement.binds) & set(swept):
             text = with_swept(statement.text, statement.line, swept)
@@ -92,7 +93,8 @@ class Influence:
         if statement.is_import or statement.cell.pulled:
             self.of.update(dict.fromkeys(statement.binds, _NONE))
             return
-        effects, nodes = self._analysis.of(statement), statement.nodes
+        effects = self._analysis.of(statement)
+        nodes = statement.nodes
         # A function reads its globals when it is called.
         read = {r.name for r in statement.reads if not (r.within and statement.is_definition)}
         read |= effects.through_functions | names.read_names(translate.hidden_code(nodes))
@@ -187,7 +189,8 @@ class Influence:
                 )
 
     def _is_a_library(self, name: str) -> bool:
-        value, binder = self._variables.get(name), self._history.binder(name)
+        value = self._variables.get(name)
+        binder = self._history.binder(name)
         drawing = sys.modules.get("matplotlib.pyplot", self)
         return value is not drawing and bool(binder and binder.is_import)
 

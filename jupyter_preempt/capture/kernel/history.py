@@ -62,6 +62,7 @@ class Statement:
 
     @property
     def is_a_branch(self) -> bool:
+        """Whether it is an `if`, `try` or `match`, which may go another way on the worker."""
         return any(isinstance(node, (ast.If, ast.Try, ast.Match)) for node in self.nodes)
 
     @functools.cached_property
@@ -105,7 +106,8 @@ class History:
         """Bring the kernel's history up to date and return it. Each cell is parsed only once."""
         recorder.catch_up()
         history: History = recorder.analysis or cls()
-        recorder.analysis, history.torch = history, recorder.torch
+        recorder.analysis = history
+        history.torch = recorder.torch
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The kernel has shown any SyntaxWarning already.
             for cell in recorder.cells[history._cells_read :]:

@@ -78,7 +78,8 @@ class Recorder:
             runs = self.running[-1].runs if self.running else None
             if runs is None:
                 return await run_code(code, *args, **keywords)
-            run, began = self.snapshot(), time.monotonic()
+            run = self.snapshot()
+            began = time.monotonic()
             runs.append(run)
             variables = self.shell.user_ns
             before = {name: id(variables.get(name, code)) for name in code.co_names}
@@ -86,7 +87,8 @@ class Recorder:
                 run.failed = bool(await run_code(code, *args, **keywords))
             run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
             run.seconds = time.monotonic() - began
-            run.random_after, run.seeding_after = self._generators(), self._latest_seeding()
+            run.random_after = self._generators()
+            run.seeding_after = self._latest_seeding()
             run.drew = tuple(
                 n for n, state in run.random.items() if run.random_after.get(n) is not state
             )
@@ -119,7 +121,8 @@ class Recorder:
 
     def _generators(self) -> dict[str, Any]:
         """Capture the random states. Unchanged ones are shared, so a long session keeps few."""
-        known, states = self._random, rng.capture()
+        known = self._random
+        states = rng.capture()
         if states != known:
             self._random = {n: known[n] if known.get(n) == s else s for n, s in states.items()}
         return self._random

@@ -74,7 +74,9 @@ def tensors_of(holder: Any) -> list[Any]:
         return [holder]
     if is_a(holder, torch.optim.Optimizer):
         return [part for group in vars(holder).get("param_groups", ()) for part in group["params"]]
-    found, waiting, seen = [], [holder], {id(holder)}
+    found = []
+    waiting = [holder]
+    seen = {id(holder)}
     while waiting:  # Several times as fast as `parameters()`, and none of a subclass's code runs.
         own = vars(waiting.pop())
         found += [*own.get("_parameters", {}).values(), *own.get("_buffers", {}).values()]

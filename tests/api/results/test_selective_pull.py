@@ -2,7 +2,7 @@
 
 import pytest
 from rigs import terminal
-from rigs.jobs import on_backends, queue
+from rigs.jobs import folder_of, on_backends, queue
 
 TRAINING = """
 import torch
@@ -35,7 +35,7 @@ def test_the_pieces_of_other_values_are_not_read(ending):
     assert job.wait() == ("failed" if ending else "succeeded")
     whole = job.pull("model", "opt")
     weights = whole["model"].weight.detach().numpy().tobytes()
-    pieces = job._folder.checkpoints.pieces.folder
+    pieces = folder_of(job).checkpoints.pieces.folder
     others = [
         p for p in pieces.iterdir() if p.stat().st_size == WEIGHTS and p.read_bytes() != weights
     ]
@@ -50,7 +50,7 @@ def test_from_another_host_only_its_pieces_are_fetched(backend):
     job = terminal.succeeds(queue(TRAINING, every=100))
 
     def fetched():
-        return sum(p.stat().st_size for p in job._folder.checkpoints.pieces.folder.glob("*"))
+        return sum(p.stat().st_size for p in folder_of(job).checkpoints.pieces.folder.glob("*"))
 
     pulled = job.pull("model", "total")
     assert pulled["model"].weight.max().item() == pulled["total"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from rigs import terminal
-from rigs.jobs import configure, on_backends, shut_the_laptop
+from rigs.jobs import configure, on_backends, record_of, shut_the_laptop
 from rigs.sweeps import most_at_once, queue_sweep
 from rigs.waiting import until
 
@@ -78,7 +78,7 @@ def test_shared_data_goes_to_the_cluster_once(login, folder):
     configure(f'python = "{sys.executable}"')
     sweep = queue_sweep(CODE.format(pause=0), "seed=range(3)", include=["data.bin"])
     assert_each_is_its_plain_run(sweep, 3)
-    root = Path(sweep.jobs[0]._record().worker.site.root)
+    root = Path(record_of(sweep.jobs[0]).worker.site.root)
     copies = [path.stat().st_ino for path in root.glob("*/*/bundle/files/**/data.bin")]
     assert len(copies) == 4 and len(set(copies)) == 1
     terminal.preempt("rm", "sweep")

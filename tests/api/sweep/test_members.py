@@ -5,6 +5,7 @@ import itertools
 import pytest
 from rigs import terminal
 from rigs.bundles import SHOW, result_in
+from rigs.jobs import folder_of
 from rigs.kernel import submitting
 from rigs.sweeps import most_at_once
 from rigs.waiting import until
@@ -107,7 +108,7 @@ def test_the_group_keeps_its_cap_and_is_compared_retried_cancelled_and_removed(k
     assert "--lowest METRIC" in kernel.refuses("%preempt pull s")
     assert "The best is s-2, with x=2" in kernel.run("%preempt pull s loss --lowest loss").text
     assert kernel.value("loss") == 1 / (9 << 20) and sweep.best("loss", highest=True).name == "s-0"
-    pieces = [job._folder.bundle.folder.glob("pieces/**/*") for job in sweep.jobs]
+    pieces = [folder_of(job).bundle.folder.glob("pieces/**/*") for job in sweep.jobs]
     assert len({max(found, key=lambda p: p.stat().st_size).stat().st_ino for found in pieces}) == 1
     terminal.preempt("rm", "s-0")
     assert len(sweep.jobs[0].pull("big")["big"]) == 9 << 20
