@@ -6,7 +6,7 @@ from rigs.kernel import submitting
 import jupyter_preempt as preempt
 
 
-def test_running_a_cell_again_shows_its_job_and_queues_no_twin(kernel, gated):
+def test_running_a_cell_again_shows_its_job_and_queues_no_duplicate(kernel, gated):
     kernel.run("rate = 1")
     cell = f"{gated.code}\nprint(rate)"
     kernel.submit(cell)

@@ -156,7 +156,7 @@ def refuse_missing_modules(label: str, body: Sequence[ast.stmt]) -> None:
 def function_plan(source: Source, reach: Reach) -> BodyOutline:
     """Rewrite a function as the runner will, and return the outline of where it can resume."""
     free = frozenset(names.declared(source.node().body, ast.Nonlocal))
-    return compiler.twin(source, free, reach).plan
+    return compiler.tracked_function(source, free, reach).plan
 
 
 def resume_notes(

@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..formats.bundle import BundleManifest
 from ..formats.checkpoints import Checkpoint
@@ -156,7 +155,7 @@ def fitting_checkpoint(
     """The newest of a job's checkpoints that the edited code can go on from."""
     reasons = []
     for name, checkpoint in job.checkpoints:
-        details: dict[str, Any] = checkpoint.details
+        details = checkpoint.details
         if "frames" not in details:
             continue
         reach = Reach(trees, details["reach"])
