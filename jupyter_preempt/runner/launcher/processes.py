@@ -210,13 +210,9 @@ def _rest_of_group() -> Iterator[int]:
 
 def oom_kills(root: Path = Path("/")) -> int:
     """How many processes of this control group the kernel has killed for lack of memory."""
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            name = {"": f"{group}/memory.events", "memory": f"memory{group}/memory.oom_control"}
-            counters = Path(f"{root}/sys/fs/cgroup/{name.get(controllers, '')}")
-            if counters.is_file() and (
-                n := re.search(r"^oom_kill (\d+)", counters.read_text(), re.M)
-            ):
-                return int(n[1])
+    for group in proc.memory_control_groups(root):
+        for name in ("memory.events", "memory.oom_control"):  # Version 2, and version 1.
+            with contextlib.suppress(OSError):
+                if found := re.search(r"^oom_kill (\d+)", (group / name).read_text(), re.M):
+                    return int(found[1])
     return 0

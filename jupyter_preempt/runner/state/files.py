@@ -10,6 +10,7 @@ import io
 import os
 from typing import Any
 
+from ..system import proc
 from .packing import UNPACKING, Packer
 from .reducers import Missing
 from .registry import UnsaveableError, reduces, stored
@@ -40,9 +41,8 @@ def _file(packer: Packer, file: Any) -> Any:
     if type(raw) is not io.FileIO or not isinstance(name, (str, bytes, os.PathLike)):
         raise UnsaveableError("holds a stream that is not a plain file")
     path = os.fsdecode(name)
-    link = f"/proc/self/fd/{raw.fileno()}"
-    if not _is_at(raw, path) and os.path.islink(link):  # The working directory has changed since.
-        path = os.path.relpath(os.readlink(link))
+    if not _is_at(raw, path) and (absolute := proc.path_of(raw.fileno())):
+        path = os.path.relpath(absolute)  # The working directory has changed since.
     if not _is_at(raw, path):
         raise UnsaveableError(f"holds the open file {path}, which has been moved or deleted")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dataclasses
 import functools
@@ -121,6 +122,8 @@ def _new(kind: str, *arguments: Any) -> Any:
 
 @reduces(types.MethodType)
 def _method(packer: Packer, method: types.MethodType) -> Any:
+    if method is builtins.open:  # The job's replacement, which holds this attempt's own files.
+        return by_reference(packer, method, "builtins", "open")
     # Pickle would look the method up by name, which misses one that was attached to the instance.
     if isinstance(method.__func__, types.FunctionType):
         return _bind, (method.__self__, method.__func__)

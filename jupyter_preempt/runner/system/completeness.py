@@ -2,24 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import stat
 import zipfile
 from pathlib import Path
-
-
-def open_for_writing() -> set[int]:
-    """The inodes that this user's processes have open for writing."""
-    found = set()
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            for link in list(os.scandir(process / "fd")):
-                with contextlib.suppress(OSError):
-                    if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        found.add(link.stat().st_ino)
-    return found
 
 
 def by_its_format(path: Path) -> bool | None:

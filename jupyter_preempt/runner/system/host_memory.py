@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from ...formats.parallel import ranks_on_this_node
+from . import proc
 from .usage import memory_of_family
 
 _SHARE = 0.5  # The rest is for what the job itself may yet need.
@@ -24,16 +25,10 @@ def room_for_a_copy() -> float:
 
 
 def _left_by_the_system() -> float:
-    limits = [float("inf")]
-    with contextlib.suppress(OSError, ValueError):
-        for line in Path("/proc/meminfo").read_text().splitlines():
-            if line.startswith("MemAvailable:"):
-                limits.append(int(line.split()[1]) * 1024)
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
-                limits += [left_in_group(folder) for folder in (group, *group.parents)]
+    available = proc.available_memory()
+    limits = [float("inf") if available is None else available]
+    for group in proc.memory_control_groups():
+        limits += [left_in_group(folder) for folder in (group, *group.parents)]
     return min(limits)
 
 

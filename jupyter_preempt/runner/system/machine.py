@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import platform
@@ -10,6 +9,8 @@ import re
 import sys
 from collections.abc import Mapping
 from typing import Any
+
+from . import proc
 
 _LIBRARIES = (
     *("torch", "numpy", "scipy", "sklearn", "pandas", "jax", "tensorflow", "transformers"),
@@ -22,11 +23,7 @@ _ABOUT_DEVICES = re.compile(r"cuda|mps|xpu|gpu|device|accelerator|backend|bf16",
 
 @functools.cache
 def _processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
-        for line in info:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
+    return proc.processor() or platform.machine()
 
 
 def describe() -> dict[str, Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat as modes
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -92,6 +93,46 @@ def resident_memory(pid: int) -> int:
 def proportional_memory(pid: int) -> int | None:
     """The same, with each shared page divided among those who share it. It is slower to read."""
     return _kilobytes(f"{pid}/smaps_rollup", "Pss")
+
+
+def open_for_writing() -> set[int]:
+    """The inodes that this user's processes have open for writing."""
+    found = set()
+    for pid in _numbered(""):
+        for descriptor in _numbered(f"{pid}/fd"):
+            link = f"/proc/{pid}/fd/{descriptor}"
+            with contextlib.suppress(OSError):
+                if os.lstat(link).st_mode & modes.S_IWUSR:
+                    found.add(os.stat(link).st_ino)
+    return found
+
+
+def path_of(descriptor: int) -> str:
+    """The absolute path of a file that this process has open."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    return ""
+
+
+def available_memory() -> int | None:
+    """The bytes that the machine can still give without swapping."""
+    return _kilobytes("meminfo", "MemAvailable")
+
+
+def memory_control_groups(root: Path = Path("/")) -> list[Path]:
+    """The folders of the control groups, of version 1 or 2, that account for this process's memory."""
+    folders = []
+    for line in _read(str(root / "proc/self/cgroup")).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            folders.append(root / "sys/fs/cgroup" / controllers / name.lstrip("/"))
+    return folders
+
+
+def processor() -> str:
+    """The model name of the machine's processor."""
+    found = re.search(r"^model name\s*:(.*)", _read("cpuinfo"), re.MULTILINE)
+    return found[1].strip() if found else ""
 
 
 def boot_id() -> str:

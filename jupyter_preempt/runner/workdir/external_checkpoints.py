@@ -21,7 +21,7 @@ from ...formats.checkpoints import Checkpoint, SupersededError, fence_of
 from ...formats.events import Progress, Saved
 from ...formats.inputs import files_under
 from ...formats.pieces import DamagedError
-from ..system import completeness
+from ..system import completeness, proc
 from .checkpoint_context import CheckpointContext
 from .working_folder import Entry, Stamp, stamp_of
 
@@ -144,7 +144,7 @@ class ExternalCheckpoints:
         now = time.monotonic()
         matches = self._matches()
         new = self._new_items(matches, now)
-        busy = completeness.open_for_writing() if new and not ended else set()
+        busy = proc.open_for_writing() if new and not ended else set()
         items, taken = dict(self._items), {}
         for item in new:
             shape, since = self._seen[item]

@@ -17,7 +17,7 @@ from ...formats.bundle import Bundle
 from ...formats.json_files import read_json, write_json
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import AUTO, RunSettings
-from ..system.completeness import open_for_writing
+from ..system.proc import open_for_writing
 from .working_folder import Stamp, Workdir, stamp_of
 
 _PAUSE = 2.0
