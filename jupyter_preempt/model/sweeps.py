@@ -20,16 +20,6 @@ _QUOTED = re.compile(r"""(["']).*?\1""")
 _UNKNOWN: Any = object()
 
 
-def member_id(sweep_id: str, number: int) -> str:
-    """The id of a sweep's member: the sweep's id and three digits."""
-    return f"{sweep_id}{number:03}"
-
-
-def sweep_id_of(member_id: str) -> str:
-    """The id of the sweep that a member with this id belongs to."""
-    return member_id[:-3]
-
-
 def is_literal(value: Any) -> bool:
     """Whether a value can be written as a Python literal and read back."""
     with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):

@@ -17,8 +17,8 @@ from ..formats.disk_usage import unshared_bytes
 from ..formats.errors import PreemptError
 from ..formats.json_files import read_json, write_json
 from ..formats.run_layout import RunLayout
+from ..formats.sweep_ids import sweep_id_of
 from ..model.records import JobRecord
-from ..model.sweeps import sweep_id_of
 from .locks import locked
 from .private import Private, remove_private
 

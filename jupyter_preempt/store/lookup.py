@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 
 from ..formats.errors import PreemptError
+from ..formats.sweep_ids import sweep_id_of
 from ..model.records import JobRecord, Member
 from ..model.suggest import did_you_mean
-from ..model.sweeps import sweep_id_of
 from . import index
 from .jobs import NoSuchJobError, Store
 

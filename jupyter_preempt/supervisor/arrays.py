@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..backends import backend_named
+from ..formats.sweep_ids import sweep_id_of
 from ..model import rules
 from ..model.records import JobRecord, changed
-from ..model.sweeps import sweep_id_of
 from ..store.jobs import Store
 from ..store.reports import Reports
 from ..store.sweep_barrier import is_held_back

@@ -11,8 +11,8 @@ from ...backends import backend_named
 from ...capture.cell import Captured
 from ...capture.kernel import recorder
 from ...environments.provision import Tell
+from ...formats.sweep_ids import member_id
 from ...model.records import JobRecord, Launch, Member, Worker, changed
-from ...model.sweeps import member_id
 from ...store.jobs import Store
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import target_of

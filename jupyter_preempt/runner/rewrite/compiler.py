@@ -74,9 +74,6 @@ def tracked_function(source: Source, free: frozenset[str], reach: Reach | None) 
     return TrackedFunction(plan, code, compile_alone(binder, source, ()), variables)
 
 
-twin = tracked_function  # The name under which `capture.checks` calls it.
-
-
 class _Unscoped(ast.NodeTransformer):
     """Removes declarations and annotations, and spells out `super()`, as the locals become cells."""
 
