@@ -9,6 +9,7 @@ def main() -> None:
     from .commands import tree
 
     gc.freeze()
+    gc.set_threshold(20_000)  # Exports make millions of short-lived rows, with no cycles.
     gc.enable()
     tree.main()
 

@@ -6,17 +6,20 @@ release or from a worker that cannot be trusted, so reading checks each field's 
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
+import operator
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .json_files import FORMAT
 from .secrets import Secrets
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
 _LARGEST_NUMBER = 1e18
 _LATEST_TIME = 1e11
 
@@ -116,8 +119,11 @@ def read_events(path: Path, offset: int = 0, about: int = -1) -> tuple[list[Logg
     except FileNotFoundError:
         return [], offset
     data = data[: data.rfind(b"\n") + 1]
-    parsed = map(_parse, data.decode(errors="replace").split("\n")[:-1])
-    return [logged for logged in parsed if logged], offset + len(data)
+    records = filter(_has_a_time, _decode(data.decode(errors="replace").split("\n")[:-1]))
+    events: list[Logged] = []
+    for name, run in itertools.groupby(records, operator.methodcaller("get", "event")):
+        events += _events(name, list(run))
+    return events, offset + len(data)
 
 
 def stream_events(path: Path, offset: int = 0) -> Iterator[Logged]:
@@ -135,19 +141,42 @@ def events_of_kind(path: Path, kind: type[E]) -> list[E]:
     return [logged.event for logged in stream_events(path) if isinstance(logged.event, kind)]
 
 
-def _parse(line: str) -> Logged | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    moment = record.get("time") if type(record) is dict else None
-    if not (isinstance(moment, (int, float)) and 0 <= moment < _LATEST_TIME):
-        return None
-    name = record.get("event")
+def _decode(lines: list[str]) -> list[Any]:
+    """The values of the lines that are JSON. One call for all is twice as quick as one for each."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if len(values := json.loads(f"[{','.join(lines)}]")) == len(lines):
+            return values
+    values = []
+    for line in lines:
+        with contextlib.suppress(ValueError, RecursionError):
+            values.append(json.loads(line))
+    return values
+
+
+def _has_a_time(record: Any) -> bool:
+    moment: Any = record.get("time") if type(record) is dict else None
+    return type(moment) in (float, int) and 0 <= moment < _LATEST_TIME
+
+
+def _events(name: Any, records: list[dict[str, Any]]) -> Iterable[Logged]:
+    """Records of one kind, checked a field at a time, since a job may log millions in a row."""
+    times = [record["time"] for record in records]
     if type(name) is not str or name not in _KINDS:
-        return Logged(moment, None)
+        return [Logged(moment, None) for moment in times]
     kind, fields = _KINDS[name]
-    return Logged(moment, kind(*[_checked(record.get(field.name), field) for field in fields]))
+    if not fields:
+        return [Logged(moment, kind()) for moment in times]
+    return map(Logged, times, map(kind, *[_column(records, field) for field in fields]))
+
+
+def _column(records: list[dict[str, Any]], field: _Field) -> list[Any]:
+    name = field.name
+    values: list[Any] = [record.get(name) for record in records]
+    is_a_number = field.kind in (int, float)
+    is_of_its_type = set(map(type, values)) == {field.kind}
+    if is_of_its_type and (not is_a_number or sum(map(abs, values)) < _LARGEST_NUMBER):
+        return values
+    return [_checked(value, field) for value in values]
 
 
 def _checked(value: Any, field: _Field) -> Any:

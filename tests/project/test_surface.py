@@ -1,4 +1,8 @@
-"""Whatever is public stays for good. What a release adds goes into the snapshot."""
+"""A program that follows the user docs keeps working. The snapshot lists the names that they show.
+
+A name leaves it only where users gain by that, with the upgrade step in the changelog. All other
+names may change freely, and no code is kept only so that old programs run.
+"""
 
 import inspect
 import json
@@ -84,6 +88,6 @@ def test_the_public_surface_is_that_of_the_snapshot():
     }
     now = {f"{kind}: {line}" for kind, lines in parts.items() for line in lines}
     promised = set(SNAPSHOT.read_text().splitlines())
-    assert not promised - now, "A program that uses these would break."
+    assert not promised - now, "Programs that use these would break. See CONTRIBUTING.md."
     added = "\n".join(sorted(now - promised))
-    assert not added, f"If these are meant to stay for good, add them to {SNAPSHOT.name}:\n{added}"
+    assert not added, f"Document these, and add them to {SNAPSHOT.name}:\n{added}"
