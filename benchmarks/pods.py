@@ -196,7 +196,7 @@ def memory(cloud: Cloud, root: Path) -> None:
         keepers = [
             p
             for p in psutil.process_iter(["cmdline"])
-            if any(w.endswith("ssh.keeper") for w in p.info["cmdline"] or ())
+            if any(w.endswith("ssh.connection_daemon") for w in p.info["cmdline"] or ())
         ]
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(process.memory_info().rss for process in (supervisor, *keepers)))

@@ -17,7 +17,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]
-  # Bundles, logs and results travel through this, as `shell` and `forward` do.
+  # Bundles, logs and results are sent through this, as `shell` and `forward` do.
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create]

@@ -37,7 +37,7 @@ def uninterrupted(count):
 
 
 def attempt_of(job):
-    """The guard and the job's process, in whatever namespace."""
+    """The attempt monitor and the job's process, in whatever namespace."""
     for process in psutil.process_iter(["name"]):
         with contextlib.suppress(psutil.Error, AttributeError):
             run = process.info["name"].startswith("python") and process.environ().get(RUN)
@@ -70,7 +70,7 @@ class Storm:
             found := attempt_of(job)
         ):
             return False
-        guard, process = found
+        monitor, process = found
         self._struck.add((layout, number))
         self.counts["resumes"] += bool(attempt.resumed_at)
         how = self.chance.choices(["job", "both", "notice", "machine"], [8, 5, 5, 1])[0]
@@ -78,11 +78,11 @@ class Storm:
             if how == "machine" and self._backend != "local":
                 self._take_the_machine(job)
             elif how == "notice":
-                guard.terminate()
+                monitor.terminate()
             else:
-                for victim in [process] if how == "job" else [guard, process]:
+                for victim in [process] if how == "job" else [monitor, process]:
                     victim.suspend()
-                for victim in [process] if how == "job" else [process, guard]:
+                for victim in [process] if how == "job" else [process, monitor]:
                     victim.send_signal(signal.SIGKILL)
             self.counts["kills"] += 1
             self.counts[how] += 1

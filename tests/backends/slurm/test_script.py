@@ -52,7 +52,7 @@ def test_every_option_reaches_slurm_whatever_the_sites_defaults(cluster, gated, 
 
 def test_dry_run_shows_the_script_that_is_kept_with_the_job():
     shown = terminal.preempt("submit", "--dry-run", "--cpus", 2, "--name", "job", "--", "true")
-    (path,) = terminal.succeeds(command("true", cpus=2))._folder.path.glob("launches/*.sh")
+    (path,) = folder_of(terminal.succeeds(command("true", cpus=2))).path.glob("launches/*.sh")
     lines = path.read_text().splitlines()
     assert len(lines) < 30 and "#SBATCH --cpus-per-task=2" in lines
     assert [line for line in lines if line not in shown and path.parts[-3] not in line] == []

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, configure, on_backends, queue
+from rigs.jobs import command, configure, folder_of, on_backends, queue
 from rigs.waiting import until
 
 
@@ -100,7 +100,7 @@ def test_data_that_changes_under_a_job_is_reported(gated, folder):
     (folder / "set").write_text("1")
     job = gated.queue(data="set")
     terminal.reaches(job)
-    assert not list(job._folder.bundle.folder.rglob("set"))
+    assert not list(folder_of(job).bundle.folder.rglob("set"))
     (folder / "set").write_text("12")
     terminal.preempt("evict", job.id)
     gated.assert_exact(job)
