@@ -19,5 +19,11 @@ def backend_named(name: str) -> Backend:
             f"There is no backend `{name}`.{did_you_mean(name, registered.names)} This release "
             f"has: {', '.join(sorted(registered.names))}."
         )
-    backend: Backend = registered[name].load()()
+    try:
+        backend: Backend = registered[name].load()()
+    except (ImportError, AttributeError, TypeError) as error:
+        raise PreemptError(
+            f"The backend `{name}` cannot be loaded from `{registered[name].value}`: {error}. "
+            "Fix its entry point, or install its package again."
+        ) from None
     return backend

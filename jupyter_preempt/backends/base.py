@@ -158,11 +158,12 @@ class Backend(abc.ABC):
     `RefusedError` when asking again will not help.
     """
 
-    options: tuple[str, ...] = ()  # Those of `spec.BACKEND_OWN` that it uses.
+    options: tuple[str, ...] = ()  # Which of `model.options.BACKEND_OWN` it accepts.
     has_nodes = False  # A job may have several.
     has_arrays = False  # It has `submit_together`.
     script_name = "batch script"
-    poll_seconds: tuple[float, float] = (0.0, 0.0)  # After a change, and when nothing happens.
+    # Between polls: after a change, and when nothing happens. With 0, it is several times a second.
+    poll_seconds: tuple[float, float] = (0.0, 0.0)
 
     @abc.abstractmethod
     def check(self, spec: Spec, client: Client) -> list[str]:

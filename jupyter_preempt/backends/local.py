@@ -51,7 +51,6 @@ class LocalBackend(Backend):
         command = target.command
         if setup := target.job.spec.setup:
             command = ["bash", "-lc", "\n".join(["set -e", *setup, f"exec {shlex.join(command)}"])]
-        target.output.parent.mkdir(exist_ok=True)
         try:
             with open(target.output, "ab") as output:
                 child = subprocess.Popen(

@@ -18,7 +18,8 @@ from .base import Client
 from .pods import POD_OPTIONS, PodBackend
 from .pods.provider import NoMachineError, Provider
 
-_DOOMED_FOR = 180.0
+_DOOMED_FOR = 180.0  # Seconds for which a host that has had a spot notice is not chosen again.
+_IDLE_GPU_MIB = 500  # A GPU with less than this in use counts as free.
 _ADDRESS = re.compile(r"(?:ssh://)?(?:[\w.][\w.-]*@)?(?:\w[\w.-]*|\[[\da-fA-F:]+\])(?::\d+)?")
 _SURVEY = """nproc; awk '/MemTotal/ {print $2}' /proc/meminfo; cut -d' ' -f1 /proc/loadavg
 nvidia-smi --query-gpu=name,memory.used --format=csv,noheader,nounits 2>/dev/null; true"""
@@ -164,7 +165,7 @@ class SshBackend(PodBackend):
                     GpuCount(
                         kind,
                         sum(n == kind for n, _ in gpus),
-                        sum(n == kind and u < 500 for n, u in gpus),
+                        sum(n == kind and u < _IDLE_GPU_MIB for n, u in gpus),
                     )
                     for kind in dict(gpus)
                 ]

@@ -5,6 +5,7 @@ All state is in the store, so it is safe to repeat after a crash.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import socket
 import threading
@@ -24,7 +25,7 @@ from ..sync import jobs as sync
 from ..transport import LoginNeededError, NoAnswerError, RefusedError
 from .arrays import start_together, sweeps_among
 from .pace import Pace
-from .steps import Steps
+from .steps import Steps, backend_failure
 from .targets import link_of, target_of
 
 log = logging.getLogger(__name__)
@@ -89,6 +90,8 @@ class Reconciler:
                     seconds = backend_named(members[0].job.spec.backend).poll_seconds
                 except PreemptError as error:
                     self._complain(str(key), error)
+                    for watched in members:
+                        self._show_failure(watched, error)
                     continue
                 self._clusters[key] = _Cluster(Pace(*seconds))
             cluster = self._clusters[key]
@@ -132,6 +135,11 @@ class Reconciler:
             self._complaints[about] = repr(error)
             log.error("%s: %s", about, error, exc_info=not isinstance(error, PreemptError))
 
+    def _show_failure(self, watched: _Watched, error: Exception) -> None:
+        with contextlib.suppress(PreemptError, OSError):  # It was removed, or the disk is full.
+            message = backend_failure(self._store, watched.job, error)
+            Steps(self._store, watched.reports, watched.has_turn).show(watched.job, message)
+
     def _reconcile(self, cluster: _Cluster, members: list[_Watched], urgent: bool) -> None:
         seen: dict[str, Observation] = {}
         started = self._start_arrays(members)
@@ -147,6 +155,8 @@ class Reconciler:
             seen = {watched.job.id: silence for watched in launched}
         except Exception as error:  # One backend's trouble must not stop the other jobs.
             self._complain(str(members[0].cluster), error)
+            for watched in launched:
+                self._show_failure(watched, error)
         for watched in launched:
             if watched.job.id in seen:
                 self._advance(watched, seen[watched.job.id])

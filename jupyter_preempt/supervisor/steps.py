@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 import uuid
 
@@ -51,6 +52,13 @@ class Steps:
                 job = self._act(job if updated == job else self._store.write(updated), action)
                 if polled.launch and job.active and not job.launch:
                     self._act(job, self.decide(job, None))
+
+    def show(self, polled: JobRecord, message: str) -> None:
+        """Say why a job cannot be advanced, and change nothing else."""
+        if polled.active and polled.message != message:
+            with self._store.holding(polled.id) as job:
+                if job.active:
+                    self._store.write(changed(job, message=message))
 
     def _with_seen(self, job: JobRecord, seen: Observation | None) -> JobRecord:
         if seen is None:
@@ -192,15 +200,30 @@ class Steps:
                 message = f"Cannot take the results of job {job.parent}: {error}."
                 return write(changed(job, state=records.FAILED, message=message))
         job = self.with_new_launch(job, uuid.uuid4().hex[:8])
+        target = target_of(store, job)
+        target.output.parent.mkdir(exist_ok=True)
         try:
-            handle = backend_named(job.spec.backend).submit(target_of(store, job))
+            handle = backend_named(job.spec.backend).submit(target)
         except NoAnswerError as error:
             # It may have been accepted. The next poll looks for its tag.
             return write(unanswered(job.with_launch(made=time.time()), error))
         except RefusedError as error:
             job = job.with_launch(ended=records.FAILED)
             return write(changed(job, state=records.FAILED, message=str(error)))
+        except Exception as error:  # A fault in the backend. The outcome is unknown here too.
+            write(changed(job, message=backend_failure(store, job, error)))
+            raise
         return write(job.with_launch(handle=handle))
+
+
+def backend_failure(store: Store, job: JobRecord, error: Exception) -> str:
+    """What the user is told while a job's backend cannot be loaded, or raises an unexpected error."""
+    cause = str(error) if isinstance(error, PreemptError) else f"{error!r}."
+    return (
+        f"The supervisor cannot use the {job.spec.backend} backend: {cause} See "
+        f"{store.root}/supervisors/log. Once that is fixed, end process {os.getpid()}, and the "
+        "next command starts a new supervisor."
+    )
 
 
 def unanswered(job: JobRecord, error: NoAnswerError) -> JobRecord:

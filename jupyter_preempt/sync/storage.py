@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..runner.pod.bucket import LASTING
+from ..runner.pod.bucket import PERMANENT_ERRORS
 from ..runner.remote.programs import THIS_RUNTIME, module_arguments
 from ..transport import NoAnswerError, RefusedError, Transport
 
@@ -59,7 +59,7 @@ class Storage:
         done = self._transport.run(self._script, [json.dumps(request).encode()], silence=None)
         if done.status:
             said = (done.err.splitlines() or ["it was cut off"])[-1]
-            raise (RefusedError if said.startswith(LASTING) else NoAnswerError)(
+            raise (RefusedError if said.startswith(PERMANENT_ERRORS) else NoAnswerError)(
                 f"Cannot use {url} from {self._transport.name}: {said}. Check the address, and the "
                 "credentials in the environment."
             )

@@ -22,7 +22,7 @@ class JobRow(TypedDict):
     notebook: str
     cell: str | None
     evictions: int
-    remaining: int | None
+    remaining: int | None  # Estimated seconds left.
     unsynced_since: float | None
     summary: str
 
@@ -176,11 +176,11 @@ class _Clock(TypedDict):
 
 
 class Hello(_Clock, total=False):
-    """The sender's time. A server adds the store's root (`home`), its own, and how to run `preempt`."""
+    """The sender's time. The rest comes only from a server."""
 
-    home: str
-    root: str
-    command: str
+    home: str  # The store.
+    root: str  # The Jupyter server's root folder.
+    command: str  # What runs `preempt`.
 
 
 class Message(TypedDict, total=False):

@@ -282,7 +282,7 @@ export interface News {
   gone?: boolean;
 }
 
-/** The sender's time. A server adds the store's root (`home`), its own, and how to run `preempt`. */
+/** The sender's time. The rest comes only from a server. */
 export interface Hello {
   now: number;
   home?: string;

@@ -241,7 +241,7 @@ class PodDriver:
             self._release.keep(machine, "cannot run the job, and may have a newer checkpoint")
 
     def _has_gone(self, machine: Machine, use: MachineUse) -> bool:
-        """Decide about a machine that does not answer. Silence alone is never enough."""
+        """Decide about a machine that does not answer, and return whether the job has left it."""
         observed = MachineObservation.UNKNOWN
         with contextlib.suppress(NoAnswerError, RefusedError):
             observed, machine = self._provider.look(machine)

@@ -35,7 +35,7 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     @contextlib.contextmanager
-    def spared_in(self, values: Iterable[Any]) -> Iterator[None]:
+    def preserving(self, values: Iterable[Any]) -> Iterator[None]:
         """Keep the drawn parameters in these values as they are, through a merge inside the block."""
         parts = near(list(values), _MOST_PARTS) if self._storages else ()
         own = [

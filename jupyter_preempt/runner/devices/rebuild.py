@@ -144,7 +144,7 @@ class Rebuild:
     def keep(self, *kept: str) -> None:
         """Merge the kernel's values of these variables into the ones that were set up here."""
         values = map(self._namespace.get, kept)
-        with self._drawn.spared_in(values) if self._drawn else contextlib.nullcontext():
+        with self._drawn.preserving(values) if self._drawn else contextlib.nullcontext():
             self._merge(kept)
         self._kept.update(kept)
         self._ahead.difference_update(kept)

@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
     functions: list[Any]  # Those of a `LambdaLR`.
 
 
-def among(objects: Iterable[Any], variables: Mapping[Any, Any]) -> list[Schedule]:
+def find_schedules(objects: Iterable[Any], variables: Mapping[Any, Any]) -> list[Schedule]:
     """The schedulers among these objects. `variables` are the globals that their functions read."""
     return [
         Schedule(one, _lengths_of(one, variables), list(vars(one).get("lr_lambdas", ())))
@@ -56,7 +56,7 @@ def stretch(
     Those are the factors by which the training may have become longer. Returns whether it did so.
     """
     for old, new in sorted(zip(old_lengths, new_lengths), reverse=True):
-        if 0 < old != new and any(abs(new / old / r - 1) < _NEAR for r in ratios if r != 1):
+        if old > 0 and old != new and any(abs(new / old / r - 1) < _NEAR for r in ratios if r != 1):
             for name in ("last_epoch", "T_cur"):
                 if vars(scheduler).get(name, 0) > 0:
                     vars(scheduler)[name] = vars(scheduler)[name] * new // old

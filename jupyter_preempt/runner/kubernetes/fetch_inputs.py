@@ -18,7 +18,7 @@ from ...formats.inputs import short_digest
 from ...formats.json_files import read_json
 from ...formats.launch_events import Preparing
 from ...formats.run_settings import RunSettings
-from ..pod.bucket import LASTING
+from ..pod.bucket import PERMANENT_ERRORS
 from ..pod.folder import PodFolder, Role
 from ..remote.programs import module_arguments, module_command
 from .pod_config import READY, ROOT, RUNTIME, SECRETS, PodConfig
@@ -74,7 +74,7 @@ class InputFetcher:
                 return json.loads(next(s for s in said.splitlines()[::-1] if _is_json(s)))
             if not patient:
                 return None
-            if last.startswith(LASTING):
+            if last.startswith(PERMANENT_ERRORS):
                 raise PreemptError(
                     f"The pod cannot use {url}: {last}. Check the address and the credentials."
                 )
@@ -98,7 +98,7 @@ class InputFetcher:
     def job_folder(self) -> int | None:
         """Get the job's folder: from the bucket, the claim or the client.
 
-        Returns the pod's number in the bucket, or None if a later launch has begun there.
+        Returns the pod's number in the bucket (0 with none), or None if a later launch has begun.
         """
         config = self._config
         if config.storage_packages:

@@ -1,4 +1,4 @@
-"""The job's process: its command line, and the signals that end it."""
+"""Starts the job's process, in its container if it has one, signals it, and counts OOM kills."""
 
 from __future__ import annotations
 

@@ -24,12 +24,13 @@ from ..workdir.working_folder import Workdir
 from . import processes
 from .output import Output
 
-NODE = "JUPYTER_PREEMPT_NODE"  # What `_meeting` gives, where Slurm does not tell.
-_MEETING = "ranks.json"
+# "NODE_NUMBER FIRST_ADDRESS ATTEMPT_MARK", for where Slurm's variables are absent.
+NODE = "JUPYTER_PREEMPT_NODE"
+_PLAN_FILE = "ranks.json"
 _PATIENCE = 600.0
 
 
-def _meeting() -> tuple[int, str | None, str]:
+def _rendezvous() -> tuple[int, str | None, str]:
     """This node's number, the first node's address, and what tells this attempt from others."""
     if NODE in os.environ:
         node, address, mark = os.environ[NODE].split()
@@ -42,15 +43,15 @@ def _meeting() -> tuple[int, str | None, str]:
 
 def node_number(settings: RunSettings) -> int:
     """This node's place among the job's nodes. The first is 0."""
-    return _meeting()[0] if settings.nodes > 1 else 0
+    return _rendezvous()[0] if settings.nodes > 1 else 0
 
 
-def _step() -> str:
-    return _meeting()[2]
+def _attempt_mark() -> str:
+    return _rendezvous()[2]
 
 
 def _first_node(settings: RunSettings) -> str:
-    return str(_meeting()[1]) if settings.nodes > 1 else "127.0.0.1"
+    return str(_rendezvous()[1]) if settings.nodes > 1 else "127.0.0.1"
 
 
 def _free_ports(count: int, host: str) -> list[int]:
@@ -71,12 +72,12 @@ class RankLauncher:
         self._node = node_number(settings)
         self._children: list[subprocess.Popen[bytes]] = []
         self._pumps: list[threading.Thread] = []
-        self._lines: list[Any] = []
-        self._ends: list[int] = []  # Of the other nodes.
+        self._connections: list[Any] = []
+        self._node_statuses: list[int] = []  # Of the other nodes.
         host = "" if settings.nodes > 1 else "127.0.0.1"
         self._plan = plan or {"ports": _free_ports(3, host), "key": secrets.token_hex()}
         if settings.nodes > 1 and not plan:
-            if not _meeting()[1]:
+            if not _rendezvous()[1]:
                 raise PreemptError("it needs several nodes, so start it with `sbatch`")
             accept = rank_coordinator.listen(
                 host, self._plan["ports"][0], self._plan["key"], settings.nodes - 1
@@ -85,9 +86,9 @@ class RankLauncher:
 
     def variables(self, local: int, tracked: bool) -> dict[str, str]:
         """A rank's environment, as `torchrun` sets it. `torchrun` itself reads those with `PET_`."""
-        settings, (_, ours, theirs) = self._settings, self._plan["ports"]
+        settings, (_, coordinator_port, torch_port) = self._settings, self._plan["ports"]
         host, node = _first_node(settings), self._node
-        shared = {"MASTER_ADDR": host, "MASTER_PORT": theirs, "NODE_RANK": node}
+        shared = {"MASTER_ADDR": host, "MASTER_PORT": torch_port, "NODE_RANK": node}
         shared["NNODES"] = settings.nodes
         found = {
             **shared,
@@ -100,15 +101,15 @@ class RankLauncher:
             "TORCHELASTIC_RUN_ID": "preempt",  # Lightning would start processes of its own.
         }
         if tracked and settings.nodes * settings.ranks > 1:
-            found[rank_coordinator.ADDRESS] = f"{host} {ours} {self._plan['key']}"
+            found[rank_coordinator.ADDRESS] = f"{host} {coordinator_port} {self._plan['key']}"
         if not settings.gpus:  # Or each of Accelerate's ranks would train by itself.
             found["ACCELERATE_USE_CPU"] = "true"
         return {name: str(value) for name, value in found.items()}
 
     def start(self, starter: processes.ProcessStarter, hidden: Secrets) -> None:
         if self._settings.nodes > 1 and not self._node:
-            meeting = self._layout.attempt(self._number) / _MEETING
-            write_json(meeting, {"step": _step(), **self._plan}, mode=0o600)
+            path = self._layout.attempt(self._number) / _PLAN_FILE
+            write_json(path, {"step": _attempt_mark(), **self._plan}, mode=0o600)
         for local in range(0 if self._node else 1, self._settings.ranks):
             variables = self.variables(local, starter.tracked)
             child = starter.start_job(variables)
@@ -120,21 +121,21 @@ class RankLauncher:
     def _follow(self, accept: Callable[[], list[Any]]) -> None:
         from multiprocessing.connection import wait
 
-        self._lines = accept()
-        waiting = list(self._lines)
+        self._connections = accept()
+        waiting = list(self._connections)
         while waiting:
             ready: list[Any] = wait(waiting)
             for line in ready:
                 waiting.remove(line)
                 try:
-                    self._ends.append(line.recv())
+                    self._node_statuses.append(line.recv())
                 except (EOFError, OSError):
-                    self._ends.append(-signal.SIGKILL)
+                    self._node_statuses.append(-signal.SIGKILL)
 
     def status(self) -> int | None:
         """The exit status of a rank that has failed; 0 once all have succeeded; None until either."""
-        codes = [*(child.poll() for child in self._children), *self._ends]
-        absent = 0 if self._node else self._settings.nodes - 1 - len(self._ends)
+        codes = [*(child.poll() for child in self._children), *self._node_statuses]
+        absent = 0 if self._node else self._settings.nodes - 1 - len(self._node_statuses)
         return next(filter(None, codes), None if absent or None in codes else 0)
 
     def give_notice(self) -> None:
@@ -144,7 +145,7 @@ class RankLauncher:
         self._tell("notice")
 
     def _tell(self, message: str) -> None:
-        for line in self._lines:
+        for line in self._connections:
             with contextlib.suppress(OSError):
                 line.send(message)
 
@@ -164,14 +165,14 @@ def _copy(child: subprocess.Popen[bytes], log: Output) -> None:
     log.drain([])
 
 
-def _find_meeting(layout: RunLayout) -> tuple[int, dict[str, Any]]:
+def _find_plan(layout: RunLayout) -> tuple[int, dict[str, Any]]:
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         for number in layout.attempt_numbers()[-1:]:
             # On NFS, listing the folder shows a new file sooner than asking for it does.
-            if _MEETING in os.listdir(layout.attempt(number)):
-                plan = read_json(layout.attempt(number) / _MEETING)
-                if plan["step"] == _step():
+            if _PLAN_FILE in os.listdir(layout.attempt(number)):
+                plan = read_json(layout.attempt(number) / _PLAN_FILE)
+                if plan["step"] == _attempt_mark():
                     return number, plan
         time.sleep(0.1)
     raise PreemptError(f"The first node has not started the job. Do the nodes share {layout.root}?")
@@ -179,7 +180,7 @@ def _find_meeting(layout: RunLayout) -> tuple[int, dict[str, Any]]:
 
 def serve_node(bundle: Bundle, layout: RunLayout, settings: RunSettings) -> None:
     """Run the ranks of a node other than the first, until the first node ends the attempt."""
-    number, plan = _find_meeting(layout)
+    number, plan = _find_plan(layout)
     line = rank_coordinator.dial(_first_node(settings), plan["ports"][0], plan["key"])
     launcher, hidden = (
         RankLauncher(layout, settings, number, plan),

@@ -146,7 +146,7 @@ class _Tracked(Training):
         self._trainings.is_inside_one_that_resumes = True
         objects = self._anchor.objects()
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
-        self._schedules = schedules.among(objects, cell.namespace)
+        self._schedules = schedules.find_schedules(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
         self._guide = [Blob(bytes(data_of(part))) for part in guide]
         self._packing = dataclasses.replace(

@@ -33,7 +33,7 @@ from ...formats.run_layout import RunLayout
 from ..remote.transfer_server import REPORT
 
 # How the errors begin that trying again does not mend.
-LASTING = ("FileNotFound", "Permission", "NoCredentials", "Import", "Module", "Damaged")
+PERMANENT_ERRORS = ("FileNotFound", "Permission", "NoCredentials", "Import", "Module", "Damaged")
 PART = 8 << 20  # A longer report goes on in `NAME.1`, `NAME.2`, since an object cannot be added to.
 _MARK = re.compile(r"\d+/(launch|attempt)-(\d+)")
 

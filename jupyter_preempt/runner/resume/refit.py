@@ -143,8 +143,10 @@ class Refit:
             self._refuse_unless_data_parallel(loaded)
         merge = Merge(cell.warn, strict=True, in_place=GRAPHS in self._details)
         merge.placement.chosen = self.chosen = self._chosen_gpu()
-        saved_lengths = {id(one.scheduler): one.lengths for one in schedules.among(loaded, saved)}
-        fresh_schedules = schedules.among(outline.near(self._fresh, 100_000), self._fresh)
+        saved_lengths = {
+            id(one.scheduler): one.lengths for one in schedules.find_schedules(loaded, saved)
+        }
+        fresh_schedules = schedules.find_schedules(outline.near(self._fresh, 100_000), self._fresh)
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
         self.fill_shards(merge.shards, "state")

@@ -26,26 +26,29 @@ def pack(
 ) -> tuple[dict[str, list[Part]], Details]:
     """Pack the final variables. Returns the packs, and the details that say what is in them.
 
-    `before` has the kernel's fingerprints, and `at_the_start` quick ones that the worker took.
+    What has changed is found by fingerprints: `before` has each variable's from the submit, and
+    `at_the_start` has cheaper ones that the worker took, which are used where present.
     """
     packing = dataclasses.replace(packing, lenient=True)
     trial = dataclasses.replace(packing, trial=True)
-    alone, incomplete = {}, {}
+    trial_packs, incomplete = {}, {}
     for name, value in variables.items():
         try:
-            alone[name] = Packer(trial).add(value)
+            trial_packs[name] = Packer(trial).add(value)
         except UnsaveableError as error:
             incomplete[name] = f"it {error}"
             continue
-        if missing := alone[name].found.get("missing"):
+        if missing := trial_packs[name].found.get("missing"):
             incomplete[name] = f"the {type_name(missing[0])} in it could not be saved"
     packs, members, needs = {}, {}, {}
-    for number, group in enumerate(groups.groups_of(groups.memory_of(alone))):
+    for number, group in enumerate(groups.groups_of(groups.memory_of(trial_packs))):
         key = f"group {number}"
         packer = Packer(packing).add({name: variables[name] for name in group})
         packs[key], members[key] = packer.parts(), group
         sources = packer.found.get("source", ())
-        needs[key] = sorted({r.name for s in sources for r in global_reads(s) if r.name in alone})
+        needs[key] = sorted(
+            {r.name for s in sources for r in global_reads(s) if r.name in trial_packs}
+        )
 
     def has_changed(name: str) -> bool:
         if name not in before:
@@ -54,7 +57,7 @@ def pack(
         earlier = at_the_start[name] if is_quick else before[name]
         return fingerprint(variables[name], packing, is_quick) != earlier
 
-    changed = list(filter(has_changed, alone))
+    changed = list(filter(has_changed, trial_packs))
     return packs, {"groups": members, "needs": needs, "changed": changed, "incomplete": incomplete}
 
 

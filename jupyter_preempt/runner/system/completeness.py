@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 
-def by_its_format(path: Path) -> bool | None:
+def is_whole(path: Path) -> bool | None:
     """Whether a safetensors or zip file (as `torch.save` writes) is whole. None for other kinds."""
     with open(path, "rb") as file:
         head, size = file.read(9), os.fstat(file.fileno()).st_size
@@ -18,7 +18,7 @@ def by_its_format(path: Path) -> bool | None:
             return None
         length = int.from_bytes(head[:8], "little")
         if size and head[8:] != b"{" and size >= 9:
-            return None  # Only its name says so.
+            return None  # It is named `.safetensors`, but has no such header.
         try:
             file.seek(8)
             tensors = json.loads(file.read(min(length, size)))

@@ -165,7 +165,7 @@ class ExternalCheckpoints:
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         """Whether an item that has been `quiet` so long is complete. `sure`: its writer is done."""
-        told = [completeness.by_its_format(self._workdir.root / name) for name in shape]
+        told = [completeness.is_whole(self._workdir.root / name) for name in shape]
         if False in told or sure:
             return False not in told
         if item in shape:  # One file.

@@ -92,7 +92,7 @@ class LibraryCheckpoints(ExternalCheckpoints):
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         if not self._has_ended:
             return super()._is_whole(item, shape, quiet, sure)
-        if False in (completeness.by_its_format(self._workdir.root / name) for name in shape):
+        if False in (completeness.is_whole(self._workdir.root / name) for name in shape):
             return False
         others = [
             (age_of(s), i, s) for i, s in self._matches().items() if kind_of(i) == kind_of(item)
