@@ -2,15 +2,23 @@ import os
 import random
 import signal
 
+import pytest
 from rigs import digits, terminal
-from rigs.jobs import folder_of, on_backends
+from rigs.jobs import folder_of
 
 import jupyter_preempt as preempt
 from jupyter_preempt.formats.event_log import events_of_kind
 from jupyter_preempt.formats.events import Start
 
 
-@on_backends("local", soak=["slurm"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("slurm", marks=pytest.mark.confined),
+        pytest.param("local", marks=pytest.mark.soak),
+    ],
+    indirect=True,
+)
 def test_a_notebook_cell_survives_five_kills_with_no_kernel(backend, new_kernel):
     kernel = new_kernel()
     kernel.run(*digits.CELLS)

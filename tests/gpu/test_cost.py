@@ -130,6 +130,7 @@ def test_pinned_memory_counts_against_a_control_group(tmp_path):
     assert left_in_group(tmp_path) == 600
 
 
+@pytest.mark.soak
 def test_a_notice_overtakes_the_write_in_flight(cells, site_packages):
     """Each piece takes long to store, so the second checkpoint is unfinished at the notice."""
     (site_packages / "slow_disk.py").write_text(

@@ -115,9 +115,8 @@ result = digest(model(x).detach()), type(model[0].weight).__name__, any(
 """
 
 
-@pytest.mark.parametrize(
-    "optimizer", [pytest.param("AdamW8bit", marks=pytest.mark.soak), "PagedAdamW8bit"]
-)
+@pytest.mark.parametrize("optimizer", ["AdamW8bit", "PagedAdamW8bit"])
+@pytest.mark.soak
 def test_qlora_resumes_exactly(optimizer, cells, site_packages, monkeypatch):
     for path in parts.library("bitsandbytes"):
         monkeypatch.setenv("PYTHONPATH", path, prepend=os.pathsep)

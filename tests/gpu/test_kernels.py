@@ -50,6 +50,7 @@ def test_from_a_kernel_that_has_trained_on_a_device_of_its_own(kind, new_kernel)
     assert kernel.value("model(x.to(model[0].weight.device)).isfinite().all().item()")
 
 
+@pytest.mark.soak
 def test_a_pulled_model_trains_on_in_the_kernel_and_on_the_gpu(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, SET_UP)

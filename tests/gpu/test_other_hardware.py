@@ -133,7 +133,7 @@ COSINE = "torch.optim.lr_scheduler.CosineAnnealingLR(opt, length)"
     ("wrap", "before", "after"),
     [
         (DDP, 2, 1),
-        (SHARDED, 2, 3),
+        pytest.param(SHARDED, 2, 3, marks=soak),
         pytest.param(DDP, 1, 2, marks=soak),
         pytest.param(DDP, 3, 2, marks=soak),
         pytest.param(SHARDED, 3, 2, marks=soak),
@@ -156,6 +156,7 @@ def test_a_schedule_ends_with_a_training_that_has_changed_its_length(schedule, b
 
 
 @simulated
+@pytest.mark.soak
 def test_ranks_with_work_of_their_own_are_refused_and_lose_nothing():
     code = RANKS.format(wrap="net", batch=2, schedule=LINEAR) + "report(len(rates))"
     job = moved(code, 2, 1)

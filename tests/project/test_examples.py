@@ -23,6 +23,7 @@ def test_the_slurm_notebook(cluster, folder):
 
 
 @pytest.mark.confined
+@pytest.mark.soak
 def test_the_pod_notebook(cloud, folder):
     output = output_of("03_pod.ipynb", folder)
     assert "Accuracy: 100%" in output and "The newest is out/step-" in output
@@ -37,6 +38,7 @@ def test_the_fine_tune(folder):
     assert "The same weights: True" in output
 
 
+@pytest.mark.soak
 def test_the_mpi_program(folder, tmp_path):
     words = [
         parts.tool("mpiexec"),
@@ -59,6 +61,7 @@ def test_the_mpi_program(folder, tmp_path):
 
 
 @pytest.mark.confined
+@pytest.mark.soak
 def test_the_kubernetes_notebook(kube, folder):
     output = output_of("05_kubernetes.ipynb", folder)
     assert "podFailurePolicy" in output and "A pod was deleted" in output
