@@ -173,7 +173,7 @@ def resume_notes(
     own = {source.name for source in functions}
     plans = [cell]
     for plan in plans:  # It grows by the functions that are called.
-        nodes = [site.node for site in plan.sites.values()]
+        nodes = [point.node for point in plan.points.values()]
         has_a_loop |= any(isinstance(node, names.LOOPS) for node in nodes)
         for source in _take_called(nodes, unvisited, reach):
             if hiding := _decorators(source) - _SEEN_THROUGH - own:

@@ -56,7 +56,7 @@ def _evict_at(job: Job, share: float, notice: float) -> None:
 @click.command()
 def demo() -> None:
     """Train a small model, evict it twice, and check that the result is the same."""
-    code = resources.files(__package__).joinpath("demo_cell.txt").read_text(encoding="utf-8")
+    code = resources.files(__package__).joinpath("demo_cell.py").read_text(encoding="utf-8")
     say("1. Training a small neural network on two spirals, with no interruption.")
     plain: dict[str, Any] = {"__name__": "__main__"}
     with contextlib.redirect_stdout(io.StringIO()):

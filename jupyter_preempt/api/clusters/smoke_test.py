@@ -14,6 +14,7 @@ from ...model import records
 from ...model.spec import Spec
 from ...model.status import JobStatus
 from ...model.units import format_duration
+from ...runner.remote.programs import source_of
 from ...store.jobs import Store
 from ...supervisor.targets import download_checkpoints
 from ..job import Job
@@ -21,15 +22,7 @@ from ..lifecycle import control, removal
 from ..status import why
 from ..submit import prepare
 
-_GREETING = "The trial job runs."
-_CODE = f"""import os, time
-print({_GREETING!r})
-steps = 0
-while os.environ["JUPYTER_PREEMPT_ATTEMPT"] == "1":
-    time.sleep(0.05)
-    steps += 1
-open("steps.txt", "w").write(str(steps))
-"""
+_GREETING = "The trial job runs."  # What `smoke_test_cell` prints first.
 
 
 def try_a_job(profile: str, spec: Spec, timeout: float, tell: Tell) -> str:
@@ -47,7 +40,8 @@ def try_a_job(profile: str, spec: Spec, timeout: float, tell: Tell) -> str:
     }
     began = time.monotonic()
     submit_options = prepare.SubmitOptions(options, name="doctor", profile=profile)
-    submission = prepare.prepare_text(submit_options, _CODE, "<doctor>")
+    code = source_of("api.clusters.smoke_test_cell")
+    submission = prepare.prepare_text(submit_options, code, "<doctor>")
     job, _ = submission.queue(tell)
     tell(f"Trying {profile} with job {job.id}.")
     try:

@@ -264,9 +264,9 @@ class CellAttempt(Attempt):
             self.save(place, take, rehearsal is not None, moment, is_needed)
 
     def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
-        """Take a checkpoint of the variables and frames, at the site where the code stands."""
+        """Take a checkpoint of the variables and frames, at the resume point where the code stands."""
         top = self.stack[-1]
-        self.checkpoint(top.outline.sites[top.at].place, self._snapshot, moment, is_needed)
+        self.checkpoint(top.outline.points[top.at].place, self._snapshot, moment, is_needed)
 
     def before_library(self) -> None:
         """Called before a call that may train. Saves a base for the checkpoints inside it."""
@@ -295,7 +295,7 @@ class CellAttempt(Attempt):
         main = self._is_main(steps, loop.opened) and self._loops()[0] is loop
         if not main or self._saved_at == self._position():
             return
-        node = self.stack[-1].outline.sites[self.stack[-1].at].node
+        node = self.stack[-1].outline.points[self.stack[-1].at].node
         # A resume evaluates a `while`'s test again.
         if isinstance(node, ast.For) or edits.is_pure(node.test):
             self.longest_loop = max(steps, self.longest_loop)

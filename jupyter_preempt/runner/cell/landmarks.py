@@ -21,7 +21,7 @@ from ..state.variables import values_in
 
 
 def position_of(stack: Sequence[Frame]) -> list[list[str]]:
-    """For each frame: its function's path, and the key of the site where it stands."""
+    """For each frame: its function's path, and the key of the resume point where it stands."""
     return [[frame.outline.source.path, frame.at] for frame in stack]
 
 

@@ -171,8 +171,8 @@ class StatePacker:
         }
         spent = set()
         for depth, frame in enumerate(stack):
-            site = frame.outline.sites[frame.at]
-            live = still_read(frame.outline, site) | (by_functions if depth == 0 else set())
+            point = frame.outline.points[frame.at]
+            live = still_read(frame.outline, point) | (by_functions if depth == 0 else set())
             own = {**variables, "<figures>": display.open_figures()} if depth == 0 else frame.cells
             for name, value in own.items():
                 if reason := why_unsaveable(value, self._packing):
@@ -181,7 +181,7 @@ class StatePacker:
                     spent.add((depth, name))
             for key, value in frame.slots.items():
                 if reason := why_unsaveable(value, self._packing):
-                    loop = frame.outline.sites.get(key)
+                    loop = frame.outline.points.get(key)
                     what = (
                         f"the iterator at {loop.place}"
                         if loop
@@ -201,6 +201,9 @@ def _other_tasks() -> bool:
 def outlines(stack: Sequence[Frame]) -> list[FrameDetails]:
     """Describe the code around each frame's position, for the checkpoint's details."""
     return [
-        {**edits.outline(frame.outline, frame.outline.sites[frame.at]), "library": frame.in_library}
+        {
+            **edits.outline(frame.outline, frame.outline.points[frame.at]),
+            "library": frame.in_library,
+        }
         for frame in stack
     ]

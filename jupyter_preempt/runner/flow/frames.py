@@ -1,9 +1,9 @@
 """The saveable state of a running cell, function or generator, and of its loops.
 
 Python's own frames cannot be pickled, so rewritten code keeps its state in a `Frame`: the locals in
-cells, the open loops and hidden temporaries in *slots*, and the key of the site where it stands. A
-checkpoint saves the stack of these. A resume runs each rewritten body from its top, with `go` set
-so that it skips to that site, and from there enters the next frame.
+cells, the open loops and hidden temporaries in *slots*, and the key of the resume point where it
+stands. A checkpoint saves the stack of these. A resume runs each rewritten body from its top, with
+`go` set so that it skips to that resume point, and from there enters the next frame.
 
 `items`, `turn`, `began` and `_iteration_done` run at every step of a job, and have to stay cheap.
 """
@@ -115,13 +115,13 @@ class Frame:
         self.cells = cells
         self.ticks = ticks  # A generator's loops are not places to take a checkpoint.
         self.slots: dict[str, Any] = {}
-        self.at = ""  # The key of the site where it is, while a checkpoint could be taken.
-        self.go = 0  # On a resume: the number of the site to skip to.
+        self.at = ""  # The key of the resume point where it is, while a checkpoint could be taken.
+        self.go = 0  # On a resume: the number of the resume point to skip to.
 
     def seek(self, key: str) -> None:
-        """Make the body skip to this site when it next runs."""
+        """Make the body skip to this resume point when it next runs."""
         self.at = key
-        self.go = self.outline.sites[key].number
+        self.go = self.outline.points[key].number
 
     def value_of(self, name: str) -> Any:
         """The value of a local or global variable."""
@@ -139,7 +139,7 @@ class Frame:
             tracker.loop_opened()
 
     def _arrives(self, key: str) -> bool:
-        """On a resume: whether this is the site to skip to. If so, the skipping ends."""
+        """On a resume: whether this is the resume point to skip to. If so, the skipping ends."""
         if self.at != key:
             return False
         self.go = 0
@@ -154,7 +154,7 @@ class Frame:
         if innermost:
             run.step_counter[0] = run.step = run.step + 1
         if run.step >= run.scalars.due or not innermost:
-            run.scalars.sample(self.outline.sites[key].node, self.value_of, run.step, innermost)
+            run.scalars.sample(self.outline.points[key].node, self.value_of, run.step, innermost)
         if run.looks_at_steps:
             self.at = key
             run.look_at_step()
@@ -163,8 +163,8 @@ class Frame:
             run.boundary()
 
     def items(self, key: str, end: int) -> Iterator[Any]:
-        """Yield the items of a `for` loop. `end` is the number of the first site after its body."""
-        if self.go >= end:  # On the way to a site in the `else`.
+        """Yield the items of a `for` loop. `end` numbers the first resume point after its body."""
+        if self.go >= end:  # On the way to a resume point in the `else`.
             return
         loop, ticks = self.slots[key], self.ticks
         if self.go and not self._arrives(key):
@@ -213,14 +213,14 @@ class Frame:
         return item
 
     def plan(self, key: str, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        """Prepare the call at a site: of the tracked version of `function`, if it has one."""
+        """Prepare the call at a resume point: of the tracked version of `function`, if it has one."""
         self.at = key
         tracked = resumable(function)
         call = functools.partial(tracked, *args, **keywords)
         if (
             registry.LOOP_ADAPTERS
             and tracked is function
-            and may_train(self.outline.sites[key].node)
+            and may_train(self.outline.points[key].node)
         ):
             return IntoLibrary(self._call_library, key, call, tracker.before_library)
         return call
@@ -245,7 +245,7 @@ class Frame:
             del self.slots[_LIBRARY]
 
     def reenter(self, key: str) -> Any:
-        """On a resume: go back into the call that was under way at this site."""
+        """On a resume: go back into the call that was under way at this resume point."""
         self.go = 0
         if self.in_library:
             return self._call_library(key, self.slots[_LIBRARY], tracker.arrive)
@@ -366,11 +366,11 @@ def unwrap(callee: Any) -> tuple[FunctionType, tuple[Any, ...], dict[str, Any], 
 
 
 @functools.cache
-def _has_sites(source: Source, free: frozenset[str], reach: Reach) -> bool:
+def _has_points(source: Source, free: frozenset[str], reach: Reach) -> bool:
     return (
         source.name in reach.leading
         and reach.can_enter(source.node())
-        and bool(compiler.tracked_function(source, free, reach).plan.sites)
+        and bool(compiler.tracked_function(source, free, reach).plan.points)
     )
 
 
@@ -382,7 +382,7 @@ def resumable(callee: Any) -> Any:
         return callee
     function, first, defaults, context = found
     free = frozenset(function.__code__.co_freevars)
-    if not _has_sites(source, free, tracker.reach):
+    if not _has_points(source, free, tracker.reach):
         return callee
 
     def call(*args: Any, **keywords: Any) -> Any:

@@ -91,7 +91,7 @@ def _code_to_run(
     code = cell.compile()
     if not cell.trainings.awaited:
         cell.awaits_explicit_loop = whole is not None
-        if cell.stack[0].outline.sites:
+        if cell.stack[0].outline.points:
             cell.catch_notice()
     if whole is None:
         cell.run()

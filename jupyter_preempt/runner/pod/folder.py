@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from ...formats.atomic_files import replacing
 from ...formats.bundle import checkpoints_in
 from ...formats.checkpoints import FINAL
 from ...formats.event_log import Event, EventLog, events_of_kind
@@ -128,8 +129,8 @@ class PodFolder:
         return child
 
     def register(self, role: Role, pid: int) -> None:
-        (self.path / f".{role.value}").write_text(f"{pid} {_identity(pid)}")
-        os.replace(self.path / f".{role.value}", self.path / f"{role.value}.pid")
+        with replacing(self.path / f"{role.value}.pid") as file:
+            file.write(f"{pid} {_identity(pid)}".encode())
 
     def has_started(self, role: Role) -> bool:
         """Whether such a process has ever run here."""

@@ -21,10 +21,12 @@ from ..state.variables import values_in
 _KEEP: Any = object()  # Stands for an argument that keeps its saved value.
 
 
-def define_early(plan: BodyOutline, site: ResumePoint, namespace: dict[str, Any]) -> list[ast.stmt]:
+def define_early(
+    plan: BodyOutline, point: ResumePoint, namespace: dict[str, Any]
+) -> list[ast.stmt]:
     """Run the cell's definitions, so that saved objects get the new classes. Returns the rest."""
     waiting: list[ast.stmt] = []
-    for node in edits.behind(plan, site)[0]:
+    for node in edits.behind(plan, point)[0]:
         if isinstance(node, edits.REDEFINITIONS):
             try:
                 exec(compiler.compile_top_level([node], plan.source), namespace)
@@ -76,18 +78,18 @@ class EditApplier:
         """Update each frame, outermost first. `outlines` describe the code before the edit."""
         changed = self._changed_globals
         for depth, (frame, old) in enumerate(zip(stack, outlines)):
-            site = frame.outline.sites[frame.at]
-            self._redo_settings(frame, site, old, changed)
-            for loop in edits.open_loops(frame.outline, site):
+            point = frame.outline.points[frame.at]
+            self._redo_settings(frame, point, old, changed)
+            for loop in edits.open_loops(frame.outline, point):
                 self._extend(frame, loop, old["loops"][loop.key][0], changed)
-            if frame.in_library and (stale := names.read_names([site.node]) & changed):
+            if frame.in_library and (stale := names.read_names([point.node]) & changed):
                 raise PreemptError(
-                    f"`{min(stale)}` has changed, but the library at {site.place} has already been "
+                    f"`{min(stale)}` has changed, but the library at {point.place} has already been "
                     "given it. Undo that edit, or train on with --after."
                 )
             if depth + 1 < len(stack):
                 callee = stack[depth + 1]
-                given = self._pass_arguments(frame, site, old, changed, callee)
+                given = self._pass_arguments(frame, point, old, changed, callee)
                 changed = (self._changed_globals - set(callee.cells)) | given
 
     def _evaluate(self, node: ast.expr, frame: Frame) -> Any:
@@ -105,11 +107,11 @@ class EditApplier:
             self._namespace[name] = value
 
     def _redo_settings(
-        self, frame: Frame, site: ResumePoint, old: FrameDetails, changed: set[str]
+        self, frame: Frame, point: ResumePoint, old: FrameDetails, changed: set[str]
     ) -> None:
-        """Run again the settings before `site` that were edited, or that read a changed name."""
+        """Run again the settings before `point` that were edited, or that read a changed name."""
         plan, known = frame.outline, dict(old["done"])
-        for node in edits.behind(plan, site)[0]:
+        for node in edits.behind(plan, point)[0]:
             stale = sorted({r.name for r in names.reads([node]) if not r.within} & changed)
             edited = edits.digest(node) not in known
             nested_definition = plan.source.path and isinstance(node, edits.REDEFINITIONS)
@@ -131,19 +133,19 @@ class EditApplier:
                     "before the checkpoint, and does not run again."
                 )
 
-    def _extend(self, frame: Frame, site: ResumePoint, old_header: int, changed: set[str]) -> None:
+    def _extend(self, frame: Frame, point: ResumePoint, old_header: int, changed: set[str]) -> None:
         """If an open loop's `range` has a new end, let the loop go on to that."""
-        iterable = site.node.iter
+        iterable = point.node.iter
         stale = sorted(names.read_names([iterable]) & changed)
         if edits.digest(iterable) == old_header and not stale:
             return
         if not edits.range_in(iterable):
             self._warn(
-                f"The loop at {site.place} goes on over what it began with, although `{stale[0]}` "
+                f"The loop at {point.place} goes on over what it began with, although `{stale[0]}` "
                 "has changed."
             )
             return
-        old: Loop = frame.slots[site.key]
+        old: Loop = frame.slots[point.key]
         new = Loop(self._evaluate(iterable, frame), old.first_step)
         if (
             old.range is None
@@ -151,12 +153,12 @@ class EditApplier:
             or (old.range.start, old.range.step) != (new.range.start, new.range.step)
         ):
             raise PreemptError(
-                f"The loop at {site.place} ran over {old.range} and now runs over {new.range}. "
+                f"The loop at {point.place} ran over {old.range} and now runs over {new.range}. "
                 "Only the end of a range can change with --from."
             )
         if len(new.range) < old.begun:
             self._warn(
-                f"The loop at {site.place} has already run {old.begun} times, more than it now "
+                f"The loop at {point.place} has already run {old.begun} times, more than it now "
                 "asks for."
             )
         for _ in range(old.begun):
@@ -164,7 +166,7 @@ class EditApplier:
         old.iterator, old.length, old.range = new.iterator, new.length, new.range
 
     def _pass_arguments(
-        self, frame: Frame, site: ResumePoint, old: FrameDetails, changed: set[str], callee: Frame
+        self, frame: Frame, point: ResumePoint, old: FrameDetails, changed: set[str], callee: Frame
     ) -> set[str]:
         """Give the running function the arguments that the edit changes. Returns their names."""
 
@@ -176,7 +178,7 @@ class EditApplier:
 
         positions, given_names = callee.slots["implicit"]
         args, keywords = [_KEEP] * positions, dict.fromkeys(given_names, _KEEP)
-        for key, node in edits.arguments_of(site.node).items():
+        for key, node in edits.arguments_of(point.node).items():
             if isinstance(node, ast.Starred) or key == "**":
                 whole = getattr(node, "value", node) if key != "**" else node
                 if not edits.is_pure(whole):

@@ -70,8 +70,8 @@ def restore(
     cell.process.prepare(process)
     late = []
     if edited and not refit:
-        site = edits.fit(details["frames"][0], top.outline)
-        late = apply_edits.define_early(top.outline, site, cell.namespace)
+        point = edits.fit(details["frames"][0], top.outline)
+        late = apply_edits.define_early(top.outline, point, cell.namespace)
     newest = {_identity(source): source for source in SOURCES}
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
@@ -161,7 +161,7 @@ def _stack_of(
     outlines: list[FrameDetails],
     newest: dict[tuple[str, str], Source],
 ) -> list[Frame]:
-    """Make frames of the saved ones, each set to skip to its site."""
+    """Make frames of the saved ones, each set to skip to its resume point."""
     stack = []
     edited = cell.edited
     for depth, (source, at, cells, slots) in enumerate(saved_frames):

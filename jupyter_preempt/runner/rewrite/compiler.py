@@ -94,33 +94,33 @@ class _Unscoped(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def path_to(plan: BodyOutline, site: ResumePoint) -> Iterator[tuple[list[ast.stmt], int]]:
-    """Yield each block around a site, outermost first, with the index of the statement that has it."""
+def path_to(plan: BodyOutline, point: ResumePoint) -> Iterator[tuple[list[ast.stmt], int]]:
+    """Yield each block around a resume point, outermost first, with its statement's index."""
     block: Any = plan.written
     while True:
-        index = next(i for i, node in enumerate(block) if site.statement in ast.walk(node))
+        index = next(i for i, node in enumerate(block) if point.statement in ast.walk(node))
         yield block, index
         node = block[index]
-        if node is site.statement:
+        if node is point.statement:
             return
         blocks = [
             getattr(part, name, ())
             for part in (node, *getattr(node, "cases", ()))
             for name in ("body", "orelse")
         ]
-        block = next(b for b in blocks if any(site.statement in ast.walk(part) for part in b))
+        block = next(b for b in blocks if any(point.statement in ast.walk(part) for part in b))
 
 
-def still_read(plan: BodyOutline, site: ResumePoint) -> set[str]:
-    """The names whose present values the scope may yet read when it goes on from `site`."""
+def still_read(plan: BodyOutline, point: ResumePoint) -> set[str]:
+    """The names whose present values the scope may yet read when it goes on from `point`."""
     found = {read.name for read in names.reads(plan.written) if read.within}
     for node in names.in_scope(plan.written):
         if isinstance(node, (*names.FUNCTIONS, ast.ClassDef)):
             found |= names.read_names([node])
-    for block, index in path_to(plan, site):
+    for block, index in path_to(plan, point):
         node = block[index]
         found |= names.read_names(block[index + 1 :])
-        if isinstance(node, names.LOOPS) or node is site.statement:
+        if isinstance(node, names.LOOPS) or node is point.statement:
             found |= names.read_names([node])
         for part in ("handlers", "orelse", "finalbody"):
             found |= names.read_names(getattr(node, part, ()))

@@ -72,11 +72,11 @@ def _is_harmless(node: ast.stmt, plan: BodyOutline) -> bool:
     return isinstance(node, (*REDEFINITIONS, ast.Pass)) or is_setting(node, plan)
 
 
-def behind(plan: BodyOutline, site: ResumePoint) -> tuple[list[ast.stmt], list[ast.expr]]:
-    """The statements that have run for good before `site`, and the `if` tests that led there."""
+def behind(plan: BodyOutline, point: ResumePoint) -> tuple[list[ast.stmt], list[ast.expr]]:
+    """The statements that have run for good before `point`, and the `if` tests that led there."""
     done: list[ast.stmt] = []
     conditions: list[ast.expr] = []
-    for block, index in path_to(plan, site):
+    for block, index in path_to(plan, point):
         done += block[:index]
         node = block[index]
         if isinstance(node, names.LOOPS):
@@ -86,10 +86,10 @@ def behind(plan: BodyOutline, site: ResumePoint) -> tuple[list[ast.stmt], list[a
     return done, conditions
 
 
-def open_loops(plan: BodyOutline, site: ResumePoint) -> list[ResumePoint]:
-    """The `for` loops that are under way at `site`, outermost first."""
-    around = [plan.sites[key] for key in site.inside if key in plan.sites]
-    return [loop for loop in (*around, site) if isinstance(loop.node, ast.For)]
+def open_loops(plan: BodyOutline, point: ResumePoint) -> list[ResumePoint]:
+    """The `for` loops that are under way at `point`, outermost first."""
+    around = [plan.points[key] for key in point.inside if key in plan.points]
+    return [loop for loop in (*around, point) if isinstance(loop.node, ast.For)]
 
 
 def range_in(iterable: ast.expr) -> ast.Call | None:
@@ -119,60 +119,60 @@ def arguments_of(call: ast.Call) -> dict[str, ast.expr]:
     return {**given, **{word.arg or "**": word.value for word in call.keywords}}
 
 
-def outline(plan: BodyOutline, site: ResumePoint) -> FrameDetails:
-    """Describe the code around a site, for a checkpoint to keep and `fit` to compare with."""
-    if site.key not in plan.outlines:
-        done, conditions = behind(plan, site)
-        is_call = isinstance(site.node, ast.Call)
-        given = {**arguments_of(site.node), "callee": site.node.func} if is_call else {}
-        plan.outlines[site.key] = {
+def outline(plan: BodyOutline, point: ResumePoint) -> FrameDetails:
+    """Describe the code around a resume point, for a checkpoint to keep and `fit` to compare with."""
+    if point.key not in plan.outlines:
+        done, conditions = behind(plan, point)
+        is_call = isinstance(point.node, ast.Call)
+        given = {**arguments_of(point.node), "callee": point.node.func} if is_call else {}
+        plan.outlines[point.key] = {
             "scope": plan.source.path,
-            "at": site.key,
-            "place": site.place,
-            "inside": list(site.inside),
+            "at": point.key,
+            "place": point.place,
+            "inside": list(point.inside),
             "done": [[digest(node), _is_harmless(node, plan)] for node in done],
             "bound": sorted(set(names.bindings(done))),
             "conditions": [digest(test) for test in conditions],
             "loops": {
                 loop.key: [digest(loop.node.iter), _fixed_part(loop.node.iter)]
-                for loop in open_loops(plan, site)
+                for loop in open_loops(plan, point)
             },
             "arguments": {key: digest(part) for key, part in given.items()},
         }
-    return plan.outlines[site.key]
+    return plan.outlines[point.key]
 
 
 def fit(old: FrameDetails, plan: BodyOutline) -> ResumePoint:
-    """Find the site in `plan` that a saved position corresponds to.
+    """Find the resume point in `plan` that a saved position corresponds to.
 
     Raises `IncompatibleEditError` if there is none, or if the edit changes what has already run.
     """
-    site = plan.sites.get(old["at"])
-    if site is None or list(site.inside) != old["inside"]:
+    point = plan.points.get(old["at"])
+    if point is None or list(point.inside) != old["inside"]:
         what = old["at"].rpartition(" #")[0].replace("loop ", "").replace("call ", "call to ")
         raise IncompatibleEditError(
             f"it was taken in the `{what}` at {old['place']}, which is no longer there"
         )
-    new = outline(plan, site)
-    _check_statements_that_ran(old, new, plan, site)
+    new = outline(plan, point)
+    _check_statements_that_ran(old, new, plan, point)
     if new["conditions"] != old["conditions"]:
-        raise IncompatibleEditError(f"a condition around {site.place} has changed")
-    for loop in open_loops(plan, site):
+        raise IncompatibleEditError(f"a condition around {point.place} has changed")
+    for loop in open_loops(plan, point):
         if new["loops"][loop.key][1] != old["loops"][loop.key][1]:
             raise IncompatibleEditError(
                 f"the loop at {loop.place} runs over something else now; only the end of a "
                 "`range` can change"
             )
-    if isinstance(site.node, ast.Call):
-        _check_call(old, new, site)
-    return site
+    if isinstance(point.node, ast.Call):
+        _check_call(old, new, point)
+    return point
 
 
 def _check_statements_that_ran(
-    old: FrameDetails, new: FrameDetails, plan: BodyOutline, site: ResumePoint
+    old: FrameDetails, new: FrameDetails, plan: BodyOutline, point: ResumePoint
 ) -> None:
     """Raise if the edit adds, changes or removes work that lies before the resume point."""
-    done, _ = behind(plan, site)
+    done, _ = behind(plan, point)
     for node in done:
         if digest(node) in dict(old["done"]):
             continue
@@ -182,23 +182,23 @@ def _check_statements_that_ran(
         if not _is_harmless(node, plan) or (reset and is_setting(node, plan)):
             raise IncompatibleEditError(
                 f"{where(plan.source.label, node.lineno)} is new or edited, but comes before the "
-                f"place where it was taken ({site.place}), so it would never run"
+                f"place where it was taken ({point.place}), so it would never run"
             )
     if any(not harmless and text not in dict(new["done"]) for text, harmless in old["done"]):
         raise IncompatibleEditError(
-            f"a statement that had run before {site.place} has been removed"
+            f"a statement that had run before {point.place} has been removed"
         )
 
 
-def _check_call(old: FrameDetails, new: FrameDetails, site: ResumePoint) -> None:
+def _check_call(old: FrameDetails, new: FrameDetails, point: ResumePoint) -> None:
     """Raise if the call that is under way cannot take its edited arguments."""
-    given = {**arguments_of(site.node), "callee": site.node.func}
+    given = {**arguments_of(point.node), "callee": point.node.func}
     edited = [part for key, part in given.items() if digest(part) != old["arguments"].get(key)]
     if old.get("library") and new["arguments"] != old["arguments"]:
         raise IncompatibleEditError(
-            f"the library at {site.place} has already been given its arguments"
+            f"the library at {point.place} has already been given its arguments"
         )
-    if not all(map(is_pure, edited)) or site.node.func in edited:
+    if not all(map(is_pure, edited)) or point.node.func in edited:
         raise IncompatibleEditError(
-            f"the call at {site.place} is given something that would have to be made anew"
+            f"the call at {point.place} is given something that would have to be made anew"
         )

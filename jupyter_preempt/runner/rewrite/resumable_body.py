@@ -1,10 +1,10 @@
 """Rewrites the body of a cell or function so that it can be entered in the middle.
 
-Each place to enter at is a numbered *site* (a `ResumePoint`): a loop, a call that leads to one, or
-a `yield`. Sites are numbered in source order, so those in one statement form a range. While
-`frame.go` holds a site's number, every statement whose range lacks it is skipped, and every
-condition on the way is taken as decided. The site sets `frame.go` to 0, and from there the code
-runs as it was written.
+Each place to enter at is a numbered *resume point*: a loop, a call that leads to one, or a `yield`.
+Resume points are numbered in source order, so those in one statement form a range. While `frame.go`
+holds a resume point's number, every statement whose range lacks it is skipped, and every condition
+on the way is taken as decided. The resume point sets `frame.go` to 0, and from there the code runs
+as it was written.
 
 In the templates below, `F` is the `flow.frames.Frame`, and `RT` is `flow.runtime`.
 """
@@ -29,7 +29,7 @@ from .syntax import expression, slot, statements
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """A site: a place in the code at which a resume can enter it."""
+    """A place in the code at which a resume can enter it."""
 
     number: int
     key: str  # Stays the same when other lines are edited.
@@ -41,12 +41,12 @@ class ResumePoint:
 
 @dataclass
 class BodyOutline:
-    """The body of a cell or function, as written and as rewritten, with its sites by key."""
+    """The body of a cell or function, as written and as rewritten, with its resume points by key."""
 
     source: Source
     written: list[ast.stmt]
     body: list[ast.stmt] = field(default_factory=list)
-    sites: dict[str, ResumePoint] = field(default_factory=dict)
+    points: dict[str, ResumePoint] = field(default_factory=dict)
     outlines: dict[str, FrameDetails] = field(default_factory=dict)  # Kept by `edits.outline`.
 
 
@@ -82,7 +82,7 @@ class _Rewriter:
             return any(map(self._is_stop, names.in_scope([*node.body, *node.orelse])))
         return self._reach.tracked(node, nested=any(k.startswith("loop") for k in self._inside))
 
-    def _has_site(self, body: Sequence[ast.AST]) -> bool:
+    def _has_point(self, body: Sequence[ast.AST]) -> bool:
         return any(
             self._is_stop(node) or (isinstance(node, names.LOOPS) and self._is_tracked(node))
             for node in names.in_scope(body)
@@ -92,20 +92,20 @@ class _Rewriter:
         self._seen[label] += 1
         return f"{label} #{self._seen[label]}"
 
-    def _site(self, key: str, node: Any) -> ResumePoint:
+    def _point(self, key: str, node: Any) -> ResumePoint:
         place = where(self.plan.source.label, node.lineno)
-        site = ResumePoint(self._next, key, node, self._statement, tuple(self._inside), place)
-        self.plan.sites[key] = site
-        return site
+        point = ResumePoint(self._next, key, node, self._statement, tuple(self._inside), place)
+        self.plan.points[key] = point
+        return point
 
     @property
     def _next(self) -> int:
-        return len(self.plan.sites) + 1
+        return len(self.plan.points) + 1
 
     def block(self, body: Sequence[ast.stmt], passed_by: bool = False) -> list[ast.stmt]:
-        """Rewrite statements, so that a resume skips those before its site.
+        """Rewrite statements, so that a resume skips those before its resume point.
 
-        With `passed_by`, the site may also come after the whole block.
+        With `passed_by`, the resume point may also come after the whole block.
         """
         parts = []
         for node in body:
@@ -139,7 +139,7 @@ class _Rewriter:
             return self._dropping(lowering.slots, body, node)
         if isinstance(node, names.LOOPS) and self._is_tracked(node):
             return self._loop(node)
-        if isinstance(node, ast.With) and self._has_site(node.body):
+        if isinstance(node, ast.With) and self._has_point(node.body):
             return self._with(node)
         if isinstance(node, ast.If):
             return self._if(node)
@@ -150,7 +150,7 @@ class _Rewriter:
     def _try(self, node: ast.Try) -> ast.Try:
         first = self._next
         node = copy.copy(node)
-        node.body = self.block(node.body, passed_by=self._has_site(node.orelse))
+        node.body = self.block(node.body, passed_by=self._has_point(node.orelse))
         node.orelse = self.block(node.orelse)
         node.handlers = [self._handler(handler) for handler in node.handlers]
         if self._next > first and self._reach:
@@ -176,7 +176,7 @@ class _Rewriter:
             node.target, node.value = copy.copy(held), lowering.lower(node.value)
             node.target.ctx = ast.Store()
             return [node, ast.copy_location(ast.Assign([target], held), node)]
-        if type(node).__name__ == "Match" and self._has_site(node.cases):
+        if type(node).__name__ == "Match" and self._has_point(node.cases):
             return self._match(node, lowering)
         parts = {ast.If: "test", ast.For: "iter"}.get(type(node))
         if isinstance(node, (ast.Expr, ast.Assign, ast.AnnAssign, ast.Return)):
@@ -218,7 +218,7 @@ class _Rewriter:
         return node
 
     def _handler(self, handler: ast.ExceptHandler) -> ast.ExceptHandler:
-        # A handler cannot be entered without its exception, so it has no sites.
+        # A handler cannot be entered without its exception, so it has no resume points.
         handler = copy.copy(handler)
         handler.body = [
             self._assignment(node) if isinstance(node, ast.Assign) else node
@@ -239,8 +239,8 @@ class _Rewriter:
     def _loop(self, node: Any) -> list[ast.stmt]:
         is_for = isinstance(node, ast.For)
         key = self._unique(f"loop for {ast.unparse(node.target)}" if is_for else "loop while")
-        self._site(key, node)
-        in_step, self._in_step = self._in_step, not self._has_site(node.body)
+        self._point(key, node)
+        in_step, self._in_step = self._in_step, not self._has_point(node.body)
         self._inside.append(key)
         body = self.block(node.body)
         self._inside.pop()
@@ -293,7 +293,7 @@ class _Rewriter:
         return self._dropping([key], new, node)
 
     def _stop(self, node: Suspension) -> list[ast.stmt]:
-        self._site(node.key, node.written)
+        self._point(node.key, node.written)
         parts = {"key": node.key, "result": slot(node.key, node, store=True)}
         value = node.value
         if isinstance(value, ast.Call):

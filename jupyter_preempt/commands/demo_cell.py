@@ -1,5 +1,9 @@
-# A network with one hidden layer learns to tell two spirals apart. Nothing here knows about
-# checkpoints, and it needs nothing but Python.
+"""The cell that `preempt demo` submits. It is read as text, and never imported.
+
+A network with one hidden layer learns to tell two spirals apart. Nothing here knows about
+checkpoints, and it needs nothing but Python.
+"""
+
 import math
 import random
 
@@ -14,20 +18,25 @@ for index in range(400):
 weights = [[random.gauss(0, 1) for _ in range(3)] + [random.gauss(0, 0.1)] for _ in range(HIDDEN)]
 
 
-def predict(x, y):
+def predict(x: float, y: float) -> tuple[float, list[float]]:
     hidden = [math.tanh(a * x + b * y + bias) for a, b, bias, _ in weights]
-    score = sum(unit[3] * h for unit, h in zip(weights, hidden))
+    score = sum(unit[3] * h for unit, h in zip(weights, hidden, strict=True))
     return 1 / (1 + math.exp(-score)), hidden
 
 
-def train_on(batch, rate):
+def train_on(batch: list[tuple[float, float, int]], rate: float) -> float:
     rows = [(x, y, label, *predict(x, y)) for x, y, label in batch]
     errors = [(x, y, (p - label) * rate / len(rows), hidden) for x, y, label, p, hidden in rows]
-    weights[:] = [updated(unit, [(x, y, e, hidden[n]) for x, y, e, hidden in errors]) for n, unit in enumerate(weights)]
-    return -sum(math.log(max(p if label else 1 - p, 1e-12)) for _, _, label, p, _ in rows) / len(rows)
+    weights[:] = [
+        updated(unit, [(x, y, e, hidden[n]) for x, y, e, hidden in errors])
+        for n, unit in enumerate(weights)
+    ]
+    return -sum(math.log(max(p if label else 1 - p, 1e-12)) for _, _, label, p, _ in rows) / len(
+        rows
+    )
 
 
-def updated(unit, errors):
+def updated(unit: list[float], errors: list[tuple[float, float, float, float]]) -> list[float]:
     a, b, bias, out = unit
     inner = [(x, y, error * out * (1 - h * h)) for x, y, error, h in errors]
     return [
