@@ -200,10 +200,8 @@ class Steps:
                 message = f"Cannot take the results of job {job.parent}: {error}."
                 return write(changed(job, state=records.FAILED, message=message))
         job = self.with_new_launch(job, uuid.uuid4().hex[:8])
-        target = target_of(store, job)
-        target.output.parent.mkdir(exist_ok=True)
         try:
-            handle = backend_named(job.spec.backend).submit(target)
+            handle = backend_named(job.spec.backend).submit(target_of(store, job))
         except NoAnswerError as error:
             # It may have been accepted. The next poll looks for its tag.
             return write(unanswered(job.with_launch(made=time.time()), error))

@@ -38,7 +38,8 @@ def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Tar
 
 
 def write_settings(store: Store, job: JobRecord) -> None:
-    """Write the job's `run.json` from its record."""
+    """Write the job's `run.json` from its record, and make the folder for its launches' output."""
+    (store.folder(job.id).path / "launches").mkdir(exist_ok=True)
     job.run_settings(sorted(store.private(job.id).secrets)).write(
         store.folder(job.id).layout.settings
     )
