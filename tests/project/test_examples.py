@@ -16,6 +16,7 @@ def test_the_quickstart(folder):
 
 
 @pytest.mark.confined
+@pytest.mark.soak
 def test_the_slurm_notebook(cluster, folder):
     output = output_of("02_slurm.ipynb", folder)
     assert "#SBATCH --partition=scavenger" in output and "evicted on" in output

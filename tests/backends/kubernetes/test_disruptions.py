@@ -62,7 +62,14 @@ def ends_unwatched(kube, job):
 
 
 @pytest.mark.kubelet
-@pytest.mark.parametrize("disrupt", [evict, drain, preempt_by_priority, delete_by_force])
+@pytest.mark.parametrize(
+    "disrupt",
+    [
+        evict,
+        delete_by_force,
+        *(pytest.param(way, marks=pytest.mark.soak) for way in (drain, preempt_by_priority)),
+    ],
+)
 def test_with_the_supervisor_dead_the_result_is_the_uninterrupted_one(kube, gated, disrupt):
     gated.end_in_attempt(2)
     job = gated.queue(every=20, cpus=1)
