@@ -6,8 +6,9 @@ import re
 
 import pytest
 from rigs import bundles
-from rigs.crashes import SEED, Crashes
+from rigs.crashes import Crashes
 from rigs.jobs import on_backends
+from rigs.seed import SEED
 from rigs.waiting import until
 
 from jupyter_preempt.store.jobs import Store

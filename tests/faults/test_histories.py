@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from rigs.crashes import SEED
+from rigs.seed import SEED
 from rigs.simulation import World
 
 from jupyter_preempt.model import rules

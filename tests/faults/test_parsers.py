@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from rigs import terminal
-from rigs.crashes import SEED
 from rigs.jobs import folder_of, queue, record_of
+from rigs.seed import SEED
 
 from jupyter_preempt import PreemptError
 from jupyter_preempt.api.results import comparison, tables

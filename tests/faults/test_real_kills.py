@@ -11,8 +11,8 @@ from collections import Counter
 import psutil
 import pytest
 from rigs import terminal
-from rigs.crashes import SEED
 from rigs.jobs import folder_of, on_backends, queue, record_of, shut_the_laptop
+from rigs.seed import SEED
 from rigs.waiting import until
 
 from jupyter_preempt.formats.attempt_report import AttemptReport

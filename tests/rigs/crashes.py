@@ -21,7 +21,6 @@ from jupyter_preempt.formats.attempt_report import read_attempts
 from jupyter_preempt.formats.pieces import DamagedError
 from jupyter_preempt.store.jobs import Store
 
-SEED = int(os.environ.get("CI_FAULT_SEED", 1))
 # It is evicted with notice and then without, so that leaving and resuming have their points too.
 _CELL = """
 import fcntl, os, random, signal, sys, time
