@@ -62,6 +62,8 @@ class World:
 
     # The store.
 
+    root = "/simulated"
+
     @contextlib.contextmanager
     def holding(self, job_id):
         yield self.record
