@@ -156,7 +156,8 @@ def files(scale: int) -> Figures:
 
 
 if __name__ == "__main__":
-    if "history" in sys.argv or not sys.argv[1:]:
+    # Only by name: it raises this process's peak of memory, which its children would report.
+    if "history" in sys.argv:
         with workspace():
             history()
     for measure in (records, state, log, cells, files):
