@@ -8,7 +8,6 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from ..api.submit import prepare as submitting
 from ..api.sweep import store_of
 from ..formats.errors import PreemptError
 from ..model import records
+from ..runner.remote.programs import source_of
 from .output import say
 
 
@@ -56,7 +56,7 @@ def _evict_at(job: Job, share: float, notice: float) -> None:
 @click.command()
 def demo() -> None:
     """Train a small model, evict it twice, and check that the result is the same."""
-    code = resources.files(__package__).joinpath("demo_cell.py").read_text(encoding="utf-8")
+    code = source_of("commands.demo_cell")
     say("1. Training a small neural network on two spirals, with no interruption.")
     plain: dict[str, Any] = {"__name__": "__main__"}
     with contextlib.redirect_stdout(io.StringIO()):

@@ -22,9 +22,8 @@ _PARTS = (
     # A Kubernetes pod builds its environment by itself.
     *(f"environments/{name}.py" for name in ("__init__", "builder", "cuda", "torch_install")),
 )
-_UNCHECKED_HASH = (1).to_bytes(
-    4, "little"
-)  # The flags of a `.pyc` that is used as it is (PEP 552).
+# The flags of a `.pyc` that is used as it is (PEP 552).
+_UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
 def _bytecode(path: Path, source: bytes) -> bytes:

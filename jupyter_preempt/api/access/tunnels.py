@@ -8,13 +8,12 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from ...backends.base import no_worker
 from ...formats.errors import PreemptError
 from ...model.records import changed
-from ...runner.remote import port_relay
 from ...runner.remote.port_relay import DATA, END, HEAD, OPEN, REFUSED
+from ...runner.remote.programs import source_of
 from ...store.jobs import Store
 from ...store.reports import Reports
 from ...transport.base import ERR, OUT, source_from_input
@@ -90,7 +89,7 @@ class _Relay:
 
     def _run(self) -> None:
         tunnel = self._tunnel
-        source = Path(port_relay.__file__).read_bytes()
+        source = source_of("runner.remote.port_relay").encode()
         received = bytearray()
         try:
             with exec_target(tunnel.store, tunnel.job_id, or_a_copy=False) as target:

@@ -25,6 +25,7 @@ from ...formats.launch_events import LaunchEnded, SuccessorQueued
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ...formats.sweep_ids import sweep_id_of
+from ..system import proc
 from . import commands, endings, sweep_throttle
 
 # The batch script sets these two. Its log and the chain's journal are beside it.
@@ -259,7 +260,6 @@ class Successors:
 def _read_environment(path: str) -> dict[str, str]:
     """This process's own has been through the `setup` lines, which the successor runs again."""
     try:
-        entries = os.fsdecode(Path(path).read_bytes()).split("\0")
+        return proc.parse_environment(os.fsdecode(Path(path).read_bytes()))
     except OSError:
         return {}
-    return dict(entry.split("=", 1) for entry in entries if "=" in entry)

@@ -81,8 +81,12 @@ def executable(pid: int) -> str:
 
 def environment(pid: int) -> dict[str, str]:
     """The variables that a process was started with."""
-    entries = _read(f"{pid}/environ").split("\0")
-    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+    return parse_environment(_read(f"{pid}/environ"))
+
+
+def parse_environment(text: str) -> dict[str, str]:
+    """The variables in the format of `/proc/PID/environ` and of `env -0`."""
+    return dict(entry.split("=", 1) for entry in text.split("\0") if "=" in entry)
 
 
 def resident_memory(pid: int) -> int:
