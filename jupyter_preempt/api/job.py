@@ -44,15 +44,15 @@ class Job:
     @property
     def state(self) -> str:
         """queued, starting, running, recovering, succeeded, failed, cancelled or stopped."""
-        return self._record().state
+        return describe.state_of(self._record(), self._reports)
 
     def wait(self, timeout: float | None = None) -> str:
         """Block until the job has ended, and return its state. Raises TimeoutError."""
         catch_up(self._store, [self._store.read(self._id)])
-        record = waiting.wait_until(self._store, self._id, lambda job: not job.active, timeout)
-        if record.active:
+        record = waiting.wait_until(self._store, self._id, waiting.has_ended, timeout)
+        if not waiting.has_ended(record):
             raise TimeoutError(f"Job {self._name} is still {record.state} after {timeout:g} s.")
-        return record.state
+        return describe.state_of(record, self._reports)
 
     def logs(self) -> str:
         """The output of all attempts so far."""

@@ -15,6 +15,7 @@ from ..model.status import MemberStatus
 from ..store.jobs import NoSuchJobError, Store
 from ..store.lookup import look_up
 from ..store.reports import Reports
+from ..store.salvage import Salvaged
 from ..store.sweep_barrier import holding_back
 from ..supervisor.daemon import ensure_running
 from .job import Job, store_of_job
@@ -78,7 +79,7 @@ class Sweep:
         if any(row["state"] != records.SUCCEEDED for row in rows):
             counts = comparison.counts(row["state"] for row in rows)
             status_text.tell(f"Only those that have succeeded are compared: {counts}.")
-        return Job(self._store, self._store.read(chosen["id"]))
+        return Job(self._store, self._store.read_or_salvage(chosen["id"]))
 
     def cancel(self) -> None:
         """End all members, each after a last checkpoint."""
@@ -127,6 +128,8 @@ def member_statuses(sweep: Sweep) -> list[MemberStatus]:
         folder = sweep._store.folder(job.id)
         reports = Reports(folder)
         status = describe.describe(job, folder, reports)
+        if isinstance(job, Salvaged):
+            status["warnings"].append(f"Its record is damaged. See `preempt show {job.id}`.")
         rows.append({**status, "numbers": comparison.numbers(folder, reports)})
     return rows
 
@@ -166,7 +169,7 @@ def records_of(found: Job | Sweep) -> list[JobRecord]:
     """The record of a job, or those of a sweep's members."""
     if isinstance(found, Sweep):
         return member_records(found)
-    return [read_supervised(store_of_job(found), found.id)]
+    return [read_supervised(store_of_job(found), found.id, or_salvage=True)]
 
 
 def job_or_sweep(ref: str) -> Job | Sweep:

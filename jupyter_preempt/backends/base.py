@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Iterable, Sequence
+import dataclasses
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +13,18 @@ from typing import Protocol
 
 from ..formats.bundle import BundleManifest
 from ..model.inventory import Inventory
-from ..model.observations import Observation
-from ..model.records import JobRecord, Launch, Site, Worker
+from ..model.observations import Absent, Ended, Observation, Pending, Running
+from ..model.records import JobRecord, Launch, Site, Worker, changed
+from ..model.rules import CANCEL_GRACE
 from ..model.spec import Spec
 from ..runner.slurm.commands import clean_environment
-from ..sync.jobs import settings_file
+from ..sync.jobs import fetch_reports, settings_file
 from ..sync.storage import Storage
 from ..sync.transfer_client import TransferClient, Upload
-from ..transport import PodAccess, RefusedError, Transport, connect
+from ..transport import NoAnswerError, PodAccess, RefusedError, Transport, connect
 from ..transport.base import Frames
+
+_KILL_WAIT = 35.0
 
 
 @dataclass(frozen=True)
@@ -145,13 +150,23 @@ def no_worker(job: JobRecord) -> RefusedError:
     return RefusedError(f"Job {job.name} has no worker: its state is {job.state}.")
 
 
+def until_halted(pause: float) -> Iterator[bool]:
+    """Pace a loop that ends a worker: yields whether its time to save is up. Raises if it stays."""
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < CANCEL_GRACE + _KILL_WAIT:
+        yield waited > CANCEL_GRACE
+        time.sleep(pause)
+    raise NoAnswerError("It has been told to end, and is still there.")
+
+
 class Backend(abc.ABC):
     """Runs launches somewhere. A backend reports what it sees, and `model.rules` decides.
 
     At a submit, the submitting process calls `check`, and `plan_worker` if the job's machines come
     later. The supervisor then calls `submit` once for each launch, and `poll` until that launch has
     ended. It may call `cancel` or `evict` in between, and calls `release` after a launch that no
-    other follows. `preempt rm` calls `discard`.
+    other follows. `preempt rm` calls `discard`. Where the supervisor cannot do its part, as on a
+    full disk, a command calls `halt` or `fetch_newest` itself.
 
     The supervisor can die at any moment, and the next one repeats its last call on a new instance.
     So every method has to be safe to repeat. Raise `NoAnswerError` when the outcome is unknown, and
@@ -196,6 +211,34 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         """Send an attempt a notice, or kill it. `worker` is what the attempt has reported."""
+
+    def halt(self, target: Target, discarding: bool) -> list[str]:
+        """End the launch with no supervisor, writing nothing here, and wait until it has gone.
+
+        Returns what the user should know, and raises if it may still run. With `discarding`, the
+        job's checkpoints are not wanted, and `discard` follows.
+        """
+        told = None
+        for force in until_halted(max(0.1, self.poll_seconds[0])):
+            try:
+                (seen,) = self.poll([target])
+            except Exception:  # `cancel` may work all the same.
+                self.cancel(target, force=discarding)
+                raise
+            if isinstance(seen, Ended | Absent):
+                break
+            if isinstance(seen, Pending | Running) and told != force:
+                launch = changed(target.launch, handle=seen.handle)
+                self.cancel(dataclasses.replace(target, launch=launch), told := force)
+        return []
+
+    def fetch_newest(self, target: Target, folder: Path) -> None:
+        """Download the newest manifest into `folder`, with its pieces if only a pod has them.
+
+        `folder` stands in for the job's own, which cannot be written.
+        """
+        if site := target.job.worker.site:
+            fetch_reports(target.client.link(site), [folder])
 
     def recovers_alone(self, spec: Spec) -> bool:
         """Whether an evicted job is started again with no supervisor."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shlex
 import signal
@@ -17,11 +18,11 @@ from ..formats.attempt_report import AttemptReport
 from ..formats.run_layout import RunLayout
 from ..model.inventory import Inventory, Node, Partition
 from ..model.observations import Absent, Cause, Ended, Observation, Running
-from ..model.records import JobRecord
+from ..model.records import JobRecord, changed
 from ..model.spec import Spec
 from ..transport import RefusedError
 from ..transport.interactive import InteractiveProcess
-from .base import Backend, Client, ExecTarget, Target, no_worker
+from .base import Backend, Client, ExecTarget, Target, no_worker, until_halted
 
 _SILENT = 90.0  # Nine heartbeats, and longer than NFS keeps a write to itself.
 
@@ -104,6 +105,20 @@ class LocalBackend(Backend):
     def cancel(self, target: Target, force: bool) -> None:
         self.evict(target, None, notice=not force)
 
+    def halt(self, target: Target, discarding: bool) -> list[str]:
+        here = socket.gethostname()
+        host = (target.launch.handle or "").rpartition(":")[0] or target.job.host
+        if host != here:
+            return _halt_from_afar(target, host)
+        told = None
+        for force in until_halted(0.05):
+            if not (process := self._process(target)):
+                break
+            if told != force:
+                launch = changed(target.launch, handle=f"{here}:{process.pid}")
+                self.cancel(dataclasses.replace(target, launch=launch), told := force)
+        return []
+
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         on_this_host = (target.launch.handle or "").rpartition(":")[0] == socket.gethostname()
         process = self._process(target) if on_this_host else None
@@ -132,6 +147,18 @@ def _own_attempt(target: Target) -> AttemptReport | None:
     layout = RunLayout(target.folder)
     last = [AttemptReport(number).update(layout) for number in layout.attempt_numbers()[-1:]]
     return next((attempt for attempt in last if attempt.launch == target.launch.tag), None)
+
+
+def _halt_from_afar(target: Target, host: str) -> list[str]:
+    """Silence proves nothing here: on a full disk, a job that runs cannot report."""
+    with contextlib.suppress(OSError):
+        for is_late in until_halted(0.2):
+            if (attempt := _own_attempt(target)) and attempt.exit:
+                return []
+            if is_late or not attempt:
+                break
+            RunLayout(target.folder).notice(attempt.number).touch()
+    raise RefusedError(f"It was started on {host}, and can be ended only from there.")
 
 
 def _from_afar(target: Target) -> Observation:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 import time
 from pathlib import Path
 
+from ..formats.errors import PreemptError
 from ..model import machines as states
 from ..model.inventory import GpuCount, Inventory, Node, Partition
 from ..model.machines import Machine, Machines
@@ -62,12 +64,11 @@ class ListedHosts(Provider):
             self.folder.with_name(marker.name)
             for marker in (self.client.folder / "active").iterdir()
         ]
-        return {
-            m.address
-            for folder in folders
-            if folder != self.folder
-            for m in Machines(folder).in_use()
-        }
+        used: set[str | None] = set()
+        for folder in set(folders) - {self.folder}:
+            with contextlib.suppress(PreemptError):  # Another job's damage is not this one's.
+                used.update(m.address for m in Machines(folder).in_use())
+        return used
 
 
 class ProvisionedHosts(Provider):
@@ -100,6 +101,8 @@ class ProvisionedHosts(Provider):
         return _ready(self, machine, address)
 
     def release(self, machine: Machine) -> None:
+        if not self.spec.release:  # The job's record is damaged.
+            raise RefusedError("The profile's `release` command is not known.")
         done = self._run(str(self.spec.release), machine)
         if done.status and machine.address:
             raise NoAnswerError(f"The `release` command failed: {done.err[-300:] or done.status}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ from ..api.sweep import (
     resume_members,
     store_of,
 )
-from ..formats.errors import PreemptError
+from ..formats.errors import DamagedFileError, PreemptError
 from ..model import records
 from ..model.sweeps import label
 from ..model.units import format_size, parse_duration
@@ -110,9 +111,13 @@ def export(job: str, folder: Path) -> None:
 @click.argument("jobs", nargs=-1, required=True, metavar="JOB...", shell_complete=complete_job)
 def cancel(jobs: tuple[str, ...]) -> None:
     """End jobs, after a last checkpoint. They can be resumed."""
-    for found in list(map(job_or_sweep, jobs)):
+
+    def cancel_one(found: Job | Sweep) -> None:
         found.cancel()
-        say(headline_of(found))
+        with contextlib.suppress(DamagedFileError):  # The cancel has said what became of it.
+            say(headline_of(found))
+
+    control.for_each(list(map(job_or_sweep, jobs)), cancel_one)
 
 
 @click.command()
@@ -154,7 +159,7 @@ def evict(job: str, notice: float) -> None:
     help="Those in this state.",
 )
 @click.option("--dry-run", is_flag=True, help="Only list them.")
-@click.option("-f", "--force", is_flag=True, help="Cancel a job that is active.")
+@click.option("-f", "--force", is_flag=True, help="Also one that is active or damaged.")
 def rm(
     jobs: tuple[str, ...],
     older_than: str | None,
@@ -180,8 +185,11 @@ def rm(
             say(f"Would remove job {job.name} ({job.id}).")
         say(f"That would free {format_size(removal.bytes_to_free(store, chosen))} on this machine.")
     else:
-        freed = 0
-        for job, size in request.carry_out(store, chosen):
-            freed += size
+        sizes: list[int] = []
+
+        def removed(job: records.JobRecord, size: int) -> None:
+            sizes.append(size)
             say(f"Removed job {job.name} ({job.id}).")
-        say(f"Freed {format_size(freed)}.")
+
+        request.carry_out(store, chosen, removed, tell)
+        say(f"Freed {format_size(sum(sizes))}.")

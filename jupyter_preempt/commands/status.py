@@ -11,6 +11,7 @@ import click
 from ..api.job import Job
 from ..api.job import job as find_job
 from ..api.lifecycle.refresh import catch_up, read_supervised
+from ..api.lifecycle.waiting import has_ended
 from ..api.results import tables
 from ..api.results.logs import LogReader
 from ..api.status import status_text
@@ -29,12 +30,18 @@ from .output import say, say_json, table
 TIMED_OUT = 124
 
 
+def _warn_if_out_of_date(store: Store, shown: list[JobStatus]) -> None:
+    if any(job["state"] not in records.ENDED for job in shown) and (trouble := store.trouble()):
+        status_text.tell(f"{trouble} Until then, the states of active jobs are not updated.")
+
+
 def _listing(board: Board) -> list[JobStatus]:
     store = board.store
     catch_up(store, list(store.active()))
     found = [row["status"] for row in board.rows().values()]
     for text in board.unreadable.values():
         print(text, file=sys.stderr)
+    _warn_if_out_of_date(store, found)
     return found
 
 
@@ -93,10 +100,13 @@ def show(job: str, as_json: bool) -> None:
     found = job_or_sweep(job)
     if isinstance(found, Sweep):
         _show_sweep(found, as_json)
-    elif as_json:
-        say_json(found.status())
+        return
+    status = found.status()
+    if as_json:
+        say_json(status)
     else:
-        say(status_text.as_text(found.status()))
+        say(status_text.as_text(status))
+    _warn_if_out_of_date(store_of(found), [status])
 
 
 def _show_sweep(sweep: Sweep, as_json: bool) -> None:
@@ -144,12 +154,12 @@ def follow(
     """Print a job's log, and with `until_end` go on until the job or the attempt has ended."""
     store = store_of(job)
     layout = store.folder(job.id).layout
-    spec = read_supervised(store, job.id).spec
+    spec = read_supervised(store, job.id, or_salvage=True).spec
     if not 0 <= rank < (count := spec.nodes * (spec.ranks or 1)):
         raise PreemptError(f"The job has no rank {rank}. Its ranks are 0 to {count - 1}.")
     reader = LogReader(layout, attempt, rank, timestamps)
     while True:
-        over = not until_end or not read_supervised(store, job.id).active
+        over = not until_end or has_ended(read_supervised(store, job.id))
         over = over or (attempt is not None and layout.superseded(attempt))
         for text in reader.read():
             print(text, end="", flush=True)  # The reader has made it plain.

@@ -13,6 +13,7 @@ from click.shell_completion import shell_complete
 from .. import __version__
 from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
+from ..store.jobs import Store
 from . import access, clusters, lifecycle, status, submitting
 from .demo import demo
 from .options import Caller
@@ -74,7 +75,7 @@ def run(command: click.Command, words: Sequence[str], name: str, caller: Caller)
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise PreemptError(f"{error.filename or 'A file'}: {error.strerror or error}.") from None
+        raise PreemptError(Store().explain(error)) from None
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .checkpoints import Checkpoints
-from .json_files import read_json, write_json
+from .json_files import checking, read_json, write_json
 from .pieces import Pieces
 from .run_layout import RunLayout
 
@@ -77,10 +77,9 @@ class Bundle:
         self.origin = Checkpoints(folder / ORIGIN)
 
     def manifest(self) -> BundleManifest:
-        stored = read_json(self.folder / "bundle.json")
-        return BundleManifest(
-            **{k: v for k, v in stored.items() if k in BundleManifest.__dataclass_fields__}
-        )
+        path, known = self.folder / "bundle.json", BundleManifest.__dataclass_fields__
+        with checking(path):
+            return BundleManifest(**{k: v for k, v in read_json(path).items() if k in known})
 
     def checkpoints(self, layout: RunLayout) -> Checkpoints:
         """The checkpoints of a run of this bundle. They may use the bundle's pieces."""

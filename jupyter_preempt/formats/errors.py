@@ -9,5 +9,9 @@ class PreemptError(Exception):
         return [str(self)]
 
 
+class DamagedFileError(PreemptError, ValueError):
+    """A stored file does not hold what it should."""
+
+
 class NewerFormatError(PreemptError):
     """A file comes from a later release. It is left as it is."""

@@ -116,7 +116,7 @@ def read_events(path: Path, offset: int = 0, about: int = -1) -> tuple[list[Logg
         with open(path, "rb") as file:
             file.seek(offset)
             data = file.read(about) + file.readline()
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return [], offset
     data = data[: data.rfind(b"\n") + 1]
     records = filter(_has_a_time, _decode(data.decode(errors="replace").split("\n")[:-1]))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .atomic_files import replacing, sync_folder
-from .errors import NewerFormatError
+from .errors import DamagedFileError, NewerFormatError
 
 FORMAT = 1
 
@@ -23,9 +24,22 @@ def write_json(
     sync_folder(path.parent)
 
 
+@contextlib.contextmanager
+def checking(path: Path) -> Iterator[None]:
+    """Raise `DamagedFileError` if the block finds that this file has the wrong shape."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, RecursionError, IsADirectoryError):
+        raise DamagedFileError(
+            f"{path} is damaged. Put it back from a backup, or `preempt pull` the job and remove it "
+            "with `preempt rm --force`."
+        ) from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a versioned file. Raises ValueError when it is damaged."""
-    return parse_json(path.read_bytes(), path)
+    """Read a versioned file. Raises `DamagedFileError`, which is a ValueError."""
+    with checking(path):
+        return parse_json(path.read_bytes(), path)
 
 
 def parse_json(data: bytes, path: object) -> dict[str, Any]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from pathlib import Path
 
-from ..formats.json_files import read_json, write_json
+from ..formats.errors import DamagedFileError
+from ..formats.json_files import checking, read_json
 from .records import Worker, changed
+from .spare_copies import spare_of, write_with_spare
 from .spec import Stored
 
 ASKED = "asked"  # Written before it is rented, so that it can be found after a crash.
@@ -53,8 +56,8 @@ class Machines:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "machines.json"
-        stored = read_json(self._path)["machines"] if self._path.exists() else []
-        self.all = [Machine.model_validate(entry) for entry in stored]
+        self.all = _read_either(self._path)
+        self.in_memory = False  # Set by a process that is to change nothing on the disk.
 
     def in_use(self) -> list[Machine]:
         """The job's current machine, and then the one that may replace it."""
@@ -78,6 +81,25 @@ class Machines:
         machine = changed(known or machine, **fields)
         every = [machine if m is known else m for m in self.all] + ([] if known else [machine])
         if every != self.all:
-            write_json(self._path, {"machines": [m.model_dump(mode="json") for m in every]})
+            if not self.in_memory:
+                stored = [m.model_dump(mode="json") for m in every]
+                write_with_spare(self._path, {"machines": stored})
             self.all = every
         return machine
+
+
+def _read_either(path: Path) -> list[Machine]:
+    """Read the file, or its spare copy if it is damaged or has gone."""
+    try:
+        return _read(path)
+    except (FileNotFoundError, DamagedFileError) as error:
+        with contextlib.suppress(FileNotFoundError, DamagedFileError):
+            return _read(spare_of(path))
+        if isinstance(error, FileNotFoundError):
+            return []
+        raise
+
+
+def _read(path: Path) -> list[Machine]:
+    with checking(path):
+        return [Machine.model_validate(entry) for entry in read_json(path)["machines"]]

@@ -53,6 +53,7 @@ class Ending(Stored):
     message: str = ""
     asked: float
     signalled: float | None = None
+    done: bool = False  # A command has ended the worker itself. The supervisor has yet to tidy up.
 
 
 class Drill(Stored):
@@ -222,6 +223,11 @@ class JobRecord(Stored):
     def active(self) -> bool:
         """Whether the job has not ended."""
         return self.state not in ENDED
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether its worker has been ended, although the supervisor could not record that yet."""
+        return self.active and self.ending is not None and self.ending.done
 
     @property
     def launch(self) -> Launch | None:

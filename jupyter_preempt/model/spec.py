@@ -63,7 +63,7 @@ class Spec(Stored):
     max_mem: int | None = None
     fallback_after: float = 900.0
     max_parallel: int = 4
-    webhook: str | None = Field(None, exclude=True)  # Its address is its password.
+    webhook: str | None = Field(default=None, exclude=True)  # Its address is its password.
     linger: float = 600.0
     workdir: str | None = None
     control_socket: str | None = None

@@ -27,7 +27,7 @@ class _Rest(Handler, APIHandler):
             return await off_loop(function)
         except (PreemptError, OSError) as error:
             self.set_status(404 if isinstance(error, NoSuchJobError) else refusal)
-            raise web.Finish(json.dumps({"message": str(error)})) from None
+            raise web.Finish(json.dumps({"message": self.board.store.explain(error)})) from None
 
     async def answer(self, function: Callable[[], Any]) -> None:
         self.finish(await self.work(lambda: json.dumps(function())))
@@ -90,7 +90,9 @@ class Log(_Rest):
     @authorized
     async def get(self, job_id: str) -> None:
         store = self.board.store
-        layout = await self.work(lambda: store.folder(store.read(checked_id(job_id)).id).layout)
+        layout = await self.work(
+            lambda: store.folder(store.read_or_salvage(checked_id(job_id)).id).layout
+        )
         reader = await self.work(lambda: LogReader(layout))
         blocks = (text.encode() for text in reader.read())
         await self.download(f"{job_id}.log", "text/plain; charset=utf-8", blocks)

@@ -99,6 +99,6 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
         try:
             reply = Message(call=call, value=await off_loop(self._look_up, what, given))
         except (PreemptError, OSError) as error:
-            reply = Message(call=call, error=str(error))
+            reply = Message(call=call, error=self.board.store.explain(error))
         with contextlib.suppress(websocket.WebSocketClosedError):
             await self.write_message(json.dumps(reply))

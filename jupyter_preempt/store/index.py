@@ -9,42 +9,28 @@ from __future__ import annotations
 
 import contextlib
 import json
-from pathlib import Path
-from typing import NamedTuple
-
-from pydantic import TypeAdapter
 
 from ..formats.atomic_files import replacing
 from ..formats.errors import PreemptError
-from ..formats.json_files import FORMAT, read_json
+from ..formats.json_files import FORMAT
 from ..model.records import JobRecord
+from .index_file import INDEX, IndexEntry, read_index
 from .jobs import Store
-
-
-class IndexEntry(NamedTuple):
-    """The fields of a job's record that are fixed at its submit, and that jobs are found by."""
-
-    id: str
-    name: str
-    created: float
-    sweep_name: str | None
-    parent: str | None
-    folder: str
-    notebook: str
-    is_cell: bool
+from .salvage import Guessed
 
 
 def entries(store: Store) -> list[IndexEntry]:
     """An entry for each job, newest first. A job whose record was never readable has none."""
-    path = store.root / "index.json"
-    cached = _read(path)
+    path = store.root / INDEX
+    cached = read_index(store.root)
     found = {}
     for job_id in store.ids():
         if job_id in cached:
             found[job_id] = cached[job_id]
         else:
             with contextlib.suppress(PreemptError):
-                found[job_id] = _entry_of(store.read(job_id))
+                if not isinstance(job := store.read_or_salvage(job_id), Guessed):
+                    found[job_id] = _entry_of(job)
     if found.keys() != cached.keys():
         content = {"format": FORMAT, "jobs": list(found.values())}
         # On a full or read-only disk, the next reader does the same work again.
@@ -64,11 +50,3 @@ def _entry_of(job: JobRecord) -> IndexEntry:
         notebook=job.notebook,
         is_cell=bool(job.cell.code),
     )
-
-
-def _read(path: Path) -> dict[str, IndexEntry]:
-    try:
-        stored = TypeAdapter(list[IndexEntry]).validate_python(read_json(path)["jobs"])
-    except (OSError, ValueError, KeyError, PreemptError):
-        return {}
-    return {entry.id: entry for entry in stored}

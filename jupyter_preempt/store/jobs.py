@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,15 +16,22 @@ from jupyter_core.paths import jupyter_data_dir
 from ..formats.atomic_files import sync_folder
 from ..formats.bundle import Bundle, checkpoints_in
 from ..formats.disk_usage import unshared_bytes
-from ..formats.errors import PreemptError
-from ..formats.json_files import read_json, write_json
+from ..formats.errors import DamagedFileError, PreemptError
+from ..formats.json_files import checking, read_json
 from ..formats.run_layout import RunLayout
 from ..formats.sweep_ids import sweep_id_of
-from ..model.records import JobRecord
-from .locks import locked
+from ..model.disks import DiskError, disk_error, is_about_the_disk, probe, writing_to
+from ..model.records import CANCELLED, Ending, JobRecord, changed
+from ..model.spare_copies import write_with_spare
+from . import cancel_marks
+from .cancel_marks import Mark
+from .index_file import read_index
+from .locks import locked, locked_if_possible
 from .private import Private, remove_private
+from .salvage import Salvaged, salvage
 
 _RECORD = "job.json"
+_ELSEWHERE = "point JUPYTER_PREEMPT_HOME at another disk"
 
 
 class NoSuchJobError(PreemptError):
@@ -60,10 +69,33 @@ class Store:
             for name in ("jobs", "active", "secrets", "staging", "supervisors"):
                 (self.root / name).mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
-            raise PreemptError(
-                f"Cannot use {self.root} for jobs: {error.strerror}. Point JUPYTER_PREEMPT_HOME at "
-                "a folder that you can write to."
-            ) from None
+            raise disk_error(error, self.root, "keep jobs in", _ELSEWHERE) from None
+
+    def trouble(self) -> DiskError | None:
+        """Why nothing can be written to the store at present, if that is so."""
+        return probe(self.root / "supervisors", named=self.root)
+
+    def require_room(self) -> None:
+        """Raise unless a new job could be written."""
+        self.prepare()
+        if trouble := probe(self.root / "staging", self.root, _ELSEWHERE):
+            raise DiskError(f"{trouble} Nothing was queued.")
+
+    def explain(self, error: PreemptError | OSError) -> str:
+        """An error's text for the user. If a disk is its cause, the text names that."""
+        if isinstance(error, PreemptError):
+            return str(error)
+        path = Path(error.filename) if isinstance(error.filename, str) else None
+        if is_about_the_disk(error):
+            if path and not (isinstance(error, PermissionError) and os.path.exists(path)):
+                return str(disk_error(error, path.parent))
+            if not path and (trouble := self.trouble()):  # A failed `write` names no file.
+                return str(trouble)
+        return f"{path or 'A file'}: {error.strerror or error}."
+
+    def record_file(self, job_id: str) -> Path:
+        """The path of a job's record."""
+        return self.root / "jobs" / job_id / _RECORD
 
     def folder(self, job_id: str) -> JobFolder:
         """The folder of a job, whether or not it exists."""
@@ -77,6 +109,13 @@ class Store:
         """Read the job's secrets and the environment that it inherits."""
         return Private.read(self.private_file(job_id))
 
+    def private_or_none(self, job_id: str) -> Private:
+        """Like `private`, but a damaged file counts as none. This is not for starting the job."""
+        try:
+            return self.private(job_id)
+        except (DamagedFileError, OSError):
+            return Private({}, dict(os.environ))
+
     def create(
         self, record: JobRecord, private: Private, fill: Callable[[JobFolder], None]
     ) -> None:
@@ -86,7 +125,7 @@ class Store:
         try:
             staged.mkdir()
             fill(JobFolder(staged))
-            write_json(staged / _RECORD, record.model_dump(mode="json"))
+            write_with_spare(staged / _RECORD, record.model_dump(mode="json"))
             private.write(self.private_file(record.id))
             with locked(self.root / "lock"):
                 self._mark(record)
@@ -95,11 +134,14 @@ class Store:
         except BaseException as error:
             shutil.rmtree(staged, ignore_errors=True)
             if not self.folder(record.id).path.exists():
-                self.private_file(record.id).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    remove_private(self.private_file(record.id))
+                    self.unmark(record.id)
             if isinstance(error, OSError):
-                raise PreemptError(
-                    f"Cannot write the job to {self.root}: {error}. Nothing was queued."
-                ) from None
+                text = f"Cannot write the job to {self.root}: {error}."
+                if is_about_the_disk(error) and not isinstance(error, PermissionError):
+                    text = str(disk_error(error, self.root, "write the job to", _ELSEWHERE))
+                raise PreemptError(f"{text} Nothing was queued.") from None
             raise
 
     def stamp(self, job_id: str) -> str:
@@ -110,33 +152,77 @@ class Store:
         return uuid.uuid4().hex
 
     def read(self, job_id: str) -> JobRecord:
-        """Read a job's record. Raises if it is gone or damaged."""
-        path = self.folder(job_id).path / _RECORD
+        """Read a job's record, with any cancel that it had no room for. Raises if gone or damaged."""
+        path = self.record_file(job_id)
         try:
-            return JobRecord.model_validate(read_json(path))
-        except (FileNotFoundError, NotADirectoryError):
-            raise NoSuchJobError(f"Job {job_id} has been removed.") from None
-        except ValueError:
-            raise PreemptError(
-                f"{path} is damaged. The job's checkpoints are still there, and "
-                f"`python {path.parent}/bundle/job.py --run {path.parent}` resumes it by hand."
-            ) from None
+            with checking(path):
+                record = JobRecord.model_validate(read_json(path))
+                if record.id != job_id:
+                    raise ValueError
+        except (OSError, DamagedFileError) as error:
+            if isinstance(error, FileNotFoundError | NotADirectoryError):
+                if not path.parent.is_dir():
+                    raise NoSuchJobError(f"Job {job_id} has been removed.") from None
+            elif isinstance(error, OSError):  # It may be whole, so nothing may replace it.
+                raise PreemptError(f"Cannot read {path}: {error.strerror}.") from None
+            raise self._damaged(job_id) from None
+        mark = cancel_marks.mark_of(path) if record.active else None
+        if mark is None:
+            return record
+        ending = Ending(state=CANCELLED, asked=time.time(), done=mark is Mark.DONE)
+        return changed(record, ending=ending)
+
+    def _damaged(self, job_id: str) -> DamagedFileError:
+        entry = read_index(self.root).get(job_id)
+        return DamagedFileError(
+            f"The record of job {entry.name if entry else job_id} is damaged: "
+            f"{self.record_file(job_id)}. `preempt pull {job_id}` still gives its work, `cancel` "
+            "ends it and mends the record if it can, and `rm --force` removes it."
+        )
+
+    def read_or_salvage(self, job_id: str) -> JobRecord:
+        """Like `read`, but a damaged record gives a `Salvaged` one."""
+        try:
+            return self.read(job_id)
+        except DamagedFileError:
+            return salvage(self.record_file(job_id), (self.active_folder / job_id).exists())
 
     @contextlib.contextmanager
     def holding(self, job_id: str) -> Iterator[JobRecord]:
         """Lock a job's record and yield it, so that it can be changed with `write` in the block."""
         self.read(job_id)
-        with locked(self.folder(job_id).path / "lock"):
+        folder = self.folder(job_id).path
+        with contextlib.ExitStack() as stack:
+            with writing_to(folder):
+                stack.enter_context(locked(folder / "lock"))
             yield self.read(job_id)
+
+    @contextlib.contextmanager
+    def holding_if_possible(self, job_id: str) -> Iterator[JobRecord]:
+        """Like `holding`, but it salvages a damaged record, and needs no disk that can be written."""
+        self.read_or_salvage(job_id)
+        with locked_if_possible(self.folder(job_id).path / "lock"):
+            yield self.read_or_salvage(job_id)
 
     def write(self, record: JobRecord) -> JobRecord:
         """Replace a job's record, and keep its marker in `active/` in step."""
-        if record.active:
-            self._mark(record)
-        write_json(self.folder(record.id).path / _RECORD, record.model_dump(mode="json"))
-        if not (record.active or record.announcement):
-            self.unmark(record.id)
+        assert not isinstance(record, Salvaged)
+        path = self.record_file(record.id)
+        with writing_to(path.parent):
+            if record.active:
+                self._mark(record)
+            write_with_spare(path, record.model_dump(mode="json"))
+            if not (record.active or record.announcement):
+                self.unmark(record.id)
+        cancel_marks.forget(path)
         return record
+
+    def mend(self, record: JobRecord) -> None:
+        """Write a record in place of a damaged one, which is kept beside it."""
+        path = self.record_file(record.id)
+        with writing_to(path.parent), contextlib.suppress(FileNotFoundError):
+            path.rename(path.with_name(f"job.damaged-{uuid.uuid4().hex[:8]}"))
+        self.write(JobRecord.model_validate(record.model_dump()))
 
     def _mark(self, record: JobRecord) -> None:
         """Mark a job as active.
@@ -202,21 +288,35 @@ class Store:
         return [job_id for job_id in self.ids() if sweep_id_of(job_id) == sweep_id]
 
     def members(self, sweep_id: str) -> list[JobRecord]:
-        """Read the records of a sweep's members, in order. Empty if there is no such sweep."""
+        """Read the records of a sweep's members, in order, salvaging any that is damaged."""
         found = []
         for job_id in self.member_ids(sweep_id):
             with contextlib.suppress(NoSuchJobError):
-                found.append(self.read(job_id))
+                found.append(self.read_or_salvage(job_id))
         return [job for job in found if job.sweep]
 
     def remove(self, job_id: str) -> int:
         """Delete a job's folder and secrets. Returns the bytes that this has freed."""
-        aside = self.root / "staging" / uuid.uuid4().hex
-        self.folder(job_id).path.rename(aside)
-        remove_private(self.private_file(job_id))
-        self.unmark(job_id)
-        freed = unshared_bytes(str(aside))
-        shutil.rmtree(aside, ignore_errors=True)
+        folder = self.folder(job_id).path
+        # With no room even for a name, it is deleted where it is. If that is cut off, what is left
+        # is a damaged job, which can be removed again.
+        with contextlib.suppress(OSError):
+            folder = folder.rename(self.root / "staging" / uuid.uuid4().hex)
+        freed = unshared_bytes(str(folder))
+        failures: list[BaseException] = []
+        try:
+            remove_private(self.private_file(job_id))
+        except OSError as error:
+            failures.append(error)
+        shutil.rmtree(folder, onerror=lambda call, path, info: failures.append(info[1]))
+        # NFS keeps a file, and so its folder, for as long as some process has it open.
+        harmless = errno.ENOENT, errno.EBUSY, errno.ENOTEMPTY
+        for failure in (f for f in failures if isinstance(f, OSError) and f.errno not in harmless):
+            left = folder if folder.exists() else self.private_file(job_id)
+            raise disk_error(failure, left, "delete")
+        with contextlib.suppress(OSError):  # The supervisor drops a marker that has no job.
+            self.unmark(job_id)
+        cancel_marks.forget(self.record_file(job_id))
         return freed
 
 

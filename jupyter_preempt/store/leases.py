@@ -44,7 +44,9 @@ class Lease:
 
     def _read(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError):
-            return read_json(self._path)
+            lease = read_json(self._path)
+            if {"pid", "process", "expires"} <= lease.keys():
+                return lease
         return None
 
     def holder(self) -> int | None:

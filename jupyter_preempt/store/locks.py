@@ -18,3 +18,12 @@ def locked(path: Path) -> Iterator[None]:
     with _THREAD_LOCKS.setdefault(path, threading.RLock()), open(path, "a") as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
         yield
+
+
+@contextlib.contextmanager
+def locked_if_possible(path: Path) -> Iterator[None]:
+    """Like `locked`, but go on without the lock if its file cannot be opened for writing."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(locked(path))
+        yield

@@ -26,13 +26,14 @@ def find_job(store: Store, reference: str) -> JobRecord:
 def look_up(store: Store, reference: str) -> JobRecord | Member:
     """Find the newest job or sweep of this name, or else the one whose id begins with it.
 
-    A sweep has no record of its own, so the `Member` of one of its jobs is returned for it.
+    A sweep has no record of its own, so the `Member` of one of its jobs is returned for it. A
+    damaged record is salvaged, so that its name does not come to mean an older job.
     """
     entries = index.entries(store)
     for entry in entries:
         if reference in (entry.name, entry.sweep_name):
-            with contextlib.suppress(PreemptError):  # It has been removed or damaged since.
-                job = store.read(entry.id)
+            with contextlib.suppress(NoSuchJobError):
+                job = store.read_or_salvage(entry.id)
                 return job.sweep if job.sweep and job.sweep.name == reference else job
     if reference and (found := _by_id(store, reference)):
         return found
@@ -46,10 +47,10 @@ def _by_id(store: Store, start: str) -> JobRecord | Member | None:
     if len(sweep_ids) == 1 and sweep_ids.pop().startswith(start):
         for job_id in reversed(ids):
             with contextlib.suppress(PreemptError):
-                if member := store.read(job_id).sweep:
+                if member := store.read_or_salvage(job_id).sweep:
                     return member
     if len(ids) > 1:
         raise PreemptError(
             f"`{start}` fits several jobs: {', '.join(ids[:8])}. Give more of the id."
         )
-    return store.read(ids[0]) if ids else None
+    return store.read_or_salvage(ids[0]) if ids else None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..formats.json_files import read_json, write_json
+from ..formats.json_files import checking, read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,29 @@ class Private:
     def read(cls, path: Path) -> Private:
         """Read the file. Without one, there are no secrets, and the environment is this process's."""
         try:
-            stored = read_json(path)
+            with checking(path):
+                stored = read_json(path)
+                return cls(
+                    _texts(stored["secrets"]), _texts(stored["environment"]), stored.get("webhook")
+                )
         except FileNotFoundError:
             return cls({}, dict(os.environ))
-        return cls(stored["secrets"], stored["environment"], stored.get("webhook"))
 
     def write(self, path: Path) -> None:
         """Write the file, with mode 0600."""
         write_json(path, vars(self), mode=0o600)
 
 
+def _texts(stored: object) -> dict[str, str]:
+    if not (isinstance(stored, dict) and all(isinstance(v, str) for v in stored.values())):
+        raise TypeError
+    return stored
+
+
 def remove_private(path: Path) -> None:
     """Delete the file, and those that backends keep beside it."""
     for suffix in (path.suffix, ".env", ".key"):
-        path.with_suffix(suffix).unlink(missing_ok=True)
+        if os.path.isdir(file := path.with_suffix(suffix)):
+            shutil.rmtree(file)
+        elif os.path.lexists(file):
+            file.unlink(missing_ok=True)

@@ -27,6 +27,8 @@ def ensure_running(store: Store) -> None:
     if time.monotonic() - _started.get(store.root, float("-inf")) < 2:  # It is still starting.
         return
     _started[store.root] = time.monotonic()
+    if store.trouble():  # It could not take its lease.
+        return
     with open(store.root / "supervisors" / "log", "ab") as output:
         start_module(__package__, str(store.root), output=output)
 
@@ -51,7 +53,8 @@ def supervise(store: Store) -> None:
             busy = time.monotonic()
         _let_finish(reconciler, 10 if asked else 1)
         if asked:
-            lease.request.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                lease.request.unlink()
         now = time.monotonic()
         if now - busy > IDLE_EXIT:
             lease.release()

@@ -14,19 +14,21 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..backends import backend_named
-from ..formats.errors import PreemptError
+from ..formats.errors import DamagedFileError, PreemptError
 from ..model import rules
 from ..model.observations import Absent, Observation, Unreachable
 from ..model.records import JobRecord
+from ..store.cancel_marks import mark_of
 from ..store.jobs import NoSuchJobError, Store
 from ..store.leases import Lease
+from ..store.private import Private
 from ..store.reports import Reports
 from ..sync import jobs as sync
 from ..transport import LoginNeededError, NoAnswerError, RefusedError
 from .arrays import start_together, sweeps_among
 from .pace import Pace
 from .steps import Steps, backend_failure
-from .targets import link_of, target_of
+from .targets import link_of, private_of, target_of
 
 log = logging.getLogger(__name__)
 _REPORTS_SECONDS = (1.0, 10.0)
@@ -112,23 +114,32 @@ class Reconciler:
         self._watched = {}
         for job_id in store.active_ids():
             try:
-                stamp = store.stamp(job_id)
+                stamp = store.stamp(job_id), mark_of(store.record_file(job_id))
                 known = before.get(job_id)
                 if not known or known.stamp != stamp:
                     job = store.read(job_id)
-                    conf = store.private(job_id).environment.get("SLURM_CONF")
+                    conf = self._private(job).environment.get("SLURM_CONF")
                     site = job.worker.site and job.worker.site.model_dump_json()
                     site = job.id if job.spec.on_pods else site
                     reports = known.reports if known else Reports(store.folder(job_id))
                     known = _Watched(stamp, job, reports, (job.spec.backend, site, conf))
                 self._watched[job_id] = known
             except NoSuchJobError:
-                store.drop_if_orphaned(job_id)
+                with contextlib.suppress(OSError):
+                    store.drop_if_orphaned(job_id)
             except (PreemptError, OSError, ValueError) as error:
                 self._complain(job_id, error)
         hosts = {watched.job.host for watched in self._watched.values()} - {socket.gethostname()}
         served = {host for host in hosts if Lease(store, host).holder()}
         return [watched for watched in self._watched.values() if watched.job.host not in served]
+
+    def _private(self, job: JobRecord) -> Private:
+        """Read the job's secrets. If they are damaged, the job shows that and is left as it is."""
+        try:
+            return private_of(self._store, job)
+        except DamagedFileError as error:
+            Steps(self._store, Reports(self._store.folder(job.id))).show(job, str(error))
+            raise
 
     def _complain(self, about: str, error: Exception) -> None:
         if self._complaints.get(about) != repr(error):
@@ -161,6 +172,15 @@ class Reconciler:
             if watched.job.id in seen:
                 self._advance(watched, seen[watched.job.id])
 
+    def _is_whole(self, job: JobRecord) -> bool:
+        """Whether the job's secrets can be read. One that cannot must not spoil its cluster's poll."""
+        try:
+            self._private(job)
+        except (PreemptError, OSError) as error:
+            self._complain(job.id, error)
+            return False
+        return True
+
     def _start_arrays(self, members: list[_Watched]) -> set[str]:
         started: set[str] = set()
         for first in (w for w in members if w.siblings and w.siblings[0].id == w.job.id):
@@ -191,6 +211,8 @@ class Reconciler:
         fetch_is_due = cluster.fetches.is_due((news, self._store.last_viewed()), now)
         if cluster.polls.is_due(news, now) or urgent:
             absent = Absent(asked=time.time())
+            if not (jobs := list(filter(self._is_whole, jobs))):
+                return {}
             with cluster.polls.calling(), cluster.fetches.calling():
                 targets = [target_of(self._store, job) for job in jobs]
                 observations = backend_named(jobs[0].spec.backend).poll(targets)

@@ -20,6 +20,8 @@ from ..transport import LoginNeededError, NoAnswerError, RefusedError
 from . import fallback, webhook
 from .targets import download_checkpoints, target_of, write_settings
 
+BACKEND_FAILURE = "The supervisor cannot use the"
+
 
 class Steps:
     """Applies the rules to one job, and carries out their decision."""
@@ -218,7 +220,7 @@ def backend_failure(store: Store, job: JobRecord, error: Exception) -> str:
     """What the user is told while a job's backend cannot be loaded, or raises an unexpected error."""
     cause = str(error) if isinstance(error, PreemptError) else f"{error!r}."
     return (
-        f"The supervisor cannot use the {job.spec.backend} backend: {cause} See "
+        f"{BACKEND_FAILURE} {job.spec.backend} backend: {cause} See "
         f"{store.root}/supervisors/log. Once that is fixed, end process {os.getpid()}, and the "
         "next command starts a new supervisor."
     )

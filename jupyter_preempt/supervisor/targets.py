@@ -6,8 +6,9 @@ import contextlib
 
 from ..backends.base import Client, Target
 from ..formats.pieces import DamagedError
-from ..model.records import JobRecord, Launch
-from ..store.jobs import Store
+from ..model.records import CANCELLED, JobRecord, Launch
+from ..store.jobs import JobFolder, Store
+from ..store.private import Private
 from ..sync import jobs as sync
 from ..sync.storage import Storage
 from ..sync.transfer_client import TransferClient
@@ -23,13 +24,28 @@ def client_of(store: Store, environment: dict[str, str]) -> Client:
 def link_of(store: Store, job: JobRecord) -> TransferClient | None:
     """A client for transfers with the job's site. None if the job has no site."""
     site = job.worker.site
-    return Client(store.root, store.private(job.id).environment).link(site) if site else None
+    return _client_for(store, job).link(site) if site else None
 
 
-def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Target:
-    """Describe a job and one of its launches, by default the open one, to its backend."""
+def _client_for(store: Store, job: JobRecord) -> Client:
+    return Client(store.root, store.private_or_none(job.id).environment)
+
+
+def private_of(store: Store, job: JobRecord) -> Private:
+    """The job's secrets. One that is to start nothing more does without damaged ones."""
+    is_over = not job.active or (job.ending and job.ending.state == CANCELLED)
+    return store.private_or_none(job.id) if is_over else store.private(job.id)
+
+
+def target_of(
+    store: Store, job: JobRecord, launch: Launch | None = None, to_start: bool = True
+) -> Target:
+    """Describe a job and one of its launches, by default the open one, to its backend.
+
+    Unless it may be used `to_start` the job, it does without secrets that are damaged.
+    """
     launch = launch or job.launch
-    private = store.private(job.id)
+    private = private_of(store, job) if to_start else store.private_or_none(job.id)
     assert launch
     client = Client(store.root, private.environment)
     return Target(
@@ -40,16 +56,20 @@ def target_of(store: Store, job: JobRecord, launch: Launch | None = None) -> Tar
 def write_settings(store: Store, job: JobRecord) -> None:
     """Write the job's `run.json` from its record, and make the folder for its launches' output."""
     (store.folder(job.id).path / "launches").mkdir(exist_ok=True)
-    job.run_settings(sorted(store.private(job.id).secrets)).write(
+    job.run_settings(sorted(private_of(store, job).secrets)).write(
         store.folder(job.id).layout.settings
     )
 
 
 def download_checkpoints(
-    store: Store, job: JobRecord, *checkpoints: str, only: list[str] | None = None
+    store: Store,
+    job: JobRecord,
+    *checkpoints: str,
+    only: list[str] | None = None,
+    into: JobFolder | None = None,
 ) -> None:
     """Make sure that these checkpoints' pieces, or `only` some of them, are on this machine."""
-    folder = store.folder(job.id)
+    folder = into or store.folder(job.id)
     transfers = link_of(store, job)
     for name in checkpoints:
         if transfers:
@@ -57,9 +77,7 @@ def download_checkpoints(
         elif job.worker.storage and folder.checkpoints.path(name).exists():
             with contextlib.suppress(DamagedError):
                 if folder.checkpoints.pieces.missing(folder.checkpoints.manifest(name).digests()):
-                    bucket = Storage(
-                        Client(store.root, store.private(job.id).environment).connect(None)
-                    )
+                    bucket = Storage(_client_for(store, job).connect(None))
                     bucket.ask(
                         "fetch", job.worker.storage, folder=str(folder.path), name=name, only=only
                     )

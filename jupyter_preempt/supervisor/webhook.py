@@ -21,7 +21,7 @@ def announce(store: Store, job: JobRecord) -> None:
     A crash may repeat the call, but never lose it.
     """
     due = job.announcement
-    url = store.private(job.id).webhook
+    url = store.private_or_none(job.id).webhook
     if not due or time.time() < due.not_before:
         return
     content = _content(store, job)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +14,12 @@ from ..formats.bundle import checkpoints_in
 from ..formats.checkpoints import FINAL, Checkpoints, newest_first, parse_manifest
 from ..formats.errors import PreemptError
 from ..formats.pieces import DamagedError
+from ..model.disks import disk_error
+from ..model.transfers import Transfer
 from ..transport import NoAnswerError
 from .jobs import fetch_pieces
 from .progress import TransferProgress
+from .storage import Storage
 from .transfer_client import TransferClient
 
 Pin = Callable[[str], PinnedCheckpoint | None]
@@ -24,11 +27,15 @@ Pin = Callable[[str], PinnedCheckpoint | None]
 
 def local_trouble(error: OSError, folder: Path) -> str:
     """The message for a failure to write a job's folder on this machine."""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     return (
-        f"Cannot write to {folder}: {error.strerror}. Nothing is lost: the pod keeps its checkpoints, "
-        f"and is not given back. {'Free some space' if full else 'Mend that'}, and the sync goes on."
+        f"{disk_error(error, folder)} Then the sync goes on. Nothing is lost: the pod keeps its "
+        "checkpoints, and is not given back."
     )
+
+
+def has_local_trouble(folder: Path) -> bool:
+    """Whether the download of this job's checkpoints is held up by this machine's disk."""
+    return Transfer.read(folder).trouble.startswith("Cannot write to")
 
 
 def is_safe(checkpoints: Checkpoints, name: str | None) -> bool:
@@ -49,6 +56,22 @@ def note_stored(folder: Path, keep: int, name: str, manifest: str) -> None:
         sync_folder(checkpoints.folder)
         for old in checkpoints.names()[keep:]:
             checkpoints.path(old).unlink(missing_ok=True)
+
+
+def fetch_pinned(link: TransferClient, pinned: PinnedCheckpoint, folder: Path) -> None:
+    """Download a checkpoint that a pod holds for us, into a folder that no thread is filling."""
+    checkpoints, checkpoint = checkpoints_in(folder), parse_manifest(pinned["manifest"].encode())
+    missing = checkpoints.pieces.missing(checkpoint.digests())
+    fetch_pieces(link, pinned["folder"], missing, checkpoints.pieces)
+    for name in newest_first([pinned["name"]]):  # That drops any name but a checkpoint's.
+        checkpoints.commit(name, checkpoint, fence=lambda: None)
+
+
+def fetch_newest_stored(bucket: Storage, url: str, folder: Path, number: int | None) -> None:
+    """Download from the bucket the reports and the newest manifest of a machine, or of all."""
+    if newest := bucket.ask("catch_up", url, folder=str(folder), number=number):
+        with contextlib.suppress(DamagedError):
+            note_stored(folder, sys.maxsize, *newest)
 
 
 class CheckpointDownloader:

@@ -59,8 +59,8 @@ class Board:
                     found[job_id] = ended[job_id][1] if settled else self.row(job_id)
                 except NoSuchJobError:
                     continue
-                except PreemptError as error:
-                    self.unreadable[job_id] = str(error)
+                except (PreemptError, OSError) as error:
+                    self.unreadable[job_id] = self.store.explain(error)
             if full:
                 self._scanned = now
                 self._save(found)

@@ -50,16 +50,17 @@ def _on_change(read: Callable[[], Any]) -> ReadNews:
 
 def _jobs(board: Board) -> ReadNews:
     told: dict[str, JobRow] | None = None
+    unreadable: list[str] = []
 
     def news() -> JobListUpdate | None:
-        nonlocal told
-        before = told
+        nonlocal told, unreadable
+        before, unreadable_before = told, unreadable
         told = board.rows()
+        unreadable = list(board.unreadable.values())
         known = before or {}
         rows = [row for job, row in told.items() if known.get(job) != row]
         gone = list(known.keys() - told.keys())
-        if before is None or rows or gone:
-            unreadable = list(board.unreadable.values())
+        if before is None or rows or gone or unreadable != unreadable_before:
             return {"whole": before is None, "rows": rows, "gone": gone, "unreadable": unreadable}
         return None
 
@@ -99,7 +100,7 @@ class Feed:
             return _Topic(_jobs(board), 0.5)
         if kind == "sweep":
             return _Topic(_on_change(Table(board, checked_id(job)).read), 1)
-        layout = store.folder(store.read(checked_id(job)).id).layout
+        layout = store.folder(store.read_or_salvage(checked_id(job)).id).layout
         match kind:
             case "job":
                 return _Topic(_on_change(lambda: board.row(job)), 0.25)

@@ -81,7 +81,7 @@ def act(store: Store, action: Action) -> list[str]:
     if members and members[0].sweep and action.do in ("cancel", "resume"):
         sweep = Sweep(store, members[0].sweep)
         if action.do == "cancel":
-            sweep.cancel()
+            control.cancel_together(store, members, notes.append)
         else:
             resume_members(sweep, None, {}, notes.append)
     elif action.do == "forward":
@@ -90,7 +90,7 @@ def act(store: Store, action: Action) -> list[str]:
         except ValueError:
             raise PreemptError("A quote in the command is not closed.") from None
     elif action.do == "cancel":
-        control.cancel(store, job_id)
+        control.cancel(store, job_id, tell=notes.append)
     elif action.do == "evict":
         control.evict(store, job_id, action.notice)
     else:
@@ -100,7 +100,7 @@ def act(store: Store, action: Action) -> list[str]:
 
 def table(store: Store, job_id: Any, which: str) -> Iterator[bytes]:
     """The `metrics` or the `usage` of a job or a sweep, as blocks of CSV."""
-    jobs = store.members(checked_id(job_id)) or [store.read(job_id)]
+    jobs = store.members(checked_id(job_id)) or [store.read_or_salvage(job_id)]
     return map(str.encode, tables.export(store, jobs, usage=which == "usage"))
 
 

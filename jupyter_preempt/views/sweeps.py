@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..api.results import comparison
 from ..api.sweep import headline
+from ..formats.errors import DamagedFileError
 from ..model.status import JobStatus, MemberStatus
 from ..store.jobs import NoSuchJobError
 from .board import Board
@@ -25,14 +26,19 @@ class Table:
 
     def read(self) -> SweepTable:
         """The table as it is now."""
-        statuses = [self._board.row(i)["status"] for i in self._board.store.member_ids(self._id)]
+        statuses, damaged = [], []
+        for job_id in self._board.store.member_ids(self._id):
+            try:
+                statuses.append(self._board.row(job_id)["status"])
+            except DamagedFileError as error:
+                damaged.append(str(error))
         rows = [self._with_numbers(status) for status in statuses if status["sweep"]]
         if not rows:
             raise NoSuchJobError("There is no sweep with this id.")
         return {
             "members": list(map(_member, rows)),
             "metrics": comparison.columns(rows),
-            "warnings": comparison.warnings(rows),
+            "warnings": [*damaged, *comparison.warnings(rows)],
             "summary": sweep_summary(rows),
         }
 

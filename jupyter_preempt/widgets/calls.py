@@ -29,7 +29,7 @@ def answer(store: Store, what: str, given: Any) -> tuple[Any, list[bytes]]:
     if what == "table":
         found = requests.table(store, given.get("job"), str(given.get("which")))
         return None, _at_most(found, "Save it with `!preempt metrics JOB > metrics.csv`.")
-    job = store.read(checked_id(given.get("job")))
+    job = store.read_or_salvage(checked_id(given.get("job")))
     if what == "pull":
         if not recorder.active or recorder.active.running:
             raise PreemptError("The kernel is running a cell. Pull when that has ended.")

@@ -78,7 +78,7 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
             value, buffers = answer(self._board.store, given["ask"], given["with"])
             self.send(Message(call=given["call"], value=value), buffers)
         except (PreemptError, OSError) as error:
-            self.send(Message(call=given["call"], error=str(error)))
+            self.send(Message(call=given["call"], error=self._board.store.explain(error)))
 
     def _follow(self, keys: list[str], afresh: list[str]) -> None:
         """Renew these topics.

@@ -74,7 +74,8 @@ def _first_process(home, command):
     os.chown(Path(home, "pam.d"), UID, UID)
     _run("mount", "--bind", Path(home, "pam.d"), "/etc/pam.d")
     Path(home, "small").mkdir()
-    _run("mount", "-t", "tmpfs", "-o", f"size=48m,uid={UID}", "small", Path(home, "small"))
+    limits = f"size=48m,nr_inodes=10000,uid={UID}"
+    _run("mount", "-t", "tmpfs", "-o", limits, "small", Path(home, "small"))
     _make_readable({Path(path).resolve() for path in (sys.prefix, sys.base_prefix, ".")})
     uid = 0 if as_root else UID
     os.chown(home, uid, uid)

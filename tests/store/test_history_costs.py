@@ -94,9 +94,11 @@ def test_a_damaged_record_hides_no_other_job(store):
     add("aaaa1111", "run 7", 100)
     look_up(store, "run 7")
     (store.folder("aaaa1111").path / "job.json").write_text("{")
-    assert look_up(store, "run 7").id == "00000007"
+    assert look_up(store, "run 8").id == "00000008"
+    # Or `preempt rm --force "run 7"` would remove the older job.
+    assert look_up(store, "run 7").id == look_up(store, "aaaa").id == "aaaa1111"
     with pytest.raises(PreemptError, match="is damaged"):
-        look_up(store, "aaaa1111")
+        store.read("aaaa1111")
 
 
 @pytest.mark.parametrize(

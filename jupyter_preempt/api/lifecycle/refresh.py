@@ -10,6 +10,7 @@ from ...backends import backend_named
 from ...model.records import JobRecord
 from ...store.jobs import Store
 from ...store.leases import Lease
+from ...store.salvage import Salvaged
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import client_of
 from ...transport import NoAnswerError
@@ -17,9 +18,9 @@ from ...transport import NoAnswerError
 _PATIENCE = 15.0
 
 
-def read_supervised(store: Store, job_id: str) -> JobRecord:
+def read_supervised(store: Store, job_id: str, or_salvage: bool = False) -> JobRecord:
     """Read a job's record, and start the supervisor if the job is active and none runs."""
-    record = store.read(job_id)
+    record = store.read_or_salvage(job_id) if or_salvage else store.read(job_id)
     if record.active:
         ensure_running(store)
     return record
@@ -27,7 +28,7 @@ def read_supervised(store: Store, job_id: str) -> JobRecord:
 
 def catch_up(store: Store, jobs: Sequence[JobRecord]) -> None:
     """Wait for a new supervisor to look at these jobs if none was running, and log in where needed."""
-    active = [job for job in jobs if job.active]
+    active = [job for job in jobs if job.active and not isinstance(job, Salvaged)]
     if active and not Lease(store).holder():
         _wait_for_a_pass(store)
         active = [store.read(job.id) for job in active]
@@ -35,12 +36,14 @@ def catch_up(store: Store, jobs: Sequence[JobRecord]) -> None:
     for job in {job.profile: job for job in active if job.needs_login}.values():
         with contextlib.suppress(NoAnswerError):
             backend_named(job.spec.backend).log_in(
-                job.spec, client_of(store, store.private(job.id).environment)
+                job.spec, client_of(store, store.private_or_none(job.id).environment)
             )
             _wait_for_a_pass(store)
 
 
 def _wait_for_a_pass(store: Store) -> None:
+    if store.trouble():  # No supervisor could record what it sees.
+        return
     request = Lease(store).request
     deadline = time.monotonic() + _PATIENCE
     request.touch()

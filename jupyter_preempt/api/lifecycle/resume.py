@@ -65,7 +65,9 @@ def requeue(
     With `on`, an active job is cancelled once its new place is ready.
     """
     folder = store.folder(job_id)
-    job = store.read(job_id)
+    if trouble := store.trouble():
+        raise trouble
+    job = waiting.wait_until(store, job_id, lambda job: not job.is_halted, timeout=60)
     if job.active and not on:
         raise PreemptError(
             f"Job {job.name} is {job.state} already. To change its options, cancel it first, or give "

@@ -13,6 +13,11 @@ from ...store.jobs import Store
 from ...supervisor.daemon import ensure_running
 
 
+def has_ended(job: JobRecord) -> bool:
+    """Whether nothing of the job runs any more, even if that is not recorded yet."""
+    return not job.active or job.is_halted
+
+
 def wait_until(
     store: Store, job_id: str, done: Callable[[JobRecord], bool], timeout: float | None
 ) -> JobRecord:

@@ -41,7 +41,7 @@ class LogReader:
         while True:
             more = self._only is None and self._layout.superseded(self._number)
             with (
-                contextlib.suppress(FileNotFoundError),
+                contextlib.suppress(FileNotFoundError, IsADirectoryError),
                 open(self._layout.log(self._number, self._rank), "rb") as file,
             ):
                 file.seek(self._offset)

@@ -18,10 +18,11 @@ from ...capture.kernel import recorder
 from ...capture.kernel.history import History
 from ...formats.atomic_files import replacing
 from ...formats.checkpoints import FINAL, Checkpoint
-from ...formats.errors import PreemptError
+from ...formats.errors import DamagedFileError, PreemptError
 from ...formats.pieces import DamagedError, Pieces
 from ...formats.secrets import Secrets
 from ...model import records
+from ...model.disks import DiskError, writing_to
 from ...model.records import JobRecord, changed
 from ...model.suggest import did_you_mean
 from ...runner.devices.outline import near
@@ -34,12 +35,13 @@ from ...runner.state.reducers import Missing
 from ...runner.state.selection import Selection
 from ...runner.state.unpacking import Purpose, Unpacking
 from ...store.jobs import JobFolder, Store
-from ...supervisor.targets import download_checkpoints
 from ..lifecycle.refresh import catch_up
 from .artifacts import inside, write_artifacts
 from .fetching import PiecesOnDemand
+from .source import Source, StoreUnwritableError, in_a_temporary_folder, in_the_store
 
 _TRIES = 10
+_ELSEWHERE = "pull from a folder on another disk"
 
 
 @dataclass
@@ -63,11 +65,11 @@ class Pulled:
         return "\n  ".join([title, *lines])
 
 
-def _checkpoint(store: Store, job: JobRecord) -> Checkpoint:
+def _checkpoint(source: Source) -> Checkpoint:
     """Download and verify a job's results, or else its last safe checkpoint."""
-    checkpoints = store.folder(job.id).checkpoints
+    job, checkpoints = source.job, source.folder.checkpoints
     if job.state == records.SUCCEEDED or checkpoints.path(FINAL).exists():
-        download_checkpoints(store, job, FINAL)
+        source.download(FINAL)
         try:
             return checkpoints.verified(FINAL)
         except DamagedError as error:
@@ -76,7 +78,7 @@ def _checkpoint(store: Store, job: JobRecord) -> Checkpoint:
                 "makes them again from its last checkpoint."
             ) from None
     for name in checkpoints.names():
-        download_checkpoints(store, job, name)
+        source.download(name)
         with contextlib.suppress(DamagedError):
             return checkpoints.verified(name)
     if checkpoints.names():
@@ -100,48 +102,53 @@ def pull(
     The functions and classes among them get `namespace` as their globals, which gains what they
     need and it lacks. With no `namespace`, they get a namespace of their own.
     """
-    catch_up(store, [store.read(job_id)])
+    catch_up(store, [store.read_or_salvage(job_id)])
     for tries_left in reversed(range(_TRIES)):
-        job = store.read(job_id)
+        job = store.read_or_salvage(job_id)
         try:
-            pulled = _pull(store, job, names, namespace, into)
+            pulled = _pull_with_room(store, job, lambda at: _pull(at, names, namespace, into))
             break
         except (DamagedError, FileNotFoundError):  # A running job prunes what is being read.
             if not (job.active and tries_left):
                 raise
             time.sleep(0.2)
-    with store.holding(job_id) as job:
+    # This only makes the advice better that a later submit gives.
+    with contextlib.suppress(OSError, DamagedFileError), store.holding(job_id) as job:
         store.write(changed(job, pulled=sorted({*job.pulled, *pulled.variables})))
     return pulled
 
 
+def _pull_with_room(store: Store, job: JobRecord, work: Callable[[Source], Pulled]) -> Pulled:
+    with contextlib.suppress(StoreUnwritableError):
+        return work(in_the_store(store, job))
+    with in_a_temporary_folder(store, job) as source:
+        return work(source)
+
+
 def _pull(
-    store: Store, job: JobRecord, names: Sequence[str], namespace: dict[str, Any] | None, into: Path
+    source: Source, names: Sequence[str], namespace: dict[str, Any] | None, into: Path
 ) -> Pulled:
-    checkpoints = store.folder(job.id).checkpoints
+    checkpoints = source.folder.checkpoints
     newest = [FINAL] if checkpoints.path(FINAL).exists() else checkpoints.names()[:1]
-    if names and newest and (job.state != records.SUCCEEDED or newest == [FINAL]):
+    if names and newest and (source.job.state != records.SUCCEEDED or newest == [FINAL]):
         with contextlib.suppress(DamagedError):  # An older one may be whole.
-            pieces = PiecesOnDemand(store, job, newest[0])
+            pieces = PiecesOnDemand(source, newest[0])
             return _pull_from(
-                store, job, checkpoints.manifest(newest[0]), pieces, names, namespace, into
+                source, checkpoints.manifest(newest[0]), pieces, names, namespace, into
             )
-    return _pull_from(
-        store, job, _checkpoint(store, job), checkpoints.pieces, names, namespace, into
-    )
+    return _pull_from(source, _checkpoint(source), checkpoints.pieces, names, namespace, into)
 
 
 def _pull_from(
-    store: Store,
-    job: JobRecord,
+    source: Source,
     checkpoint: Checkpoint,
     pieces: Pieces,
     names: Sequence[str],
     namespace: dict[str, Any] | None,
     into: Path,
 ) -> Pulled:
-    folder = store.folder(job.id)
-    pulled = Pulled()
+    job, folder = source.job, source.folder
+    pulled = Pulled(notes=list(source.notes))
     is_final = job.state == records.SUCCEEDED or "groups" in checkpoint.details
     if recorder.active:
         History.of(recorder.active)  # So that classes which the kernel has already are recognised.
@@ -150,7 +157,8 @@ def _pull_from(
         wanted = _names_to_load(job, checkpoint, names, pulled.notes)
     else:
         pulled.notes.append(
-            f"Job {job.name} is {job.state}. This is its last safe checkpoint, of step "
+            f"Job {job.name} is {records.CANCELLED if job.is_halted else job.state}. "
+            f"This is its last safe checkpoint, of step "
             f"{checkpoint.step}."
         )
 
@@ -158,7 +166,7 @@ def _pull_from(
         unpacking = Unpacking(
             space,
             Purpose.PULL,
-            Secrets(store.private(job.id).secrets),
+            Secrets(source.secrets),
             definitions=[recorder.active.shell.user_ns] if recorder.active else [],
             **how,
         )
@@ -173,7 +181,14 @@ def _pull_from(
             loaded = {}
         return _without_extras(loaded, names, namespace)
 
-    pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, pulled.notes)
+    pieces.expect(d for entry in checkpoint.files.values() for d in entry.get("pieces", ()))
+    moves: list[str] = []
+    try:
+        with writing_to(into, _ELSEWHERE):
+            pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, moves)
+    except DiskError as error:  # The user has to hear where a file of theirs has gone.
+        raise DiskError(" ".join([str(error), *moves])) from None
+    pulled.notes += moves
     with _loading(job, folder):
         has_torch = "torch" in checkpoint.details.get("machine", {"torch": "perhaps"})
         selection = _tensors_needed(load, namespace) if names and has_torch else None
@@ -322,8 +337,9 @@ def write_variables(pulled: Pulled, folder: Path) -> list[Path]:
             )
             continue
         path = inside(folder, f"{name}.pkl")
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(data)
+        with writing_to(folder, _ELSEWHERE):
+            folder.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(data)
         written.append(path)
     return written

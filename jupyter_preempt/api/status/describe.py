@@ -30,6 +30,8 @@ from ...model.transfers import Transfer
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
+_UNRECORDED = "It can be resumed once the supervisor has been able to record its end."
+
 
 def _reason(job: JobRecord, attempt: AttemptReport, last_of_launch: bool) -> str | None:
     launch = next((launch for launch in job.launches if launch.tag == attempt.launch), None)
@@ -140,6 +142,13 @@ def _warnings(
     return list(dict.fromkeys(filter(None, found)))
 
 
+def state_of(job: JobRecord, reports: Reports) -> str:
+    """The job's state for the user, which is ahead of its record if a command has halted it."""
+    if not job.is_halted:
+        return job.state
+    return records.SUCCEEDED if reports.final() else records.CANCELLED
+
+
 def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
     """Build a job's status from its record and from what its runner has reported."""
     attempts = reports.attempts()
@@ -155,8 +164,8 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
     return {
         "id": job.id,
         "name": job.name,
-        "state": cast(records.State, job.state),
-        "message": job.message,
+        "state": cast(records.State, state_of(job, reports)),
+        "message": _UNRECORDED if job.is_halted else job.message,
         "backend": job.spec.backend,
         "profile": job.profile,
         "dir": str(folder.path),

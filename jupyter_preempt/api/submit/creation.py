@@ -33,7 +33,8 @@ def create(
                 made.append(job)
         except BaseException:
             for job in made:
-                store.remove(job.id)
+                with contextlib.suppress(OSError):
+                    store.remove(job.id)
             raise
 
 

@@ -78,6 +78,7 @@ class Submission:
             j for j in store.active() if j.active and not j.ending and j.identity in identities
         ]
         if not duplicates:
+            store.require_room()
             placement.check_room(store, len(identities))
             self._make_ready(tell)
             creation.create(store, self.records, self.captured, self.webhook)

@@ -16,11 +16,12 @@ from ...model.spec import Spec
 from ...model.units import format_duration
 from ...runner.kubernetes.pod_config import ROOT
 from ...sync import storage
+from ...sync.checkpoint_download import fetch_newest_stored
 from ...transport import NoAnswerError, RefusedError
 from ...transport.kubernetes.api import Api, locate
 from ...transport.kubernetes.commands import Command
 from ...transport.kubernetes.helper_pod import JOB_NAME, HelperPod
-from ..base import Backend, Client, ExecTarget, Target
+from ..base import Backend, Client, ExecTarget, Target, until_halted
 from . import fit, inventory, launch, manifests, storage_plan, template
 from .cluster import Cluster, JobObservation
 from .driver import KubernetesDriver
@@ -105,7 +106,7 @@ class KubernetesBackend(Backend):
             cluster = Cluster.of(_api(target.job.worker.cluster, target.client))
             self._drivers[tag] = KubernetesDriver(target, cluster, is_new)
             self._drivers[tag].informed.wait(0 if is_new else _FIRST_LOOK)
-        self._drivers[tag].target = target
+        self._drivers[tag].update(target)
         return self._drivers[tag]
 
     def submit(self, target: Target) -> str:
@@ -119,6 +120,30 @@ class KubernetesBackend(Backend):
 
     def cancel(self, target: Target, force: bool) -> None:
         self._driver(target).cancel(force)
+
+    def halt(self, target: Target, discarding: bool) -> list[str]:
+        job, tag = target.job, target.launch.tag
+        api = _api(job.worker.cluster, target.client)
+        if not (discarding or self.recovers_alone(job.spec)) and (pod := _first_pod(api, tag)):
+            agent_in(api, pod.name, target).stop_and_wait(target.folder)
+            return [
+                f"The pod {pod.name} has the only copy of the job's newest work, so it holds its "
+                f"node until that is here. `preempt rm --force {job.id}` deletes it."
+            ]
+        launch.remove(api, job)
+        for is_late in until_halted(0.5):
+            if is_late or not _first_pod(api, tag):  # The cluster ends it within its grace time.
+                break
+        return []
+
+    def fetch_newest(self, target: Target, folder: Path) -> None:
+        api = _api(target.job.worker.cluster, target.client)
+        if pod := _first_pod(api, target.launch.tag):
+            agent_in(api, pod.name, target).fetch_newest(folder)
+        elif url := target.job.worker.storage:
+            fetch_newest_stored(target.client.storage(as_a_pod=False), url, folder, None)
+        else:
+            super().fetch_newest(target, folder)
 
     def release(self, target: Target) -> None:
         self._driver(target).release()

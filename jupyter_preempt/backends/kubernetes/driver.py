@@ -69,6 +69,12 @@ class KubernetesDriver:
         self.informed = threading.Event()  # Its first look at the cluster is over.
         threading.Thread(target=self._run, name=target.job.id, daemon=True).start()
 
+    def update(self, target: Target) -> None:
+        """Take the job's latest record. A cancel in it counts, even if nothing can be written."""
+        self.target = target
+        if target.job.ending and self._stop is None:
+            self.cancel(force=False)
+
     def cancel(self, force: bool) -> None:
         self._stop_at = time.monotonic() if self._stop is None else self._stop_at
         self._stop, self._changed = force, time.monotonic()

@@ -10,16 +10,17 @@ from pathlib import Path
 
 from ...formats import agent_requests as requests
 from ...formats.errors import PreemptError
-from ...model import machines as states
 from ...model.observations import Observation
 from ...model.records import JobRecord
 from ...model.spec import Spec
 from ...sync import jobs as sync
 from ...sync import storage
+from ...sync.checkpoint_download import fetch_newest_stored
 from ...sync.transfer_client import TransferClient
 from ...transport import RefusedError
 from ...transport.interactive import InteractiveProcess
 from ..base import Backend, Client, ExecTarget, Target, no_worker
+from . import halting
 from .driver import PodDriver
 from .follower import AgentClient
 from .machine_use import job_on
@@ -63,7 +64,7 @@ class PodBackend(Backend):
             self._drivers[tag] = PodDriver(
                 target, self.provider(target.job, target.folder, target.client)
             )
-        self._drivers[tag].target = target
+        self._drivers[tag].update(target)
         return self._drivers[tag]
 
     def submit(self, target: Target) -> str:
@@ -80,6 +81,21 @@ class PodBackend(Backend):
 
     def cancel(self, target: Target, force: bool) -> None:
         self._driver(target).cancel(force)
+
+    def halt(self, target: Target, discarding: bool) -> list[str]:
+        provider = self.provider(target.job, target.folder, target.client)
+        provider.machines.in_memory = True
+        if discarding and provider.rents:  # Giving them back ends the job.
+            return []
+        return [text for m in provider.machines.in_use() for text in halting.halt(provider, m)]
+
+    def fetch_newest(self, target: Target, folder: Path) -> None:
+        provider = self.provider(target.job, target.folder, target.client)
+        for machine in filter(lambda m: m.worker, provider.machines.in_use()):
+            if url := target.job.worker.storage:
+                bucket = target.client.storage(as_a_pod=False)
+                fetch_newest_stored(bucket, url, folder, machine.number)
+            halting.agent_on(provider, machine).fetch_newest(folder)
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         provider = self.provider(target.job, target.folder, target.client)
@@ -104,10 +120,8 @@ class PodBackend(Backend):
 
     def discard(self, job: JobRecord, folder: Path, client: Client) -> None:
         provider = self.provider(job, folder, client)
-        for machine in provider.machines.all:
-            if provider.rents and machine.state != states.RELEASED:
-                provider.release(machine)
-                provider.machines.save(machine, state=states.RELEASED)
+        if provider.rents:
+            halting.release_all(provider)
         left = {m.address: m for m in provider.machines.all if m.worker and not provider.rents}
         for machine in left.values():
             with contextlib.suppress(PreemptError):  # It may be gone for good.

@@ -17,7 +17,7 @@ from ...model import machines as states
 from ...model.costs import at_max_cost
 from ...model.machines import Machine
 from ...model.observations import Cause, Ended, Observation, Pending, Running, Unreachable
-from ...runner.pod.folder import DOOMED, MAX_COST, UNSTARTABLE
+from ...runner.pod.folder import CANCELLED, DOOMED, MAX_COST, UNSTARTABLE
 from ...sync.checkpoint_download import local_trouble
 from ...sync.progress import TransferProgress
 from ...transport import LoginNeededError, NoAnswerError, RefusedError
@@ -52,7 +52,7 @@ class PodDriver:
         self._release = MachineRelease(provider)
         self._progress = TransferProgress(target.folder)
         self._use: MachineUse | None = None
-        self._stop: bool | None = None
+        self._stop: bool | None = False if target.job.ending else None
         self._activity = ""
         self._silence = ""
         self._needs_login = False
@@ -64,6 +64,12 @@ class PodDriver:
         self._ended: Ended | None = None
         self._thread = threading.Thread(target=self._run, name=target.job.id, daemon=True)
         self._thread.start()
+
+    def update(self, target: Target) -> None:
+        """Take the job's latest record. A cancel in it counts, even if nothing can be written."""
+        self.target = target
+        if target.job.ending and self._stop is None:
+            self.cancel(force=False)
 
     def cancel(self, force: bool) -> None:
         """Stop the job: after a last checkpoint, or with `force` at once."""
@@ -139,6 +145,9 @@ class PodDriver:
             )
         if use.why == UNSTARTABLE:
             raise _OverError(Cause.REFUSED, f"The job could not be started:\n{use.output(machine)}")
+        if use.why == CANCELLED and self._stop is None:  # By a command that could not record it.
+            self._stop = False
+            raise _OverError(Cause.CANCELLED)
         if use.why == MAX_COST:
             raise self._out_of_money()
 
@@ -149,11 +158,13 @@ class PodDriver:
         self._activity, self._silence = text, ""
 
     def _end_if_over(self) -> None:
+        if self._stop is not None:
+            raise _OverError(Cause.UNKNOWN)
         job = self.target.job
         over = restart_limits.verdict(self._layout, job.settled_attempts, job.spec.max_restarts)
         if over == restart_limits.HAS_SUCCEEDED and not self._checkpoints.path(FINAL).exists():
             over = None  # Its results went with its machine.
-        if over or self._stop is not None or self._checkpoints.path(FINAL).exists():
+        if over or self._checkpoints.path(FINAL).exists():
             raise _OverError(Cause.UNKNOWN)
         if (
             job.spec.max_cost
@@ -200,7 +211,7 @@ class PodDriver:
     def _serve(self, machine: Machine, use: MachineUse) -> None:
         """Run the job on this machine, reconnecting as needed, until the job has left it."""
         refusals: list[float] = []
-        while True:
+        while self.target.folder.exists():
             machine = self._machines.save(machine)
             try:
                 use.run(machine)
@@ -257,6 +268,8 @@ class PodDriver:
             return self._when_stopped(machine, use)
         elif self._stop is not None and silent > 2 * SILENT:
             use.close()
+            with contextlib.suppress(NoAnswerError, RefusedError):
+                use.catch_up(machine)
             self._release.keep(machine, "did not answer when the job was cancelled")
         elif self._is_lost(machine, use, observed, silent):
             self._part(machine, use, lost=True)

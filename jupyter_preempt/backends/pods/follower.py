@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from ...formats import agent_requests as requests
@@ -17,10 +18,11 @@ from ...formats.launch_events import LaunchEnded, Preparing, Ready, Trouble, Upl
 from ...formats.pieces import DamagedError
 from ...runner.remote.programs import module_arguments
 from ...sync import jobs as sync
-from ...sync.checkpoint_download import CheckpointDownloader, note_stored
+from ...sync.checkpoint_download import CheckpointDownloader, fetch_pinned, note_stored
 from ...sync.progress import TransferProgress
-from ...sync.transfer_client import Replies, TransferClient
-from ..base import Target
+from ...sync.transfer_client import Replies, TransferClient, read_exactly
+from ...transport import NoAnswerError
+from ..base import Target, until_halted
 
 _SILENCE = 6.0  # The pod speaks every second.
 _BUCKET_SILENCE = 30.0
@@ -41,6 +43,7 @@ class AgentClient:
         self.link = link
         self.folder = link.site.folder(job_id)
         self.runtime = runtime or f"{self.folder}/pod/runtime.zip"
+        self._sizes: dict[str, int] = {}  # How much of each report `state` need not be sent.
 
     def _envelope(self, request: AgentRequest) -> dict[str, Any]:
         program = module_arguments(self.runtime, "runner.pod.agent")
@@ -54,6 +57,38 @@ class AgentClient:
     def follow(self, request: requests.Follow, silence: float) -> AbstractContextManager[Replies]:
         """Open the stream of the pod's reports. It fails after `silence` seconds with no data."""
         return self.link.call(silence=silence, **self._envelope(request))
+
+    def state(self) -> requests.PodState:
+        """Ask once how the job stands on the pod, and store none of its reports."""
+        found = None
+        request = requests.Follow(have=dict(self._sizes))
+        with contextlib.suppress(_EnoughError), self.follow(request, _SILENCE) as (lines, stream):
+            for line in lines:
+                if "state" in line:
+                    found = line["state"]
+                    raise _EnoughError
+                size = sum(map(len, read_exactly(stream, line["size"])))
+                self._sizes[line["name"]] = (line["offset"] or 0) + size
+        if found is None:
+            raise NoAnswerError(f"{self.link.transport.name} did not say how the job stands.")
+        return found
+
+    def stop_and_wait(self, folder: Path) -> requests.PodState:
+        """End the job on the pod for good, after a last checkpoint. `folder` is the job's, here."""
+        self._sizes = sync.report_sizes(folder)
+        self.ask(requests.Stop(force=False))
+        for is_late in until_halted(0.3):
+            if not (state := self.state())["alive"]:
+                break
+            if is_late:  # What stays is waiting for its bucket, or for us to fetch its checkpoint.
+                self.ask(requests.Stop(force=True))
+                break
+        return state
+
+    def fetch_newest(self, folder: Path) -> None:
+        """Download the pod's newest checkpoint into a folder that stands in for the job's."""
+        if pinned := self.pin(FINAL):  # If it has not finished, the pod takes its newest.
+            fetch_pinned(self.link, pinned, folder)
 
     def pin(self, name: str) -> requests.PinnedCheckpoint | None:
         """Hold a checkpoint on the pod for a download. None if the pod has none that is whole."""

@@ -18,7 +18,7 @@ from ...sync import jobs as sync
 from ...sync.transfer_client import Upload
 from ...transport import NoAnswerError, RefusedError, Transport
 from ...transport.interactive import InteractiveProcess
-from ..base import Backend, Client, ExecTarget, Target, no_worker
+from ..base import Backend, Client, ExecTarget, Target, no_worker, until_halted
 from . import fit, inventory, queue, script
 from .calls import call
 
@@ -139,6 +139,21 @@ class SlurmBackend(Backend):
         # Slurm sends SIGTERM, and SIGKILL after its KillWait. The successor goes first.
         jobs = str(target.launch.handle).split(",")
         call(target.transport, ["scancel", "--quiet", *reversed(jobs)])
+
+    def halt(self, target: Target, discarding: bool) -> list[str]:
+        told: set[str] = set()
+        for _ in until_halted(1):  # A job may queue its successor as it leaves.
+            listing = queue.QueueListing.take(target.transport, everyone=False)
+            if not (live := listing.live(target)):
+                break
+            if new := [row.id for row in live if row.id not in told]:
+                call(target.transport, ["scancel", "--quiet", *new])
+                told.update(new)
+        if target.launch.handle or told or listing.knows(target):
+            return []
+        return [
+            f"Slurm on {target.transport.name} has no job of it. If it ran elsewhere, look there."
+        ]
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         if target.link:

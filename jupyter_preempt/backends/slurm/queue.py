@@ -101,6 +101,16 @@ class QueueListing:
             self._rows[job] for job in sorted(ids & self._rows.keys(), key=sweep_throttle.order_of)
         ]
 
+    def live(self, target: Target) -> list[Row]:
+        """The Slurm jobs of all of a job's launches that have not ended, newest first."""
+        rows = {*self._own(target), *(row for _, row in self._of_job[target.job.id])}
+        live = [row for row in rows if row.state not in endings.STATES]
+        return sorted(live, key=lambda row: sweep_throttle.order_of(row.id), reverse=True)
+
+    def knows(self, target: Target) -> bool:
+        """Whether Slurm remembers any of the job's launches."""
+        return bool(self._own(target) or self._of_job[target.job.id])
+
     def observe(self, target: Target) -> Observation:
         """The state of one launch."""
         own = self._own(target)
