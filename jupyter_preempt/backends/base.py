@@ -219,17 +219,19 @@ class Backend(abc.ABC):
         job's checkpoints are not wanted, and `discard` follows.
         """
         told = None
-        for force in until_halted(max(0.1, self.poll_seconds[0])):
+        for is_late in until_halted(max(0.1, self.poll_seconds[0])):
+            force = discarding or is_late
             try:
                 (seen,) = self.poll([target])
             except Exception:  # `cancel` may work all the same.
-                self.cancel(target, force=discarding)
+                self.cancel(target, force)
                 raise
             if isinstance(seen, Ended | Absent):
                 break
             if isinstance(seen, Pending | Running) and told != force:
                 launch = changed(target.launch, handle=seen.handle)
-                self.cancel(dataclasses.replace(target, launch=launch), told := force)
+                self.cancel(dataclasses.replace(target, launch=launch), force)
+                told = force
         return []
 
     def fetch_newest(self, target: Target, folder: Path) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import shlex
 import signal
@@ -18,7 +17,7 @@ from ..formats.attempt_report import AttemptReport
 from ..formats.run_layout import RunLayout
 from ..model.inventory import Inventory, Node, Partition
 from ..model.observations import Absent, Cause, Ended, Observation, Running
-from ..model.records import JobRecord, changed
+from ..model.records import JobRecord
 from ..model.spec import Spec
 from ..transport import RefusedError
 from ..transport.interactive import InteractiveProcess
@@ -106,18 +105,10 @@ class LocalBackend(Backend):
         self.evict(target, None, notice=not force)
 
     def halt(self, target: Target, discarding: bool) -> list[str]:
-        here = socket.gethostname()
         host = (target.launch.handle or "").rpartition(":")[0] or target.job.host
-        if host != here:
+        if host != socket.gethostname():
             return _halt_from_afar(target, host)
-        told = None
-        for force in until_halted(0.05):
-            if not (process := self._process(target)):
-                break
-            if told != force:
-                launch = changed(target.launch, handle=f"{here}:{process.pid}")
-                self.cancel(dataclasses.replace(target, launch=launch), told := force)
-        return []
+        return super().halt(target, discarding)
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         on_this_host = (target.launch.handle or "").rpartition(":")[0] == socket.gethostname()

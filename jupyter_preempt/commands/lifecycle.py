@@ -51,7 +51,11 @@ def pull_for(caller: Caller, job: Job, names: Sequence[str], as_json: bool = Fal
         pulled = pulling.pull_into(caller.recorder, store_of(job), job.id, names)
     else:
         pulled = pulling.pull(store_of(job), job.id, names, None, Path.cwd())
-        pulled.files += pulling.write_variables(pulled, Path.cwd() / f"preempt-{job.id}")
+        try:
+            pulled.files += pulling.write_variables(pulled, Path.cwd() / f"preempt-{job.id}")
+        except PreemptError:
+            note(pulled.notes)  # One may say where a file of the user's has been moved.
+            raise
     shown = [os.path.relpath(path) for path in pulled.files]
     if as_json:
         say_json({"variables": list(pulled.variables), "files": shown})

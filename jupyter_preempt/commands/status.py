@@ -11,7 +11,7 @@ import click
 from ..api.job import Job
 from ..api.job import job as find_job
 from ..api.lifecycle.refresh import catch_up, read_supervised
-from ..api.lifecycle.waiting import has_ended
+from ..api.lifecycle.waiting import StalenessWarning, has_ended
 from ..api.results import tables
 from ..api.results.logs import LogReader
 from ..api.status import status_text
@@ -30,9 +30,12 @@ from .output import say, say_json, table
 TIMED_OUT = 124
 
 
-def _warn_if_out_of_date(store: Store, shown: list[JobStatus]) -> None:
-    if any(job["state"] not in records.ENDED for job in shown) and (trouble := store.trouble()):
-        status_text.tell(f"{trouble} Until then, the states of active jobs are not updated.")
+def _find_and_warn(reference: str) -> Job | Sweep:
+    """Find a job or a sweep to report on, and say so if a disk keeps its news back."""
+    found = job_or_sweep(reference)
+    if any(job.active for job in records_of(found)):
+        StalenessWarning(store_of(found)).check()
+    return found
 
 
 def _listing(board: Board) -> list[JobStatus]:
@@ -41,7 +44,8 @@ def _listing(board: Board) -> list[JobStatus]:
     found = [row["status"] for row in board.rows().values()]
     for text in board.unreadable.values():
         print(text, file=sys.stderr)
-    _warn_if_out_of_date(store, found)
+    if any(job["state"] not in records.ENDED for job in found):
+        StalenessWarning(store).check()
     return found
 
 
@@ -67,10 +71,11 @@ def _as_table(found: list[JobStatus]) -> str:
 @json_option
 def list_jobs(as_json: bool) -> None:
     """List jobs, newest first."""
-    found = _listing(Board(Store()))
+    board = Board(Store())
+    found = _listing(board)
     if as_json:
         say_json(found)
-    else:
+    elif found or not board.unreadable:
         say(_as_table(found))
 
 
@@ -97,16 +102,13 @@ def panel(caller: Caller) -> None:
 @json_option
 def show(job: str, as_json: bool) -> None:
     """Show a job's state, attempts and checkpoint, or a sweep's table."""
-    found = job_or_sweep(job)
+    found = _find_and_warn(job)
     if isinstance(found, Sweep):
         _show_sweep(found, as_json)
-        return
-    status = found.status()
-    if as_json:
-        say_json(status)
+    elif as_json:
+        say_json(found.status())
     else:
-        say(status_text.as_text(status))
-    _warn_if_out_of_date(store_of(found), [status])
+        say(status_text.as_text(found.status()))
 
 
 def _show_sweep(sweep: Sweep, as_json: bool) -> None:
@@ -121,7 +123,7 @@ def _show_sweep(sweep: Sweep, as_json: bool) -> None:
 @json_option
 def why(job: str, as_json: bool) -> None:
     """Say why a job waits, is slow, has failed or restarts, with the evidence and the fix."""
-    found = job_or_sweep(job)
+    found = _find_and_warn(job)
     if isinstance(found, Sweep):
         rows = member_statuses(found)
         title, findings = headline(rows), sweeps.reasons(rows)
@@ -139,7 +141,7 @@ def why(job: str, as_json: bool) -> None:
 @click.option("--usage", is_flag=True, help="CPU, memory and GPU instead.")
 def metrics(job: str, usage: bool) -> None:
     """Print the metrics of a job or a sweep as CSV."""
-    found = job_or_sweep(job)
+    found = _find_and_warn(job)
     for block in tables.export(store_of(found), records_of(found), usage):
         say(block, end="")
 
@@ -154,7 +156,8 @@ def follow(
     """Print a job's log, and with `until_end` go on until the job or the attempt has ended."""
     store = store_of(job)
     layout = store.folder(job.id).layout
-    spec = read_supervised(store, job.id, or_salvage=True).spec
+    record = read_supervised(store, job.id, or_salvage=True)
+    spec, staleness = record.spec, StalenessWarning(store)
     if not 0 <= rank < (count := spec.nodes * (spec.ranks or 1)):
         raise PreemptError(f"The job has no rank {rank}. Its ranks are 0 to {count - 1}.")
     reader = LogReader(layout, attempt, rank, timestamps)
@@ -163,6 +166,8 @@ def follow(
         over = over or (attempt is not None and layout.superseded(attempt))
         for text in reader.read():
             print(text, end="", flush=True)  # The reader has made it plain.
+        if record.active:
+            staleness.check()
         if over:
             return
         time.sleep(0.1)

@@ -155,6 +155,7 @@ def _batched(chunks: Iterable[bytes], sent: Callable[[int], object]) -> Iterator
 
 
 def read_exactly(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield the stream's next `size` bytes in blocks. Raises EOFError if it ends sooner."""
     while size > 0:
         if not (data := stream.read(min(size, BLOCK))):
             raise EOFError("it was cut off")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from jupyter_preempt.commands import tree
@@ -24,6 +25,12 @@ def here(capsys, *words, fails=False):
         error = str(raised.value)
         assert len(error.splitlines()) <= 2, error
     return "".join(capsys.readouterr()) + error
+
+
+def workers(job):
+    """The job's attempt monitors. Every rig runs them on this machine."""
+    commands = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
+    return [command for command in commands if f"{job.id}/bundle/job.py --run" in command]
 
 
 class Home:

@@ -83,10 +83,12 @@ def cancel_through_supervisor(
 
     def is_stuck(job: JobRecord) -> bool:
         is_unheard = job.ending and not (job.ending.signalled or job.stale_since)
+        # A download's trouble is shown until it has been tried again, so it may be over by now.
+        waited = time.monotonic() - began
         return job.active and bool(
             job.message.startswith(BACKEND_FAILURE)
-            or has_local_trouble(store.folder(job_id).path)
-            or (is_unheard and time.monotonic() - began > _UNANSWERED)
+            or (waited > rules.CANCEL_GRACE and has_local_trouble(store.folder(job_id).path))
+            or (waited > _UNANSWERED and is_unheard)
         )
 
     job = wait_until(

@@ -70,8 +70,8 @@ def _unrecorded(store: Store, job: JobRecord, reach: Reach | None) -> list[str]:
     start = f"Job {job.name} has ended, but its record does not say so."
     if isinstance(job, Guessed):
         return [
-            f"{start} {path} is damaged, and has no spare copy. `python "
-            f"{path.parent}/bundle/job.py --run {path.parent}` resumes the job by hand."
+            f"{start} {path} is damaged, and has no spare copy. In that folder, `python "
+            "bundle/job.py --run .` resumes the job by hand."
         ]
     trouble = probe(path.parent) or f"Cannot write to {path.parent}."
     if reach is None:
@@ -82,7 +82,9 @@ def _unrecorded(store: Store, job: JobRecord, reach: Reach | None) -> list[str]:
         "hosts, cancel it again then.",
         Reach.NONE: "Cancel it again then, or it may be restarted.",
     }
-    return [f"{start} Its last checkpoint may not be saved. {trouble} {outlook[reach]}"]
+    if job.launch and not (job.spec.away or job.worker.site):  # Its worker saves to this disk too.
+        start += " Its work since the last safe checkpoint may be lost."
+    return [f"{start} {trouble} {outlook[reach]}"]
 
 
 def cause_of(store: Store, error: Exception) -> str:

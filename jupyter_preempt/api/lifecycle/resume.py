@@ -68,6 +68,11 @@ def requeue(
     if trouble := store.trouble():
         raise trouble
     job = waiting.wait_until(store, job_id, lambda job: not job.is_halted, timeout=60)
+    if job.is_halted:
+        raise PreemptError(
+            f"The cancel of job {job.name} is not recorded yet. `preempt why {job.id}` says what "
+            "holds that up."
+        )
     if job.active and not on:
         raise PreemptError(
             f"Job {job.name} is {job.state} already. To change its options, cancel it first, or give "

@@ -11,6 +11,25 @@ from ...model import rules
 from ...model.records import JobRecord
 from ...store.jobs import Store
 from ...supervisor.daemon import ensure_running
+from ..status import status_text
+
+_PROBE_SECONDS = 30.0
+
+
+class StalenessWarning:
+    """Says once that the store cannot be written, so that what it has of active jobs is old."""
+
+    def __init__(self, store: Store, delay: float = 0.0) -> None:
+        self._store = store
+        self._due = time.monotonic() + delay
+
+    def check(self) -> None:
+        """Try the disk, unless that has been done lately. A loop may call this at any rate."""
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _PROBE_SECONDS
+            if trouble := self._store.trouble():
+                self._due = float("inf")
+                status_text.tell(f"{trouble} Until then, nothing new is recorded of active jobs.")
 
 
 def has_ended(job: JobRecord) -> bool:
@@ -22,9 +41,10 @@ def wait_until(
     store: Store, job_id: str, done: Callable[[JobRecord], bool], timeout: float | None
 ) -> JobRecord:
     """Poll a job's record until `done` holds for it or the time is up, and return it."""
-    began = time.monotonic()
+    began, staleness = time.monotonic(), StalenessWarning(store, delay=0.5)
     while not done(record := store.read(job_id)):
         ensure_running(store)
+        staleness.check()
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:
             break

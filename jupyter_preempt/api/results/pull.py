@@ -35,6 +35,7 @@ from ...runner.state.reducers import Missing
 from ...runner.state.selection import Selection
 from ...runner.state.unpacking import Purpose, Unpacking
 from ...store.jobs import JobFolder, Store
+from ...store.salvage import Guessed
 from ..lifecycle.refresh import catch_up
 from .artifacts import inside, write_artifacts
 from .fetching import PiecesOnDemand
@@ -42,6 +43,7 @@ from .source import Source, StoreUnwritableError, in_a_temporary_folder, in_the_
 
 _TRIES = 10
 _ELSEWHERE = "pull from a folder on another disk"
+_BY_NAME = "In a notebook, variables that you name are pulled all the same."
 
 
 @dataclass
@@ -73,6 +75,7 @@ def _checkpoint(source: Source) -> Checkpoint:
         try:
             return checkpoints.verified(FINAL)
         except DamagedError as error:
+            source.refuse_if_untraceable()
             raise PreemptError(
                 f"The results of job {job.name} are damaged: {error}. `preempt resume {job.id}` "
                 "makes them again from its last checkpoint."
@@ -81,6 +84,7 @@ def _checkpoint(source: Source) -> Checkpoint:
         source.download(name)
         with contextlib.suppress(DamagedError):
             return checkpoints.verified(name)
+    source.refuse_if_untraceable()
     if checkpoints.names():
         raise DamagedError(f"No checkpoint of job {job.name} could be fetched whole. Try again.")
     advice = (
@@ -156,10 +160,11 @@ def _pull_from(
     if is_final:
         wanted = _names_to_load(job, checkpoint, names, pulled.notes)
     else:
+        state = records.CANCELLED if job.is_halted else job.state
+        state = "unfinished" if isinstance(job, Guessed) else state
+        which = "last safe" if source.is_in_the_store else "newest"
         pulled.notes.append(
-            f"Job {job.name} is {records.CANCELLED if job.is_halted else job.state}. "
-            f"This is its last safe checkpoint, of step "
-            f"{checkpoint.step}."
+            f"Job {job.name} is {state}. This is its {which} checkpoint, of step {checkpoint.step}."
         )
 
     def load(space: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
@@ -181,14 +186,13 @@ def _pull_from(
             loaded = {}
         return _without_extras(loaded, names, namespace)
 
-    pieces.expect(d for entry in checkpoint.files.values() for d in entry.get("pieces", ()))
-    moves: list[str] = []
     try:
         with writing_to(into, _ELSEWHERE):
-            pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, moves)
-    except DiskError as error:  # The user has to hear where a file of theirs has gone.
-        raise DiskError(" ".join([str(error), *moves])) from None
-    pulled.notes += moves
+            pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, pulled.notes)
+    except DiskError as error:
+        if not names:  # A note may say where a file of the user's has been moved.
+            raise DiskError(" ".join([str(error), *pulled.notes, _BY_NAME])) from None
+        pulled.notes.append(f"Not all of the job's files are pulled. {error}")
     with _loading(job, folder):
         has_torch = "torch" in checkpoint.details.get("machine", {"torch": "perhaps"})
         selection = _tensors_needed(load, namespace) if names and has_torch else None

@@ -18,7 +18,7 @@ from ...formats.pieces import DamagedError
 from ...model.disks import disk_error, is_about_the_disk, probe, writing_to
 from ...model.records import JobRecord
 from ...store.jobs import JobFolder, Store
-from ...store.salvage import UNKNOWN, Salvaged
+from ...store.salvage import UNKNOWN, Guessed, Salvaged
 from ...supervisor.targets import download_checkpoints, target_of
 from ...sync.checkpoint_download import has_local_trouble
 from ...transport import NoAnswerError, RefusedError
@@ -42,6 +42,7 @@ class Source:
         self._store = store
         self.job = job
         self.folder = JobFolder(path)
+        self.is_in_the_store = path == store.folder(job.id).path
         self.notes: list[str] = []
         self.secrets: dict[str, str] = {}
         if isinstance(job, Salvaged):
@@ -75,9 +76,18 @@ class Source:
         except OSError as error:
             if not is_about_the_disk(error):
                 raise
-            if folder.path == self._store.folder(self.job.id).path:
+            if self.is_in_the_store:
                 raise StoreUnwritableError from None
             raise disk_error(error, folder.path.parent.parent, instead=_OTHER_TMPDIR) from None
+
+    def refuse_if_untraceable(self) -> None:
+        """Called when no checkpoint is whole. Raises if only the damaged record said where one is."""
+        if isinstance(job := self.job, Guessed) and job.spec.backend == UNKNOWN:
+            raise PreemptError(
+                f"No whole checkpoint of job {job.name} is here, and its record, which said where "
+                f"it ran, is damaged. Copy jobs/{job.id}/checkpoints from its profile's `workdir` "
+                f"into {self._store.folder(job.id).path}, and pull again."
+            )
 
 
 @contextlib.contextmanager

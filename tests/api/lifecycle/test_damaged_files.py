@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
-import psutil
+import pytest
 from rigs import terminal
-from rigs.disks import here
-from rigs.jobs import folder_of, on_backends, queue, record_of, shut_the_laptop
+from rigs.disks import here, workers
+from rigs.jobs import configure, folder_of, on_backends, queue, record_of, shut_the_laptop
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
@@ -14,6 +17,7 @@ from jupyter_preempt.api.lifecycle import control
 from jupyter_preempt.backends import backend_named
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.store.leases import Lease
+from jupyter_preempt.supervisor.reconcile import Reconciler
 
 DAMAGE = {
     "empty": lambda path: path.write_text(""),
@@ -31,12 +35,10 @@ def damage(path, how="garbage"):
     DAMAGE[how](path)
 
 
-def runs(job):
-    commands = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
-    return any(f"{job.id}/bundle/job.py --run" in command for command in commands)
-
-
-def test_a_job_is_listed_pulled_and_removed_whatever_is_damaged(tmp_path, folder, capsys):
+@pytest.mark.parametrize(
+    "kinds", [("cut off", "wrong shape", "missing"), pytest.param(DAMAGE, marks=pytest.mark.soak)]
+)
+def test_a_job_is_listed_pulled_and_removed_whatever_is_damaged(kinds, tmp_path, folder, capsys):
     other = queue("y = 1", name="other")
     job = terminal.succeeds(queue("x = 7\nprint('said')\nopen('out.txt', 'w').write('kept')"))
     terminal.succeeds(other)
@@ -48,7 +50,7 @@ def test_a_job_is_listed_pulled_and_removed_whatever_is_damaged(tmp_path, folder
     cases = [[f"{own}/{name}"] for name in (*names, "attempts/1/events.jsonl")]
     cases += [[f"secrets/{job.id}.json"], ["index.json"], ["index.json", f"{own}/job.json"]]
     cases += [[f"{own}/job.json", f"{own}/job.spare.json"]]
-    for paths, how in ((paths, how) for paths in cases for how in DAMAGE):
+    for paths, how in ((paths, how) for paths in cases for how in kinds):
         for path in paths:
             damage(root / path, how)
         listed = here(capsys, "list")
@@ -81,24 +83,31 @@ def test_a_cancel_mends_the_record_and_loses_nothing(backend, gated, capsys):
     terminal.reaches(job, step=3)
     damage(folder_of(job).path / "job.json")
     assert "is mended" in here(capsys, "cancel", "job")
-    assert record_of(job).state == "cancelled" and not runs(job)
+    assert record_of(job).state == "cancelled" and not workers(job)
     assert job.status()["checkpoint"]["safe"]["step"] >= 3
     if backend == "local":
         job.resume()
         gated.assert_exact(job)
 
 
-@on_backends("local", soak=["slurm", "ssh", "runpod"])
-def test_a_job_with_no_spare_record_is_ended_by_its_traces(backend, gated, capsys, request):
+@on_backends("slurm", soak=["local", "ssh", "runpod"])
+def test_a_job_with_no_spare_record_is_ended_by_its_traces(backend, gated, capsys):
     job = gated.queue()
     terminal.reaches(job, step=3)
     shut_the_laptop()
+    settings = folder_of(job).layout.settings.read_text()
     for name in ("job.json", "job.spare.json", "run.json"):
         damage(folder_of(job).path / name)
     assert "has ended, but its record does not say so" in here(capsys, "cancel", job.id)
-    until(lambda: not runs(job), 5)
+    until(lambda: not workers(job), 5)
     if backend != "runpod":  # Its pod is stopped, to end the bill.
         assert preempt.job(job.id).pull("draws")["draws"]
+    if backend == "local":  # As the cancel has advised.
+        gated.open(job)
+        folder_of(job).layout.settings.write_text(settings)
+        by_hand = [sys.executable, "bundle/job.py", "--run", "."]
+        subprocess.run(by_hand, cwd=folder_of(job).path, check=True, timeout=60)
+        assert len(preempt.job(job.id).pull("draws")["draws"]) % 50 == 0
     said = here(capsys, "rm", "--force", job.id)
     assert ("could not be given back" in said) == (backend == "ssh") and not Store().ids()
 
@@ -109,15 +118,39 @@ def test_damaged_secrets_stop_only_their_own_job(gated, capsys):
     damage(Store().private_file(job.id), "wrong shape")
     terminal.succeeds(queue("x = 1", name="other"))
     until(lambda: "is damaged" in job.status()["message"])
-    assert ": cancelled" in here(capsys, "cancel", "job") and not runs(job)
+    assert ": cancelled" in here(capsys, "cancel", "job") and not workers(job)
 
 
-def test_a_job_is_removed_although_its_backend_cannot_be_polled(gated, capsys, monkeypatch):
-    job = gated.queue()
-    terminal.reaches(job)
-    shut_the_laptop()
-    until(Lease(Store()).take)  # As a supervisor that gets nowhere.
+@pytest.mark.parametrize("supervisor", ["reports the fault", "hangs"])
+def test_a_job_is_removed_although_its_backend_cannot_be_polled(
+    supervisor, gated, capsys, monkeypatch
+):
+    store = Store()
+    store.prepare()
+    assert Lease(store).take()  # So that no other supervisor starts.
+    job, reconciler = gated.queue(), Reconciler(store)
+    until(lambda: reconciler.run_once() and job.state == "running")
     monkeypatch.setattr(backend_named("local"), "poll", lambda targets: 1 / 0)
-    monkeypatch.setattr(control, "_UNANSWERED", 0)
-    here(capsys, "rm", "--force", "job")
-    assert not runs(job) and json.loads(here(capsys, "list", "--json")) == []
+    monkeypatch.setattr(control, "_UNANSWERED", 0 if supervisor == "hangs" else 1e6)
+    with ThreadPoolExecutor() as pool:
+        removal = pool.submit(here, capsys, "rm", "--force", "job")
+        while supervisor != "hangs" and not removal.done():
+            reconciler.run_once()
+            wait([removal], 0.05)
+        said = removal.result(20)
+    assert "may still be running" in said and "ZeroDivisionError" in said
+    until(lambda: not workers(job), 5)
+    assert json.loads(here(capsys, "list", "--json")) == []
+
+
+@pytest.mark.confined
+@pytest.mark.soak
+def test_results_are_copied_by_hand_if_nothing_says_where_they_are(login, capsys):
+    configure(f'python = "{sys.executable}"')
+    job = terminal.succeeds(queue("x = 7"))
+    there, own = record_of(job).worker.site.folder(job.id), folder_of(job).path
+    for name in ("job.json", "job.spare.json"):
+        damage(own / name)
+    assert f"Copy jobs/{job.id}/checkpoints" in here(capsys, "pull", job.id, fails=True)
+    shutil.copytree(f"{there}/checkpoints", own / "checkpoints", dirs_exist_ok=True)
+    assert preempt.job(job.id).pull("x") == {"x": 7}

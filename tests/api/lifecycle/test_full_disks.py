@@ -3,13 +3,13 @@
 import os
 import random
 
-import psutil
 import pytest
 from rigs import terminal
-from rigs.disks import Home
+from rigs.disks import Home, workers
 from rigs.jobs import folder_of, on_backends, queue, record_of, shut_the_laptop
 from rigs.waiting import until
 
+from jupyter_preempt.backends import base
 from jupyter_preempt.store.jobs import Store
 
 pytestmark = pytest.mark.confined
@@ -23,12 +23,6 @@ def soak(*values):
 def home(small_disk, monkeypatch, capsys):
     monkeypatch.setenv("JUPYTER_PREEMPT_HOME", str(small_disk / "home"))
     return Home(small_disk, capsys)
-
-
-def workers(job):
-    """The job's attempt monitors. Every rig runs them on this machine."""
-    commands = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
-    return [command for command in commands if f"{job.id}/bundle/job.py --run" in command]
 
 
 def running(gated):
@@ -46,11 +40,17 @@ def is_cancelled_for_good(job):
 
 
 @pytest.mark.parametrize("trouble", ["no_blocks", "read_only", *soak("no_inodes", "no_permission")])
-def test_a_cancel_holds_and_the_job_can_be_resumed(home, gated, trouble):
+def test_a_cancel_holds_and_the_job_can_be_resumed(home, gated, trouble, monkeypatch):
+    monkeypatch.setattr(base, "CANCEL_GRACE", 0.3)  # The job tries to save for all of it.
     job = running(gated)
     if trouble == "no_inodes":  # For the others, a supervisor watches the job end.
         shut_the_laptop()
     with home.having(trouble):
+        if trouble == "no_blocks":
+            for command in ("list", "show job", "why job", "logs job", "metrics job"):
+                said = home.preempt(*command.split())
+                assert "nothing new is recorded" in said and home.is_named_in(said)
+            assert home.preempt("wait", "job", "--timeout", "0.7").count("nothing new is") == 1
         said = home.preempt("cancel", "job")
         assert not workers(job)
         assert "its record does not say so" in said and home.is_named_in(said)
@@ -63,7 +63,7 @@ def test_a_cancel_holds_and_the_job_can_be_resumed(home, gated, trouble):
     assert draws == [generator.random() for _ in draws]
 
 
-@on_backends("slurm", "ssh", soak=["far", "runpod", "kubernetes"])
+@on_backends("ssh", soak=["slurm", "far", "runpod", "kubernetes"])
 def test_a_cancel_holds_on_every_backend(home, backend, gated, request):
     job = running(gated)
     with home.having("no_blocks"):
@@ -100,7 +100,7 @@ def test_rm_ends_the_job_and_says_what_stays(home, backend, gated, trouble, requ
     assert not os.listdir(home.path / "staging")
 
 
-@on_backends("ssh", soak=["far", "kubernetes"])
+@on_backends(soak=["ssh", "far", "kubernetes"])
 def test_results_that_have_no_room_in_the_store_are_pulled(home, backend, gated, folder):
     job = queue(f"{gated.code}\nopen('out.txt', 'w').write('all of it')", every="1h")
     terminal.reaches(job)
@@ -109,9 +109,10 @@ def test_results_that_have_no_room_in_the_store_are_pulled(home, backend, gated,
         until(lambda: not workers(job))
         assert len(job.pull("draws")["draws"]) % 50 == 0
     assert (folder / "out.txt").read_text() == "all of it"
+    terminal.succeeds(job)
 
 
-def test_a_finished_job_is_pulled_and_a_new_one_is_refused(home, folder, monkeypatch):
+def test_a_finished_job_is_pulled_and_a_new_one_is_refused(home, folder, monkeypatch, capsys):
     job = terminal.succeeds(queue("x = 7\nopen('out.txt', 'w').write('new' * 9999)"))
     shut_the_laptop()
     for trouble in ("no_blocks", "no_inodes", "no_permission"):
@@ -128,10 +129,22 @@ def test_a_finished_job_is_pulled_and_a_new_one_is_refused(home, folder, monkeyp
     monkeypatch.chdir(full)
     with home.having("no_blocks"):
         said = home.preempt("pull", "job", fails=True)
+        assert job.pull("x") == {"x": 7}
+        assert "Not all of the job's files are pulled" in capsys.readouterr().err
     assert home.is_named_in(said) and "another disk" in said
     (mine,) = full.iterdir()
     assert mine.read_text() == "mine" and mine.name in f"out.txt {said}"
     assert folder_of(job).checkpoints.finished()
+
+
+@pytest.mark.soak
+def test_a_cancel_just_after_space_is_freed_is_an_ordinary_one(home, cloud, gated):
+    job = gated.queue(every=20)
+    terminal.is_safe(job, 20)
+    with home.having("no_blocks"):
+        until(lambda: "the pod keeps its checkpoints" in str(job.status()["warnings"]))
+    assert "only copy" not in home.preempt("cancel", "job")
+    assert record_of(job).state == "cancelled" and cloud.released == cloud.pods
 
 
 @pytest.mark.soak
