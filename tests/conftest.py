@@ -234,7 +234,7 @@ def small_disk():
     with open(disk.with_name("small.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield disk
-        _end_jobs(Store(disk / "home"))
+        _end_jobs(Store())
         shutil.rmtree(disk / "home", ignore_errors=True)
 
 

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from ..formats.errors import DamagedFileError
-from ..formats.json_files import checking, read_json
+from ..formats.json_files import checking, read_json, write_json
 from .records import Worker, changed
-from .spare_copies import spare_of, write_with_spare
+from .spare_copies import spare_of, write_spare
 from .spec import Stored
 
 ASKED = "asked"  # Written before it is rented, so that it can be found after a crash.
@@ -82,8 +82,9 @@ class Machines:
         every = [machine if m is known else m for m in self.all] + ([] if known else [machine])
         if every != self.all:
             if not self.in_memory:
-                stored = [m.model_dump(mode="json") for m in every]
-                write_with_spare(self._path, {"machines": stored})
+                content = {"machines": [m.model_dump(mode="json") for m in every]}
+                write_json(self._path, content)
+                write_spare(self._path, content)
             self.all = every
         return machine
 

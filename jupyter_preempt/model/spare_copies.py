@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..formats.json_files import FORMAT, write_json
+from ..formats.json_files import FORMAT
 
 
 def spare_of(path: Path) -> Path:
@@ -15,9 +15,8 @@ def spare_of(path: Path) -> Path:
     return path.with_suffix(".spare.json")
 
 
-def write_with_spare(path: Path, content: dict[str, Any]) -> None:
-    """Write a versioned file, and then its second copy if the disk allows."""
-    write_json(path, content)
+def write_spare(path: Path, content: dict[str, Any]) -> None:
+    """Write the second copy of a file that has just been written, if the disk allows."""
     # In place, so that a write which fails leaves a damaged copy and not an outdated one.
     with contextlib.suppress(OSError):
         spare_of(path).write_text(json.dumps({"format": FORMAT, **content}))

@@ -17,12 +17,12 @@ from ..formats.atomic_files import sync_folder
 from ..formats.bundle import Bundle, checkpoints_in
 from ..formats.disk_usage import unshared_bytes
 from ..formats.errors import DamagedFileError, PreemptError
-from ..formats.json_files import checking, read_json
+from ..formats.json_files import checking, read_json, write_json
 from ..formats.run_layout import RunLayout
 from ..formats.sweep_ids import sweep_id_of
 from ..model.disks import DiskError, disk_error, is_about_the_disk, probe, writing_to
 from ..model.records import CANCELLED, Ending, JobRecord, changed
-from ..model.spare_copies import write_with_spare
+from ..model.spare_copies import write_spare
 from . import cancel_marks
 from .cancel_marks import Mark
 from .index_file import read_index
@@ -125,7 +125,9 @@ class Store:
         try:
             staged.mkdir()
             fill(JobFolder(staged))
-            write_with_spare(staged / _RECORD, record.model_dump(mode="json"))
+            content = record.model_dump(mode="json")
+            write_json(staged / _RECORD, content)
+            write_spare(staged / _RECORD, content)
             private.write(self.private_file(record.id))
             with locked(self.root / "lock"):
                 self._mark(record)
@@ -211,7 +213,9 @@ class Store:
         with writing_to(path.parent):
             if record.active:
                 self._mark(record)
-            write_with_spare(path, record.model_dump(mode="json"))
+            content = record.model_dump(mode="json")
+            write_json(path, content)
+            write_spare(path, content)
             if not (record.active or record.announcement):
                 self.unmark(record.id)
         cancel_marks.forget(path)

@@ -36,8 +36,8 @@ def workers(job):
 class Home:
     """The store, on `small_disk`."""
 
-    def __init__(self, disk, capsys):
-        self.disk, self.path, self._capsys = disk, disk / "home", capsys
+    def __init__(self, disk, path, capsys):
+        self.disk, self.path, self._capsys = disk, path, capsys
         self._filler = disk / "filler"
         self._is_mounted_read_only = False
 

@@ -2,7 +2,9 @@
 
 import os
 import random
+from contextlib import contextmanager, nullcontext
 
+import psutil
 import pytest
 from rigs import terminal
 from rigs.disks import Home, workers
@@ -11,6 +13,7 @@ from rigs.waiting import until
 
 from jupyter_preempt.backends import base
 from jupyter_preempt.store.jobs import Store
+from jupyter_preempt.store.leases import Lease
 
 pytestmark = pytest.mark.confined
 
@@ -20,9 +23,11 @@ def soak(*values):
 
 
 @pytest.fixture
-def home(small_disk, monkeypatch, capsys):
-    monkeypatch.setenv("JUPYTER_PREEMPT_HOME", str(small_disk / "home"))
-    return Home(small_disk, capsys)
+def home(small_disk, tmp_path, monkeypatch, capsys):
+    # A store at the same path as the last test's would use that one's connection daemon.
+    path = small_disk / "home" / tmp_path.name
+    monkeypatch.setenv("JUPYTER_PREEMPT_HOME", str(path))
+    return Home(small_disk, path, capsys)
 
 
 def running(gated):
@@ -31,6 +36,16 @@ def running(gated):
     terminal.reaches(job, step=3)
     assert workers(job)
     return job
+
+
+@contextmanager
+def supervisor_paused():
+    supervisor = psutil.Process(Lease(Store()).holder() or pytest.fail("No supervisor runs."))
+    supervisor.suspend()
+    try:
+        yield
+    finally:
+        supervisor.resume()
 
 
 def is_cancelled_for_good(job):
@@ -45,7 +60,8 @@ def test_a_cancel_holds_and_the_job_can_be_resumed(home, gated, trouble, monkeyp
     job = running(gated)
     if trouble == "no_inodes":  # For the others, a supervisor watches the job end.
         shut_the_laptop()
-    with home.having(trouble):
+    # Only the command has the disk read-only, so the supervisor could record the cancel first.
+    with home.having(trouble), supervisor_paused() if trouble == "read_only" else nullcontext():
         if trouble == "no_blocks":
             for command in ("list", "show job", "why job", "logs job", "metrics job"):
                 said = home.preempt(*command.split())
