@@ -42,6 +42,9 @@ def test_a_job_is_listed_pulled_and_removed_whatever_is_damaged(kinds, tmp_path,
     other = queue("y = 1", name="other")
     job = terminal.succeeds(queue("x = 7\nprint('said')\nopen('out.txt', 'w').write('kept')"))
     terminal.succeeds(other)
+    spare = folder_of(job).path / "job.spare.json"
+    until(lambda: '"state": "succeeded"' in spare.read_text())  # It is written after the record.
+    until(lambda: not Store().active_ids())
     shut_the_laptop()
     preempt.job("job")
     root, own = Store().root, f"jobs/{job.id}"
