@@ -111,6 +111,29 @@ def open_for_writing() -> set[int]:
     return found
 
 
+def locked_inodes() -> set[int]:
+    """The inodes on which this process holds a POSIX lock."""
+    return set(map(int, re.findall(rf" {os.getpid()} \w+:\w+:(\d+) ", _read("locks"))))
+
+
+def position_and_flags(thread: int, descriptor: int) -> tuple[int, int]:
+    """The offset of an open file, and the flags that it was opened with."""
+    words = _read(f"{thread}/fdinfo/{descriptor}").split()
+    return (int(words[1]), int(words[3], 8)) if words else (0, 0)
+
+
+def mapped_inodes(pid: int) -> set[int]:
+    """The inodes of the files that a process has mapped to write into them."""
+    return set(map(int, re.findall(r"^\S+ .w.s \S+ \S+ (\d+)", _read(f"{pid}/maps"), re.M)))
+
+
+def file_system_of(path: str) -> str:
+    """The type of the file system that holds a path, such as `ext4` or `nfs`."""
+    mounts = [line.split()[1:3] for line in _read("self/mounts").splitlines()]
+    above = [mount for mount in mounts if Path(path).is_relative_to(mount[0])]
+    return max(reversed(above), key=lambda mount: len(mount[0]), default=["", ""])[1]
+
+
 def path_of(descriptor: int) -> str:
     """The absolute path of a file that this process has open."""
     with contextlib.suppress(OSError):

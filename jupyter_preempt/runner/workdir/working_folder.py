@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
-import stat
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ...formats.folder_plan import FolderPlan
 from ...formats.json_files import read_json, write_json
 from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ...formats.run_variables import STAGE
+from ..system.tracer_requests import untraced
+from . import layout
+from .changes import Changes, Survey
+from .links import Links, Original, Stamp, make_link, stamp_of
+from .saved_files import Entry, SavedFiles, write_back
 
 if TYPE_CHECKING:
-    from ...formats.bundle import BundleManifest
+    from ...formats.bundle import Bundle, BundleManifest
 
 ARTIFACTS = "artifacts"
 FIGURES = "figures"
-_SETTLED_NS = 2_000_000_000  # A newer file could be written again without its times changing.
-
-_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
-
-Entry = dict[str, Any]
-Stamp = tuple[int, int, int, int]
+_KINDS = ("file", "folder", "link", "removed")
 
 
 class Workdir:
     """The folder that the job runs in, which mirrors the notebook's folder.
 
-    Files that the job names are copies from the bundle. Where the notebook's folder is visible,
-    its other entries are symbolic links, so that a path which the job computes is found too.
+    Small files are copies from the bundle, and the rest are links (see `links`). A checkpoint holds
+    what differs from that.
     """
 
     @classmethod
@@ -54,21 +52,39 @@ class Workdir:
         stage = os.environ.get(STAGE)
         return cls.of(layout, manifest, settings, Path(stage) if stage else None)
 
-    def __init__(
-        self, root: Path, plan: dict[str, Any], inputs: dict[str, str], away: bool
-    ) -> None:
+    def __init__(self, root: Path, plan: FolderPlan, inputs: dict[str, str], away: bool) -> None:
         self.inputs = inputs
-        self._away = away
+        self.away = away
         self.root = root
         self.cwd = root / plan["cwd"]
         self.artifacts = self.cwd / ARTIFACTS
-        self._plan = plan
+        self.plan = plan
+        self.links = Links(root, None if away else plan["origin"])
         self._layout_file = root.with_suffix(".json")
-        self._original: dict[str, Stamp] = {}
-        self._saved: dict[str, tuple[Stamp, Entry]] = {}
+        self._bundle_files = Path()
+        self._survey = Survey(self.links, {})
+        self._saved = SavedFiles()
 
-    def lay_out(self, files: Path) -> list[str]:
-        """Build the folder afresh. Returns the large inputs that changed since the submit."""
+    def lay_out(self, bundle: Bundle) -> None:
+        """Build the folder afresh."""
+        with untraced():
+            self._clear()
+            layout.build(self.links, bundle, self.plan, self.inputs, self.away)
+            artifacts = self.links.open_the_way_to(str(self.artifacts.relative_to(self.root)))
+            self.links.open_up(artifacts)
+            if not os.path.lexists(artifacts):
+                os.mkdir(artifacts)
+            originals = dict(layout.originals_in(self.root))
+        self.links.journal.unlink(missing_ok=True)
+        content = {
+            "files": {name: original.stamp for name, original in originals.items()},
+            "targets": {name: o.target for name, o in originals.items() if o.target},
+            "bundle": str(bundle.files),
+        }
+        write_json(self._layout_file, content)
+        self._bundle_files, self._survey = bundle.files, Survey(self.links, originals)
+
+    def _clear(self) -> None:
         self._layout_file.unlink(missing_ok=True)
         for leftover in self.root.parent.glob(f".{self.root.name}-*"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -77,190 +93,119 @@ class Workdir:
             aside = self.root.with_name(f".{self.root.name}-{uuid.uuid4().hex}")
             self.root.rename(aside)
             shutil.rmtree(aside, ignore_errors=True)
-        if files.exists():
-            shutil.copytree(files, self.root)
-        self.artifacts.mkdir(parents=True, exist_ok=True)
-        origin, shared = Path(self._plan["origin"]), [self.root / f for f in self._plan["shared"]]
-        for folder in shared:
-            folder.mkdir(parents=True, exist_ok=True)
-        for name, source in sorted(self.inputs.items(), reverse=True):
-            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-            _link(self.root / name, Path(source))
-        # A folder of that name on another machine is not the notebook's.
-        for folder in () if self._away else shared:
-            _link(folder, origin / folder.relative_to(self.root), deep=False)
-        self._original = {name: stamp_of(status) for name, status in self.scan()}
-        write_json(self._layout_file, {"files": self._original})
-        return [
-            name
-            for name, stamp in self._plan["in_place"].items()
-            if not self._away
-            and (not (origin / name).exists() or size_and_time(origin / name) != stamp)
-        ]
 
     def discard_layout(self) -> None:
         """Delete the folder, if it has been laid out."""
         if self._layout_file.exists():
-            shutil.rmtree(self.root, ignore_errors=True)
-            self._layout_file.unlink()
-
-    def changes(self) -> tuple[list[str], list[str]]:
-        """What has been written since the layout, parents first, and what has been removed."""
-        found = {name: stamp_of(status) for name, status in self.scan()}
-        written = [name for name, stamp in found.items() if self._original.get(name) != stamp]
-        return written, sorted(self._original.keys() - found.keys())
+            self._clear()
 
     def take_over(self) -> bool:
         """Use the folder as another process has laid it out. False if none has."""
         if not (self._layout_file.exists() and self.root.exists()):
             return False
-        stamps = read_json(self._layout_file)["files"]
-        self._original = {name: tuple(stamp) for name, stamp in stamps.items()}
+        content = read_json(self._layout_file)
+        targets = content.get("targets", {})
+        originals = {n: Original(tuple(s), targets.get(n, "")) for n, s in content["files"].items()}
+        self._bundle_files = Path(content.get("bundle", ""))
+        self._survey = Survey(self.links, originals)
         return True
+
+    def changes(self) -> Changes:
+        """What has been written since the layout, and what has been removed."""
+        with untraced():
+            return self._survey.changes()
 
     def rebased(self, entries: dict[str, Entry], origin: str) -> dict[str, Entry]:
         """Rename another job's files relative to this job's root, which is the same or further up."""
         return {
-            os.path.relpath(os.path.join(origin, name), self._plan["origin"]): entry
+            os.path.relpath(os.path.join(origin, name), self.plan["origin"]): entry
             for name, entry in entries.items()
         }
 
-    def claim(self, path: str, keep_content: bool) -> None:
-        """Before a write: turn a link to the notebook's file into a file of the job's own."""
-        if os.path.islink(path) and os.path.isfile(path):
-            name = os.path.relpath(os.path.abspath(path), self.root)
-            if name in self._original and self.contains(os.path.dirname(os.path.abspath(path))):
-                target = os.readlink(path)
-                os.unlink(path)
-                if keep_content:
-                    shutil.copyfile(target, path)
-
     def is_original(self, name: str, stamp: Stamp) -> bool:
         """Whether a file with this stamp is unchanged since the folder was laid out."""
-        return self._original.get(name) == stamp
+        original = self._survey.original(name)
+        return original is not None and original.stamp == stamp
 
     def contains(self, path: str) -> bool:
         """Whether a path is inside the folder, after links have been followed."""
         return Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def snapshot(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:
-        """List what differs from the layout. New content is copied to `spool`, for `store`."""
-        entries: dict[str, Entry] = {name: {"kind": "removed"} for name in self._original}
-        for name, status in self.scan():
-            entries.pop(name, None)
-            stamp = stamp_of(status)
-            if self._original.get(name) == stamp:
-                continue
-            if stat.S_ISDIR(status.st_mode):
-                entries[name] = {"kind": "folder"}
-            elif stat.S_ISLNK(status.st_mode):
-                entries[name] = {"kind": "link", "target": os.readlink(self.root / name)}
-            elif stat.S_ISREG(status.st_mode):
-                saved_stamp, entry = self._saved.pop(name, (None, {}))
-                stored = "pieces" in entry and all(map(pieces.holds, entry["pieces"]))
-                if saved_stamp != stamp or not stored:
-                    try:
-                        entry = self._set_aside(name, status, spool)
-                    except FileNotFoundError:  # A library's thread removed its temporary file.
-                        continue
-                if time.time_ns() - status.st_ctime_ns > _SETTLED_NS:
-                    self._saved[name] = stamp, entry
-                entries[name] = entry
-        return entries
-
-    def _set_aside(self, name: str, status: os.stat_result, spool: Path | None) -> Entry:
-        source = self.root / name
-        if spool:
-            spool.mkdir(exist_ok=True)
-            source = Path(shutil.copyfile(source, spool / uuid.uuid4().hex))
-        mode, size = stat.S_IMODE(status.st_mode), source.stat().st_size
-        return {"kind": "file", "mode": mode, "bytes": size, "from": source}
-
-    @staticmethod
-    def store(
-        entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None
-    ) -> None:
-        """Store the new content of a `snapshot` as pieces, and put their digests into its entries."""
-        for entry in entries.values():
-            if "from" in entry:
-                entry["pieces"] = pieces.put_file(entry["from"], go_on)
-                del entry["from"]
+        """List what differs from the layout. New content is copied to `spool`, to be stored later."""
+        with untraced():
+            written, removed = self._survey.changes()
+            found = {self.root / name: status for name, status in written.items()}
+            saved = self._saved.entries(found, pieces, spool)
+        entries = {self.links.name_of(str(path)): entry for path, entry in saved.items()}
+        return {**{name: {"kind": "removed"} for name in removed}, **entries}
 
     def restore(
         self,
         entries: dict[str, Entry],
         pieces: Pieces,
         exactly: bool = True,
-        spare: re.Pattern[str] | None = None,
+        spare: Callable[[str], object] = lambda name: False,
     ) -> None:
-        """Put saved files back. `exactly` also removes what was not there, unless it is spared."""
-        for name, status in reversed(list(self.scan())):
-            kind = entries.get(name, {}).get("kind")
-            stray = exactly and kind is None and name not in self._original
-            stray = stray and not (spare and spare.fullmatch(name))
-            if stray or kind not in (None, _kind(status)) or kind == "link":
-                if stat.S_ISDIR(status.st_mode):
-                    shutil.rmtree(self.root / name)
+        """Put saved files back. `exactly` also undoes every other change, unless it is spared."""
+        entries = {name: entry for name, entry in entries.items() if entry["kind"] in _KINDS}
+        with untraced():
+            if exactly:
+                written, removed = self._survey.changes()
+                others = (name for name in (*written, *removed) if name not in entries)
+                self._undo(sorted(name for name in others if not spare(name)), entries)
+            for name, entry in sorted(entries.items()):
+                if entry["kind"] == "removed":
+                    self.remove(name)
                 else:
-                    os.unlink(self.root / name)
-        for name, entry in sorted(entries.items()):
-            path = self.root / name
-            if entry["kind"] == "folder":
-                path.mkdir(parents=True, exist_ok=True)
-            elif entry["kind"] == "link":
-                path.symlink_to(entry["target"])
-            elif entry["kind"] == "file":
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # Written in place: a handle that is already open must see the content.
-                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
-                    for digest in entry["pieces"]:
-                        file.write(pieces.read([digest]))
-                path.chmod(entry["mode"])
-                if "mtime" in entry:
-                    os.utime(path, ns=(entry["mtime"], entry["mtime"]))
+                    write_back(self.make_room(name, entry["kind"]), entry, pieces)
 
-    def scan(self, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-        """Yield the name and status of each entry, parents first, without caches and environments."""
-        try:
-            entries = list(os.scandir(self.root / prefix))
-        except FileNotFoundError:
+    def _undo(self, names: list[str], entries: dict[str, Entry]) -> None:
+        """Make these entries what they were in the layout, or remove those that it did not have."""
+        needed = {str(folder) for name in entries for folder in Path(name).parents}
+        for name in names:
+            parents = map(str, Path(name).parents)
+            if any(entries.get(parent, {}).get("kind", "folder") != "folder" for parent in parents):
+                continue
+            if self._survey.original(name):
+                self._bring_back([name])
+            elif name not in needed:
+                self.remove(name)
+
+    def _bring_back(self, names: Iterable[str]) -> None:
+        for name in names:
+            original = self._survey.original(name)
+            assert original
+            if original.target:
+                made = make_link(str(self.make_room(name, "link")), original.target)
+                self.links.note({name: made})
+            elif (self._bundle_files / name).is_file():
+                path = self.make_room(name, "file")
+                shutil.copy2(self._bundle_files / name, path)  # In place, as `write_back` does it.
+                self.links.note({name: Original(stamp_of(path.lstat()))})
+            else:
+                self.make_room(name, "folder").mkdir(exist_ok=True)
+                self._bring_back(self._survey.originals_in(name))
+
+    def make_room(self, name: str, kind: str) -> Path:
+        """Ready `name` to be written as a "file", "folder" or "link" with no harm to an original."""
+        path = self.links.open_the_way_to(name)
+        if kind == "folder":
+            self.links.open_up(path)
+        is_right = os.path.isdir(path) if kind == "folder" else os.path.isfile(path)
+        if kind == "link" or not is_right or os.path.islink(path):
+            self.remove(name)
+        return Path(path)
+
+    def remove(self, name: str) -> None:
+        """Remove an entry with all that is in it. Its original stays."""
+        if not os.path.lexists(self.root / name):
             return
-        if prefix and any(entry.name in _ENVIRONMENT_MARKS for entry in entries):
-            return  # Gigabytes that the job can install again, and that work in no other place.
-        for entry in entries:
-            if entry.name == "__pycache__":
-                continue
-            try:
-                status = entry.stat(follow_symlinks=False)
-            except FileNotFoundError:
-                continue
-            yield prefix + entry.name, status
-            if stat.S_ISDIR(status.st_mode):
-                yield from self.scan(f"{prefix}{entry.name}/")
-
-
-def _link(place: Path, source: Path, deep: bool = True) -> None:
-    """Make `source` appear at `place`. Where that is a folder already, its entries are linked."""
-    if not os.path.lexists(place):
-        place.symlink_to(source)
-    elif place.is_dir() and not place.is_symlink() and os.access(f"{source}/.", os.R_OK):
-        for entry in source.iterdir():
-            if deep or not os.path.lexists(place / entry.name):
-                _link(place / entry.name, entry)
-
-
-def size_and_time(path: Path) -> list[int]:
-    """A file's size and modification time, to tell later whether it has changed."""
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _kind(status: os.stat_result) -> str:
-    return {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "file")
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    """A file's inode, size and times, which change when it is written. Zeros for a folder."""
-    if stat.S_ISDIR(status.st_mode):
-        return 0, 0, 0, 0
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        path = self.links.open_the_way_to(name)
+        # The job may make a folder of that name again, which must not seem to have the old entries.
+        for link in list(self.links.links_to_files(path)):
+            self.links.release(link)
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)

@@ -1,0 +1,32 @@
+"""What a bundle says about the job's working folder. Names are relative to that folder's root."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class FolderPlan(TypedDict, total=False):
+    """The `workdir` of `bundle.json`. One of format 1 may have only the first three keys."""
+
+    origin: str  # The folder on the client that the working folder mirrors.
+    cwd: str  # The job's directory in it.
+    large: list[str]  # What the code names but is too large for the bundle.
+    crowded: list[str]  # The bundle's folders that have so many files that they are linked.
+    data: list[str]  # The places of `--data`.
+    local_data: list[str]  # Those of them that come from the client's own files.
+    missing: list[str]  # What a worker that cannot see `origin` does not have.
+    submitted: int  # When, in nanoseconds by the clock of the file system.
+    in_place: dict[str, list[int]]  # The first bundles have this in place of `large`.
+
+
+class Listing(TypedDict):
+    """`listing.json`: the entries that the bundle's `files/` cannot hold."""
+
+    folders: list[str]  # Those that have no file of the bundle in them.
+    symlinks: dict[str, str]  # The target of each.
+    linked: dict[str, list[str]]  # By folder: the entries that are read where they are.
+
+
+def large_inputs(plan: FolderPlan) -> list[str]:
+    """What has to be sent, apart from the bundle, to a worker that cannot see the client's files."""
+    return plan["large"] if "large" in plan else list(plan["in_place"])

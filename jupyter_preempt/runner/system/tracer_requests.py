@@ -1,0 +1,34 @@
+"""How a job's process speaks to its file tracer: by opening a path that does not exist.
+
+The tracer sees the call, acts before it returns, and answers through its error number.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+PREFIX = "/proc/jupyter-preempt/"
+DONE = errno.EALREADY
+PING, LOOK_AWAY, LOOK_AGAIN, MARK = "ping", "look-away", "look-again", "mark"
+
+
+def ask(request: str, number: int = 0) -> bool:
+    """Make a request. False if this process has no tracer."""
+    try:
+        os.open(f"{PREFIX}{request}/{number}", os.O_RDONLY)
+    except OSError as error:
+        return error.errno == DONE
+    return False
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Inside this block the calling thread sees files as they are, and nothing is redirected."""
+    ask(LOOK_AWAY)
+    try:
+        yield
+    finally:
+        ask(LOOK_AGAIN)
