@@ -44,13 +44,21 @@ from .dataflow.send_or_replay import LARGE, TransferPlan, TransferPlanner
 from .dataflow.sweeping import Influence
 from .draft import Draft
 from .files import Files, named_in
-from .items import data_places, file_items, in_place_notes, refuse_if_too_large, variable_items
+from .items import (
+    data_places,
+    file_items,
+    in_place_notes,
+    refuse_if_too_large,
+    unnamed_items,
+    variable_items,
+)
 from .kernel import translate
 from .kernel.history import History, Statement, star_names
 from .kernel.recorder import Run
 from .kernel.values import Values, is_plain
 from .libraries import LibraryNotes
 from .lineage import EarlierJob
+from .mirror import Mirror
 from .modules import LocalModules, imported_by
 from .prelude_text import PreludeText
 
@@ -286,10 +294,11 @@ class _Capture:
         credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(transfer.replayed))
-        manifest = BundleManifest(files.plan(), env=env, flags=self._history.flags)
+        mirror = Mirror(files, spec, self._request.store)
+        manifest = BundleManifest(mirror.plan(), env=env, flags=self._history.flags)
         self._describe_imports(manifest, contents, modules, files.root)
         cell = Section(Role.CELL, self._source.text, self._source.label, self._source.line)
-        draft = Draft(manifest, files, secrets, [*prelude.sections, cell])
+        draft = Draft(manifest, files, mirror, secrets, [*prelude.sections, cell])
         devices = device_placement.notes(contents, self._analysis)
         draft.items = variable_items(contents, prelude.imported, devices) + file_items(files)
 
@@ -302,7 +311,8 @@ class _Capture:
         manifest.sys_path = self._search_path(modules, files)
         if spec.gpus:
             self._notes += device_placement.draws_in_training(self._history, self._analysis)
-        self._notes += credentials.note() + in_place_notes(files, spec)
+        draft.items += unnamed_items(mirror)
+        self._notes += credentials.note() + in_place_notes(files, spec) + mirror.notes()
         return Captured(draft, facts)
 
     def _describe_imports(

@@ -25,8 +25,9 @@ from . import project_layout, scripts
 from .credentials import Credentials
 from .draft import Draft
 from .files import Files, named_in
-from .items import data_places, file_items, in_place_notes, refuse_if_too_large
+from .items import data_places, file_items, in_place_notes, refuse_if_too_large, unnamed_items
 from .libraries import LibraryNotes
+from .mirror import Mirror
 from .modules import imported_by
 
 
@@ -50,14 +51,19 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
 
-    notes = credentials.note() + in_place_notes(files, spec)
+    mirror = Mirror(files, spec, store)
+    items += unnamed_items(mirror)
+
+    notes = credentials.note() + in_place_notes(files, spec) + mirror.notes()
     prepare = project_layout.setup_script(cwd, command)
     if prepare:
         notes.append(f"{prepare} is sourced before the command, in each attempt.")
     manifest = BundleManifest(
-        files.plan(), command=command, prepare=prepare, imports=imports, env=env
+        mirror.plan(), command=command, prepare=prepare, imports=imports, env=env
     )
-    draft = Draft(manifest, files, Secrets(credentials.values), [_comment(command)], items=items)
+    draft = Draft(
+        manifest, files, mirror, Secrets(credentials.values), [_comment(command)], items=items
+    )
     if tracking is None:
         draft.notes = notes + _untracked_notes(command, spec, uses_loop)
         draft.ranks = spec.ranks or 1

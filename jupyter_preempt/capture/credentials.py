@@ -35,6 +35,15 @@ def is_credential(name: str, value: str, shortest: int = 6) -> bool:
     return bool(_SHAPE.search(value) or (opaque and _NAME.search(name)))
 
 
+def holds_a_credential(content: bytes) -> bool:
+    """Whether a file has a token of a known form in it, or a private key."""
+    has_a_start = any(
+        start in content for start in (b"hf_", b"gh", b"github_pat_", b"AKIA", b"sk-")
+    )
+    text = content.decode(errors="replace") if has_a_start and b"\0" not in content else ""
+    return b"PRIVATE KEY-----" in content or bool(_SHAPE.search(text))
+
+
 class Credentials:
     """Collects a job's secrets: those named by `--secret`, and those that it recognises."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from ..runner.state.memory import Part, pieces_of
 from ..sync.runtime_archive import runtime_archive
 from .files import Files
 from .items import Item
+from .mirror import Mirror
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Draft:
 
     manifest: BundleManifest
     files: Files
+    mirror: Mirror
     secrets: Secrets
     sections: list[Section] = field(default_factory=list)
     packs: dict[str, list[Part]] = field(default_factory=dict)
@@ -57,12 +58,7 @@ class Draft:
         bundle = Bundle(folder)
         folder.mkdir(parents=True, exist_ok=True)
         bundle.runtime.write_bytes(runtime_archive())
-        root = self.files.root
-        for place, source in self.files.copied.items():
-            target = bundle.files / place.relative_to(root)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(source, target)
-            target.chmod(target.stat().st_mode | 0o600)
+        self.mirror.write(bundle)
         packs = {
             key: [[bundle.pieces.put(piece) for piece in pieces_of(part)] for part in parts]
             for key, parts in self.packs.items()

@@ -1,4 +1,4 @@
-"""Chooses the files that are sent with a job, and the layout of its working directory."""
+"""Finds the files that a job's code names."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from ..formats.errors import PreemptError
-from ..runner.workdir.working_folder import ARTIFACTS, FIGURES, size_and_time
 
 LARGEST_COPY = 128 << 20  # Of one file or folder that the code names. Larger ones stay in place.
 _MOST_FILES = 2000
@@ -43,7 +41,7 @@ class Files:
         self.copied: dict[Path, Path] = {}  # By the place that each has in the mirror.
         self.in_place: set[Path] = set()
         self._folders: set[Path] = set()
-        self._shared = {cwd, *(cwd / n for n in (ARTIFACTS, FIGURES) if (cwd / n).is_dir())}
+        self._shared = {cwd}
 
     def visit(self, folder: Path) -> None:
         """Let the job see all that is in this folder."""
@@ -89,10 +87,10 @@ class Files:
             pattern = os.path.join(glob.escape(str(cwd)), re.sub(r"\*+", "*", text))
             matches = itertools.islice(glob.iglob(pattern), _MOST_FILES + 1)
             self._take_all([Path(os.path.abspath(match)) for match in matches])
-        if first in here and "/" in text:  # The job may be about to write there.
+        if text.startswith("../"):  # The job may be about to write there.
             folder = Path(os.path.abspath(cwd / os.path.dirname(text.partition("*")[0])))
             if folder.is_dir() and not folder.is_relative_to(self._private):
-                self._open_up(folder)
+                self._shared.add(folder if cwd.is_relative_to(folder) else folder.parent)
 
     def _take(self, path: Path, cwd: Path) -> None:
         if cwd.is_relative_to(path):
@@ -100,33 +98,24 @@ class Files:
         elif not path.is_relative_to(self._private) and path not in self._folders:
             files = list(itertools.islice(self._files_under(path), _MOST_FILES + 1))
             if _is_small(files):
-                self.copied.update({file: file for file in files})
+                self.copied.update({file: file for file in (*files, *_journals_of(path))})
                 self._shared.add(path.parent)
                 if path.is_dir():
                     self._folders.add(path)
             else:
                 self.in_place.add(path)
-                self._open_up(path if path.is_dir() else path.parent)
+                self._shared.add(path.parent)
 
     def _take_all(self, paths: list[Path]) -> None:
         files = [path for path in paths if path.is_file() and path.suffix != ".ipynb"]
         for file in files if _is_small(files) else ():
             self.copy(file)
 
-    def _open_up(self, folder: Path) -> None:
-        """Make it a real folder in the mirror, so that what the job adds to it is an artifact."""
-        if os.access(folder, os.R_OK):
-            with os.scandir(folder) as entries:
-                few = len(list(itertools.islice(entries, _MOST_FILES + 1))) <= _MOST_FILES
-            self._shared.add(folder if few else folder.parent)
-
     def _files_under(self, path: Path) -> Iterator[Path]:
         if path.is_file() and os.access(path, os.R_OK):
             yield path
         for folder, inner, files in os.walk(path):
             inner[:] = [n for n in inner if n != "__pycache__" and Path(folder, n) != self._private]
-            if any(Path(folder, name).is_symlink() for name in inner):
-                self._shared.add(Path(folder))
             yield from (file for name in sorted(files) if (file := Path(folder, name)).is_file())
 
     def leave_to_data(self, places: Iterable[str]) -> None:
@@ -142,26 +131,16 @@ class Files:
         """The deepest folder that contains all that the job needs."""
         return Path(os.path.commonpath([*self._shared, *(path.parent for path in self.copied)]))
 
-    def plan(self) -> dict[str, Any]:
-        """Describe the working directory, so that the runner can lay it out."""
-        root = self.root
-        shared = {
-            f
-            for folder in self._shared
-            for f in (folder, *folder.parents)
-            if f.is_relative_to(root)
-        }
-        return {
-            "origin": str(root),
-            "cwd": os.path.relpath(self.cwd, root),
-            "shared": sorted(os.path.relpath(folder, root) for folder in shared | self._folders),
-            "large": [os.path.relpath(path, root) for path in sorted(self.in_place)],
-            "in_place": {
-                os.path.relpath(p, root): size_and_time(p)
-                for p in sorted(self.in_place)
-                if p.is_file()
-            },
-        }
+    @property
+    def folders(self) -> set[Path]:
+        """The folders of which the job sees every entry, apart from those above a copied file."""
+        return self._shared | self._folders
+
+
+def _journals_of(file: Path) -> list[Path]:
+    """An SQLite database that is open has its latest commits in a file beside it."""
+    beside = (file.with_name(file.name + ending) for ending in ("-wal", "-journal"))
+    return [path for path in beside if path.is_file()]
 
 
 def _is_small(files: list[Path]) -> bool:

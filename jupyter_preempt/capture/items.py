@@ -15,6 +15,7 @@ from ..model.units import format_size
 from ..runner.state.registry import type_name
 from .contents import Contents
 from .files import Files
+from .mirror import Mirror
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,12 @@ def file_items(files: Files) -> list[Item]:
         for path in sorted(files.in_place)
         if path not in files.copied
     ]
+
+
+def unnamed_items(mirror: Mirror) -> list[Item]:
+    """An item for the files that are sent although the code does not name them, if there are any."""
+    count, size = mirror.unnamed
+    return [Item("the rest of the folder", f"{count:,} files", size, "copied")] if count else []
 
 
 def refuse_if_too_large(total: int, limit: int, items: list[Item]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..formats.bundle import BundleManifest
+from ..formats.folder_plan import large_inputs
 from ..formats.inputs import fingerprint
 from ..model.records import Site, Worker, changed
 from ..model.sources import Source, is_bucket, is_url
@@ -136,7 +137,7 @@ class Provision:
         elif spec.image:
             image = self._make({"image": spec.image}, tell)
         plan, inputs, fingerprints = self._manifest.workdir, {}, {}
-        for name in plan.get("large", plan["in_place"]) if spec.host or spec.scratch else ():
+        for name in large_inputs(plan) if spec.host or spec.scratch else ():
             found = self._locate("The job's input", os.path.join(plan["origin"], name))
             inputs[name] = self._place(found, tell, bucket)[0]
         for source, found in self._sources.items():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .checkpoints import Checkpoints
+from .folder_plan import FolderPlan
 from .json_files import read_json, write_json
 from .pieces import Pieces
 from .run_layout import RunLayout
@@ -18,7 +19,7 @@ ORIGIN = "origin"  # The name of the checkpoint that `--after` or `--from` start
 class BundleManifest:
     """`bundle.json`: what a bundle holds, and what was found out about it at the submit."""
 
-    workdir: dict[str, Any]
+    workdir: FolderPlan
     command: list[str] | None = None  # Set when the job is a command and not a cell.
     script: int | None = None  # Where in the command a script whose loops are tracked is named.
     modules: list[str] = field(default_factory=list)  # The user's own, in the working folder.
@@ -71,6 +72,7 @@ class Bundle:
         self.folder = folder
         self.program = folder / "job.py"
         self.files = folder / "files"
+        self.listing = folder / "listing.json"
         self.runtime = folder / "runtime.zip"
         self.settings = folder / "run.json"
         self.pieces = Pieces(folder / "pieces")

@@ -17,6 +17,8 @@ GRAPHS: Final = "CUDA graphs"
 WATCHED: Final = "watched"
 LIBRARY_FILES: Final = "own checkpoints"
 FROM_THE_START: Final = "from the start"
+OUTSIDE: Final = "outside"
+MADE_BY_SET_UP: Final = "made by set-up"
 
 
 class FrameDetails(TypedDict, total=False):
@@ -76,6 +78,14 @@ LibraryLoopDetails = TypedDict(
 )
 
 
+class OutsideDetails(TypedDict):
+    """The files that a process of the job has written outside its working folder."""
+
+    mark: list[int]  # The attempt and the mark in the undo journal, to which a resume rolls back.
+    host: str
+    files: dict[str, list[int]]  # By path: its size, its time, and 1 if it was only appended to.
+
+
 class RankDetails(TypedDict):
     """The part of a checkpoint that a rank other than 0 has saved."""
 
@@ -88,7 +98,8 @@ Details = TypedDict(
     {
         # In each checkpoint that the job's own process takes on the way:
         "logged": int,  # How many rows of metrics had been logged.
-        "appended": list[int],  # The attempt, and its count of appends to files outside its folder.
+        "appended": list[int],  # The attempt, and its count of appends that no tracer has seen.
+        "outside": OutsideDetails,
         "machine": dict[str, Any],  # The processor and library versions. Also in the final one.
         "origin": str,  # The folder on the client that the working folder mirrors.
         "ranks": list[RankDetails],  # Those of ranks 1 and up.
@@ -107,6 +118,8 @@ Details = TypedDict(
         "from the start": bool,  # It has nothing but those, so the cell starts again.
         # In one of `preempt.loop`:
         "by hand": str,  # The key of the pack of the loop that was under way.
+        # In that, and in one from inside a library's loop:
+        "made by set-up": list[str],  # Paths, which are relative if in the working folder.
         # In one of `--watch`:
         "watched": list[str],  # Each file or folder that matched, oldest first.
         # In the final one:

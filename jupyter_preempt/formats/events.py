@@ -204,12 +204,13 @@ class Usage(NamedTuple):
 
 @event("append")
 class Append(NamedTuple):
-    """The job is about to append to a file outside its working folder."""
+    """A job with no file tracer is about to append to a file outside its working folder."""
 
     number: int
     path: str
     start: int
     bytes: int
+    crc: int = 0  # Of those bytes.
 
 
 @event("taken-back")

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+ALIAS = "././"  # How the target begins of a link that a resume has made for a name from the clock.
+# A checkpoint has these among its files, and they are not the user's.
+CARRIED_OUTPUTS, WRITERS = RUNNERS_FOLDERS = ".preempt-outside", ".preempt-writers"
+
 
 class FolderPlan(TypedDict, total=False):
-    """The `workdir` of `bundle.json`. One of format 1 may have only the first three keys."""
+    """The `workdir` of `bundle.json`. A job of release 0.1.0 has only the first three keys."""
 
     origin: str  # The folder on the client that the working folder mirrors.
     cwd: str  # The job's directory in it.
     large: list[str]  # What the code names but is too large for the bundle.
     crowded: list[str]  # The bundle's folders that have so many files that they are linked.
     data: list[str]  # The places of `--data`.
-    local_data: list[str]  # Those of them that come from the client's own files.
     missing: list[str]  # What a worker that cannot see `origin` does not have.
-    submitted: int  # When, in nanoseconds by the clock of the file system.
+    submitted: int  # When, in nanoseconds since the epoch.
     in_place: dict[str, list[int]]  # The first bundles have this in place of `large`.
 
 

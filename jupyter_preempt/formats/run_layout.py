@@ -25,6 +25,26 @@ class RunLayout:
     def work(self) -> Path:
         return self.root / "work"
 
+    @property
+    def undo(self) -> Path:
+        """The journal of the job's changes to files outside its working folder."""
+        return self.root / "undo"
+
+    @property
+    def reads(self) -> Path:
+        """The record of the files that the job has read."""
+        return self.root / "reads"
+
+    @property
+    def aliases(self) -> Path:
+        """The list of links that resumes have put in place of names made from the clock."""
+        return self.root / "aliases.json"
+
+    @property
+    def untraced(self) -> Path:
+        """The file that says why the job has to run without its file tracer, if it has to."""
+        return self.root / "untraced"
+
     def attempt(self, number: int) -> Path:
         return self.root / "attempts" / str(number)
 
@@ -44,6 +64,10 @@ class RunLayout:
     def notice(self, number: int) -> Path:
         """The file that asks an attempt to leave, for a process that cannot send it a signal."""
         return self.attempt(number) / "notice"
+
+    def stopped(self, number: int) -> Path:
+        """The file that says that the attempt was killed because it must not go on."""
+        return self.attempt(number) / "stopped"
 
     def superseded(self, number: int) -> bool:
         """Whether a later attempt has started."""

@@ -5,15 +5,19 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ...formats.atomic_files import replacing
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
+from ...formats.folder_plan import ALIAS, RUNNERS_FOLDERS
 from ...formats.pieces import Pieces, file_digest
-from ...model.records import JobRecord
+from ...model.records import SUCCEEDED, JobRecord
 from ...store.jobs import JobFolder
+from .removals import Removals
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -34,32 +38,80 @@ def write_artifacts(
     notes: list[str],
 ) -> Iterator[Path]:
     """Write a checkpoint's files under `into`, and yield their paths."""
-    cwd = folder.bundle.manifest().workdir["cwd"]
-    pieces.expect(digest for entry in final.files.values() for digest in entry.get("pieces", ()))
-    for name, entry in sorted(final.files.items()):
-        if entry["kind"] != "file":
-            continue
-        original = inside(folder.bundle.files, name)
-        relative = os.path.relpath(name, cwd)
-        path = inside(
-            into,
-            os.path.join(f"preempt-{job.id}", name) if relative.startswith("../") else relative,
+    plan = folder.bundle.manifest().workdir
+    entries = {n: e for n, e in sorted(final.files.items()) if not _is_the_runners(n, e)}
+    places = {}
+    for name in entries:
+        relative = os.path.relpath(name, plan["cwd"])
+        is_above = f"{relative}/".startswith("../")
+        places[name] = inside(
+            into, os.path.join(f"preempt-{job.id}", name) if is_above else relative
         )
-        digest = hashlib.sha256()
-        for piece in entry["pieces"]:
-            digest.update(pieces.read([piece]))
-        present = file_digest(path) if path.is_file() else None
-        if present != digest.hexdigest():
-            # The cell would have replaced the file that it was given, but not one made since.
-            if os.path.lexists(path) and not (
-                original.is_file() and present == file_digest(original)
-            ):
-                notes.append(f"{path.name} was here already, and is now {_move_aside(path).name}.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path, entry["mode"] & 0o777 | 0o600) as file:
-                for piece in entry["pieces"]:
-                    file.write(pieces.read([piece]))
-        yield path
+    is_the_notebooks = into.resolve() == Path(plan["origin"], plan["cwd"]).resolve()
+    if is_the_notebooks and job.state == SUCCEEDED and "submitted" in plan:
+        kept_in = [folder.layout.root / "removed", into / f"preempt-{job.id}-removed"]
+        removals, data = Removals(plan["submitted"], kept_in), tuple(f"{n}/" for n in plan["data"])
+        for name, entry in entries.items():
+            if entry["kind"] == "removed" and not f"{name}/".startswith(data):
+                removals.remove(places[name], name)
+        notes += removals.notes()
+    pieces.expect(digest for entry in entries.values() for digest in entry.get("pieces", ()))
+    for name, entry in entries.items():
+        path, original = places[name], inside(folder.bundle.files, name)
+        if entry["kind"] == "folder" and not path.is_dir():
+            _make_way(path, original, notes)
+            path.mkdir(parents=True)
+        elif entry["kind"] == "file":
+            _write_file(path, entry, pieces, original, notes)
+            yield path
+    for name, entry in entries.items():
+        if entry["kind"] == "link":
+            _make_link(
+                places[name], str(entry.get("target")), into, folder.bundle.files / name, notes
+            )
+
+
+def _is_the_runners(name: str, entry: dict[str, Any]) -> bool:
+    is_an_alias = str(entry.get("target")).startswith(ALIAS)
+    return is_an_alias or name.partition("/")[0] in RUNNERS_FOLDERS
+
+
+def _write_file(
+    path: Path, entry: dict[str, Any], pieces: Pieces, original: Path, notes: list[str]
+) -> None:
+    digest = hashlib.sha256()
+    for piece in entry["pieces"]:
+        digest.update(pieces.read([piece]))
+    if not (path.is_file() and file_digest(path) == digest.hexdigest()):
+        _make_way(path, original, notes, is_replaced=True)
+        with replacing(path, entry["mode"] & 0o777 | 0o600) as file:
+            for piece in entry["pieces"]:
+                file.write(pieces.read([piece]))
+
+
+def _make_link(path: Path, target: str, into: Path, original: Path, notes: list[str]) -> None:
+    """Only a link that stays inside the folder is made, since a later pull would write through it."""
+    goes_down_last = "\0" not in target and not re.search(r"(^|/)(?!\.\./)[^/]+/+\.\.(/|$)", target)
+    is_safe = goes_down_last and not os.path.isabs(target)
+    if not (
+        is_safe and Path(os.path.realpath(path.parent / target)).is_relative_to(into.resolve())
+    ):
+        notes.append(
+            f"{path.name} is a link out of the job's folder, to {target!r}, and is not made."
+        )
+    elif not (path.is_symlink() and os.readlink(path) == target):
+        _make_way(path, original, notes)
+        path.symlink_to(target)
+
+
+def _make_way(path: Path, original: Path, notes: list[str], is_replaced: bool = False) -> None:
+    """The cell would have replaced the file that it was given, but not one made since."""
+    if path.is_file() and original.is_file() and file_digest(path) == file_digest(original):
+        if not is_replaced:
+            path.unlink()
+    elif os.path.lexists(path):
+        notes.append(f"{path.name} was here already, and is now {_move_aside(path).name}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _move_aside(path: Path) -> Path:

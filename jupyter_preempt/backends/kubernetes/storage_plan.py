@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...environments.provision import place_of
 from ...formats.bundle import BundleManifest
+from ...formats.folder_plan import large_inputs
 from ...formats.inputs import fingerprint
 from ...model.records import Claim, OnCluster, Site, Worker, changed
 from ...model.sources import Source, is_bucket, is_url
@@ -20,7 +21,7 @@ from . import manifests
 
 def plan_worker(spec: Spec, manifest: BundleManifest, worker: Worker, cluster: OnCluster) -> Worker:
     plan, inputs, uploads, downloads = manifest.workdir, {}, {}, {}
-    origins = {n: os.path.join(plan["origin"], n) for n in plan.get("large", plan["in_place"])}
+    origins = {n: os.path.join(plan["origin"], n) for n in large_inputs(plan)}
     origins |= {place_of(s, manifest): s.origin for s in map(Source.parse, spec.data)}
     for name, origin in origins.items():
         path = Path(origin).expanduser()

@@ -31,6 +31,7 @@ from ..state.handles import Handles
 from ..state.packing import Packer, Packing
 from ..state.unpacking import Purpose, Unpacking
 from ..system import hardware, machine
+from ..system.tracer_requests import untraced
 from ..workdir import scratch
 from ..workdir.library_checkpoints import LibraryCheckpoints
 from ..workdir.working_folder import Workdir
@@ -136,17 +137,11 @@ class CellAttempt(Attempt):
         return code
 
     def put_files_back(self, checkpoint: Checkpoint, pieces: Pieces) -> None:
-        """Return the working folder, and the files appended to elsewhere, to a checkpoint's state."""
-        details = checkpoint.details
+        """Return the job's files, in its folder and elsewhere, to a checkpoint's state."""
         trackers.close_writers()
-        self.opened.take_back([self.number, 0] if self.edited else details["appended"], self.warn)
-        if self.coordinator:
-            self.coordinator.gather("before files")
-        if not self.rank:
-            files = self.workdir.rebased(checkpoint.files, details["origin"])
-            self.workdir.restore(files, pieces, spare=trackers.IN_USE)
-        if self.coordinator:
-            self.coordinator.gather("after files")
+        appended = [self.number, 0] if self.edited else checkpoint.details["appended"]
+        self.opened.take_back(appended, self.warn)
+        self.files.put_back(checkpoint, pieces, trackers.IN_USE.fullmatch, is_own=not self.edited)
 
     def variables(self, warn: Callable[[str], object] = lambda text: None) -> dict[str, Any]:
         """The variables to save, with the state in modules. `warn` hears of unreadable ones."""
@@ -200,10 +195,12 @@ class CellAttempt(Attempt):
             ).start()
 
     def _keep_library_checkpoints(self) -> None:
-        while self._running:
-            call = None if self.trainings.is_inside_one_that_resumes else current_call.under_way()
-            self.library_checkpoints.look((self.step, call) if call else None)
-            time.sleep(_GLANCE)
+        with untraced():
+            while self._running:
+                is_tracked = self.trainings.is_inside_one_that_resumes
+                call = None if is_tracked else current_call.under_way()
+                self.library_checkpoints.look((self.step, call) if call else None)
+                time.sleep(_GLANCE)
 
     def optimizer_stepped(self) -> None:
         if not (self.has_trained or self.trainings.current):

@@ -21,23 +21,22 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...formats.bundle import Bundle
-from ...formats.checkpoint_details import INSIDE, Details
+from ...formats.checkpoint_details import INSIDE, OUTSIDE, Details
 from ...formats.checkpoints import Checkpoint
 from ...formats.event_log import EventLog, EventSink
 from ...formats.events import Errored, Metrics, Progress, Running, Warned
 from ...formats.exits import LEFT_ON_NOTICE
-from ...formats.run_layout import RunLayout
-from ...formats.run_settings import RunSettings
-from ...formats.run_variables import ATTEMPT, BUNDLE, RUN
-from ...formats.secrets import Secrets
+from ...formats.run_variables import BUNDLE
 from ..flow.scalars import Scalars
+from ..outside.outputs import Outputs
 from ..state.registry import UnsaveableError, flush_libraries, wait_for_devices
 from ..system import machine, stalls
 from ..system.usage import peak_memory
+from ..tracing.run import Run
 from ..workdir.append_tracking import OpenedFiles
 from ..workdir.checkpoint_context import CheckpointContext
-from ..workdir.working_folder import Workdir
 from . import load_adapters
+from .job_files import JobFiles
 from .postponements import Postponements
 from .rank_coordinator import Moment, RankCoordinator
 from .timer import CheckpointTimer
@@ -77,12 +76,13 @@ class Attempt:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.number = int(os.environ[ATTEMPT])
-        self.layout = RunLayout(Path(os.environ[RUN]))
-        self.bundle = Bundle(Path(os.environ[BUNDLE]))
-        self.manifest = self.bundle.manifest()
-        self.settings = RunSettings.read(self.layout.settings, self.bundle.settings)
-        self.secrets = Secrets.from_environment(self.settings.secrets)
+        run = Run()
+        self.number = run.attempt
+        self.layout = run.layout
+        self.bundle = run.bundle
+        self.manifest = run.manifest
+        self.settings = run.settings
+        self.secrets = run.secrets
 
         # Only rank 0 writes events and metrics. The others send it their warnings and errors.
         self._warned: set[str] = set()
@@ -102,8 +102,10 @@ class Attempt:
         self.logged = 0  # Rows of metrics, over all attempts.
 
         self.checkpoints = self.bundle.checkpoints(self.layout)
-        self.workdir = Workdir.current(self.layout, self.manifest, self.settings)
+        self.workdir = run.workdir
+        self.outputs = Outputs(self.layout, self.number, self.settings, self.warn)
         self.opened = OpenedFiles(self.layout, self.number, self.workdir, self.rank)
+        self.files = JobFiles(self.workdir, self.outputs, self.layout, self.coordinator)
         self.context = CheckpointContext(
             self.layout,
             self.number,
@@ -113,7 +115,7 @@ class Attempt:
             self.events,
             self.warn,
         )
-        self.writer = CheckpointWriter(self.context, self.coordinator)
+        self.writer = CheckpointWriter(self.context, self.coordinator, self.outputs)
         self._timer = CheckpointTimer(self.layout, self.number, self.settings)
         self._postponements = Postponements(self.warn)
         self._alone_since = math.inf  # When this rank first found that another had ended.
@@ -228,9 +230,10 @@ class Attempt:
         if not self._meet_the_other_ranks(moment, began):
             return
         content = self._take_snapshot(place, snapshot, is_needed)
-        all_have_content, leaving = self._agree_with_the_other_ranks(content is not None)
+        all_have_content, leaving, marks = self._agree_with_the_other_ranks(content is not None)
         if content is None or not all_have_content:
             return
+        content[1][OUTSIDE] = self.outputs.mark(after=marks)
         if leaving and self._may_overtake(moment):
             self.writer.overtake()
         self._write(content, began, block=block or leaving)
@@ -285,13 +288,13 @@ class Attempt:
         details["origin"] = self.manifest.workdir["origin"]
         return packs, details
 
-    def _agree_with_the_other_ranks(self, has_content: bool) -> tuple[bool, bool]:
-        """Whether every rank has a snapshot, and whether any has had a notice."""
-        own = has_content, self.notice
-        have_content, notices = zip(
+    def _agree_with_the_other_ranks(self, has_content: bool) -> tuple[bool, bool, int]:
+        """Whether every rank has a snapshot, whether any has had a notice, and the most marks set."""
+        own = has_content, self.notice, self.outputs.count
+        have_content, notices, marks = zip(
             *(self.coordinator.gather("taken", own) if self.coordinator else [own])
         )
-        return all(have_content), any(notices)
+        return all(have_content), any(notices), max(marks)
 
     def _write(self, content: CheckpointContent, began: float, block: bool) -> None:
         packs, details = content

@@ -16,11 +16,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...formats.checkpoint_details import ONLY_A_BASE, OUTSIDE
 from ...formats.checkpoints import FINAL, Checkpoint, SupersededError, fence_of, joined
 from ...formats.events import NotSaved, Saved, Saving
 from ...formats.pieces import PIECE_BYTES, DamagedError
+from ..outside.outputs import Outputs
 from ..state.memory import Part, size_of
 from ..workdir.checkpoint_context import CheckpointContext
+from ..workdir.saved_files import store
 from .forecast import Forecast
 from .rank_coordinator import RankCoordinator
 from .staging import Staged, Staging, all_chunks, store_all
@@ -50,9 +53,13 @@ class CheckpointWriter:
     """Writes an attempt's checkpoints, one at a time. A failed write leaves the last one intact."""
 
     def __init__(
-        self, context: CheckpointContext, coordinator: RankCoordinator | None = None
+        self,
+        context: CheckpointContext,
+        coordinator: RankCoordinator | None = None,
+        outputs: Outputs | None = None,
     ) -> None:
         self._context = context
+        self._outputs = outputs
         self._checkpoints = context.checkpoints
         self._coordinator = coordinator
         self._is_rank_0 = not (coordinator and coordinator.rank)
@@ -162,8 +169,11 @@ class CheckpointWriter:
         """On rank 0, add the working folder's changes to `checkpoint`. False if that fails."""
         if self._is_rank_0:
             spool = None if block else self._spool
+            pieces = self._checkpoints.pieces
             try:
-                checkpoint.files = self._context.workdir.snapshot(self._checkpoints.pieces, spool)
+                checkpoint.files = self._context.workdir.snapshot(pieces, spool)
+                if self._outputs and OUTSIDE in checkpoint.details:
+                    checkpoint.files.update(self._outputs.carried(pieces, spool))
             except OSError as error:
                 self._give_up(error)
                 return False
@@ -233,6 +243,8 @@ class CheckpointWriter:
             )
         )
         self._tidy(self._context.settings.keep)
+        if self._is_rank_0 and self._outputs and ONLY_A_BASE not in whole.details:
+            self._outputs.committed(whole)
         if self._is_rank_0 and write.name != FINAL:
             self.wants_another = self.forecast.after_a_write(changed, self.seconds)
 
@@ -240,7 +252,7 @@ class CheckpointWriter:
         pieces = self._checkpoints.pieces
         self._fence()
         store_all(staged.own, pieces, self._go_on)
-        self._context.workdir.store(checkpoint.files, pieces, self._go_on)
+        store(checkpoint.files, pieces, self._go_on)
         if not self._is_rank_0:
             pieces.sync()
 

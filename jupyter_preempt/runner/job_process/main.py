@@ -14,6 +14,8 @@ from ...formats.events import Errored
 from ..cell.cell_attempt import CellAttempt
 from ..rewrite.sources import where
 from ..system.own_code import is_runner_code
+from ..tracing.run import Run
+from ..tracing.start import start_tracer
 from . import user_api
 from .rehearsal import SWITCH, Rehearsal
 from .run_cell import start
@@ -23,6 +25,7 @@ _FOR_OTHER_RANKS = 2.0
 
 def main() -> None:
     """Run the cell in a new `__main__`, save its results, and report an error if it raises one."""
+    why_untraced = start_tracer(Run())
     notebook = ModuleType("__main__")
     # A process that multiprocessing spawns runs this module to get the notebook's definitions.
     notebook.__spec__ = ModuleSpec("jupyter_preempt.runner.job_process.multiprocessing_main", None)
@@ -35,7 +38,7 @@ def main() -> None:
     sys.argv = sys.argv[1:] if cell.manifest.command else ["job.py"]
     try:
         try:
-            start(cell)
+            start(cell, why_untraced)
         except SystemExit as leaving:
             if leaving.code not in (None, 0):
                 raise

@@ -8,6 +8,7 @@ import sys
 from types import CodeType
 from typing import Any
 
+from ...formats.attempt_report import earlier_attempts
 from ...formats.bundle import ORIGIN
 from ...formats.checkpoint_details import (
     EXPLICIT_LOOP,
@@ -30,12 +31,15 @@ from ..state.memory import Places
 from ..state.packing import device_memory_of
 from ..state.unpacking import Purpose, Unpacker
 from ..system import hardware, machine
+from ..workdir import real_copies
 from ..workdir.external_checkpoints import NEWEST
 
+_LITTLE_TO_LOSE = 60.0  # Seconds that a script with no checkpoint has run.
 
-def start(cell: CellAttempt) -> None:
+
+def start(cell: CellAttempt, why_untraced: str) -> None:
     """Lay out the folder, run the prelude, restore a checkpoint if there is one, and run the cell."""
-    name, whole = _lay_out(cell)
+    name, whole = _lay_out(cell, why_untraced)
     cell.install()
     load_adapters.install_registered(cell.manifest.adapters, cell.warn)
     if not cell.manifest.command:
@@ -121,7 +125,7 @@ def _own_part(cell: CellAttempt, whole: Checkpoint) -> Checkpoint:
     return part_of(whole, cell.rank % saved_ranks)
 
 
-def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
+def _lay_out(cell: CellAttempt, why_untraced: str) -> tuple[str, Checkpoint | None]:
     """Lay out the working folder, and agree among the ranks on the checkpoint to resume from."""
     found: tuple[str, Checkpoint | None] = "", None
     if not (cell.rank or cell.manifest.command):
@@ -130,14 +134,30 @@ def _lay_out(cell: CellAttempt) -> tuple[str, Checkpoint | None]:
         whole = cell.checkpoints.whole(cell.warn)
         found = next((pair for pair in whole if ONLY_A_BASE not in pair[1].details), found)
     if not (cell.rank or cell.manifest.command):
-        for changed in cell.workdir.lay_out(cell.bundle.files):
-            cell.warn(
-                f"{changed} was too large to copy, and has changed since the job was submitted."
-            )
+        cell.workdir.lay_out(cell.bundle)
         found = _with_library_checkpoints(cell, *found)
+    if not cell.rank:
+        _ready_the_files(cell, found[1], why_untraced)
     name, checkpoint = cell.coordinator.gather("start", found)[0] if cell.coordinator else found
     cell.workdir.take_over()
+    cell.files.begin()
     return name, checkpoint
+
+
+def _ready_the_files(cell: CellAttempt, checkpoint: Checkpoint | None, why_untraced: str) -> None:
+    """On rank 0: undo what earlier attempts wrote after the checkpoint, or with none, all."""
+    is_a_script = bool(cell.manifest.command)
+    if is_a_script:
+        cell.workdir.take_over()
+    seconds = earlier_attempts(cell.layout, cell.number)[0] if is_a_script else 0
+    if checkpoint is None and seconds > _LITTLE_TO_LOSE:
+        cell.outputs.keep_all()  # It may have saved its own work under any name.
+    else:
+        cell.outputs.roll_back(checkpoint, cell.checkpoints.pieces)
+        if is_a_script and checkpoint is None and cell.number > 1:
+            cell.workdir.restore({}, cell.checkpoints.pieces)
+    if why_untraced:
+        real_copies.do_without_a_tracer(cell.workdir, why_untraced, cell.warn)
 
 
 def _with_library_checkpoints(

@@ -55,6 +55,7 @@ from ...formats.secrets import Secrets
 from ..slurm.successor import Successors
 from ..system import proc, usage
 from ..system.stalls import Stalls
+from ..workdir import clock_names, real_copies
 from ..workdir.checkpoint_context import CheckpointContext
 from ..workdir.external_checkpoints import NEWEST, ExternalCheckpoints
 from ..workdir.scratch import Scratch, choose_folder
@@ -199,7 +200,7 @@ class AttemptMonitor:
         inputs.check(layout, settings, self._warn)
         # A command may keep checkpoints of its own, so its files stay as it left them.
         if fresh := bool(manifest.command) and not self._workdir.take_over():
-            self._workdir.lay_out(self._bundle.files)
+            self._workdir.lay_out(self._bundle)
         workdir, stage = self._workdir, None
         if settings.scratch:
             stage = choose_folder(settings.scratch, layout, self._warn)
@@ -218,6 +219,8 @@ class AttemptMonitor:
                 self._output.say(f"Put back the watched files. The newest is {newest}.")
             if settings.watch:
                 self._events.emit(Running(step=self._watcher.step))
+        if why := starter.why_untraced:
+            real_copies.do_without_a_tracer(workdir, why, self._warn)
         gpu_check.require_gpu(starter, manifest, settings, layout)
         command = manifest.command
         if settings.nodes * settings.ranks > 1 or manifest.joins_ranks:
@@ -352,7 +355,12 @@ class AttemptMonitor:
         if self._manifest.command and code == 0 and not self._notice:
             self._save_files()
         if self._checkpoints.path(FINAL).exists() and self._checkpoints.finished():
+            clock_names.remove_aliases(self._layout)
+            for folder in (self._layout.undo, self._layout.reads):
+                shutil.rmtree(folder, ignore_errors=True)
             return SUCCEEDED
+        if self._layout.stopped(self._number).exists():
+            return FAILED
         if self._notice or code == LEFT_ON_NOTICE:
             # An error after a notice is put down to it: the signal may have ended a subprocess.
             return self._notice or EVICTED

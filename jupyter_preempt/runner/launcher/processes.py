@@ -21,7 +21,7 @@ from ...formats.bundle import Bundle
 from ...formats.errors import PreemptError
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
-from ...formats.run_variables import ATTEMPT, BUNDLE, RUN, SCRATCH, STAGE
+from ...formats.run_variables import ATTEMPT, BUNDLE, RUN, SCRATCH, STAGE, TRACER
 from ...formats.secrets import Secrets
 from ..remote.programs import module_arguments, source_of
 from ..system import proc
@@ -64,9 +64,22 @@ class ProcessStarter:
         visible = [layout.root, bundle.folder, stage or "", *workdir.inputs.values()]
         visible += [] if settings.away else [manifest.workdir["origin"]]
         self._prefix = _container(settings, self._cwd, visible) if settings.image else []
-        if manifest.prepare:
-            self._prefix += ["bash", "-c", _AFTER_SCRIPT, manifest.prepare]
         self._python = (settings.image_python or "python3") if settings.image else sys.executable
+        self.why_untraced = ""  # If that is known before the job's process starts.
+        self._tracer = self._tracer_command() if manifest.command else []
+        self._script = ["bash", "-c", _AFTER_SCRIPT, manifest.prepare] if manifest.prepare else []
+
+    def _tracer_command(self) -> list[str]:
+        """What puts a command under the file tracer. A cell's process does that itself."""
+        if self.tracked and not self._manifest.prepare:
+            return []
+        if self._prefix:
+            ask = [self._python, "-c", "import sys; sys.exit(sys.version_info < (3, 9))"]
+            if subprocess.run([*self._prefix, *ask], capture_output=True, env=self.env).returncode:
+                self.why_untraced = "its image has no Python 3.9 or newer"
+                return []
+        runtime = str(self._bundle.runtime)
+        return [self._python, "-I", *module_arguments(runtime, "runner.launcher.traced_command")]
 
     def _environment(self, workdir: Workdir, stage: Path | None) -> dict[str, str]:
         scratch = self._layout.attempt(self._number) / "scratch"
@@ -86,6 +99,7 @@ class ProcessStarter:
             ATTEMPT: str(self._number),
             SCRATCH: str(scratch),
             STAGE: str(stage) if stage else None,
+            TRACER: None,
         }
         env = {
             name: self._secrets.reveal(value) for name, value in given.items() if value is not None
@@ -113,7 +127,7 @@ class ProcessStarter:
             python = command[: self._manifest.script] or [self._python]
             start = source_of("runner.launcher.start_job")
             command = [*python, "-c", start, str(self._bundle.runtime), *command]
-        return self._start(command, variables)
+        return self._start([*self._tracer, *self._script, *command], variables)
 
     def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
@@ -137,6 +151,8 @@ class ProcessStarter:
     def run_module(self, module: str, arguments: list[str]) -> str:
         """Run a module of the runner in the job's Python. Returns all that it prints."""
         command = [
+            *self._tracer * bool(self._script),
+            *self._script,
             *self.interpreter,
             *module_arguments(str(self._bundle.runtime), module),
             *arguments,

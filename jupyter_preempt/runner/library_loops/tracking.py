@@ -22,6 +22,7 @@ from ...formats.checkpoint_details import (
     INSIDE,
     LANDMARK,
     LIBRARY_FILES,
+    MADE_BY_SET_UP,
     ONLY_A_BASE,
     Details,
     LibraryLoopDetails,
@@ -112,6 +113,7 @@ class _Tracked(Training):
         self._anchor: Anchor | None = None
         self._spared: set[str] = set()
         self._stepping = False
+        self._made: list[str] = []  # The paths that the set-up had created by the first step.
         self.model: Any = None
         self.first_step = wanted["first step"] if wanted else cell.step
         self.place = wanted["place"] if wanted else None
@@ -168,6 +170,8 @@ class _Tracked(Training):
             if cell.step >= cell.alarm:
                 snapshot = functools.partial(self._snapshot, place, before_saving)
                 cell.checkpoint(self._library, snapshot, Moment.INSIDE)
+        else:
+            self._made = cell.files.made_by_set_up()
         self._stepping = True
 
     def end(self) -> None:
@@ -218,6 +222,7 @@ class _Tracked(Training):
             packs[_BASE_FILES] = [sorted(Checkpoint(0, files=base.files).digests())]
         details: Details = base.details.copy() if base else {}
         details[INSIDE] = inside
+        details[MADE_BY_SET_UP] = self._made
         details.pop(ONLY_A_BASE, None)
         details.pop(LIBRARY_FILES, None)
         if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
@@ -276,6 +281,7 @@ class _Tracked(Training):
         unpacking = cell.unpacking(Purpose.RESUME)
         unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
         cell.put_files_back(checkpoint, pieces)
+        self._made = checkpoint.details.get(MADE_BY_SET_UP, [])
         cell.opened.move_to_ends()
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
         if refit:

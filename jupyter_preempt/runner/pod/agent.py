@@ -35,7 +35,7 @@ def _adopt(pod: PodFolder, request: requests.Adopt) -> None:
         pod.signal(role, signal.SIGKILL)
     root, numbers = pod.layout.root, pod.layout.attempt_numbers()
     if owner != request.previous or max(numbers, default=0) < request.attempts:
-        for name in ("attempts", "launches", "work"):
+        for name in ("attempts", "launches", "work", "undo", "reads"):
             shutil.rmtree(root / name, ignore_errors=True)
         manifests = pod.layout.checkpoints.glob("*.json")
         for path in (*manifests, root / "work.json", root / "copies.json"):

@@ -10,6 +10,7 @@ from ...formats.checkpoint_details import WATCHED
 from ...formats.checkpoints import FINAL, Checkpoint
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
+from ..workdir.saved_files import store
 from ..workdir.working_folder import Workdir
 
 
@@ -31,14 +32,10 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     workdir = Workdir.of(layout, manifest, settings, None)
     if WATCHED in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
         files = workdir.snapshot(checkpoints.pieces, spool=None)
-        workdir.store(files, checkpoints.pieces)
+        store(files, checkpoints.pieces)
         # Of what is watched, only whole items may be put back.
         items = _watched_folders(workdir, settings.watch)
-        files = {
-            n: e
-            for n, e in files.items()
-            if not f"{n}/".startswith(items) and e["kind"] != "removed"
-        }
+        files = {n: e for n, e in files.items() if not f"{n}/".startswith(items)}
         whole = tuple(f"{item}/" for item in last.details[WATCHED])
         files.update({n: e for n, e in last.files.items() if f"{n}/".startswith(whole)})
         size = sum(entry.get("bytes", 0) for entry in files.values())

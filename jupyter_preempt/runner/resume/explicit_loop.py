@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-from ...formats.checkpoint_details import EXPLICIT_LOOP
+from ...formats.checkpoint_details import EXPLICIT_LOOP, MADE_BY_SET_UP
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
 from ..checkpointing.attempt import Attempt, CheckpointContent
@@ -150,8 +150,11 @@ class _Loops:
             return
         samples, iterator = Samples(), iter(iterable)
 
+        made = resume.details[MADE_BY_SET_UP] if resume else attempt.files.made_by_set_up()
+
         def snapshot() -> CheckpointContent:
-            return {**self._finished, key: self._pack(state, samples)}, {EXPLICIT_LOOP: key}
+            packs = {**self._finished, key: self._pack(state, samples)}
+            return packs, {EXPLICIT_LOOP: key, MADE_BY_SET_UP: made}
 
         if resume:
             wanted, load = self._unpack(key, state)
@@ -160,7 +163,7 @@ class _Loops:
             wanted.check(samples, f"The loop at {place}", attempt.warn)
             load()
             attempt.opened.take_back(resume.details["appended"], attempt.warn)
-            attempt.workdir.restore(resume.files, attempt.checkpoints.pieces)
+            attempt.files.put_back(resume, attempt.checkpoints.pieces)
             attempt.opened.move_to_ends()
             attempt.count_on_from(self._name, resume)
             self._resume = None

@@ -99,10 +99,16 @@ def proportional_memory(pid: int) -> int | None:
     return _kilobytes(f"{pid}/smaps_rollup", "Pss")
 
 
-def open_for_writing() -> set[int]:
-    """The inodes that this user's processes have open for writing."""
+def process_of(thread: int) -> int:
+    """The process that a thread belongs to."""
+    found = re.search(r"^Tgid:\s+(\d+)", _read(f"{thread}/status"), re.MULTILINE)
+    return int(found[1]) if found else thread
+
+
+def open_for_writing(of_this_job: bool = True) -> set[int]:
+    """The inodes that this user's processes have open for writing, or only those in other groups."""
     found = set()
-    for pid in _numbered(""):
+    for pid in (p.pid for p in all_processes() if of_this_job or p.group != os.getpgrp()):
         for descriptor in _numbered(f"{pid}/fd"):
             link = f"/proc/{pid}/fd/{descriptor}"
             with contextlib.suppress(OSError):

@@ -10,13 +10,21 @@ import errno
 import os
 from collections.abc import Iterator
 
+from ...formats.run_variables import TRACER
+
 PREFIX = "/proc/jupyter-preempt/"
 DONE = errno.EALREADY
-PING, LOOK_AWAY, LOOK_AGAIN, MARK = "ping", "look-away", "look-again", "mark"
+PING, LOOK_AWAY, LOOK_AGAIN = "ping", "look-away", "look-again"
+BEGIN = (
+    "begin"  # The job's own code is about to run. With 1, what it writes elsewhere is journalled.
+)
+MARK = "mark"  # Begin the journal's segment of that number.
 
 
 def ask(request: str, number: int = 0) -> bool:
     """Make a request. False if this process has no tracer."""
+    if TRACER not in os.environ and request != PING:
+        return False
     try:
         os.open(f"{PREFIX}{request}/{number}", os.O_RDONLY)
     except OSError as error:

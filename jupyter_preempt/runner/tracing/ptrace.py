@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable
 from typing import Optional
 
+from ..outside.journal import KILLED
 from .syscalls import ARCHITECTURE, NAMES, NUMBERS
 
 _CONTINUE, _TO_THE_CALLS_END, _SEIZE, _LISTEN = 7, 24, 0x4206, 0x4208
@@ -69,8 +70,11 @@ class Call:
 
     def write(self, address: int, data: bytes) -> None:
         """Change the thread's memory."""
-        with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
-            os.pwrite(memory.fileno(), data, address)
+        try:
+            with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
+                os.pwrite(memory.fileno(), data, address)
+        except OSError as error:
+            raise UnseenError(error.strerror) from None
 
     def text(self, index: int) -> str:
         """An argument that is a C string. A null pointer gives the empty string."""
@@ -103,6 +107,11 @@ class Call:
             _request(_SET_REGISTERS, self.thread, _ARM_CALL_NUMBER, span)
         else:
             self._set(self._architecture.number, NUMBERS[name])
+
+    def refuse(self, error_number: int) -> Afterwards:
+        """Have the call do nothing. The handler returns this, which makes it fail."""
+        self.become("getpid")
+        return lambda result: -error_number
 
     def _set(self, register: int, value: int) -> None:
         self._registers[register] = value
@@ -138,7 +147,9 @@ def follow(handle: Handler, ended: Callable[[int], object]) -> None:
         except ChildProcessError:
             return
         if not os.WIFSTOPPED(status):
-            under_way.pop(thread, None)
+            if cut_off := under_way.pop(thread, (None, None))[1]:
+                with contextlib.suppress(UnseenError):
+                    cut_off(KILLED)
             ended(thread)
             continue
         event, number = status >> 16, os.WSTOPSIG(status)

@@ -38,7 +38,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "copy_file_range": (326, 285), "ftruncate": (77, 46), "fallocate": (285, 47),
     "mmap": (9, 222), "ioctl": (16, 29),
     "open": (2, None), "creat": (85, None), "openat": (257, 56), "truncate": (76, 45),
-    "stat": (4, None), "lstat": (6, None), "newfstatat": (262, 79), "statx": (332, 291),
+    "stat": (4, None), "getpid": (39, 172), "lstat": (6, None), "newfstatat": (262, 79), "statx": (332, 291),
     "readlink": (89, None), "readlinkat": (267, 78), "getdents64": (217, 61),
     "chdir": (80, 49), "fchdir": (81, 50),
     "unlink": (87, None), "rmdir": (84, None), "unlinkat": (263, 35),
@@ -63,7 +63,7 @@ NUMBERS = {
 NAMES = {number: name for name, number in NUMBERS.items()}
 # These would reach files unseen. Their users fall back on older calls, as on an older kernel.
 _ABSENT = ("io_uring_setup", "openat2", "setxattrat", "removexattrat")
-_NOT_STOPPED = ("stat",)
+_NOT_STOPPED = ("stat", "getpid")  # The tracer only turns other calls into these.
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)

@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 import weakref
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from typing import IO, Any
 from ...formats.event_log import EventLog, stream_events
 from ...formats.events import Append, AppendsUndone
 from ...formats.run_layout import RunLayout
+from ...formats.run_variables import TRACER
 from .working_folder import Workdir
 
 _open = io.open
@@ -25,11 +27,10 @@ diverting: Path | None = None
 
 
 class OpenedFiles:
-    """Replaces `open`, to flush the job's files for a checkpoint and undo appends on resume.
+    """Replaces `open`, to flush the job's files for a checkpoint.
 
-    Files in the working directory are saved whole with each checkpoint. A file elsewhere may have
-    other writers, so it is never replaced. Each append to it is noted first, and a resume takes
-    back exactly the bytes that this job appended after the checkpoint.
+    Where the job has no file tracer, it also notes each append to a file outside the working folder,
+    so that a resume can take back the bytes that the job appended after its checkpoint.
     """
 
     def __init__(self, layout: RunLayout, attempt: int, workdir: Workdir, rank: int = 0) -> None:
@@ -60,14 +61,13 @@ class OpenedFiles:
         path = os.fsdecode(file)
         if diverting and os.path.isfile(path) and not self._workdir.contains(path):
             file = path = _stand_in_for(path, diverting, with_content="r" in mode)
-        if "x" not in mode:
-            self._workdir.claim(path, keep_content="w" not in mode)
         opened: IO[Any] = _open(file, mode, *args, **kwargs)
         self._watch(opened, path, mode)
         return opened
 
     def _watch(self, opened: IO[Any], path: str, mode: str) -> None:
-        if "a" in mode and os.path.isfile(path) and not self._workdir.contains(path):
+        is_unseen = "a" in mode and TRACER not in os.environ
+        if is_unseen and os.path.isfile(path) and not self._workdir.contains(path):
             self._note_appends(opened, os.path.realpath(path))
         self._writing.add(opened)
 
@@ -79,7 +79,7 @@ class OpenedFiles:
         def write(data: bytes) -> int:
             self._appends += 1
             start, size = os.fstat(descriptor).st_size, memoryview(data).nbytes
-            self._journal.emit(Append(number=self._appends, path=path, start=start, bytes=size))
+            self._journal.emit(Append(self._appends, path, start, size, zlib.crc32(data)))
             return os.write(descriptor, data)
 
         raw.write = write
@@ -100,31 +100,40 @@ class OpenedFiles:
     def take_back(self, mark: list[int], warn: Callable[[str], object]) -> None:
         """Remove what this job has appended to outside files since `mark`."""
         self.flush()
-        spans: dict[str, list[tuple[int, int]]] = {}
+        appends: dict[str, list[Append]] = {}
         for attempt in self._layout.attempt_numbers():
             for _, event in stream_events(self._layout.attempt(attempt) / self._name):
                 if isinstance(event, AppendsUndone):
-                    earlier = spans.get(event.path, [])
-                    spans[event.path] = [span for span in earlier if span[0] < event.start]
+                    earlier = appends.get(event.path, [])
+                    appends[event.path] = [one for one in earlier if one.start < event.start]
                 elif isinstance(event, Append) and [attempt, event.number] > mark:
-                    spans.setdefault(event.path, []).append((event.start, event.bytes))
-        for path, ours in spans.items():
+                    appends.setdefault(event.path, []).append(event)
+        for path, ours in appends.items():
             if not ours or not os.path.isfile(path):
                 continue
-            start = end = ours[0][0]
-            for offset, size in ours:
-                if offset <= end:
-                    end = offset + size
-            size = Path(path).stat().st_size
-            if size > end:
+            start = ours[0].start
+            if not _ends_with(path, ours):
                 warn(
                     f"Something else also writes to {path}, so the lines that this job added "
                     "after its last checkpoint stay, and will appear twice. Give the job a file "
                     "of its own."
                 )
-            elif size > start:
+            else:
                 os.truncate(path, start)
             self._journal.emit(AppendsUndone(path=path, start=start))
+
+
+def _ends_with(path: str, appends: list[Append]) -> bool:
+    """Whether a file has nothing from the first of these on but their bytes. The last may be unmade."""
+    with _open(path, "rb") as file:
+        if file.seek(0, os.SEEK_END) < appends[0].start:
+            return False
+        file.seek(appends[0].start)
+        for append in appends:
+            is_in_place, data = file.tell() == append.start, file.read(append.bytes)
+            if data and not (is_in_place and zlib.crc32(data) == append.crc):
+                return False
+        return not file.read(1)
 
 
 def _stand_in_for(path: str, folder: Path, with_content: bool) -> str:

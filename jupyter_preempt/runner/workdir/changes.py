@@ -9,7 +9,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from .links import LINK, Links, Original, is_disguised, stamp_of, target_of
+from .links import LEFT_OUT, LINK, Links, Original, is_disguised, stamp_of, target_of
 from .saved_files import SETTLED_NS
 
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
@@ -33,7 +33,9 @@ class Survey:
 
     def __init__(self, links: Links, originals: dict[str, Original]) -> None:
         self._links = links
-        self._originals: dict[str, dict[str, Original]] = collections.defaultdict(dict)  # By folder.
+        self._originals: dict[str, dict[str, Original]] = collections.defaultdict(
+            dict
+        )  # By folder.
         self._offset = 0
         self._listings: dict[str, tuple[tuple[int, int], _Listing]] = {}
         self._lock = threading.Lock()
@@ -43,15 +45,18 @@ class Survey:
     def _add(self, name: str, original: Original) -> None:
         folder, _, entry = name.rpartition("/")
         self._originals[folder][entry] = original
+        if original.stamp == LEFT_OUT:
+            del self._originals[folder][entry]
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Read what has been added to the journal of links."""
         with self._lock:
             noted, self._offset = self._links.noted_after(self._offset)
             for name, original in noted:
                 self._add(name, original)
 
     def original(self, name: str) -> Original | None:
-        """What the job was given under this name, as of the last call of `changes`."""
+        """What the job was given under this name, as of the last `catch_up`."""
         folder, _, entry = name.rpartition("/")
         return self._originals.get(folder, {}).get(entry)
 
@@ -61,7 +66,7 @@ class Survey:
 
     def changes(self) -> Changes:
         """Compare the folder as it is now. Python's caches and environments are left out."""
-        self._catch_up()
+        self.catch_up()
         found = Changes({}, [])
         self._compare("", found)
         return found
@@ -111,7 +116,9 @@ def _is_untouched_link(original: Original | None, path: str) -> bool:
 
 
 def _times_of(folder: str) -> tuple[int, int]:
-    descriptor = os.open(folder, os.O_RDONLY)  # On NFS, this asks the server where `stat` would not.
+    descriptor = os.open(
+        folder, os.O_RDONLY
+    )  # On NFS, this asks the server where `stat` would not.
     try:
         status = os.fstat(descriptor)
     finally:

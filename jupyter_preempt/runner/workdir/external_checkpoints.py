@@ -23,7 +23,8 @@ from ...formats.inputs import files_under
 from ...formats.pieces import DamagedError
 from ..system import completeness, proc
 from .checkpoint_context import CheckpointContext
-from .working_folder import Entry, Stamp, stamp_of
+from .links import Stamp, stamp_of
+from .saved_files import Entry
 
 NEWEST = "PREEMPT_CHECKPOINT"
 
@@ -116,6 +117,7 @@ class ExternalCheckpoints:
 
     def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
         found, root = {}, self._workdir.root
+        self._workdir.catch_up()
         for pattern in self._context.settings.watch if patterns is None else patterns:
             for match in map(
                 Path, glob.glob(f"{glob.escape(str(self._workdir.cwd))}/{pattern}", recursive=True)

@@ -23,7 +23,9 @@ from .links import (
 )
 
 
-def build(links: Links, bundle: Bundle, plan: FolderPlan, inputs: dict[str, str], away: bool) -> None:
+def build(
+    links: Links, bundle: Bundle, plan: FolderPlan, inputs: dict[str, str], away: bool
+) -> None:
     """Fill a new folder. `inputs` has the source of each large input, by its name in the folder."""
     os.makedirs(links.root)
     if bundle.files.exists():

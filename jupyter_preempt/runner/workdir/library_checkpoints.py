@@ -20,9 +20,10 @@ from ...formats.json_files import read_json, write_json
 from ..system import completeness
 from .checkpoint_context import CheckpointContext
 from .external_checkpoints import ExternalCheckpoints, Shape, age_of, kind_of
-from .working_folder import Entry, stamp_of
+from .links import stamp_of
+from .saved_files import Entry
 
-_LOOKS_LIKE_ONE = re.compile(
+LOOKS_LIKE_A_CHECKPOINT = re.compile(
     r".*(check_?point|ckpt).*|.*\.(pt|pth|safetensors|keras|h5|zip|msgpack|joblib|pkl|npz|bin)",
     re.I,
 )
@@ -82,10 +83,9 @@ class LibraryCheckpoints(ExternalCheckpoints):
         found = super()._matches()
         since_ns = (self._since or 0) * 1e9
         named = tuple(f"{item}/" for item in found)
-        for name, status in self._workdir.scan():
+        for name, status in self._workdir.changes().written.items():
             if stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named):
-                is_own = not self._workdir.is_original(name, stamp_of(status))
-                if is_own and _LOOKS_LIKE_ONE.fullmatch(name) and not _NOT_WHOLE.fullmatch(name):
+                if LOOKS_LIKE_A_CHECKPOINT.fullmatch(name) and not _NOT_WHOLE.fullmatch(name):
                     found.setdefault(_item_of(name), {})[name] = stamp_of(status)
         return {item: shape for item, shape in found.items() if age_of(shape) >= since_ns}
 
@@ -148,6 +148,6 @@ def _item_of(name: str) -> str:
     folders = Path(name).parts[:-1]
     for depth in range(1, len(folders) + 1):
         folder = "/".join(folders[:depth])
-        if _LOOKS_LIKE_ONE.fullmatch(folder) and re.search(r"\d", folders[depth - 1]):
+        if LOOKS_LIKE_A_CHECKPOINT.fullmatch(folder) and re.search(r"\d", folders[depth - 1]):
             return folder
     return name

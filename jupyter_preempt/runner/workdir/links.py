@@ -31,6 +31,7 @@ Stamp = tuple[int, int, int, int]
 FOLDER: Stamp = 0, 0, 0, 0
 GONE: Stamp = -1, 0, 0, 0
 LINK: Stamp = -2, 0, 0, 0
+LEFT_OUT: Stamp = -3, 0, 0, 0  # The job is not given this entry after all.
 
 
 class Original(NamedTuple):
@@ -134,7 +135,10 @@ class Links:
             if with_content and status.st_size > shutil.disk_usage(self.root).free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             made = Path(f"{self.root}.copying")
-            with replacing(made) as copy, open(target if with_content else os.devnull, "rb") as file:
+            with (
+                replacing(made) as copy,
+                open(target if with_content else os.devnull, "rb") as file,
+            ):
                 shutil.copyfileobj(file, copy, 1 << 20)
             made.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRUSR | stat.S_IWUSR)
             if with_content:

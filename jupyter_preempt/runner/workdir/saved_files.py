@@ -36,7 +36,9 @@ class SavedFiles:
         One that has just gone, or is something like a socket, is left out.
         """
         self._locked = proc.locked_inodes() if found and spool else set()
-        described = {path: self._entry(path, status, pieces, spool) for path, status in found.items()}
+        described = {
+            path: self._entry(path, status, pieces, spool) for path, status in found.items()
+        }
         return {path: entry for path, entry in described.items() if entry}
 
     def _entry(
@@ -51,7 +53,9 @@ class SavedFiles:
         except FileNotFoundError:  # A library's thread removed its temporary file.
             return None
 
-    def _file(self, path: Path, status: os.stat_result, pieces: Pieces, spool: Path | None) -> Entry:
+    def _file(
+        self, path: Path, status: os.stat_result, pieces: Pieces, spool: Path | None
+    ) -> Entry:
         stamp, entry = self._known.pop(path, (None, {}))
         is_stored = "pieces" in entry and all(map(pieces.holds, entry["pieces"]))
         if stamp != stamp_of(status) or not is_stored:
@@ -82,7 +86,9 @@ class SavedFiles:
         return target
 
 
-def store(entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None) -> None:
+def store(
+    entries: dict[str, Entry], pieces: Pieces, go_on: Callable[[], None] = lambda: None
+) -> None:
     """Store the new content of some entries as pieces, and put their digests into them."""
     for entry in entries.values():
         if "from" in entry:

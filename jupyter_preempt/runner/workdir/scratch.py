@@ -18,7 +18,9 @@ from ...formats.json_files import read_json, write_json
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import AUTO, RunSettings
 from ..system.proc import open_for_writing
-from .working_folder import Stamp, Workdir, stamp_of
+from ..system.tracer_requests import untraced
+from .links import GONE, Stamp, stamp_of
+from .working_folder import Workdir
 
 _PAUSE = 2.0
 _COPIES = "copies.json"
@@ -70,7 +72,6 @@ class Scratch:
         self._is_command = bool(manifest.command)
         self.workdir = Workdir.of(layout, manifest, settings, folder)
         self._copied: dict[str, Stamp | None] = {}
-        self._staged: dict[str, str] = {}
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -84,15 +85,14 @@ class Scratch:
                 copy = target / path.relative_to(source)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, copy)
-            self._staged[name] = inputs.fingerprint(target)
         if self._is_command:
-            self.workdir.lay_out(self._bundle.files)
-            changed, removed = self._lasting.changes()
-            for name in reversed(removed):
-                _remove(self.workdir.root / name)
-            for name in changed:
-                _copy(self._lasting.root / name, self.workdir.root / name)
-            self._copied = {name: stamp_of(status) for name, status in self.workdir.scan()}
+            self.workdir.lay_out(self._bundle)
+            written, removed = self._lasting.changes()
+            for name in removed:
+                self.workdir.remove(name)
+            for name in written:
+                _copy(name, self._lasting, self.workdir)
+            self._copied = self._stamps()
         else:
             self._lasting.discard_layout()
             self._lasting.artifacts.mkdir(parents=True, exist_ok=True)
@@ -119,12 +119,10 @@ class Scratch:
         if self._thread is None:
             return True
         self._thread.join()
-        for name, before in self._staged.items():
-            if inputs.fingerprint(Path(self.workdir.inputs[name])) != before:
-                self._warn(f"The job wrote into its scratch copy of {name}. That is not kept.")
 
         def cut_off() -> set[int]:
-            return {s.st_ino for _, s in self.workdir.scan() if killed and s.st_mtime > ended - 1}
+            written = self.workdir.changes().written.values()
+            return {s.st_ino for s in written if killed and s.st_mtime > ended - 1}
 
         return self._try_to_copy_back(cut_off)
 
@@ -143,9 +141,15 @@ class Scratch:
             return False
         return True
 
+    def _stamps(self) -> dict[str, Stamp | None]:
+        written, removed = self.workdir.changes()
+        return {**dict.fromkeys(removed, GONE), **{n: stamp_of(s) for n, s in written.items()}}
+
     def _copy_back(self, unfinished: Callable[[], set[int]]) -> None:
-        artifacts = f"{self.workdir.artifacts.relative_to(self.workdir.root)}/"
-        found = dict(self.workdir.scan("" if self._is_command else artifacts))
+        found, removed = self.workdir.changes()
+        if not self._is_command:
+            artifacts = f"{self.workdir.artifacts.relative_to(self.workdir.root)}/"
+            found, removed = {n: s for n, s in found.items() if n.startswith(artifacts)}, []
         changed = [n for n, status in found.items() if self._copied.get(n) != stamp_of(status)]
         if not self._is_command:
             changed = [name for name in changed if not stat.S_ISLNK(found[name].st_mode)]
@@ -162,24 +166,35 @@ class Scratch:
                 if found[name].st_ino in being_written:
                     whole = whole and target.exists()  # Or it may be what replaces an older file.
                     if _extends(source, target):
-                        _copy(source, target)
+                        _copy(name, self.workdir, self._lasting)
                 else:
-                    _copy(source, target, unchanged=stamp_of(found[name]))
+                    _copy(name, self.workdir, self._lasting, unchanged=stamp_of(found[name]))
                     self._copied[name] = stamp_of(found[name])
             except (FileNotFoundError, _ChangedError):
                 whole = False
-        for name in sorted(self._copied.keys() - found.keys(), reverse=True) if whole else ():
-            _remove(self._lasting.root / name)
+        if whole:
+            self._remove_copies(self._copied.keys() - found.keys() - set(removed), removed)
+
+    def _remove_copies(self, gone: set[str], originals: list[str]) -> None:
+        """Remove from the lasting folder what the job has removed of its own files, and of others."""
+        for name in sorted(gone, reverse=True):
+            path = self._lasting.root / name
+            # A cell may have written into the lasting folder itself.
+            if self._is_command or not path.is_dir() or not any(path.iterdir()):
+                self._lasting.remove(name)
             del self._copied[name]
+        for name in originals:
+            self._lasting.remove(name)
+            self._copied[name] = GONE
 
 
 def gather(layout: RunLayout, lasting: Workdir, scratch: Workdir) -> None:
     """Add what a cell wrote straight into PERSISTENT_ARTIFACTS_DIR to its results."""
-    names = [name for name, _ in lasting.scan(f"{lasting.artifacts.relative_to(lasting.root)}/")]
-    copies = set(_copies(layout))
-    for name in names:
-        if name not in copies and not name.endswith(".tmp"):
-            _copy(lasting.root / name, scratch.root / name)
+    artifacts, copies = f"{lasting.artifacts.relative_to(lasting.root)}/", set(_copies(layout))
+    with untraced():
+        for name in lasting.changes().written:
+            if name.startswith(artifacts) and name not in copies and not name.endswith(".tmp"):
+                _copy(name, lasting, scratch)
 
 
 def _copies(layout: RunLayout) -> list[str]:
@@ -191,19 +206,15 @@ class _ChangedError(Exception):
     pass
 
 
-def _copy(source: Path, target: Path, unchanged: Stamp | None = None) -> None:
+def _copy(name: str, one: Workdir, other: Workdir, unchanged: Stamp | None = None) -> None:
+    source = one.root / name
     status = source.lstat()
-    if os.path.lexists(target) and stat.S_ISDIR(status.st_mode) != stat.S_ISDIR(
-        target.lstat().st_mode
-    ):
-        _remove(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
     if stat.S_ISDIR(status.st_mode):
-        target.mkdir(exist_ok=True)
+        other.make_room(name, "folder").mkdir(exist_ok=True)
     elif stat.S_ISLNK(status.st_mode):
-        _remove(target)
-        target.symlink_to(os.readlink(source))
+        other.make_room(name, "link").symlink_to(os.readlink(source))
     elif stat.S_ISREG(status.st_mode):
+        target = other.make_room(name, "file")
         with (
             open(source, "rb") as original,
             replacing(target, stat.S_IMODE(status.st_mode)) as copy,
@@ -213,14 +224,6 @@ def _copy(source: Path, target: Path, unchanged: Stamp | None = None) -> None:
                 raise _ChangedError
         # Scripts often take the newest file for their latest checkpoint.
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _remove(path: Path) -> None:
-    """Remove a file, a link or an empty folder."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-    elif not any(path.iterdir()):
-        path.rmdir()
 
 
 def _extends(source: Path, target: Path) -> bool:

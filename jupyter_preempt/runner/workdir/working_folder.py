@@ -61,7 +61,7 @@ class Workdir:
         self.plan = plan
         self.links = Links(root, None if away else plan["origin"])
         self._layout_file = root.with_suffix(".json")
-        self._bundle_files = Path()
+        self.bundle_files = Path()
         self._survey = Survey(self.links, {})
         self._saved = SavedFiles()
 
@@ -82,7 +82,7 @@ class Workdir:
             "bundle": str(bundle.files),
         }
         write_json(self._layout_file, content)
-        self._bundle_files, self._survey = bundle.files, Survey(self.links, originals)
+        self.bundle_files, self._survey = bundle.files, Survey(self.links, originals)
 
     def _clear(self) -> None:
         self._layout_file.unlink(missing_ok=True)
@@ -106,7 +106,7 @@ class Workdir:
         content = read_json(self._layout_file)
         targets = content.get("targets", {})
         originals = {n: Original(tuple(s), targets.get(n, "")) for n, s in content["files"].items()}
-        self._bundle_files = Path(content.get("bundle", ""))
+        self.bundle_files = Path(content.get("bundle", ""))
         self._survey = Survey(self.links, originals)
         return True
 
@@ -121,6 +121,10 @@ class Workdir:
             os.path.relpath(os.path.join(origin, name), self.plan["origin"]): entry
             for name, entry in entries.items()
         }
+
+    def catch_up(self) -> None:
+        """Learn of the originals that the job has been given copies of."""
+        self._survey.catch_up()
 
     def is_original(self, name: str, stamp: Stamp) -> bool:
         """Whether a file with this stamp is unchanged since the folder was laid out."""
@@ -151,17 +155,17 @@ class Workdir:
         entries = {name: entry for name, entry in entries.items() if entry["kind"] in _KINDS}
         with untraced():
             if exactly:
-                written, removed = self._survey.changes()
-                others = (name for name in (*written, *removed) if name not in entries)
-                self._undo(sorted(name for name in others if not spare(name)), entries)
+                self.undo_all_but(entries, spare)
             for name, entry in sorted(entries.items()):
                 if entry["kind"] == "removed":
                     self.remove(name)
                 else:
                     write_back(self.make_room(name, entry["kind"]), entry, pieces)
 
-    def _undo(self, names: list[str], entries: dict[str, Entry]) -> None:
-        """Make these entries what they were in the layout, or remove those that it did not have."""
+    def undo_all_but(self, entries: dict[str, Entry], spare: Callable[[str], object]) -> None:
+        """Make every other entry what it was in the layout, or remove it if that did not have it."""
+        written, removed = self.changes()
+        names = sorted(n for n in (*written, *removed) if n not in entries and not spare(n))
         needed = {str(folder) for name in entries for folder in Path(name).parents}
         for name in names:
             parents = map(str, Path(name).parents)
@@ -179,9 +183,9 @@ class Workdir:
             if original.target:
                 made = make_link(str(self.make_room(name, "link")), original.target)
                 self.links.note({name: made})
-            elif (self._bundle_files / name).is_file():
+            elif (self.bundle_files / name).is_file():
                 path = self.make_room(name, "file")
-                shutil.copy2(self._bundle_files / name, path)  # In place, as `write_back` does it.
+                shutil.copy2(self.bundle_files / name, path)  # In place, as `write_back` does it.
                 self.links.note({name: Original(stamp_of(path.lstat()))})
             else:
                 self.make_room(name, "folder").mkdir(exist_ok=True)

@@ -365,8 +365,8 @@ def install() -> None:
 
     @functools.wraps(save)
     def save_to_own_file(obj: Any, f: Any, *args: Any, **keywords: Any) -> None:
-        # torch opens the file from C++, so a link to the notebook's file has to be replaced first.
-        if isinstance(f, (str, os.PathLike)) and (os.path.islink(f) or append_tracking.diverting):
+        # torch opens the file from C++, where a repeated set-up's writes are not diverted.
+        if isinstance(f, (str, os.PathLike)) and append_tracking.diverting:
             with open(f, "wb") as file:
                 f = file.name
         save(obj, f, *args, **keywords)

@@ -1,0 +1,145 @@
+"""Handles the calls that only look at files: makes our links look like what they point to."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import struct
+from collections.abc import Callable
+
+from ..outside.places import Places
+from ..outside.reads import Reads
+from ..workdir.links import is_disguised, target_of
+from .paths import Found, Paths, Where, file_of
+from .ptrace import Afterwards, Call, Handler
+from .run import Run
+from .syscalls import AT_SYMLINK_NOFOLLOW
+
+_FOLDER_ENTRY = struct.Struct("QqHB")  # A `linux_dirent64`, whose name follows.
+_IS_A_FOLDER, _IS_A_FILE, _IS_A_LINK = 4, 8, 10
+
+
+class Looking:
+    """The handlers of those calls."""
+
+    def __init__(
+        self, paths: Paths, places: Places, run: Run, warn: Callable[[str, str], object]
+    ) -> None:
+        self._paths = paths
+        self._places = places
+        missing = run.workdir.plan["missing"] if run.settings.away else ()
+        self._missing = tuple(f"{name}/" for name in missing)
+        self._bundle = f"{run.bundle.folder}/"
+        self._warn = warn
+        self.reads: Reads | None = None
+        self.handlers: dict[str, Handler] = {
+            "lstat": lambda call: self._stat(call, Where(None, 0), None),
+            "newfstatat": lambda call: self._stat(call, Where(0, 1), 3),
+            "statx": lambda call: self._stat(call, Where(0, 1), 2),
+            "readlink": lambda call: self._read_link(call, Where(None, 0)),
+            "readlinkat": lambda call: self._read_link(call, Where(0, 1)),
+            "getdents64": self._list,
+            "chdir": self._enter,
+            "fchdir": self._enter_open_folder,
+        }
+
+    def _is_disguised(self, call: Call, where: Where) -> bool:
+        path = self._paths.named_in(call, where, call.text(where.path))
+        return is_disguised(target_of(path))
+
+    def _stat(self, call: Call, where: Where, flags: int | None) -> None:
+        if not self._is_disguised(call, where):
+            return
+        if flags is None:
+            call.become("stat")
+        else:
+            call.set_argument(flags, call.integer(flags) & ~AT_SYMLINK_NOFOLLOW)
+
+    def _read_link(self, call: Call, where: Where) -> Afterwards | None:
+        return call.refuse(errno.EINVAL) if self._is_disguised(call, where) else None
+
+    def _list(self, call: Call) -> Afterwards | None:
+        folder = file_of(call.thread, call.integer(0))
+        if not self._paths.folder_of(folder):
+            return None
+
+        def give_links_their_targets_types(size: int) -> None:
+            data, offset = bytearray(call.read(call.arguments[1], max(size, 0))), 0
+            while offset < size:
+                _, _, length, kind = _FOLDER_ENTRY.unpack_from(data, offset)
+                start = offset + _FOLDER_ENTRY.size
+                name = os.fsdecode(bytes(data[start : data.index(0, start)]))
+                if kind == _IS_A_LINK and is_disguised(target := target_of(f"{folder}/{name}")):
+                    data[start - 1] = _IS_A_FOLDER if target.endswith("/") else _IS_A_FILE
+                offset += length
+            call.write(call.arguments[1], bytes(data))
+
+        return give_links_their_targets_types
+
+    def _enter(self, call: Call) -> None:
+        """The current directory is never an original, so that a relative path starts in the copy."""
+        path = self._paths.named_in(call, Where(None, 0), call.text(0))
+        self._paths.resolve(call.thread, f"{path}/.", follow=True, to_change=True)
+
+    def _enter_open_folder(self, call: Call) -> None:
+        path = self._paths.behind(call.thread, call.integer(0))
+        if path != file_of(call.thread, call.integer(0)):
+            self._paths.resolve(call.thread, f"{path}/.", follow=True, to_change=True)
+            call.set_text(0, path)
+            call.become("chdir")
+
+    def open(self, call: Call, path: str, flags: int) -> Afterwards | None:
+        """Handle an `open` that cannot change the file. `flags` is the index of that argument."""
+        is_inside = self._paths.folder_of(path)
+        if not is_inside and self._places.is_ignored(path) and "/../" not in path:
+            return None
+        follow = not call.integer(flags) & os.O_NOFOLLOW
+        if not follow and is_disguised(target_of(path)):
+            call.set_argument(flags, call.integer(flags) & ~os.O_NOFOLLOW)
+        found = self._paths.resolve(call.thread, path, follow)
+        is_a_linked_folder = found.is_linked and os.path.isdir(found.path)
+        notes_the_folder = is_a_linked_folder or self._paths.is_borrowed(found.path)
+        name = self._name_as_an_input(found)
+        if not (notes_the_folder or name):
+            return None
+
+        def opened(descriptor: int) -> None:
+            if descriptor >= 0 and notes_the_folder:
+                is_a_way_back = call.text(flags - 1) == ".." and not found.is_linked
+                named = self._paths.place_of(found.path) if is_a_way_back else found.path
+                self._paths.opened(call.thread, descriptor, named)
+            if descriptor >= 0 and name:
+                self._check_input(name, f"/proc/{call.thread}/fd/{descriptor}")
+
+        return opened
+
+    def _name_as_an_input(self, found: Found) -> str:
+        """The name under which a file's version is noted. Empty if there is no need."""
+        if links := self._paths.folder_of(found.path):
+            name = links.name_of(found.path)
+            if not found.is_linked:
+                self._warn_if_missing(name, found.path)
+                return ""
+        else:
+            name = found.path
+        is_an_input = not self._places.is_ignored(name if not links else f"/-/{name}")
+        return name if is_an_input and self.reads and self.reads.wants(name) else ""
+
+    def about_to_read(self, thread: int, path: str) -> None:
+        """Check a file that the job is opening to read and write."""
+        if name := self._name_as_an_input(self._paths.resolve(thread, path, follow=True)):
+            self._check_input(name, path)
+
+    def _check_input(self, name: str, file: str) -> None:
+        if self.reads and not target_of(file).startswith(self._bundle):  # That never changes.
+            with contextlib.suppress(OSError):  # Another thread has closed or removed it.
+                self.reads.opened(name, file)
+
+    def _warn_if_missing(self, name: str, path: str) -> None:
+        if f"{name}/".startswith(self._missing) and not os.path.lexists(path):
+            self._warn(
+                "missing",
+                f"The job looks for {name}, which was not sent to this machine. If it needs that, "
+                "submit it again with --data or --include.",
+            )
