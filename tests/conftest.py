@@ -32,7 +32,7 @@ def site_packages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("library") / "site-packages"
     folder.mkdir()
     rigs = Path(__file__).with_name("rigs")
-    for path in (rigs / "fate.py", *rigs.glob("gpu/*.*")):
+    for path in (rigs / "fate.py", rigs / "file_programs.py", *rigs.glob("gpu/*.*")):
         shutil.copy(path, folder)
     sys.path.append(str(folder))
     return folder

@@ -1,7 +1,8 @@
 """Lets a test choose the instant at which a job gets a real signal. Jobs import this as `fate`.
 
 `FATE` has one entry for each attempt: `7` is SIGKILL at the attempt's seventh `tick()`, and `7n` is
-SIGTERM there. A last entry of `...` repeats the one before it. Outside a job, nothing happens.
+SIGTERM there. `7t` kills the job's file tracer, and so the job, a moment later, as a scheduler's kill of
+all its processes does. A last entry of `...` repeats the one before it. Outside a job, nothing happens.
 """
 
 import hashlib
@@ -23,7 +24,14 @@ def tick():
     global _ticks
     _ticks += 1
     entry = _plan()
-    if entry and _ticks == int(entry.rstrip("n")):
+    if not entry or _ticks != int(entry.rstrip("nt")):
+        return
+    if entry.endswith("t"):
+        with open("/proc/self/status") as status:
+            tracer = int(status.read().split("TracerPid:")[1].split()[0])
+        assert tracer
+        os.posix_spawnp("sh", ["sh", "-c", f"sleep 0.00{_ticks}; kill -9 {tracer}"], os.environ)
+    else:
         os.kill(os.getpid(), signal.SIGTERM if entry.endswith("n") else signal.SIGKILL)
 
 

@@ -113,13 +113,9 @@ class Changing:
 
     def _redirect_if_by_descriptor(self, call: Call, named: str, path: str) -> None:
         """`/proc/self/fd/N` stays the original after that has been copied."""
-        if (
-            named.startswith(("/proc/", "/dev/"))
-            and "/fd/" in named
-            and self._paths.folder_of(path)
-        ):
-            if os.path.exists(path):
-                call.set_text(int(call.name.endswith(("at", "at2"))), path)
+        is_by_descriptor = named.startswith(("/proc/", "/dev/")) and "/fd/" in named
+        if is_by_descriptor and self._paths.folder_of(path) and os.path.exists(path):
+            call.set_text(int(call.name.endswith(("at", "at2"))), path)
 
     def _open_file(self, call: Call, index: int) -> str:
         """The path of a descriptor. Empty for a pipe, a socket, or a file that has no name now."""

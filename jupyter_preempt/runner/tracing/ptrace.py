@@ -25,10 +25,11 @@ _RED_ZONE = 128  # Bytes below the stack pointer that the running function may b
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _Span = ctypes.c_size_t * 2  # A `struct iovec`.
+_SPANS = ctypes.c_void_p, ctypes.c_ulong  # An array of them, and its length.
 _ptrace = _libc.ptrace
 _ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
 _read_memory = _libc.process_vm_readv
-_read_memory.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_read_memory.argtypes = [ctypes.c_int, *_SPANS, *_SPANS, ctypes.c_ulong]
 
 
 class UnseenError(Exception):

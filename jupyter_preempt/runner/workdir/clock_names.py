@@ -31,7 +31,7 @@ def join(first: Sequence[str], again: Sequence[str]) -> list[str]:
     old = [path for path in first if path not in again and os.path.exists(path)]
     aliases = []
     # Parents come first, and among those of one shape the latest are paired.
-    for made in sorted(reversed(again), key=lambda path: path.count("/")):
+    for _, made in sorted(enumerate(again), key=lambda pair: (pair[1].count("/"), -pair[0])):
         path = os.path.join(os.path.realpath(os.path.dirname(made)), os.path.basename(made))
         if path in first or os.path.islink(path) or not os.path.exists(path):
             continue

@@ -84,9 +84,13 @@ class LibraryCheckpoints(ExternalCheckpoints):
         since_ns = (self._since or 0) * 1e9
         named = tuple(f"{item}/" for item in found)
         for name, status in self._workdir.changes().written.items():
-            if stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named):
-                if LOOKS_LIKE_A_CHECKPOINT.fullmatch(name) and not _NOT_WHOLE.fullmatch(name):
-                    found.setdefault(_item_of(name), {})[name] = stamp_of(status)
+            is_new = stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named)
+            if (
+                is_new
+                and LOOKS_LIKE_A_CHECKPOINT.fullmatch(name)
+                and not _NOT_WHOLE.fullmatch(name)
+            ):
+                found.setdefault(_item_of(name), {})[name] = stamp_of(status)
         return {item: shape for item, shape in found.items() if age_of(shape) >= since_ns}
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:

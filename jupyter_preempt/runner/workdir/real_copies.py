@@ -56,11 +56,11 @@ def replace_links(workdir: Workdir, reason: str, warn: Callable[[str], object]) 
             else:
                 room -= 0 if is_named else size
                 _copy(links, link, [])
-    text = f"{reason}. A resume takes back only the lines that Python appends to files outside its folder."
+    text = f"{reason}. Outside its folder, a resume takes back only the lines that Python appends."
     if left_out:
         text += (
-            f" These are too large to copy into its folder, and are left out: {', '.join(left_out[:5])}."
-            " Name those that it needs with --data."
+            f" These are too large to copy, and are left out: {', '.join(left_out[:5])}. Name those "
+            "that the job needs with --data."
         )
     warn(text)
 
@@ -69,7 +69,7 @@ def _is_writable(source: Path) -> bool:
     def can_change(path: str) -> bool:
         return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & _ANY_WRITE)
 
-    inner = (f"{folder}/{name}" for folder, *names in os.walk(source) for name in sum(names, []))
+    inner = (f"{folder}/{name}" for folder, one, other in os.walk(source) for name in one + other)
     return can_change(str(source)) or any(map(can_change, inner))
 
 
@@ -84,7 +84,7 @@ def _size_of(source: Path, most: int | None) -> int | None:
 
 
 def _copy(links: Links, path: str, above: list[str]) -> None:
-    """`above` has the originals that are being copied, into which a link of the user's may lead back."""
+    """`above` has the originals that are being copied, which a user's link may lead back to."""
     target = target_of(path)
     if not is_ours(target) or not os.access(path, os.R_OK):
         return
