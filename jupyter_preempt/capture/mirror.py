@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ from .rest_of_folder import AWAY, RestOfFolder, entries_of
 
 _CROWDED = 200  # An attempt links a folder of the bundle with more files, rather than copy it.
 _MOST_MISSING = 1000
+_LOOKED_FOR = re.compile(r"\.(?!env$).*|.*\.ipynb|jupyter_preempt\.toml")
 
 
 class Mirror:
@@ -71,7 +73,7 @@ class Mirror:
     def notes(self) -> list[str]:
         """Tell the user what a job on another host will not find."""
         rest, cwd = self._rest, self._files.cwd
-        absent = [*rest.too_large, *(p for p in rest.withheld if p.is_symlink())]
+        absent = [*rest.too_large, *self._links_out()]
         names = sorted(os.path.relpath(p, cwd) for p in absent if p.is_relative_to(cwd))
         if self._away and Path.home().is_relative_to(cwd):
             return [
@@ -96,7 +98,9 @@ class Mirror:
         mixed = [path for path in mixed if path not in counts]
         kept_real = {folder for path in mixed for folder in path.parents}
         crowded = [f for f, count in counts.items() if count > _CROWDED and f not in kept_real]
-        missing = [*rest.too_large, *rest.withheld] if self._away else []
+        # Libraries look for `.git` and the like of their own accord.
+        private = [path for path in rest.withheld if not _LOOKED_FOR.fullmatch(path.name)]
+        missing = [*rest.too_large, *private] if self._away else []
         return {
             "origin": str(self._root),
             "cwd": os.path.relpath(files.cwd, self._root),
@@ -104,8 +108,12 @@ class Mirror:
             "crowded": self._names(crowded),
             "data": self._names(self._data),
             "missing": self._names(missing[:_MOST_MISSING]),
+            "partial": bool(files.in_place or crowded or rest.too_large or self._links_out()),
             "submitted": self._submitted,
         }
+
+    def _links_out(self) -> list[Path]:
+        return [path for path in self._rest.withheld if path.is_symlink()]
 
     def _linked(self) -> list[Path]:
         return [*self._large, *self._rest.too_large, *self._rest.withheld]

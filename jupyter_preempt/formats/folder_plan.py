@@ -18,6 +18,7 @@ class FolderPlan(TypedDict, total=False):
     crowded: list[str]  # The bundle's folders that have so many files that they are linked.
     data: list[str]  # The places of `--data`.
     missing: list[str]  # What a worker that cannot see `origin` does not have.
+    partial: bool  # Whether anything is linked or missing because of its size.
     submitted: int  # When, in nanoseconds since the epoch.
     in_place: dict[str, list[int]]  # The first bundles have this in place of `large`.
 

@@ -150,7 +150,7 @@ OPERATIONS = {
     "glob": ("D", lambda folder: len(glob.glob(f"{folder}/**", recursive=True))),
     "echo": ("tf", _shell('echo "$1" >> "$2"')),
     "sed": ("f", _shell('sed -i s/t/T/ "$1"')),
-    "cp": ("DD", _shell('cp -a "$1" "$2"')),
+    "cp": ("DD", _shell('cp -a --remove-destination "$1" "$2"')),
     "mv": ("ff", _shell('mv "$1" "$2"')),
     "rm": ("D", _shell('rm -r "$1"')),
     "find": ("D", _shell('find "$1" -type f -name "*.txt"')),

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -82,9 +83,13 @@ def _write_file(
     digest = hashlib.sha256()
     for piece in entry["pieces"]:
         digest.update(pieces.read([piece]))
-    if not (path.is_file() and file_digest(path) == digest.hexdigest()):
+    mode = entry["mode"] & 0o777 | 0o600
+    if path.is_file() and not path.is_symlink() and file_digest(path) == digest.hexdigest():
+        if (path.stat().st_mode ^ mode) & stat.S_IXUSR:
+            path.chmod(mode)
+    else:
         _make_way(path, original, notes, is_replaced=True)
-        with replacing(path, entry["mode"] & 0o777 | 0o600) as file:
+        with replacing(path, mode) as file:
             for piece in entry["pieces"]:
                 file.write(pieces.read([piece]))
 

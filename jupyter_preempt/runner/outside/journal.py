@@ -85,6 +85,8 @@ class Journal:
 
     def remove(self, path: str) -> Then:
         """A path is removed, or something else takes its name."""
+        if path in self._noted and state_of(path) == FOLDER:
+            self._settle(self._noted.pop(path))  # It has to be back before what was in it.
         if not (noted := self._note(path)):
             return None
         is_the_last_name = noted.before.size > 0 and not noted.is_covered and _names_of(path) == 1

@@ -90,6 +90,13 @@ class Reads:
             if (key := _digest(name)) not in self._free and len(self._free) < MOST_FILES:
                 self._set_free(key)
 
+    def moved_to(self, path: str) -> None:
+        """The job renames a folder to this path, so that nothing in it is an input."""
+        self._set_free(_digest(f"{path}/"))
+
+    def _is_in_a_moved_folder(self, name: str) -> bool:
+        return any(_digest(f"{folder}/") in self._free for folder in Path(name).parents)
+
     def _set_free(self, key: int) -> None:
         self._free.add(key)
         self._watched.pop(key, None)
@@ -120,7 +127,11 @@ class Reads:
     def _listed(self, name: str, key: int, entries: list[str]) -> None:
         version = _digest("/".join(sorted(e for e in entries if not e.startswith((".", "__")))))
         is_for_imports = any(entry.endswith(".py") for entry in entries)
-        if self._earlier.get(key, version) != version and not is_for_imports:
+        if (
+            self._earlier.get(key, version) != version
+            and not is_for_imports
+            and not self._is_in_a_moved_folder(f"{name}/any")
+        ):
             self._warn(
                 "listed",
                 f"Files have come or gone in {name} since an earlier attempt listed it. The result "
@@ -154,7 +165,7 @@ class Reads:
             since, when = times.first_attempt, "began"
         else:
             return
-        if since < changed < times.this_attempt:
+        if since < changed < times.this_attempt and not self._is_in_a_moved_folder(name):
             self._warn(
                 "newer",
                 f"{name} has changed since the job {when}, and the job reads it as it is now. The "
@@ -162,6 +173,8 @@ class Reads:
             )
 
     def _changed(self, name: str, path: str) -> None:
+        if self._is_in_a_moved_folder(name):
+            return
         is_another_machines = self._has_moved and places.is_on_this_machine(path)
         if not self.stops or is_another_machines:
             self._warn(

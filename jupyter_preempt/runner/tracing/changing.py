@@ -197,11 +197,14 @@ class Changing:
         self._make_way(target)
         if self._is_an_output(source) and self._is_an_output(target) and not exchanges:
             self._noting(source, lambda journal: None)
+            if self.reads and os.path.isdir(source):
+                self.reads.moved_to(target)
             return self._noting(target, lambda journal: journal.move(source, target))
         if not (self._is_an_output(source) or self._is_an_output(target)):
             return None
         inner = sorted({*_names_under(source), *(_names_under(target) if exchanges else ())})
-        paths = [folder + name for folder in (target, source) for name in inner]
+        # Undone in reverse, a folder is emptied before it goes, and is there before it is filled.
+        paths = [*(target + name for name in inner), *(source + name for name in reversed(inner))]
         return all_of([self._noting(p, functools.partial(Journal.remove, path=p)) for p in paths])
 
     def _bind(self, call: Call) -> None:

@@ -34,6 +34,10 @@ class Looking:
         self._warn = warn
         self.reads: Reads | None = None
         self.handlers: dict[str, Handler] = {
+            "stat": lambda call: self._look_up(call, Where(None, 0)),
+            "access": lambda call: self._look_up(call, Where(None, 0)),
+            "faccessat": lambda call: self._look_up(call, Where(0, 1)),
+            "faccessat2": lambda call: self._stat(call, Where(0, 1), 3),
             "lstat": lambda call: self._stat(call, Where(None, 0), None),
             "newfstatat": lambda call: self._stat(call, Where(0, 1), 3),
             "statx": lambda call: self._stat(call, Where(0, 1), 2),
@@ -44,11 +48,25 @@ class Looking:
             "fchdir": self._enter_open_folder,
         }
 
-    def _is_disguised(self, call: Call, where: Where) -> bool:
+    def _named(self, call: Call, where: Where) -> str:
         path = self._paths.named_in(call, where, call.text(where.path))
+        if "/.." in path:
+            self._paths.resolve(call.thread, path, follow=False)
+        if self._missing and (links := self._paths.folder_of(path)):
+            self._warn_if_missing(links.name_of(os.path.normpath(path)), path)
+        return path
+
+    def _look_up(self, call: Call, where: Where) -> None:
+        self._named(call, where)
+
+    def _is_disguised(self, call: Call, where: Where) -> bool:
+        path = self._named(call, where)
         return is_disguised(target_of(path))
 
     def _stat(self, call: Call, where: Where, flags: int | None) -> None:
+        if flags is not None and not call.integer(flags) & AT_SYMLINK_NOFOLLOW:
+            self._look_up(call, where)
+            return
         if not self._is_disguised(call, where):
             return
         if flags is None:

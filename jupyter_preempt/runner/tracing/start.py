@@ -44,7 +44,9 @@ def start_tracer(run: Run) -> str:
             to_the_tracer.write(b"\n")
         if not lines.readline():
             return _REFUSED
-    syscalls.install_filter()
+    plan = run.workdir.plan
+    # Only then can a name be missing, or lead through a link and out of it again by `..`.
+    syscalls.install_filter(every_look_up=bool(plan["partial"] or run.workdir.inputs))
     os.environ[TRACER] = name
     return ""
 
@@ -90,7 +92,7 @@ def _works_here() -> bool:
     def be_traced() -> None:
         os.close(permit)
         if os.read(permits, 1):
-            syscalls.install_filter()
+            syscalls.install_filter(every_look_up=False)
             os.close(os.open("/proc/to be rewritten", os.O_RDONLY))
             if tracer_requests.ask(tracer_requests.PING):
                 os.write(report, b"\n")

@@ -40,6 +40,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "open": (2, None), "creat": (85, None), "openat": (257, 56), "truncate": (76, 45),
     "stat": (4, None), "lstat": (6, None), "newfstatat": (262, 79), "statx": (332, 291),
     "readlink": (89, None), "readlinkat": (267, 78), "getdents64": (217, 61),
+    "access": (21, None), "faccessat": (269, 48), "faccessat2": (439, 439),
     "chdir": (80, 49), "fchdir": (81, 50), "getpid": (39, 172),
     "unlink": (87, None), "rmdir": (84, None), "unlinkat": (263, 35),
     "mkdir": (83, None), "mkdirat": (258, 34), "mknod": (133, None), "mknodat": (259, 33),
@@ -63,7 +64,8 @@ NUMBERS = {
 NAMES = {number: name for name, number in NUMBERS.items()}
 # These would reach files unseen. Their users fall back on older calls, as on an older kernel.
 _ABSENT = ("io_uring_setup", "openat2", "setxattrat", "removexattrat")
-_NOT_STOPPED = ("stat", "getpid")  # The tracer only turns other calls into these.
+_NEVER_STOPPED = ("getpid",)  # The tracer turns a call that it refuses into this.
+_LOOK_UPS = ("stat", "access", "faccessat", "faccessat2")
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
@@ -96,6 +98,10 @@ def _stat_rule(flags: int) -> list[Instruction]:
     ]
 
 
+def _unless_fstat(flags: int) -> list[Instruction]:
+    return [_argument(flags), (_IF_ANY_BIT, 0, 1, AT_EMPTY_PATH), _ALLOW, _STOP]
+
+
 _RULES: dict[str, list[Instruction]] = {
     "newfstatat": _stat_rule(3),
     "statx": _stat_rule(2),
@@ -119,22 +125,30 @@ _RULES: dict[str, list[Instruction]] = {
 }
 
 
-def _program(architecture: Architecture) -> bytes:
+def _program(architecture: Architecture, every_look_up: bool) -> bytes:
+    rules = dict(_RULES)
+    if every_look_up:
+        rules.update(newfstatat=_unless_fstat(3), statx=_unless_fstat(2))
+    else:
+        rules.update({name: [_ALLOW] for name in _LOOK_UPS})
     # A 32-bit program has other numbers, so none of its calls can be let through.
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture.audit_id), _NO_SUCH_CALL]
     program.append((_LOAD, 0, 0, 0))
     for name, number in NUMBERS.items():
-        if name not in _NOT_STOPPED:
-            rule = _RULES.get(name, [_STOP])
+        if name not in _NEVER_STOPPED:
+            rule = rules.get(name, [_STOP])
             program += [(_IF_EQUAL, 0, len(rule), number), *rule]
     return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, _ALLOW])
 
 
-def install_filter() -> None:
-    """Make this process, and all that it starts, stop for their tracer. This cannot be undone."""
+def install_filter(every_look_up: bool) -> None:
+    """Make this process, and all that it starts, stop for their tracer. This cannot be undone.
+
+    With `every_look_up` they also stop to ask whether a file is there, which imports do very often.
+    """
     assert ARCHITECTURE
     libc = ctypes.CDLL(None, use_errno=True)
-    program = _program(ARCHITECTURE)
+    program = _program(ARCHITECTURE, every_look_up)
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     libc.prctl(*map(ctypes.c_long, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))

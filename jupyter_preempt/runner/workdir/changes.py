@@ -78,7 +78,7 @@ class Survey:
         for entry, is_link in listing.own:
             name = prefix + entry
             try:
-                # Unlike `lstat`, a `stat` does not stop for the tracer.
+                # Unlike `lstat`, a `stat` does not always stop for the tracer.
                 status = os.stat(f"{self._links.root}/{name}", follow_symlinks=not is_link)
             except FileNotFoundError:
                 continue
