@@ -67,6 +67,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     if tracking is None:
         draft.notes = notes + _untracked_notes(command, spec, uses_loop)
         draft.ranks = spec.ranks or 1
+        manifest.has_explicit_loop = uses_loop
     else:
         draft.notes = notes + tracking + libraries.notes(env)
         draft.ranks = libraries.settle_ranks(spec, manifest)

@@ -22,6 +22,7 @@ class BundleManifest:
     workdir: FolderPlan
     command: list[str] | None = None  # Set when the job is a command and not a cell.
     script: int | None = None  # Where in the command a script whose loops are tracked is named.
+    has_explicit_loop: bool = False  # The command saves itself with `preempt.loop`.
     modules: list[str] = field(default_factory=list)  # The user's own, in the working folder.
     adapters: dict[str, str] = field(default_factory=dict)  # See `adapters.registered`.
     prepare: str | None = None  # A project's script, sourced before the command.

@@ -65,6 +65,10 @@ class RunLayout:
         """The file that asks an attempt to leave, for a process that cannot send it a signal."""
         return self.attempt(number) / "notice"
 
+    def begun(self, number: int) -> Path:
+        """The file whose time is when a command began, by the clock of the file system."""
+        return self.attempt(number) / "begun"
+
     def stopped(self, number: int) -> Path:
         """The file that says that the attempt was killed because it must not go on."""
         return self.attempt(number) / "stopped"

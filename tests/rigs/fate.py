@@ -1,13 +1,15 @@
 """Lets a test choose the instant at which a job gets a real signal. Jobs import this as `fate`.
 
-`FATE` has one entry for each attempt: `7` is SIGKILL at the attempt's seventh `tick()`, and `7n` is
-SIGTERM there. `7t` kills the job's file tracer, and so the job, a moment later, as a scheduler's kill of
-all its processes does. A last entry of `...` repeats the one before it. Outside a job, nothing happens.
+`FATE` has one entry for each attempt: `7` is SIGKILL at the attempt's seventh `tick()`, `7s` is the
+same once the checkpoint in flight is saved, and `7n` is SIGTERM there. `7t` kills the job's file
+tracer a moment later, and the job with it, as a scheduler does. A last entry of `...` repeats the one
+before it. Outside a job, nothing happens.
 """
 
 import hashlib
 import os
 import signal
+import sys
 
 _ticks = 0
 
@@ -24,8 +26,10 @@ def tick():
     global _ticks
     _ticks += 1
     entry = _plan()
-    if not entry or _ticks != int(entry.rstrip("nt")):
+    if not entry or _ticks != int(entry.rstrip("nst")):
         return
+    if entry.endswith("s"):
+        sys.modules["jupyter_preempt.runner.checkpointing.attempt"].current().writer.wait()
     if entry.endswith("t"):
         with open("/proc/self/status") as status:
             tracer = int(status.read().split("TracerPid:")[1].split()[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from ...formats.checkpoint_details import MADE_BY_SET_UP
 from ...formats.checkpoints import Checkpoint
@@ -41,6 +42,12 @@ class JobFiles:
         """Call when the files are as the attempt is to find them, before any of the job's code."""
         tracer_requests.ask(tracer_requests.BEGIN, 1)
         self._before_set_up = set(self._workdir.changes().written) if self._is_rank_0 else set()
+
+    def begin_late(self, begun: Path) -> None:
+        """The same for a command that has been running since that file was made."""
+        since = begun.stat().st_mtime_ns if begun.exists() else 0
+        written = self._workdir.changes().written
+        self._before_set_up = {name for name in written if written[name].st_ctime_ns < since}
 
     def made_by_set_up(self) -> list[str]:
         """The paths that this process has created since it began or put files back, oldest first."""

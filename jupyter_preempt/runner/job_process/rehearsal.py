@@ -44,6 +44,7 @@ class Rehearsal:
 
     def __init__(self, cell: CellAttempt) -> None:
         self._cell = cell
+        cell.outputs.is_rehearsed = True
         self._since: tuple[int, float] | None = None
 
     def wants_a_checkpoint(self, is_a_base: bool) -> bool:
@@ -96,5 +97,6 @@ class Rehearsal:
         cell.events.emit(run)
         if len(runs) == 1 or (len(runs) == 2 and differing(*runs)):
             os.kill(os.getpid(), signal.SIGKILL)
+        cell.outputs.undo_all()  # The real job is to find its files as if this had not run.
         cell.writer.finish(Checkpoint(cell.step), {}, give_up=lambda: cell.notice)
         os._exit(0)

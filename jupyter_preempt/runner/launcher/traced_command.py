@@ -23,12 +23,18 @@ def _ready_the_files(run: Run, why_untraced: str) -> None:
     def warn(text: str) -> None:
         reports.warn(text, text)
 
-    checkpoints = run.bundle.checkpoints(run.layout)
-    found = next(checkpoints.whole(lambda text: None, having=EXPLICIT_LOOP), None)
-    if found and not run.manifest.tracked:
-        Outputs(run.layout, run.attempt, run.settings, warn).roll_back(found[1], checkpoints.pieces)
-    if not run.manifest.tracked:
-        tracer_requests.ask(tracer_requests.BEGIN, int(bool(found)))
+    if not run.manifest.tracked:  # A tracked script's process does this itself.
+        checkpoints = run.bundle.checkpoints(run.layout)
+        found = next(checkpoints.whole(lambda text: None, having=EXPLICIT_LOOP), None)
+        outputs = Outputs(run.layout, run.attempt, run.settings, warn)
+        if found:
+            outputs.roll_back(found[1], checkpoints.pieces)
+        elif run.manifest.has_explicit_loop:
+            outputs.keep_all()
+        run.layout.begun(run.attempt).touch()
+        tracer_requests.ask(
+            tracer_requests.BEGIN, int(bool(found or run.manifest.has_explicit_loop))
+        )
     if why_untraced and run.workdir.take_over():
         try:
             real_copies.do_without_a_tracer(run.workdir, why_untraced, warn)

@@ -48,6 +48,7 @@ class Outputs:
         self.count = max((segments.mark_of(segment)[1] for segment in own), default=0)
         self._committed: Mark = 0, 0
         self._files: dict[str, list[int]] = {}
+        self.is_rehearsed = False  # Then all is undone in the end.
         self.created: list[str] = []  # Up to the last mark, oldest first.
         self._saved = SavedFiles()
         self._has_warned_of_size = False
@@ -111,7 +112,7 @@ class Outputs:
         """Delete the segments that neither this checkpoint nor the one before it needs."""
         oldest, self._committed = self._committed, _mark_in(checkpoint)
         for segment in segments.all_in(self._layout):
-            if segments.mark_of(segment) < oldest:
+            if segments.mark_of(segment) < oldest and not self.is_rehearsed:
                 shutil.rmtree(segment, ignore_errors=True)
 
     def go_on_from(self, checkpoint: Checkpoint | None) -> None:
@@ -146,6 +147,12 @@ class Outputs:
         """Take the outputs as they are for the state that this attempt starts from."""
         shutil.rmtree(self._layout.undo, ignore_errors=True)
         reads.forget_after(self._layout, (0, 0))
+
+    def undo_all(self) -> None:
+        """Leave nothing of what the job has written."""
+        self.mark()
+        with untraced():
+            self._undo(segments.all_in(self._layout), lambda change: False)
 
     def undo_set_up(self) -> None:
         """Undo this attempt's changes, which only repeat earlier ones. What it has created stays.

@@ -52,6 +52,9 @@ class Reads:
         """With `has_copies`, the large inputs are copies, whose times are rounded to seconds."""
         self.mark = 0
         self.stops = False  # Whether the attempt is known to go on from an earlier one.
+        self.data: tuple[
+            str, ...
+        ] = ()  # Where `--data` is. Each attempt's monitor looks at its times.
         self._times = times
         self._tick = 1_000_000_000 if has_copies else 1
         self._warn = warn
@@ -159,6 +162,8 @@ class Reads:
 
     def _check_time(self, name: str, changed: int) -> None:
         times = self._times
+        if f"{name}/".startswith(self.data):
+            return
         if not os.path.isabs(name) and self._tick == 1:
             since, when = times.submitted, "was submitted"
         elif self._has_history and not self._has_moved:

@@ -94,6 +94,8 @@ class _Loops:
         self._packing = Packing(
             vars(sys.modules["__main__"]), attempt.secrets, work=str(attempt.workdir.root)
         )
+        if not attempt.manifest.tracked:
+            attempt.files.begin_late(attempt.layout.begun(attempt.number))
         self._finished: dict[str, list[Part]] = {}
         found = attempt.checkpoints.whole(attempt.warn)
         self._resume: Checkpoint | None

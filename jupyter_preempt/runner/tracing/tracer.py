@@ -129,6 +129,7 @@ class Tracer:
         log = reads.log_of(run.layout, run.attempt, self._name)
         noted = Reads(log, times, has_copies, self._reports.warn)
         noted.stops = is_undone
+        noted.data = tuple(f"{name}/" for name in run.settings.fingerprints)
         self._looking.reads = self._changing.reads = noted
         if is_undone:
             self._mark(0)

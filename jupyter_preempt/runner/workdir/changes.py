@@ -73,6 +73,9 @@ class Survey:
 
     def _compare(self, folder: str, found: Changes) -> None:
         listing, prefix = self._listing(folder), f"{folder}/" if folder else ""
+        if listing is None:
+            found.written.pop(folder, None)
+            return
         originals = self._originals.get(folder, {})
         found.removed.extend(prefix + entry for entry in listing.removed)
         for entry, is_link in listing.own:
@@ -87,7 +90,7 @@ class Survey:
             if stat.S_ISDIR(status.st_mode):
                 self._compare(name, found)
 
-    def _listing(self, folder: str) -> _Listing:
+    def _listing(self, folder: str) -> _Listing | None:
         path = f"{self._links.root}/{folder}"
         try:
             if folder in self._listings and self._listings[folder][0] == _times_of(path):
@@ -95,10 +98,10 @@ class Survey:
             status = os.stat(path)
             entries = {entry.name: entry.is_symlink() for entry in os.scandir(path)}
         except (FileNotFoundError, NotADirectoryError):
-            return _Listing([], [])
+            return None
         originals = self._originals.get(folder, {})
         if folder and (entries.keys() & _ENVIRONMENT_MARKS) - originals.keys():
-            return _Listing([], [])  # Gigabytes that the job can install again, and work only here.
+            return None  # Gigabytes that the job can install again, and work only here.
         own = [
             (entry, is_link)
             for entry, is_link in entries.items()

@@ -19,6 +19,13 @@ def test_nondeterminism_is_named_and_does_not_stop_the_job(kernel):
     assert [job.name for job in preempt.jobs()] == ["job"]
 
 
+def test_the_real_job_finds_nothing_of_what_the_rehearsal_wrote(kernel, tmp_path):
+    append = f"print(n, file=open('{tmp_path}/rows', 'a'), flush=True)"
+    kernel.submit(f"for n in range(12):\n    {append}", "--rehearse")
+    assert preempt.jobs()[0].wait(100) == "succeeded"
+    assert (tmp_path / "rows").read_text().split() == [str(n) for n in range(12)]
+
+
 def test_a_faulty_resume_is_named_and_nothing_is_queued(kernel, site_packages):
     (site_packages / "hoarder.py").write_text(
         "import itertools\ntake = lambda c=itertools.count(): next(c)"

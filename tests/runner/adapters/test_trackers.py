@@ -64,7 +64,7 @@ def test_a_second_mlflow_run_is_reported_unless_the_first_was_rolled_back(
         raise error
 
     warnings, noted = [], []
-    workdir = Workdir(folder.resolve(), {"cwd": "."}, {}, away=False)
+    workdir = Workdir(folder.resolve(), {"cwd": ".", "origin": str(folder)}, {}, away=False)
     job = SimpleNamespace(workdir=workdir, warn=warnings.append)
     monkeypatch.setattr(attempt, "of_this_process", lambda: job)
     monkeypatch.setattr(trackers, "_earlier_run", lambda tracker: ("first", noted.append))

@@ -11,8 +11,10 @@ from rigs import terminal, trainers
 from rigs.jobs import command
 from rigs.waiting import until
 
+from jupyter_preempt.formats.bundle import Bundle
 from jupyter_preempt.formats.checkpoints import Checkpoint, Checkpoints, parse_manifest
 from jupyter_preempt.formats.event_log import EventLog
+from jupyter_preempt.formats.json_files import write_json
 from jupyter_preempt.formats.pieces import DamagedError
 from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.formats.run_settings import RunSettings
@@ -25,10 +27,10 @@ class Run:
     def __init__(self, root, clock):
         self._layout, self._clock = RunLayout(root), clock
         self.checkpoints = Checkpoints(self._layout.checkpoints)
-        self._workdir = Workdir(
-            self._layout.work, {"cwd": ".", "origin": ".", "shared": [], "in_place": {}}, {}, True
-        )
-        self._workdir.lay_out(root / "none")
+        self._workdir = Workdir(self._layout.work, {"cwd": "."}, {}, away=True)
+        root.mkdir()
+        write_json(Bundle(root).listing, {"folders": [], "symlinks": {}, "linked": {}})
+        self._workdir.lay_out(Bundle(root))
         self.out = self._layout.work / "out"
         self.out.mkdir()
         self.restart()

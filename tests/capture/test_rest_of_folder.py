@@ -1,0 +1,111 @@
+"""What a job gets of the files that its code does not name."""
+
+import dataclasses
+import os
+import sqlite3
+
+import pytest
+from rigs import terminal
+from rigs.bundles import result_in
+from rigs.jobs import queue
+
+from jupyter_preempt.formats.run_settings import RunSettings
+from jupyter_preempt.model.spec import Spec
+
+WALK = """
+import os, pathlib
+top = "da" + "ta"
+result = sum(len(files) for _, _, files in os.walk(top)), len(list(pathlib.Path(top).rglob("*.jpg")))
+"""
+
+
+@pytest.fixture
+def away(cells, folder, monkeypatch):
+    """Makes a bundle for another host, which cannot see the notebook's folder."""
+    monkeypatch.setattr(Spec, "away", True)
+
+    def bundle(code):
+        job = cells.bundle(code)
+        settings = job.run.parent / "run.json"
+        dataclasses.replace(RunSettings.read(settings), away=True).write(settings)
+        return job
+
+    return bundle
+
+
+def write_images(folder):
+    for kind in ("cat", "dog"):
+        (folder / "data" / kind).mkdir(parents=True)
+        for number in range(1100):
+            (folder / "data" / kind / f"{number}.jpg").touch()
+
+
+def test_a_named_folder_that_is_too_large_to_copy_can_be_walked(cells, folder):
+    write_images(folder)
+    job = cells.bundle(WALK.replace('"da" + "ta"', '"data"'))
+    assert result_in(job.finish()) == "(2200, 2200)"
+    assert not (job.run.parent / "files" / "data").exists()
+
+
+def test_another_host_finds_computed_names(away, folder):
+    write_images(folder)
+    job = away(WALK)
+    folder.rename(folder.with_name("out of sight"))
+    assert result_in(job.finish()) == "(2200, 2200)"
+    assert not job.warnings and not any("will not find" in note for note in job.notes)
+
+
+def test_past_the_limit_the_submit_and_the_job_name_what_is_missing(away, folder):
+    (folder / "corpus").mkdir()
+    with open(folder / "corpus" / "all.txt", "wb") as file:
+        file.truncate(129 << 20)
+    (folder / "small.txt").touch()
+    job = away("import os\nresult = [os.path.exists(n[::-1]) for n in ('txt.llams', 'suproc')]")
+    (note,) = (note for note in job.notes if "will not find" in note)
+    assert "find corpus." in note and "128 MB and 10,000 files" in note and "--data" in note
+    assert result_in(job.finish()) == "[True, False]"
+    assert job.warnings[0].startswith("The job looks for corpus, which was not sent")
+
+
+def test_private_files_are_not_sent_unless_they_are_named(away, folder, tmp_path):
+    (folder / "conf" / ".git").mkdir(parents=True)
+    (folder / "venv").mkdir()
+    (tmp_path / "elsewhere.txt").write_text("private")
+    (folder / "conf" / "link.txt").symlink_to(tmp_path / "elsewhere.txt")
+    private = ".env .bash_history train.ipynb conf/.git/config conf/id_rsa conf/secrets.yaml"
+    for name in (*private.split(), "venv/pyvenv.cfg", "conf/model.yaml", ".named"):
+        (folder / name).write_text("text")
+    (folder / "conf" / "hub.yaml").write_text("key: hf_" + "a" * 30)
+    files = away("result = open('.named').read()").run.parent / "files"
+    sent = {str(path.relative_to(files)) for path in files.rglob("*") if path.is_file()}
+    assert sent == {"conf/model.yaml", ".named"}
+
+
+def test_a_database_that_the_kernel_has_open_comes_with_its_last_commit(cells, folder):
+    database = sqlite3.connect("study.db")
+    database.executescript("pragma journal_mode=wal; create table t(x); insert into t values (7)")
+    job = cells.bundle(
+        "import sqlite3\nresult = sqlite3.connect('study.db').execute('select x from t').fetchall()"
+    )
+    database.close()
+    assert result_in(job.finish()) == "[(7,)]"
+
+
+def test_a_pull_moves_away_what_the_job_deleted_unless_it_has_changed_since(folder, capsys):
+    for name in ("old", "edited"):
+        (folder / name).write_text(name)
+    job = terminal.succeeds(queue("import os\nfor name in os.listdir(): os.system(f'rm {name}')"))
+    (folder / "edited").write_text("since")
+    job.pull()
+    assert os.listdir(folder) == ["edited"]
+    (kept,) = folder.parent.glob("*/jobs/*/removed/old")
+    assert kept.read_text() == "old" and str(kept) in capsys.readouterr().err
+
+
+def test_a_pull_makes_no_link_that_leads_out_of_the_folder(folder):
+    links = {"here": ".", "up": "..", "through": "here/..", "root": "/", "latest": "run3"}
+    code = f"import os\nfor name, target in {links}.items(): os.symlink(target, name)"
+    terminal.succeeds(
+        queue(code.replace("'..'", "'.' * 2").replace("here/..'", "here/.' + '.'"))
+    ).pull()
+    assert sorted(os.listdir(folder)) == ["here", "latest"]
