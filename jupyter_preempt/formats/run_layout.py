@@ -36,6 +36,16 @@ class RunLayout:
         return self.root / "reads"
 
     @property
+    def mapped(self) -> Path:
+        """The list of files elsewhere that the job has mapped into memory to write into them."""
+        return self.root / "mapped"
+
+    @property
+    def displaced(self) -> Path:
+        """What such files held before the last resume put them back."""
+        return self.root / "displaced"
+
+    @property
     def aliases(self) -> Path:
         """The list of links that resumes have put in place of names made from the clock."""
         return self.root / "aliases.json"

@@ -126,6 +126,10 @@ class Journal:
         starts = tuple(f"{folder}/" for folder in folders)
         return {path for path in self._noted if f"{path}/".startswith(starts)}
 
+    def is_mapped(self, path: str) -> bool:
+        """Whether the job has mapped a file, and may still have it so."""
+        return path in self._mapped
+
     def map(self, path: str, pid: int, unchanged_copy: Path | None = None) -> None:
         """A file is mapped into a process's memory, through which it is changed unseen."""
         if noted := self._note(path):

@@ -29,7 +29,6 @@ MOST_LISTED = 2000  # The outputs that a checkpoint knows of: those that were wr
 MOST_CARRIED = 64 << 20
 _SECOND = 1_000_000_000
 _LONG_CALL = 10 * _SECOND
-_BETWEEN_HEARTBEATS = 12 * _SECOND
 _MOST_NAMED = 3
 
 
@@ -171,7 +170,7 @@ class Outputs:
             self._undo(own, lambda change: change.path in made and not change.moved_to)
 
     def _undo(self, folders: Iterable[Path], spare: Callable[[Change], bool]) -> dict[str, str]:
-        rollback = Rollback(self._end_of, spare)
+        rollback = Rollback(self._layout, spare)
         rollback.run(folders)
         self._name_some(
             f"{path} is not put back as it was at the checkpoint: {reason}. What the job wrote there "
@@ -186,9 +185,6 @@ class Outputs:
             self._warn(text)
         if len(texts) > _MOST_NAMED:
             self._warn(f"The same goes for {len(texts) - _MOST_NAMED} more files.")
-
-    def _end_of(self, attempt: int) -> int:
-        return state_of(str(self._layout.events(attempt))).time + _BETWEEN_HEARTBEATS
 
     def _is_a_librarys_checkpoint(self, change: Change) -> bool:
         """Whether a long call with no steps has saved itself here. To undo that would lose its work."""

@@ -6,6 +6,7 @@ It can be killed and run again: a change is crossed out in its slot once it is u
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
 import re
 import shutil
@@ -13,8 +14,9 @@ import stat
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..system import proc
-from . import segments
+from ...formats.inputs import short_digest
+from ...formats.run_layout import RunLayout
+from . import mapped_files, segments
 from .places import LOCK
 from .segments import ABSENT, BLOCK, BLOCKS, FOLDER, LINK_SIZE, Change, Slot, Status, state_of
 
@@ -26,9 +28,9 @@ _OF_A_DATABASE = re.compile(
 class Rollback:
     """One pass over some segments. `left` then has a reason for each path that was not put back."""
 
-    def __init__(self, ended: Callable[[int], int], spare: Callable[[Change], bool]) -> None:
-        """`ended` gives the latest time at which an attempt ran. What `spare` accepts stays."""
-        self._ended = ended
+    def __init__(self, layout: RunLayout, spare: Callable[[Change], bool]) -> None:
+        """What `spare` accepts stays."""
+        self._layout = layout
         self._spare = spare
         self.left: dict[str, str] = {}
         self._stopped: set[str] = set()
@@ -68,6 +70,7 @@ class Rollback:
         elif change.moved_to:
             self._move_back(change)
         elif self._is_the_jobs(change) and not change.is_lost:
+            self._keep_if_unproven(change)
             change.set_slot(Slot(Status.UNDOING))
             _put_back(change)
         elif (now := state_of(change.path)) == ABSENT and not change.is_lost:
@@ -78,11 +81,19 @@ class Rollback:
     def _is_the_jobs(self, change: Change) -> bool:
         now = state_of(change.path)
         if change.is_mapped and now.size >= 0 and change.slot.status != Status.UNDOING:
-            attempt = segments.mark_of(change.segment)[0]
-            is_later = change.slot.status == Status.MAPPED and now.time > self._ended(attempt)
-            if is_later or os.stat(change.path).st_ino in proc.open_for_writing(of_this_job=False):
+            ended = mapped_files.end_of(self._layout, segments.mark_of(change.segment)[0])
+            if now.time > ended or mapped_files.is_shared(self._layout, change.path, change.time):
                 return False
         return change.slot.allows(now)
+
+    def _keep_if_unproven(self, change: Change) -> None:
+        """A program that is no job may have written to a mapped file as well."""
+        is_unproven = change.is_mapped and change.slot.status != Status.UNDOING
+        can_be_compared = change.copy.exists() and os.path.isfile(change.path)
+        if is_unproven and can_be_compared and not filecmp.cmp(change.path, change.copy, False):
+            self._layout.displaced.mkdir(exist_ok=True)
+            name = f"{short_digest(change.path)}-{os.path.basename(change.path)}"
+            shutil.copyfile(change.path, self._layout.displaced / name)
 
     def _move_back(self, change: Change) -> None:
         if os.path.lexists(change.moved_to) and not os.path.lexists(change.path):

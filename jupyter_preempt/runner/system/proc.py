@@ -105,10 +105,10 @@ def process_of(thread: int) -> int:
     return int(found[1]) if found else thread
 
 
-def open_for_writing(of_this_job: bool = True) -> set[int]:
-    """The inodes that this user's processes have open for writing, or only those in other groups."""
+def open_for_writing() -> set[int]:
+    """The inodes that this user's processes have open for writing."""
     found = set()
-    for pid in (p.pid for p in all_processes() if of_this_job or p.group != os.getpgrp()):
+    for pid in _numbered(""):
         for descriptor in _numbered(f"{pid}/fd"):
             link = f"/proc/{pid}/fd/{descriptor}"
             with contextlib.suppress(OSError):

@@ -10,6 +10,8 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 
+from ...formats.run_layout import RunLayout
+from ..outside import mapped_files
 from ..outside.journal import Journal, Then, all_of
 from ..outside.places import Places
 from ..outside.reads import Reads
@@ -28,9 +30,12 @@ _KEEPS_THE_CONTENT = 0, 1  # Modes of `fallocate`.
 class Changing:
     """The handlers of those calls."""
 
-    def __init__(self, paths: Paths, places: Places, warn: Callable[[str, str], object]) -> None:
+    def __init__(
+        self, paths: Paths, places: Places, layout: RunLayout, warn: Callable[[str, str], object]
+    ) -> None:
         self._paths = paths
         self._places = places
+        self._layout = layout
         self._warn = warn
         self.journal: Journal | None = None
         self.reads: Reads | None = None
@@ -146,7 +151,13 @@ class Changing:
 
     def _map(self, call: Call) -> None:
         path = self._open_file(call, 4)
-        self._noting(path, lambda journal: journal.map(path, proc.process_of(call.thread)))
+
+        def note(journal: Journal) -> None:
+            if not journal.is_mapped(path):
+                mapped_files.note(self._layout, path)
+            journal.map(path, proc.process_of(call.thread))
+
+        self._noting(path, note)
 
     def _truncate(self, call: Call) -> Afterwards | None:
         path, size = self._reach(call, self._named(call, _FIRST), follow=True), call.arguments[1]

@@ -40,7 +40,7 @@ class Tracer:
         self._paths = Paths([run.workdir.links, run.lasting.links])
         places = Places([run.layout.root, run.bundle.folder, run.workdir.root.parent])
         self._looking = Looking(self._paths, places, run, warn)
-        self._changing = Changing(self._paths, places, warn)
+        self._changing = Changing(self._paths, places, run.layout, warn)
         programs = Programs(self._paths, run.layout, self._copy_inputs, warn)
         self._handlers = {**self._looking.handlers, **self._changing.handlers, **programs.handlers}
         self._handlers.update(dict.fromkeys(("open", "creat", "openat"), self._open))

@@ -8,6 +8,7 @@ import pytest
 from rigs.bundles import result_in
 
 from jupyter_preempt.formats.exits import LEFT_ON_NOTICE
+from jupyter_preempt.formats.run_layout import RunLayout
 from jupyter_preempt.runner.outside import segment_writer
 from jupyter_preempt.runner.outside.journal import Journal
 from jupyter_preempt.runner.outside.rollback import Rollback
@@ -127,6 +128,30 @@ def test_outputs_on_a_lost_machine_come_back_or_are_missed(cells, out, monkeypat
     assert job.warnings == ([] if may_move else [gone])
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_mapped_file_is_put_back_unless_another_job_maps_it(cells, out, is_shared):
+    code = """
+        import numpy, os
+        counts = numpy.memmap(os.environ["OUT"] + "/counts", dtype="uint8")
+        for step in range(12):
+            counts[{}] += 1
+            tick()
+        result = 0
+    """
+    (out / "counts").write_bytes(bytes(2))
+    job = cells.bundle(code.format(0), every=5)
+    if is_shared:
+        other = cells.bundle(code.format(1))
+        subprocess.run([*other.command, "--run", job.run.with_name("other")], check=True)
+    with open(out / "counts", "r+b"):  # As the notebook's kernel has it.
+        job.finish("8s")
+    assert list((out / "counts").read_bytes()) == ([15, 12] if is_shared else [12, 0])
+    assert len(job.warnings) == is_shared
+    assert [path.read_bytes() for path in job.run.glob("displaced/*")] == [b"\10\0"] * (
+        not is_shared
+    )
+
+
 def test_what_is_too_large_to_undo_is_named_before_any_eviction(cells, out):
     with open(out / "best.pt", "wb") as file:
         file.truncate(segment_writer.MOST_KEPT + 1)
@@ -173,7 +198,7 @@ def test_a_rollback_that_is_killed_goes_on_where_it_was(out, tmp_path, monkeypat
     journal.close()
 
     def roll_back():
-        rollback = Rollback(lambda attempt: 0, lambda change: False)
+        rollback = Rollback(RunLayout(tmp_path), lambda change: False)
         rollback.run([tmp_path / "1-0-tracer"])
         return rollback.left
 
