@@ -1,12 +1,15 @@
 """Lets a test choose the instant at which a job gets a real signal. Jobs import this as `fate`.
 
-`FATE` has one entry for each attempt: `7` is SIGKILL at the attempt's seventh `tick()`, and `7n` is
-SIGTERM there. A last entry of `...` repeats the one before it. Outside a job, nothing happens.
+`FATE` has one entry for each attempt: `7` is SIGKILL at the attempt's seventh `tick()`, `7s` is the
+same once the checkpoint in flight is saved, and `7n` is SIGTERM there. `7t` kills the job's file
+tracer a moment later, and the job with it, as a scheduler does. A last entry of `...` repeats the one
+before it. Outside a job, nothing happens.
 """
 
 import hashlib
 import os
 import signal
+import sys
 
 _ticks = 0
 
@@ -23,7 +26,16 @@ def tick():
     global _ticks
     _ticks += 1
     entry = _plan()
-    if entry and _ticks == int(entry.rstrip("n")):
+    if not entry or _ticks != int(entry.rstrip("nst")):
+        return
+    if entry.endswith("s"):
+        sys.modules["jupyter_preempt.runner.checkpointing.attempt"].current().writer.wait()
+    if entry.endswith("t"):
+        with open("/proc/self/status") as status:
+            tracer = int(status.read().split("TracerPid:")[1].split()[0])
+        assert tracer
+        os.posix_spawnp("sh", ["sh", "-c", f"sleep 0.00{_ticks}; kill -9 {tracer}"], os.environ)
+    else:
         os.kill(os.getpid(), signal.SIGTERM if entry.endswith("n") else signal.SIGKILL)
 
 
