@@ -100,7 +100,7 @@ class Mirror:
         crowded = [f for f, count in counts.items() if count > _CROWDED and f not in kept_real]
         # Libraries look for `.git` and the like of their own accord.
         private = [path for path in rest.withheld if not _LOOKED_FOR.fullmatch(path.name)]
-        missing = [*rest.too_large, *private] if self._away else []
+        missing = [*rest.too_large, *private]
         return {
             "origin": str(self._root),
             "cwd": os.path.relpath(files.cwd, self._root),
@@ -132,7 +132,7 @@ class Mirror:
                 continue  # Another program's temporary file.
             target.chmod(target.stat().st_mode | 0o600)
         linked = collections.defaultdict(list)
-        for path in () if self._away else sorted(self._linked()):
+        for path in sorted(self._linked()):
             linked[os.path.relpath(path.parent, self._root)].append(path.name)
         folders = self._names({*self._folders, *rest.folders} - {self._root})
         listing: Listing = {

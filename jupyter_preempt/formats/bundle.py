@@ -73,7 +73,7 @@ class Bundle:
         self.folder = folder
         self.program = folder / "job.py"
         self.files = folder / "files"
-        self.listing = folder / "listing.json"
+        self.listing = folder / "entries.json"
         self.runtime = folder / "runtime.zip"
         self.settings = folder / "run.json"
         self.pieces = Pieces(folder / "pieces")

@@ -24,7 +24,7 @@ class FolderPlan(TypedDict, total=False):
 
 
 class Listing(TypedDict):
-    """`listing.json`: the entries that the bundle's `files/` cannot hold."""
+    """`entries.json`: the entries that the bundle's `files/` cannot hold."""
 
     folders: list[str]  # Those that have no file of the bundle in them.
     symlinks: dict[str, str]  # The target of each.

@@ -10,16 +10,16 @@ from collections.abc import Iterable
 from ...formats.run_variables import IGNORED_FILES
 from ..system import proc
 
-_OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/run/user", "/run/lock", "/var/cache", "/var/lib/dpkg")
+_OF_THE_SYSTEM = "/proc /sys /dev /var/cache /var/lib/dpkg /var/lib/apt /var/spool /var/log"
 _OF_AN_INSTALLATION = "bin sbin lib lib64 libexec include share etc conda-meta pkgs pyvenv.cfg"
 _CACHE_VARIABLE = re.compile(r"(.*_)?CACHE(_?DIR|_HOME|_PATH)?|(HF|TORCH|KERAS|CUDA)_HOME")
 # Lock files and SQLite's shared memory hold no content, and other programs may be using them.
 LOCK = re.compile(r".*[.-]lock|lock\.mdb|.*-shm")
 _NAMES = (
     rf"__pycache__|(site|dist)-packages|\.cache|\.git|\.locks|{LOCK.pattern}|wandb|"
-    r"(torchinductor_|pymp-|pip-|joblib_memmapping_|openmpi-|ompi\.|(models|datasets)--).*"
+    r"(torchinductor_|pymp-|pip-|joblib_memmapping_|openmpi-|krb5cc_|x509up_|ompi\.|(models|datasets)--).*"
 )
-_ELSEWHERE = re.compile(rf"/({_NAMES.replace('.*', '[^/]*')})(/|$)")
+_ELSEWHERE = re.compile(rf"^(/var)?/run/(?!media/)|/({_NAMES.replace('.*', '[^/]*')})(/|$)")
 _NETWORKED = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|virtiofs|9p|fuse.*")
 
 
@@ -31,7 +31,7 @@ class Places:
         prefixes = {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}
         folders = [os.path.join(p, name) for p in prefixes for name in _OF_AN_INSTALLATION.split()]
         folders += [value for name, value in os.environ.items() if _CACHE_VARIABLE.fullmatch(name)]
-        folders += [*_OF_THE_SYSTEM, *map(str, own), *named_by_the_user()]
+        folders += [*_OF_THE_SYSTEM.split(), *map(str, own), *named_by_the_user()]
         spellings = {spell(f) for f in folders if os.path.isabs(f) for spell in _SPELLINGS}
         home = os.path.expanduser("~")
         settings = [f"{spell(home).rstrip('/')}/." for spell in _SPELLINGS]

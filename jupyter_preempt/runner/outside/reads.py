@@ -27,7 +27,7 @@ _CLOSELY_WATCHED = 2000  # The first ones are also compared by content, and each
 _SMALL = 1 << 20
 _RECORD = struct.Struct("<4Q")  # Digests of the name, the version and the content; and the mark.
 _FREE = 0  # As a version: the job writes the file, or polls it.
-_A_CACHE = re.compile(r"(^|/)([^/]*[._-])?caches?(/|$)", re.I)
+_NO_INPUT = re.compile(r"(^|/)([^/]*[._-])?caches?(/|$)|^/.*/etc/", re.I)  # Or a site's settings.
 
 
 class InputChangedError(Exception):
@@ -116,7 +116,7 @@ class Reads:
         has_room = len(self._seen) < MOST_FILES
         if has_room:
             self._seen.add(key)
-        if key in self._free or _A_CACHE.search(name) or f"{name}/".startswith(self._ignored):
+        if key in self._free or _NO_INPUT.search(name) or f"{name}/".startswith(self._ignored):
             return
         if stat.S_ISDIR(status.st_mode):
             self._listed(name, key, os.listdir(file))

@@ -72,6 +72,11 @@ def family(pid: int) -> Iterator[int]:
         yield from family(child)
 
 
+def name(pid: int) -> str:
+    """The name of the program that a process runs, as `ps` shows it."""
+    return _read(f"{pid}/comm").strip()
+
+
 def executable(pid: int) -> str:
     """The path of the program that a process runs."""
     with contextlib.suppress(OSError):

@@ -28,8 +28,10 @@ class Looking:
     ) -> None:
         self._paths = paths
         self._places = places
-        missing = run.workdir.plan["missing"] if run.settings.away else ()
-        self._missing = tuple(f"{name}/" for name in missing)
+        plan = run.workdir.plan
+        is_away = run.settings.away or not os.path.isdir(plan["origin"])
+        self._missing = tuple(f"{name}/" for name in plan["missing"]) if is_away else ()
+        self._root = run.workdir.root
         self._bundle = f"{run.bundle.folder}/"
         self._warn = warn
         self.reads: Reads | None = None
@@ -53,7 +55,7 @@ class Looking:
         if "/.." in path:
             self._paths.resolve(call.thread, path, follow=False)
         if self._missing and (links := self._paths.folder_of(path)):
-            self._warn_if_missing(links.name_of(os.path.normpath(path)), path)
+            self._warn_if_missing(links.name_of(os.path.normpath(path)))
         return path
 
     def _look_up(self, call: Call, where: Where) -> None:
@@ -137,7 +139,7 @@ class Looking:
         if links := self._paths.folder_of(found.path):
             name = links.name_of(found.path)
             if not found.is_linked:
-                self._warn_if_missing(name, found.path)
+                self._warn_if_missing(name)
                 return ""
         else:
             name = found.path
@@ -154,10 +156,13 @@ class Looking:
             with contextlib.suppress(OSError):  # Another thread has closed or removed it.
                 self.reads.opened(name, file)
 
-    def _warn_if_missing(self, name: str, path: str) -> None:
-        if f"{name}/".startswith(self._missing) and not os.path.lexists(path):
+    def _warn_if_missing(self, name: str) -> None:
+        if not f"{name}/".startswith(self._missing):
+            return
+        entry = next(entry[:-1] for entry in self._missing if f"{name}/".startswith(entry))
+        if not os.path.lexists(self._root / entry):  # Or the job has made one of its own.
             self._warn(
                 "missing",
-                f"The job looks for {name}, which was not sent to this machine. If it needs that, "
+                f"The job looks for {entry}, which was not sent to this machine. If it needs that, "
                 "submit it again with --data or --include.",
             )

@@ -36,7 +36,7 @@ class Programs:
         self.handlers: dict[str, Handler] = {
             "execve": self._start,
             "ptrace": lambda call: self._give_way(_name_of(call)),
-            **dict.fromkeys(("mount", "move_mount", "chroot", "setns"), self._leaves_our_sight),
+            **dict.fromkeys(("mount", "move_mount", "chroot", "setns"), self.leaves_our_sight),
         }
 
     def _start(self, call: Call) -> None:
@@ -49,7 +49,8 @@ class Programs:
         elif os.path.basename(path) in _START_OTHERS:
             self._lose_sight_of(os.path.basename(path))
 
-    def _leaves_our_sight(self, call: Call) -> None:
+    def leaves_our_sight(self, call: Call) -> None:
+        """Handle a call after which the tracer cannot tell what its process's paths mean."""
         self._lose_sight_of(_name_of(call))
 
     def _lose_sight_of(self, program: str) -> None:
@@ -68,4 +69,4 @@ class Programs:
 
 
 def _name_of(call: Call) -> str:
-    return os.path.basename(proc.executable(call.thread))
+    return proc.name(call.thread)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 from collections.abc import Callable
@@ -33,7 +34,11 @@ _read_memory.argtypes = [ctypes.c_int, *_SPANS, *_SPANS, ctypes.c_ulong]
 
 
 class UnseenError(Exception):
-    """The thread has died, or its memory is closed to the tracer, or it gave a bad address."""
+    """The thread has died, or it gave a bad address."""
+
+
+class ClosedError(UnseenError):
+    """The process has closed its memory to tracers, as `gpg` does."""
 
 
 def _request(request: int, thread: int, address: int, data: object) -> None:
@@ -66,7 +71,8 @@ class Call:
         buffer = ctypes.create_string_buffer(size)
         here = _Span(ctypes.addressof(buffer), size)
         if _read_memory(self.thread, here, 1, _Span(address, size), 1, 0) != size:
-            raise UnseenError(os.strerror(ctypes.get_errno()))
+            kind = ClosedError if ctypes.get_errno() == errno.EPERM else UnseenError
+            raise kind(os.strerror(ctypes.get_errno()))
         return buffer.raw
 
     def write(self, address: int, data: bytes) -> None:
@@ -97,7 +103,10 @@ class Call:
         """The same for a string, which is put on the unused part of the thread's stack."""
         data = os.fsencode(text) + b"\0"
         self._free -= len(data)
-        self.write(self._free, data)
+        try:
+            self.write(self._free, data)
+        except UnseenError:  # The stack ends here. The call must not go ahead as it is.
+            raise PermissionError(errno.EFAULT, os.strerror(errno.EFAULT)) from None
         self.set_argument(index, self._free)
 
     def become(self, name: str) -> None:

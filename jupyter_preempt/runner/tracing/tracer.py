@@ -21,7 +21,7 @@ from .changing import Changing
 from .looking import Looking
 from .paths import Paths, Where
 from .programs import Programs
-from .ptrace import Afterwards, Call
+from .ptrace import Afterwards, Call, ClosedError
 from .reports import Reports
 from .run import Run
 
@@ -41,7 +41,7 @@ class Tracer:
         places = Places([run.layout.root, run.bundle.folder, run.workdir.root.parent])
         self._looking = Looking(self._paths, places, run, warn)
         self._changing = Changing(self._paths, places, run.layout, warn)
-        programs = Programs(self._paths, run.layout, self._copy_inputs, warn)
+        self._programs = programs = Programs(self._paths, run.layout, self._copy_inputs, warn)
         self._handlers = {**self._looking.handlers, **self._changing.handlers, **programs.handlers}
         self._handlers.update(dict.fromkeys(("open", "creat", "openat"), self._open))
         self._looking_away: collections.Counter[int] = collections.Counter()
@@ -72,6 +72,9 @@ class Tracer:
             return None
         try:
             return self._handlers[call.name](call)
+        except ClosedError:
+            self._programs.leaves_our_sight(call)
+            return None
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             return call.refuse(error.errno or 0)
         except OSError as error:
