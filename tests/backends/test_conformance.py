@@ -5,7 +5,8 @@ import signal
 
 import pytest
 from rigs import terminal
-from rigs.jobs import configure, queue
+from rigs.file_programs import make_tree, tree_of
+from rigs.jobs import configure, on_backends, queue
 from rigs.kube.spaces import GIVEN
 from rigs.waiting import until
 
@@ -98,6 +99,24 @@ def test_a_killed_supervisor_neither_loses_nor_doubles_a_job(gated):
     os.kill(Lease(Store()).holder(), signal.SIGKILL)
     terminal.preempt("evict", job.id)
     assert len(gated.assert_exact(job)) == 2
+
+
+@on_backends("ssh", soak=("slurm", "kubernetes", "far", "runpod"))
+def test_a_job_finds_the_notebooks_files_and_harms_none(backend, folder):
+    make_tree(folder)
+    (folder / "big/many").mkdir()
+    for number in range(2001):  # Too many for the bundle.
+        (folder / "big/many" / str(number)).touch()
+    originals = tree_of(folder)
+    code = """
+import os, shutil
+seen = open("llams"[::-1] + "/in/link.txt").readline(), len(os.listdir("big"))
+shutil.rmtree("big/in"); os.system("echo job > big/a.txt")
+"""
+    job = terminal.succeeds(queue(code))
+    assert tree_of(folder) == originals
+    assert job.pull("seen")["seen"] == ("small/in/a.txt\n", 6)
+    assert (folder / "big/a.txt").read_text() == "job\n" and not (folder / "big/in").exists()
 
 
 def test_names_and_paths_stay_text(tmp_path, monkeypatch, folder):

@@ -39,13 +39,17 @@ def test_files_modules_and_secrets_travel_and_the_laptops_environment_does_not(
     (folder / "helper.py").write_text("def read(name): return open(name).read()")
     (folder / "in.txt").write_text("in")
     (folder / "unnamed").touch()
+    (folder / ".private").touch()
     kernel.run("import os, helper", "%env API_TOKEN=hf_abcdefghijklmnopqrstuvwxyz012345678")
     cell = """
     open('out.txt', 'w').write(helper.read('in.txt'))
     result = len(os.environ['API_TOKEN']), os.getenv('JUPYTER_DATA' + '_DIR'), sorted(set(os.listdir()) - {'__pycache__'})
     """
     job = kernel.finish(cell)
-    assert result_in(job.logs()) == "(38, None, ['artifacts', 'helper.py', 'in.txt', 'out.txt'])"
+    assert (
+        result_in(job.logs())
+        == "(38, None, ['artifacts', 'helper.py', 'in.txt', 'out.txt', 'unnamed'])"
+    )
     job.pull()
     assert (folder / "out.txt").read_text() == "in"
     far = login.home / ".jupyter-preempt"

@@ -358,6 +358,7 @@ class CellAttempt(Attempt):
         self.writer.wait()
         trackers.flush()
         self.opened.flush()
+        self.outputs.mark()  # It warns of results that will stay behind.
         found = self.variables()
         if self.coordinator:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # No checkpoint can be taken any more.

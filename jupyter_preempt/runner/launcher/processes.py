@@ -151,7 +151,7 @@ class ProcessStarter:
     def run_module(self, module: str, arguments: list[str]) -> str:
         """Run a module of the runner in the job's Python. Returns all that it prints."""
         command = [
-            *self._tracer * bool(self._script),
+            *(self._tracer if self._script else ()),
             *self._script,
             *self.interpreter,
             *module_arguments(str(self._bundle.runtime), module),

@@ -41,6 +41,7 @@ class Outputs:
         self._layout = layout
         self._attempt = attempt
         self._may_move = settings.away or "SLURM_JOB_ID" in os.environ  # To another machine.
+        self._is_on_a_pod = settings.away and "SLURM_JOB_ID" not in os.environ
         self._warn = warn
         # An earlier program of the same command may have set marks.
         own = layout.undo.glob(f"{attempt}-*-{os.environ.get(TRACER)}")
@@ -77,8 +78,22 @@ class Outputs:
             if slot.status == Status.LEFT and (slot.size >= 0 or slot.state == FOLDER):
                 files[old] = [*slot.state, int(only_appended)]
         self._files = dict(list(files.items())[-MOST_LISTED:])
+        if self._is_on_a_pod:
+            self._warn_if_left_on_the_pod()
         mark = [self._attempt, self.count]
         return {"mark": mark, "host": socket.gethostname(), "files": self._files.copy()}
+
+    def _warn_if_left_on_the_pod(self) -> None:
+        temporary = f"{os.environ.get('TMPDIR', '/tmp').rstrip('/')}/"
+        files = (
+            p for p, (size, *_) in self._files.items() if size > 0 and not p.startswith(temporary)
+        )
+        if path := next(files, None):
+            self._is_on_a_pod = False  # Once is enough.
+            self._warn(
+                f"{path} is outside the job's folder, so `pull` does not fetch it, and it goes with "
+                "the pod unless it is on a volume. Write what you want to keep by a relative path."
+            )
 
     def carried(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:
         """Manifest entries for the outputs that another machine would not find."""

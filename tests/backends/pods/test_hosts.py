@@ -18,6 +18,7 @@ from rigs.waiting import until
 
 from jupyter_preempt.model.machines import Machines
 from jupyter_preempt.store.jobs import Store
+from jupyter_preempt.sync.runtime_archive import runtime_archive
 
 pytestmark = pytest.mark.confined
 
@@ -95,7 +96,8 @@ def test_data_goes_once_to_each_disk_and_goes_on_where_it_was_cut_off(listed, fo
     expected = subprocess.run(["cksum", "set"], capture_output=True, text=True).stdout
     assert terminal.succeeds(job).logs() == expected
     assert terminal.succeeds(command("cksum", "set", data="set")).logs() == expected
-    assert len(data) < pod.proxy.bytes["up"] < 32 << 20
+    runners = 4 * len(runtime_archive())  # For the pod's agent and for each job, with a second try.
+    assert len(data) < pod.proxy.bytes["up"] < len(data) + runners + (3 << 20)
 
 
 @pytest.mark.soak

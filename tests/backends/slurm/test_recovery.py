@@ -53,7 +53,8 @@ def test_preemption_that_kills_before_the_job_can_save(cluster, gated):
     gated.code += (
         f"    if os.path.exists({str(stall)!r}): os.unlink({str(stall)!r}); time.sleep(100)"
     )
-    alone = Unwatched(gated.queue(on="slurm", partition="testpreempt", every=10), cluster)
+    env = {"JUPYTER_PREEMPT_IGNORE_FILES": str(stall)}  # Or the resume would bring it back.
+    alone = Unwatched(gated.queue(on="slurm", partition="testpreempt", every=10, env=env), cluster)
     alone.reaches(25)
     stall.touch()
     until(lambda: not stall.exists())

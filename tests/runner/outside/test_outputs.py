@@ -1,5 +1,6 @@
 """Files that a job writes by absolute path, across evictions."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from rigs.bundles import result_in
 
 from jupyter_preempt.formats.exits import LEFT_ON_NOTICE
 from jupyter_preempt.formats.run_layout import RunLayout
+from jupyter_preempt.formats.run_settings import RunSettings
 from jupyter_preempt.runner.outside import segment_writer
 from jupyter_preempt.runner.outside.journal import Journal
 from jupyter_preempt.runner.outside.rollback import Rollback
@@ -150,6 +152,16 @@ def test_a_mapped_file_is_put_back_unless_another_job_maps_it(cells, out, is_sha
     assert [path.read_bytes() for path in job.run.glob("displaced/*")] == [b"\10\0"] * (
         not is_shared
     )
+
+
+def test_a_job_on_a_pod_says_that_its_outputs_elsewhere_are_not_pulled(cells, out, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(out / "tmp"))
+    job = cells.bundle(ROWS)
+    settings = job.run.parent / "run.json"
+    dataclasses.replace(RunSettings.read(settings), away=True).write(settings)
+    job.finish()
+    (warning,) = job.warnings
+    assert warning.startswith(f"{out}/results.csv is outside the job's folder, so `pull` does not")
 
 
 def test_what_is_too_large_to_undo_is_named_before_any_eviction(cells, out):
