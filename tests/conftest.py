@@ -15,7 +15,7 @@ from jupyter_preempt.store.leases import Lease
 pytest.register_assert_rewrite("rigs")
 
 # Fixtures import the rigs that need more libraries, which `scripts/test-gpu` does without.
-from rigs import confine, parts  # noqa: E402
+from rigs import confine, parts, tiny_library  # noqa: E402
 from rigs.bundles import Cells  # noqa: E402
 from rigs.cloud import Cloud  # noqa: E402
 from rigs.jobs import Gated, configure  # noqa: E402
@@ -241,6 +241,12 @@ def small_disk():
 @pytest.fixture
 def cells(tmp_path):
     return Cells(tmp_path)
+
+
+@pytest.fixture
+def tinylib(tmp_path, site_packages, monkeypatch):
+    with tiny_library.installed(tmp_path, site_packages, monkeypatch):
+        yield
 
 
 @pytest.fixture

@@ -14,8 +14,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..adapters import trackers
-from ..state import rng
+from ..state import log_handlers, rng
 from ..system.import_hooks import when_imported
+
+_LOG_FILES = "log files"
 
 
 def _torch_get(torch: Any) -> dict[str, Any]:
@@ -89,10 +91,7 @@ def _format_of(handler: logging.Handler) -> tuple[Any, ...]:
 
 
 def _target_of(handler: logging.Handler) -> tuple[str, str] | None:
-    if type(handler) is logging.FileHandler:
-        relative = os.path.relpath(handler.baseFilename)
-        return "file", handler.baseFilename if relative.startswith("..") else relative
-    if type(handler) is logging.StreamHandler:
+    if type(handler) is logging.StreamHandler and not log_handlers.file_of(handler):
         return "stream", "stdout" if handler.stream is sys.stdout else "stderr"
     return None
 
@@ -102,7 +101,11 @@ def _logging_set(module: Any, state: dict[str, Any]) -> None:
         logger = logging.getLogger(name)
         logger.setLevel(level)
         logger.propagate = propagate
-        for old in [handler for handler in logger.handlers if _target_of(handler)]:
+        # Only older checkpoints have files here.
+        files = {os.path.abspath(target) for (kind, target), *_ in handlers if kind == "file"}
+        for old in [
+            h for h in logger.handlers if _target_of(h) or log_handlers.file_of(h) in files
+        ]:
             logger.removeHandler(old)
             old.close()
         for (kind, target), threshold, *form in handlers:
@@ -202,9 +205,12 @@ def setters_among(called: set[str]) -> list[str]:
     return sorted(called.intersection(_ON_REQUEST))
 
 
-def capture(called: set[str]) -> dict[str, Any]:
-    """The current settings, as plain values. `called` names the functions that the code calls."""
-    state = {}
+def capture(called: set[str], with_log_files: bool = True) -> dict[str, Any]:
+    """The current settings. `called` names the functions that the code calls.
+
+    They are plain values, but for the log files, which are opened when they are unpickled.
+    """
+    state: dict[str, Any] = {_LOG_FILES: log_handlers.Attached(True)} if with_log_files else {}
     for name, (get, _) in _SETTINGS.items():
         with contextlib.suppress(KeyError, AttributeError):  # Not loaded, or a version without it.
             state[name] = get(sys.modules[name])
@@ -219,6 +225,8 @@ def capture(called: set[str]) -> dict[str, Any]:
 def restore(state: Mapping[str, Any]) -> None:
     """Apply saved settings. Those of a library that is not loaded yet are applied when it is."""
     for name, value in state.items():
+        if name == _LOG_FILES:
+            continue
         module = _ON_REQUEST[name][0] if name in _ON_REQUEST else name
         when_imported(module, functools.partial(_apply, module, name, value))
 

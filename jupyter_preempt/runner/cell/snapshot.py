@@ -13,7 +13,7 @@ from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
 from ..rewrite.sources import SOURCES
-from ..state import registry, rng
+from ..state import log_handlers, registry, rng, unsaved_files
 from ..state.definitions import global_reads
 from ..state.handles import Handles
 from ..state.memory import Part
@@ -64,7 +64,7 @@ class ProcessState:
             "modules": modules,
             "unimportable": unimportable,
             "early": {name: get() for name, (get, _) in EARLY.items()},
-            "settings": process_settings.capture(self._called),
+            "settings": process_settings.capture(self._called, with_log_files=False),
             "random": rng.capture(),
         }
 
@@ -127,11 +127,13 @@ class StatePacker:
         except UnsaveableError:
             self._left_out[position] = self._spent(variables, stack)
             packer = self._pack(variables, stack, self._left_out[position])
+        packer.add(Handles.links(packer)).add(log_handlers.Attached())
         for veto in registry.VETOES:
             try:
                 veto(packer)
             except UnsaveableError as error:
                 raise UnsaveableError(f"a variable {error}", error.ready) from None
+        unsaved_files.check(packer)
         packer.found["warning"] = packer.found.get("warning", []) + [
             f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If "
             "the loop changes it in a way that matters, the result will differ: give it "
@@ -140,7 +142,6 @@ class StatePacker:
             if Handles.worth_a_warning(handle)
         ]
         packer.found["warning"] += registry.fallback_warnings(packer.found.get("type", ()))
-        packer.add(Handles.links(packer))
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return packer.parts(), packer.found
 

@@ -23,6 +23,7 @@ from ...formats.errors import PreemptError
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..state import device_names, rng
 from ..state.definitions import is_constant
+from ..state.open_files import adapter_of
 from ..state.reducers import Missing
 from . import outline, references
 from .outline import Outline
@@ -133,7 +134,7 @@ class Merge:
             return self._pair_modules(saved, fresh, before, label)
         if is_a(saved, torch.Generator) and is_a(fresh, torch.Generator):
             return self._settle(saved, fresh, _with_the_state_of(saved, fresh))
-        if is_a(saved, (FunctionType, MethodType, type)):
+        if is_a(saved, (FunctionType, MethodType, type)) or adapter_of(saved):
             return saved
         return self._pair_containers(saved, fresh, before, label)
 

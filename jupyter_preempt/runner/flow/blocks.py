@@ -6,6 +6,7 @@ import contextlib
 import sys
 from typing import Any
 
+from ..state.open_files import adapter_of
 from ..state.packing import ATOMS, Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
 from .iterators import is_library_generator
@@ -70,7 +71,7 @@ class Block:
             self.entered = True
             return value
         self.binds = self.call is not None
-        if self.own:
+        if self.own or adapter_of(self.manager):  # Entering an open file does nothing.
             return None
         if self.call:
             self.manager = _GeneratorBlock(*self.call)
@@ -91,7 +92,7 @@ class Block:
 
 @reduces(Block)
 def _block(packer: Packer, block: Block) -> Any:
-    if not block.own and not block.name.startswith(_HARMLESS):
+    if not (block.own or block.name.startswith(_HARMLESS) or adapter_of(block.manager)):
         packer.note(
             "warning",
             f"The `with` block at {block.place} ({block.name}) is entered again on resume. If "

@@ -24,6 +24,7 @@ from ..state.packing import ATOMS, UNPACKING, Packer
 from ..state.reducers import Onward
 from ..state.registry import (
     CONTENTS,
+    ITERATORS,
     UnsaveableError,
     content_of,
     load_tables,
@@ -259,6 +260,9 @@ def iterate(iterable: Any) -> Iterator[Any]:
         return iter(iterable)
     if type(iterable) is io.TextIOWrapper:
         return iter(iterable.readline, "")  # Iterating a text file disables its `tell()`.
+    if make := ITERATORS.get(type(iterable)):
+        iterator: Iterator[Any] = make(iterable)
+        return iterator
     call = functools.partial(iter, iterable)
     tape = tape_for(call)
     return taped(call(), call, tape, any_kind=True)

@@ -34,7 +34,7 @@ from ..checkpointing import attempt
 from ..checkpointing.rank_coordinator import Moment
 from ..devices import schedules
 from ..flow.scalars import as_number
-from ..state import registry, variables
+from ..state import files_in_place, registry, unsaved_files, variables
 from ..state.inplace_restore import Anchor
 from ..state.memory import Blob, Part, data_of
 from ..state.packing import Packer, why_unsaveable
@@ -145,6 +145,7 @@ class _Tracked(Training):
             return
         self._trainings.is_inside_one_that_resumes = True
         objects = self._anchor.objects()
+        self._files = files_in_place.FilesInPlace(objects)
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
         self._schedules = schedules.find_schedules(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
@@ -197,7 +198,7 @@ class _Tracked(Training):
         base = self._trainings.base
         process = Packer(cell.packing).add(cell.process.capture()).parts()
         packs: dict[str, Any] = {
-            "changes": self._pack(),
+            **self._pack(),
             "process now": process,
             "carried": carried,
             GUIDE: self._guide,
@@ -242,7 +243,7 @@ class _Tracked(Training):
         ]
         return places[0] if places else None
 
-    def _pack(self) -> list[Part]:
+    def _pack(self) -> dict[str, list[Part]]:
         """Pack the changes since `anchor`. Values that cannot be saved are left out, with a warning."""
         assert self._anchor
 
@@ -255,6 +256,8 @@ class _Tracked(Training):
                 )
             return name in self._spared
 
+        self._packing.anchored = self._files.among(self._anchor.paths)
+        files = self._files.pack(Packer(self._packing))
         try:
             changes = self._anchor.changes(lambda value, name: name in self._spared)
             packer = Packer(self._packing).add(changes)
@@ -262,11 +265,12 @@ class _Tracked(Training):
             packer = Packer(self._packing).add(self._anchor.changes(cannot_be_saved))
         for veto in registry.VETOES:
             veto(packer)
+        unsaved_files.check(packer, files, allows_plain_files=True)
         fallbacks = registry.fallback_warnings(packer.found.get("type", ()))
         for warning in (*packer.found.get("warning", ()), *fallbacks):
             self.warn(warning)
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
-        return packer.parts()
+        return {"changes": packer.parts(), files_in_place.PACK: files.parts()}
 
     def _restore(self, name: str, checkpoint: Checkpoint) -> None:
         cell, anchor = self._cell, self._anchor
@@ -275,12 +279,16 @@ class _Tracked(Training):
         refit = cast("Refit", cell.refit) if cell.refit and cell.refit.change else None
         unpacking = cell.unpacking(Purpose.RESUME)
         unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
-        cell.put_files_back(checkpoint, pieces)
+        self._files.resolve_in(unpacking)
+        with self._files.letting_go():
+            cell.put_files_back(checkpoint, pieces)
         cell.opened.move_to_ends()
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
         if refit:
             process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
         cell.process.prepare(process)
+        if files := checkpoint.packs.get(files_in_place.PACK):
+            self._files.restore(Unpacker(unpacking, pieces, files))
         if refit:
             from ..resume.refit_library import apply_on_other_hardware
 

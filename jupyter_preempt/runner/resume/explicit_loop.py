@@ -17,7 +17,7 @@ from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..flow.iterators import DONE, Samples
-from ..state import rng
+from ..state import files_in_place, rng, temporary_state, unsaved_files
 from ..state.groups import can_change
 from ..state.memory import Blob, Part, Places, data_of
 from ..state.packing import Packer, Packing, device_memory_of
@@ -52,6 +52,8 @@ def _extract(value: Any) -> Any:
 
 
 def _load(target: Any, saved: Any) -> None:
+    if saved is target:  # An open file.
+        return
     if stream := rng.stream_of(target):
         stream.set(saved)
     elif hasattr(target, "state_dict"):
@@ -102,8 +104,7 @@ class _Loops:
         )
         self.open = False
 
-    def _unpack(self, key: str, state: dict[str, Any]) -> tuple[Samples, Any]:
-        """Load a loop's pack. Returns its samples, and a function that updates `state` from it."""
+    def _unpacker(self, key: str) -> Unpacker:
         assert self._resume
         attempt = self._attempt
         # The program has defined its classes again, and its objects must keep those.
@@ -115,9 +116,12 @@ class _Loops:
             work=self._packing.work,
             places=self._packing.places,
         )
-        saved, samples, random = Unpacker(
-            unpacking, attempt.checkpoints.pieces, self._resume.packs[key]
-        ).load()
+        self._files.resolve_in(unpacking)
+        return Unpacker(unpacking, attempt.checkpoints.pieces, self._resume.packs[key])
+
+    def _unpack(self, key: str, state: dict[str, Any]) -> tuple[Samples, Any]:
+        """Load a loop's pack. Returns its samples, and a function that updates `state` from it."""
+        saved, samples, random = self._unpacker(key).load()
         if set(saved) != set(state):
             raise PreemptError(
                 f"The checkpoint has {sorted(saved)}, but preempt.loop() was given {sorted(state)}."
@@ -132,6 +136,7 @@ class _Loops:
 
     def _pack(self, state: dict[str, Any], samples: Samples) -> list[Part]:
         saved = {name: _extract(value) for name, value in state.items()}
+        self._packing.anchored = self._files.among({})
         packer = Packer(self._packing).add((saved, samples, rng.capture()))
         for warning in fallback_warnings(packer.found.get("type", ())):
             self._attempt.warn(warning)
@@ -141,6 +146,7 @@ class _Loops:
         attempt, resume = self._attempt, self._resume
         key = f"loop {len(self._finished)}"
         self._packing.places = Places.in_order(device_memory_of(state, self._packing))
+        self._files = files_in_place.FilesInPlace(v for _, v in temporary_state.reachable(state))
         if resume and resume.details[EXPLICIT_LOOP] != key:
             _, load = self._unpack(key, state)
             load()
@@ -151,7 +157,10 @@ class _Loops:
         samples, iterator = Samples(), iter(iterable)
 
         def snapshot() -> CheckpointContent:
-            return {**self._finished, key: self._pack(state, samples)}, {EXPLICIT_LOOP: key}
+            packs = {**self._finished, key: self._pack(state, samples)}
+            files = self._files.pack(Packer(self._packing))
+            unsaved_files.check(files, allows_plain_files=True)
+            return {**packs, files_in_place.PACK: files.parts()}, {EXPLICIT_LOOP: key}
 
         if resume:
             wanted, load = self._unpack(key, state)
@@ -159,9 +168,12 @@ class _Loops:
                 samples.add(item)
             wanted.check(samples, f"The loop at {place}", attempt.warn)
             load()
-            attempt.opened.take_back(resume.details["appended"], attempt.warn)
-            attempt.workdir.restore(resume.files, attempt.checkpoints.pieces)
+            with self._files.letting_go():
+                attempt.opened.take_back(resume.details["appended"], attempt.warn)
+                attempt.workdir.restore(resume.files, attempt.checkpoints.pieces)
             attempt.opened.move_to_ends()
+            if files_in_place.PACK in resume.packs:
+                self._files.restore(self._unpacker(files_in_place.PACK))
             attempt.count_on_from(self._name, resume)
             self._resume = None
         attempt.catch_notice()

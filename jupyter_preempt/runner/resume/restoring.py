@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import gc
 import os
 import re
@@ -18,7 +19,7 @@ from ..flow import frames
 from ..flow.frames import Frame
 from ..rewrite import compiler, edits
 from ..rewrite.sources import SOURCES, Source
-from ..state import variables
+from ..state import open_files, variables
 from ..state.definitions import is_code
 from ..state.fingerprint import fingerprint
 from ..state.handles import Handles
@@ -66,7 +67,8 @@ def restore(
         cell.settle_landmark()
     code = cell.compile(details["reach"])
     top = cell.stack[0]
-    cell.put_files_back(checkpoint, pieces)
+    with open_files.letting_go():
+        cell.put_files_back(checkpoint, pieces)
     cell.process.prepare(process)
     late = []
     if edited and not refit:
@@ -76,6 +78,8 @@ def restore(
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
     Handles.relink(unpacker.load())
+    with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
+        unpacker.load()  # Gives the loggers their handlers.
     if refit:
         refit.merge(saved, saved_frames, unpacker.objects())
     changed = _bind_variables(cell, saved)

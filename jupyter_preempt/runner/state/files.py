@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import _csv
 import builtins
+import contextlib
 import csv
+import fcntl
 import gc
 import io
 import os
+import weakref
 from typing import Any
 
 from ..system import proc
+from . import text_position
+from .open_files import FileAdapter, adapter_of, adapts, depth, is_open
 from .packing import UNPACKING, Packer
 from .reducers import Missing
-from .registry import UnsaveableError, reduces, stored
+from .registry import FLUSHES, UnsaveableError, reduces, stored
 from .unpacking import Purpose, Unpacking
 
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting")
+_BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+_STREAMS = (io.TextIOWrapper, *_BUFFERED, io.FileIO)
+
+# The layers over other streams that have been saved. They are flushed before anything is packed.
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @stored("file.closed")
@@ -31,44 +41,80 @@ class ClosedFile(io.IOBase):
         return ClosedFile, (self.name,)
 
 
-@reduces(io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+@reduces(*_STREAMS)
 def _file(packer: Packer, file: Any) -> Any:
     name = getattr(file, "name", None)
     if file.closed:
         return ClosedFile, (name,)
-    buffered = getattr(file, "buffer", file)
-    raw = getattr(buffered, "raw", buffered)
-    if type(raw) is not io.FileIO or not isinstance(name, (str, bytes, os.PathLike)):
+    raw = _raw(file)
+    if raw is None:
+        return _wrapper(packer, file)
+    if not isinstance(name, (str, bytes, os.PathLike)):
         raise UnsaveableError("holds a stream that is not a plain file")
-    path = os.fsdecode(name)
-    if not _is_at(raw, path) and (absolute := proc.path_of(raw.fileno())):
-        path = os.path.relpath(absolute)  # The working directory has changed since.
-    if not _is_at(raw, path):
-        raise UnsaveableError(f"holds the open file {path}, which has been moved or deleted")
-    try:
-        file.flush()
-        position = file.tell() if file.seekable() else None
-    except OSError as error:
-        raise UnsaveableError(
-            f"holds the open file {path}, whose position is unknown ({error})"
-        ) from None
+    path = path_to(raw.fileno(), os.fsdecode(name))
+    position = _position(file)
     options: dict[str, Any] = {"buffering": 0} if file is raw else {}
     if isinstance(file, io.TextIOWrapper):
-        options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
-        options["buffering"] = 1 if file.line_buffering else -1
+        options = {**text_options(file), "buffering": 1 if file.line_buffering else -1}
     packer.note("path", path)
+    packer.note("open file", file)
     size = os.fstat(raw.fileno()).st_size
     return _reopen, (UNPACKING, path, getattr(file, "mode", raw.mode), options, position, size)
 
 
-def _is_at(raw: io.FileIO, path: str) -> bool:
-    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(raw.fileno()))
+def _raw(file: Any) -> io.FileIO | None:
+    """The unbuffered file under a plain one. None if something else is in between."""
+    buffered = file.buffer if isinstance(file, io.TextIOWrapper) else file
+    raw = buffered.raw if isinstance(buffered, _BUFFERED) else buffered
+    return raw if type(raw) is io.FileIO else None
 
 
-def _newline(file: io.TextIOWrapper) -> str | None:
-    # The `newline` argument has no attribute, but the wrapper keeps a reference to it.
-    kept = [part for part in gc.get_referents(file) if type(part) is str]
-    return next((part for part in kept if part in ("", "\n", "\r", "\r\n")), None)
+def is_plain(file: Any) -> bool:
+    """Whether this is an open file such as `open` gives."""
+    return isinstance(file, _STREAMS) and not file.closed and _raw(file) is not None
+
+
+def path_to(descriptor: int, name: str) -> str:
+    """The path by which to open a file again: its `name`, if that still leads to it."""
+    path = name
+    if not _is_at(descriptor, path) and (absolute := proc.path_of(descriptor)):
+        path = os.path.relpath(absolute)  # The working directory has changed since.
+    if not _is_at(descriptor, path):
+        raise UnsaveableError(f"holds the open file {path}, which has been moved or deleted")
+    return path
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(descriptor))
+
+
+def point_at(descriptor: int, path: str) -> None:
+    """Make an open descriptor refer to the file that is at `path` now, with the flags that it has."""
+    if not _is_at(descriptor, path):
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+        other = os.open(path, flags)
+        os.dup2(other, descriptor, inheritable=False)
+        os.close(other)
+
+
+def text_options(file: io.TextIOWrapper) -> dict[str, Any]:
+    """The arguments with which a text file turns text into bytes."""
+    newline = text_position.newline_of(file)
+    return {"encoding": file.encoding, "errors": file.errors, "newline": newline}
+
+
+def _position(file: Any) -> int | None:
+    try:
+        is_text = isinstance(file, io.TextIOWrapper)
+        if is_text and file.readable() and file.seekable():
+            return text_position.tell(file)  # Which flushes it too.
+        file.flush()
+        return int(file.tell()) if file.seekable() else None
+    except OSError as error:
+        name = getattr(file, "name", "")
+        raise UnsaveableError(
+            f"holds the open file {name}, whose position is unknown ({error})"
+        ) from None
 
 
 @stored("file.open")
@@ -79,11 +125,110 @@ def _reopen(
         return ClosedFile(path)
     replaces = bool(set(mode) & set("wx"))
     file = builtins.open(path, ("r+b" if "b" in mode else "r+") if replaces else mode, **options)  # noqa: SIM115
-    if position is not None and "a" not in mode:
-        if replaces and unpacking.purpose is Purpose.RESUME and os.path.isfile(path):
-            file.truncate(size)
+    if position is not None and ("a" not in mode or "+" in mode):
         file.seek(position)
     return file
+
+
+def _inner(file: Any) -> Any:
+    return file.buffer if isinstance(file, io.TextIOWrapper) else getattr(file, "raw", None)
+
+
+def _wrapper(packer: Packer, file: Any) -> Any:
+    """Reduce a text or buffered layer over a stream that has an adapter, such as a gzip file."""
+    inner = _inner(file)
+    if not adapter_of(inner):
+        raise UnsaveableError("holds a stream that is not a plain file")
+    options = {}
+    if isinstance(file, io.TextIOWrapper):
+        options = {**text_options(file), "line_buffering": file.line_buffering}
+    position = _settle(packer, file)
+    packer.note("open file", file)
+    kind = next(kind for kind in _STREAMS if isinstance(file, kind))
+    return _wrap_again, (kind, inner, options, position)
+
+
+def _settle(packer: Packer, wrapper: Any) -> int | None:
+    """Pass on what a layer holds back. Returns its position, if it is a reader."""
+    inner = _inner(wrapper)
+    if not wrapper.writable():
+        if not wrapper.seekable():
+            raise UnsaveableError("holds a stream that cannot go back to its position")
+        return _position(wrapper)
+    is_new = wrapper not in _wrappers
+    _wrappers.add(wrapper)
+    _pass_on(wrapper)
+    packed = packer.found.get("open file", ())
+    while is_new and is_open(inner):
+        if any(inner is other for other in packed):  # Without what has just been passed on.
+            raise UnsaveableError("holds a stream that was not flushed", ready=lambda: True)
+        inner = adapter_of(inner).inner(inner)
+    return None
+
+
+def _pass_on(wrapper: Any) -> None:
+    inner = _inner(wrapper)
+    if isinstance(inner, _STREAMS):
+        wrapper.flush()
+        return
+    vars(inner)["flush"] = lambda: None  # A compressor's own flush would change the file's bytes.
+    try:
+        wrapper.flush()
+    finally:
+        del vars(inner)["flush"]
+
+
+def _flush_wrappers() -> None:
+    for wrapper in sorted(filter(is_open, _wrappers), key=depth, reverse=True):
+        _pass_on(wrapper)
+
+
+FLUSHES.append(_flush_wrappers)
+
+
+@stored("file.wrapper")
+def _wrap_again(kind: type, inner: Any, options: dict[str, Any], position: int | None) -> Any:
+    if isinstance(inner, (ClosedFile, Missing)):
+        return inner
+    wrapper = kind(inner, **options)
+    if position is not None:
+        wrapper.seek(position)
+    return wrapper
+
+
+@adapts(*_STREAMS, pickles=False)
+class _Stream(FileAdapter):
+    """Plain files and their layers. A new one is made by `_file`, so this only moves a live one."""
+
+    is_plain = True
+
+    def inner(self, file: Any) -> Any:
+        return _inner(file)
+
+    def path(self, file: Any) -> str:
+        return proc.path_of(file.fileno()) if type(file) is io.FileIO else super().path(file)
+
+    def is_at_rest(self, file: Any) -> bool:
+        raw = _raw(file)
+        return not file.writable() or (raw is not None and "a" in raw.mode)
+
+    def state(self, packer: Packer, file: Any) -> Any:
+        if not is_plain(file):
+            return None, _settle(packer, file)
+        return path_to(file.fileno(), str(file.name)), _position(file)
+
+    def restore(self, file: Any, state: Any) -> None:
+        path, position = state
+        if path:
+            point_at(file.fileno(), path)
+        if position is not None:
+            if path:
+                file.seek(0, os.SEEK_END)  # Or a buffered file would trust what it remembers.
+            file.seek(position)
+
+    def let_go(self, file: Any) -> None:
+        with contextlib.suppress(OSError):
+            file.flush()
 
 
 @reduces(type(_csv.writer(io.StringIO())), type(_csv.reader(())))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import io
-import os
 import re
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import temporary_state
+from . import temporary_state, unsaved_files
 from .groups import can_change
 from .packing import UNPACKING, Packer, Packing, why_unsaveable
 from .reducers import Missing
@@ -59,7 +58,7 @@ class Handles:
 
     def made(self, value: Any, call: functools.partial[Any]) -> None:
         """Note that `call` gave `value`, if it cannot be saved and the call may be repeated."""
-        if self.is_foreign(value) and _can_be_remade(value) and not _opens_for_writing(call):
+        if self.is_foreign(value) and _can_be_remade(value) and not _writes_a_file(value, call):
             self._add(value, (call.func, call.args, call.keywords))
 
     def adopt(self, variables: Iterable[str]) -> None:
@@ -127,14 +126,10 @@ def _can_be_remade(value: Any) -> bool:
     )
 
 
-def _opens_for_writing(call: functools.partial[Any]) -> bool:
+def _writes_a_file(value: Any, call: functools.partial[Any]) -> bool:
+    # Making it again would empty that file, also long after the job has closed it.
     given = [*call.args, *call.keywords.values()]
-    modes = [
-        a for a in given if isinstance(a, str) and re.fullmatch(r"[wxa][-+bt]*(:\w+)?|r\+b?", a)
-    ]
-    return bool(modes) and any(
-        isinstance(a, (str, os.PathLike)) and os.path.exists(a) for a in given
-    )
+    return Handles.worth_a_warning(value) and unsaved_files.is_new_holder(value, given)
 
 
 @stored("handle.make")

@@ -28,7 +28,7 @@ from . import rng
 from .definitions import is_constant, is_importable
 from .memory import Places
 from .packing import ATOMS
-from .registry import IN_PLACE, MEMORY, REDUCERS, from_notebook, load_tables, lookup
+from .registry import FILE_ADAPTERS, IN_PLACE, MEMORY, REDUCERS, from_notebook, load_tables, lookup
 from .variables import globals_of
 
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
@@ -64,10 +64,15 @@ def _of_the_process(kind: type) -> bool:
     )
 
 
+def _is_a_leaf(kind: type) -> bool:
+    """Whether an anchor does not look inside. What keeps a file open is left to `FilesInPlace`."""
+    return issubclass(kind, _LEAVES) or _of_the_process(kind) or bool(lookup(FILE_ADAPTERS, kind))
+
+
 @_by_type
 def _saved_whole(kind: type) -> bool:
     """Whether objects of this type hide their state, and so are replaced and not changed in place."""
-    if issubclass(kind, io.IOBase) or _of_the_process(kind):
+    if issubclass(kind, io.IOBase) or _of_the_process(kind) or lookup(FILE_ADAPTERS, kind):
         return False
     hidden = not kind.__dictoffset__ or lookup(REDUCERS, kind) is not None
     hidden = hidden or str(kind.__module__).startswith(_RUNNER)
@@ -137,7 +142,7 @@ class _Node:
         elif kind is FunctionType:
             if own(value):
                 self.fixed = [vars(value), value.__defaults__, *(value.__closure__ or ())]
-        elif not (issubclass(kind, _LEAVES) or _of_the_process(kind)):
+        elif not _is_a_leaf(kind):
             self._look_inside(value)
 
     def _look_inside(self, value: Any) -> None:

@@ -15,6 +15,8 @@ _MODULES = {
     "code": ("state.definitions", "builtins"),
     "class": ("state.classes", "builtins"),
     "file": ("state.files", "builtins"),
+    "open": ("state.open_files", "builtins"),
+    "logging": ("state.log_handlers", "builtins"),
     "handle": ("state.handles", "builtins"),
     "memento": ("state.temporary_state", "builtins"),
     "iterator": ("flow.iterators", "builtins"),
@@ -29,6 +31,17 @@ _MODULES = {
     "loader": ("adapters.torch.data_loader", "torch"),
     "tqdm": ("adapters.tqdm_bars", "tqdm"),
     "sqlite": ("adapters.sqlite_state", "sqlite3"),
+    "calls": ("adapters.files.call_log", None),
+    "compressor": ("adapters.files.compressors", None),
+    "gzip": ("adapters.files.gzip_files", "gzip"),
+    "bz2": ("adapters.files.bz2_files", "bz2"),
+    "lzma": ("adapters.files.lzma_files", "lzma"),
+    "zip": ("adapters.files.zip_files", "zipfile"),
+    "tar": ("adapters.files.tar_files", "tarfile"),
+    "hdf5": ("adapters.files.hdf5_files", "h5py"),
+    "arrow": ("adapters.files.arrow_files", "pyarrow"),
+    "parquet": ("adapters.files.parquet_files", "pyarrow.parquet"),
+    "lmdb": ("adapters.files.lmdb_files", "lmdb"),
     "distributed": ("adapters.torch.process_groups", "torch"),
     "compiled": ("adapters.torch.compiled", "torch"),
     "sharded": ("adapters.torch.sharded_models", "torch.distributed.fsdp"),
@@ -51,6 +64,10 @@ REDUCERS: dict[type, Callable[[Any, Any], Any]] = {}
 CONTENTS: dict[type, Callable[[Any], Any]] = {}
 # For an object whose content is out of sight: makes a `Stream` that reads and replaces that.
 IN_PLACE: dict[type, Callable[[Any], Any]] = {}
+# For an object that keeps a file open: its `open_files.FileAdapter`.
+FILE_ADAPTERS: dict[type, Any] = {}
+# For an object of exactly this type: makes an iterator over it that can be saved.
+ITERATORS: dict[type, Callable[[Any], Any]] = {}
 # What counts of a large value when it may be on a device, where only a checksum is cheap.
 SUMMARIES: dict[type, Callable[[Any], Any]] = {}
 # Gives the owner of a value's memory, if a checkpoint can be restored into that.

@@ -15,7 +15,7 @@ from typing import Any
 from . import rng
 from .definitions import is_code
 from .packing import ATOMS, is_flat
-from .registry import stored
+from .registry import FILE_ADAPTERS, lookup, stored
 
 AccessPath = tuple[tuple[bool, Any], ...]  # For each step: whether it is an attribute, and its key.
 
@@ -35,6 +35,8 @@ def children(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    if getattr(lookup(FILE_ADAPTERS, type(value)), "is_opaque", False):
+        return {}
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -6,6 +6,7 @@ A process that has gone, and a system that has no `/proc`, give empty answers.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import re
 import stat as modes
@@ -109,6 +110,37 @@ def open_for_writing() -> set[int]:
                 if os.lstat(link).st_mode & modes.S_IWUSR:
                     found.add(os.stat(link).st_ino)
     return found
+
+
+class WrittenFile(NamedTuple):
+    """A regular file that a process has open for writing."""
+
+    descriptor: int
+    path: str
+    inode: int
+
+
+def written_files(pid: int) -> list[WrittenFile]:
+    """The regular files that a process has open for writing, without those that are deleted."""
+    found = []
+    for descriptor in _numbered(f"{pid}/fd"):
+        link = f"/proc/{pid}/fd/{descriptor}"
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & modes.S_IWUSR and (path := os.readlink(link))[:1] == "/":
+                status = os.stat(path)
+                if modes.S_ISREG(status.st_mode):
+                    found.append(WrittenFile(descriptor, path, status.st_ino))
+    return found
+
+
+def appends(descriptor: int) -> bool:
+    """Whether each write to a descriptor of this process goes to the end of its file."""
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def shared_mappings() -> set[str]:
+    """The files that this process has mapped so that its writes to memory reach them."""
+    return set(re.findall(r"^\S+ rw.s \S+ \S+ \S+ +(/.*)", _read("self/maps"), re.MULTILINE))
 
 
 def path_of(descriptor: int) -> str:

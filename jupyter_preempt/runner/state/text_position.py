@@ -1,0 +1,69 @@
+"""Finds the position of a text file that `next()` has been called on.
+
+Such a file refuses `tell()`. After a `flush()` it answers, but with the end of what it has read ahead.
+"""
+
+from __future__ import annotations
+
+import codecs
+import gc
+import io
+from typing import Any, NoReturn
+
+_BLOCK = 1 << 20
+
+
+class _ReadAheadIsUsedUpError(Exception):
+    pass
+
+
+def newline_of(file: io.TextIOWrapper) -> str | None:
+    """The `newline` argument of a text file. It has no attribute, but the file refers to it."""
+    kept = [part for part in gc.get_referents(file) if type(part) is str]
+    # What has been read ahead comes later in this list, and may be such a string too.
+    after = kept[1:2] if kept[:1] == [file.encoding] else kept
+    return next((part for part in after if part in ("", "\n", "\r", "\r\n")), None)
+
+
+def tell(file: io.TextIOWrapper) -> int:
+    """`file.tell()`. If the file refuses, it is read again up to where it is."""
+    try:
+        return file.tell()
+    except OSError:
+        if not file.seekable():
+            raise
+    ahead = _use_up_read_ahead(file)
+    left = _characters_so_far(file) - ahead
+    file.seek(0)
+    while left and (text := file.read(min(left, _BLOCK))):
+        left -= len(text)
+    return file.tell()
+
+
+def _use_up_read_ahead(file: io.TextIOWrapper) -> int:
+    def stop(*_: Any) -> NoReturn:
+        raise _ReadAheadIsUsedUpError
+
+    count = 0
+    vars(file.buffer).update(read=stop, read1=stop)
+    try:
+        while file.read(1):
+            count += 1
+    except _ReadAheadIsUsedUpError:
+        pass
+    finally:
+        del vars(file.buffer)["read"], vars(file.buffer)["read1"]
+    return count
+
+
+def _characters_so_far(file: io.TextIOWrapper) -> int:
+    """How many characters the bytes that the file has taken from its buffer stand for."""
+    decoder: Any = codecs.getincrementaldecoder(file.encoding)(file.errors or "strict")
+    if not (newline := newline_of(file)):
+        decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)
+    left, count = file.buffer.tell(), 0
+    file.buffer.seek(0)
+    while left and (data := file.buffer.read(min(left, _BLOCK))):
+        left -= len(data)
+        count += len(decoder.decode(data))
+    return count
