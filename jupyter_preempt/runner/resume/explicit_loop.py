@@ -17,7 +17,7 @@ from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..flow.iterators import DONE, Samples
-from ..state import files_in_place, rng, temporary_state, unsaved_files
+from ..state import files_in_place, open_files, rng, temporary_state, unsaved_files
 from ..state.groups import can_change
 from ..state.memory import Blob, Part, Places, data_of
 from ..state.packing import Packer, Packing, device_memory_of
@@ -146,7 +146,8 @@ class _Loops:
         attempt, resume = self._attempt, self._resume
         key = f"loop {len(self._finished)}"
         self._packing.places = Places.in_order(device_memory_of(state, self._packing))
-        self._files = files_in_place.FilesInPlace(v for _, v in temporary_state.reachable(state))
+        named = [value for _, value in temporary_state.reachable(state)]
+        self._files = files_in_place.FilesInPlace(named + open_files.in_this_process())
         if resume and resume.details[EXPLICIT_LOOP] != key:
             _, load = self._unpack(key, state)
             load()

@@ -58,8 +58,7 @@ def _file(packer: Packer, file: Any) -> Any:
         options = {**text_options(file), "buffering": 1 if file.line_buffering else -1}
     packer.note("path", path)
     packer.note("open file", file)
-    size = os.fstat(raw.fileno()).st_size
-    return _reopen, (UNPACKING, path, getattr(file, "mode", raw.mode), options, position, size)
+    return _reopen, (UNPACKING, path, getattr(file, "mode", raw.mode), options, position)
 
 
 def _raw(file: Any) -> io.FileIO | None:
@@ -119,12 +118,16 @@ def _position(file: Any) -> int | None:
 
 @stored("file.open")
 def _reopen(
-    unpacking: Unpacking, path: str, mode: str, options: dict[str, Any], position: Any, size: int
+    unpacking: Unpacking, path: str, mode: str, options: dict[str, Any], position: Any, *older: int
 ) -> Any:
+    """`older` is the file's size, which checkpoints of format 1 give too."""
     if unpacking.purpose is Purpose.PULL:
         return ClosedFile(path)
-    replaces = bool(set(mode) & set("wx"))
-    file = builtins.open(path, ("r+b" if "b" in mode else "r+") if replaces else mode, **options)  # noqa: SIM115
+    with contextlib.ExitStack() as stack:
+        if set(mode) & set("wx"):  # It keeps its mode, but is not emptied.
+            kept = stack.enter_context(builtins.open(path, "r+b", buffering=0))
+            options = {**options, "opener": lambda *_: os.dup(kept.fileno())}
+        file = builtins.open(path, mode, **options)  # noqa: SIM115
     if position is not None and ("a" not in mode or "+" in mode):
         file.seek(position)
     return file

@@ -113,7 +113,18 @@ def is_open(value: Any) -> bool:
 
 def path_of(value: Any) -> str:
     """The absolute path of the file that an object has open, or ""."""
-    return str(adapter_of(value).path(value)) if is_open(value) else ""
+    try:
+        return str(adapter_of(value).path(value)) if is_open(value) else ""
+    except ValueError:  # Another thread has just closed it.
+        return ""
+
+
+def writes(value: Any) -> bool:
+    """Whether this is an object with an adapter, and is open for writing."""
+    try:
+        return is_open(value) and bool(adapter_of(value).writes(value))
+    except ValueError:  # Another thread has just closed it.
+        return False
 
 
 def portable(path: str) -> str:
@@ -159,14 +170,18 @@ def _restore(value: Any, saved: tuple[type[FileAdapter], Any]) -> None:
         adapter().restore(value, state)
 
 
-def writers(generation: int | None = None) -> list[Any]:
-    """The objects in this process that have a file on a disk open for writing, outermost first."""
+def in_this_process(generation: int | None = None) -> list[Any]:
+    """The objects that have a file on a disk open, outermost first."""
     load_tables()
     objects = gc.get_objects(generation)
     kinds = {kind for kind in set(map(type, objects)) if lookup(FILE_ADAPTERS, kind)}
-    found = [value for value in objects if type(value) in kinds and is_open(value)]
-    found = [value for value in found if adapter_of(value).writes(value) and path_of(value)]
+    found = [value for value in objects if type(value) in kinds and path_of(value)]
     return sorted(found, key=depth, reverse=True)
+
+
+def writers(generation: int | None = None) -> list[Any]:
+    """Those of `in_this_process` that are open for writing."""
+    return list(filter(writes, in_this_process(generation)))
 
 
 def depth(value: Any) -> int:

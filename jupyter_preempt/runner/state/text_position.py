@@ -11,6 +11,10 @@ import io
 from typing import Any, NoReturn
 
 _BLOCK = 1 << 20
+# Files in other encodings are read again from their start.
+_BEGIN_ANYWHERE = ("utf-8", "utf-8-sig", "ascii", "iso8859-1", "cp1252")
+_MOST_BYTES = 4  # For one character.
+_CONTINUATION = bytes(range(0x80, 0xC0))  # In UTF-8, no character begins with these.
 
 
 class _ReadAheadIsUsedUpError(Exception):
@@ -26,15 +30,17 @@ def newline_of(file: io.TextIOWrapper) -> str | None:
 
 
 def tell(file: io.TextIOWrapper) -> int:
-    """`file.tell()`. If the file refuses, it is read again up to where it is."""
+    """`file.tell()`. If the file refuses, what it has read last is read again."""
     try:
         return file.tell()
     except OSError:
         if not file.seekable():
             raise
     ahead = _use_up_read_ahead(file)
-    left = _characters_so_far(file) - ahead
-    file.seek(0)
+    end = file.buffer.tell()
+    start = _a_character_before(file, end - _MOST_BYTES * (ahead + 2))
+    left = _characters_between(file, start, end) - ahead
+    file.seek(start)
     while left and (text := file.read(min(left, _BLOCK))):
         left -= len(text)
     return file.tell()
@@ -56,13 +62,21 @@ def _use_up_read_ahead(file: io.TextIOWrapper) -> int:
     return count
 
 
-def _characters_so_far(file: io.TextIOWrapper) -> int:
-    """How many characters the bytes that the file has taken from its buffer stand for."""
+def _a_character_before(file: io.TextIOWrapper, offset: int) -> int:
+    """An offset at which decoding can begin, at most three bytes after the given one."""
+    if offset <= 0 or codecs.lookup(file.encoding).name not in _BEGIN_ANYWHERE:
+        return 0
+    file.buffer.seek(offset)
+    first = file.buffer.read(3)
+    return offset + len(first) - len(first.lstrip(_CONTINUATION))
+
+
+def _characters_between(file: io.TextIOWrapper, start: int, end: int) -> int:
     decoder: Any = codecs.getincrementaldecoder(file.encoding)(file.errors or "strict")
     if not (newline := newline_of(file)):
         decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)
-    left, count = file.buffer.tell(), 0
-    file.buffer.seek(0)
+    left, count = end - start, 0
+    file.buffer.seek(start)
     while left and (data := file.buffer.read(min(left, _BLOCK))):
         left -= len(data)
         count += len(decoder.decode(data))

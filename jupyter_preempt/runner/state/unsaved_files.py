@@ -16,7 +16,7 @@ from ...formats.run_variables import BUNDLE, RUN, STAGE
 from ..system import proc
 from ..system.proc import WrittenFile
 from . import open_files, temporary_state
-from .open_files import adapter_of, depth, is_open, path_of
+from .open_files import adapter_of, depth, is_open, path_of, writes
 from .packing import Packer
 from .registry import UnsaveableError
 
@@ -123,7 +123,7 @@ def check(*packers: Packer, allows_plain_files: bool = False) -> None:
     def noted(kind: str) -> list[Any]:
         return [value for packer in packers for value in packer.found.get(kind, ())]
 
-    saved = {id(value): value for value in noted("open file") if adapter_of(value).writes(value)}
+    saved = {id(value): value for value in noted("open file") if writes(value)}
     paths = {*map(path_of, saved.values()), *map(os.path.realpath, noted("path"))}
     written = _written(os.getpid())
     for gone in _holders.keys() - set(written):
@@ -156,7 +156,7 @@ def check(*packers: Packer, allows_plain_files: bool = False) -> None:
 
 def is_new_holder(handle: Any, arguments: Iterable[Any]) -> bool:
     """Whether a handle that has just been made from these arguments writes a file."""
-    if any(path_of(given) and adapter_of(given).writes(given) for given in arguments):
+    if any(path_of(given) and writes(given) for given in arguments):
         return True
     written = set(_written(os.getpid()))
     new = written - _seen
