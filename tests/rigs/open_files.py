@@ -86,6 +86,11 @@ STANDARD = {
         "table.writerow([i, 'é'])",
         "under.close(); got = gzip.open('t.csv.gz').read()",
     ),
+    "gzip with a byte order mark": Use(
+        "import gzip; marked = gzip.open('marked.gz', 'wt', encoding='utf-16')",
+        "marked.write(str(i))",
+        "marked.close(); got = gzip.open('marked.gz').read()",
+    ),
     "zip": Use(
         "import zipfile; zipped = zipfile.ZipFile('a.zip', 'w', zipfile.ZIP_DEFLATED)",
         "zipped.writestr(str(i), row)",
@@ -224,6 +229,31 @@ LIBRARY_READERS = {
         "next(items)",
     ),
 }
+# `preempt.loop` leaves these alone unless it is given them, or refuses them.
+NOT_FOR_PREEMPT_LOOP = {
+    "gzip in memory": Use(
+        "import gzip, io; memory = io.BytesIO(); squeezed = gzip.open(memory, 'wt')",
+        "squeezed.write(row)",
+        "squeezed.close(); got = gzip.decompress(memory.getvalue())",
+    ),
+    "sqlite in memory": Use(
+        "import sqlite3; brain = sqlite3.connect(':memory:'); brain.execute('create table t (i)')",
+        "brain.execute('insert into t values (?)', [i])",
+        "got = brain.execute('select * from t').fetchall()",
+    ),
+    "wave": Use(
+        "import wave; sound = wave.open('a.wav', 'wb'); sound.setparams((1, 2, 8, 0, 'NONE', ''))",
+        "sound.writeframesraw(row.encode())",
+        "sound.close(); got = open('a.wav', 'rb').read()",
+    ),
+}
+EXCEL = Use(
+    "import pandas, zipfile; book = pandas.ExcelWriter('a.xlsx', engine='openpyxl')",
+    "pandas.DataFrame({'i': [i]}).to_excel(book, sheet_name=str(i))\n"
+    "book.sheets['0'].column_dimensions[chr(65 + i)].width = 9 + i",
+    "book.close(); back = zipfile.ZipFile('a.xlsx')\n"
+    "got = [back.read(name) for name in back.namelist() if name.startswith('xl/')]",
+)
 ALL = {**STANDARD, **STANDARD_READERS, **LIBRARIES, **LIBRARY_READERS}
 
 # Each calls `step`. The last needs the `tinylib` fixture.
@@ -261,3 +291,12 @@ def assert_exact(cells, uses, fate, loop=IN_A_CELL, python=sys.executable, every
     assert job.warnings == []
     assert len(set(job.resumed_at) - {0}) > 1, job.output
     return job
+
+
+def assert_refused(cells, use, loop, reason):
+    """No checkpoint is taken while it is open, and so the evictions lose nothing of it."""
+    code = f"{set_up({'it': use})}\n{the_rest({'it': use}, loop)}"
+    job = cells.bundle(code)
+    assert result_in(job.finish("6")) == cells.plainly(code)
+    assert [text for text in job.warnings if "No checkpoint" in text and reason in text], job.output
+    assert not set(job.resumed_at) - {0}

@@ -1,4 +1,4 @@
-"""What a job gets in place of SQLite's connection and cursor: ones that remember what they were told."""
+"""What a job gets in place of SQLite's connection and cursor: ones that record their calls."""
 
 from __future__ import annotations
 

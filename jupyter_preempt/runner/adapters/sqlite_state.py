@@ -95,6 +95,9 @@ class _Connection(FileAdapter):
     def is_at_rest(self, connection: Any) -> bool:
         return not (connection.in_transaction and _has_written(connection))
 
+    def is_in_memory(self, connection: Any) -> bool:
+        return _path(connection) == ""
+
     def state(self, packer: Packer, connection: Any) -> Any:
         if _ask(connection, "select 1 from sqlite_temp_master limit 1"):
             raise UnsaveableError("holds an SQLite connection that has temporary tables")

@@ -13,7 +13,7 @@ from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
 from ..rewrite.sources import SOURCES
-from ..state import log_handlers, registry, rng, unsaved_files
+from ..state import log_handlers, redirection, registry, rng, unsaved_files
 from ..state.definitions import global_reads
 from ..state.handles import Handles
 from ..state.memory import Part
@@ -127,7 +127,7 @@ class StatePacker:
         except UnsaveableError:
             self._left_out[position] = self._spent(variables, stack)
             packer = self._pack(variables, stack, self._left_out[position])
-        packer.add(Handles.links(packer)).add(log_handlers.Attached())
+        packer.add(Handles.links(packer)).add((log_handlers.Attached(), self._own_streams()))
         for veto in registry.VETOES:
             try:
                 veto(packer)
@@ -144,6 +144,10 @@ class StatePacker:
         packer.found["warning"] += registry.fallback_warnings(packer.found.get("type", ()))
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return packer.parts(), packer.found
+
+    def _own_streams(self) -> dict[str, Any]:
+        streams = redirection.own_streams(self._packing.work)
+        return {name: s for name, s in streams.items() if not why_unsaveable(s, self._packing)}
 
     def _pack(
         self, variables: dict[str, Any], stack: Sequence[Frame], left_out: set[tuple[int, str]]

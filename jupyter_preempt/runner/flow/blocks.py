@@ -73,6 +73,8 @@ class Block:
         self.binds = self.call is not None
         if self.own or adapter_of(self.manager):  # Entering an open file does nothing.
             return None
+        if _has_redirected(self.manager):
+            return None
         if self.call:
             self.manager = _GeneratorBlock(*self.call)
         attributes = getattr(self.manager, "__dict__", {})
@@ -88,6 +90,12 @@ class Block:
             _left_open.append(self.manager)
             return False
         return type(self.manager).__exit__(self.manager, *error)
+
+
+def _has_redirected(manager: Any) -> bool:
+    """Whether this is a `redirect_stdout` or its like, whose stream the resume has put in place."""
+    kinds = contextlib.redirect_stdout, contextlib.redirect_stderr
+    return type(manager) in kinds and getattr(sys, manager._stream) is manager._new_target
 
 
 @reduces(Block)

@@ -34,7 +34,7 @@ from ..checkpointing import attempt
 from ..checkpointing.rank_coordinator import Moment
 from ..devices import schedules
 from ..flow.scalars import as_number
-from ..state import files_in_place, registry, unsaved_files, variables
+from ..state import files_in_place, registry, unsaved_files, variables, written_files
 from ..state.inplace_restore import Anchor
 from ..state.memory import Blob, Part, data_of
 from ..state.packing import Packer, why_unsaveable
@@ -112,6 +112,7 @@ class _Tracked(Training):
         self._anchor: Anchor | None = None
         self._spared: set[str] = set()
         self._stepping = False
+        self._reopened: set[str] = set()  # The files that were open at the first step.
         self.model: Any = None
         self.first_step = wanted["first step"] if wanted else cell.step
         self.place = wanted["place"] if wanted else None
@@ -145,7 +146,9 @@ class _Tracked(Training):
             return
         self._trainings.is_inside_one_that_resumes = True
         objects = self._anchor.objects()
-        self._files = files_in_place.FilesInPlace(objects)
+        self._files = files_in_place.FilesInPlace(
+            (self._anchor.paths.get(id(value)), value) for value in objects
+        )
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
         self._schedules = schedules.find_schedules(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
@@ -162,6 +165,8 @@ class _Tracked(Training):
         cell = self._cell
         if self._anchor is None or cell.pid != os.getpid():
             return
+        if not self._stepping:
+            self._reopened = {file.path for file in written_files.by_this_process()}
         if self._trainings.awaited:
             self._restore(*self._trainings.awaited)
         elif self._stepping:
@@ -265,12 +270,22 @@ class _Tracked(Training):
             packer = Packer(self._packing).add(self._anchor.changes(cannot_be_saved))
         for veto in registry.VETOES:
             veto(packer)
-        unsaved_files.check(packer, files, allows_plain_files=True)
+        self._files.refuse_unknown_writers(functools.partial(self._is_saved, packer))
+        unsaved_files.check(packer, files, reopened=self._reopened)
         fallbacks = registry.fallback_warnings(packer.found.get("type", ()))
         for warning in (*packer.found.get("warning", ()), *fallbacks):
             self.warn(warning)
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return {"changes": packer.parts(), files_in_place.PACK: files.parts()}
+
+    def _is_saved(self, changes: Packer, writer: Any) -> bool:
+        """Whether a writer is in the changes, or is anchored and has all its state in sight."""
+        assert self._anchor
+        if id(writer) not in self._anchor.paths:
+            return id(writer) in changes.objects()
+        is_compiled = hasattr(type(writer), "__reduce_cython__")
+        unanchored = dataclasses.replace(self._packing, anchored={})
+        return not (is_compiled or why_unsaveable(writer, unanchored))
 
     def _restore(self, name: str, checkpoint: Checkpoint) -> None:
         cell, anchor = self._cell, self._anchor

@@ -23,6 +23,7 @@ from ..state.memory import Blob, Part, Places, data_of
 from ..state.packing import Packer, Packing, device_memory_of
 from ..state.registry import fallback_warnings
 from ..state.unpacking import Purpose, Unpacker, Unpacking
+from ..state.variables import modules_under
 from .apply_edits import update_in_place
 
 ALONE = (
@@ -142,12 +143,16 @@ class _Loops:
             self._attempt.warn(warning)
         return packer.parts()
 
+    def _is_the_users(self, value: Any) -> bool:
+        """Whether an object's class is the user's, who then has to name it for its state to last."""
+        return type(value).__module__ in ("__main__", *modules_under(str(self._packing.work)))
+
     def run(self, iterable: Iterable[Any], state: dict[str, Any], place: str) -> Iterator[Any]:
         attempt, resume = self._attempt, self._resume
         key = f"loop {len(self._finished)}"
         self._packing.places = Places.in_order(device_memory_of(state, self._packing))
-        named = [value for _, value in temporary_state.reachable(state)]
-        self._files = files_in_place.FilesInPlace(named + open_files.in_this_process())
+        named = list(temporary_state.reachable(state))
+        self._files = files_in_place.FilesInPlace(named, open_files.in_this_process())
         if resume and resume.details[EXPLICIT_LOOP] != key:
             _, load = self._unpack(key, state)
             load()
@@ -160,7 +165,10 @@ class _Loops:
         def snapshot() -> CheckpointContent:
             packs = {**self._finished, key: self._pack(state, samples)}
             files = self._files.pack(Packer(self._packing))
-            unsaved_files.check(files, allows_plain_files=True)
+            self._files.refuse_unknown_writers(is_saved=self._is_the_users)
+            unsaved_files.check(files, reopened=())
+            for warning in files.found.get("warning", ()):
+                attempt.warn(warning)
             return {**packs, files_in_place.PACK: files.parts()}, {EXPLICIT_LOOP: key}
 
         if resume:

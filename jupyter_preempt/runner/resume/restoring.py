@@ -7,6 +7,7 @@ import contextlib
 import gc
 import os
 import re
+import sys
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,7 @@ def restore(
         cell.settle_landmark()
     code = cell.compile(details["reach"])
     top = cell.stack[0]
-    with open_files.letting_go():
+    with open_files.letting_go() as earlier_files:
         cell.put_files_back(checkpoint, pieces)
     cell.process.prepare(process)
     late = []
@@ -79,10 +80,12 @@ def restore(
     saved, saved_frames, _figures = unpacker.load()
     Handles.relink(unpacker.load())
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
-        unpacker.load()  # Gives the loggers their handlers.
+        _, streams = unpacker.load()  # The first gives the loggers their handlers.
+        vars(sys).update(streams)
     if refit:
         refit.merge(saved, saved_frames, unpacker.objects())
-    changed = _bind_variables(cell, saved)
+    with open_files.muted(earlier_files):
+        changed = _bind_variables(cell, saved)
     for node in late:
         exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
     stack = _stack_of(cell, saved_frames, details["frames"], newest)

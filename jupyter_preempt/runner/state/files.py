@@ -10,6 +10,7 @@ import fcntl
 import gc
 import io
 import os
+import tempfile
 import weakref
 from typing import Any
 
@@ -61,6 +62,13 @@ def _file(packer: Packer, file: Any) -> Any:
     return _reopen, (UNPACKING, path, getattr(file, "mode", raw.mode), options, position)
 
 
+@reduces(tempfile._TemporaryFileWrapper)
+def _temporary_file(packer: Packer, file: Any) -> Any:
+    if not file.closed:
+        raise UnsaveableError("holds a temporary file that is open")
+    return ClosedFile, (file.name,)
+
+
 def _raw(file: Any) -> io.FileIO | None:
     """The unbuffered file under a plain one. None if something else is in between."""
     buffered = file.buffer if isinstance(file, io.TextIOWrapper) else file
@@ -77,6 +85,8 @@ def path_to(descriptor: int, name: str) -> str:
     """The path by which to open a file again: its `name`, if that still leads to it."""
     path = name
     if not _is_at(descriptor, path) and (absolute := proc.path_of(descriptor)):
+        if absolute.endswith(" (deleted)"):
+            raise UnsaveableError("holds an open file that is temporary, or has been deleted")
         path = os.path.relpath(absolute)  # The working directory has changed since.
     if not _is_at(descriptor, path):
         raise UnsaveableError(f"holds the open file {path}, which has been moved or deleted")
@@ -211,10 +221,6 @@ class _Stream(FileAdapter):
     def path(self, file: Any) -> str:
         return proc.path_of(file.fileno()) if type(file) is io.FileIO else super().path(file)
 
-    def is_at_rest(self, file: Any) -> bool:
-        raw = _raw(file)
-        return not file.writable() or (raw is not None and "a" in raw.mode)
-
     def state(self, packer: Packer, file: Any) -> Any:
         if not is_plain(file):
             return None, _settle(packer, file)
@@ -224,6 +230,8 @@ class _Stream(FileAdapter):
         path, position = state
         if path:
             point_at(file.fileno(), path)
+        elif isinstance(file, io.TextIOWrapper) and file.writable() and "".encode(file.encoding):
+            file.reconfigure(encoding=file.encoding, errors=file.errors)  # No second BOM.
         if position is not None:
             if path:
                 file.seek(0, os.SEEK_END)  # Or a buffered file would trust what it remembers.

@@ -13,10 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...formats.errors import PreemptError
-from . import log_handlers, open_files, unsaved_files
-from .open_files import adapter_of, depth, is_open, path_of
+from ..system import proc
+from . import log_handlers, open_files, unknown_writers
+from .open_files import adapter_of, depth, is_open, path_of, portable, writes
 from .packing import Packer
+from .registry import UnsaveableError
 from .unpacking import Unpacker, Unpacking
+from .written_files import is_of_concern
 
 PACK = "open files"
 _VIEW = "open file"  # Begins a key, among the paths of an anchor.
@@ -26,24 +29,24 @@ Kind = tuple[str, str]  # The name of an object's type, and its role.
 
 
 class FilesInPlace:
-    """The writers that this process has open, and the readers among some objects."""
+    """The writers that this process has open, and the other open objects among some."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
-        found = {id(value): value for value in objects if is_open(value) and path_of(value)}
-        found.update({id(value): value for value in open_files.writers()})
+    def __init__(self, named: Iterable[tuple[Any, Any]], others: Iterable[Any] = ()) -> None:
+        """`named` has objects with the paths that lead to them, which tell apart those in memory."""
+        found = {id(value): ("", value) for value in (*others, *open_files.writers())}
+        for place, value in named:
+            while is_open(value):
+                found[id(value)] = place, value
+                value = None if path_of(value) else adapter_of(value).inner(value)
         counts: collections.Counter[Any] = collections.Counter()
         # Weak, since a file that the loop drops is closed by that.
         self._live: weakref.WeakValueDictionary[Key, Any] = weakref.WeakValueDictionary()
         self._keys: list[Key] = []
         self._held: list[Any] = []
-        for value in sorted(found.values(), key=depth):
-            path = path_of(value)
-            if unsaved_files.is_of_concern(path) and _can_be_in_place(value):
-                name = (
-                    type(value).__name__,
-                    adapter_of(value).role(value),
-                    open_files.portable(path),
-                )
+        for place, value in sorted(found.values(), key=lambda entry: depth(entry[1])):
+            if _has_to_be_saved(value):
+                path, role = path_of(value), adapter_of(value).role(value)
+                name = type(value).__name__, role if path else repr(place), path and portable(path)
                 counts[name] += 1
                 key = ((_VIEW, (*name, counts[name])),)
                 self._live[key] = value
@@ -58,13 +61,16 @@ class FilesInPlace:
         states = {}
         for key in reversed(self._keys):  # Outermost first, as those flush into the others.
             if is_open(value := self._live.get(key)):
-                adapter = adapter_of(value)
-                states[key] = adapter.state(packer, value), adapter.is_at_rest(value)
+                states[key] = _state_of(value, packer), adapter_of(value).is_at_rest(value)
                 packer.note("open file", value)
         packer.add(self._keys)
         for key in self._keys:  # One by one, since a state may need an inner object to be restored.
             packer.add(states.get(key))
         return packer.add(log_handlers.Attached())
+
+    def refuse_unknown_writers(self, is_saved: Callable[[Any], bool]) -> None:
+        """Raise `UnsaveableError` if something writes through one of them, unless it `is_saved`."""
+        unknown_writers.refuse(list(filter(is_open, self._live.values())), is_saved)
 
     def resolve_in(self, unpacking: Unpacking) -> None:
         """Let packs that are read with these options refer to the objects."""
@@ -100,7 +106,9 @@ class FilesInPlace:
             elif not saved[1] and not any(_file(key) == _file(other) for other in self._live):
                 raise _not_opened(key)
         for value in filter(is_open, reversed(closed)):
-            value.close()
+            adapter_of(value).let_go(value)
+            if is_open(value):
+                value.close()
         unpacker.load()  # Gives the loggers their handlers.
         self._held = []
 
@@ -115,9 +123,25 @@ class FilesInPlace:
         self._keys = [*keys, *spare]
 
 
-def _can_be_in_place(value: Any) -> bool:
-    # A file that has no name, or has lost it, is a temporary one.
-    return not path_of(value).endswith(" (deleted)") and path_of(value).startswith("/")
+def _has_to_be_saved(value: Any) -> bool:
+    """One that cannot be is among them too, so that it refuses the checkpoints."""
+    adapter, path = adapter_of(value), path_of(value)
+    if not path:
+        return bool(adapter.is_in_memory(value) or (writes(value) and not adapter.is_plain))
+    if not (path.startswith("/") and is_of_concern(path)):
+        return False
+    return not path.endswith(" (deleted)") or (writes(value) and not _is_standard(path))
+
+
+def _is_standard(path: str) -> bool:
+    return path in (proc.path_of(1), proc.path_of(2))
+
+
+def _state_of(value: Any, packer: Packer) -> Any:
+    try:
+        return adapter_of(value).state(packer, value)
+    except UnsaveableError as error:
+        raise UnsaveableError(f"the job {error}", error.ready) from None
 
 
 def _kind(key: Key) -> Kind:

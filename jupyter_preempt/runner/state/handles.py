@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import re
+import subprocess
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
@@ -128,6 +129,8 @@ def _can_be_remade(value: Any) -> bool:
 
 def _writes_a_file(value: Any, call: functools.partial[Any]) -> bool:
     # Making it again would empty that file, also long after the job has closed it.
+    if isinstance(value, subprocess.Popen):
+        return bool(value.stdin and not value.stdout)  # What it is sent can only go elsewhere.
     given = [*call.args, *call.keywords.values()]
     return Handles.worth_a_warning(value) and unsaved_files.is_new_holder(value, given)
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import files, unsaved_files
+from . import files, written_files
 from .open_files import FileAdapter, adapts, path_of, portable
 from .packing import UNPACKING, Packer, why_unsaveable
 from .reducers import Missing
@@ -49,7 +49,7 @@ def _own_handlers(name: str, logger: logging.Logger) -> list[logging.Handler]:
         handler
         for handler in logger.handlers
         if (path := file_of(handler))
-        and not (is_a_librarys and (_is_hidden(path) or not unsaved_files.is_of_concern(path)))
+        and not (is_a_librarys and (_is_hidden(path) or not written_files.is_of_concern(path)))
     ]
 
 

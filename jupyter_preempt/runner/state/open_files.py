@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import io
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -59,6 +61,11 @@ class FileAdapter:
     def is_at_rest(self, value: Any) -> bool:
         """Whether its file loses nothing if a resume makes it anew, or does without it."""
         return not self.writes(value)
+
+    def is_in_memory(self, value: Any) -> bool:
+        """Whether all its data is in this process."""
+        inner = self.inner(value)
+        return is_open(inner) and bool(adapter_of(inner).is_in_memory(inner))
 
     def state(self, packer: Packer, value: Any) -> Any:
         """What `restore` needs, given the file as it is when this returns."""
@@ -190,17 +197,38 @@ def depth(value: Any) -> int:
 
 
 @contextlib.contextmanager
-def letting_go() -> Iterator[None]:
-    """Wrap the putting back of files, so that no writer from before that spoils one later."""
+def letting_go() -> Iterator[weakref.WeakSet[io.FileIO]]:
+    """Wrap the putting back of files, so that no writer from before that spoils one later.
+
+    Gives the plain files that stay open for writing, for `muted`.
+    """
     afterwards = []
     held = writers()
     for value in held:
         if is_open(value) and (action := adapter_of(value).let_go(value)):
             afterwards.append(action)
     _flush_c_streams()
-    yield
+    yield weakref.WeakSet(value for value in held if type(value) is io.FileIO)
     for action in afterwards:
         action()
+
+
+@contextlib.contextmanager
+def muted(files: weakref.WeakSet[io.FileIO]) -> Iterator[None]:
+    """Wrap the dropping of objects that may write to these files as they go, as a WAV writer does."""
+    kept = [(weakref.ref(file), os.dup(file.fileno())) for file in files if is_open(file)]
+    with io.FileIO(os.devnull, "r+") as nowhere:
+        for number in [file.fileno() for file in files if is_open(file)]:
+            os.dup2(nowhere.fileno(), number, inheritable=False)
+    try:
+        yield
+        if kept:
+            gc.collect()
+    finally:
+        for reference, descriptor in kept:
+            if (file := reference()) and is_open(file):
+                os.dup2(descriptor, file.fileno(), inheritable=False)
+            os.close(descriptor)
 
 
 def _finish_writers(variables: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...formats.secrets import Secrets
-from . import memory, registry
+from . import blank_objects, memory, redirection, registry
 from .memory import OWN_PART, Blob, Part, Span
 from .registry import UnsaveableError
 
@@ -77,8 +77,12 @@ class Packer(pickle.Pickler):
         self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
         self._fixed[id(UNPACKING)] = (UNPACKING_ID, "")
         self._fixed[id(packing.namespace)] = (NAMESPACE_ID, "")
+        own = redirection.own_streams(packing.work)
         for name in ("__stdout__", "__stderr__", "stdin", "stdout", "stderr"):
-            self._fixed[id(getattr(sys, name))] = ("stream", name.strip("_"))
+            if name not in own:
+                # Once the job has its own `stdout`, that is no longer the process's.
+                known_as = name if name.strip("_") in own else name.strip("_")
+                self._fixed[id(getattr(sys, name))] = ("stream", known_as)
 
     def note(self, kind: str, value: Any) -> None:
         """Record something for the caller in `found`, such as a warning or a module that is needed."""
@@ -175,7 +179,8 @@ class Packer(pickle.Pickler):
         if isinstance(value, PurePath) and self.packing.work and self.packing.work in str(value):
             return kind, (str(value),)  # Pickle would take it apart.
         if kind not in self._reducers:
-            self._reducers[kind] = registry.lookup(registry.REDUCERS, kind)
+            found = registry.lookup(registry.REDUCERS, kind)
+            self._reducers[kind] = found or (_mended if blank_objects.needs_mending(kind) else None)
             self.note("type", kind)
         reducer = self._reducers[kind]
         reduced = reducer(self, value) if reducer else None
@@ -230,10 +235,14 @@ def reduce_plainly(value: Any) -> Any:
         ) from None
 
 
+def _mended(packer: Packer, value: Any) -> Any:
+    return blank_objects.mended(value, reduce_plainly(value))
+
+
 def why_unsaveable(value: Any, packing: Packing) -> str | None:
     """Try to pack a value. Returns why it fails, as the end of "it ...", or None if it works."""
     trial = Packing(packing.namespace, named=packing.named, handles=packing.handles, trial=True)
-    trial.anchored = packing.anchored
+    trial.anchored, trial.work = packing.anchored, packing.work
     try:
         Packer(trial).add(value)
     except UnsaveableError as error:

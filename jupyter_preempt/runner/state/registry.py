@@ -16,6 +16,7 @@ _MODULES = {
     "class": ("state.classes", "builtins"),
     "file": ("state.files", "builtins"),
     "open": ("state.open_files", "builtins"),
+    "memory": ("state.memory_files", "builtins"),
     "logging": ("state.log_handlers", "builtins"),
     "handle": ("state.handles", "builtins"),
     "memento": ("state.temporary_state", "builtins"),

@@ -133,6 +133,18 @@ def written_files(pid: int) -> list[WrittenFile]:
     return found
 
 
+def target_of(pid: int, descriptor: int) -> str:
+    """What a process's descriptor refers to: a path, or a text such as `pipe:[7]`."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return ""
+
+
+def has_a_write_lock(descriptor: int) -> bool:
+    """Whether this process has locked a part of a file for writing, through this descriptor."""
+    return bool(re.search(r"^lock:.* WRITE ", _read(f"self/fdinfo/{descriptor}"), re.MULTILINE))
+
+
 def appends(descriptor: int) -> bool:
     """Whether each write to a descriptor of this process goes to the end of its file."""
     return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)

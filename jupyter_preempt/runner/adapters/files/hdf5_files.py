@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
 from typing import Any
 
@@ -87,6 +88,8 @@ class _Object(FileAdapter):
 
     def path(self, value: Any) -> str:
         file = _file_of(value)
+        if file.driver == "fileobj" and (name := re.search("name='(.*)'>", file.filename)):
+            return os.path.realpath(name[1])  # HDF5 gives only the `repr` of the object.
         return proc.path_of(file.id.get_vfd_handle()) if file.driver == "sec2" else ""
 
     def role(self, value: Any) -> str:

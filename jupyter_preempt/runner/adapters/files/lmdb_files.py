@@ -57,7 +57,7 @@ class _Environment(_Object):
         return str(os.path.realpath(environment.location))
 
     def is_at_rest(self, environment: Any) -> bool:
-        return bool(environment.real.flags()["readonly"])
+        return True  # Its transactions answer for themselves.
 
     def state(self, packer: Packer, environment: Any) -> Any:
         real = environment.real
@@ -79,7 +79,7 @@ class _Environment(_Object):
             environment.set_mapsize(size)
 
     def let_go(self, environment: Any) -> None:
-        if not self.is_at_rest(environment):
+        if not environment.real.flags()["readonly"]:
             environment.real.close()
 
     def finish(self, environment: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a job gets in place of LMDB's objects, which cannot be subclassed and tell nothing of themselves."""
+"""What a job gets in place of LMDB's objects, which hide their state and cannot be subclassed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import lmdb
 
+from ...state import unsaved_files
 from ...state.registry import stored
 from .call_log import CallLog
 
@@ -90,6 +91,7 @@ class Transaction:
         self.calls = CallLog()
         if self.writes and isinstance(env, Environment):
             vars(env)["writing"] = weakref.ref(self)
+            unsaved_files.SHARING.add(self)
         if parent := self.options.get("parent"):
             for calls in (self.calls, parent.calls):
                 calls.spoil("holds a nested LMDB transaction")
