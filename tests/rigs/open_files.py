@@ -287,7 +287,7 @@ def assert_exact(cells, uses, fate, loop=IN_A_CELL, python=sys.executable, every
     code = f"{set_up(uses)}\n{the_rest(uses, loop)}"
     job = cells.bundle(code, python=python, every=every)
     found = ast.literal_eval(result_in(job.finish(fate)))
-    assert found == ast.literal_eval(cells.plainly(code, python))
+    assert found == ast.literal_eval(cells.plainly(code))
     assert job.warnings == []
     assert len(set(job.resumed_at) - {0}) > 1, job.output
     return job

@@ -78,7 +78,7 @@ class FetchedCursor(Cursor):
         if not self.kept:
             return super().__next__()
         row, factory = self.kept.popleft(), self.row_factory
-        return factory(self, row) if factory else row  # type: ignore[arg-type]
+        return factory(self, row) if factory else row
 
     def fetchone(self) -> Any:
         return next(self, None)
@@ -97,7 +97,9 @@ class Connection(sqlite3.Connection):
     def __init__(self, database: Any, *args: Any, **keywords: Any) -> None:
         super().__init__(database, *args, **keywords)
         given = {**dict(zip(_PARAMETERS, args)), **keywords}
-        self.options = {name: given[name] for name in ("timeout", "detect_types") if name in given}
+        self.options: dict[str, Any] = {
+            name: given[name] for name in ("timeout", "detect_types") if name in given
+        }
         self.is_read_only = bool(given.get("uri")) and "mode=ro" in str(database)
         self.calls = CallLog()
         self.statements: set[str] = set()  # The texts in `calls` that a checkpoint looks over.
@@ -134,7 +136,7 @@ class Connection(sqlite3.Connection):
                 "cannot roll back what came before that. Keep the database in a file."
             )
 
-    def cursor(self, factory: Any = Cursor) -> Any:  # type: ignore[override]
+    def cursor(self, factory: Any = Cursor) -> Any:
         if not (inspect.isclass(factory) and issubclass(factory, Cursor)):
             self.options["has other cursors"] = True
         return super().cursor(factory)

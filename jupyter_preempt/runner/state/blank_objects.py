@@ -33,7 +33,7 @@ def mended(value: Any, reduced: Any) -> Any:
     if type(reduced) is not tuple or reduced[0] is not _NEW:
         return reduced
     make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
-    if len(arguments) == 1 and _new_needs_arguments(kind):
+    if arguments == (kind,) and _new_needs_arguments(kind):
         make = registry.resolve("builtin.blank")
     if type(state) is dict and _hands_on(kind):
         return make, arguments, state, items, entries, registry.resolve("builtin.attributes")

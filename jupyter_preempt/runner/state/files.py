@@ -16,7 +16,7 @@ from typing import Any
 
 from ..system import proc
 from . import text_position
-from .open_files import FileAdapter, adapter_of, adapts, depth, is_open
+from .open_files import ClosedFile, FileAdapter, adapter_of, adapts, depth, is_open
 from .packing import UNPACKING, Packer
 from .reducers import Missing
 from .registry import FLUSHES, UnsaveableError, reduces, stored
@@ -28,18 +28,6 @@ _STREAMS = (io.TextIOWrapper, *_BUFFERED, io.FileIO)
 
 # The layers over other streams that have been saved. They are flushed before anything is packed.
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-@stored("file.closed")
-class ClosedFile(io.IOBase):
-    """Is loaded in place of a file that was closed, or that a pull does not open."""
-
-    def __init__(self, name: Any) -> None:
-        self.name = name
-        self.close()
-
-    def __reduce__(self) -> Any:
-        return ClosedFile, (self.name,)
 
 
 @reduces(*_STREAMS)
@@ -171,9 +159,9 @@ def _settle(packer: Packer, wrapper: Any) -> int | None:
     is_new = wrapper not in _wrappers
     _wrappers.add(wrapper)
     _pass_on(wrapper)
-    packed = packer.found.get("open file", ())
-    while is_new and is_open(inner):
-        if any(inner is other for other in packed):  # Without what has just been passed on.
+    packed = packer.objects() if is_new else {}
+    while is_open(inner):
+        if id(inner) in packed:  # Without what has just been passed on.
             raise UnsaveableError("holds a stream that was not flushed", ready=lambda: True)
         inner = adapter_of(inner).inner(inner)
     return None

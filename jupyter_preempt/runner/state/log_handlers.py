@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -135,7 +136,7 @@ def _state(handler: Any) -> dict[str, Any]:
     if isinstance(handler, logging.FileHandler):
         state.pop("_builtin_open", None)
         state["baseFilename"] = portable(handler.baseFilename)
-        if files.is_plain(handler.stream) and "b" not in handler.mode:
+        if handler.stream and files.is_plain(handler.stream) and "b" not in handler.mode:
             handler.flush()
             state["stream"] = files.text_options(handler.stream)
     return state
@@ -146,10 +147,11 @@ def _blank(unpacking: Unpacking, kind: Any, name: str, identity: tuple[int, str]
     """A logger's handler and a variable's may come in two packs, and are still one object."""
     if unpacking.purpose is Purpose.PULL:
         return Missing(name)
-    if ("handler", identity) not in unpacking.revived:
-        handler = unpacking.revived["handler", identity] = kind.__new__(kind)
+    made = unpacking.revived.setdefault("handlers", weakref.WeakValueDictionary())
+    if (handler := made.get(identity)) is None:
+        handler = made[identity] = kind.__new__(kind)
         logging.Handler.__init__(handler)
-    return unpacking.revived["handler", identity]
+    return handler
 
 
 @stored("logging.restore")

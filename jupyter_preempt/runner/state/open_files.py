@@ -31,6 +31,18 @@ from .unpacking import Purpose, Unpacking
 A = TypeVar("A", bound="type[FileAdapter]")
 
 
+@stored("file.closed")
+class ClosedFile(io.IOBase):
+    """Is loaded in place of a file that was closed, or that a pull does not open."""
+
+    def __init__(self, name: Any) -> None:
+        self.name = name
+        self.close()
+
+    def __reduce__(self) -> Any:
+        return ClosedFile, (self.name,)
+
+
 class FileAdapter:
     """How the objects of one type that keeps a file open are saved. It holds no state itself."""
 
@@ -81,7 +93,7 @@ class FileAdapter:
 
     def reduce_closed(self, value: Any) -> Any:
         """How it is pickled once it is closed. None stands for its own pickling."""
-        return _closed, (str(getattr(value, "name", type(value).__name__)),)
+        return ClosedFile, (str(getattr(value, "name", type(value).__name__)),)
 
     def let_go(self, value: Any) -> Callable[[], object] | None:
         """See that it writes nothing more. May return what to do once its file has been put back."""
@@ -158,16 +170,9 @@ def _content(value: Any) -> Any:
     return ("open",) if inner is None or path_of(value) else ("open", inner)
 
 
-@stored("open.closed")
-def _closed(name: str) -> Any:
-    from .files import ClosedFile
-
-    return ClosedFile(name)
-
-
 @stored("open.blank")
 def _blank(unpacking: Unpacking, adapter: type[FileAdapter], kind: type, path: str) -> Any:
-    return _closed(path) if path and unpacking.purpose is Purpose.PULL else adapter().blank(kind)
+    return ClosedFile(path) if path and unpacking.purpose is Purpose.PULL else adapter().blank(kind)
 
 
 @stored("open.restore")

@@ -29,10 +29,10 @@ def newline_of(file: io.TextIOWrapper) -> str | None:
     return next((part for part in after if part in ("", "\n", "\r", "\r\n")), None)
 
 
-def tell(file: io.TextIOWrapper) -> int:
+def tell(file: Any) -> int:
     """`file.tell()`. If the file refuses, what it has read last is read again."""
     try:
-        return file.tell()
+        return int(file.tell())
     except OSError:
         if not file.seekable():
             raise
@@ -43,7 +43,7 @@ def tell(file: io.TextIOWrapper) -> int:
     file.seek(start)
     while left and (text := file.read(min(left, _BLOCK))):
         left -= len(text)
-    return file.tell()
+    return int(file.tell())
 
 
 def _use_up_read_ahead(file: io.TextIOWrapper) -> int:
@@ -62,7 +62,7 @@ def _use_up_read_ahead(file: io.TextIOWrapper) -> int:
     return count
 
 
-def _a_character_before(file: io.TextIOWrapper, offset: int) -> int:
+def _a_character_before(file: Any, offset: int) -> int:
     """An offset at which decoding can begin, at most three bytes after the given one."""
     if offset <= 0 or codecs.lookup(file.encoding).name not in _BEGIN_ANYWHERE:
         return 0
@@ -71,7 +71,7 @@ def _a_character_before(file: io.TextIOWrapper, offset: int) -> int:
     return offset + len(first) - len(first.lstrip(_CONTINUATION))
 
 
-def _characters_between(file: io.TextIOWrapper, start: int, end: int) -> int:
+def _characters_between(file: Any, start: int, end: int) -> int:
     decoder: Any = codecs.getincrementaldecoder(file.encoding)(file.errors or "strict")
     if not (newline := newline_of(file)):
         decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow
 
 from ...state import files
-from ...state.open_files import FileAdapter, adapts
+from ...state.open_files import ClosedFile, FileAdapter, adapts
 from ...state.packing import UNPACKING, Packer
 from ...state.registry import content_of, reduces, stored
 from ...state.unpacking import Purpose, Unpacking
@@ -61,7 +61,7 @@ class _File(FileAdapter):
 @reduces(pyarrow.OSFile)
 def _file(packer: Packer, file: Any) -> Any:
     if file.closed:
-        return files.ClosedFile, ("closed OSFile",)
+        return ClosedFile, ("closed OSFile",)
     packer.note("open file", file)
     state = _File().state(packer, file)
     return _open_again, (UNPACKING, file.writable(), proc.appends(file.fileno()), state)
@@ -75,7 +75,7 @@ def _content(file: Any) -> Any:
 @stored("arrow.file")
 def _open_again(unpacking: Unpacking, writes: bool, appends: bool, state: tuple[str, int]) -> Any:
     if unpacking.purpose is Purpose.PULL:
-        return files.ClosedFile(state[0])
+        return ClosedFile(state[0])
     file = pyarrow.OSFile(state[0], "ab" if writes else "rb")  # "wb" would empty it.
     if not appends:
         flags = fcntl.fcntl(file.fileno(), fcntl.F_GETFL)

@@ -34,6 +34,16 @@ def _parts(compressor: Any) -> tuple[bytes, Any]:
     return b"", compressor
 
 
+def owing(output: bytes, compressor: Any) -> Any:
+    """One that takes the place of the given one, and gives out its latest output again."""
+    if not output:
+        return compressor
+    owed, current = _parts(compressor)
+    continued = Continued(output + owed, lambda: current)
+    continued.current = current
+    return continued
+
+
 def copy_of_deflate(compressor: Any, level: int | None) -> Continued:
     """One that goes on with the same raw deflate stream. The given one is not disturbed."""
     owed, current = _parts(compressor)

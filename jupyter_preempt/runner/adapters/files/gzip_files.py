@@ -11,7 +11,7 @@ from ...state.packing import Packer
 from ...state.registry import stored
 from ..patching import wrap
 from .compressed_files import reading_position
-from .compressors import copy_of_deflate
+from .compressors import copy_of_deflate, owing
 
 _LEVEL = "_preempt_level"
 _BEST = 9
@@ -27,8 +27,8 @@ class _File(FileAdapter):
         state = {name: getattr(file, name) for name in ("name", "fileobj", "myfileobj")}
         if not file.writable():
             return state, reading_position(file, file.fileobj)
-        if buffer := getattr(file, "_buffer", None):  # Since Python 3.12.
-            buffer.flush()
+        if hasattr(file, "_buffer"):  # Since Python 3.12.
+            _compress_the_buffer(file)
         state.update({name: getattr(file, name) for name in ("crc", "size", "offset")})
         state[_LEVEL] = getattr(file, _LEVEL, _BEST)
         state["compress"] = copy_of_deflate(file.compress, state[_LEVEL])
@@ -47,6 +47,16 @@ class _File(FileAdapter):
     def let_go(self, file: Any) -> None:
         vars(file).update(fileobj=io.BytesIO(), myfileobj=None)
         file.close()
+
+
+def _compress_the_buffer(file: Any) -> None:
+    """Nothing is written, since the file underneath may have been saved already."""
+    inner, file.fileobj = file.fileobj, io.BytesIO()
+    try:
+        file._buffer.flush()
+        file.compress = owing(file.fileobj.getvalue(), file.compress)
+    finally:
+        file.fileobj = inner
 
 
 def _write_header(real: Any, file: Any, level: int) -> None:

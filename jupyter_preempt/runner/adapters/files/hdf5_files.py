@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 
 from ...state import files
-from ...state.open_files import FileAdapter, adapts
+from ...state.open_files import ClosedFile, FileAdapter, adapts
 from ...state.packing import UNPACKING, Packer
 from ...state.registry import UnsaveableError, reduces, stored
 from ...state.unpacking import Purpose, Unpacking
@@ -116,7 +116,7 @@ class _Object(FileAdapter):
         vars(value).update(attributes)
 
     def reduce_closed(self, value: Any) -> Any:
-        return files.ClosedFile, (f"closed {type(value).__name__}",)
+        return ClosedFile, (f"closed {type(value).__name__}",)
 
     def let_go(self, value: Any) -> None:
         self.finish(value)

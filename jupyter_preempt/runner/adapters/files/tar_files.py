@@ -8,8 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from ...state import files
-from ...state.open_files import FileAdapter, adapts, portable
+from ...state.open_files import ClosedFile, FileAdapter, adapts, portable
 from ...state.packing import Packer
 from ...state.registry import ITERATORS, UnsaveableError, reduces, stored
 from ..patching import wrap
@@ -109,7 +108,7 @@ class _Part(FileAdapter):
 @reduces(_tarfile.ExFileObject)
 def _member(packer: Packer, member: Any) -> Any:
     if member.closed or getattr(member.raw.fileobj, "closed", False):
-        return files.ClosedFile, (member.raw.name,)
+        return ClosedFile, (member.raw.name,)
     part, position = member.raw, member.tell()
     if isinstance(part.fileobj, _tarfile._Stream) and position != part.position:
         raise UnsaveableError("holds a partly read member of a tar file whose mode has a `|`")
@@ -118,7 +117,7 @@ def _member(packer: Packer, member: Any) -> Any:
 
 @stored("tar.member")
 def _member_again(file: Any, attributes: dict[str, Any]) -> Any:
-    if isinstance(file, files.ClosedFile):
+    if isinstance(file, ClosedFile):
         return file
     part = _tarfile._FileInFile.__new__(_tarfile._FileInFile)
     vars(part).update(attributes)

@@ -28,6 +28,10 @@ LOOPS = {"cell": IN_A_CELL, "library": IN_A_LIBRARY, "preempt.loop": IN_PREEMPT_
 KILL_AND_NOTICE = "6 1n"
 
 
+def literal_result(output):
+    return ast.literal_eval(result_in(output))
+
+
 def uses_for(loop, uses=ALL):
     return uses if loop == "preempt.loop" else {**uses, **NOT_FOR_PREEMPT_LOOP}
 
@@ -66,7 +70,7 @@ def test_a_command_that_has_called_us_before_it_opens_them_resumes(folder, tmp_p
     (tmp_path / "plain").mkdir()
     plain = subprocess.check_output([sys.executable, folder / "fill.py"], cwd=tmp_path / "plain")
     job = terminal.succeeds(command("env", "python", "fill.py", every=2, env=["FATE=6 1n"]))
-    assert result_in(job.logs()) == result_in(plain.decode())
+    assert literal_result(job.logs()) == literal_result(plain.decode())
     assert job.logs().count("Resuming from") == 2 and not job.status()["warnings"]
 
 
@@ -110,4 +114,4 @@ def test_those_of_the_kernel_go_on_in_the_job_and_leave_its_files_alone(kernel, 
         assert (folder / log).read_text().count("\n") == 1
     assert job.logs().count("Resuming from") == 2 and not job.status()["warnings"]
     here = kernel.run(open_files.the_rest(uses) + SHOW)
-    assert ast.literal_eval(result_in(job.logs())) == ast.literal_eval(result_in(here.text))
+    assert literal_result(job.logs()) == literal_result(here.text)
