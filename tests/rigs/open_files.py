@@ -236,6 +236,13 @@ NOT_FOR_PREEMPT_LOOP = {
         "squeezed.write(row)",
         "squeezed.close(); got = gzip.decompress(memory.getvalue())",
     ),
+    "reader in a cache": _reader(
+        "cached",
+        "import os; os.makedirs('.cache', exist_ok=True)\n"
+        "with open('.cache/in', 'w') as made: made.write('abcdefghijklm')",
+        "open('.cache/in')",
+        "cached.read(1)",
+    ),
     "sqlite in memory": Use(
         "import sqlite3; brain = sqlite3.connect(':memory:'); brain.execute('create table t (i)')",
         "brain.execute('insert into t values (?)', [i])",

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from .open_files import adapter_of, depth, is_open, path_of, portable, writes
 from .packing import Packer
 from .registry import UnsaveableError
 from .unpacking import Unpacker, Unpacking
-from .written_files import is_of_concern
+from .written_files import is_of_concern, is_the_runners
 
 PACK = "open files"
 _VIEW = "open file"  # Begins a key, among the paths of an anchor.
@@ -44,7 +45,7 @@ class FilesInPlace:
         self._keys: list[Key] = []
         self._held: list[Any] = []
         for place, value in sorted(found.values(), key=lambda entry: depth(entry[1])):
-            if _has_to_be_saved(value):
+            if _has_to_be_saved(value, is_named=place != ""):
                 path, role = path_of(value), adapter_of(value).role(value)
                 name = type(value).__name__, role if path else repr(place), path and portable(path)
                 counts[name] += 1
@@ -123,18 +124,16 @@ class FilesInPlace:
         self._keys = [*keys, *spare]
 
 
-def _has_to_be_saved(value: Any) -> bool:
+def _has_to_be_saved(value: Any, is_named: bool) -> bool:
     """One that cannot be is among them too, so that it refuses the checkpoints."""
     adapter, path = adapter_of(value), path_of(value)
     if not path:
         return bool(adapter.is_in_memory(value) or (writes(value) and not adapter.is_plain))
-    if not (path.startswith("/") and is_of_concern(path)):
+    if path in (proc.path_of(1), proc.path_of(2)) or is_the_runners(path):
         return False
-    return not path.endswith(" (deleted)") or (writes(value) and not _is_standard(path))
-
-
-def _is_standard(path: str) -> bool:
-    return path in (proc.path_of(1), proc.path_of(2))
+    if path.endswith(" (deleted)"):
+        return writes(value) and is_of_concern(path)
+    return path.startswith("/") and (is_of_concern(path) or (is_named and os.path.isfile(path)))
 
 
 def _state_of(value: Any, packer: Packer) -> Any:

@@ -26,15 +26,21 @@ _holders: dict[WrittenFile, list[weakref.ref[Any]]] = {}
 
 
 def is_of_concern(path: str) -> bool:
-    """Whether a file may be a result of the job, unlike a cache or one of the runner's own."""
-    for variable in (STAGE, RUN, BUNDLE):
-        folder = os.environ.get(variable)
-        if folder and path.startswith(prefix := os.path.join(os.path.realpath(folder), "")):
-            path = path.removeprefix(prefix)
-            if not path.startswith("work/"):
-                return False
-            break
-    return not _OF_NO_CONCERN.search(path)
+    """Whether a file may be a result or an input of the job, unlike a cache or one of the runner's."""
+    return not (is_the_runners(path) or _OF_NO_CONCERN.search(_within_the_job(path) or path))
+
+
+def is_the_runners(path: str) -> bool:
+    """Whether a file is in the job's folder, and neither in its working folder nor in its inputs."""
+    within = _within_the_job(path)
+    return bool(within) and not within.startswith(("work/", "data/", "files/"))
+
+
+def _within_the_job(path: str) -> str:
+    for folder in filter(None, map(os.environ.get, (STAGE, RUN, BUNDLE))):
+        if path.startswith(prefix := os.path.join(os.path.realpath(folder), "")):
+            return path.removeprefix(prefix)
+    return ""
 
 
 def is_a_log(path: str) -> bool:
