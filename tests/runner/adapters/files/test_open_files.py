@@ -36,9 +36,16 @@ def uses_for(loop, uses=ALL):
     return uses if loop == "preempt.loop" else {**uses, **NOT_FOR_PREEMPT_LOOP}
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    "loop", ["cell", "library", pytest.param("preempt.loop", marks=pytest.mark.soak)]
+)
 def test_they_resume_after_a_kill_and_a_notice(cells, tinylib, loop):
     open_files.assert_exact(cells, uses_for(loop), KILL_AND_NOTICE, LOOPS[loop])
+
+
+def test_preempt_loop_need_not_be_given_them(cells):
+    uses = {name: ALL[name] for name in ("gzip", "sqlite with a WAL", "log", "sqlite cursor")}
+    open_files.assert_exact(cells, uses, KILL_AND_NOTICE, IN_PREEMPT_LOOP)
 
 
 @pytest.mark.soak
@@ -74,6 +81,7 @@ def test_a_command_that_has_called_us_before_it_opens_them_resumes(folder, tmp_p
     assert job.logs().count("Resuming from") == 2 and not job.status()["warnings"]
 
 
+@pytest.mark.soak
 def test_a_long_record_of_calls_is_kept_in_files_until_the_writer_is_closed(cells):
     job = cells.assert_exact(
         f"""
