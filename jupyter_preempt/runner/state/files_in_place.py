@@ -20,7 +20,7 @@ from .open_files import adapter_of, depth, is_open, path_of, portable, writes
 from .packing import Packer
 from .registry import UnsaveableError
 from .unpacking import Unpacker, Unpacking
-from .written_files import is_of_concern, is_the_runners
+from .written_files import by_this_process, is_of_concern, is_the_runners
 
 PACK = "open files"
 _VIEW = "open file"  # Begins a key, among the paths of an anchor.
@@ -34,7 +34,9 @@ class FilesInPlace:
 
     def __init__(self, named: Iterable[tuple[Any, Any]], others: Iterable[Any] = ()) -> None:
         """`named` has objects with the paths that lead to them, which tell apart those in memory."""
-        found = {id(value): ("", value) for value in (*others, *open_files.writers())}
+        # The search for writers goes through all objects, and a grid search comes here for each fit.
+        writers = open_files.writers() if by_this_process() else []
+        found = {id(value): ("", value) for value in (*others, *writers)}
         for place, value in named:
             while is_open(value):
                 found[id(value)] = place, value
