@@ -111,6 +111,13 @@ STANDARD = {
     "sqlite with a WAL": _sqlite(
         "wal", "wal", "if i == 3: wal.commit()\nif i == 6: wal.rollback()"
     ),
+    "sqlite's last row": Use(
+        "import sqlite3; ids = sqlite3.connect('ids.db'); adder = ids.cursor()\n"
+        "adder.execute('create table if not exists t (a, b, c)')",
+        "last = adder.lastrowid or 0, adder.rowcount\n"
+        "adder.execute('insert into t values (?, ?, last_insert_rowid())', last); ids.commit()",
+        "got = ids.execute('select * from t').fetchall()",
+    ),
     "log": _log("anew", "logging.FileHandler('anew.log', 'w')"),
     "rotating log": _log(
         "rotated",

@@ -6,7 +6,7 @@ import collections
 import inspect
 import itertools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...formats.errors import PreemptError
@@ -71,8 +71,18 @@ class Cursor(sqlite3.Cursor):
             connection.note(name, sql, recorded, has_failed)
 
 
+def keep_rows(cursor: Any, rows: Iterable[Any], lastrowid: int | None, rowcount: int) -> None:
+    """Make a cursor give these rows and numbers, until its next statement."""
+    cursor.__class__ = FetchedCursor
+    cursor.kept, cursor.lastrowid, cursor.rowcount = collections.deque(rows), lastrowid, rowcount
+
+
 class FetchedCursor(Cursor):
     """What a cursor becomes once a checkpoint has fetched rows from it. It gives those first."""
+
+    # In place of SQLite's own, which a resume cannot set.
+    lastrowid: int | None = None
+    rowcount: int = -1
 
     def __next__(self) -> Any:
         if not self.kept:
@@ -88,6 +98,10 @@ class FetchedCursor(Cursor):
 
     def fetchall(self) -> list[Any]:
         return list(self)
+
+
+# A resume inside a library's loop finds a cursor by the name of its type.
+FetchedCursor.__name__ = Cursor.__name__
 
 
 @stored("sqlite.Connection")

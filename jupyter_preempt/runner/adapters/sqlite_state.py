@@ -6,7 +6,6 @@ holds of it, and the statements run again.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import os
@@ -24,7 +23,7 @@ from ..state.unpacking import Purpose, Unpacking
 from . import sqlite_recording
 from .files.call_log import CallLog
 from .patching import wrap
-from .sqlite_recording import Connection, Cursor, FetchedCursor
+from .sqlite_recording import Connection, Cursor, keep_rows
 
 _PRAGMAS = ("foreign_keys", "recursive_triggers", "synchronous", "cache_size", "query_only")
 _ATTRIBUTES = ("isolation_level", "row_factory", "text_factory")
@@ -168,6 +167,7 @@ def _settings(connection: Any) -> dict[str, Any]:
         "attributes": attributes,
         "definitions": connection.definitions,
         "journal": _ask(connection, "pragma journal_mode")[0][0],
+        "last row": _ask(connection, "select last_insert_rowid()")[0][0],
         "pragmas": {name: _ask(connection, f"pragma {name}")[0][0] for name in _PRAGMAS},
     }
 
@@ -183,6 +183,11 @@ def _open(connection: Any, state: dict[str, Any]) -> None:
     connection.executescript(state.get("dump", ""))
     for name, path in state["attached"].items():
         connection.execute("attach ? as ?", (path, name))
+    if state["last row"]:  # Only an insert sets it.
+        connection.executescript(
+            f"create temp table t (a); insert into temp.t (rowid) values ({state['last row']});"
+            "drop table temp.t"
+        )
     if state["journal"] not in ("wal", "delete"):  # The file itself remembers these.
         _ask(connection, f"pragma journal_mode = {state['journal']}")
     for name, value in state["pragmas"].items():
@@ -267,18 +272,19 @@ class _Cursor(FileAdapter):
         columns = [column[0] for column in cursor.description or ()]
         if columns:
             _fetch_ahead(cursor)
-        return columns, list(cursor.kept or ()), cursor.row_factory, cursor.arraysize
+        kept = list(cursor.kept or ()), cursor.lastrowid, cursor.rowcount
+        return columns, kept, cursor.row_factory, cursor.arraysize
 
     def restore(self, cursor: Any, state: Any) -> None:
-        columns, rows, cursor.row_factory, cursor.arraysize = state
+        columns, kept, cursor.row_factory, cursor.arraysize = state
         if columns:  # For its `description`.
             quoted = (name.replace('"', '""') for name in columns)
             cursor.execute("select " + ", ".join(f'0 as "{name}"' for name in quoted) + " limit 0")
-            cursor.__class__, cursor.kept = FetchedCursor, collections.deque(rows)
+        keep_rows(cursor, *kept)
 
 
 def _fetch_ahead(cursor: Any) -> None:
-    cursor.__class__, cursor.kept = FetchedCursor, cursor.kept or collections.deque()
+    keep_rows(cursor, cursor.kept or (), cursor.lastrowid, cursor.rowcount)
     factory, cursor.row_factory = cursor.row_factory, None
     try:
         if len(cursor.kept) <= _MOST_ROWS:

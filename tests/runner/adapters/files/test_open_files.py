@@ -100,6 +100,14 @@ def test_a_long_record_of_calls_is_kept_in_files_until_the_writer_is_closed(cell
     assert not list(job.work.glob(f"{FOLDER}/*"))
 
 
+@pytest.mark.soak
+def test_a_pull_opens_none_of_them(kernel, folder):
+    job = kernel.finish(f"{open_files.set_up(ALL)}\n{IN_A_CELL}")
+    kernel.run(f"%preempt pull {job.id}")
+    assert kernel.value("parquet.closed, h5.closed, zipped.fp is None, env.closed") == (True,) * 4
+    assert gzip.decompress((folder / "rows.gzip").read_bytes())
+
+
 def test_a_writer_that_the_cell_leaves_open_is_completed(cells):
     job = cells.bundle("""
         import gzip, zipfile
