@@ -6,6 +6,7 @@ import contextlib
 import sys
 from typing import Any
 
+from ..state.open_files import adapter_of
 from ..state.packing import ATOMS, Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
 from .iterators import is_library_generator
@@ -70,7 +71,9 @@ class Block:
             self.entered = True
             return value
         self.binds = self.call is not None
-        if self.own:
+        if self.own or adapter_of(self.manager):  # Entering an open file does nothing.
+            return None
+        if _has_redirected(self.manager):
             return None
         if self.call:
             self.manager = _GeneratorBlock(*self.call)
@@ -89,9 +92,15 @@ class Block:
         return type(self.manager).__exit__(self.manager, *error)
 
 
+def _has_redirected(manager: Any) -> bool:
+    """Whether this is a `redirect_stdout` or its like, whose stream the resume has put in place."""
+    kinds = contextlib.redirect_stdout, contextlib.redirect_stderr
+    return type(manager) in kinds and getattr(sys, manager._stream) is manager._new_target
+
+
 @reduces(Block)
 def _block(packer: Packer, block: Block) -> Any:
-    if not block.own and not block.name.startswith(_HARMLESS):
+    if not (block.own or block.name.startswith(_HARMLESS) or adapter_of(block.manager)):
         packer.note(
             "warning",
             f"The `with` block at {block.place} ({block.name}) is entered again on resume. If "

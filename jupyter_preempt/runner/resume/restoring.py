@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import gc
 import os
 import re
+import sys
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +20,7 @@ from ..flow import frames
 from ..flow.frames import Frame
 from ..rewrite import compiler, edits
 from ..rewrite.sources import SOURCES, Source
-from ..state import variables
+from ..state import open_files, variables
 from ..state.definitions import is_code
 from ..state.fingerprint import fingerprint
 from ..state.handles import Handles
@@ -66,7 +68,8 @@ def restore(
         cell.settle_landmark()
     code = cell.compile(details["reach"])
     top = cell.stack[0]
-    cell.put_files_back(checkpoint, pieces)
+    with open_files.letting_go() as earlier_files:
+        cell.put_files_back(checkpoint, pieces)
     cell.process.prepare(process)
     late = []
     if edited and not refit:
@@ -76,9 +79,13 @@ def restore(
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
     Handles.relink(unpacker.load())
+    with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
+        _, streams = unpacker.load()  # The first gives the loggers their handlers.
+        vars(sys).update(streams)
     if refit:
         refit.merge(saved, saved_frames, unpacker.objects())
-    changed = _bind_variables(cell, saved)
+    with open_files.muted(earlier_files):
+        changed = _bind_variables(cell, saved)
     for node in late:
         exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
     stack = _stack_of(cell, saved_frames, details["frames"], newest)
