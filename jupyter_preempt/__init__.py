@@ -1,12 +1,13 @@
 """Run a notebook cell as a job that survives eviction.
 
 This file is also the package's root inside a bundle, where only `formats` and `runner` are beside it.
-It imports nothing until a name is used.
+Outside a job, it imports nothing until a name is used.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -64,3 +65,8 @@ def unload_ipython_extension(shell: Any) -> None:
 def _jupyter_server_extension_points() -> list[dict[str, Any]]:
     app = importlib.import_module(f"{__name__}.server.app")
     return [{"module": app.__name__, "app": app.PreemptApp}]
+
+
+# A script with `preempt.loop` joins its attempt now, so that the files which it opens next are known.
+if os.environ.pop("JUPYTER_PREEMPT_JOINS", None):
+    importlib.import_module(f"{__name__}.runner.checkpointing.attempt").current()

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,10 @@ _BUILT_ON = {
     },
     "tensorflow": ["keras"],
 }
+_OF_A_LAUNCHER = "'(RANK|LOCAL_RANK|WORLD_SIZE)'"
+_ASKS_FOR_A_LAUNCHER = re.compile(
+    rf"(os\.)?(environ\.get|getenv)\({_OF_A_LAUNCHER}|{_OF_A_LAUNCHER} (not )?in "
+)
 _JOINS_RANKS = {"init_process_group", "init_device_mesh", "Accelerator", "PartialState", "Fabric"}
 _STARTS_PROCESSES = {"notebook_launcher", "spawn", "start_processes"}
 # These run a training many times, or in other processes, within one call.
@@ -58,6 +63,23 @@ class LibraryNotes:
                     found.append(vars(value).get("_other_params") or {})
                     found.append(vars(vars(value)["args"]) if "args" in vars(value) else {})
         return [settings for settings in found if settings]
+
+    def _can_run_alone(self) -> bool:
+        """Whether the code asks if a launcher has started it, and joins other ranks only in an `if`."""
+        joins = {
+            n
+            for n in self._nodes
+            if isinstance(n, ast.Call) and names.callee_name(n) in _JOINS_RANKS
+        }
+        branches = (node for node in self._nodes if isinstance(node, ast.If))
+        is_always_run = joins - {
+            inner
+            for node in branches
+            if "__name__" not in ast.unparse(node.test)
+            for inner in ast.walk(node)
+        }
+        questions = (ast.unparse(n) for n in self._nodes if isinstance(n, ast.Call | ast.Compare))
+        return not is_always_run and any(map(_ASKS_FOR_A_LAUNCHER.match, questions))
 
     def _given(self, key: str) -> list[Any]:
         values = (settings.get(key) for settings in self._settings)
@@ -138,7 +160,9 @@ class LibraryNotes:
             joins and not spec.ranks and not self._given("device_map")
         )
         manifest.joins_ranks = bool(
-            joins and self._called & {"init_process_group", "init_device_mesh"}
+            joins
+            and self._called & {"init_process_group", "init_device_mesh"}
+            and not self._can_run_alone()
         )
         return spec.ranks or (
             spec.gpus.count if manifest.has_a_rank_for_each_gpu and spec.gpus else 1

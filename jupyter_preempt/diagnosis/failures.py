@@ -119,7 +119,7 @@ _KNOWN: dict[str, Callable[[_Case], Answer]] = {
     _NO_SPACE: _disk,
     r"No module named '?([\w.]+)": _module,
     r"No such file or directory: '([^'\n]+)'": _file,
-    r"can't open file '(?:[^'\n]*/work/)?([^'\n]+)'": _file,
+    r"can't open file '(?:[^'\n]*/(?:work|mirror(?:/[^/]+){4})/)?([^'\n]+)'": _file,
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (?:recv|send)"
     r"|Timed out after \d+ seconds waiting for clients|DistStoreError|NCCL.* timed? ?out": _collective,
     r"Slurm refused.*(?:QOS|Assoc|[Aa]ccount|qos)": _policy,

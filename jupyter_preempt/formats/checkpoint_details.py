@@ -19,6 +19,7 @@ LIBRARY_FILES: Final = "own checkpoints"
 FROM_THE_START: Final = "from the start"
 OUTSIDE: Final = "outside"
 MADE_BY_SET_UP: Final = "made by set-up"
+RUN_FOLDERS: Final = "run folders"
 
 
 class FrameDetails(TypedDict, total=False):
@@ -120,6 +121,7 @@ Details = TypedDict(
         "by hand": str,  # The key of the pack of the loop that was under way.
         # In that, and in one from inside a library's loop:
         "made by set-up": list[str],  # Paths, which are relative if in the working folder.
+        "run folders": dict[str, list[str]],  # Some of those, each with the like-named before it.
         # In one of `--watch`:
         "watched": list[str],  # Each file or folder that matched, oldest first.
         # In the final one:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TypedDict
 
+MIRROR = "mirror"  # The working folder is below this, as deep as `..` leads up from it.
+LEVELS_ABOVE = 3
 ALIAS = "././"  # How the target begins of a link that a resume has made for a name from the clock.
 # A checkpoint has these among its files, and they are not the user's.
 CARRIED_OUTPUTS, WRITERS = RUNNERS_FOLDERS = ".preempt-outside", ".preempt-writers"
@@ -29,6 +32,14 @@ class Listing(TypedDict):
     folders: list[str]  # Those that have no file of the bundle in them.
     symlinks: dict[str, str]  # The target of each.
     linked: dict[str, list[str]]  # By folder: the entries that are read where they are.
+
+
+def root_in(folder: Path, plan: FolderPlan) -> Path:
+    """The working folder of a job that has this folder, or this scratch folder."""
+    if "submitted" not in plan:  # Release 0.1.0.
+        return folder / "work"
+    names = ("_",) * (LEVELS_ABOVE + 1) + Path(plan["origin"]).parts[1:]
+    return folder.joinpath(MIRROR, *names[-LEVELS_ABOVE - 1 :])
 
 
 def large_inputs(plan: FolderPlan) -> list[str]:

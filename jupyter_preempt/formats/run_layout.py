@@ -23,6 +23,7 @@ class RunLayout:
 
     @property
     def work(self) -> Path:
+        """A link to the working folder."""
         return self.root / "work"
 
     @property
@@ -78,6 +79,10 @@ class RunLayout:
     def begun(self, number: int) -> Path:
         """The file whose time is when a command began, by the clock of the file system."""
         return self.attempt(number) / "begun"
+
+    def hidden(self, number: int) -> Path:
+        """The list of folders that the attempt's set-up is not to see."""
+        return self.attempt(number) / "hidden.json"
 
     def stopped(self, number: int) -> Path:
         """The file that says that the attempt was killed because it must not go on."""

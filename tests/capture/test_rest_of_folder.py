@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import sqlite3
 
 import pytest
@@ -79,6 +80,50 @@ def test_private_files_are_not_sent_unless_they_are_named(away, folder, tmp_path
     files = away("result = open('.named').read()").run.parent / "files"
     sent = {str(path.relative_to(files)) for path in files.rglob("*") if path.is_file()}
     assert sent == {"conf/model.yaml", ".named"}
+
+
+ABOVE = """
+import os, pathlib
+above = pathlib.Path.cwd().parent
+result = [path.read_text() for path in above.glob("raw/*")]
+for step in range(6):
+    os.makedirs("." * 2 + "/checkpoints", exist_ok=True)
+    with open(above / "checkpoints" / "steps", "a") as file:
+        file.write(str(step))
+    tick()
+result.append(os.listdir(above / "checkpoints"))
+"""
+
+
+def test_computed_paths_above_the_folder_lead_to_the_real_ones(cells, tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw" / "rows").write_text("rows")
+    job = cells.bundle(ABOVE, every=2)
+    assert result_in(job.finish("1 4s")) == "['rows', ['steps']]" and not job.warnings
+    assert (tmp_path / "checkpoints" / "steps").read_text() == "012345"
+
+
+def test_on_another_host_what_is_written_there_is_among_the_results(away, tmp_path):
+    job = away(ABOVE)
+    assert job.attempt("4s")
+    shutil.rmtree(job.run / "mirror")  # As on a new pod.
+    assert result_in(job.finish()) == "[['steps']]" and not (tmp_path / "checkpoints").exists()
+    assert (job.work / "preempt-above/1/checkpoints/steps").read_text() == "012345"
+
+
+def test_a_pull_keeps_times_and_links_and_leaves_no_old_file_in_git(folder, capsys):
+    (folder / ".git").mkdir()
+    (folder / ".git" / "main").write_text("first")
+    code = """
+import os
+open(".g" + "it/main", "w").write("second")
+open("model", "w").write(os.getcwd()); os.utime("model", (5, 5))
+os.symlink(os.path.abspath("model"), "best")
+"""
+    terminal.succeeds(queue(code)).pull()
+    assert "paths into the job's own working folder in model." in capsys.readouterr().err
+    assert os.listdir(".git") == ["main"] and (folder / ".git" / "main").read_text() == "second"
+    assert os.readlink("best") == "model" and os.path.getmtime("model") == 5
 
 
 def test_a_database_that_the_kernel_has_open_comes_with_its_last_commit(cells, folder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -14,11 +15,14 @@ from typing import Any
 from ...formats.atomic_files import replacing
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
-from ...formats.folder_plan import ALIAS, RUNNERS_FOLDERS
+from ...formats.folder_plan import ALIAS, MIRROR, RUNNERS_FOLDERS
 from ...formats.pieces import Pieces, file_digest
 from ...model.records import SUCCEEDED, JobRecord
 from ...store.jobs import JobFolder
 from .removals import Removals
+
+Entry = dict[str, Any]
+_GOES_UP_AGAIN = re.compile(r"(^|/)(?!\.\./)[^/]+/+\.\.(/|$)")
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -39,89 +43,125 @@ def write_artifacts(
     notes: list[str],
 ) -> Iterator[Path]:
     """Write a checkpoint's files under `into`, and yield their paths."""
-    plan = folder.bundle.manifest().workdir
     entries = {n: e for n, e in sorted(final.files.items()) if not _is_the_runners(n, e)}
-    places = {}
-    for name in entries:
-        relative = os.path.relpath(name, plan["cwd"])
-        is_above = f"{relative}/".startswith("../")
-        places[name] = inside(
-            into, os.path.join(f"preempt-{job.id}", name) if is_above else relative
-        )
-    is_the_notebooks = into.resolve() == Path(plan["origin"], plan["cwd"]).resolve()
-    if is_the_notebooks and job.state == SUCCEEDED and "submitted" in plan:
-        kept_in = [folder.layout.root / "removed", into / f"preempt-{job.id}-removed"]
-        removals, data = Removals(plan["submitted"], kept_in), tuple(f"{n}/" for n in plan["data"])
-        for name, entry in entries.items():
-            if entry["kind"] == "removed" and not f"{name}/".startswith(data):
-                removals.remove(places[name], name)
-        notes += removals.notes()
+    writer = _Writer(job, folder, pieces, into, notes)
+    if job.state == SUCCEEDED:
+        writer.remove([name for name, entry in entries.items() if entry["kind"] == "removed"])
     pieces.expect(digest for entry in entries.values() for digest in entry.get("pieces", ()))
     for name, entry in entries.items():
-        path, original = places[name], inside(folder.bundle.files, name)
-        if entry["kind"] == "folder" and not path.is_dir():
-            _make_way(path, original, notes)
-            path.mkdir(parents=True)
+        if entry["kind"] == "folder":
+            writer.make_folder(name, entry)
         elif entry["kind"] == "file":
-            _write_file(path, entry, pieces, original, notes)
-            yield path
+            yield writer.write_file(name, entry)
     for name, entry in entries.items():
         if entry["kind"] == "link":
-            _make_link(
-                places[name], str(entry.get("target")), into, folder.bundle.files / name, notes
-            )
+            writer.make_link(name, str(entry.get("relative", entry.get("target"))))
+    writer.conclude()
 
 
-def _is_the_runners(name: str, entry: dict[str, Any]) -> bool:
+def _is_the_runners(name: str, entry: Entry) -> bool:
     is_an_alias = str(entry.get("target")).startswith(ALIAS)
     return is_an_alias or name.partition("/")[0] in RUNNERS_FOLDERS
 
 
-def _write_file(
-    path: Path, entry: dict[str, Any], pieces: Pieces, original: Path, notes: list[str]
-) -> None:
-    digest = hashlib.sha256()
-    for piece in entry["pieces"]:
-        digest.update(pieces.read([piece]))
-    mode = entry["mode"] & 0o777 | 0o600
-    if path.is_file() and not path.is_symlink() and file_digest(path) == digest.hexdigest():
-        if (path.stat().st_mode ^ mode) & stat.S_IXUSR:
-            path.chmod(mode)
-    else:
+class _Writer:
+    """Puts entries in their places, and adds to `notes` what the user should know."""
+
+    def __init__(
+        self, job: JobRecord, folder: JobFolder, pieces: Pieces, into: Path, notes: list[str]
+    ) -> None:
+        self._job_id = job.id
+        self._given = folder.bundle.files
+        self._pieces = pieces
+        self._into = into
+        self._notes = notes
+        self._plan = plan = folder.bundle.manifest().workdir
+        is_the_notebooks = into.resolve() == Path(plan["origin"], plan["cwd"]).resolve()
+        self._submitted = plan.get("submitted", 0) if is_the_notebooks else 0
+        kept_in = [folder.layout.root / "removed", into / f"preempt-{job.id}-removed"]
+        self._removals = Removals(self._submitted, kept_in)
+        self._naming_the_job: list[Path] = []
+
+    def _place_of(self, name: str) -> Path:
+        relative = os.path.relpath(name, self._plan["cwd"])
+        is_above = f"{relative}/".startswith("../")
+        return inside(self._into, f"preempt-{self._job_id}/{name}" if is_above else relative)
+
+    def remove(self, names: list[str]) -> None:
+        """Take away what the job has deleted, if this is the folder that it was given."""
+        for name in names if self._submitted else ():
+            if not f"{name}/".startswith(tuple(f"{place}/" for place in self._plan["data"])):
+                self._removals.remove(self._place_of(name), name)
+
+    def make_folder(self, name: str, entry: Entry) -> None:
+        if not (path := self._place_of(name)).is_dir():
+            self._make_way(path, name)
+            path.mkdir(entry.get("mode", 0o777) & 0o777 | stat.S_IRWXU)
+
+    def write_file(self, name: str, entry: Entry) -> Path:
+        path, digest = self._place_of(name), hashlib.sha256()
+        for data in (self._pieces.read([piece]) for piece in entry["pieces"]):
+            digest.update(data)
+            if f"/{self._job_id}/{MIRROR}/".encode() in data and path not in self._naming_the_job:
+                self._naming_the_job.append(path)
+        mode = entry["mode"] & 0o777 | stat.S_IRUSR
+        if path.is_file() and not path.is_symlink() and file_digest(path) == digest.hexdigest():
+            if (path.stat().st_mode ^ mode) & stat.S_IXUSR:
+                path.chmod(mode)
+            return path
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, mode) as file:
             for piece in entry["pieces"]:
-                file.write(pieces.read([piece]))
+                file.write(self._pieces.read([piece]))
             file.flush()
             os.fsync(file.fileno())  # A full disk shows now, before anything has been moved aside.
-            _make_way(path, original, notes, is_replaced=True)
+            with contextlib.suppress(
+                KeyError, TypeError, OverflowError
+            ):  # Release 0.1.0 had no time.
+                os.utime(file.fileno(), ns=(entry["mtime"], entry["mtime"]))
+            if not self._is_as_given(path, name):
+                self._make_way(path, name)
+        return path
 
+    def make_link(self, name: str, target: str) -> None:
+        """Only one that stays inside the folder is made, since a later pull would write through it."""
+        path = self._place_of(name)
+        is_plain = not ("\0" in target or os.path.isabs(target) or _GOES_UP_AGAIN.search(target))
+        leads_to = Path(os.path.realpath(path.parent / target)) if is_plain else Path("/")
+        if not (is_plain and leads_to.is_relative_to(self._into.resolve())):
+            self._notes.append(
+                f"{self._shown(path)} is a link out of the job's folder, to {target!r}, and "
+                "is not made."
+            )
+        elif not (path.is_symlink() and os.readlink(path) == target):
+            self._make_way(path, name)
+            path.symlink_to(target)
 
-def _make_link(path: Path, target: str, into: Path, original: Path, notes: list[str]) -> None:
-    """Only a link that stays inside the folder is made, since a later pull would write through it."""
-    goes_down_last = "\0" not in target and not re.search(r"(^|/)(?!\.\./)[^/]+/+\.\.(/|$)", target)
-    is_safe = goes_down_last and not os.path.isabs(target)
-    if not (
-        is_safe and Path(os.path.realpath(path.parent / target)).is_relative_to(into.resolve())
-    ):
-        notes.append(
-            f"{path.name} is a link out of the job's folder, to {target!r}, and is not made."
-        )
-    elif not (path.is_symlink() and os.readlink(path) == target):
-        _make_way(path, original, notes)
-        path.symlink_to(target)
+    def _is_as_given(self, path: Path, name: str) -> bool:
+        given = inside(self._given, name)
+        return path.is_file() and given.is_file() and file_digest(path) == file_digest(given)
 
-
-def _make_way(path: Path, original: Path, notes: list[str], is_replaced: bool = False) -> None:
-    """The cell would have replaced the file that it was given, but not one made since."""
-    if path.is_file() and original.is_file() and file_digest(path) == file_digest(original):
-        if not is_replaced:
+    def _make_way(self, path: Path, name: str) -> None:
+        """A plain run would have replaced what the job was given, but not what has been made since."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if self._is_as_given(path, name):
             path.unlink()
-    elif os.path.lexists(path):
-        notes.append(f"{path.name} was here already, and is now {_move_aside(path).name}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+        elif self._submitted and (path.is_symlink() or path.is_dir() or ".git" in path.parts):
+            self._removals.replace(path, name)  # Git would take `master.old` for a branch.
+        if os.path.lexists(path):
+            names = (path.with_name(f"{path.name}.old{n or ''}") for n in itertools.count())
+            aside = path.rename(next(name for name in names if not os.path.lexists(name)))
+            self._notes.append(f"{self._shown(path)} was here already, and is now {aside.name}.")
 
+    def _shown(self, path: Path) -> str:
+        return os.path.relpath(path, self._into)
 
-def _move_aside(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    def conclude(self) -> None:
+        """Add the notes about all entries together."""
+        self._notes += self._removals.notes()
+        if files := self._naming_the_job:
+            more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+            self._notes.append(
+                f"There are paths into the job's own working folder in {self._shown(files[0])}{more}. "
+                "They stop working when the job is removed."
+            )

@@ -29,6 +29,12 @@ class Removals:
         elif path.lstat().st_mtime_ns > self._submitted or not self._move(path, name):
             self._kept.append(path)
 
+    def replace(self, path: Path, name: str) -> None:
+        """The same for what the job has put something else in place of. What stays is not reported."""
+        count = len(self._kept)
+        self.remove(path, name)
+        del self._kept[count:]
+
     def _move(self, path: Path, name: str) -> bool:
         for place in self._places:
             with contextlib.suppress(OSError):
@@ -47,7 +53,9 @@ class Removals:
         notes = []
         if self._used:
             more = f", with {len(self._used) - 1} more" if len(self._used) > 1 else ""
-            notes.append(f"The job deleted {self._used[0].name}. It is now {self._used[0]}{more}.")
+            notes.append(
+                f"The job deleted or replaced {self._used[0].name}. It is now {self._used[0]}{more}."
+            )
         if self._kept:
             more = f" and {len(self._kept) - 1} more" if len(self._kept) > 1 else ""
             notes.append(

@@ -8,6 +8,7 @@ from ...capture.cell import Kernel
 from ...capture.kernel.recorder import this_notebook
 from ...capture.lineage import EarlierJob
 from ...formats.errors import PreemptError
+from ...formats.folder_plan import root_in
 from ...model import records
 from ...model.records import JobRecord
 from ...runner.state import results
@@ -25,7 +26,7 @@ def _earlier(store: Store, record: JobRecord) -> EarlierJob:
     folder = store.folder(record.id)
     manifest = folder.bundle.manifest()
     final = Reports(folder).final()
-    work = folder.layout.work / manifest.workdir["cwd"]
+    work = root_in(folder.layout.root, manifest.workdir) / manifest.workdir["cwd"]
     changes = set(final.details.get("changed", ())) if final else set(record.cell.changes)
     variables = set(results.names_in(final)) if final else changes | set(manifest.fingerprints)
     return EarlierJob(record, changes, manifest, work, variables)

@@ -376,7 +376,7 @@ class CellAttempt(Attempt):
 
     def _save_results(self, found: dict[str, Any]) -> None:
         os.chdir(self.workdir.cwd)
-        if self.workdir.root != self.layout.work:
+        if self.workdir.base != self.layout.root:
             lasting = Workdir.of(self.layout, self.manifest, self.settings, None)
             scratch.gather(self.layout, lasting, self.workdir)
         packs, details = results.pack(

@@ -6,7 +6,13 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ...formats.checkpoint_details import MADE_BY_SET_UP
+from ...formats.checkpoint_details import (
+    EXPLICIT_LOOP,
+    INSIDE,
+    MADE_BY_SET_UP,
+    RUN_FOLDERS,
+    Details,
+)
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
@@ -16,9 +22,19 @@ from ..system import tracer_requests
 from ..system.tracer_requests import untraced
 from ..workdir import clock_names, real_copies
 from ..workdir.working_folder import Workdir
+from . import run_folders
 from .rank_coordinator import RankCoordinator
 
 _MOST_NOTED = 500
+
+
+def set_up_in(checkpoint: Checkpoint) -> Details:
+    """What `JobFiles.note_set_up` returned in the attempt that first came to a checkpoint's loop."""
+    details = checkpoint.details
+    return {
+        MADE_BY_SET_UP: details.get(MADE_BY_SET_UP, []),
+        RUN_FOLDERS: details.get(RUN_FOLDERS, {}),
+    }
 
 
 class JobFiles:
@@ -37,6 +53,7 @@ class JobFiles:
         self._coordinator = coordinator
         self._is_rank_0 = not (coordinator and coordinator.rank)
         self._before_set_up: set[str] = set()
+        self._aliases: set[str] = set()
 
     def begin(self) -> None:
         """Call when the files are as the attempt is to find them, before any of the job's code."""
@@ -49,7 +66,18 @@ class JobFiles:
         written = self._workdir.changes().written
         self._before_set_up = {name for name in written if written[name].st_ctime_ns < since}
 
-    def made_by_set_up(self) -> list[str]:
+    def note_set_up(self) -> Details:
+        """Call before a loop's first step. Returns what the checkpoints in that loop have to say."""
+        made = self._made_by_set_up()
+        return {MADE_BY_SET_UP: made, RUN_FOLDERS: run_folders.among(made, self._workdir)}
+
+    def begin_again(self) -> None:
+        """Call after a loop that a resume does not repeat. What it has made is not the set-up's."""
+        self._outputs.mark()
+        self._outputs.created = []
+        self._before_set_up = set(self._workdir.changes().written)
+
+    def _made_by_set_up(self) -> list[str]:
         """The paths that this process has created since it began or put files back, oldest first."""
         self._outputs.mark()
         if not self._is_rank_0:
@@ -66,12 +94,17 @@ class JobFiles:
         is_own: bool = True,
     ) -> None:
         """Return the files to their state at a checkpoint of this job, or else of another."""
-        made = self.made_by_set_up()
+        made = self._made_by_set_up()
+        is_in_a_loop = INSIDE in checkpoint.details or EXPLICIT_LOOP in checkpoint.details
+        if is_in_a_loop:
+            tracer_requests.ask(tracer_requests.HIDE, 0)
         self._meet("before files")
         if self._is_rank_0:
             self._outputs.undo_set_up()
             with untraced():
-                self._put_back_folder(checkpoint, pieces, spare, made, is_own)
+                self._put_back_folder(
+                    checkpoint, pieces, spare, made if is_in_a_loop else [], is_own
+                )
             self._before_set_up = set(self._workdir.changes().written)
         self._meet("after files")
         self._outputs.go_on_from(checkpoint if is_own else None)
@@ -88,12 +121,15 @@ class JobFiles:
         files = workdir.rebased(checkpoint.files, checkpoint.details["origin"])
         first = [n for n in checkpoint.details.get(MADE_BY_SET_UP, ()) if is_own or n in files]
         renamed = set(made) if set(first) - set(made) else set()
-        workdir.restore(files, pieces, spare=lambda name: name in renamed or spare(name))
+        kept = self._aliases
+        workdir.restore(
+            files, pieces, spare=lambda name: name in renamed or name in kept or spare(name)
+        )
         if renamed:
             paths = ([os.path.join(root, name) for name in names] for names in (first, made))
             aliases = clock_names.join(*paths)
             clock_names.note_aliases(self._layout, aliases)
-            kept = {workdir.links.name_of(path) for path in aliases}
+            kept.update(map(workdir.links.name_of, aliases))
             workdir.undo_all_but(files, lambda name: name in kept or spare(name))
         if TRACER not in os.environ:  # What the set-up had removed may be a link again.
             real_copies.replace_links(workdir, "The job has no file tracer", lambda text: None)

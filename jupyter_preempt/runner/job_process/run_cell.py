@@ -21,7 +21,7 @@ from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ..cell import display, scripts, snapshot
 from ..cell.cell_attempt import CellAttempt
-from ..checkpointing import load_adapters
+from ..checkpointing import load_adapters, run_folders
 from ..flow import iterators
 from ..resume.restoring import restore
 from ..rewrite import names, syntax
@@ -156,6 +156,8 @@ def _ready_the_files(cell: CellAttempt, checkpoint: Checkpoint | None, why_untra
         cell.outputs.roll_back(checkpoint, cell.checkpoints.pieces)
         if is_a_script and checkpoint is None and cell.number > 1:
             cell.workdir.restore({}, cell.checkpoints.pieces)
+    if checkpoint:
+        run_folders.clear_away(checkpoint, cell.workdir, cell.layout, cell.number)
     if why_untraced:
         real_copies.do_without_a_tracer(cell.workdir, why_untraced, cell.warn)
 

@@ -356,6 +356,8 @@ class AttemptMonitor:
             self._save_files()
         if self._checkpoints.path(FINAL).exists() and self._checkpoints.finished():
             clock_names.remove_aliases(self._layout)
+            for path in self._workdir.surroundings.strays():
+                self._warn(f"The job wrote {path}, above its folder. `pull` does not fetch that.")
             for folder in (self._layout.undo, self._layout.reads):
                 shutil.rmtree(folder, ignore_errors=True)
             return SUCCEEDED

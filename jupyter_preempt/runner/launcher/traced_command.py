@@ -8,6 +8,8 @@ import sys
 
 from ...formats.checkpoint_details import EXPLICIT_LOOP
 from ...formats.errors import PreemptError
+from ...formats.run_variables import JOINS
+from ..checkpointing import run_folders
 from ..outside.outputs import Outputs
 from ..system import proc, tracer_requests
 from ..tracing.reports import Reports
@@ -29,6 +31,8 @@ def _ready_the_files(run: Run, why_untraced: str) -> None:
         outputs = Outputs(run.layout, run.attempt, run.settings, warn)
         if found:
             outputs.roll_back(found[1], checkpoints.pieces)
+            run.workdir.take_over()
+            run_folders.clear_away(found[1], run.workdir, run.layout, run.attempt)
         elif run.manifest.has_explicit_loop:
             outputs.keep_all()
         run.layout.begun(run.attempt).touch()
@@ -50,6 +54,8 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     if "LC_CTYPE" not in (proc.environment(os.getpid()) or os.environ):
         os.environ.pop("LC_CTYPE", None)  # Python sets this in the C locale.
+    if run.manifest.has_explicit_loop:
+        os.environ[JOINS] = "1"
     try:
         os.execvp(sys.argv[1], sys.argv[1:])
     except OSError as error:

@@ -22,8 +22,9 @@ from ...formats.checkpoint_details import (
     INSIDE,
     LANDMARK,
     LIBRARY_FILES,
-    MADE_BY_SET_UP,
     ONLY_A_BASE,
+    OUTSIDE,
+    RUN_FOLDERS,
     Details,
     LibraryLoopDetails,
 )
@@ -31,7 +32,7 @@ from ...formats.checkpoints import GUIDE, Checkpoint
 from ...formats.errors import PreemptError
 from ..cell.cell_attempt import CellAttempt
 from ..cell.trainings import PACKS_OF_A_BASE, Training, Trainings
-from ..checkpointing import attempt
+from ..checkpointing import attempt, job_files
 from ..checkpointing.rank_coordinator import Moment
 from ..devices import schedules
 from ..flow.scalars import as_number
@@ -113,7 +114,8 @@ class _Tracked(Training):
         self._anchor: Anchor | None = None
         self._spared: set[str] = set()
         self._stepping = False
-        self._made: list[str] = []  # The paths that the set-up had created by the first step.
+        self._set_up: Details = {}  # What the set-up had created by the first step.
+        self._is_resumed = bool(trainings.awaited)
         self._reopened: set[str] = set()  # The files that were open at the first step.
         self.model: Any = None
         self.first_step = wanted["first step"] if wanted else cell.step
@@ -177,7 +179,7 @@ class _Tracked(Training):
                 snapshot = functools.partial(self._snapshot, place, before_saving)
                 cell.checkpoint(self._library, snapshot, Moment.INSIDE)
         else:
-            self._made = cell.files.made_by_set_up()
+            self._set_up = cell.files.note_set_up()
         self._stepping = True
 
     def end(self) -> None:
@@ -228,7 +230,13 @@ class _Tracked(Training):
             packs[_BASE_FILES] = [sorted(Checkpoint(0, files=base.files).digests())]
         details: Details = base.details.copy() if base else {}
         details[INSIDE] = inside
-        details[MADE_BY_SET_UP] = self._made
+        details.update(self._set_up)
+        if base and not self._is_resumed:  # A resume does not make again what the base has.
+            had = {
+                *base.files,
+                *(base.details[OUTSIDE]["files"] if OUTSIDE in base.details else ()),
+            }
+            details[RUN_FOLDERS] = {n: v for n, v in details[RUN_FOLDERS].items() if n not in had}
         details.pop(ONLY_A_BASE, None)
         details.pop(LIBRARY_FILES, None)
         if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
@@ -302,7 +310,7 @@ class _Tracked(Training):
         self._files.resolve_in(unpacking)
         with self._files.letting_go():
             cell.put_files_back(checkpoint, pieces)
-        self._made = checkpoint.details.get(MADE_BY_SET_UP, [])
+        self._set_up = job_files.set_up_in(checkpoint)
         cell.opened.move_to_ends()
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
         if refit:

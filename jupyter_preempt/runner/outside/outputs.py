@@ -74,6 +74,8 @@ class Outputs:
                 moved = [path for path in files if f"{path}/".startswith(f"{old}/")]
                 files.update({new + path[len(old) :]: files.pop(path) for path in moved})
                 continue
+            if change.is_mapped and slot.state == change.before and old not in files:
+                continue
             only_appended = files.pop(old, [True])[-1] and slot.only_appended
             if slot.status == Status.LEFT and (slot.size >= 0 or slot.state == FOLDER):
                 files[old] = [*slot.state, int(only_appended)]
@@ -137,6 +139,7 @@ class Outputs:
     def roll_back(self, checkpoint: Checkpoint | None, pieces: Pieces) -> None:
         """Undo what earlier attempts wrote after this checkpoint, or with None, all of it."""
         mark = _mark_in(checkpoint)
+        written = [path for outside in _of_each_rank(checkpoint) for path in outside["files"]]
         spared: list[str] = []
 
         def spare(change: Change) -> bool:
@@ -146,7 +149,9 @@ class Outputs:
 
         with untraced():
             later = [s for s in segments.all_in(self._layout) if segments.mark_of(s) >= mark]
-            left = self._undo((s for s in later if segments.mark_of(s)[0] < self._attempt), spare)
+            left = self._undo(
+                (s for s in later if segments.mark_of(s)[0] < self._attempt), spare, written
+            )
             reads.forget_after(self._layout, mark)
             if checkpoint:
                 self._compare_with(checkpoint, pieces, {*left, *spared})
@@ -184,8 +189,13 @@ class Outputs:
                     (made.add if change.before == ABSENT else made.discard)(change.path)
             self._undo(own, lambda change: change.path in made and not change.moved_to)
 
-    def _undo(self, folders: Iterable[Path], spare: Callable[[Change], bool]) -> dict[str, str]:
-        rollback = Rollback(self._layout, spare)
+    def _undo(
+        self,
+        folders: Iterable[Path],
+        spare: Callable[[Change], bool],
+        written: list[str] | None = None,
+    ) -> dict[str, str]:
+        rollback = Rollback(self._layout, spare, written)
         rollback.run(folders)
         self._name_some(
             f"{path} is not put back as it was at the checkpoint: {reason}. What the job wrote there "
@@ -217,9 +227,8 @@ class Outputs:
 
     def _compare_with(self, checkpoint: Checkpoint, pieces: Pieces, named: set[str]) -> None:
         """Bring back the outputs that the checkpoint carries, and name those that still differ."""
-        ranks = [checkpoint.details, *(r["details"] for r in checkpoint.details.get("ranks", ()))]
         warnings = []
-        for outside in (details[OUTSIDE] for details in ranks if OUTSIDE in details):
+        for outside in _of_each_rank(checkpoint):
             has_moved = outside["host"] != socket.gethostname()
             for path, (size, time, only_appended) in sorted(outside["files"].items()):
                 now, entry = state_of(path), checkpoint.files.get(f"{CARRIED_OUTPUTS}{path}")
@@ -253,6 +262,13 @@ def _bring_back(path: str, entry: Entry, pieces: Pieces) -> list[str]:
     except OSError as error:
         warnings.append(f"{path} could not be put back ({error.strerror}). The result may differ.")
     return warnings
+
+
+def _of_each_rank(checkpoint: Checkpoint | None) -> list[OutsideDetails]:
+    if checkpoint is None:
+        return []
+    ranks = [checkpoint.details, *(rank["details"] for rank in checkpoint.details.get("ranks", ()))]
+    return [details[OUTSIDE] for details in ranks if OUTSIDE in details]
 
 
 def _mark_in(checkpoint: Checkpoint | None) -> Mark:

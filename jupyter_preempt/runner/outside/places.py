@@ -14,9 +14,10 @@ _OF_THE_SYSTEM = "/proc /sys /dev /var/cache /var/lib/dpkg /var/lib/apt /var/spo
 _OF_AN_INSTALLATION = "bin sbin lib lib64 libexec include share etc conda-meta pkgs pyvenv.cfg"
 _CACHE_VARIABLE = re.compile(r"(.*_)?CACHE(_?DIR|_HOME|_PATH)?|(HF|TORCH|KERAS|CUDA)_HOME")
 # Lock files and SQLite's shared memory hold no content, and other programs may be using them.
-LOCK = re.compile(r".*[.-]lock|lock\.mdb|.*-shm")
+_LOCKS = r".*[.-]lock|lock\.mdb|.*-shm"
+GOES_WITH_ITS_FOLDER = re.compile(rf"{_LOCKS}|\.git|\.locks|wandb|__pycache__")
 _NAMES = (
-    rf"__pycache__|(site|dist)-packages|\.cache|\.git|\.locks|{LOCK.pattern}|wandb|"
+    rf"{GOES_WITH_ITS_FOLDER.pattern}|(site|dist)-packages|\.cache|"
     r"(torchinductor_|pymp-|pip-|joblib_memmapping_|openmpi-|krb5cc_|x509up_|ompi\.|(models|datasets)--).*"
 )
 _ELSEWHERE = re.compile(rf"^(/var)?/run/(?!media/)|/({_NAMES.replace('.*', '[^/]*')})(/|$)")

@@ -52,9 +52,8 @@ class Reads:
         """With `has_copies`, the large inputs are copies, whose times are rounded to seconds."""
         self.mark = 0
         self.stops = False  # Whether the attempt is known to go on from an earlier one.
-        self.data: tuple[
-            str, ...
-        ] = ()  # Where `--data` is. Each attempt's monitor looks at its times.
+        # Where `--data` is. Each attempt's monitor looks at its times.
+        self.data: tuple[str, ...] = ()
         self._times = times
         self._tick = 1_000_000_000 if has_copies else 1
         self._warn = warn
@@ -70,6 +69,7 @@ class Reads:
             if _attempt_of(earlier) < _attempt_of(log):
                 self._load(earlier)
         self._has_history = bool(self._earlier or self._free)
+        self._names = log.parent / "names"
         self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
     def _load(self, log: Path) -> None:
@@ -82,6 +82,28 @@ class Reads:
             if content:
                 self._contents[key] = content
 
+    def _note_name(self, name: str) -> None:
+        with contextlib.suppress(OSError), open(self._names, "ab") as names:
+            names.write(os.fsencode(name) + b"\0")
+
+    def look_for_the_missing(self) -> None:
+        """Warn of inputs elsewhere that have gone. The job may just pass over a file that it misses."""
+        names = os.fsdecode(self._names.read_bytes()).split("\0") if self._names.exists() else []
+        for name in sorted(set(filter(os.path.isabs, names))):
+            key = _digest(name)
+            is_an_input = key in self._earlier and key not in self._free
+            if (
+                is_an_input
+                and not os.path.exists(name)
+                and not f"{name}/".startswith(self._ignored)
+            ):
+                real = os.path.realpath(name)
+                is_its_own = _digest(real) in self._free or self._is_in_a_moved_folder(real)
+                if not (is_its_own or (self._has_moved and places.is_on_this_machine(name))):
+                    self._warn(
+                        "gone", f"{name}, which the job has read, has gone. The result may differ."
+                    )
+
     def wants(self, name: str) -> bool:
         """Whether to call `opened`. A name in the working folder is relative to its root."""
         key = _digest(name)
@@ -93,8 +115,8 @@ class Reads:
             if (key := _digest(name)) not in self._free and len(self._free) < MOST_FILES:
                 self._set_free(key)
 
-    def moved_to(self, path: str) -> None:
-        """The job renames a folder to this path, so that nothing in it is an input."""
+    def moved(self, path: str) -> None:
+        """The job renames a folder from or to this path, so that nothing in it is an input."""
         self._set_free(_digest(f"{path}/"))
 
     def _is_in_a_moved_folder(self, name: str) -> bool:
@@ -110,13 +132,14 @@ class Reads:
             os.write(self._log, _RECORD.pack(key, version, content, self.mark))
 
     def opened(self, name: str, file: str) -> None:
-        """The job has opened `name`, which the tracer can reach as `file`."""
+        """The job has opened `name`, whose real path is `file`."""
         key, status = _digest(name), os.stat(file)
         is_new = key not in self._seen
         has_room = len(self._seen) < MOST_FILES
         if has_room:
             self._seen.add(key)
-        if key in self._free or _NO_INPUT.search(name) or f"{name}/".startswith(self._ignored):
+        is_own = key in self._free or _digest(file) in self._free
+        if is_own or _NO_INPUT.search(name) or f"{name}/".startswith(self._ignored):
             return
         if stat.S_ISDIR(status.st_mode):
             self._listed(name, key, os.listdir(file))
@@ -149,18 +172,20 @@ class Reads:
         is_watched = len(self._watched) < _CLOSELY_WATCHED
         if is_watched:
             self._watched[key] = version
-        if self._earlier.get(key) == version:
+        if self._earlier.get(key) == version and key not in self._contents:
             return
         if (is_watched or key in self._contents) and status.st_size <= _SMALL:
             content = _digest(Path(file).read_bytes())
         if key not in self._earlier:
-            self._check_time(name, status.st_mtime_ns)
+            self._check_time(name, file, status.st_mtime_ns)
+            if is_watched:
+                self._note_name(name)
         elif not content or content != self._contents.get(key):
-            self._changed(name, os.path.realpath(file))
+            self._changed(name, file)
         if has_room:
             self._record(key, version, content)
 
-    def _check_time(self, name: str, changed: int) -> None:
+    def _check_time(self, name: str, file: str, changed: int) -> None:
         times = self._times
         if f"{name}/".startswith(self.data):
             return
@@ -170,7 +195,7 @@ class Reads:
             since, when = times.first_attempt, "began"
         else:
             return
-        if since < changed < times.this_attempt and not self._is_in_a_moved_folder(name):
+        if since < changed < times.this_attempt and not self._is_in_a_moved_folder(file):
             self._warn(
                 "newer",
                 f"{name} has changed since the job {when}, and the job reads it as it is now. The "
@@ -178,7 +203,7 @@ class Reads:
             )
 
     def _changed(self, name: str, path: str) -> None:
-        if self._is_in_a_moved_folder(name):
+        if self._is_in_a_moved_folder(path):
             return
         is_another_machines = self._has_moved and places.is_on_this_machine(path)
         if not self.stops or is_another_machines:

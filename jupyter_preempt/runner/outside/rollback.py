@@ -11,13 +11,12 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from ...formats.inputs import short_digest
 from ...formats.run_layout import RunLayout
-from . import mapped_files, segments
-from .places import LOCK
+from . import mapped_files, places, segments
 from .segments import ABSENT, BLOCK, BLOCKS, FOLDER, LINK_SIZE, Change, Slot, Status, state_of
 
 _OF_A_DATABASE = re.compile(
@@ -28,8 +27,11 @@ _OF_A_DATABASE = re.compile(
 class Rollback:
     """One pass over some segments. `left` then has a reason for each path that was not put back."""
 
-    def __init__(self, layout: RunLayout, spare: Callable[[Change], bool]) -> None:
-        """What `spare` accepts stays."""
+    def __init__(
+        self, layout: RunLayout, spare: Callable[[Change], bool], written: Collection[str] | None
+    ) -> None:
+        """What `spare` accepts stays. The job is known to have `written` these paths; None is all."""
+        self._written = None if written is None else set(written)
         self._layout = layout
         self._spare = spare
         self.left: dict[str, str] = {}
@@ -40,6 +42,8 @@ class Rollback:
         folders = list(folders)
         changes = [change for folder in folders for change in segments.read(folder)]
         changes.sort(key=lambda c: (segments.mark_of(c.segment), c.time), reverse=True)
+        if self._written is not None:
+            self._written.update(change.path for change in changes if change.before.size <= 0)
         self._check_databases(changes)
         for change in changes:
             try:
@@ -72,7 +76,9 @@ class Rollback:
         elif self._is_the_jobs(change) and not change.is_lost:
             self._keep_if_unproven(change)
             change.set_slot(Slot(Status.UNDOING))
-            _put_back(change)
+            _put_back(
+                change, mapped_files.end_of(self._layout, segments.mark_of(change.segment)[0])
+            )
         elif (now := state_of(change.path)) == ABSENT and not change.is_lost:
             self._stopped.add(_group(change.path))  # As on another machine. `Outputs` sees to that.
         elif now != change.before:
@@ -81,6 +87,8 @@ class Rollback:
     def _is_the_jobs(self, change: Change) -> bool:
         now = state_of(change.path)
         if change.is_mapped and now.size >= 0 and change.slot.status != Status.UNDOING:
+            if self._written is not None and change.path not in self._written:
+                return False  # Many a program maps for writing an input that it only reads.
             ended = mapped_files.end_of(self._layout, segments.mark_of(change.segment)[0])
             if now.time > ended or mapped_files.is_shared(self._layout, change.path, change.time):
                 return False
@@ -108,7 +116,7 @@ class Rollback:
         if change.is_lost:
             self._leave(change, "what the job replaced was too large to keep")
             return
-        reason = "something else has changed it too"
+        reason = f"something else {'may have' if change.is_mapped else 'has'} changed it too"
         if change.copy.exists():
             beside = free_name(f"{change.path}.at-checkpoint")
             _write_content(change, beside)
@@ -132,10 +140,18 @@ def free_name(path: str) -> str:
     return name
 
 
-def _put_back(change: Change) -> None:
+def _has_only_what_goes_with_it(folder: str, ended: int) -> bool:
+    """Whether all in a folder of the job's making is from its time, and is kept out of the journal."""
+    if not all(map(places.GOES_WITH_ITS_FOLDER.fullmatch, os.listdir(folder))):
+        return False
+    paths = (f"{above}/{name}" for above, _, names in os.walk(folder) for name in names)
+    return all(os.lstat(path).st_mtime_ns <= ended for path in paths)
+
+
+def _put_back(change: Change, ended: int) -> None:
     path, before, now = change.path, change.before, state_of(change.path)
     if now == FOLDER != before:
-        if not all(map(LOCK.fullmatch, os.listdir(path))):
+        if not _has_only_what_goes_with_it(path, ended):
             return  # What is in it is someone else's, or has been spared.
         shutil.rmtree(path)
     elif now not in (ABSENT, FOLDER) and min(now.size, before.size) < 0:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...formats import agent_requests as requests
+from ...formats.folder_plan import MIRROR
 from ...formats.pieces import DamagedError
 from ..remote import transfer_server
 from ..remote.programs import module_command
@@ -35,7 +36,7 @@ def _adopt(pod: PodFolder, request: requests.Adopt) -> None:
         pod.signal(role, signal.SIGKILL)
     root, numbers = pod.layout.root, pod.layout.attempt_numbers()
     if owner != request.previous or max(numbers, default=0) < request.attempts:
-        for name in ("attempts", "launches", "work", "undo", "reads"):
+        for name in ("attempts", "launches", "work", MIRROR, "undo", "reads"):
             shutil.rmtree(root / name, ignore_errors=True)
         manifests = pod.layout.checkpoints.glob("*.json")
         for path in (*manifests, root / "work.json", root / "copies.json"):

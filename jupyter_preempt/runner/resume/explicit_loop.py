@@ -12,9 +12,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-from ...formats.checkpoint_details import EXPLICIT_LOOP, MADE_BY_SET_UP
+from ...formats.checkpoint_details import EXPLICIT_LOOP, MADE_BY_SET_UP, RUN_FOLDERS, Details
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
+from ..checkpointing import job_files
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..flow.iterators import DONE, Samples
 from ..state import files_in_place, open_files, rng, temporary_state, unsaved_files
@@ -106,6 +107,7 @@ class _Loops:
             (f for f in found if EXPLICIT_LOOP in f[1].details), ("", None)
         )
         self.open = False
+        self._set_up: Details = {MADE_BY_SET_UP: [], RUN_FOLDERS: {}}
 
     def _unpacker(self, key: str) -> Unpacker:
         assert self._resume
@@ -158,13 +160,24 @@ class _Loops:
         if resume and resume.details[EXPLICIT_LOOP] != key:
             _, load = self._unpack(key, state)
             load()
+            if not self._finished:  # The code between the loops may read what this one has written.
+                with self._files.letting_go():
+                    attempt.files.put_back(resume, attempt.checkpoints.pieces)
+                attempt.opened.move_to_ends()
             self._finished[key] = [
                 Blob(attempt.checkpoints.pieces.read(p)) for p in resume.packs[key]
             ]
             return
         samples, iterator = Samples(), iter(iterable)
 
-        made = resume.details[MADE_BY_SET_UP] if resume else attempt.files.made_by_set_up()
+        if resume:
+            self._set_up = job_files.set_up_in(resume)
+        else:
+            more = attempt.files.note_set_up()
+            self._set_up = {
+                MADE_BY_SET_UP: [*self._set_up[MADE_BY_SET_UP], *more[MADE_BY_SET_UP]],
+                RUN_FOLDERS: self._set_up[RUN_FOLDERS] if self._finished else more[RUN_FOLDERS],
+            }
 
         def snapshot() -> CheckpointContent:
             packs = {**self._finished, key: self._pack(state, samples)}
@@ -173,7 +186,8 @@ class _Loops:
             unsaved_files.check(files, reopened=())
             for warning in files.found.get("warning", ()):
                 attempt.warn(warning)
-            return {**packs, files_in_place.PACK: files.parts()}, {EXPLICIT_LOOP: key, MADE_BY_SET_UP: made}
+            packs[files_in_place.PACK] = files.parts()
+            return packs, {**self._set_up, EXPLICIT_LOOP: key}
 
         if resume:
             wanted, load = self._unpack(key, state)
@@ -208,6 +222,7 @@ class _Loops:
         finally:
             self.open = False
             attempt.writer.wait()
+            attempt.files.begin_again()
             attempt.report_progress()
             self._finished[key] = [
                 Blob(bytes(data_of(part))) for part in self._pack(state, samples)

@@ -7,6 +7,7 @@ import re
 import weakref
 from typing import Any
 
+from ...formats.folder_plan import MIRROR
 from ...formats.run_variables import BUNDLE, RUN, STAGE
 from ..system import proc
 from ..system.proc import WrittenFile
@@ -33,7 +34,7 @@ def is_of_concern(path: str) -> bool:
 def is_the_runners(path: str) -> bool:
     """Whether a file is in the job's folder, and neither in its working folder nor in its inputs."""
     within = _within_the_job(path)
-    return bool(within) and not within.startswith(("work/", "data/", "files/"))
+    return bool(within) and not within.startswith((f"{MIRROR}/", "data/", "files/"))
 
 
 def _within_the_job(path: str) -> str:

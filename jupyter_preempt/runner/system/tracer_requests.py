@@ -18,6 +18,7 @@ PING, LOOK_AWAY, LOOK_AGAIN = "ping", "look-away", "look-again"
 BEGIN = (
     "begin"  # The job's own code is about to run. With 1, what it writes elsewhere is journalled.
 )
+HIDE = "hide"  # With 1, hide the folders in the attempt's list. With 0, stop hiding them.
 MARK = "mark"  # Begin the journal's segment of that number.
 
 

@@ -18,9 +18,11 @@ from ..outside.reads import Reads
 from ..outside.segments import ANY_SIZE
 from ..system import proc
 from ..workdir.links import is_disguised, target_of
+from .hiding import Hiding
 from .paths import Paths, Where, file_of
 from .ptrace import Afterwards, Call, Handler
 from .syscalls import AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW
+from .two_names import TwoNames
 
 _FIRST, _SECOND, _AT = Where(None, 0), Where(None, 1), Where(0, 1)
 _RENAME_EXCHANGE = 2
@@ -31,11 +33,18 @@ class Changing:
     """The handlers of those calls."""
 
     def __init__(
-        self, paths: Paths, places: Places, layout: RunLayout, warn: Callable[[str, str], object]
+        self,
+        paths: Paths,
+        places: Places,
+        two_names: TwoNames,
+        layout: RunLayout,
+        warn: Callable[[str, str], object],
     ) -> None:
         self._paths = paths
         self._places = places
+        self._two_names = two_names
         self._layout = layout
+        self.hiding = Hiding()
         self._warn = warn
         self.journal: Journal | None = None
         self.reads: Reads | None = None
@@ -65,11 +74,16 @@ class Changing:
         self.handlers = {name: h for names, h in by_names.items() for name in names.split()}
 
     def _named(self, call: Call, where: Where) -> str:
-        return self._paths.named_in(call, where, call.text(where.path))
+        named = self._paths.named_in(call, where, call.text(where.path))
+        return self._paths.to_change(call, where, named)
 
     def _reach(self, call: Call, path: str, follow: bool) -> str:
         """Resolve a path, and see that no folder on the way is an original."""
-        return self._paths.resolve(call.thread, path.rstrip("/"), follow, to_change=True).path
+        path = self._paths.resolve(call.thread, path.rstrip("/"), follow, to_change=True).path
+        self._two_names.note(path, is_changed=True)
+        if self.hiding:
+            self.hiding.use(path)
+        return path
 
     def _make_real(self, path: str, with_content: bool = True) -> None:
         if links := self._paths.folder_of(path):
@@ -180,6 +194,8 @@ class Changing:
 
     def _create(self, call: Call, where: Where) -> Afterwards | None:
         named = self._named(call, where)
+        if self.hiding and self.hiding.make(self._paths.resolve(call.thread, named, False).path):
+            return call.refuse(0)
         if os.path.lexists(named) and ".." not in named:
             return None
         path = self._reach(call, named, follow=False)
@@ -209,7 +225,8 @@ class Changing:
         if self._is_an_output(source) and self._is_an_output(target) and not exchanges:
             self._noting(source, lambda journal: None)
             if self.reads and os.path.isdir(source):
-                self.reads.moved_to(target)
+                self.reads.moved(source)
+                self.reads.moved(target)
             return self._noting(target, lambda journal: journal.move(source, target))
         if not (self._is_an_output(source) or self._is_an_output(target)):
             return None

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from ..outside.places import Places
 from ..outside.reads import Reads
 from ..workdir.links import is_disguised, target_of
+from .hiding import Hiding
 from .paths import Found, Paths, Where, file_of
 from .ptrace import Afterwards, Call, Handler
 from .run import Run
 from .syscalls import AT_SYMLINK_NOFOLLOW
+from .two_names import TwoNames
 
 _FOLDER_ENTRY = struct.Struct("QqHB")  # A `linux_dirent64`, whose name follows.
 _IS_A_FOLDER, _IS_A_FILE, _IS_A_LINK = 4, 8, 10
@@ -24,10 +26,17 @@ class Looking:
     """The handlers of those calls."""
 
     def __init__(
-        self, paths: Paths, places: Places, run: Run, warn: Callable[[str, str], object]
+        self,
+        paths: Paths,
+        places: Places,
+        two_names: TwoNames,
+        run: Run,
+        warn: Callable[[str, str], object],
     ) -> None:
         self._paths = paths
         self._places = places
+        self._two_names = two_names
+        self.hiding = Hiding()
         plan = run.workdir.plan
         is_away = run.settings.away or not os.path.isdir(plan["origin"])
         self._missing = tuple(f"{name}/" for name in plan["missing"]) if is_away else ()
@@ -58,44 +67,57 @@ class Looking:
             self._warn_if_missing(links.name_of(os.path.normpath(path)))
         return path
 
-    def _look_up(self, call: Call, where: Where) -> None:
-        self._named(call, where)
+    def _is_hidden(self, call: Call, path: str) -> bool:
+        return bool(self.hiding) and self.hiding.hides(
+            self._paths.resolve(call.thread, path, True).path
+        )
 
-    def _is_disguised(self, call: Call, where: Where) -> bool:
-        path = self._named(call, where)
-        return is_disguised(target_of(path))
+    def _look_up(self, call: Call, where: Where) -> Afterwards | None:
+        return (
+            call.refuse(errno.ENOENT) if self._is_hidden(call, self._named(call, where)) else None
+        )
 
-    def _stat(self, call: Call, where: Where, flags: int | None) -> None:
+    def _stat(self, call: Call, where: Where, flags: int | None) -> Afterwards | None:
         if flags is not None and not call.integer(flags) & AT_SYMLINK_NOFOLLOW:
-            self._look_up(call, where)
-            return
-        if not self._is_disguised(call, where):
-            return
-        if flags is None:
-            call.become("stat")
-        else:
-            call.set_argument(flags, call.integer(flags) & ~AT_SYMLINK_NOFOLLOW)
+            return self._look_up(call, where)
+        path = self._named(call, where)
+        if self._is_hidden(call, path):
+            return call.refuse(errno.ENOENT)
+        if is_disguised(target_of(path)):
+            if flags is None:
+                call.become("stat")
+            else:
+                call.set_argument(flags, call.integer(flags) & ~AT_SYMLINK_NOFOLLOW)
+        return None
 
     def _read_link(self, call: Call, where: Where) -> Afterwards | None:
-        return call.refuse(errno.EINVAL) if self._is_disguised(call, where) else None
+        is_disguise = is_disguised(target_of(self._named(call, where)))
+        return call.refuse(errno.EINVAL) if is_disguise else None
 
     def _list(self, call: Call) -> Afterwards | None:
         folder = file_of(call.thread, call.integer(0))
-        if not self._paths.folder_of(folder):
+        has_links = self._paths.folder_of(folder) or self._paths.surroundings.holds(folder)
+        if not (has_links or self.hiding):
             return None
 
-        def give_links_their_targets_types(size: int) -> None:
-            data, offset = bytearray(call.read(call.arguments[1], max(size, 0))), 0
+        def amend(size: int) -> int | None:
+            """Give our links the types of their targets, and leave out what is hidden."""
+            data, offset, shown = bytearray(call.read(call.arguments[1], max(size, 0))), 0, b""
             while offset < size:
                 _, _, length, kind = _FOLDER_ENTRY.unpack_from(data, offset)
                 start = offset + _FOLDER_ENTRY.size
-                name = os.fsdecode(bytes(data[start : data.index(0, start)]))
-                if kind == _IS_A_LINK and is_disguised(target := target_of(f"{folder}/{name}")):
+                path = f"{folder}/{os.fsdecode(bytes(data[start : data.index(0, start)]))}"
+                if kind == _IS_A_LINK and is_disguised(target := target_of(path)):
                     data[start - 1] = _IS_A_FOLDER if target.endswith("/") else _IS_A_FILE
+                if not self.hiding.hides(path):
+                    shown += data[offset : offset + length]
                 offset += length
-            call.write(call.arguments[1], bytes(data))
+            if not shown:  # A result of 0 would end the listing.
+                return None
+            call.write(call.arguments[1], shown)
+            return len(shown)
 
-        return give_links_their_targets_types
+        return amend
 
     def _enter(self, call: Call) -> None:
         """The current directory is never an original, so that a relative path starts in the copy."""
@@ -111,7 +133,7 @@ class Looking:
 
     def open(self, call: Call, path: str, flags: int) -> Afterwards | None:
         """Handle an `open` that cannot change the file. `flags` is the index of that argument."""
-        is_inside = self._paths.folder_of(path)
+        is_inside = path.startswith(self._paths.mirror) or self._paths.folder_of(path)
         if not is_inside and self._places.is_ignored(path) and "/../" not in path:
             return None
         follow = not call.integer(flags) & os.O_NOFOLLOW
@@ -120,7 +142,8 @@ class Looking:
         found = self._paths.resolve(call.thread, path, follow)
         is_a_linked_folder = found.is_linked and os.path.isdir(found.path)
         notes_the_folder = is_a_linked_folder or self._paths.is_borrowed(found.path)
-        name = self._name_as_an_input(found)
+        self._two_names.note(found.path, is_changed=False)
+        name = self._name_as_an_input(path, found)
         if not (notes_the_folder or name):
             return None
 
@@ -130,29 +153,35 @@ class Looking:
                 named = self._paths.place_of(found.path) if is_a_way_back else found.path
                 self._paths.opened(call.thread, descriptor, named)
             if descriptor >= 0 and name:
-                self._check_input(name, f"/proc/{call.thread}/fd/{descriptor}")
+                self._check_input(name, file_of(call.thread, descriptor))
 
         return opened
 
-    def _name_as_an_input(self, found: Found) -> str:
+    def _name_as_an_input(self, named: str, found: Found) -> str:
         """The name under which a file's version is noted. Empty if there is no need."""
         if links := self._paths.folder_of(found.path):
             name = links.name_of(found.path)
             if not found.is_linked:
                 self._warn_if_missing(name)
                 return ""
-        else:
-            name = found.path
-        is_an_input = not self._places.is_ignored(name if not links else f"/-/{name}")
+        elif self._places.is_ignored(found.path):
+            return ""
+        else:  # By the name that the job gave, since a link on the way may be what changes.
+            name = (
+                found.path
+                if self._places.is_ignored(named) or "/.." in named
+                else os.path.normpath(named)
+            )
+        is_an_input = not (links and self._places.is_ignored(f"/-/{name}"))
         return name if is_an_input and self.reads and self.reads.wants(name) else ""
 
     def about_to_read(self, thread: int, path: str) -> None:
         """Check a file that the job is opening to read and write."""
-        if name := self._name_as_an_input(self._paths.resolve(thread, path, follow=True)):
-            self._check_input(name, path)
+        if name := self._name_as_an_input(path, self._paths.resolve(thread, path, follow=True)):
+            self._check_input(name, os.path.realpath(path))
 
     def _check_input(self, name: str, file: str) -> None:
-        if self.reads and not target_of(file).startswith(self._bundle):  # That never changes.
+        if self.reads and not file.startswith(self._bundle):  # That never changes.
             with contextlib.suppress(OSError):  # Another thread has closed or removed it.
                 self.reads.opened(name, file)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from ...formats.folder_plan import MIRROR
 from ..workdir.links import Links, is_ours, source_of, target_of
+from ..workdir.working_folder import Workdir
 from .ptrace import Call
 from .syscalls import AT_FDCWD
 
@@ -34,8 +36,10 @@ class Paths:
     original's, and a path that starts from it is rewritten to start from the working folder.
     """
 
-    def __init__(self, folders: list[Links]) -> None:
-        self._folders = folders
+    def __init__(self, workdir: Workdir, lasting: Workdir) -> None:
+        self._folders = [workdir.links, lasting.links]
+        self.surroundings = workdir.surroundings
+        self.mirror = f"{workdir.base / MIRROR}/"
         self._places: dict[str, str] = {}  # Where each original that has been reached is linked.
         # By an original folder's path, then by descriptor: the path that it was opened by.
         self._opened: dict[str, dict[int, str]] = {}
@@ -83,6 +87,18 @@ class Paths:
         if folder != file and text:
             call.set_text(where.path, f"{folder}/{text}")
         return f"{folder}/{text}"
+
+    def to_change(self, call: Call, where: Where, named: str) -> str:
+        """If a call changes an entry of a folder above the job's, have it change the real one."""
+        if not named.startswith(self.mirror) or (self.folder_of(named) and "/.." not in named):
+            return named
+        entry = self.resolve(call.thread, named.rstrip("/"), follow=False).path
+        if not (real := self.surroundings.real_path_of(entry)):
+            return named
+        real.parent.mkdir(parents=True, exist_ok=True)
+        call.set_text(where.path, str(real))
+        call.at_its_end.append(lambda: self.surroundings.link(entry))
+        return str(real)
 
     def resolve(self, thread: int, path: str, follow: bool, to_change: bool = False) -> Found:
         """Follow a path as the kernel will. `to_change` makes each folder on the way a real one."""

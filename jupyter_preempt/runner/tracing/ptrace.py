@@ -60,6 +60,7 @@ class Call:
         self.name = NAMES.get(values[ARCHITECTURE.number], "")
         self.arguments: list[int] = [values[index] for index in ARCHITECTURE.arguments]
         self.changed: dict[int, int] = {}  # What each changed register held.
+        self.at_its_end: list[Callable[[], object]] = []  # Only run if an argument is changed.
         self._free = values[ARCHITECTURE.stack] - _RED_ZONE
 
     def integer(self, index: int) -> int:
@@ -119,7 +120,7 @@ class Call:
             self._set(self._architecture.number, NUMBERS[name])
 
     def refuse(self, error_number: int) -> Afterwards:
-        """Have the call do nothing. The handler returns this, which makes it fail."""
+        """Have the call do nothing. Returned by a handler, this makes it fail, or with 0 succeed."""
         self.become("getpid")
         return lambda result: -error_number
 
@@ -133,6 +134,8 @@ class Call:
         for register, value in self.changed.items():
             if register != self._architecture.result:
                 self._set(register, value)
+        for action in self.at_its_end:
+            action()
         instead = afterwards(self._registers[self._architecture.result]) if afterwards else None
         if instead is not None:
             self._set(self._architecture.result, instead)

@@ -9,6 +9,7 @@ import time
 import traceback
 
 from ...formats.event_log import read_events
+from ...formats.json_files import read_json
 from ...formats.run_variables import TRACE
 from ..outside import reads, segments
 from ..outside.journal import Journal
@@ -18,12 +19,14 @@ from ..system import tracer_requests as requests
 from ..workdir import real_copies
 from . import ptrace
 from .changing import Changing
+from .hiding import Hiding
 from .looking import Looking
 from .paths import Paths, Where
 from .programs import Programs
 from .ptrace import Afterwards, Call, ClosedError
 from .reports import Reports
 from .run import Run
+from .two_names import TwoNames
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 
@@ -37,10 +40,11 @@ class Tracer:
         self._pid = pid
         self._reports = Reports(run.layout, run.attempt, run.secrets)
         warn = self._reports.warn
-        self._paths = Paths([run.workdir.links, run.lasting.links])
-        places = Places([run.layout.root, run.bundle.folder, run.workdir.root.parent])
-        self._looking = Looking(self._paths, places, run, warn)
-        self._changing = Changing(self._paths, places, run.layout, warn)
+        self._paths = Paths(run.workdir, run.lasting)
+        places = Places([run.layout.root, run.bundle.folder, run.workdir.base])
+        two_names = TwoNames(run.workdir, warn)
+        self._looking = Looking(self._paths, places, two_names, run, warn)
+        self._changing = Changing(self._paths, places, two_names, run.layout, warn)
         self._programs = programs = Programs(self._paths, run.layout, self._copy_inputs, warn)
         self._handlers = {**self._looking.handlers, **self._changing.handlers, **programs.handlers}
         self._handlers.update(dict.fromkeys(("open", "creat", "openat"), self._open))
@@ -82,7 +86,7 @@ class Tracer:
                 "refused",
                 f"The job cannot be given its own copy of {error.filename or 'a file'}, which it is "
                 f"about to change: {error.strerror}. The original is untouched. If the job only reads "
-                f"the file, open it read-only. Or else make room in {self._run.workdir.root.parent}.",
+                f"the file, open it read-only. Or else make room in {self._run.workdir.base}.",
             )
             return call.refuse(error.errno or 0)
 
@@ -100,7 +104,7 @@ class Tracer:
         if call.name == "creat":
             flags = os.O_CREAT | os.O_WRONLY | os.O_TRUNC
         if flags & _WRITES or (flags & os.O_CREAT and not os.path.exists(path)):
-            return self._open_to_write(call, path, flags)
+            return self._open_to_write(call, self._paths.to_change(call, where, path), flags)
         return self._looking.open(call, path, where.path + 1)
 
     def _open_to_write(self, call: Call, path: str, flags: int) -> Afterwards | None:
@@ -117,6 +121,11 @@ class Tracer:
             self._looking_away[thread] -= 1
         elif request == requests.BEGIN:
             self._begin(is_undone=bool(number))
+        elif request == requests.HIDE:
+            folders = (
+                read_json(self._run.layout.hidden(self._run.attempt))["folders"] if number else {}
+            )
+            self._looking.hiding = self._changing.hiding = Hiding(folders)
         elif request == requests.MARK:
             self._mark(number)
 
@@ -133,6 +142,7 @@ class Tracer:
         noted = Reads(log, times, has_copies, self._reports.warn)
         noted.stops = is_undone
         noted.data = tuple(f"{name}/" for name in run.settings.fingerprints)
+        noted.look_for_the_missing()
         self._looking.reads = self._changing.reads = noted
         if is_undone:
             self._mark(0)

@@ -21,7 +21,8 @@ _VARYING = re.compile(r"[0-9a-f]{6,}|\d+|(?<=^tmp)\w{8}$")
 _MONTH = re.compile(r"Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec")
 
 
-def _shape(path: str) -> tuple[str, str, bool]:
+def shape_of(path: str) -> tuple[str, str, bool]:
+    """What paths have in common that differ only by a date, a time or a number."""
     folder, name = os.path.split(path)
     return folder, _VARYING.sub("#", _MONTH.sub("#", name)), os.path.isdir(path)
 
@@ -35,7 +36,7 @@ def join(first: Sequence[str], again: Sequence[str]) -> list[str]:
         path = os.path.join(os.path.realpath(os.path.dirname(made)), os.path.basename(made))
         if path in first or os.path.islink(path) or not os.path.exists(path):
             continue
-        if match := next((one for one in reversed(old) if _shape(one) == _shape(path)), None):
+        if match := next((one for one in reversed(old) if shape_of(one) == shape_of(path)), None):
             old.remove(match)
             _merge(path, match)
             os.symlink(ALIAS + os.path.basename(match), path)

@@ -79,13 +79,15 @@ def target_for(source: str) -> str:
 class Links:
     """Makes and replaces the links of one working folder. Any process of the job may do so.
 
-    Each change is added to a journal beside the folder, so that a checkpoint can tell what the job
-    was given from what it has made. `origin` is the folder that it mirrors, if that is visible.
+    Each change is added to a journal, so that a checkpoint can tell what the job was given from what
+    it has made. The journal and temporary files are named after `beside`. `origin` is the folder that
+    it mirrors, if that is visible.
     """
 
-    def __init__(self, root: Path, origin: str | None) -> None:
+    def __init__(self, root: Path, beside: Path, origin: str | None) -> None:
         self.root = str(root)
-        self.journal = root.with_suffix(".jsonl")
+        self.journal = beside.with_suffix(".jsonl")
+        self._beside = beside
         self._origin = origin
 
     def name_of(self, path: str) -> str:
@@ -112,7 +114,7 @@ class Links:
             if not (is_ours(target) and os.path.isdir(target)):
                 return
             source, name = source_of(target), self.name_of(path)
-            made = f"{self.root}.opening"
+            made = f"{self._beside}.opening"
             shutil.rmtree(made, ignore_errors=True)
             os.mkdir(made)
             originals = {name: Original(FOLDER)}
@@ -134,7 +136,7 @@ class Links:
             status = os.stat(target)
             if with_content and status.st_size > shutil.disk_usage(self.root).free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            made = Path(f"{self.root}.copying")
+            made = Path(f"{self._beside}.copying")
             with (
                 replacing(made) as copy,
                 open(target if with_content else os.devnull, "rb") as file,
@@ -199,7 +201,7 @@ class Links:
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[None]:
-        with open(f"{self.root}.lock", "w") as lock:
+        with open(f"{self._beside}.lock", "w") as lock:
             with contextlib.suppress(OSError):  # Lustre may be mounted with no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield

@@ -95,7 +95,7 @@ class Scratch:
             self._copied = self._stamps()
         else:
             self._lasting.discard_layout()
-            self._lasting.artifacts.mkdir(parents=True, exist_ok=True)
+            self._lasting.create()
             self._copied = dict.fromkeys(_copies(self._layout))
 
     def start(self, ready: Callable[[], bool]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import uuid
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...formats.folder_plan import FolderPlan
+from ...formats.folder_plan import FolderPlan, root_in
 from ...formats.json_files import read_json, write_json
 from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
@@ -20,6 +21,7 @@ from . import layout
 from .changes import Changes, Survey
 from .links import Links, Original, Stamp, make_link, stamp_of
 from .saved_files import Entry, SavedFiles, write_back
+from .surroundings import ELSEWHERE, Surroundings
 
 if TYPE_CHECKING:
     from ...formats.bundle import Bundle, BundleManifest
@@ -42,9 +44,9 @@ class Workdir:
     ) -> Workdir:
         """The working folder in the run's folder, or in the scratch folder `stage` if one is given."""
         if stage is None:
-            return cls(layout.work, manifest.workdir, settings.inputs, settings.away)
+            return cls(layout.root, manifest.workdir, settings.inputs, settings.away)
         staged = {name: str(stage / "data" / str(n)) for n, name in enumerate(settings.inputs)}
-        return cls(stage / layout.work.name, manifest.workdir, staged, settings.away)
+        return cls(stage, manifest.workdir, staged, settings.away)
 
     @classmethod
     def current(cls, layout: RunLayout, manifest: BundleManifest, settings: RunSettings) -> Workdir:
@@ -52,18 +54,36 @@ class Workdir:
         stage = os.environ.get(STAGE)
         return cls.of(layout, manifest, settings, Path(stage) if stage else None)
 
-    def __init__(self, root: Path, plan: FolderPlan, inputs: dict[str, str], away: bool) -> None:
+    def __init__(self, base: Path, plan: FolderPlan, inputs: dict[str, str], away: bool) -> None:
+        """`base` is the run's folder, or its scratch folder."""
         self.inputs = inputs
         self.away = away
-        self.root = root
+        self.base = base
+        self.root = root = root_in(base, plan)
         self.cwd = root / plan["cwd"]
         self.artifacts = self.cwd / ARTIFACTS
         self.plan = plan
-        self.links = Links(root, None if away else plan["origin"])
-        self._layout_file = root.with_suffix(".json")
+        self._link = RunLayout(base).work
+        self.links = Links(root, self._link, None if away else plan["origin"])
+        self._layout_file = self._link.with_suffix(".json")
         self.bundle_files = Path()
         self._survey = Survey(self.links, {})
         self._saved = SavedFiles()
+
+    @functools.cached_property
+    def surroundings(self) -> Surroundings:
+        """The folders above this one."""
+        origin = Path(self.plan["origin"])
+        return Surroundings(self.root, None if self.away or not origin.is_dir() else origin)
+
+    def create(self) -> None:
+        """Make an empty `artifacts` folder if there is none, without a layout."""
+        self.artifacts.mkdir(parents=True, exist_ok=True)
+        self._make_the_link()
+
+    def _make_the_link(self) -> None:
+        if not os.path.lexists(self._link):
+            self._link.symlink_to(self.root.relative_to(self.base))
 
     def lay_out(self, bundle: Bundle) -> None:
         """Build the folder afresh."""
@@ -74,6 +94,8 @@ class Workdir:
             self.links.open_up(artifacts)
             if not os.path.lexists(artifacts):
                 os.mkdir(artifacts)
+            self._make_the_link()
+            self.surroundings.link_all()
             originals = dict(layout.originals_in(self.root))
         self.links.journal.unlink(missing_ok=True)
         content = {
@@ -86,11 +108,11 @@ class Workdir:
 
     def _clear(self) -> None:
         self._layout_file.unlink(missing_ok=True)
-        for leftover in self.root.parent.glob(f".{self.root.name}-*"):
+        for leftover in self.base.glob(".work-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         if self.root.exists():
             # An older attempt that is still alive goes on writing into the renamed folder.
-            aside = self.root.with_name(f".{self.root.name}-{uuid.uuid4().hex}")
+            aside = self.base / f".work-{uuid.uuid4().hex}"
             self.root.rename(aside)
             shutil.rmtree(aside, ignore_errors=True)
 
@@ -141,6 +163,9 @@ class Workdir:
             written, removed = self._survey.changes()
             found = {self.root / name: status for name, status in written.items()}
             saved = self._saved.entries(found, pieces, spool)
+        for path, entry in saved.items():
+            if Path(entry.get("target", "")).is_relative_to(self.root):  # For `pull`.
+                entry["relative"] = os.path.relpath(entry["target"], path.parent)
         entries = {self.links.name_of(str(path)): entry for path, entry in saved.items()}
         return {**{name: {"kind": "removed"} for name in removed}, **entries}
 
@@ -161,6 +186,8 @@ class Workdir:
                     self.remove(name)
                 else:
                     write_back(self.make_room(name, entry["kind"]), entry, pieces)
+            if ELSEWHERE in entries:
+                self.surroundings.link_all()
 
     def undo_all_but(self, entries: dict[str, Entry], spare: Callable[[str], object]) -> None:
         """Make every other entry what it was in the layout, or remove it if that did not have it."""

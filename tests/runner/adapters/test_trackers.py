@@ -1,13 +1,13 @@
 """Each tracker ends with one run, which has every step once."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from jupyter_preempt.runner.adapters import trackers
 from jupyter_preempt.runner.checkpointing import attempt
-from jupyter_preempt.runner.workdir.working_folder import Workdir
 
 LOOP = "for step in range(8):\n    tick()\n    {}\nresult = 0"
 FATE = "3n 3"
@@ -64,7 +64,7 @@ def test_a_second_mlflow_run_is_reported_unless_the_first_was_rolled_back(
         raise error
 
     warnings, noted = [], []
-    workdir = Workdir(folder.resolve(), {"cwd": ".", "origin": str(folder)}, {}, away=False)
+    workdir = SimpleNamespace(contains=lambda path: Path(path).resolve().is_relative_to(folder))
     job = SimpleNamespace(workdir=workdir, warn=warnings.append)
     monkeypatch.setattr(attempt, "of_this_process", lambda: job)
     monkeypatch.setattr(trackers, "_earlier_run", lambda tracker: ("first", noted.append))

@@ -158,3 +158,14 @@ def test_sharded_state_resumes_exactly_and_is_pulled_whole():
     pulled = job.pull("model", "opt")
     assert digest(list(pulled["model"].values())) in plain[0]
     assert pulled["opt"]["state"]["0.weight"]["exp_avg"].shape == (64, 64)
+
+
+def test_code_that_joins_ranks_only_under_a_launcher_runs_as_a_plain_process(cells):
+    job = cells.bundle("""
+        import os
+        result = int(os.environ.get("RANK", -1))
+        if result != -1:
+            import torch
+            torch.distributed.init_process_group("nccl")
+    """)
+    assert "RESULT -1" in job.finish()

@@ -164,6 +164,36 @@ def test_a_job_on_a_pod_says_that_its_outputs_elsewhere_are_not_pulled(cells, ou
     assert warning.startswith(f"{out}/results.csv is outside the job's folder, so `pull` does not")
 
 
+def test_a_mapped_input_that_someone_else_rewrites_is_not_put_back(cells, out):
+    (out / "train.bin").write_bytes(b"old")
+    job = cells.bundle(
+        """
+        import numpy, os
+        tokens = numpy.memmap(os.environ["OUT"] + "/train.bin", dtype="uint8")
+        for result in range(12):
+            tick()
+        """,
+        every=5,
+    )
+    assert job.attempt("8s") == LEFT_ON_NOTICE
+    (out / "train.bin").write_bytes(b"new")
+    job.finish()
+    assert (out / "train.bin").read_bytes() == b"new"
+    assert "train.bin" in job.warnings[0]
+
+
+def test_a_folder_that_the_job_made_goes_with_its_git_folder_and_locks(cells, out):
+    job = cells.bundle("""
+        import os
+        for result in range(3):
+            os.makedirs(f"{os.environ['OUT']}/clone{result}/.git")
+            open(f"{os.environ['OUT']}/clone{result}/.git/index.lock", "w").close()
+            tick()
+    """)
+    job.finish("2s")
+    assert sorted(os.listdir(out)) == ["clone0", "clone1", "clone2"] and not job.warnings
+
+
 def test_what_is_too_large_to_undo_is_named_before_any_eviction(cells, out):
     with open(out / "best.pt", "wb") as file:
         file.truncate(segment_writer.MOST_KEPT + 1)
@@ -210,7 +240,7 @@ def test_a_rollback_that_is_killed_goes_on_where_it_was(out, tmp_path, monkeypat
     journal.close()
 
     def roll_back():
-        rollback = Rollback(RunLayout(tmp_path), lambda change: False)
+        rollback = Rollback(RunLayout(tmp_path), lambda change: False, ())
         rollback.run([tmp_path / "1-0-tracer"])
         return rollback.left
 

@@ -54,6 +54,32 @@ def test_a_changed_input_stops_the_job_until_it_is_put_back(cells, large, is_abs
     assert result_in(job.finish()) == "10" and not job.warnings
 
 
+def test_a_link_that_leads_to_other_data_now_stops_the_job(cells, tmp_path):
+    for version in "12":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "fold").write_text(version)
+    (tmp_path / "current").symlink_to("1")
+    job = evicted(cells, summing(str(tmp_path / "current/fold")))
+    (tmp_path / "current").unlink()
+    (tmp_path / "current").symlink_to("2")
+    assert job.attempt() == 1
+    assert "current/fold has changed" in job.events("error")[-1]["message"]
+
+
+def test_an_input_that_has_gone_is_named(cells, tmp_path):
+    (tmp_path / "weight").write_text("5")
+    code = f"""
+        import os
+        for step in range(10):
+            result = open("{tmp_path}/weight").read() if os.path.exists("{tmp_path}/weight") else 1
+            tick()
+    """
+    job = evicted(cells, code)
+    (tmp_path / "weight").unlink()
+    job.finish()
+    assert job.warnings[0].startswith(f"{tmp_path}/weight, which the job has read, has gone.")
+
+
 def test_the_user_may_go_on_with_the_new_one(cells, large, monkeypatch):
     (large / "fold").write_text("1")
     job = evicted(cells, summing("large/fold"))

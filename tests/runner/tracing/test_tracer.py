@@ -76,6 +76,15 @@ def test_a_change_that_cannot_be_redirected_fails_with_the_cause(cells, folder, 
     assert tree_of(folder) == originals
 
 
+def test_a_job_that_uses_a_file_by_both_names_says_so(cells, folder):
+    (folder / "results.csv").write_text("old")
+    job = cells.bundle(
+        f"print(1, file=open('{folder}/results.csv', 'w'))\nresult = open('results.csv')"
+    )
+    job.finish()
+    assert job.warnings[0].startswith("The job uses results.csv both by a relative path")
+
+
 def test_where_ptrace_is_refused_the_job_gets_copies(cells, folder, originals):
     if not shutil.which("strace"):
         parts.missing("strace is not installed")

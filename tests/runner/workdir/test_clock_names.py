@@ -1,15 +1,24 @@
-"""A set-up that runs again after an eviction, and names its folder after the clock."""
+"""A set-up that runs again after an eviction, and picks a name for its folder."""
 
 import pytest
 from rigs import terminal
 from rigs.jobs import command
 
-SCRIPT = """
-import datetime, os, sys
-import jupyter_preempt as preempt
-from fate import tick
+BY_THE_CLOCK = """
 now = datetime.datetime.now()
 run = f"{sys.argv[1]}/{now:%b%d-%H%M%S%f}/{now:%M-%S-%f}"
+"""
+BY_A_SEARCH = """
+run = sys.argv[1] + "/detect/train"
+while os.path.exists(run):
+    run += "_new"
+run += "_new" * len(glob.glob(sys.argv[1] + "/*/*"))
+"""
+SCRIPT = """
+import datetime, glob, os, sys
+import jupyter_preempt as preempt
+from fate import tick
+NAMING
 os.makedirs(run)
 log = open(run + "/main.log", "a")
 log.write("begun\\n")
@@ -22,8 +31,9 @@ for step in preempt.loop(range(12)):
 
 
 @pytest.mark.parametrize("is_inside", [True, False])
-def test_the_job_ends_with_one_folder(folder, tmp_path, is_inside):
-    (folder / "train.py").write_text(SCRIPT)
+@pytest.mark.parametrize("naming", [BY_THE_CLOCK, BY_A_SEARCH], ids=["clock", "search"])
+def test_the_job_ends_with_one_folder(folder, tmp_path, is_inside, naming):
+    (folder / "train.py").write_text(SCRIPT.replace("NAMING", naming))
     outputs = "outputs" if is_inside else str(tmp_path / "scratch")
     job = command("python", "train.py", outputs, every=3, env={"FATE": "5s 5n"})
     terminal.succeeds(job).pull()

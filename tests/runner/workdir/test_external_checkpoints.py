@@ -27,7 +27,7 @@ class Run:
     def __init__(self, root, clock):
         self._layout, self._clock = RunLayout(root), clock
         self.checkpoints = Checkpoints(self._layout.checkpoints)
-        self._workdir = Workdir(self._layout.work, {"cwd": "."}, {}, away=True)
+        self._workdir = Workdir(root, {"cwd": ".", "origin": "/", "submitted": 0}, {}, away=True)
         root.mkdir()
         write_json(Bundle(root).listing, {"folders": [], "symlinks": {}, "linked": {}})
         self._workdir.lay_out(Bundle(root))

@@ -10,10 +10,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from ....formats.folder_plan import WRITERS
 from ...checkpointing import attempt
 from ...state.registry import UnsaveableError, stored
 
-FOLDER = ".preempt-writers"  # In the working folder's root, so that checkpoints hold it.
 _CHUNK = 4 << 20
 
 
@@ -59,7 +59,7 @@ class CallLog:
         if job is None:
             self.spoil("holds a writer that another process has used")
             return
-        self._folder = self._folder or str(job.workdir.root / FOLDER / uuid.uuid4().hex)
+        self._folder = self._folder or str(job.workdir.root / WRITERS / uuid.uuid4().hex)
         os.makedirs(self._folder, exist_ok=True)
         with open(os.path.join(self._folder, str(self._chunks)), "wb") as file:
             file.write(self._recent)

@@ -70,7 +70,7 @@ def test_a_workbook_resumes(cells, tinylib, loop):
 
 @pytest.mark.soak
 def test_a_command_that_has_called_us_before_it_opens_them_resumes(folder, tmp_path):
-    start = "import jupyter_preempt as preempt\nfrom fate import tick\npreempt.checkpoint()"
+    start = "import jupyter_preempt as preempt\nfrom fate import tick"
     rest = open_files.the_rest(ALL, IN_PREEMPT_LOOP)
     script = f"{start}\n{open_files.set_up(ALL)}\n{rest}\nprint('RESULT', result)"
     (folder / "fill.py").write_text(script)
