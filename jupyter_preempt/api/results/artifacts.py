@@ -127,8 +127,10 @@ class _Writer:
         """Only one that stays inside the folder is made, since a later pull would write through it."""
         path = self._place_of(name)
         is_plain = not ("\0" in target or os.path.isabs(target) or _GOES_UP_AGAIN.search(target))
-        leads_to = Path(os.path.realpath(path.parent / target)) if is_plain else Path("/")
-        if not (is_plain and leads_to.is_relative_to(self._into.resolve())):
+        # From the folder that it goes up to, it passes only the user's links and those checked here.
+        top = path.parent.joinpath(*(part for part in Path(target).parts if part == ".."))
+        stays_inside = top == path.parent or top.resolve().is_relative_to(self._into.resolve())
+        if not (is_plain and stays_inside):
             self._notes.append(
                 f"{self._shown(path)} is a link out of the job's folder, to {target!r}, and "
                 "is not made."

@@ -21,7 +21,7 @@ from rigs.open_files import (
     STANDARD_READERS,
 )
 
-from jupyter_preempt.runner.adapters.files.call_log import FOLDER
+from jupyter_preempt.formats.folder_plan import WRITERS
 
 LOOPS = {"cell": IN_A_CELL, "library": IN_A_LIBRARY, "preempt.loop": IN_PREEMPT_LOOP}
 # Each kill comes after a step that no checkpoint holds.
@@ -90,14 +90,14 @@ def test_a_long_record_of_calls_is_kept_in_files_until_the_writer_is_closed(cell
         with pa.ipc.new_file("big.arrow", pa.schema({{"row": pa.binary()}})) as writer:
             for i in range(6):
                 writer.write(pa.table({{"row": [random.Random(i).randbytes(3 << 20)]}})); tick()
-                recorded.update(glob.glob("{FOLDER}/*/*"))
+                recorded.update(glob.glob("{WRITERS}/*/*"))
         assert len(recorded) == 3 or "JUPYTER_PREEMPT_ATTEMPT" not in os.environ
         result = hashlib.md5(open("big.arrow", "rb").read()).hexdigest()
         """,
         fate="5",
     )
     assert job.resumed_at[0] >= 3
-    assert not list(job.work.glob(f"{FOLDER}/*"))
+    assert not list(job.work.glob(f"{WRITERS}/*"))
 
 
 @pytest.mark.soak
