@@ -14,6 +14,7 @@ from ...formats.events import Errored
 from ..cell.cell_attempt import CellAttempt
 from ..rewrite.sources import where
 from ..system.own_code import is_runner_code
+from ..tracing import quick_lstat
 from ..tracing.run import Run
 from ..tracing.start import start_tracer
 from . import user_api
@@ -25,7 +26,9 @@ _FOR_OTHER_RANKS = 2.0
 
 def main() -> None:
     """Run the cell in a new `__main__`, save its results, and report an error if it raises one."""
-    why_untraced = start_tracer(Run())
+    run = Run()
+    if not (why_untraced := start_tracer(run)):
+        quick_lstat.install(str(run.workdir.base))
     notebook = ModuleType("__main__")
     # A process that multiprocessing spawns runs this module to get the notebook's definitions.
     notebook.__spec__ = ModuleSpec("jupyter_preempt.runner.job_process.multiprocessing_main", None)

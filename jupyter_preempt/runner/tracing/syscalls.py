@@ -27,6 +27,8 @@ ARCHITECTURE = {
 }.get(os.uname().machine)
 
 AT_FDCWD = -100
+# A `stat` from this descriptor is not stopped. With an absolute path the kernel ignores it.
+PASSES_AS_A_FOLDER = 0x7FFFFFF0
 AT_SYMLINK_NOFOLLOW = 0x100
 AT_SYMLINK_FOLLOW = 0x400
 AT_EMPTY_PATH = 0x1000
@@ -137,6 +139,8 @@ def _program(architecture: Architecture, every_look_up: bool) -> bytes:
     for name, number in NUMBERS.items():
         if name not in _NEVER_STOPPED:
             rule = rules.get(name, [_STOP])
+            if name in ("newfstatat", "statx"):
+                rule = [_argument(0), (_IF_EQUAL, 0, 1, PASSES_AS_A_FOLDER), _ALLOW, *rule]
             program += [(_IF_EQUAL, 0, len(rule), number), *rule]
     return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, _ALLOW])
 
