@@ -132,7 +132,7 @@ class Reads:
             os.write(self._log, _RECORD.pack(key, version, content, self.mark))
 
     def opened(self, name: str, file: str) -> None:
-        """The job has opened `name`, whose real path is `file`."""
+        """The job is opening `name`, whose real path is `file`."""
         key, status = _digest(name), os.stat(file)
         is_new = key not in self._seen
         has_room = len(self._seen) < MOST_FILES

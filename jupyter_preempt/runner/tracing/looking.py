@@ -140,28 +140,27 @@ class Looking:
         if not follow and is_disguised(target_of(path)):
             call.set_argument(flags, call.integer(flags) & ~os.O_NOFOLLOW)
         found = self._paths.resolve(call.thread, path, follow)
-        is_a_linked_folder = found.is_linked and os.path.isdir(found.path)
-        notes_the_folder = is_a_linked_folder or self._paths.is_borrowed(found.path)
         self._two_names.note(found.path, is_changed=False)
-        name = self._name_as_an_input(path, found)
-        if not (notes_the_folder or name):
+        self._check_input(path, found)
+        if not (
+            (found.original and os.path.isdir(found.original))
+            or self._paths.is_borrowed(found.path)
+        ):
             return None
 
-        def opened(descriptor: int) -> None:
-            if descriptor >= 0 and notes_the_folder:
-                is_a_way_back = call.text(flags - 1) == ".." and not found.is_linked
+        def note_the_folder(descriptor: int) -> None:
+            if descriptor >= 0:
+                is_a_way_back = call.text(flags - 1) == ".." and not found.original
                 named = self._paths.place_of(found.path) if is_a_way_back else found.path
                 self._paths.opened(call.thread, descriptor, named)
-            if descriptor >= 0 and name:
-                self._check_input(name, file_of(call.thread, descriptor))
 
-        return opened
+        return note_the_folder
 
     def _name_as_an_input(self, named: str, found: Found) -> str:
         """The name under which a file's version is noted. Empty if there is no need."""
         if links := self._paths.folder_of(found.path):
             name = links.name_of(found.path)
-            if not found.is_linked:
+            if not found.original:
                 self._warn_if_missing(name)
                 return ""
         elif self._places.is_ignored(found.path):
@@ -177,12 +176,14 @@ class Looking:
 
     def about_to_read(self, thread: int, path: str) -> None:
         """Check a file that the job is opening to read and write."""
-        if name := self._name_as_an_input(path, self._paths.resolve(thread, path, follow=True)):
-            self._check_input(name, os.path.realpath(path))
+        self._check_input(path, self._paths.resolve(thread, path, follow=True))
 
-    def _check_input(self, name: str, file: str) -> None:
-        if self.reads and not file.startswith(self._bundle):  # That never changes.
-            with contextlib.suppress(OSError):  # Another thread has closed or removed it.
+    def _check_input(self, named: str, found: Found) -> None:
+        file = found.original or found.path
+        if file.startswith(self._bundle):  # That never changes.
+            return
+        if (name := self._name_as_an_input(named, found)) and self.reads:
+            with contextlib.suppress(OSError):  # The job's own call fails too.
                 self.reads.opened(name, file)
 
     def _warn_if_missing(self, name: str) -> None:

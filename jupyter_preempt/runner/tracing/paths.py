@@ -12,6 +12,7 @@ from .ptrace import Call
 from .syscalls import AT_FDCWD
 
 _MOST_LINKS = 40
+_MOST_PLACES = 100_000
 _LATEST = -1
 
 
@@ -26,7 +27,7 @@ class Found(NamedTuple):
     """A path without `..` and without the job's own links."""
 
     path: str
-    is_linked: bool  # It leads through one of our links, to an original.
+    original: str  # Where it leads through one of our links. Empty if it passes none.
 
 
 class Paths:
@@ -105,33 +106,36 @@ class Paths:
         links = self.folder_of(path)
         here = links.root if links else ""
         parts = path[len(here) :].split("/")[::-1]
-        is_linked, followed = False, 0
+        original, followed = "", 0
         while parts and followed <= _MOST_LINKS:
             part = parts.pop()
-            if part == ".." and is_linked:  # The kernel would go up from the original.
-                here, is_linked = self.resolve(thread, f"{here}/.", True, to_change=True)
+            if part == ".." and original:  # The kernel would go up from the original.
+                here, original = self.resolve(thread, f"{here}/.", True, to_change=True)
             if part in ("", ".", ".."):
                 here = here.rpartition("/")[0] if part == ".." else here
                 continue
             step = f"{here}/{thread if here == '/proc' and part.endswith('self') else part}"
-            target = "" if is_linked else target_of(step)
-            if is_ours(target) and (links := self.folder_of(step)):
-                is_linked = self._pass(links, step, target, to_change and bool(parts))
+            if original:
+                original += f"/{part}"
+            elif is_ours(target := target_of(step)) and (links := self.folder_of(step)):
+                original = self._pass(links, step, target, to_change and bool(parts))
             elif target and (parts or follow):
                 followed += 1
                 target = self.place_of(target) if "/fd/" in step[:32] else target
                 parts += target.split("/")[::-1]
                 step = "" if target.startswith("/") else here
             here = step
-        return Found(here or "/", is_linked)
+        return Found(here or "/", original)
 
-    def _pass(self, links: Links, link: str, target: str, open_up: bool) -> bool:
-        """Come to one of our links. Returns whether the path goes on in the original."""
+    def _pass(self, links: Links, link: str, target: str, open_up: bool) -> str:
+        """Come to one of our links. Returns the original, if the path goes on in that."""
         if open_up:
             links.open_up(link)
-        elif len(self._places) < 100_000:
-            self._places[source_of(target)] = link
-        return not open_up
+            return ""
+        source = source_of(target)
+        if len(self._places) < _MOST_PLACES:
+            self._places[source] = link
+        return source
 
 
 def file_of(thread: int, descriptor: int) -> str:
