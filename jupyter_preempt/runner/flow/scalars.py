@@ -54,9 +54,9 @@ class Scalars:
                 continue
             if value is not None and len(values) < _MOST:
                 values[name] = value
+        cost, age = time.monotonic() - now, now - self._began
         if values:
             self.record(step, values)
-        cost, age = time.monotonic() - now, now - self._began
         gap = max(_SHORTEST, age / 1000, min(cost / _SHARE, 10))
         if innermost:
             steps, seconds = step - self._last[0], now - self._last[1]

@@ -186,6 +186,9 @@ class AttemptMonitor:
             self._watcher.finish(cut_off=code != 0 or bool(self._notice))
         reason = self._conclude(code) if self._leave_scratch(code) else self._notice
         shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
+        if reason in (SUCCEEDED, FAILED):
+            with contextlib.suppress(OSError):
+                self._workdir.surroundings.unlink_all()
         self._peaks.conclude()
         self._events.emit(Exit(reason=reason, code=code))
         if self._successors and not self._superseded():
@@ -201,6 +204,8 @@ class AttemptMonitor:
         # A command may keep checkpoints of its own, so its files stay as it left them.
         if fresh := bool(manifest.command) and not self._workdir.take_over():
             self._workdir.lay_out(self._bundle)
+        elif manifest.command:
+            self._workdir.surroundings.link_all()
         workdir, stage = self._workdir, None
         if settings.scratch:
             stage = choose_folder(settings.scratch, layout, self._warn)

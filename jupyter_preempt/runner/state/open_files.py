@@ -221,9 +221,12 @@ def letting_go() -> Iterator[weakref.WeakSet[io.FileIO]]:
 @contextlib.contextmanager
 def muted(files: weakref.WeakSet[io.FileIO]) -> Iterator[None]:
     """Wrap the dropping of objects that may write to these files as they go, as a WAV writer does."""
-    kept = [(weakref.ref(file), os.dup(file.fileno())) for file in files if is_open(file)]
+    numbers = {file.fileno(): weakref.ref(file) for file in files if is_open(file)}
+    # The process's own output stays, and subprocesses inherit it.
+    kept = [(reference, os.dup(number)) for number, reference in numbers.items() if number > 2]
+    inherited = {number for number in numbers if os.get_inheritable(number)}
     with io.FileIO(os.devnull, "r+") as nowhere:
-        for number in [file.fileno() for file in files if is_open(file)]:
+        for number in (number for number in numbers if number > 2):
             os.dup2(nowhere.fileno(), number, inheritable=False)
     try:
         yield
@@ -232,7 +235,7 @@ def muted(files: weakref.WeakSet[io.FileIO]) -> Iterator[None]:
     finally:
         for reference, descriptor in kept:
             if (file := reference()) and is_open(file):
-                os.dup2(descriptor, file.fileno(), inheritable=False)
+                os.dup2(descriptor, file.fileno(), inheritable=file.fileno() in inherited)
             os.close(descriptor)
 
 

@@ -67,6 +67,17 @@ class Looking:
             self._warn_if_missing(links.name_of(os.path.normpath(path)))
         return path
 
+    def _is_disguised(self, call: Call, path: str) -> bool:
+        """Another job's links stay links, or deleting its folder would delete its originals."""
+        if not is_disguised(target_of(path)):
+            return False
+        return self._has_our_links(
+            os.path.dirname(self._paths.resolve(call.thread, path, False).path)
+        )
+
+    def _has_our_links(self, folder: str) -> bool:
+        return bool(self._paths.folder_of(folder)) or self._paths.surroundings.holds(folder)
+
     def _is_hidden(self, call: Call, path: str) -> bool:
         return bool(self.hiding) and self.hiding.hides(
             self._paths.resolve(call.thread, path, True).path
@@ -83,7 +94,7 @@ class Looking:
         path = self._named(call, where)
         if self._is_hidden(call, path):
             return call.refuse(errno.ENOENT)
-        if is_disguised(target_of(path)):
+        if self._is_disguised(call, path):
             if flags is None:
                 call.become("stat")
             else:
@@ -91,12 +102,12 @@ class Looking:
         return None
 
     def _read_link(self, call: Call, where: Where) -> Afterwards | None:
-        is_disguise = is_disguised(target_of(self._named(call, where)))
+        is_disguise = self._is_disguised(call, self._named(call, where))
         return call.refuse(errno.EINVAL) if is_disguise else None
 
     def _list(self, call: Call) -> Afterwards | None:
         folder = file_of(call.thread, call.integer(0))
-        has_links = self._paths.folder_of(folder) or self._paths.surroundings.holds(folder)
+        has_links = self._has_our_links(folder)
         if not (has_links or self.hiding):
             return None
 
@@ -107,7 +118,7 @@ class Looking:
                 _, _, length, kind = _FOLDER_ENTRY.unpack_from(data, offset)
                 start = offset + _FOLDER_ENTRY.size
                 path = f"{folder}/{os.fsdecode(bytes(data[start : data.index(0, start)]))}"
-                if kind == _IS_A_LINK and is_disguised(target := target_of(path)):
+                if has_links and kind == _IS_A_LINK and is_disguised(target := target_of(path)):
                     data[start - 1] = _IS_A_FOLDER if target.endswith("/") else _IS_A_FILE
                 if not self.hiding.hides(path):
                     shown += data[offset : offset + length]
@@ -137,7 +148,7 @@ class Looking:
         if not is_inside and self._places.is_ignored(path) and "/../" not in path:
             return None
         follow = not call.integer(flags) & os.O_NOFOLLOW
-        if not follow and is_disguised(target_of(path)):
+        if not follow and self._is_disguised(call, path):
             call.set_argument(flags, call.integer(flags) & ~os.O_NOFOLLOW)
         found = self._paths.resolve(call.thread, path, follow)
         self._two_names.note(found.path, is_changed=False)

@@ -7,6 +7,7 @@ import ctypes
 import errno
 import os
 import signal
+import sys
 from collections.abc import Callable
 from typing import Optional
 
@@ -24,13 +25,14 @@ _ALL_THREADS = 0x40000000
 _PAGE = 4096
 _RED_ZONE = 128  # Bytes below the stack pointer that the running function may be using.
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _Span = ctypes.c_size_t * 2  # A `struct iovec`.
 _SPANS = ctypes.c_void_p, ctypes.c_ulong  # An array of them, and its length.
-_ptrace = _libc.ptrace
-_ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
-_read_memory = _libc.process_vm_readv
-_read_memory.argtypes = [ctypes.c_int, *_SPANS, *_SPANS, ctypes.c_ulong]
+if sys.platform == "linux":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _ptrace = _libc.ptrace
+    _ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+    _read_memory = _libc.process_vm_readv
+    _read_memory.argtypes = [ctypes.c_int, *_SPANS, *_SPANS, ctypes.c_ulong]
 
 
 class UnseenError(Exception):

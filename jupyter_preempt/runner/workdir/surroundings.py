@@ -56,15 +56,20 @@ class Surroundings:
 
     def link(self, path: str) -> None:
         """The same for one entry."""
-        if not (real := self.real_path_of(path)):
+        real = self.real_path_of(path)
+        if not real or self._root.is_relative_to(real):  # A walk would go round in circles there.
             return
         with contextlib.suppress(OSError):  # Another rank has been quicker.
             if os.path.islink(path) and not os.path.lexists(real):
                 os.unlink(path)
             elif os.path.lexists(real) and not os.path.lexists(path):
-                # A walk that came into the job's own folder would go round in circles.
-                is_shown = real.is_symlink() or self._root.is_relative_to(real)
-                os.symlink(real if is_shown else target_for(str(real)), path)
+                os.symlink(real if real.is_symlink() else target_for(str(real)), path)
+
+    def unlink_all(self) -> None:
+        """Once the job has ended: a backup that follows links is not to copy all that they show."""
+        for folder in filter(os.path.isdir, self._real):
+            for path in filter(os.path.islink, (f"{folder}/{name}" for name in os.listdir(folder))):
+                os.unlink(path)
 
     def strays(self) -> list[str]:
         """What a job with no tracer has made in these folders themselves."""

@@ -76,6 +76,14 @@ def test_a_change_that_cannot_be_redirected_fails_with_the_cause(cells, folder, 
     assert tree_of(folder) == originals
 
 
+def test_a_job_that_deletes_another_jobs_folder_harms_no_original(cells, folder, originals):
+    other = cells.bundle("import os\nos.kill(os.getpid(), 9)")
+    other.attempt()
+    assert (other.work / "big").is_symlink()
+    cells.bundle(f"import shutil\nresult = shutil.rmtree('{other.run}')").finish()
+    assert not other.run.exists() and tree_of(folder) == originals
+
+
 def test_a_job_that_uses_a_file_by_both_names_says_so(cells, folder):
     (folder / "results.csv").write_text("old")
     job = cells.bundle(
