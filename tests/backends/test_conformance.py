@@ -17,6 +17,8 @@ from jupyter_preempt.store.leases import Lease
 pytestmark = pytest.mark.usefixtures("backend")
 # Long enough for a job to start, which under emulation takes a while.
 SHORT = "30s" if GIVEN in os.environ else "2s"
+# For what the runner decides by itself, which is the same in a Kubernetes pod.
+mostly_the_runners = on_backends("local", "slurm", "ssh", soak=("kubernetes", "far", "runpod"))
 
 
 def test_evictions_with_and_without_notice(gated):
@@ -70,6 +72,7 @@ def test_an_exception_fails_the_job_with_its_place_and_is_not_retried():
     assert "jupyter_preempt" not in job.logs()
 
 
+@mostly_the_runners
 def test_a_job_that_keeps_dying_at_one_step_stops_and_says_so():
     job = queue("import ctypes\nfor i in range(9):\n    if i == 6: ctypes.string_at(0)", every=2)
     assert job.wait(500) == "stopped"
@@ -77,6 +80,7 @@ def test_a_job_that_keeps_dying_at_one_step_stops_and_says_so():
     assert "after step 6, by signal 11" in job.status()["message"]
 
 
+@mostly_the_runners
 def test_max_time_stops_a_job_that_can_be_resumed(gated):
     job = gated.queue(max_time=SHORT)
     assert job.wait(200) == "stopped"

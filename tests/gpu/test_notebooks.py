@@ -15,6 +15,7 @@ import jupyter_preempt as preempt
 pytestmark = pytest.mark.gpu
 NOTEBOOKS = {path.stem: path for path in sorted(Path(__file__).with_name("notebooks").glob("*.py"))}
 SOAK = {"accelerator", "course_loop", "folds", "lightning_trainer", "parsed_arguments"}
+SOAK |= {"agent_with_memory", "diffusion", "ensemble", "gan", "small_gpt", "unfreezing"}
 
 
 def run_as_a_job(kernel, name):

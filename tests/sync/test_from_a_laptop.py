@@ -1,5 +1,6 @@
 """A job on a cluster that shares no folder with the notebook."""
 
+import os
 import shutil
 
 import pytest
@@ -139,4 +140,4 @@ def test_workdir_with_no_host_is_for_nodes_that_do_not_see_the_store(login, tmp_
     monkeypatch.setenv("SLURM_CONF", str(login.cluster.conf))
     configure("[profiles.slurm]", f'workdir = "{tmp_path}/shared"')
     job = terminal.succeeds(queue("import os; cwd = os.getcwd()", on="slurm"))
-    assert job.pull("cwd")["cwd"] == f"{tmp_path}/shared/jobs/{job.id}/work"
+    assert job.pull("cwd")["cwd"] == os.path.realpath(f"{tmp_path}/shared/jobs/{job.id}/work")

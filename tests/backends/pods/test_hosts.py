@@ -199,7 +199,9 @@ class Metadata(Service):
         return 400, ""
 
 
-@pytest.mark.parametrize("name", ["aws", "azure", "gcp"])
+@pytest.mark.parametrize(
+    "name", ["aws", *(pytest.param(n, marks=pytest.mark.soak) for n in ("azure", "gcp"))]
+)
 def test_a_spot_notice_costs_no_step(cloud, gated, name):
     with contextlib.closing(Metadata()) as metadata:
         configure(f'cloud = "{name}"', f'notice-url = "{metadata.url}"')

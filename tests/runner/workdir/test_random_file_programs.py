@@ -36,7 +36,7 @@ def plain_run(root, code):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 60))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(3, 60))]
 )
 def test_a_job_ends_with_the_files_of_a_plain_run_and_harms_no_original(seed, folder, tmp_path):
     code = CELL.format(program=file_programs.program(seed, STEPS))
