@@ -76,8 +76,10 @@ class _Writer:
         self._into = into
         self._notes = notes
         self._plan = plan = folder.bundle.manifest().workdir
-        is_the_notebooks = into.resolve() == Path(plan["origin"], plan["cwd"]).resolve()
-        self._submitted = plan.get("submitted", 0) if is_the_notebooks else 0
+        # Zero unless this is the folder that the job was given, and its bundle says since when.
+        self._submitted = plan.get("submitted", 0)
+        if self._submitted and into.resolve() != Path(plan["origin"], plan["cwd"]).resolve():
+            self._submitted = 0
         kept_in = [folder.layout.root / "removed", into / f"preempt-{job.id}-removed"]
         self._removals = Removals(self._submitted, kept_in)
         self._naming_the_job: list[Path] = []

@@ -77,7 +77,7 @@ def test_a_change_that_cannot_be_redirected_fails_with_the_cause(cells, folder, 
 
 
 def test_a_job_that_deletes_another_jobs_folder_harms_no_original(cells, folder, originals):
-    other = cells.bundle("import os\nos.kill(os.getpid(), 9)")
+    other = cells.bundle("import os\nresult = os.kill(os.getpid(), 9)")
     other.attempt()
     assert (other.work / "big").is_symlink()
     cells.bundle(f"import shutil\nresult = shutil.rmtree('{other.run}')").finish()
