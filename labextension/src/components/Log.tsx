@@ -16,6 +16,7 @@ export function Log({ job }: { job: string }) {
   const box = useRef<HTMLDivElement>(null);
   const fromBottom = useRef<number | null>(null);
   const top = useRef(0);
+  const height = useRef(0);
   const request = useRef(0);
 
   useLayoutEffect(() => {
@@ -23,6 +24,7 @@ export function Log({ job }: { job: string }) {
     if (!held || fromBottom.current !== null) {
       node.scrollTop = node.scrollHeight - (held ? fromBottom.current! : 0);
       top.current = node.scrollTop;
+      height.current = node.clientHeight;
       fromBottom.current = null;
     }
   }, [page]);
@@ -52,6 +54,13 @@ export function Log({ job }: { job: string }) {
 
   function onScroll() {
     const node = box.current!;
+    if (!held && node.clientHeight !== height.current) {
+      // The box has been resized, as when a question appears above it. The user has not scrolled.
+      node.scrollTop = node.scrollHeight;
+      top.current = node.scrollTop;
+      height.current = node.clientHeight;
+      return;
+    }
     const away = node.scrollHeight - node.scrollTop - node.clientHeight > 30;
     if (!held && live && away && node.scrollTop < top.current) hold(live);
   }
