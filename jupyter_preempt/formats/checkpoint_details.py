@@ -20,6 +20,7 @@ FROM_THE_START: Final = "from the start"
 OUTSIDE: Final = "outside"
 MADE_BY_SET_UP: Final = "made by set-up"
 RUN_FOLDERS: Final = "run folders"
+SET_UP: Final = "set-up"
 
 
 class FrameDetails(TypedDict, total=False):
@@ -87,6 +88,13 @@ class OutsideDetails(TypedDict):
     files: dict[str, list[int]]  # By path: its size, its time, and 1 if it was only appended to.
 
 
+class SetUpDetails(TypedDict):
+    """The code that runs again before a resume comes to its loop."""
+
+    ended: int  # When it first did, in nanoseconds since the epoch.
+    light: bool  # It wrote so little in the working folder that it can do all of that again.
+
+
 class RankDetails(TypedDict):
     """The part of a checkpoint that a rank other than 0 has saved."""
 
@@ -122,6 +130,7 @@ Details = TypedDict(
         # In that, and in one from inside a library's loop:
         "made by set-up": list[str],  # Paths, which are relative if in the working folder.
         "run folders": dict[str, list[str]],  # Some of those, each with the like-named before it.
+        "set-up": SetUpDetails,
         # In one of `--watch`:
         "watched": list[str],  # Each file or folder that matched, oldest first.
         # In the final one:

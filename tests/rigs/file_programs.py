@@ -69,6 +69,7 @@ def _write(path, mode, text, offset=0):
 
 
 def _through_memory(path, text):
+    _write(path, "r+", text, offset=1)  # Or nothing shows that the file is the job's to undo.
     with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
         memory[0] = (memory[0] + len(text)) % 128
 

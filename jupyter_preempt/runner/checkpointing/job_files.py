@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from ...formats.checkpoint_details import (
     INSIDE,
     MADE_BY_SET_UP,
     RUN_FOLDERS,
+    SET_UP,
     Details,
+    SetUpDetails,
 )
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
@@ -26,6 +29,7 @@ from . import run_folders
 from .rank_coordinator import RankCoordinator
 
 _MOST_NOTED = 500
+_LIGHT = 64 << 20
 
 
 def set_up_in(checkpoint: Checkpoint) -> Details:
@@ -34,6 +38,7 @@ def set_up_in(checkpoint: Checkpoint) -> Details:
     return {
         MADE_BY_SET_UP: details.get(MADE_BY_SET_UP, []),
         RUN_FOLDERS: details.get(RUN_FOLDERS, {}),
+        SET_UP: details.get(SET_UP, SetUpDetails(ended=0, light=False)),
     }
 
 
@@ -69,7 +74,13 @@ class JobFiles:
     def note_set_up(self) -> Details:
         """Call before a loop's first step. Returns what the checkpoints in that loop have to say."""
         made = self._made_by_set_up()
-        return {MADE_BY_SET_UP: made, RUN_FOLDERS: run_folders.among(made, self._workdir)}
+        written = self._workdir.changes().written.values() if self._is_rank_0 else ()
+        is_light = len(written) <= _MOST_NOTED and sum(s.st_size for s in written) <= _LIGHT
+        return {
+            MADE_BY_SET_UP: made,
+            RUN_FOLDERS: run_folders.among(made, self._workdir),
+            SET_UP: {"ended": time.time_ns(), "light": is_light},
+        }
 
     def begin_again(self) -> None:
         """Call after a loop that a resume does not repeat. What it has made is not the set-up's."""

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable
 
-from ...formats.checkpoint_details import EXPLICIT_LOOP, INSIDE, RUN_FOLDERS
+from ...formats.checkpoint_details import EXPLICIT_LOOP, INSIDE, OUTSIDE, RUN_FOLDERS, SET_UP
 from ...formats.checkpoints import Checkpoint
 from ...formats.json_files import write_json
 from ...formats.run_layout import RunLayout
@@ -46,14 +46,29 @@ def _is_nearly_empty(folder: str) -> bool:
 def clear_away(checkpoint: Checkpoint, workdir: Workdir, layout: RunLayout, attempt: int) -> None:
     """Before the set-up runs again, take its run folders out of its sight.
 
-    Those in the working folder are deleted, since the checkpoint has them. The tracer hides others.
+    Those in the working folder are deleted, since the checkpoint has them. After a light set-up, so
+    is all else that the job has changed there. The tracer hides the others.
     """
     is_in_a_loop = INSIDE in checkpoint.details or EXPLICIT_LOOP in checkpoint.details
     folders = checkpoint.details.get(RUN_FOLDERS, {}) if is_in_a_loop else {}
+    is_light = is_in_a_loop and checkpoint.details[SET_UP]["light"]
     with untraced():
+        if is_light:
+            workdir.undo_all_but({}, lambda name: False)
         for name in (name for name in folders if not os.path.isabs(name)):
             workdir.remove(name)
-    if elsewhere := {path: folders[path] for path in folders if os.path.isabs(path)}:
-        write_json(layout.hidden(attempt), {"folders": elsewhere})
+    elsewhere = {path: folders[path] for path in folders if os.path.isabs(path)}
+    ahead = _written_by_the_loop(checkpoint, workdir) if EXPLICIT_LOOP in checkpoint.details else []
+    if elsewhere or ahead:
+        write_json(layout.hidden(attempt), {"folders": elsewhere, "ahead": ahead})
         if tracer_requests.ask(tracer_requests.HIDE, 1):
             syscalls.install_filter(every_look_up=True)
+
+
+def _written_by_the_loop(checkpoint: Checkpoint, workdir: Workdir) -> list[str]:
+    """The files that a repeated set-up finds in a later state than the first one did."""
+    details = checkpoint.details
+    times = {path: time for path, (_, time, _) in details[OUTSIDE]["files"].items()}
+    if not details[SET_UP]["light"]:
+        times |= {f"{workdir.root}/{n}": e.get("mtime", 0) for n, e in checkpoint.files.items()}
+    return [path for path, time in times.items() if time > details[SET_UP]["ended"]]

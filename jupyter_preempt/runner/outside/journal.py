@@ -136,6 +136,8 @@ class Journal:
             self._mapped[path] = pid, self._mapped.get(path, (0, state_of(path)))[1]
             self._segment.keep_whole(noted, unchanged_copy)
             self._segment.add(noted, is_mapped=True)
+            if noted.slot.status in (Status.LEFT, Status.CHANGING):
+                self._segment.add(noted, is_written=True)
             if noted.slot.status != Status.SHARED:
                 self._segment.set_slot(noted, Slot(Status.MAPPED, only_appended=False))
 

@@ -43,7 +43,7 @@ class Rollback:
         changes = [change for folder in folders for change in segments.read(folder)]
         changes.sort(key=lambda c: (segments.mark_of(c.segment), c.time), reverse=True)
         if self._written is not None:
-            self._written.update(change.path for change in changes if change.before.size <= 0)
+            self._written.update(c.path for c in changes if c.before.size <= 0 or c.is_written)
         self._check_databases(changes)
         for change in changes:
             try:

@@ -105,6 +105,7 @@ class Change:
     blocks: list[list[int]] = field(default_factory=list)  # Offset, size, and offset in `blocks`.
     is_lost: bool = False  # What the job has replaced was too large to keep.
     is_mapped: bool = False
+    is_written: bool = False  # The job had changed it by a call before it mapped it.
 
     @property
     def copy(self) -> Path:

@@ -12,7 +12,13 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-from ...formats.checkpoint_details import EXPLICIT_LOOP, MADE_BY_SET_UP, RUN_FOLDERS, Details
+from ...formats.checkpoint_details import (
+    EXPLICIT_LOOP,
+    MADE_BY_SET_UP,
+    RUN_FOLDERS,
+    SET_UP,
+    Details,
+)
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
 from ..checkpointing import job_files
@@ -25,6 +31,7 @@ from ..state.packing import Packer, Packing, device_memory_of
 from ..state.registry import fallback_warnings
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..state.variables import modules_under
+from ..system import tracer_requests
 from .apply_edits import update_in_place
 
 ALONE = (
@@ -98,6 +105,7 @@ class _Loops:
         self._packing = Packing(
             vars(sys.modules["__main__"]), attempt.secrets, work=str(attempt.workdir.root)
         )
+        tracer_requests.ask(tracer_requests.HIDE, 0)  # The set-up is over.
         if not attempt.manifest.tracked:
             attempt.files.begin_late(attempt.layout.begun(attempt.number))
         self._finished: dict[str, list[Part]] = {}
@@ -175,6 +183,7 @@ class _Loops:
         else:
             more = attempt.files.note_set_up()
             self._set_up = {
+                SET_UP: self._set_up.get(SET_UP, more[SET_UP]),
                 MADE_BY_SET_UP: [*self._set_up[MADE_BY_SET_UP], *more[MADE_BY_SET_UP]],
                 RUN_FOLDERS: self._set_up[RUN_FOLDERS] if self._finished else more[RUN_FOLDERS],
             }

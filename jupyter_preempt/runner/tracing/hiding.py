@@ -6,6 +6,7 @@ The set-up then picks the names that it picked the first time, and `mkdir` does 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from ..workdir.clock_names import shape_of
 
@@ -13,7 +14,11 @@ from ..workdir.clock_names import shape_of
 class Hiding:
     """The folders that are hidden. `folders` has each with the like-named ones that were before it."""
 
-    def __init__(self, folders: dict[str, list[str]] | None = None) -> None:
+    def __init__(
+        self, folders: dict[str, list[str]] | None = None, ahead: Iterable[str] = ()
+    ) -> None:
+        self.ahead = set(ahead)  # Files that the loop has written, which cannot be hidden.
+        self.folders_ahead = set(map(os.path.dirname, self.ahead))
         self._own = set(folders or ())
         self._hidden = set(self._own)
         for folder, earlier in (folders or {}).items():

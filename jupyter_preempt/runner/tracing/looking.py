@@ -8,6 +8,7 @@ import os
 import struct
 from collections.abc import Callable
 
+from ...formats.folder_plan import ALIAS
 from ..outside.places import Places
 from ..outside.reads import Reads
 from ..workdir.links import is_disguised, target_of
@@ -63,20 +64,32 @@ class Looking:
         path = self._paths.named_in(call, where, call.text(where.path))
         if "/.." in path:
             self._paths.resolve(call.thread, path, follow=False)
+        if self.hiding.ahead:
+            self._warn_if_ahead(self._paths.resolve(call.thread, path, True).path, is_opened=False)
         if self._missing and (links := self._paths.folder_of(path)):
             self._warn_if_missing(links.name_of(os.path.normpath(path)))
         return path
 
     def _is_disguised(self, call: Call, path: str) -> bool:
         """Another job's links stay links, or deleting its folder would delete its originals."""
-        if not is_disguised(target_of(path)):
-            return False
+        if not is_disguised(target := target_of(path)):
+            return target.startswith(ALIAS)
         return self._has_our_links(
             os.path.dirname(self._paths.resolve(call.thread, path, False).path)
         )
 
     def _has_our_links(self, folder: str) -> bool:
         return bool(self._paths.folder_of(folder)) or self._paths.surroundings.holds(folder)
+
+    def _warn_if_ahead(self, path: str, is_opened: bool) -> None:
+        hiding = self.hiding
+        if path in hiding.ahead or (is_opened and path in hiding.folders_ahead):
+            self._warn(
+                "ahead",
+                f"The code before preempt.loop() runs again on a resume, and finds {path} as the loop "
+                "has left it. If what it does depends on that, the result differs from an "
+                "uninterrupted run's. A plain `for` loop resumes without running that code again.",
+            )
 
     def _is_hidden(self, call: Call, path: str) -> bool:
         return bool(self.hiding) and self.hiding.hides(
@@ -190,6 +203,7 @@ class Looking:
         self._check_input(path, self._paths.resolve(thread, path, follow=True))
 
     def _check_input(self, named: str, found: Found) -> None:
+        self._warn_if_ahead(found.path, is_opened=True)
         file = found.original or found.path
         if file.startswith(self._bundle):  # That never changes.
             return

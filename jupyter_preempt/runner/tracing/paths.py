@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from ...formats.folder_plan import MIRROR
+from ...formats.folder_plan import ALIAS, MIRROR
 from ..workdir.links import Links, is_ours, source_of, target_of
 from ..workdir.working_folder import Workdir
 from .ptrace import Call
@@ -90,7 +90,16 @@ class Paths:
         return f"{folder}/{text}"
 
     def to_change(self, call: Call, where: Where, named: str) -> str:
-        """If a call changes an entry of a folder above the job's, have it change the real one."""
+        """If a call changes an entry of a folder above the job's, have it change the real one.
+
+        So too for the link that stands in for a run folder.
+        """
+        if (target := target_of(named.rstrip("/"))).startswith(ALIAS):
+            alias = named.rstrip("/")
+            folder = os.path.join(os.path.dirname(alias), target.removeprefix(ALIAS))
+            call.set_text(where.path, folder)
+            call.at_its_end.append(lambda: _unlink_if_dangling(alias))
+            return folder
         if not named.startswith(self.mirror) or (self.folder_of(named) and "/.." not in named):
             return named
         entry = self.resolve(call.thread, named.rstrip("/"), follow=False).path
@@ -136,6 +145,11 @@ class Paths:
         if len(self._places) < _MOST_PLACES:
             self._places[source] = link
         return source
+
+
+def _unlink_if_dangling(link: str) -> None:
+    if os.path.islink(link) and not os.path.exists(link):
+        os.unlink(link)
 
 
 def file_of(thread: int, descriptor: int) -> str:

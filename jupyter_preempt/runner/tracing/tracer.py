@@ -122,10 +122,9 @@ class Tracer:
         elif request == requests.BEGIN:
             self._begin(is_undone=bool(number))
         elif request == requests.HIDE:
-            folders = (
-                read_json(self._run.layout.hidden(self._run.attempt))["folders"] if number else {}
-            )
-            self._looking.hiding = self._changing.hiding = Hiding(folders)
+            listed = read_json(self._run.layout.hidden(self._run.attempt)) if number else {}
+            hiding = Hiding(listed.get("folders"), listed.get("ahead", ()))
+            self._looking.hiding = self._changing.hiding = hiding
         elif request == requests.MARK:
             self._mark(number)
 

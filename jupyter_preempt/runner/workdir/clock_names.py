@@ -17,7 +17,7 @@ from ...formats.json_files import read_json, write_json
 from ...formats.run_layout import RunLayout
 from .links import target_of
 
-_VARYING = re.compile(r"[0-9a-f]{6,}|\d+|(?<=^tmp)\w{8}$")
+_VARYING = re.compile(r"(?<=^tmp)\w{8}|[0-9a-f]{6,}|\d+")
 _MONTH = re.compile(r"Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec")
 
 
@@ -25,6 +25,14 @@ def shape_of(path: str) -> tuple[str, str, bool]:
     """What paths have in common that differ only by a date, a time or a number."""
     folder, name = os.path.split(path)
     return folder, _VARYING.sub("#", _MONTH.sub("#", name)), os.path.isdir(path)
+
+
+def _may_be_random(one: str, other: str) -> bool:
+    """Whether two folders are named as `mkdtemp` does it, with a prefix of the user's."""
+    is_alike = (
+        len(one) == len(other) and one[:-8] == other[:-8] and "/" not in one[-8:] + other[-8:]
+    )
+    return is_alike and os.path.isdir(one) and os.path.isdir(other)
 
 
 def join(first: Sequence[str], again: Sequence[str]) -> list[str]:
@@ -36,7 +44,10 @@ def join(first: Sequence[str], again: Sequence[str]) -> list[str]:
         path = os.path.join(os.path.realpath(os.path.dirname(made)), os.path.basename(made))
         if path in first or os.path.islink(path) or not os.path.exists(path):
             continue
-        if match := next((one for one in reversed(old) if shape_of(one) == shape_of(path)), None):
+        alike = [one for one in old if shape_of(one) == shape_of(path)]
+        if match := next(
+            reversed(alike or [one for one in old if _may_be_random(one, path)]), None
+        ):
             old.remove(match)
             _merge(path, match)
             os.symlink(ALIAS + os.path.basename(match), path)
