@@ -32,7 +32,8 @@ def site_packages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("library") / "site-packages"
     folder.mkdir()
     rigs = Path(__file__).with_name("rigs")
-    for path in (rigs / "fate.py", rigs / "file_programs.py", *rigs.glob("gpu/*.*")):
+    libraries = ("fate.py", "file_programs.py", "forgetful.py")
+    for path in (*(rigs / name for name in libraries), *rigs.glob("gpu/*.*")):
         shutil.copy(path, folder)
     sys.path.append(str(folder))
     return folder

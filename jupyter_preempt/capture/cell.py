@@ -34,6 +34,8 @@ from ..runner.state import rng, variables
 from ..runner.state.fingerprint import Fingerprint, fingerprint
 from ..runner.state.memory import size_of
 from ..runner.state.packing import Packer, Packing
+from ..runner.state.round_trip import RoundTrips
+from ..runner.state.unsaved_parts import UnsavedParts
 from ..runner.system import machine
 from . import checks, device_placement, lineage, origin, scripts, surroundings
 from .checks import Code
@@ -329,6 +331,7 @@ class _Capture:
         self, draft: Draft, contents: Contents, prelude: PreludeText, packing: Packing
     ) -> None:
         """Serialize the variables that are sent, together where they share memory."""
+        self._notes += self._check_saving(contents, sorted(prelude.loaded))
         for number, group in enumerate(contents.groups(sorted(prelude.loaded))):
             content = {name: self._variables[name] for name in group}
             content[PLACED] = device_placement.seen_places(contents, group)
@@ -339,6 +342,21 @@ class _Capture:
         total = sum(map(size_of, draft.packs.values()))
         total += sum(item.bytes or 0 for item in file_items(draft.files))
         refuse_if_too_large(total, self._spec.max_bundle, draft.items)
+
+    def _check_saving(self, contents: Contents, sent: list[str]) -> list[str]:
+        """Try whether the values come back as they are. Returns notes on what does not."""
+        found = [self._values.inspect(name, contents.transfer.replayed) for name in sent]
+        examples = [value for inspection in found for value in inspection.noted("example")]
+        wait = RoundTrips().start(examples, self._values.packing)
+        return UnsavedParts(self._values.packing, self._place_of).messages(
+            [part for inspection in found for part in inspection.noted("left out")],
+            wait() if wait else [],
+            {name: self._variables[name] for name in sent},
+        )
+
+    def _place_of(self, name: str) -> str | None:
+        binder = self._history.binder(name)
+        return binder.place if binder and binder.nodes else None
 
     def _pack_process_state(
         self, draft: Draft, contents: Contents, prelude: PreludeText, packing: Packing
@@ -374,6 +392,7 @@ class _Capture:
                     f"`{name}` is made again on the worker, because {transfer.replayed[name]}. That "
                     "part of it cannot be compared with the kernel's."
                 )
+        manifest.places = {n: at for n in manifest.fingerprints if (at := self._place_of(n))}
         manifest.plain = [name for name in manifest.fingerprints if is_plain(self._variables[name])]
         manifest.rebuilt = sorted(transfer.main.made | {n for s in self._setups for n in s.binds})
         manifest.depends_on = transfer.depends_on

@@ -9,30 +9,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..formats.errors import PreemptError
+from ..formats.secrets import TOKEN_SHAPE, is_credential
 from ..runner.rewrite import names
 
-_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY|PRIVATE_KEY)($|_(?!(FILE|PATH|DIR|URL|IDS?|LIMIT)$))",
-    re.IGNORECASE,
-)
-# Each with the variable that its service's library looks in.
-_SHAPES = {
-    "HF_TOKEN": r"hf_[A-Za-z0-9]{16,}",
-    "GITHUB_TOKEN": r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}",
-    "AWS_ACCESS_KEY_ID": r"AKIA[A-Z0-9]{16}",
-    "API_KEY": r"sk-[\w-]{20,}",
-}
-_SHAPE = re.compile(r"\b(?:" + "|".join(f"(?P<{n}>{shape})" for n, shape in _SHAPES.items()) + ")")
 _LOGIN = {"huggingface_hub": "HF_TOKEN", "wandb": "WANDB_API_KEY"}
-
-
-def is_credential(name: str, value: str, shortest: int = 6) -> bool:
-    """Whether a value looks like a credential.
-
-    `pad_token = "<pad>"` and `TOKEN_FILE=/etc/t` do not.
-    """
-    opaque = len(value) >= shortest and not re.search(r"\s|^[<\[/~]", value)
-    return bool(_SHAPE.search(value) or (opaque and _NAME.search(name)))
 
 
 def holds_a_credential(content: bytes) -> bool:
@@ -41,7 +21,7 @@ def holds_a_credential(content: bytes) -> bool:
         start in content for start in (b"hf_", b"gh", b"github_pat_", b"AKIA", b"sk-")
     )
     text = content.decode(errors="replace") if has_a_start and b"\0" not in content else ""
-    return b"PRIVATE KEY-----" in content or bool(_SHAPE.search(text))
+    return b"PRIVATE KEY-----" in content or bool(TOKEN_SHAPE.search(text))
 
 
 class Credentials:
@@ -77,7 +57,7 @@ class Credentials:
 
     def scan_text(self, text: str) -> None:
         """Find tokens of known forms in text, and assignments such as `API_KEY=...`."""
-        for found in _SHAPE.finditer(text):
+        for found in TOKEN_SHAPE.finditer(text):
             self._add(found.lastgroup or "SECRET", found[0])
         for name, value in re.findall(r"(\w+)=['\"]?([^\s'\"{}$()\[\]]+)", text):
             if name.isupper() and is_credential(name, value, shortest=12):
@@ -113,7 +93,7 @@ class Credentials:
                     self.scan_value(key, item)
         elif isinstance(value, str) and len(value) < 4096:
             self.scan_text(value)
-            if not _SHAPE.search(value) and is_credential(str(name), value, shortest=12):
+            if not TOKEN_SHAPE.search(value) and is_credential(str(name), value, shortest=12):
                 self._add(str(name).upper(), value)
 
     def note(self) -> list[str]:

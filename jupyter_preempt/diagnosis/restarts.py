@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..formats import restart_limits
 from ..formats.attempt_report import AttemptReport
-from ..formats.exits import EVICTED, KILLED, TIME_LIMIT
+from ..formats.exits import EVICTED, KILLED, RECHECKED, TIME_LIMIT
 from ..formats.restart_limits import Limit
 from ..model import records
 from ..model.findings import Finding
@@ -19,6 +19,8 @@ from ..model.units import format_duration
 def _how_it_ended(job: JobRecord, attempt: AttemptReport) -> str:
     if attempt.exit == TIME_LIMIT:
         return "reached its time limit"
+    if attempt.exit == RECHECKED:
+        return "was started again, to find out why a repeated step differs"
     if any(drill.attempt == attempt.number for drill in job.drills):
         return "was evicted as a drill"
     if attempt.exit == KILLED and attempt.code and attempt.code < 0:

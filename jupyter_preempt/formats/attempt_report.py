@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import events
 from .event_log import E, Event, events_of_kind, read_events
 from .exits import EVICTED, KILLED
+from .resume_outcomes import LOST
 from .run_layout import RunLayout
 
 
@@ -64,6 +66,7 @@ class AttemptReport:
     stall: Stall | None = None
     diverged: events.Diverged | None = None
     idle_gpu: IdleGpu | None = None
+    checked: events.ResumeChecked | None = None
     error: str | None = None
     exit: str | None = None  # None while it runs, and if it was killed along with its monitor.
     code: int | None = None
@@ -106,6 +109,8 @@ class AttemptReport:
             self.step = event.step
             self.total = event.total or self.total
             self.rate = self._rate_until(moment)
+        elif isinstance(event, events.ResumeChecked):
+            self.checked = event
         elif isinstance(event, events.Paused):
             self.paused += event.seconds
         elif isinstance(event, events.PeakUsage):
@@ -160,6 +165,18 @@ def events_of_run(layout: RunLayout, kind: type[E]) -> list[E]:
 def read_attempts(layout: RunLayout) -> list[AttemptReport]:
     """A report for each of a run's attempts, oldest first."""
     return [AttemptReport(number).update(layout) for number in layout.attempt_numbers()]
+
+
+def lost_state(attempts: Sequence[AttemptReport]) -> str | None:
+    """The message for a job that is proven to have lost state in a resume, or None."""
+    for attempt in attempts:
+        if attempt.checked and attempt.checked.outcome == LOST:
+            return (
+                f"The job has run to its end, but attempt {attempt.number} lost state as it resumed: "
+                f"{attempt.checked.detail}. Its results may differ from those of an uninterrupted "
+                "run. They can still be pulled."
+            )
+    return None
 
 
 def earlier_attempts(layout: RunLayout, before: int) -> tuple[float, int]:

@@ -36,6 +36,7 @@ class BundleManifest:
     packs: dict[str, list[list[str]]] = field(default_factory=dict)
     pack_of: dict[str, str] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)  # The cell and line that made each.
     plain: list[str] = field(default_factory=list)  # Variables that are only numbers and text.
     rebuilt: list[str] = field(default_factory=list)  # Variables that are made on the worker.
     of_the_machine: list[str] = field(default_factory=list)  # Each attempt has its own value.

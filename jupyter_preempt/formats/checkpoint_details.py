@@ -21,6 +21,7 @@ OUTSIDE: Final = "outside"
 MADE_BY_SET_UP: Final = "made by set-up"
 RUN_FOLDERS: Final = "run folders"
 SET_UP: Final = "set-up"
+DIGESTS: Final = "digests"
 
 
 class FrameDetails(TypedDict, total=False):
@@ -95,6 +96,16 @@ class SetUpDetails(TypedDict):
     light: bool  # It wrote so little in the working folder that it can do all of that again.
 
 
+DigestDetails = TypedDict(
+    "DigestDetails",
+    {
+        "variables": dict[str, str],  # The digest of each one as it was saved.
+        "carried": dict[str, list[str]],  # By type with a pickle of its own: what counts of it.
+        "at rest": bool,  # No other thread was running that could have changed a variable.
+    },
+)
+
+
 class RankDetails(TypedDict):
     """The part of a checkpoint that a rank other than 0 has saved."""
 
@@ -111,6 +122,7 @@ Details = TypedDict(
         "outside": OutsideDetails,
         "machine": dict[str, Any],  # The processor and library versions. Also in the final one.
         "origin": str,  # The folder on the client that the working folder mirrors.
+        "digests": DigestDetails,  # Only where there was time for them.
         "ranks": list[RankDetails],  # Those of ranks 1 and up.
         # In a cell's:
         "frames": list[FrameDetails],  # The cell, then each function that is under way.

@@ -88,6 +88,11 @@ def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def attempt_of(name: str) -> int:
+    """The number of the attempt that has written the checkpoint of this name."""
+    return int(name.partition("-")[0])
+
+
 def newest_first(names: Iterable[str]) -> list[str]:
     """Sort checkpoint names by attempt and number, newest first. Other names are dropped."""
     names = list(names)

@@ -149,6 +149,28 @@ class Rehearsed(NamedTuple):
     gpu_memory: int | None
 
 
+@event("resumed")
+class ResumedFrom(NamedTuple):
+    """The attempt goes on from the job's checkpoint of this name."""
+
+    checkpoint: str
+
+
+@event("checked")
+class ResumeChecked(NamedTuple):
+    """What the check of the attempt's resume has found so far. See `resume_outcomes`."""
+
+    outcome: str
+    detail: str
+
+
+@event("silent")
+class Silent(NamedTuple):
+    """The job has gone on after doing nothing for so long, which is longer than ever before."""
+
+    seconds: float
+
+
 @event("warning")
 class Warned(NamedTuple):
     """Something that the user should know, after which the job goes on."""
@@ -197,6 +219,17 @@ class Usage(NamedTuple):
     """A sample of the CPU, memory and GPU that the job's processes use."""
 
     values: dict[str, Any] | None
+
+
+# In trail.jsonl. The first after each checkpoint is in events.jsonl too.
+
+
+@event("sample")
+class StepSample(NamedTuple):
+    """The numbers that stand for the job's values after a step."""
+
+    step: int
+    values: dict[str, Any]
 
 
 # In the journal of appends

@@ -8,6 +8,7 @@ KILLED = "killed"
 TIME_LIMIT = "time-limit"
 MAX_TIME = "max-time"
 SUPERSEDED = "superseded"
+RECHECKED = "rechecked"  # The next starts at once from the same checkpoint, to be compared with it.
 
 OUT_OF_MEMORY = "The job ran out of memory. Resume it with a larger --mem."
 

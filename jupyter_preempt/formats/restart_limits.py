@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from enum import Enum
 
 from .attempt_report import AttemptReport, read_attempts
-from .exits import FAILED, KILLED, MAX_TIME, SUCCEEDED, TIME_LIMIT
+from .exits import FAILED, KILLED, MAX_TIME, RECHECKED, SUCCEEDED, TIME_LIMIT
 from .run_layout import RunLayout
 from .run_settings import RunSettings
 
@@ -30,7 +30,7 @@ def reached(
     """The limit that the attempts since the last resume have reached, if any. All have ended."""
     if attempts and attempts[-1].exit == MAX_TIME:
         return Limit.MAX_TIME
-    evicted = [attempt for attempt in attempts if attempt.exit != TIME_LIMIT]
+    evicted = [attempt for attempt in attempts if attempt.exit not in (TIME_LIMIT, RECHECKED)]
     if max_restarts is not None and len(evicted) > max_restarts:
         return Limit.MAX_RESTARTS
     unasked = [attempt for attempt in attempts if attempt.number not in drilled]

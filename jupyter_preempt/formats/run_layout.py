@@ -65,6 +65,14 @@ class RunLayout:
     def metrics(self, number: int) -> Path:
         return self.attempt(number) / "metrics.jsonl"
 
+    def trail(self, number: int) -> Path:
+        """The numbers of some of the attempt's steps, which a resume compares its own with."""
+        return self.attempt(number) / "trail.jsonl"
+
+    def again(self, number: int) -> Path:
+        """The file by which an attempt that has ended asks for the next to start at once."""
+        return self.attempt(number) / "again"
+
     def log(self, number: int, rank: int = 0) -> Path:
         return self.attempt(number) / (f"rank-{rank}.log" if rank else "output.log")
 

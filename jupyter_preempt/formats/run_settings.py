@@ -19,6 +19,7 @@ class RunSettings:
     keep: int = 3
     time: float | None = None
     max_time: float | None = None
+    max_idle: float | None = None
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)
     launch: str | None = None  # The only one that may start attempts.

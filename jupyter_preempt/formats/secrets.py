@@ -1,4 +1,4 @@
-"""Keeps the values of secrets out of everything that is written."""
+"""Recognises credentials, and keeps the values of secrets out of everything that is written."""
 
 from __future__ import annotations
 
@@ -10,6 +10,29 @@ from .errors import PreemptError
 
 SHORTEST = 4  # A shorter value would match all over ordinary text.
 _PLACEHOLDER = re.compile(r"<secret:(\w+)>")
+_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY|PRIVATE_KEY)($|_(?!(FILE|PATH|DIR|URL|IDS?|LIMIT)$))",
+    re.IGNORECASE,
+)
+# Each with the variable that its service's library looks in.
+_SHAPES = {
+    "HF_TOKEN": r"hf_[A-Za-z0-9]{16,}",
+    "GITHUB_TOKEN": r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}",
+    "AWS_ACCESS_KEY_ID": r"AKIA[A-Z0-9]{16}",
+    "API_KEY": r"sk-[\w-]{20,}",
+}
+TOKEN_SHAPE = re.compile(
+    r"\b(?:" + "|".join(f"(?P<{n}>{shape})" for n, shape in _SHAPES.items()) + ")"
+)
+
+
+def is_credential(name: str, value: str, shortest: int = 6) -> bool:
+    """Whether a value looks like a credential.
+
+    `pad_token = "<pad>"` and `TOKEN_FILE=/etc/t` do not.
+    """
+    opaque = len(value) >= shortest and not re.search(r"\s|^[<\[/~]", value)
+    return bool(TOKEN_SHAPE.search(value) or (opaque and _NAME.search(name)))
 
 
 class Secrets:

@@ -53,6 +53,9 @@ OPTIONS = (
         values.duration,
         "The limit of all attempts together. The job then stops.",
     ),
+    Option(
+        "max-idle", "TIME", values.duration, "Stop a resume that does nothing for so long (10m)."
+    ),
     Option("partition", "NAME", values.line, "Slurm partition."),
     Option("constraint", "FEATURES", values.line, "Slurm node features."),
     Option("account", "NAME", values.line, "Slurm account."),

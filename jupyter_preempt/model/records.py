@@ -250,6 +250,7 @@ class JobRecord(Stored):
             keep=spec.keep,
             time=spec.time,
             max_time=min(filter(None, limits), default=None),
+            max_idle=spec.max_idle,
             env=spec.env,
             secrets=secrets,
             launch=self.launch.tag if self.launch else "none" if self.launches else None,

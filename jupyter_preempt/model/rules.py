@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..formats import restart_limits
-from ..formats.attempt_report import AttemptReport
+from ..formats.attempt_report import AttemptReport, lost_state
 from ..formats.exits import EVICTED, FAILED, KILLED, MAX_TIME, OUT_OF_MEMORY, SUCCEEDED
 from ..formats.restart_limits import FRUITLESS_STARTS, SAME_STEP_DEATHS, Limit
 from . import costs, records
@@ -94,6 +94,14 @@ class Facts:
 
 def next_action(job: JobRecord, facts: Facts, now: float) -> Action:
     """Decide what the supervisor does next about an active job."""
+    action = _by_its_launch(job, facts, now)
+    succeeds = isinstance(action, Show | Close) and action.state == records.SUCCEEDED
+    if succeeds and (lost := lost_state(facts.attempts)):
+        return replace(action, state=records.FAILED, message=lost)  # type: ignore[arg-type]
+    return action
+
+
+def _by_its_launch(job: JobRecord, facts: Facts, now: float) -> Action:
     launch = job.launch
     if launch is None:
         return _between_launches(job, facts, now)

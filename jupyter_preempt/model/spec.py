@@ -78,6 +78,7 @@ class Spec(Stored):
     ranks: int | None = None
     time: float | None = None
     max_time: float | None = None
+    max_idle: float | None = None
     partition: str | None = None
     constraint: str | None = None
     account: str | None = None

@@ -22,6 +22,14 @@ class AttemptSummary(TypedDict):
     seconds: float
 
 
+class ResumeCheck(TypedDict):
+    """What comparing a resume with the attempt before it has found, and the same in words."""
+
+    attempt: int
+    outcome: str  # verified, unverified, unsteady, noise, differs or lost
+    text: str
+
+
 class QueueStatus(TypedDict):
     """What the scheduler says about the job. `reason` is set while it waits."""
 
@@ -118,6 +126,8 @@ class JobStatus(TypedDict):
     dir: str
     created: float
     attempts: list[AttemptSummary]
+    resumes: list[ResumeCheck]
+    resume: ResumeCheck | None  # The one of those that tells the most about the result.
     stale_since: float | None
     queue: QueueStatus | None
     progress: Progress

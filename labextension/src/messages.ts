@@ -19,6 +19,13 @@ export interface AttemptSummary {
   seconds: number;
 }
 
+/** What comparing a resume with the attempt before it has found, and the same in words. */
+export interface ResumeCheck {
+  attempt: number;
+  outcome: string;
+  text: string;
+}
+
 /** What the scheduler says about the job. `reason` is set while it waits. */
 export interface QueueStatus {
   id: string;
@@ -104,6 +111,8 @@ export interface JobStatus {
   dir: string;
   created: number;
   attempts: Array<AttemptSummary>;
+  resumes: Array<ResumeCheck>;
+  resume: ResumeCheck | null;
   stale_since: number | null;
   queue: QueueStatus | null;
   progress: Progress;
@@ -129,6 +138,8 @@ export interface MemberStatus {
   dir: string;
   created: number;
   attempts: Array<AttemptSummary>;
+  resumes: Array<ResumeCheck>;
+  resume: ResumeCheck | null;
   stale_since: number | null;
   queue: QueueStatus | null;
   progress: Progress;

@@ -67,6 +67,17 @@ class Bundle:
         return [int(step) for step in re.findall(r"Resuming from step (\d+)", self.output)]
 
     @property
+    def verdicts(self):
+        """What the log says of each resume."""
+        return re.findall(r"^\[preempt\] (Resume (?:verified|not|lost).*)\.$", self.output, re.M)
+
+    @property
+    def doubts(self):
+        """The checks of resumes that have found a difference."""
+        harmless = ("verified", "unverified")
+        return [event for event in self.events("checked") if event["outcome"] not in harmless]
+
+    @property
     def warnings(self):
         return [event["text"] for event in self.events("warning")]
 
@@ -104,7 +115,7 @@ class Cells:
         assert job.resumed_at, f"it never resumed, so this shows nothing:\n{job.output}"
         if fate == "1n ...":
             assert len(job.resumed_at) > 1
-        assert not job.warnings
+        assert not job.warnings and not job.doubts
         return job
 
 

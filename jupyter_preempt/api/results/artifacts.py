@@ -45,7 +45,7 @@ def write_artifacts(
     """Write a checkpoint's files under `into`, and yield their paths."""
     entries = {n: e for n, e in sorted(final.files.items()) if not _is_the_runners(n, e)}
     writer = _Writer(job, folder, pieces, into, notes)
-    if job.state == SUCCEEDED:
+    if job.state == SUCCEEDED or "groups" in final.details:
         writer.remove([name for name, entry in entries.items() if entry["kind"] == "removed"])
     pieces.expect(digest for entry in entries.values() for digest in entry.get("pieces", ()))
     for name, entry in entries.items():

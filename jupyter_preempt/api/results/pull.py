@@ -158,6 +158,7 @@ def _pull_from(
         History.of(recorder.active)  # So that classes which the kernel has already are recognised.
     namespace = {"__name__": "__main__"} if namespace is None else namespace
     if is_final:
+        pulled.notes += [job.message] if job.state == records.FAILED else []
         wanted = _names_to_load(job, checkpoint, names, pulled.notes)
     else:
         state = records.CANCELLED if job.is_halted else job.state

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import cast
 
 from ...diagnosis import diagnose, sizing
-from ...formats.attempt_report import AttemptReport
+from ...formats import resume_outcomes
+from ...formats.attempt_report import AttemptReport, lost_state
 from ...formats.checkpoints import Checkpoint
-from ...formats.exits import EVICTED, FAILED, MAX_TIME, SUCCEEDED, TIME_LIMIT
+from ...formats.exits import EVICTED, FAILED, MAX_TIME, RECHECKED, SUCCEEDED, TIME_LIMIT
 from ...model import costs, records
 from ...model.machines import Machines
 from ...model.records import JobRecord, Member
@@ -24,19 +25,21 @@ from ...model.status import (
     Membership,
     Progress,
     QueueStatus,
+    ResumeCheck,
     WorkAtRisk,
 )
 from ...model.transfers import Transfer
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
+_LONGEST_VERDICT = 600
 _UNRECORDED = "It can be resumed once the supervisor has been able to record its end."
 
 
 def _reason(job: JobRecord, attempt: AttemptReport, last_of_launch: bool) -> str | None:
     launch = next((launch for launch in job.launches if launch.tag == attempt.launch), None)
     ended = launch.ended if launch else None
-    if attempt.exit in (SUCCEEDED, FAILED, TIME_LIMIT, MAX_TIME):
+    if attempt.exit in (SUCCEEDED, FAILED, TIME_LIMIT, MAX_TIME, RECHECKED):
         return attempt.exit
     if last_of_launch and ended in (records.CANCELLED, FAILED, SUCCEEDED):
         return ended
@@ -58,6 +61,25 @@ def _attempts(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[Attempt
         }
         for attempt in attempts
     ]
+
+
+def _resumes(attempts: Sequence[AttemptReport]) -> list[ResumeCheck]:
+    """An attempt that was rechecked has its verdict in the next, once that has one."""
+    numbers = {attempt.number for attempt in attempts if attempt.checked}
+    return [
+        {
+            "attempt": attempt.number,
+            "outcome": attempt.checked.outcome,
+            "text": resume_outcomes.in_words(*attempt.checked)[:_LONGEST_VERDICT],
+        }
+        for attempt in attempts
+        if attempt.checked and not (attempt.exit == RECHECKED and attempt.number + 1 in numbers)
+    ]
+
+
+def _most_telling(resumes: Sequence[ResumeCheck]) -> ResumeCheck | None:
+    """The newest of those with the gravest outcome."""
+    return max(reversed(resumes), key=lambda r: resume_outcomes.gravity(r["outcome"]), default=None)
 
 
 def _queue(job: JobRecord) -> QueueStatus | None:
@@ -146,7 +168,9 @@ def state_of(job: JobRecord, reports: Reports) -> str:
     """The job's state for the user, which is ahead of its record if a command has halted it."""
     if not job.is_halted:
         return job.state
-    return records.SUCCEEDED if reports.final() else records.CANCELLED
+    if not reports.final():
+        return records.CANCELLED
+    return records.FAILED if lost_state(reports.attempts()) else records.SUCCEEDED
 
 
 def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
@@ -160,6 +184,7 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
     at_risk = None
     if attempts and job.active:
         at_risk = _at_risk(attempts[-1], safe.step if safe else None)
+    resumes = _resumes(attempts)
     findings = diagnose(job, attempts, folder.layout)
     return {
         "id": job.id,
@@ -171,6 +196,8 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
         "dir": str(folder.path),
         "created": job.created,
         "attempts": _attempts(job, attempts),
+        "resumes": resumes,
+        "resume": _most_telling(resumes),
         "stale_since": job.stale_since if job.active else None,
         "queue": _queue(job),
         "progress": progress,

@@ -127,6 +127,7 @@ def as_text(status: JobStatus) -> str:
     """The whole status, as `preempt show` prints it."""
     lines = [headline(status), *status["message"].splitlines()]
     lines += [f"  {label:<16} {text}" for label, text in _details(status).items() if text]
+    verdicts = {resume["attempt"]: resume["text"] for resume in status["resumes"]}
     for attempt in status["attempts"]:
         first, last = attempt["first_step"], attempt["last_step"]
         steps = "" if first is None else f", steps {first} to {last}"
@@ -134,6 +135,8 @@ def as_text(status: JobStatus) -> str:
             f"  attempt {attempt['number']:<8} {attempt['reason'] or 'under way'} on "
             f"{attempt['host']}, {format_duration(attempt['seconds'])}{steps}"
         )
+        if verdict := verdicts.get(attempt["number"]):
+            lines.append(f"  {'':<16} {verdict}")
     if any(not finding["past"] for finding in status["why"]):
         lines.append(f"`preempt why {status['id']}` has the evidence and the fix.")
     lines += [f"Note: {text}" for text in status["notes"]]

@@ -51,6 +51,11 @@ def with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:
 
 def to_wait_for(store: Store, record: JobRecord) -> EarlierJob:
     """The parent for `--after`. Raises if it has ended without results."""
+    if record.state == records.FAILED and Reports(store.folder(record.id)).final():
+        raise PreemptError(
+            f"Job {record.name} has lost state in a resume, so its results are in doubt. To go on "
+            f"from them anyway, run `%preempt pull {record.id}` and submit without --after."
+        )
     if not record.active and record.state != records.SUCCEEDED:
         raise PreemptError(
             f"Job {record.name} has no final variables: its state is {record.state}. Resume it "

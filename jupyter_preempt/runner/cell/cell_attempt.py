@@ -14,7 +14,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ...formats.bundle import ORIGIN
-from ...formats.checkpoint_details import GRAPHS, HARDWARE, INSIDE, LANDMARK, ONLY_A_BASE, Details
+from ...formats.checkpoint_details import (
+    DIGESTS,
+    GRAPHS,
+    HARDWARE,
+    INSIDE,
+    LANDMARK,
+    ONLY_A_BASE,
+    Details,
+)
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..adapters import trackers
@@ -23,9 +31,9 @@ from ..checkpointing.rank_coordinator import Moment
 from ..flow import frames
 from ..flow.frames import Frame, Loop
 from ..flow.scalars import final_numbers
-from ..rewrite import compiler, edits, syntax
+from ..rewrite import compiler, edits, names, syntax
 from ..rewrite.reach import Reach
-from ..rewrite.sources import SOURCES
+from ..rewrite.sources import SOURCES, where
 from ..state import registry, results, rng, variables
 from ..state.handles import Handles
 from ..state.packing import Packer, Packing
@@ -35,9 +43,10 @@ from ..system.tracer_requests import untraced
 from ..workdir import scratch
 from ..workdir.library_checkpoints import LibraryCheckpoints
 from ..workdir.working_folder import Workdir
-from . import current_call, display, snapshot
+from . import current_call, display, loop_variables, snapshot
 from .landmarks import Landmark
 from .prelude import Prelude
+from .saving_checks import SavingChecks
 from .trainings import Trainings
 
 _GLANCE = 0.1
@@ -79,6 +88,9 @@ class CellAttempt(Attempt):
             namespace, self.secrets, handles=self.handles, work=str(self.workdir.root)
         )
         self._state_packer = snapshot.StatePacker(self.packing)
+        self.saving_checks = SavingChecks(
+            self.packing, self._place_of, self.warn, self.request_checkpoint
+        )
         self.prelude = Prelude(
             self.bundle,
             self.manifest,
@@ -125,6 +137,14 @@ class CellAttempt(Attempt):
     def trees(self) -> list[ast.AST]:
         """The syntax trees of all of the user's code that the job has."""
         return [*self.prelude.trees, *(source.node() for source in SOURCES)]
+
+    def _place_of(self, name: str) -> str | None:
+        """The line of the cell, or else of the kernel's, that makes a variable."""
+        binding = next((n for n in self.prelude.cell if name in names.bindings([n])), None)
+        if binding is None:
+            return self.manifest.places.get(name)
+        stores = (n for n in names.in_scope([binding]) if getattr(n, "id", None) == name)
+        return where(self.prelude.cell_source.label, getattr(next(stores, binding), "lineno", 0))
 
     def compile(self, known: Any = ((), False)) -> Any:
         """Rewrite and compile the cell, and make its frame. `known` is a checkpoint's `Reach.known`."""
@@ -260,6 +280,12 @@ class CellAttempt(Attempt):
         if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
             self.save(place, take, rehearsal is not None, moment, is_needed)
 
+    def sample(self, frame: Frame, key: str) -> None:
+        """Give the verifier the variables that the open loops use, after a step of this one."""
+        is_elsewhere = self.explicit_loops or self.trainings.awaited or self.setting_up
+        if not is_elsewhere and os.getpid() == self.pid and frame is self.stack[-1]:
+            self.verifier.sample(loop_variables.in_use(self.stack, key))
+
     def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
         """Take a checkpoint of the variables and frames, at the resume point where the code stands."""
         top = self.stack[-1]
@@ -306,9 +332,11 @@ class CellAttempt(Attempt):
     def _snapshot(self) -> CheckpointContent:
         found = self.variables(self.warn)
         process = self.process.capture()
-        state, noted = self._state_packer.take(found, self.stack)
+        packer, saved = self._state_packer.take(found, self.stack)
+        state, noted = packer.parts(), packer.found
         for warning in noted["warning"]:
             self.warn(warning)
+        self.saving_checks.look_over(noted, saved, self.notice)
         details: Details = {
             "frames": snapshot.outlines(self.stack),
             "reach": self.reach.known,
@@ -317,6 +345,8 @@ class CellAttempt(Attempt):
             "trainings": self.trainings.note_checkpoint(),
         }
         packs = {"state": state, "process": Packer(self.packing).add(process).parts()}
+        if digests := self.verifier.digests(lambda: saved, packer):
+            details[DIGESTS] = digests
         if "torch" in sys.modules:
             details[HARDWARE] = hardware.describe(self.ranks)
         if GRAPHS in noted:
@@ -355,11 +385,13 @@ class CellAttempt(Attempt):
             self.warn("The job has ended without coming to the training that it was to resume.")
         if self.rehearsal:
             self.rehearsal.conclude()
+        self.verifier.conclude()
         self.writer.wait()
         trackers.flush()
         self.opened.flush()
         self.outputs.mark()  # It warns of results that will stay behind.
         found = self.variables()
+        self.saving_checks.conclude(found)
         if self.coordinator:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # No checkpoint can be taken any more.
             self.coordinator.gather("end")

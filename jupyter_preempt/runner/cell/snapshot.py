@@ -12,13 +12,13 @@ from ...formats.checkpoint_details import FrameDetails
 from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
-from ..rewrite.sources import SOURCES
+from ..rewrite.sources import SOURCES, Source
 from ..state import log_handlers, redirection, registry, rng, unsaved_files
 from ..state.definitions import global_reads
 from ..state.handles import Handles
-from ..state.memory import Part
 from ..state.packing import Packer, Packing, why_unsaveable
 from ..state.registry import EARLY, UnsaveableError
+from ..state.variables import values_in
 from ..system import hardware
 from . import display, process_settings
 from .imports import Imports, import_again
@@ -115,8 +115,8 @@ class StatePacker:
 
     def take(
         self, variables: dict[str, Any], stack: Sequence[Frame]
-    ) -> tuple[list[Part], dict[str, list[Any]]]:
-        """A pack of the variables and frames, and what was noted on the way, such as warnings."""
+    ) -> tuple[Packer, dict[str, Any]]:
+        """Pack the variables and frames. Also returns the variables and locals that the pack has."""
         if "asyncio" in sys.modules and _other_tasks():
             raise UnsaveableError(
                 "other asyncio tasks are running", ready=lambda: not _other_tasks()
@@ -143,7 +143,7 @@ class StatePacker:
         ]
         packer.found["warning"] += registry.fallback_warnings(packer.found.get("type", ()))
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
-        return packer.parts(), packer.found
+        return packer, by_name(*packer.found["content"][0])
 
     def _own_streams(self) -> dict[str, Any]:
         streams = redirection.own_streams(self._packing.work)
@@ -163,7 +163,9 @@ class StatePacker:
         ]
         kept = {name: value for name, value in variables.items() if (0, name) not in left_out}
         figures = [] if (0, "<figures>") in left_out else display.open_figures()
-        return Packer(self._packing).add((kept, frames, figures))
+        packer = Packer(self._packing)
+        packer.note("content", (kept, frames))
+        return packer.add((kept, frames, figures))
 
     def _spent(self, variables: dict[str, Any], stack: Sequence[Frame]) -> set[tuple[int, str]]:
         """The variables that cannot be saved but will not be read again. Raises for any other."""
@@ -194,6 +196,15 @@ class StatePacker:
                     )
                     raise UnsaveableError(f"{what} {reason}")
         return spent
+
+
+def by_name(variables: dict[str, Any], frames: Sequence[Any]) -> dict[str, Any]:
+    """The variables in a pack of the state, with the locals of its frames."""
+    found = dict(variables)
+    for source, _, cells, _ in frames[1:]:
+        function = Source(*source).name
+        found.update({f"{n} in {function}()": value for n, value in values_in(cells).items()})
+    return found
 
 
 def _other_tasks() -> bool:

@@ -7,6 +7,7 @@ always saved by the training thread, between two steps, in `Attempt.save`.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import math
 import mmap
@@ -20,7 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...formats.bundle import Bundle
+from ...formats.bundle import ORIGIN, Bundle
 from ...formats.checkpoint_details import INSIDE, OUTSIDE, Details
 from ...formats.checkpoints import Checkpoint
 from ...formats.event_log import EventLog, EventSink
@@ -33,6 +34,7 @@ from ..state.registry import UnsaveableError, flush_libraries, wait_for_devices
 from ..system import machine, stalls
 from ..system.usage import peak_memory
 from ..tracing.run import Run
+from ..verification.verifier import Verifier
 from ..workdir.append_tracking import OpenedFiles
 from ..workdir.checkpoint_context import CheckpointContext
 from . import load_adapters
@@ -133,6 +135,19 @@ class Attempt:
         self.explicit_loops: Any = None  # Set once `preempt.loop` has taken charge of checkpoints.
         self.awaits_explicit_loop = False  # The checkpoint to resume from is one of those.
         self._running = False
+        self.verifier = Verifier(self)
+
+    def trees(self) -> list[ast.AST]:
+        """The syntax trees of the user's code, as far as the job has that."""
+        with contextlib.suppress(OSError, SyntaxError, AttributeError):
+            return [ast.parse(Path(str(sys.modules["__main__"].__file__)).read_bytes())]
+        return []
+
+    def is_the_users(self, kind: type) -> bool:
+        """Whether a class is from the notebook or from one of the user's modules."""
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        is_beside = file.startswith(str(self.workdir.root)) and "-packages" not in file
+        return is_beside or kind.__module__ == "__main__"
 
     @property
     def in_tracked_loop(self) -> bool:
@@ -173,6 +188,7 @@ class Attempt:
         values = {name: _plain(value) for name, value in metrics.items()}
         self._metrics.emit(Metrics(number=self.logged, step=self.step, values=values))
         self.scalars.check(self.step, values)
+        self.verifier.log(values)
         self.logged += 1
 
     def request_checkpoint(self) -> None:
@@ -186,6 +202,8 @@ class Attempt:
         if changes := machine.changes(checkpoint.details["machine"], libraries_only=is_refitted):
             self.warn(f"Since the checkpoint, {changes}. The result may differ in its last bits.")
         print(f"[preempt] Resuming from step {self.step} (checkpoint {name}).", file=sys.__stderr__)
+        if name != ORIGIN:
+            self.verifier.resume(name, checkpoint, is_refitted)
 
     def run(self) -> None:
         """Report that the job's own code is about to run from `step`, and start the timer."""
@@ -195,6 +213,7 @@ class Attempt:
         self.step_counter[0] = self.step
         self.events.emit(Running(step=self.step, logged=self.logged))
         self._schedule(stall=0.0)
+        self.verifier.start()
         if self.saved_step < 0:  # What cannot be saved should be known long before an eviction.
             self.alarm = min(self.alarm, self.step + 1)
         threading.Thread(target=self._keep_time, name="preempt", daemon=True).start()
@@ -225,6 +244,7 @@ class Attempt:
         """
         if os.getpid() != self.pid or not self._postponements.should_try(place, self._is_urgent):
             return
+        self.verifier.before_a_checkpoint(self._is_urgent)
         began = time.monotonic()
         self.writer.wait(unless=lambda: self.notice and self._may_overtake(moment))
         if not self._meet_the_other_ranks(moment, began):
@@ -241,6 +261,7 @@ class Attempt:
         if self.writer.saved and (leaving or (self.notice and not self.coordinator)):
             self.leave()
         self.saved_step = self.step
+        self.verifier.after_a_checkpoint()
         if leaving:  # The write has failed, and is not to be repeated at every step.
             self._postponements.keep_only(place)
         else:
@@ -321,6 +342,7 @@ class Attempt:
 
     def leave(self) -> NoReturn:
         """Exit at once, and run no `finally`: the checkpoint resumes inside those blocks."""
+        self.verifier.conclude()
         self.report_progress()
         print(f"[preempt] Leaving at step {self.step}, on notice.", file=sys.__stderr__, flush=True)
         os._exit(LEFT_ON_NOTICE)

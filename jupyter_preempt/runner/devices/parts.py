@@ -12,6 +12,7 @@ import threading
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from ..state.attributes import attributes_of
 from ..state.packing import ATOMS, is_flat
 from ..state.registry import from_notebook
 
@@ -65,14 +66,10 @@ def _class_attributes(cls: type) -> dict[Step, Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    found = {}
-    names = ["cell_contents"] if type(value) is CellType else copyreg._slotnames(type(value))  # type: ignore[attr-defined]
-    for name in names:
-        with contextlib.suppress(AttributeError, ValueError):  # It has no value yet.
-            found[name] = object.__getattribute__(value, name)
-    with contextlib.suppress(AttributeError, TypeError):
-        found.update(object.__getattribute__(value, "__dict__"))
-    return found
+    if type(value) is CellType:
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            return {"cell_contents": value.cell_contents}
+    return attributes_of(value)
 
 
 def put(holder: Any, step: Step, part: Any) -> None:

@@ -43,8 +43,10 @@ class Tracker(Protocol):
     looks_at_steps: bool  # Whether `look_at_step` is wanted at the end of this one.
     step_counter: Any
     scalars: Scalars
+    verifier: Any  # `sample` is called once `step` has reached its `due`.
 
     def boundary(self) -> None: ...
+    def sample(self, frame: Frame, key: str) -> None: ...
     def loop_opened(self) -> None: ...
     def look_at_step(self) -> None: ...
     def arrive(self) -> None: ...
@@ -153,6 +155,8 @@ class Frame:
         innermost = run.step == loop.last_step  # No inner loop has counted steps meanwhile.
         if innermost:
             run.step_counter[0] = run.step = run.step + 1
+            if run.step >= run.verifier.due:
+                run.sample(self, key)
         if run.step >= run.scalars.due or not innermost:
             run.scalars.sample(self.outline.points[key].node, self.value_of, run.step, innermost)
         if run.looks_at_steps:

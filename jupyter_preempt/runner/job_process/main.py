@@ -37,6 +37,7 @@ def main() -> None:
     if SWITCH in cell.settings.env:
         cell.rehearsal = Rehearsal(cell)
         cell.stops_at_each_step = True
+        cell.verifier.is_on = False  # It compares more, and starts its own resumes.
     user_api.pass_through_tracked_loops()
     sys.argv = sys.argv[1:] if cell.manifest.command else ["job.py"]
     try:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...formats import inputs
-from ...formats.attempt_report import earlier_attempts
+from ...formats.attempt_report import earlier_attempts, lost_state, read_attempts
 from ...formats.bundle import Bundle
 from ...formats.checkpoints import FINAL, Checkpoint
 from ...formats.errors import PreemptError
@@ -44,6 +44,7 @@ from ...formats.exits import (
     LEFT_ON_NOTICE,
     MAX_TIME,
     OUT_OF_MEMORY,
+    RECHECKED,
     SUCCEEDED,
     SUPERSEDED,
     TIME_LIMIT,
@@ -61,6 +62,7 @@ from ..workdir.external_checkpoints import NEWEST, ExternalCheckpoints
 from ..workdir.scratch import Scratch, choose_folder
 from ..workdir.working_folder import Workdir
 from . import gpu_check, processes
+from .hang_watch import HangWatch
 from .output import Output
 from .rank_launcher import RankLauncher, node_number, serve_node
 
@@ -95,7 +97,10 @@ def start(program: str) -> NoReturn:
             sys.exit(0)
         if options.secrets:
             os.environ.update(read_json(options.secrets)["secrets"])
-        sys.exit(AttemptMonitor(bundle, layout, settings, options.launch, successors).run())
+        monitor = AttemptMonitor(bundle, layout, settings, options.launch, successors)
+        while (status := monitor.run()) is None:
+            monitor = AttemptMonitor(bundle, layout, settings, options.launch, successors, monitor)
+        sys.exit(status)
     except PreemptError as error:
         sys.exit(str(error))
     except OSError as error:
@@ -114,7 +119,9 @@ class AttemptMonitor:
         settings: RunSettings,
         launch: str | None,
         successors: Successors | None,
+        rechecked: AttemptMonitor | None = None,
     ) -> None:
+        """`rechecked` is this process's monitor before, whose attempt has asked for this one."""
         self._bundle = bundle
         self._layout = layout
         self._settings = settings
@@ -127,10 +134,11 @@ class AttemptMonitor:
         self._watcher: ExternalCheckpoints | None = None
         self._ranks: RankLauncher | None = None
         self._checkpoints = bundle.checkpoints(layout)
-        self._notice = ""
+        self._notice: str = ""
         self._child: subprocess.Popen[bytes] | None = None
         self._kill_at = math.inf
         self._began = time.monotonic()
+        self._launched: float = rechecked._launched if rechecked else self._began
         self._paused = 0.0
         self._continued = False
         self._warned: set[str] = set()
@@ -138,6 +146,8 @@ class AttemptMonitor:
         signal.signal(signal.SIGTERM, lambda *_: self._give_notice(EVICTED))
         signal.signal(signal.SIGINT, lambda *_: self._give_notice(EVICTED))
         signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_continued", True))
+        if rechecked and rechecked._notice:
+            self._give_notice(rechecked._notice)
         self._number = self._claim_number()
         self._used = earlier_attempts(layout, self._number)[0] if settings.max_time else 0.0
         self._events = EventLog(layout.events(self._number), self._secrets)
@@ -147,6 +157,8 @@ class AttemptMonitor:
         )
         self._peaks = usage.Peaks(self._events, wants_gpu=bool(settings.gpus))
         self._stalls = Stalls(layout.attempt(self._number), self._events)
+        self._hangs = HangWatch(layout, self._number, self._events, settings.max_idle)
+        self._hangs.is_a_resume = bool(self._checkpoints.names())
         self._output = Output(layout.log(self._number), self._secrets, echo=self._is_standalone)
 
     def _claim_number(self) -> int:
@@ -171,8 +183,8 @@ class AttemptMonitor:
         if self._ranks:
             self._ranks.give_notice()
 
-    def run(self) -> int:
-        """Run the attempt to its end, and return this process's exit status."""
+    def run(self) -> int | None:
+        """Run the attempt to its end. Returns the exit status, or None if another is to follow."""
         if self._successors:
             self._successors.keep(lambda: bool(self._notice), self._warn)
         try:
@@ -191,10 +203,18 @@ class AttemptMonitor:
                 self._workdir.surroundings.unlink_all()
         self._peaks.conclude()
         self._events.emit(Exit(reason=reason, code=code))
+        owns_its_group = not self._is_standalone and os.getpgrp() == os.getpid()
+        if reason == RECHECKED:
+            if owns_its_group:
+                processes.kill_leftovers()
+            return None
         if self._successors and not self._superseded():
             self._successors.leave()
-        if not self._is_standalone and os.getpgrp() == os.getpid():
+        if owns_its_group:
             processes.end_leftovers()
+        if reason == SUCCEEDED and (lost := lost_state(read_attempts(self._layout))):
+            self._output.say(lost)
+            return int(self._is_standalone)  # A scheduler must not start it again.
         return {SUCCEEDED: 0, FAILED: 1}.get(reason, LEFT_ON_NOTICE)
 
     def _spawn(self) -> subprocess.Popen[bytes]:
@@ -249,7 +269,7 @@ class AttemptMonitor:
     def _limit(self) -> tuple[float, str]:
         """When the job is asked to leave, and why: ahead of a limit that a scheduler enforces."""
         settings, limits = self._settings, [(math.inf, "")]
-        ends = [(self._began + settings.time, settings.time)] if settings.time else []
+        ends = [(self._launched + settings.time, settings.time)] if settings.time else []
         ends += (
             [self._successors.time_limit]
             if self._successors and self._successors.time_limit
@@ -315,6 +335,10 @@ class AttemptMonitor:
             # A command that reports no steps has no usual pace.
             if (step := self._step()) >= 0 or self._manifest.tracked:
                 self._stalls.look(step, age, proc.family(os.getpid()))
+            if not self._notice and (why := self._hangs.look(age, step, self._peaks.gpu_load)):
+                self._fail(why)
+                self._layout.stopped(self._number).touch()
+                self._kill_at = 0.0
 
     def _wait_for_ranks(self) -> int:
         """The other ranks of a command may still be writing its files."""
@@ -368,6 +392,8 @@ class AttemptMonitor:
             return SUCCEEDED
         if self._layout.stopped(self._number).exists():
             return FAILED
+        if self._layout.again(self._number).exists() and not self._notice:
+            return RECHECKED
         if self._notice or code == LEFT_ON_NOTICE:
             # An error after a notice is put down to it: the signal may have ended a subprocess.
             return self._notice or EVICTED

@@ -210,9 +210,14 @@ def end_leftovers() -> None:
     """
     os.killpg(0, signal.SIGTERM)
     deadline = time.monotonic() + _LEFTOVERS_GRACE
-    while (left := list(_rest_of_group())) and time.monotonic() < deadline:
+    while list(_rest_of_group()) and time.monotonic() < deadline:
         time.sleep(0.02)
-    for pid in left:
+    kill_leftovers()
+
+
+def kill_leftovers() -> None:
+    """The same at once, and with no signal to this process."""
+    for pid in _rest_of_group():
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, signal.SIGKILL)
 

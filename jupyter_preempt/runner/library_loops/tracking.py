@@ -18,6 +18,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from ...formats.checkpoint_details import (
+    DIGESTS,
     HARDWARE,
     INSIDE,
     LANDMARK,
@@ -43,6 +44,7 @@ from ..state.packing import Packer, why_unsaveable
 from ..state.registry import UnsaveableError
 from ..state.unpacking import Purpose, Unpacker
 from ..system import hardware
+from ..verification import glimpses
 
 if TYPE_CHECKING:
     from ..resume.refit import Refit
@@ -175,12 +177,33 @@ class _Tracked(Training):
             self._restore(*self._trainings.awaited)
         elif self._stepping:
             cell.step_counter[0] = cell.step = cell.step + 1
+            if cell.step >= cell.verifier.due:
+                cell.verifier.sample([] if self._trainings.was_sharded else self._watched())
             if cell.step >= cell.alarm:
                 snapshot = functools.partial(self._snapshot, place, before_saving)
                 cell.checkpoint(self._library, snapshot, Moment.INSIDE)
         else:
             self._set_up = cell.files.note_set_up()
         self._stepping = True
+
+    def _watched(self) -> list[tuple[str, Any]]:
+        """What a resume is checked by. Only torch's models are up to date between two steps."""
+        return [("the model", self.model)] if glimpses.is_a_model(type(self.model)) else []
+
+    def _weights(self) -> dict[str, Any]:
+        """The tensors of the model and the optimizers, which a resume has to restore in place."""
+        assert self._anchor
+        if self._trainings.was_sharded or not self._watched():
+            return {}
+        optimizer = sys.modules["torch"].optim.Optimizer
+        states = [
+            vars(o).get("state") for o in self._anchor.objects() if issubclass(type(o), optimizer)
+        ]
+        module = sys.modules["torch"].nn.Module
+        return {
+            "the model": [*module.parameters(self.model), *module.buffers(self.model)],
+            "the optimizer": [list(state.values()) for state in states if state is not None],
+        }
 
     def end(self) -> None:
         cell = self._cell
@@ -239,6 +262,9 @@ class _Tracked(Training):
             details[RUN_FOLDERS] = {n: v for n, v in details[RUN_FOLDERS].items() if n not in had}
         details.pop(ONLY_A_BASE, None)
         details.pop(LIBRARY_FILES, None)
+        details.pop(DIGESTS, None)
+        if digests := cell.verifier.digests(self._weights, Packer(cell.packing)):
+            details[DIGESTS] = digests
         if HARDWARE in details:  # The library has taken its devices since, and the set-up is over.
             details[HARDWARE] = hardware.describe(cell.ranks)
         if cell.landmark and LANDMARK in details:
@@ -288,6 +314,7 @@ class _Tracked(Training):
         fallbacks = registry.fallback_warnings(packer.found.get("type", ()))
         for warning in (*packer.found.get("warning", ()), *fallbacks):
             self.warn(warning)
+        self._cell.saving_checks.look_over(packer.found, {}, self._cell.notice)
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return {"changes": packer.parts(), files_in_place.PACK: files.parts()}
 
@@ -334,6 +361,8 @@ class _Tracked(Training):
                 "and the result may differ."
             )
         unpacking.finish()
+        if not (cell.edited or refit):
+            cell.verifier.check_restored(checkpoint, self._weights, cell.packing)
         cell.process.resume(process)
         self.place = self._trainings.awaited = None
         cell.go_on_from(name, checkpoint)

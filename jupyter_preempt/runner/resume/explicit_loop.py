@@ -10,9 +10,11 @@ import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from types import FrameType
 from typing import Any
 
 from ...formats.checkpoint_details import (
+    DIGESTS,
     EXPLICIT_LOOP,
     MADE_BY_SET_UP,
     RUN_FOLDERS,
@@ -32,6 +34,7 @@ from ..state.registry import fallback_warnings
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..state.variables import modules_under
 from ..system import tracer_requests
+from ..verification import glimpses
 from .apply_edits import update_in_place
 
 ALONE = (
@@ -58,6 +61,15 @@ def _extract(value: Any) -> Any:
         modes = [m.training for m in value.modules()] if hasattr(value, "modules") else []
         return value.state_dict(), gradients, modes
     return value
+
+
+def _checked(state: dict[str, Any]) -> dict[str, Any]:
+    """What a resume is checked by. A `state_dict` may have more, which loading does not give back."""
+    return {
+        name: list(value.parameters()) if glimpses.is_a_model(type(value)) else value
+        for name, value in state.items()
+        if glimpses.is_a_model(type(value)) or not hasattr(value, "state_dict")
+    }
 
 
 def _load(target: Any, saved: Any) -> None:
@@ -94,7 +106,12 @@ def loop(attempt: Attempt, iterable: Iterable[Any], state: dict[str, Any]) -> It
         return iterable
     caller = sys._getframe(2)
     place = f"{caller.f_code.co_filename.strip('<>')}, line {caller.f_lineno}"
-    return attempt.explicit_loops.run(iterable, state, place)
+    return attempt.explicit_loops.run(iterable, state, place, caller)
+
+
+def _numbers_of(caller: FrameType, begun_with: dict[str, int]) -> dict[str, Any]:
+    """The variables that the loop has assigned. One that it should have been given shows there."""
+    return {n: v for n, v in caller.f_locals.items() if begun_with.get(n) != id(v) and n[:1] != "_"}
 
 
 class _Loops:
@@ -159,7 +176,23 @@ class _Loops:
         """Whether an object's class is the user's, who then has to name it for its state to last."""
         return type(value).__module__ in ("__main__", *modules_under(str(self._packing.work)))
 
-    def run(self, iterable: Iterable[Any], state: dict[str, Any], place: str) -> Iterator[Any]:
+    def _snapshot(self, key: str, state: dict[str, Any], samples: Samples) -> CheckpointContent:
+        attempt = self._attempt
+        packs = {**self._finished, key: self._pack(state, samples)}
+        files = self._files.pack(Packer(self._packing))
+        self._files.refuse_unknown_writers(is_saved=self._is_the_users)
+        unsaved_files.check(files, reopened=())
+        for warning in files.found.get("warning", ()):
+            attempt.warn(warning)
+        packs[files_in_place.PACK] = files.parts()
+        details: Details = {**self._set_up, EXPLICIT_LOOP: key}
+        if digests := attempt.verifier.digests(lambda: _checked(state), files):
+            details[DIGESTS] = digests
+        return packs, details
+
+    def run(
+        self, iterable: Iterable[Any], state: dict[str, Any], place: str, caller: FrameType
+    ) -> Iterator[Any]:
         attempt, resume = self._attempt, self._resume
         key = f"loop {len(self._finished)}"
         self._packing.places = Places.in_order(device_memory_of(state, self._packing))
@@ -188,16 +221,7 @@ class _Loops:
                 RUN_FOLDERS: self._set_up[RUN_FOLDERS] if self._finished else more[RUN_FOLDERS],
             }
 
-        def snapshot() -> CheckpointContent:
-            packs = {**self._finished, key: self._pack(state, samples)}
-            files = self._files.pack(Packer(self._packing))
-            self._files.refuse_unknown_writers(is_saved=self._is_the_users)
-            unsaved_files.check(files, reopened=())
-            for warning in files.found.get("warning", ()):
-                attempt.warn(warning)
-            packs[files_in_place.PACK] = files.parts()
-            return packs, {**self._set_up, EXPLICIT_LOOP: key}
-
+        snapshot = functools.partial(self._snapshot, key, state, samples)
         if resume:
             wanted, load = self._unpack(key, state)
             while samples.count < wanted.count and (item := next(iterator, DONE)) is not DONE:
@@ -210,6 +234,7 @@ class _Loops:
             attempt.opened.move_to_ends()
             if files_in_place.PACK in resume.packs:
                 self._files.restore(self._unpacker(files_in_place.PACK))
+            attempt.verifier.check_restored(resume, lambda: _checked(state), self._packing)
             attempt.count_on_from(self._name, resume)
             self._resume = None
         attempt.catch_notice()
@@ -221,15 +246,19 @@ class _Loops:
         if not resume:  # So that a resume knows what the files were before the loop.
             attempt.save(place, snapshot, block=True)
         self.open = True
+        begun_with = {name: id(value) for name, value in caller.f_locals.items()}
         try:
             while (item := next(iterator, DONE)) is not DONE:
                 samples.add(item)
                 yield item
                 attempt.step_counter[0] = attempt.step = attempt.step + 1
+                if attempt.step >= attempt.verifier.due:
+                    attempt.verifier.sample({**state, **_numbers_of(caller, begun_with)}.items())
                 if attempt.step >= attempt.alarm:
                     attempt.save(place, snapshot)
         finally:
             self.open = False
+            attempt.verifier.conclude()
             attempt.writer.wait()
             attempt.files.begin_again()
             attempt.report_progress()

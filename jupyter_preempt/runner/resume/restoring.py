@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import gc
 import os
 import re
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ...formats.checkpoint_details import GRAPHS, HARDWARE, FrameDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
+from ..cell import snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..cell.landmarks import Landmark
 from ..flow import frames
@@ -78,6 +80,9 @@ def restore(
     newest = {_identity(source): source for source in SOURCES}
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
+    if not (edited or refit or cell.trainings.awaited):
+        restored = functools.partial(snapshot.by_name, saved, saved_frames)
+        cell.verifier.check_restored(checkpoint, restored, cell.packing)
     Handles.relink(unpacker.load())
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
         _, streams = unpacker.load()  # The first gives the loggers their handlers.

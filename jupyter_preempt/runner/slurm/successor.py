@@ -105,17 +105,20 @@ class Successors:
 
     def keep(self, noticed: Callable[[], bool], warn: Callable[[str], object]) -> None:
         """Queue the successor, and drop it at a cancel. The job does not wait for either."""
+        self._noticed, self._warn = noticed, warn
+        if self._thread:  # An attempt has ended to be rechecked, and this is the next.
+            return
 
         def run() -> None:
             pause, retry_at = 1.0, 0.0
-            while not (noticed() or self._leaving):
+            while not (self._noticed() or self._leaving):
                 if not self._successor and time.monotonic() >= retry_at:
                     try:
                         self._secure()
                     except _SlurmError as error:
                         if error.answered:
                             pause = 300
-                            warn(
+                            self._warn(
                                 f"No successor could be queued ({error}). The job goes on after an "
                                 "eviction if Slurm requeues it, or else once its supervisor runs."
                             )

@@ -17,10 +17,13 @@ class Fingerprint:
     """Computes a value's `digest`, which ignores memory layout, devices and the order of sets."""
 
     def __init__(self, value: Any, packing: Packing, quick: bool = False) -> None:
-        """A `quick` one copies nothing large off a device. It compares only with another such."""
+        """A `quick` one compares only with another such.
+
+        It copies nothing large off a device, and ignores what an object's own pickle leaves out.
+        """
         self._tables = (registry.SUMMARIES, registry.CONTENTS) if quick else (registry.CONTENTS,)
         self.partial = False  # Some part could be told only by its type.
-        self._packer = Packer(Packing(packing.namespace, trial=True))
+        self._packer = Packer(Packing(packing.namespace, trial=True, trusts_pickles=quick))
         self._secrets = packing.secrets
         self._seen: dict[int, tuple[int, Any]] = {}
         self.digest = self._of(value)

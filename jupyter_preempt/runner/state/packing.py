@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import dataclasses
 import io
 import json
 import operator
@@ -22,7 +23,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...formats.secrets import Secrets
-from . import blank_objects, memory, redirection, registry
+from . import blank_objects, memory, own_pickles, redirection, registry
 from .memory import OWN_PART, Blob, Part, Span
 from .registry import UnsaveableError
 
@@ -45,6 +46,7 @@ class Packing:
     handles: Any = None
     lenient: bool = False  # Put a placeholder where a part cannot be saved.
     trial: bool = False  # The pack will be thrown away.
+    trusts_pickles: bool = False  # What an object's own pickle leaves out stays out.
     backpropagates: bool = False
     work: str | None = None  # The working directory, which may be elsewhere when this is read.
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
@@ -73,6 +75,8 @@ class Packer(pickle.Pickler):
         self.flat: dict[int, tuple[int, Any, Blob]] = {}
         self._span_numbers: dict[int, int] = {}
         self._reducers: dict[type, Any] = {}
+        self._tried: dict[int, tuple[Any, str | None]] = {}
+        self.carried = own_pickles.Carried()
         self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
         self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
         self._fixed[id(UNPACKING)] = (UNPACKING_ID, "")
@@ -182,9 +186,22 @@ class Packer(pickle.Pickler):
             found = registry.lookup(registry.REDUCERS, kind)
             self._reducers[kind] = found or (_mended if blank_objects.needs_mending(kind) else None)
             self.note("type", kind)
+            self.note("example", value)
         reducer = self._reducers[kind]
         reduced = reducer(self, value) if reducer else None
-        return reduce_plainly(value) if reduced is None else reduced
+        return own_pickles.reduce(self, value, reduce_plainly) if reduced is None else reduced
+
+    def why_not(self, value: Any) -> str | None:
+        """Why a value could not be added, as the end of "it ...". None if it could."""
+        if id(value) not in self._tried:
+            self._tried[id(value)] = value, None  # The trial may come to the value's holder again.
+            trial = Packer(dataclasses.replace(self.packing, lenient=False, trial=True, blobs={}))
+            trial._tried = self._tried
+            try:
+                trial.add(value)
+            except UnsaveableError as error:
+                self._tried[id(value)] = value, str(error)
+        return self._tried[id(value)][1]
 
     def parts(self) -> list[Part]:
         """The finished pack. Its large parts still point at live memory."""
@@ -236,7 +253,7 @@ def reduce_plainly(value: Any) -> Any:
 
 
 def _mended(packer: Packer, value: Any) -> Any:
-    return blank_objects.mended(value, reduce_plainly(value))
+    return own_pickles.reduce(packer, value, lambda v: blank_objects.mended(v, reduce_plainly(v)))
 
 
 def why_unsaveable(value: Any, packing: Packing) -> str | None:

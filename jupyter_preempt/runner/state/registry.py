@@ -12,6 +12,7 @@ T = TypeVar("T")
 # The runner's module for each prefix of a stored name, and the library that it adapts, if any.
 _MODULES = {
     "builtin": ("state.reducers", "builtins"),
+    "pickle": ("state.own_pickles", "builtins"),
     "code": ("state.definitions", "builtins"),
     "class": ("state.classes", "builtins"),
     "file": ("state.files", "builtins"),

@@ -105,6 +105,12 @@ def proportional_memory(pid: int) -> int | None:
     return _kilobytes(f"{pid}/smaps_rollup", "Pss")
 
 
+def bytes_transferred(pid: int) -> int:
+    """How many bytes a process has read and written, with those of files that it has mapped."""
+    counts = re.findall(r"^(?:rchar|wchar|read_bytes): (\d+)", _read(f"{pid}/io"), re.MULTILINE)
+    return sum(map(int, counts))
+
+
 def process_of(thread: int) -> int:
     """The process that a thread belongs to."""
     found = re.search(r"^Tgid:\s+(\d+)", _read(f"{thread}/status"), re.MULTILINE)

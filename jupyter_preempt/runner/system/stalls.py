@@ -57,11 +57,11 @@ class Stalls:
         elif self._reported or now - self._since < self._patience():
             return
         elif self._asked is None:
-            self._asked = self._ask(set(family))
+            self._asked = ask_for_stacks(self._folder, set(family))
         else:
             self._reported = True
             usual = self._longest if self._stepped else None
-            stack = "\n".join(_stacks(self._asked))
+            stack = "\n".join(stacks(self._asked))
             self._events.emit(
                 Stalled(step=step, seconds=now - self._since, usual=usual, stack=stack)
             )
@@ -71,18 +71,20 @@ class Stalls:
             return _FIRST_STEP
         return max(_TIMES_USUAL * self._longest, _SOONEST, min(_USUALLY, self._since))
 
-    def _ask(self, family: set[int]) -> dict[Path, int]:
-        """Signal the processes for their stacks. Returns each one's file, and its size before that."""
-        asked = {}
-        for path in sorted(self._folder.glob("stack-*-*")):
-            with contextlib.suppress(OSError, ValueError):
-                if (pid := int(path.name.rpartition("-")[2])) in family:
-                    asked[path] = path.stat().st_size
-                    os.kill(pid, _ASK)
-        return asked
+
+def ask_for_stacks(folder: Path, family: set[int]) -> dict[Path, int]:
+    """Signal an attempt's processes for their stacks. Returns each one's file, and its size before."""
+    asked = {}
+    for path in sorted(folder.glob("stack-*-*")):
+        with contextlib.suppress(OSError, ValueError):
+            if (pid := int(path.name.rpartition("-")[2])) in family:
+                asked[path] = path.stat().st_size
+                os.kill(pid, _ASK)
+    return asked
 
 
-def _stacks(asked: dict[Path, int]) -> Iterable[str]:
+def stacks(asked: dict[Path, int]) -> Iterable[str]:
+    """The lines of the stacks that have been written since they were asked for, innermost first."""
     for path, offset in asked.items():
         with contextlib.suppress(OSError):
             frames = _FRAME.findall(path.read_bytes()[offset:].decode(errors="replace"))

@@ -30,9 +30,11 @@ class Peaks:
         self._told: dict[str, float] = {}
         self._busy_at = 0.0
         self._idle = False
+        self.gpu_load = 0.0  # In the latest sample, if the job has asked for a GPU.
 
     def add(self, values: dict[str, float], age: float) -> None:
         """Take one sample, made when the attempt was `age` seconds old."""
+        self.gpu_load = values.get("gpu", 0.0) if self._wants_gpu else 0.0
         for name, value in values.items():
             self._peaks[name] = max(value, self._peaks.get(name, 0))
         if any(peak > 1.05 * self._told.get(name, -1) for name, peak in self._peaks.items()):

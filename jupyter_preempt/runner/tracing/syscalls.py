@@ -68,11 +68,17 @@ NAMES = {number: name for name, number in NUMBERS.items()}
 _ABSENT = ("io_uring_setup", "openat2", "setxattrat", "removexattrat")
 _NEVER_STOPPED = ("getpid",)  # The tracer turns a call that it refuses into this.
 _LOOK_UPS = ("stat", "access", "faccessat", "faccessat2")
+_HARMLESS = (
+    *(*_LOOK_UPS, "lstat", "newfstatat", "statx", "readlink", "readlinkat", "getdents64"),
+    *("write", "writev", "mmap", "ioctl", "chdir", "fchdir", "getpid"),
+)
+_REACHING = {"socket": (41, 198), "kill": (62, 129)}
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 _STOP = (_RETURN, 0, 0, 0x7FF00000)
 _NO_SUCH_CALL = (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)
+_SIGNAL = (_RETURN, 0, 0, 0x00030000)
 _PROT_WRITE, _MAP_SHARED, _MAP_ANONYMOUS = 2, 1, 0x20
 _FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D
 _PR_SET_NO_NEW_PRIVS = 38
@@ -127,7 +133,7 @@ _RULES: dict[str, list[Instruction]] = {
 }
 
 
-def _program(architecture: Architecture, every_look_up: bool) -> bytes:
+def _program(architecture: Architecture, every_look_up: bool) -> list[Instruction]:
     rules = dict(_RULES)
     if every_look_up:
         rules.update(newfstatat=_unless_fstat(3), statx=_unless_fstat(2))
@@ -142,7 +148,7 @@ def _program(architecture: Architecture, every_look_up: bool) -> bytes:
             if name in ("newfstatat", "statx"):
                 rule = [_argument(0), (_IF_EQUAL, 0, 1, PASSES_AS_A_FOLDER), _ALLOW, *rule]
             program += [(_IF_EQUAL, 0, len(rule), number), *rule]
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, _ALLOW])
+    return program
 
 
 def install_filter(every_look_up: bool) -> None:
@@ -151,13 +157,35 @@ def install_filter(every_look_up: bool) -> None:
     With `every_look_up` they also stop to ask whether a file is there, which imports do very often.
     """
     assert ARCHITECTURE
+    _install(ARCHITECTURE, _program(ARCHITECTURE, every_look_up))
+
+
+def forbid_changes() -> None:
+    """Give this process SIGSYS at any call that would change a file or reach another process.
+
+    It can still write to what it has open. This cannot be undone.
+    """
+    assert ARCHITECTURE
+    writing = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+    rules = {number: [_SIGNAL] for name, number in NUMBERS.items() if name not in _HARMLESS}
+    rules.update({numbers[ARCHITECTURE.column]: [_SIGNAL] for numbers in _REACHING.values()})
+    for name, flags in (("open", 1), ("openat", 2)):
+        if name in NUMBERS:
+            rules[NUMBERS[name]] = [_argument(flags), (_IF_ANY_BIT, 0, 1, writing), _SIGNAL, _ALLOW]
+    program = [(_LOAD, 0, 0, 0)]
+    for number, rule in rules.items():
+        program += [(_IF_EQUAL, 0, len(rule), number), *rule]
+    _install(ARCHITECTURE, program)
+
+
+def _install(architecture: Architecture, steps: list[Instruction]) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
-    program = _program(ARCHITECTURE, every_look_up)
+    program = b"".join(struct.pack("HBBI", *instruction) for instruction in [*steps, _ALLOW])
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     libc.prctl(*map(ctypes.c_long, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
     for flags in (_FLAG_SPEC_ALLOW, 0):  # The flag came with Linux 4.17.
-        numbers = _SECCOMP[ARCHITECTURE.column], _SET_MODE_FILTER, flags
+        numbers = _SECCOMP[architecture.column], _SET_MODE_FILTER, flags
         if libc.syscall(*map(ctypes.c_long, numbers), header) == 0:
             return
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

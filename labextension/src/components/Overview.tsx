@@ -95,6 +95,14 @@ function Sync({ job }: { job: JobStatus }) {
   );
 }
 
+/** A difference between a resume and the attempt before it stands out. Agreement does not. */
+function Verdict({ resume }: { resume: NonNullable<JobStatus["resume"]> }) {
+  const text = resume.text[0].toUpperCase() + resume.text.slice(1);
+  if (resume.outcome === "lost") return <Notice kind="error">{text}.</Notice>;
+  if (resume.outcome === "differs") return <Notice kind="warn">{text}.</Notice>;
+  return <div class="preempt-dim">{text}</div>;
+}
+
 export function Overview({ row }: { row: JobRow }) {
   const job = row.status;
   const now = useNow();
@@ -113,6 +121,7 @@ export function Overview({ row }: { row: JobRow }) {
       <Progress job={job} />
       <div>{progressFacts(row, now).join(" · ")}</div>
       <Sync job={job} />
+      {job.resume && job.state !== "failed" && <Verdict resume={job.resume} />}
       {job.cost && <Spending cost={job.cost} />}
       {job.stale_since !== null && (
         <Notice kind="warn">

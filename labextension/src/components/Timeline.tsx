@@ -43,6 +43,9 @@ export function Timeline({ job }: { job: JobStatus }) {
               {attempt.first_step !== null &&
                 `, steps ${attempt.first_step} to ${attempt.last_step ?? attempt.first_step}`}
             </div>
+            <div class="preempt-dim">
+              {job.resumes.find((resume) => resume.attempt === attempt.number)?.text}
+            </div>
           </li>
         ))}
       </ol>

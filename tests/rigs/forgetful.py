@@ -1,0 +1,73 @@
+"""A library that keeps state where no checkpoint looks, and whose classes pickle themselves badly."""
+
+import ctypes
+import os
+import threading
+
+_calls = 0
+
+
+def count():
+    global _calls
+    _calls += 1
+    return _calls
+
+
+class Restarting:
+    """It pickles as its constructor's arguments."""
+
+    def __init__(self, name):
+        self.name, self.place, self.port, self.last_token = name, 0.0, 0, "a"
+        self.visits = []
+
+    def __reduce__(self):
+        return Restarting, (self.name,)
+
+    def move(self, by):
+        self.place += by
+        self.port += 1
+        self.last_token += "b"
+        self.visits.append(by)
+        return self.place, self.port, self.last_token, len(self.visits)
+
+
+class Connected:
+    """It lets go of its handles, its key and its statistics, and makes them anew."""
+
+    def __init__(self):
+        self.name = "connected"
+        self._connect()
+
+    def _connect(self):
+        self.api_key = os.environ.get("SERVICE", "none")
+        self.settings = {"password": self.api_key}
+        self.lock, self.pid, self.uses = threading.Lock(), os.getpid(), 0
+        self._buffer = ctypes.pointer(ctypes.c_int(7))
+        self._address = ctypes.addressof(self._buffer.contents)
+
+    def __getstate__(self):
+        return {"name": self.name, "value": self._buffer.contents.value}
+
+    def __setstate__(self, state):
+        self.name = state["name"]
+        self._connect()
+
+    def use(self):
+        with self.lock:
+            self.uses += 1
+        assert self.pid == os.getpid() and self._address == ctypes.addressof(self._buffer.contents)
+        return self.uses
+
+
+class Simulator:
+    """Its state is in an object of C code, which its pickle leaves out."""
+
+    def __init__(self):
+        self.world = ctypes.pointer(ctypes.c_int(0))
+
+    def __reduce__(self):
+        return Simulator, ()
+
+    def step(self):
+        self.world.contents.value += 1
+        return self.world.contents.value
