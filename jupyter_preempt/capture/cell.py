@@ -31,7 +31,7 @@ from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source
 from ..runner.rewrite.syntax import parse_at
 from ..runner.state import rng, variables
-from ..runner.state.fingerprint import Fingerprint, fingerprint
+from ..runner.state.fingerprint import Fingerprint, fingerprint, loose_fingerprint
 from ..runner.state.memory import size_of
 from ..runner.state.packing import Packer, Packing
 from ..runner.state.round_trip import RoundTrips
@@ -43,6 +43,7 @@ from .contents import Contents
 from .dataflow import sweeping
 from .dataflow.effects import Analysis, is_trainable
 from .dataflow.send_or_replay import LARGE, TransferPlan, TransferPlanner
+from .dataflow.slicing import CannotReplayError, Slice
 from .dataflow.sweeping import Influence
 from .draft import Draft
 from .files import Files, named_in
@@ -59,6 +60,7 @@ from .kernel.history import History, Statement, star_names
 from .kernel.recorder import Run
 from .kernel.values import Values, is_plain
 from .libraries import LibraryNotes
+from .library_set_up import LibrarySetUp
 from .lineage import EarlierJob
 from .mirror import Mirror
 from .modules import LocalModules, imported_by
@@ -142,6 +144,7 @@ class _Capture:
         self._values = Values(self._variables, Packing(kernel.namespace))
         self._analysis = Analysis(self._history, self._variables)
         self._setups = _current_setups(self._history)
+        self._library_set_up: list[Statement] = []
         self._notes: list[str] = []
         self._influence = None
         if request.swept:
@@ -160,6 +163,9 @@ class _Capture:
             raise PreemptError(f"`{min(both)}` is given to both --send and --replay. Choose one.")
         needs = self._needs()
         contents, modules = self._plan(needs)
+        if statements := self._set_up_of(contents).statements():
+            self._library_set_up = list(filter(self._can_be_replayed, statements))
+            contents, modules = self._plan(needs)
         if state := self._module_state(contents, modules):
             contents, modules = self._plan({**needs, **dict.fromkeys(state, False)})
         modules.refuse_if_edited()
@@ -173,7 +179,7 @@ class _Capture:
         draft = captured.draft
         start = None
         if request.edit_of:
-            start = origin.edit_of(request.edit_of, contents, draft.manifest)
+            start = origin.edit_of(request.edit_of, contents, draft.manifest, spec.send)
         elif request.after:
             start = origin.after(request.after, contents, self._analysis, spec.send)
         if start:
@@ -221,9 +227,24 @@ class _Capture:
             spec.max_bundle,
             swept,
         )
-        transfer = planner.plan(needs, self._setups)
+        transfer = planner.plan(needs, [*self._setups, *self._library_set_up])
         contents = Contents(self._source, self._history, self._values, transfer)
+        contents.extra_modules = self._set_up_of(contents).modules(contents.trees)
         return contents, LocalModules(contents.imports())
+
+    def _set_up_of(self, contents: Contents) -> LibrarySetUp:
+        return LibrarySetUp(self._history, self._analysis, self._variables, contents.imports())
+
+    def _can_be_replayed(self, statement: Statement) -> bool:
+        try:
+            Slice(self._history, self._analysis, self._values, frozenset()).include(statement)
+        except CannotReplayError as error:
+            self._notes.append(
+                f"{statement.place} sets a library up, and the job cannot repeat that, because "
+                f"{error}. If the job needs it, run that cell again."
+            )
+            return False
+        return True
 
     def _module_state(self, contents: Contents, modules: LocalModules) -> list[str]:
         """Add what the notebook has set on the job's modules as variables. Returns their names."""
@@ -292,7 +313,8 @@ class _Capture:
         surroundings.gather_files(files, contents, modules, spec.include)
         files.leave_to_data(data_places(spec))
         prelude = PreludeText(self._history, self._analysis, self._values, transfer)
-        prelude.write(files.root, kernel.at_submit, map(sweeping.assignment, self._request.swept))
+        first = [*map(sweeping.assignment, self._request.swept)]
+        prelude.write(files.root, kernel.at_submit, first, contents.extra_modules)
         credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(transfer.replayed))
@@ -400,6 +422,9 @@ class _Capture:
             manifest.swept[name] = self._values_given(name)
         for name in sorted({*transfer.replayed, *transfer.depends_on} & self._variables.keys()):
             manifest.checksums[name] = fingerprint(self._variables[name], packing, quick=True)
+        for name in sorted(transfer.replayed.keys() & self._variables.keys()):
+            manifest.loose_checksums[name] = loose_fingerprint(self._variables[name], packing)
+            manifest.unsendable += [name] if self._values.inspect(name).problem else []
         for probe in sorted(transfer.probes):
             manifest.probes[probe] = answer(probe, self._kernel.namespace)
         manifest.random = {

@@ -7,14 +7,16 @@ import builtins
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
 from ..runner.rewrite import compiler, edits, names
-from ..runner.rewrite.reach import Reach, may_train
+from ..runner.rewrite.reach import LONG_WORK, Reach, may_train
 from ..runner.rewrite.resumable_body import BodyOutline
-from ..runner.rewrite.sources import Source, where
+from ..runner.rewrite.sources import SOURCES, Source, where
+from ..runner.state.definitions import find_in
 from . import modules
 
 PROVIDED = {
@@ -26,7 +28,12 @@ PROVIDED = {
     "__builtins__",
     "__class__",
 }
-_SEEN_THROUGH = {"staticmethod", "classmethod", "no_grad", "enable_grad", "inference_mode", "wraps"}
+# Decorators that give the function back, or whose wrapper a resume can go through.
+_SEEN_THROUGH = {
+    *("staticmethod", "classmethod", "wraps", "abstractmethod", "override", "final"),
+    *("no_type_check", "no_grad", "enable_grad", "set_grad_enabled", "inference_mode"),
+}
+_TIDIES_UP = {"close", "remove", "unlink", "terminate", "kill", "join", "flush", "print", "cancel"}
 NO_LOOP = (
     "This cell has no loop that can be resumed, so after an eviction it runs again from its start."
 )
@@ -169,39 +176,69 @@ def resume_notes(
     """Warn of each place, with its line, where the job could not resume from the middle."""
     notes = []
     has_a_loop = False
-    unvisited = {source.name: source for source in functions if source.name in reach.leading}
+    unvisited = [source for source in functions if source.name in reach.leading]
     own = {source.name for source in functions}
-    plans = [cell]
-    for plan in plans:  # It grows by the functions that are called.
-        nodes = [point.node for point in plan.points.values()]
-        has_a_loop |= any(isinstance(node, names.LOOPS) for node in nodes)
-        for source in _take_called(nodes, unvisited, reach):
-            if hiding := _decorators(source) - _SEEN_THROUGH - own:
-                what = f"`{source.name}` at {where(source.label, source.line)}"
-                notes.append(_unreachable(what, f"is behind @{min(hiding)}"))
-            else:
-                plans.append(function_plan(source, reach))
-        notes += _out_of_reach(plan, {(node.lineno, node.col_offset) for node in nodes}, reach)
+    aliases = (node for node in names.in_scope(cell.written) if isinstance(node, ast.alias))
+    own |= {alias.asname for alias in aliases if alias.asname and alias.name in _SEEN_THROUGH}
+    long = _doing_long_work(functions)
+    plans = [(cell, False)]  # Each with whether it runs inside a loop that takes checkpoints.
+    for plan, is_in_a_loop in plans:  # It grows by the functions that are called.
+        loops = [
+            point.node for point in plan.points.values() if isinstance(point.node, names.LOOPS)
+        ]
+        has_a_loop |= bool(loops)
+        looped = {_position(node) for loop in loops for node in names.in_scope(loop.body)}
+        for point in plan.points.values():
+            is_a_step = is_in_a_loop or _position(point.node) in looped
+            for source in _take_called(point.node, unvisited, reach):
+                hiding = _decorators(source) - _SEEN_THROUGH - own
+                if not hiding or _is_seen_through(source, variables):
+                    plans.append((function_plan(source, reach), is_a_step))
+                elif source.name in long or not is_a_step:
+                    what = f"`{source.name}` at {where(source.label, source.line)}"
+                    notes.append(_unreachable(what, f"is behind @{min(hiding)}"))
+        entered = {_position(point.node) for point in plan.points.values()}
+        # A helper with a small loop is a part of the step, at whose end a checkpoint is taken.
+        calls = (node for node in names.in_scope(plan.written) if isinstance(node, ast.Call))
+        short = {_position(call) for call in calls if names.callee_name(call) not in long}
+        notes += _out_of_reach(plan, entered | (short if is_in_a_loop else short & looped), reach)
         notes += _set_order(plan, variables)
     return notes if has_a_loop or in_a_library else [*notes, NO_LOOP]
 
 
-def _take_called(
-    nodes: Iterable[ast.AST], unvisited: dict[str, Source], reach: Reach
-) -> Iterator[Source]:
-    """Remove from `unvisited` the functions that these nodes may call. Yield those that resume."""
-    for node in nodes:
-        if not isinstance(node, ast.Call):
-            continue
-        called = names.callee_name(node)
-        targets = []
-        if called in reach.leading:
-            targets = [called]
-        elif called and not may_train(node):  # A variable may hold any of them.
-            targets = list(unvisited)
-        for name in targets:
-            if (source := unvisited.pop(name, None)) and reach.can_enter(source.node()):
-                yield source
+def _position(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def _called_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {names.callee_name(n) for n in names.in_scope(nodes) if isinstance(n, ast.Call)}
+
+
+def _doing_long_work(functions: Sequence[Source]) -> set[str]:
+    """The names of the functions that train, step or sleep, themselves or through others."""
+    called = [(source.name, _called_in(names.body_of(source.node()))) for source in functions]
+    long: set[str] = set()
+    while more := {name for name, used in called if used & (LONG_WORK | long)} - long:
+        long |= more
+    return long
+
+
+def _take_called(node: ast.AST, unvisited: list[Source], reach: Reach) -> list[Source]:
+    """Remove from `unvisited` the functions that this node may call. Returns those that resume."""
+    called = names.callee_name(node) if isinstance(node, ast.Call) else ""
+    taken = [source for source in unvisited if source.name == called]
+    if called and called not in reach.leading and not may_train(node):
+        taken = list(unvisited)  # A variable may hold any of them.
+    unvisited[:] = [source for source in unvisited if source not in taken]
+    return [source for source in taken if reach.can_enter(source.node())]
+
+
+def _is_seen_through(source: Source, variables: Mapping[str, Any]) -> bool:
+    """Whether its decorators have given the kernel the function itself, or one of torch's modes."""
+    value = find_in(variables, source.path)
+    while type(value) is FunctionType and value.__code__.co_name == "decorate_context":
+        value = getattr(value, "__wrapped__", None)
+    return type(value) is FunctionType and SOURCES.of(value.__code__) == source
 
 
 def _decorators(source: Source) -> set[str]:
@@ -219,7 +256,7 @@ def _unreachable(what: str, why: str) -> str:
 
 def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach) -> Iterator[str]:
     for node in names.in_scope(plan.written):
-        if (getattr(node, "lineno", 0), getattr(node, "col_offset", 0)) in entered:
+        if _position(node) in entered:
             continue
         place = where(plan.source.label, getattr(node, "lineno", 0))
         if isinstance(node, ast.AsyncFor):
@@ -236,9 +273,14 @@ def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach
         elif isinstance(node, (ast.ExceptHandler, ast.AsyncWith, ast.Try)):
             body = node.finalbody if isinstance(node, ast.Try) else node.body
             loops = (part for part in names.in_scope(body) if reach.tracked(part, nested=True))
-            if loop := next(loops, None):
+            if loop := next((one for one in loops if not _only_tidies_up(one)), None):
                 what = f"the loop at {where(plan.source.label, getattr(loop, 'lineno', 0))}"
                 yield _unreachable(what, "is in an `except`, `finally` or `async with` block")
+
+
+def _only_tidies_up(loop: Any) -> bool:
+    called = _called_in(loop.body)
+    return bool(called) and called <= _TIDIES_UP
 
 
 def _set_order(plan: BodyOutline, variables: Mapping[str, Any]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Sequence
 
 from ..runner.rewrite.instrument_calls import prepare
@@ -37,6 +38,7 @@ class Contents:
             for name in sorted((self.needed | self.inputs) & values.variables.keys())
         ]
         self.sources = list(dict.fromkeys(s for found in self.inspections for s in found.sources))
+        self.extra_modules: list[str] = []  # Those that the kernel has imported for their effect.
         self.trees: list[ast.AST] = [
             *self.body,
             *(node for statement in self.statements for node in statement.nodes),
@@ -45,14 +47,14 @@ class Contents:
 
     def imports(self) -> set[str]:
         """The modules that the job's code imports, or that its values come from."""
-        found = imported_by(self.trees)
+        found = imported_by(self.trees) | set(self.extra_modules)
         for inspection in self.inspections:
             found.update(inspection.noted("module"))
             found.update(kind.__module__ for kind in inspection.noted("type"))
         for name in self.transfer.main.from_kernel | self.inputs:
             binder = self.history.binder(name)
             found |= imported_by(binder.nodes) if binder and binder.is_import else set()
-        return {name for name in found if isinstance(name, str)}
+        return {name for name in found if isinstance(name, str) and not _is_made_in_memory(name)}
 
     def functions(self) -> dict[str, Source]:
         """The job's functions and methods by path. The cell's own win."""
@@ -71,3 +73,10 @@ class Contents:
     def groups(self, names: Sequence[str]) -> list[list[str]]:
         """Group these variables by the memory that they share."""
         return groups.groups_of(self.values.memory(names, self.transfer.replayed))
+
+
+def _is_made_in_memory(module: str) -> bool:
+    """Whether a library has made this module as it loaded, as Cython does for its own types."""
+    loaded = sys.modules.get(module.partition(".")[0])
+    is_bare = loaded is not None and vars(loaded).get("__spec__") is None
+    return is_bare and "__file__" not in vars(loaded) and module != "__main__"

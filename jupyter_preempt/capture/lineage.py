@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..formats.bundle import BundleManifest
+from ..formats.bundle import Bundle, BundleManifest
 from ..formats.checkpoints import Checkpoint
 from ..formats.errors import PreemptError
 from ..model.records import JobRecord
@@ -29,6 +29,7 @@ class EarlierJob:
 
     record: JobRecord
     changes: set[str]  # What it has changed if it has finished; else what it seems to change.
+    bundle: Bundle
     manifest: BundleManifest
     work: Path  # Its working directory.
     variables: set[str] = field(default_factory=set)  # What it can hand on.

@@ -118,13 +118,15 @@ class PreludeText:
             self.random[key] = states
             self._step(f"_job.random({key!r})", role)
 
-    def write(self, root: Path, at_submit: Run, first: Iterable[str]) -> None:
-        """Fill `sections`, beginning with the lines in `first`."""
+    def write(self, root: Path, at_submit: Run, first: Iterable[str], modules: list[str]) -> None:
+        """Fill `sections`, beginning with the lines in `first`. `modules` are imported too."""
         transfer = self._transfer
         for line in first:
             self._step(line)
         for line in dict.fromkeys(self.imported.values()):
             self._step(line)
+        if modules:
+            self._step(f"_job.modules({', '.join(map(repr, modules))})")
         self._bound |= set(self.imported)
         self._step("_job.settings()  # Such as torch's default dtype, and the set-up of logging.")
         for binder in sorted(self.defined.values(), key=lambda statement: statement.index):

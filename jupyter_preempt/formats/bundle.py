@@ -41,6 +41,8 @@ class BundleManifest:
     rebuilt: list[str] = field(default_factory=list)  # Variables that are made on the worker.
     of_the_machine: list[str] = field(default_factory=list)  # Each attempt has its own value.
     checksums: dict[str, str] = field(default_factory=dict)  # Quick ones, of what is remade.
+    loose_checksums: dict[str, str] = field(default_factory=dict)  # See `loose_fingerprint`.
+    unsendable: list[str] = field(default_factory=list)  # What can only be remade.
     probes: dict[str, str] = field(default_factory=dict)  # The kernel's answers, as digests.
     depends_on: dict[str, list[str]] = field(default_factory=dict)  # Each variable's probes.
     # For a rebuild. Statements are named by their place.

@@ -206,10 +206,10 @@ def test_a_pod_that_has_the_runner_of_format_1_is_still_driven(cloud, gated):
     terminal.is_safe(job, 5)
     shut_the_laptop()
     pod = cloud.pod(1)
-    ours = [p for p in pod.processes() if p.name().startswith("python")]
-    for process in ours:
+    for process in list(pod.processes()):
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+            if process.name().startswith("python"):
+                process.kill()
     there = pod.job_folder(job) / "pod"
     (there / "runtime.zip").unlink()
     shutil.copytree(folder_of(preempt.job("pod")).bundle.folder / "runtime", there / "runtime")

@@ -71,3 +71,21 @@ class Simulator:
     def step(self):
         self.world.contents.value += 1
         return self.world.contents.value
+
+
+KINDS = {}
+_scale = 1
+
+
+def configure(scale):
+    global _scale
+    _scale = scale
+
+
+def offer(function):
+    KINDS[function.__name__] = function
+    return function
+
+
+def apply(kind, value):
+    return KINDS[kind](value) * _scale

@@ -29,7 +29,7 @@ def _earlier(store: Store, record: JobRecord) -> EarlierJob:
     work = root_in(folder.layout.root, manifest.workdir) / manifest.workdir["cwd"]
     changes = set(final.details.get("changed", ())) if final else set(record.cell.changes)
     variables = set(results.names_in(final)) if final else changes | set(manifest.fingerprints)
-    return EarlierJob(record, changes, manifest, work, variables)
+    return EarlierJob(record, changes, folder.bundle, manifest, work, variables)
 
 
 def with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:

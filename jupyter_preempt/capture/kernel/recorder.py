@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import dis
+import inspect
 import os
 import time
 import uuid
@@ -10,6 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...runner.state import rng
+from ...runner.state.definitions import is_code
+from ...runner.state.library_watch import LibraryWatch, is_a_setting
 from .torch_watch import TorchActivity, TorchWatch
 
 Seeding = tuple[int, object]  # See `rng.pending_gpu_seed`.
@@ -30,6 +35,9 @@ class Run:
     seeding: Seeding | None = None
     seeding_after: Seeding | None = None
     seen: TorchActivity = field(default_factory=TorchActivity)
+    set_up: set[str] = field(
+        default_factory=set
+    )  # The libraries in which it has changed something.
 
 
 @dataclass
@@ -83,8 +91,13 @@ class Recorder:
             runs.append(run)
             variables = self.shell.user_ns
             before = {name: id(variables.get(name, code)) for name in code.co_names}
-            with self.torch.statement(code, variables, run.seen):
+            watch = LibraryWatch(run.cwd)
+            watching = (
+                watch.watching() if _may_set_up(code, variables) else contextlib.nullcontext()
+            )
+            with self.torch.statement(code, variables, run.seen), watching:
                 run.failed = bool(await run_code(code, *args, **keywords))
+            run.set_up = watch.changed
             run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
             run.seconds = time.monotonic() - began
             run.random_after = self._generators()
@@ -156,6 +169,17 @@ class Recorder:
     def catch_up(self) -> None:
         """Record the statements that the running cell has finished so far."""
         self.add(Cell(self.number, ""))
+
+
+def _may_set_up(code: Any, variables: dict[str, Any]) -> bool:
+    """Whether a statement may call a library for its effect, and hands it none of the user's data."""
+    operations = set(code.co_code[::2])
+    defines = dis.opmap["MAKE_FUNCTION"] in operations or dis.opmap["FOR_ITER"] in operations
+    if dis.opmap["STORE_NAME"] in operations and not defines:
+        return False
+    used = [variables[name] for name in code.co_names if name in variables]
+    is_awaited = code.co_flags & inspect.CO_COROUTINE
+    return any(map(is_code, used)) and all(map(is_a_setting, used)) and not is_awaited
 
 
 def this_notebook() -> str:

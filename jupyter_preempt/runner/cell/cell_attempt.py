@@ -28,7 +28,7 @@ from ...formats.pieces import Pieces
 from ..adapters import trackers
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..checkpointing.rank_coordinator import Moment
-from ..flow import frames
+from ..flow import frames, set_up_calls
 from ..flow.frames import Frame, Loop
 from ..flow.scalars import final_numbers
 from ..rewrite import compiler, edits, names, syntax
@@ -88,6 +88,7 @@ class CellAttempt(Attempt):
             namespace, self.secrets, handles=self.handles, work=str(self.workdir.root)
         )
         self._state_packer = snapshot.StatePacker(self.packing)
+        self.set_up_calls = set_up_calls.SetUpCalls(self.packing, self.warn)
         self.saving_checks = SavingChecks(
             self.packing, self._place_of, self.warn, self.request_checkpoint
         )
@@ -345,6 +346,8 @@ class CellAttempt(Attempt):
             "trainings": self.trainings.note_checkpoint(),
         }
         packs = {"state": state, "process": Packer(self.packing).add(process).parts()}
+        if calls := self.set_up_calls.calls:
+            packs[set_up_calls.PACK] = Packer(self.packing).add(calls).parts()
         if digests := self.verifier.digests(lambda: saved, packer):
             details[DIGESTS] = digests
         if "torch" in sys.modules:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -21,7 +23,7 @@ from ..rewrite import compiler, instrument_calls, names, program, syntax
 from ..rewrite.program import Role, Section
 from ..rewrite.sources import SOURCES, Source, where
 from ..state import rng, variables
-from ..state.fingerprint import fingerprint
+from ..state.fingerprint import fingerprint, loose_fingerprint
 from ..state.packing import Packing
 from ..state.unpacking import Unpacker, Unpacking
 from ..system import machine
@@ -158,6 +160,12 @@ class Prelude:
             variables.bind(self._namespace, name, self._pack(self._manifest.pack_of[name])[name])
         self._unpacking.finish()
 
+    def modules(self, *wanted: str) -> None:
+        """Import modules that the kernel had. One that this worker lacks fails only if it is used."""
+        for name in wanted:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+
     def swept(self, name: str) -> Any:
         """The value that a swept name has in this member of the sweep."""
         return ast.literal_eval(self._swept[name])
@@ -188,13 +196,20 @@ class Prelude:
                 == self._manifest.checksums[name]
             ):
                 continue
+            loosely = loose_fingerprint(self._namespace[name], packing)
+            if loosely == self._manifest.loose_checksums.get(name):
+                continue
             probes = self.differing(self._manifest.depends_on.get(name, ()))
             if not probes:
+                can_be_sent = name not in self._manifest.unsendable
+                other = (
+                    f"pass --send {name}" if can_be_sent else "make it inside the submitted cell"
+                )
                 raise PreemptError(
                     f"`{name}` was rebuilt on the worker, but is not what it is in the kernel. "
                     "The statements that made it depend on something else too: a file that has "
                     "changed, the clock, or a random state from before the extension was loaded. "
-                    f"Run its cells again and resubmit, or pass --send {name}."
+                    f"Run its cells again and resubmit, or {other}."
                 )
             if others := [probe for probe in probes if not machine.is_about_devices(probe)]:
                 self._unpacking.warn(

@@ -9,8 +9,9 @@ from typing import Any
 from ...formats.checkpoint_details import INSIDE, LANDMARK
 from ...formats.checkpoints import Checkpoint
 from ..checkpointing.attempt import Attempt
+from ..flow import set_up_calls
 
-PACKS_OF_A_BASE = ("state", "process", LANDMARK)
+PACKS_OF_A_BASE = ("state", "process", LANDMARK, set_up_calls.PACK)
 _BASE_SHARE = 0.02  # Of the job's time, at most, goes to checkpoints taken only as a base.
 
 

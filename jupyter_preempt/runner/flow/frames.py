@@ -28,6 +28,7 @@ from ..state.registry import from_notebook, stored
 from ..state.unpacking import Unpacking
 from .iterators import DONE, finished, iterate
 from .scalars import Scalars
+from .set_up_calls import SetUpCalls
 
 
 class Tracker(Protocol):
@@ -43,8 +44,11 @@ class Tracker(Protocol):
     looks_at_steps: bool  # Whether `look_at_step` is wanted at the end of this one.
     step_counter: Any
     scalars: Scalars
+    set_up_calls: SetUpCalls
     verifier: Any  # `sample` is called once `step` has reached its `due`.
 
+    @property
+    def in_tracked_loop(self) -> bool: ...
     def boundary(self) -> None: ...
     def sample(self, frame: Frame, key: str) -> None: ...
     def loop_opened(self) -> None: ...

@@ -21,6 +21,7 @@ __all__ = [
     "is_dropping_the_run",
     "made",
     "plan",
+    "set_up",
 ]
 
 
@@ -52,6 +53,12 @@ def made(call: Any, result: Any, _: None) -> Any:
     if handles and type(result) not in handles.ordinary and type(call) is not frames.IntoLibrary:
         handles.made(result, call)
     return result
+
+
+def set_up(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Prepare a call whose result is thrown away, and which may set a library up."""
+    call, run = functools.partial(function, *args, **keywords), frames.tracker
+    return run.set_up_calls.plan(call, run.in_tracked_loop)
 
 
 def generator(variables: FunctionType) -> Any:

@@ -17,6 +17,7 @@ from ..rewrite.resumable_body import BodyOutline, ResumePoint
 from ..rewrite.sources import where
 from ..state.definitions import is_constant
 from ..state.variables import values_in
+from . import kernel_edits
 
 _KEEP: Any = object()  # Stands for an argument that keeps its saved value.
 
@@ -127,11 +128,27 @@ class EditApplier:
                         value = update_in_place(before.get(name), value)
                     self._assign(frame, name, value)
                     changed.add(name)
+            elif stale and self._retune(node, frame, changed):
+                continue
             elif stale and not isinstance(node, (ast.Expr, *edits.REDEFINITIONS)):
                 self._warn(
                     f"{where(plan.source.label, node.lineno)} used the old value of `{stale[0]}` "
                     "before the checkpoint, and does not run again."
                 )
+
+    def _retune(self, node: ast.stmt, frame: Frame, changed: set[str]) -> bool:
+        """If a statement made an optimizer, give that its changed keywords. False if it did not."""
+        call = getattr(node, "value", None)
+        if not (isinstance(call, ast.Call) and (bound := names.bindings([node]))):
+            return False
+        given = {word.arg or "": word.value for word in call.keywords}
+        given.update(zip(["", "lr"], call.args))
+        stale = {key: part for key, part in given.items() if names.read_names([part]) & changed}
+        if not stale or not all(map(edits.is_pure, stale.values())):
+            return False
+        scope = self._scope(frame)
+        settings = {key: self._evaluate(part, frame) for key, part in stale.items()}
+        return kernel_edits.set_on_an_optimizer(scope.get(bound[0]), settings, list(scope.values()))
 
     def _extend(self, frame: Frame, point: ResumePoint, old_header: int, changed: set[str]) -> None:
         """If an open loop's `range` has a new end, let the loop go on to that."""

@@ -18,17 +18,18 @@ from ...formats.pieces import Pieces
 from ..cell import snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..cell.landmarks import Landmark
-from ..flow import frames
+from ..flow import frames, set_up_calls
 from ..flow.frames import Frame
 from ..rewrite import compiler, edits
 from ..rewrite.sources import SOURCES, Source
-from ..state import open_files, variables
+from ..state import open_files, registry, variables
 from ..state.definitions import is_code
 from ..state.fingerprint import fingerprint
+from ..state.groups import can_change
 from ..state.handles import Handles
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system import hardware, machine
-from . import apply_edits
+from . import apply_edits, kernel_edits
 
 if TYPE_CHECKING:
     from .refit import Refit
@@ -77,6 +78,10 @@ def restore(
     if edited and not refit:
         point = edits.fit(details["frames"][0], top.outline)
         late = apply_edits.define_early(top.outline, point, cell.namespace)
+    if set_up_calls.PACK in checkpoint.packs and not refit:
+        cell.set_up_calls.repeat(
+            Unpacker(unpacking, pieces, checkpoint.packs[set_up_calls.PACK]).load()
+        )
     newest = {_identity(source): source for source in SOURCES}
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
@@ -90,7 +95,7 @@ def restore(
     if refit:
         refit.merge(saved, saved_frames, unpacker.objects())
     with open_files.muted(earlier_files):
-        changed = _bind_variables(cell, saved)
+        changed = _bind_variables(cell, saved, saved_frames)
     for node in late:
         exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
     stack = _stack_of(cell, saved_frames, details["frames"], newest)
@@ -144,7 +149,9 @@ def _make_room(
     """See that a device never holds both a variable's starting value and its restored one."""
     replaced = on_devices
     if cell.edited:
-        replaced = [name for name in on_devices if name in saved]
+        origin = cell.manifest.origin or {}
+        kept = {*origin.get("mended", ()), *origin.get("sent", ())}
+        replaced = [name for name in on_devices if name in saved and name not in kept]
     else:
         unpacking.places = cell.packing.places
     for name in replaced:
@@ -154,11 +161,11 @@ def _make_room(
         gc.collect()
 
 
-def _bind_variables(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
+def _bind_variables(cell: CellAttempt, saved: dict[str, Any], saved_frames: list[Any]) -> set[str]:
     """Put the saved variables into the namespace. Returns the settings that an edit has changed."""
     changed = set()
     if cell.edited:
-        changed = _prefer_the_edit(cell, saved)
+        changed = _prefer_the_edit(cell, saved, saved_frames)
     else:
         for deleted in set(cell.variables()) - set(saved):
             cell.namespace.pop(deleted, None)
@@ -192,23 +199,44 @@ def _stack_of(
     return stack
 
 
-def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
-    """`--from`: new definitions and settings win over saved ones. Returns the settings' names."""
-    assert cell.manifest.origin
-    before = cell.manifest.origin["fingerprints"]
+def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any], saved_frames: list[Any]) -> set[str]:
+    """`--from`: new definitions, settings and data win over saved ones. Returns the values' names."""
+    origin = cell.manifest.origin
+    assert origin
+    before, sent = origin["fingerprints"], origin.get("sent", [])
     changed = set()
-    old_work = cell.manifest.origin["work"]
+    old_work = origin["work"]
+    mended = [name for name in origin.get("mended", ()) if name in saved]
+    left_alone = {n for n in mended if fingerprint(saved[n], cell.packing) == before.get(n)}
     for name, value in list(saved.items()):
         new = cell.namespace.get(name)
         if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
             del saved[name]
-        elif name in cell.manifest.plain and cell.manifest.fingerprints[name] != before.get(name):
-            if fingerprint(value, cell.packing) == before.get(name):  # The job left it alone.
-                saved[name] = apply_edits.update_in_place(value, new)
+        elif name in (*mended, *sent):
+            if name in sent or name in left_alone:
+                saved[name] = _take_over(value, new, [saved, saved_frames])
                 changed.add(name)
+            else:
+                cell.warn(
+                    f"`{name}` is taken from the checkpoint, because the job has changed it. To use "
+                    f"the kernel's, submit again with --send {name}."
+                )
         elif isinstance(value, (str, os.PathLike)) and f"{value}/".startswith(f"{old_work}/"):
             saved[name] = type(value)(str(value).replace(old_work, str(cell.workdir.cwd), 1))  # type: ignore[call-arg]
+    kernel_edits.apply(origin.get("edits", ()), saved, cell.warn)
     return changed
+
+
+def _take_over(old: Any, new: Any, roots: list[Any]) -> Any:
+    """Put a new value in the place of a saved one, for all that hold that. Returns what to bind."""
+    if kernel_edits.copy_into(old, new):
+        return old
+    is_a_record = type(old) in (list, dict, set) or registry.from_notebook(type(old))
+    if is_a_record and apply_edits.update_in_place(old, new) is old:
+        return old
+    if can_change(old):
+        kernel_edits.replace_everywhere(roots, old, new)
+    return new
 
 
 def _identity(source: Source) -> tuple[str, str]:

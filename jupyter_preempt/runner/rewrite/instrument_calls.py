@@ -44,6 +44,27 @@ def watched(node: ast.expr, around: Source, use: Use) -> ast.expr:
     return expression("RT.made((P := plan), P(), (P := None))", node, plan=plan)
 
 
+def set_up_call(node: ast.stmt, is_in_a_loop: bool) -> ast.stmt | None:
+    """Rewrite a statement that may set a library up, so that it is recorded. None for any other."""
+    call: Any = node.value if isinstance(node, ast.Expr) else None
+    target: Any = node.targets[0] if isinstance(node, ast.Assign) and not node.targets[1:] else None
+    if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant):
+        # Only where the order in which the table and the value are evaluated cannot matter.
+        value = node.value  # type: ignore[attr-defined]
+        is_simple = not any(isinstance(part, ast.Call) for part in ast.walk(node))
+        if is_simple and isinstance(target.value, ast.Attribute):
+            template = "table.__setitem__(key, value)"
+            call = expression(template, node, table=target.value, key=target.slice, value=value)
+    if not isinstance(call, ast.Call) or names.callee_name(call) in {*_LEFT_ALONE, "print"}:
+        return None
+    if is_in_a_loop and not names.callee_name(call).startswith("register"):
+        return None
+    plan = expression("RT.set_up(f)", call, f=call.func)
+    plan.args += call.args
+    plan.keywords = call.keywords
+    return statements("plan()", node, plan=plan)[0]
+
+
 def _generator_expression(node: ast.GeneratorExp, around: Source) -> ast.expr:
     unusual = (ast.NamedExpr, ast.Await, ast.Yield)
     if any(isinstance(part, unusual) or getattr(part, "is_async", 0) for part in ast.walk(node)):

@@ -20,7 +20,7 @@ _PARTS_OF_A_MODEL = {
     *("modules", "named_modules", "children", "named_children", "state_dict"),
 }
 _PARTS_OF_A_DICT = {"items", "keys", "values"}
-_LONG_WORK = {"fit", "partial_fit", "train", "backward", "step", "sleep"}
+LONG_WORK = {"fit", "partial_fit", "train", "backward", "step", "sleep"}
 
 
 def may_train(node: ast.AST) -> bool:
@@ -108,7 +108,7 @@ class Reach:
             return True
         return any(
             isinstance(part, names.LOOPS)
-            or (isinstance(part, ast.Call) and names.callee_name(part) in _LONG_WORK | self.leading)
+            or (isinstance(part, ast.Call) and names.callee_name(part) in LONG_WORK | self.leading)
             for part in names.in_scope(node.body)
         )
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from ...formats.checkpoint_details import FrameDetails
 from . import names
-from .instrument_calls import Use, watched
+from .instrument_calls import Use, set_up_call, watched
 from .lowering import Lowering, Suspension
 from .reach import Reach
 from .sources import Source, where
@@ -145,6 +145,9 @@ class _Rewriter:
             return self._if(node)
         if isinstance(node, ast.Try):
             return [self._try(node)]
+        is_in_a_loop = any(key.startswith("loop") for key in self._inside)
+        if self._reach and (call := set_up_call(node, is_in_a_loop)):
+            return [call]
         return [self._assignment(node) if isinstance(node, ast.Assign) else node]
 
     def _try(self, node: ast.Try) -> ast.Try:
@@ -178,7 +181,7 @@ class _Rewriter:
             return [node, ast.copy_location(ast.Assign([target], held), node)]
         if type(node).__name__ == "Match" and self._has_point(node.cases):
             return self._match(node, lowering)
-        parts = {ast.If: "test", ast.For: "iter"}.get(type(node))
+        parts = {ast.If: "test", ast.For: "iter", ast.Raise: "exc"}.get(type(node))
         if isinstance(node, (ast.Expr, ast.Assign, ast.AnnAssign, ast.Return)):
             parts = "value"
         if parts:

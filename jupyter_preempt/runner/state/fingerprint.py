@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import re
+import time
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -10,7 +13,11 @@ from ..rewrite.sources import SOURCES
 from . import registry
 from .classes import class_source
 from .packing import ATOMS, UNPACKING, Packer, Packing, is_flat
+from .process_bound import could_be_an_address
 from .registry import UnsaveableError
+
+_UNIQUE_ID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
+_YEAR = 365 * 86400
 
 
 class Fingerprint:
@@ -37,7 +44,7 @@ class Fingerprint:
             if kind is memoryview:
                 digest.update(value)
             elif kind in ATOMS or (kind in (list, tuple) and is_flat(value)):
-                digest.update(self._secrets.hide(ascii(value)).encode() + b";")
+                digest.update(self._secrets.hide(self._text_of(value)).encode() + b";")
             elif id(value) in self._seen:
                 digest.update(b"again %d;" % self._seen[id(value)][0])
             else:
@@ -47,6 +54,9 @@ class Fingerprint:
                 parts = self._parts(value)
                 stack += [len(parts), *reversed(parts)]
         return digest.hexdigest()[:32]
+
+    def _text_of(self, flat: Any) -> str:
+        return ascii(flat)
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -84,6 +94,20 @@ class Fingerprint:
             list(part) if n in (3, 4) and hasattr(part, "__next__") else part
             for n, part in enumerate(reduced)
         ]
+
+
+class _Loose(Fingerprint):
+    def _text_of(self, flat: Any) -> str:
+        if type(flat) in (int, float):
+            is_an_instant = abs(flat - time.time()) < _YEAR
+            if is_an_instant or could_be_an_address(flat) or flat == os.getpid():
+                return ""
+        return _UNIQUE_ID.sub("", ascii(flat)) if type(flat) is str else ascii(flat)
+
+
+def loose_fingerprint(value: Any, packing: Packing) -> str:
+    """A quick digest without what differs each time that an object is made, such as a UUID."""
+    return _Loose(value, packing, quick=True).digest
 
 
 def _parts_of_code(value: Any) -> list[Any]:

@@ -136,7 +136,8 @@ def _by_attributes(packer: _Packer, value: Any) -> Any:
 
 def _completed(packer: _Packer, value: Any, reduced: Any) -> Any:
     kind = type(value)
-    make, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
+    padded: list[Any] = [*reduced, None, None, None, None]
+    make, arguments, state, items, entries, setter = padded[:6]
     attributes = attributes_of(value)
     named = _by_name(state)
     others = {n: part for n, part in attributes.items() if named.get(n, _NOTHING) is not part}

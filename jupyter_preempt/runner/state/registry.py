@@ -32,6 +32,7 @@ _MODULES = {
     "jax": ("adapters.jax_state", "jax"),
     "loader": ("adapters.torch.data_loader", "torch"),
     "tqdm": ("adapters.tqdm_bars", "tqdm"),
+    "widget": ("adapters.widgets", "ipywidgets"),
     "sqlite": ("adapters.sqlite_state", "sqlite3"),
     "calls": ("adapters.files.call_log", None),
     "compressor": ("adapters.files.compressors", None),
