@@ -57,6 +57,44 @@ def tracking() -> None:
     report(what, f"{ours:.3f} s, {cost:+.2%}", f"{plain:.3f} s", "1 %", cost < 0.01)
 
 
+VERIFIED = """
+import time, torch
+from jupyter_preempt.runner.verification.verifier import Verifier
+import spent
+spent.watch(Verifier, "sample", "digests")
+model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+opt, losses, began = torch.optim.Adam(model.parameters()), [], time.perf_counter()
+for step in range(20_000):
+    x = torch.randn(32, 64)
+    opt.zero_grad(); loss = model(x).pow(2).mean(); loss.backward(); opt.step()
+    losses.append(loss.item())
+print(spent.seconds, time.perf_counter() - began)
+"""
+SPENT = """
+import time
+seconds = 0.0
+def watch(kind, *names):
+    for name in names:
+        setattr(kind, name, timed(getattr(kind, name)))
+def timed(method):
+    def call(*args):
+        global seconds
+        began = time.perf_counter()
+        try:
+            return method(*args)
+        finally:
+            seconds += time.perf_counter() - began
+    return call
+"""
+
+
+def verifying() -> None:
+    Path("../site-packages/spent.py").write_text(SPENT)
+    spent, whole = map(float, terminal.succeeds(queue(VERIFIED), timeout=600).logs().split()[-2:])
+    figures = f"{spent:.3f} s, {spent / whole:.2%}", f"{whole:.1f} s in all"
+    report("samples and digests, 20,000 steps of torch", *figures, "0.5 %", spent / whole < 0.005)
+
+
 def train(constant_mb: int, changing_mb: int) -> Job:
     code = f"""
 import time, torch
@@ -110,6 +148,7 @@ def steps_lost(root: Path) -> None:
 if __name__ == "__main__":
     with workspace() as root:
         tracking()
+        verifying()
         stall()
         constant_data()
         steps_lost(root)
