@@ -25,12 +25,13 @@ from ..runner.cell.prelude import answer
 from ..runner.checkpointing import load_adapters
 from ..runner.devices.rebuild import PLACED
 from ..runner.rewrite import names
+from ..runner.rewrite.clock_flow import ClockFlow
 from ..runner.rewrite.program import Role, Section
 from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source
 from ..runner.rewrite.syntax import parse_at
-from ..runner.state import rng, variables
+from ..runner.state import clocks, rng, variables
 from ..runner.state.fingerprint import Fingerprint, fingerprint
 from ..runner.state.memory import size_of
 from ..runner.state.packing import Packer, Packing
@@ -346,6 +347,12 @@ class _Capture:
         """Serialize what is in no variable, such as libraries' settings and random states."""
         settings = process_settings.capture(self._history.called) if self._kernel.live else {}
         draft.packs["settings"] = Packer(packing).add(settings).parts()
+        history = [node for statement in self._history.statements for node in statement.nodes]
+        if self._kernel.live:
+            readings = ClockFlow(history).summary()
+            draft.packs[clocks.CLOCKS] = (
+                Packer(packing).add((clocks.at_a_submit(), readings)).parts()
+            )
         for key, states in prelude.random.items():
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
         for key, draws in prelude.draws.items():

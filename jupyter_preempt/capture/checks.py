@@ -14,7 +14,9 @@ from ..model.suggest import did_you_mean
 from ..runner.rewrite import compiler, edits, names
 from ..runner.rewrite.reach import Reach, may_train
 from ..runner.rewrite.resumable_body import BodyOutline
+from ..runner.rewrite.set_readers import read_in_order
 from ..runner.rewrite.sources import Source, where
+from ..runner.state import set_order
 from . import modules
 
 PROVIDED = {
@@ -242,36 +244,18 @@ def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach
 
 
 def _set_order(plan: BodyOutline, variables: Mapping[str, Any]) -> Iterator[str]:
-    """Warn of loops over a set, whose order may differ in another process."""
+    """Warn of code that depends on the order of a set which the job cannot give the kernel's."""
     nodes = list(names.in_scope(plan.written))
-    sets = (
-        {name for name, value in variables.items() if isinstance(value, set)}
-        if not plan.source.path
-        else set()
-    )
-    for node in nodes:
-        if isinstance(node, ast.Assign) and (
-            isinstance(node.value, (ast.Set, ast.SetComp))
-            or ast.unparse(node.value).startswith("set(")
-        ):
-            sets.update(names.bindings(node.targets))
-    for node in nodes:
-        used: Any = getattr(node, "iter", None)
-        if isinstance(node, ast.Call) and names.callee_name(node) in (
-            "list",
-            "tuple",
-            "iter",
-            "enumerate",
-            "pop",
-        ):
-            used = (
-                node.func.value
-                if isinstance(node.func, ast.Attribute)
-                else next(iter(node.args), None)
-            )
-        if isinstance(used, ast.Name) and used.id in sets:
-            sets.remove(used.id)
+    bound = set(names.bindings(plan.written))
+    for used in read_in_order(nodes):
+        if not isinstance(used, ast.Name) or used.id in bound:
+            continue
+        bound.add(used.id)
+        value: Any = variables.get(used.id)
+        is_a_set = isinstance(value, set | frozenset) and len(value) > 1
+        if is_a_set and not all(map(set_order.is_portable, value)):
             yield (
                 f"{where(plan.source.label, used.lineno)} depends on the order of the set "
-                f"`{used.id}`, which can differ after a resume. Use sorted({used.id}), or a dict."
+                f"`{used.id}`, which differs between this kernel and the job. Use "
+                f"sorted({used.id}), or a dict."
             )

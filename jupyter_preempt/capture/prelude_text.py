@@ -125,7 +125,11 @@ class PreludeText:
             self._step(line)
         for line in dict.fromkeys(self.imported.values()):
             self._step(line)
-        self._bound |= set(self.imported)
+        # What a module's own state replaces has to be replaced under its imported name too.
+        variables = self._values.variables
+        replaced = {id(variables[name]) for name in transfer.main.from_kernel if ":" in name}
+        shared = {n for n in self.imported if id(variables[n]) in replaced}
+        self._bound |= set(self.imported) - {n for n in shared if not is_constant(variables[n])}
         self._step("_job.settings()  # Such as torch's default dtype, and the set-up of logging.")
         for binder in sorted(self.defined.values(), key=lambda statement: statement.index):
             inputs = {read.name for read in binder.reads if not read.within}

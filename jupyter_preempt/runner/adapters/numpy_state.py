@@ -13,7 +13,7 @@ import numpy.random
 from ..state.memory import Region, Span
 from ..state.packing import UNPACKING, Packer
 from ..state.reducers import by_reference
-from ..state.registry import IN_PLACE, content_of, reduces, stored
+from ..state.registry import HOST_MEMORY, IN_PLACE, content_of, lookup, reduces, stored
 from ..state.rng import Stream
 from ..state.unpacking import Purpose, Unpacking
 
@@ -38,6 +38,25 @@ def _mapped(array: Any) -> Any:
     return None
 
 
+def _span(array: Any, low: int, high: int) -> Span:
+    """An array's memory. A device writes unseen to what a tensor or a library has pinned."""
+    base = array.base
+    while isinstance(base, numpy.ndarray):
+        base = base.base
+    of_base = lookup(HOST_MEMORY, type(base))
+    lent = of_base(base) if of_base else None
+    is_watchable = lent.watchable if lent else "Pinned" not in type(base).__name__
+    return Span(low, high - low, array, watchable=is_watchable)
+
+
+def _host_memory(array: Any) -> Span | None:
+    if array.dtype.hasobject or not array.nbytes or not _in_place(array):
+        return None
+    # The gaps in a strided view are not its own to write.
+    is_whole = array.flags.c_contiguous or array.flags.f_contiguous
+    return _span(array, *_bounds(array)[1:]) if is_whole else None
+
+
 @reduces(numpy.ndarray)
 def _array(packer: Packer, array: Any) -> Any:
     if type(array) not in (numpy.ndarray, numpy.memmap):
@@ -48,7 +67,7 @@ def _array(packer: Packer, array: Any) -> Any:
     layout = array.shape, array.dtype, array.strides, array.flags.writeable
     file = _mapped(array)
     if file is None:
-        return _revive, (Span(low, high - low, array), start - low, *layout)
+        return _revive, (_span(array, low, high), start - low, *layout)
     file.flush()
     path = os.path.relpath(file.filename)
     path = os.fspath(file.filename) if path.startswith("..") else path
@@ -97,6 +116,7 @@ def _in_place(array: Any) -> Stream | None:
 
 
 IN_PLACE[numpy.ndarray] = _in_place
+HOST_MEMORY[numpy.ndarray] = _host_memory
 
 
 @content_of(numpy.ndarray)

@@ -6,11 +6,13 @@ import ast
 import builtins
 import math
 import os
+import re
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from types import GeneratorType
 from typing import Any, Protocol
 
 from ...formats.bundle import ORIGIN
@@ -26,7 +28,7 @@ from ..flow.scalars import final_numbers
 from ..rewrite import compiler, edits, syntax
 from ..rewrite.reach import Reach
 from ..rewrite.sources import SOURCES
-from ..state import registry, results, rng, variables
+from ..state import clocks, registry, results, rng, variables
 from ..state.handles import Handles
 from ..state.packing import Packer, Packing
 from ..state.unpacking import Purpose, Unpacking
@@ -38,6 +40,7 @@ from ..workdir.working_folder import Workdir
 from . import current_call, display, snapshot
 from .landmarks import Landmark
 from .prelude import Prelude
+from .set_uses import SetUses
 from .trainings import Trainings
 
 _GLANCE = 0.1
@@ -88,6 +91,9 @@ class CellAttempt(Attempt):
         )
         self.prelude.shell.on_kill = self._leave_if_on_notice
         self._assigned: set[str] = set()
+        self.clocks = clocks.JobClocks(self.trees, self.warn)
+        self.set_uses = SetUses(self.trees, self.warn)
+        self.starts: list[clocks.Start] = []  # Those of a restored checkpoint, until it arrives.
         self.process: snapshot.ProcessState
         # A restored checkpoint with its name and its process's state, until the code gets there.
         self.arriving: tuple[str, Checkpoint, snapshot.SavedProcess] | None = None
@@ -152,12 +158,36 @@ class CellAttempt(Attempt):
             name: value for name, value in found.items() if name not in self.manifest.of_the_machine
         }
 
+    def starts_in(
+        self,
+        objects: list[Any],
+        saved: clocks.SavedClocks | None,
+        restored: Collection[str] = (),
+    ) -> list[clocks.Start]:
+        """The readings that time is measured against: in the variables, the frames and `objects`.
+
+        `restored` names the variables that have come from the same pack as those.
+        """
+        generators = (value.gi_frame for value in objects if type(value) is GeneratorType)
+        suspended = [frame.f_locals.get(syntax.FRAME) for frame in generators if frame]
+        scopes = [
+            (frame.outline.source.path.split("."), frame.cells)
+            for frame in (*self.stack, *self.waiting, *filter(None, suspended))
+        ]
+        found = self.clocks.starts_in([self.namespace, *objects], scopes, saved)
+        in_modules = self.clocks.starts_in(variables.holders_of(restored), (), saved)
+        attributes = {re.split("[.:]", name)[-1] for name in restored if ":" in name}
+        return found + [start for start in in_modules if start.name in attributes]
+
     def arrive(self) -> None:
         """Called when a resume has skipped to the saved position: restores the process's state."""
         assert self.arriving
         name, checkpoint, process = self.arriving
         self.arriving = None
         self.process.resume(process)
+        if "clocks" in process:
+            starts, self.starts = self.starts, []
+            self.clocks.go_on_from(process["clocks"], starts)
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
         elif self.edited or self.refit:  # The base is another job's, or is for other hardware.
@@ -309,6 +339,7 @@ class CellAttempt(Attempt):
         state, noted = self._state_packer.take(found, self.stack)
         for warning in noted["warning"]:
             self.warn(warning)
+        self.set_uses.warn_of(noted.get("set by address", []), found, self.stack)
         details: Details = {
             "frames": snapshot.outlines(self.stack),
             "reach": self.reach.known,

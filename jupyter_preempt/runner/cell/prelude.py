@@ -21,6 +21,7 @@ from ..rewrite import compiler, instrument_calls, names, program, syntax
 from ..rewrite.program import Role, Section
 from ..rewrite.sources import SOURCES, Source, where
 from ..state import rng, variables
+from ..state.clocks import CLOCKS
 from ..state.fingerprint import fingerprint
 from ..state.packing import Packing
 from ..state.unpacking import Unpacker, Unpacking
@@ -51,6 +52,8 @@ class Prelude:
         self._namespace = unpacking.namespace
         self._swept = swept
         self._loaded: dict[str, Any] = {}
+        self._sent: dict[str, int] = {}  # The id of each value that has come from the kernel.
+        self._objects: list[Any] = []
         self._answers: dict[str, bool] = {}
         self.rebuild = Rebuild(manifest, unpacking, self._read_pack, self.differing)
         self._timers: list[float] = []
@@ -150,7 +153,21 @@ class Prelude:
         return self._loaded[key]
 
     def _read_pack(self, key: str, unpacking: Unpacking) -> Any:
-        return Unpacker(unpacking, self._bundle.pieces, self._manifest.packs[key]).load()
+        unpacker = Unpacker(unpacking, self._bundle.pieces, self._manifest.packs[key])
+        loaded = unpacker.load()
+        if CLOCKS in self._manifest.packs and key in self._manifest.pack_of.values():
+            self._objects += unpacker.objects()
+            self._sent.update({name: id(value) for name, value in loaded.items()})
+        return loaded
+
+    def is_as_sent(self, name: str, value: Any) -> bool:
+        """Whether a variable has the kernel's value, and not one that was made here."""
+        return self._sent.get(name) == id(value)
+
+    def take_objects(self) -> list[Any]:
+        """All the objects that have come from the kernel. Works once."""
+        objects, self._objects = self._objects, []
+        return objects
 
     def load(self, *wanted: str) -> None:
         """Bind variables to the values that the kernel had."""

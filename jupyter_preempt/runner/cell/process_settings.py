@@ -16,8 +16,10 @@ from typing import Any
 from ..adapters import trackers
 from ..state import log_handlers, rng
 from ..system.import_hooks import when_imported
+from . import library_options
 
 _LOG_FILES = "log files"
+_OPTIONS = "options of "  # Before the name of a module.
 
 
 def _torch_get(torch: Any) -> dict[str, Any]:
@@ -214,6 +216,10 @@ def capture(called: set[str], with_log_files: bool = True) -> dict[str, Any]:
     for name, (get, _) in _SETTINGS.items():
         with contextlib.suppress(KeyError, AttributeError):  # Not loaded, or a version without it.
             state[name] = get(sys.modules[name])
+    for module in filter(sys.modules.__contains__, library_options.MODULES):
+        with contextlib.suppress(KeyError, AttributeError):
+            if options := library_options.capture(sys.modules[module]):
+                state[_OPTIONS + module] = options
     for setter, (module, getter) in _ON_REQUEST.items():
         if setter in called and module in sys.modules:
             with contextlib.suppress(AttributeError, RuntimeError):
@@ -227,12 +233,14 @@ def restore(state: Mapping[str, Any]) -> None:
     for name, value in state.items():
         if name == _LOG_FILES:
             continue
-        module = _ON_REQUEST[name][0] if name in _ON_REQUEST else name
+        module = _ON_REQUEST[name][0] if name in _ON_REQUEST else name.removeprefix(_OPTIONS)
         when_imported(module, functools.partial(_apply, module, name, value))
 
 
 def _apply(module: str, name: str, value: Any) -> None:
     if name in _ON_REQUEST:
         getattr(sys.modules[module], name)(value)
+    elif name.startswith(_OPTIONS):
+        library_options.restore(sys.modules[module], value)
     else:
         _SETTINGS[name][1](sys.modules[module], value)

@@ -13,7 +13,7 @@ from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
 from ..rewrite.sources import SOURCES
-from ..state import log_handlers, redirection, registry, rng, unsaved_files
+from ..state import clocks, log_handlers, redirection, registry, rng, unsaved_files
 from ..state.definitions import global_reads
 from ..state.handles import Handles
 from ..state.memory import Part
@@ -35,12 +35,20 @@ class SavedProcess(TypedDict, total=False):
     early: dict[str, Any]  # The state of each entry of `registry.EARLY`.
     settings: dict[str, Any]  # See `process_settings`.
     random: dict[str, Any]  # The states of the global random generators.
+    clocks: clocks.SavedClocks  # Older checkpoints lack this.
 
 
 class ProcessState:
     """Saves and restores what the job has changed about its process since the cell began."""
 
-    def __init__(self, cwd: Path, called: set[str], warn: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        cwd: Path,
+        called: set[str],
+        warn: Callable[[str], object],
+        job_clocks: clocks.JobClocks,
+    ) -> None:
+        self._clocks = job_clocks
         self._cwd = cwd
         self._called = called
         self._environment = dict(os.environ)
@@ -66,6 +74,7 @@ class ProcessState:
             "early": {name: get() for name, (get, _) in EARLY.items()},
             "settings": process_settings.capture(self._called, with_log_files=False),
             "random": rng.capture(),
+            "clocks": self._clocks.capture(),
         }
 
     def as_set_up(self, saved: SavedProcess, keeps_its_draws: bool) -> SavedProcess:
@@ -140,6 +149,12 @@ class StatePacker:
             "`__getstate__` and `__setstate__`, or make it inside the loop."
             for handle in packer.found.get("handle", ())
             if Handles.worth_a_warning(handle)
+        ]
+        packer.found["warning"] += [
+            f"`{name.replace(':', '.')}` {why_unsaveable(variables[name], self._packing)}, so a resume "
+            "makes it anew with its module. If the loop changes it, the result will differ."
+            for _, name in sorted(self._left_out.get(position, ()))
+            if ":" in name and name in variables and Handles.worth_a_warning(variables[name])
         ]
         packer.found["warning"] += registry.fallback_warnings(packer.found.get("type", ()))
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}

@@ -89,6 +89,12 @@ class _Seen:
     chunk: Chunk
     earlier_digest: str
     edges: bytes | None  # The partial pages at both ends; None when the stretch is not watched.
+    is_untouched: bool = False  # Whether its whole pages had no write until this checkpoint.
+
+
+def _pages_in(address: int, size: int) -> tuple[int, int]:
+    """Where the whole pages in a stretch begin and end."""
+    return -(-address // PAGE) * PAGE, (address + size) // PAGE * PAGE
 
 
 class Staging:
@@ -107,7 +113,11 @@ class Staging:
 
         With `together`, every rank is making this call, and one of them stores what several have.
         """
-        seen = self._seen
+        # All is asked before anything is watched anew, since two packs can hold the same memory.
+        seen, is_blind = self._seen, bool(self._seen) and self._pages.is_blind()
+        for (address, size), stretch in seen.items():
+            is_watched = stretch.edges is not None and not is_blind
+            stretch.is_untouched = is_watched and self._pages.untouched(*_pages_in(address, size))
         # A write that was given up has left copies, which last until the buffer is used again.
         copies = {} if copy else self._from_devices
         self._seen, self._from_devices = {}, {}
@@ -163,7 +173,7 @@ class Staging:
         chunks = []
         for start in range(0, part.size, PIECE_BYTES):
             address, size = key = part.address + start, min(PIECE_BYTES, part.size - start)
-            first, last = -(-address // PAGE) * PAGE, (address + size) // PAGE * PAGE
+            first, last = _pages_in(address, size)
             watchable = part.watchable and size >= _WORTH_WATCHING
             edges = b""
             if watchable:
@@ -173,8 +183,8 @@ class Staging:
             if not (
                 seen
                 and watchable
+                and seen.is_untouched
                 and seen.edges == edges
-                and self._pages.untouched(first, last)
                 and self._is_stored(seen.chunk)
             ):
                 # Each write to a watched page costs a fault, so memory that was seen to change is

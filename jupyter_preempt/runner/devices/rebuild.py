@@ -66,6 +66,7 @@ class Rebuild:
         if self.is_under_way:
             print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
+            self._unpacking.remade = self._remade
 
     def _is_remade(self, definition: Any) -> bool:
         name = definition.__qualname__.partition(".")[0]

@@ -26,6 +26,7 @@ from ..flow import iterators
 from ..resume.restoring import restore
 from ..rewrite import names, syntax
 from ..state import results, rng, variables
+from ..state.clocks import CLOCKS
 from ..state.fingerprint import fingerprint
 from ..state.memory import Places
 from ..state.packing import device_memory_of
@@ -59,7 +60,8 @@ def _run_prelude(cell: CellAttempt) -> list[str]:
     cell.prelude.run()
     cell.handles.adopt(cell.manifest.rebuilt)
     iterators.handles = cell.handles
-    on_devices = _note_the_start(cell)
+    moved = _go_on_from_the_kernels_clocks(cell)
+    on_devices = _note_the_start(cell, moved)
     is_elsewhere = any(map(machine.is_about_devices, cell.prelude.differing(cell.manifest.probes)))
     if changes := machine.changes(cell.manifest.machine, is_elsewhere or cell.settings.gpus > 0):
         cell.warn(f"Unlike in the kernel, {changes}. The result may differ in its last bits.")
@@ -71,7 +73,7 @@ def _run_prelude(cell: CellAttempt) -> list[str]:
     }
     cell.packing.backpropagates = bool(called & {"backward", "grad"})
     called.update(cell.manifest.called)
-    cell.process = snapshot.ProcessState(cell.workdir.cwd, called, cell.warn)
+    cell.process = snapshot.ProcessState(cell.workdir.cwd, called, cell.warn, cell.clocks)
     return on_devices
 
 
@@ -102,14 +104,36 @@ def _code_to_run(
     return code
 
 
-def _note_the_start(cell: CellAttempt) -> list[str]:
+def _go_on_from_the_kernels_clocks(cell: CellAttempt) -> set[str]:
+    """Move the starts that the kernel has sent by the time since the submit. Returns their names."""
+    if CLOCKS not in cell.manifest.packs:
+        return set()
+    pack = cell.manifest.packs[CLOCKS]
+    saved, cell.clocks.known = Unpacker(
+        cell.unpacking(Purpose.START), cell.bundle.pieces, pack
+    ).load()
+    sent = {
+        name for name, value in cell.variables().items() if cell.prelude.is_as_sent(name, value)
+    }
+    own = {
+        name: cell.namespace[name] for name in variables.globals_of(cell.namespace).keys() - sent
+    }
+    starts = cell.starts_in(cell.prelude.take_objects(), saved, sent)
+    starts = [start for start in starts if own.get(start.name) is not start.value]
+    cell.clocks.go_on_from(saved, starts)
+    return {start.name for start in starts}
+
+
+def _note_the_start(cell: CellAttempt, moved: set[str]) -> list[str]:
     """Note the starting values' device memory and fingerprints. Returns the variables on a device."""
     torch, found = sys.modules.get("torch"), cell.variables()
     has_devices = (torch and torch.cuda.is_initialized()) or "jax" in sys.modules
     memory = device_memory_of(found, cell.packing) if has_devices else {}
     cell.packing.places = Places.in_order(memory)
     rebuilt = cell.manifest.made_by if cell.prelude.rebuild.is_done else {}
-    for name in (memory.keys() | rebuilt.keys()) & cell.manifest.fingerprints.keys() & found.keys():
+    for name in (
+        (memory.keys() | rebuilt.keys() | moved) & cell.manifest.fingerprints.keys() & found.keys()
+    ):
         cell.at_the_start[name] = fingerprint(found[name], cell.packing, quick=True)
     return list(memory)
 

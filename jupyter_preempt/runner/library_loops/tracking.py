@@ -163,7 +163,9 @@ class _Tracked(Training):
             handles=None,
             blobs={},
             places=self._anchor.places,
+            home_of=self._anchor.home_of,
         )
+        self._starts = cell.starts_in(objects, None) if self._trainings.awaited else []
 
     def step(self, place: Any, before_saving: Callable[[], object] | None = None) -> None:
         cell = self._cell
@@ -300,6 +302,16 @@ class _Tracked(Training):
         unanchored = dataclasses.replace(self._packing, anchored={})
         return not (is_compiled or why_unsaveable(writer, unanchored))
 
+    def _apply(self, changes: Unpacker) -> list[Any]:
+        """Make the saved changes in place. Returns all the objects that have come with them."""
+        assert self._anchor
+        if lost := self._anchor.apply(changes.load()):
+            self.warn(
+                f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
+                "and the result may differ."
+            )
+        return changes.objects()
+
     def _restore(self, name: str, checkpoint: Checkpoint) -> None:
         cell, anchor = self._cell, self._anchor
         assert anchor
@@ -315,7 +327,10 @@ class _Tracked(Training):
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
         if refit:
             process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
+        else:
+            unpacking.home_at = anchor.home_at
         cell.process.prepare(process)
+        loaded: list[Any] = []
         if files := checkpoint.packs.get(files_in_place.PACK):
             self._files.restore(Unpacker(unpacking, pieces, files))
         if refit:
@@ -328,12 +343,15 @@ class _Tracked(Training):
             ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
             for schedule, old_lengths in zip(self._schedules, inside["schedules"]):
                 schedules.stretch(schedule.scheduler, old_lengths, schedule.lengths, ratios)
-        elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
-            self.warn(
-                f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
-                "and the result may differ."
-            )
+        else:
+            loaded = self._apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]))
         unpacking.finish()
+        objects = [*anchor.objects(), *loaded]
+        disordered = [*unpacking.disordered, *anchor.disordered()]
+        cell.set_uses.warn_of(disordered, cell.namespace, cell.stack, objects)
         cell.process.resume(process)
+        if "clocks" in process:
+            starts = cell.starts_in(objects, process["clocks"])
+            cell.clocks.go_on_from(process["clocks"], starts, self._starts)
         self.place = self._trainings.awaited = None
         cell.go_on_from(name, checkpoint)

@@ -93,6 +93,10 @@ def restore(
     unpacking.finish()
     if edited:
         apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
+    loaded = unpacker.objects()
+    if "clocks" in process:
+        cell.starts = cell.starts_in(loaded, process["clocks"], saved)
+    cell.set_uses.warn_of(unpacking.disordered, saved, stack, loaded)
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process
     cell.longest_loop = details["longest loop"]

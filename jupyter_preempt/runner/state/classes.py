@@ -6,19 +6,23 @@ import abc
 import ast
 import collections
 import enum
+import functools
 import weakref
+from collections.abc import Collection
 from types import FunctionType, new_class
 from typing import Any
 
 from ..rewrite import names
 from ..rewrite.sources import SOURCES, Source
 from ..rewrite.syntax import expression
+from . import definition_state
 from .definitions import (
     NOTEBOOK,
     find_in,
     global_reads,
     globals_for,
     identity_of,
+    is_code,
     is_constant,
     is_importable,
     keeps_its_own,
@@ -105,17 +109,17 @@ def _literals_match(source: Source, cls: type) -> bool:
 def _class_state(cls: type) -> dict[str, Any]:
     """What running the class statement again would not give: its data, and later patches."""
     state: dict[str, Any] = {}
-    plain = type(cls) in (type, abc.ABCMeta)
+    plain = type(cls) in (type, abc.ABCMeta) or from_notebook(type(cls))
     for name, value in vars(cls).items():
         if isinstance(value, FunctionType):
             if _method_has_state(cls, name, value):
                 state[name] = value
-        elif plain and _is_class_data(cls, name, value):
+        elif plain and definition_state.is_class_data(cls, name, value):
             state[name] = value
     if "__dataclass_fields__" in vars(cls):
         defaults = getattr(cls.__init__, "__defaults__", None) or ()  # type: ignore[misc]
         state["__init__.defaults"] = {i: v for i, v in enumerate(defaults) if is_constant(v)}
-    return state
+    return {**state, **_state_in_methods(cls, state)}
 
 
 def _method_has_state(cls: type, name: str, method: FunctionType) -> bool:
@@ -129,14 +133,22 @@ def _method_has_state(cls: type, name: str, method: FunctionType) -> bool:
     return is_own and bool(method.__defaults__ or method.__kwdefaults__ or vars(method))
 
 
-def _is_class_data(cls: type, name: str, value: Any) -> bool:
-    """Whether an attribute is a plain value: not Python's own, a descriptor or a nested class."""
-    return not (
-        (name.startswith("__") and name.endswith("__"))
-        or name in ("_abc_impl", "_is_protocol", "_field_defaults")
-        or hasattr(type(value), "__get__")
-        or (isinstance(value, type) and value.__qualname__ == f"{cls.__qualname__}.{name}")
-    )
+def _state_in_methods(cls: type, known: Collection[str]) -> dict[str, Any]:
+    """What is hidden in the methods that are not among `known`, such as a cache, by its path."""
+
+    def is_own(value: Any) -> bool:
+        return type(value) is FunctionType and value.__globals__.get("__name__") == "__main__"
+
+    def is_set(owner: Any, name: str, value: Any) -> bool:
+        return owner is not None and not is_code(value)
+
+    search = definition_state.Search(is_own, is_set)
+    return {
+        path: part
+        for name, value in vars(cls).items()
+        if name not in known and hasattr(type(value), "__get__")
+        for path, part in search.within(value, name)
+    }
 
 
 @reduces(type)
@@ -256,6 +268,9 @@ def _set_class_state(cls: type, saved: tuple[Any, ...]) -> None:
             init: Any = cls.__init__  # type: ignore[misc]
             if value and not unpacking.made_here(cls):
                 init.__defaults__ = tuple(value.get(*pair) for pair in enumerate(init.__defaults__))
+        elif "." in name:
+            if ("edited", id(cls)) not in unpacking.revived and not unpacking.made_here(cls):
+                unpacking.later(functools.partial(definition_state.put_at, cls, name, value))
         elif vars(cls).get(name, _EMPTY) is not value:
             setattr(cls, name, value)
 

@@ -45,6 +45,12 @@ def memory_of(packers: Mapping[str, Packer]) -> dict[str, set[Any]]:
     for name, packer in packers.items():
         fixed = {id(value) for value in packer.found.get("by reference", ())}
         tokens[name] = {k for k, v in packer.objects().items() if k not in fixed and can_change(v)}
+    if numbers := set().union(*(packer.addresses for packer in packers.values())):
+        # A table by `id()` goes with the objects that have those ids.
+        ids = {name: numbers & packer.objects().keys() for name, packer in packers.items()}
+        known = set().union(*ids.values())
+        for name, packer in packers.items():
+            tokens[name] |= ids[name] | (packer.addresses & known)
     spans = [(name, span) for name, packer in packers.items() for span in packer.spans]
     for region, _, members in memory.merge([span for _, span in spans]):
         for index in members:

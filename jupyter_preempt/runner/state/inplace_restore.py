@@ -14,28 +14,57 @@ import contextlib
 import copyreg
 import enum
 import functools
+import gc
 import io
 import logging
 import operator
 import re
+import sys
 import threading
-from collections.abc import Callable, Collection, Iterable
-from types import CellType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 from ...formats.errors import PreemptError
-from . import rng
+from . import object_ids, rng, set_order
+from .contexts import attributes_of
+from .definition_state import is_special
 from .definitions import is_constant, is_importable
-from .memory import Places
+from .memory import Places, Span
 from .packing import ATOMS
-from .registry import FILE_ADAPTERS, IN_PLACE, MEMORY, REDUCERS, from_notebook, load_tables, lookup
+from .registry import (
+    FILE_ADAPTERS,
+    HOST_MEMORY,
+    IN_PLACE,
+    MEMORY,
+    REDUCERS,
+    from_notebook,
+    load_tables,
+    lookup,
+)
+from .sentinels import is_installed
 from .variables import globals_of
 
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
 ObjectPath = tuple[tuple[str, Any], ...]
 
 KIND = "kind", None  # Among an object's changes: the name of its type.
-_WIDEST = 2000  # The items of a longer container are taken for data, which does not change.
+_HOLDS: dict[type, tuple[str, ...]] = {
+    BuiltinMethodType: ("__self__",),
+    MethodWrapperType: ("__self__",),
+    MethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+}
 _SEQUENCES = (list, set, collections.deque, bytearray, array.array)
 _LEAVES = (ModuleType, io.IOBase, logging.Logger, logging.Handler, threading.Thread, enum.Enum)
 _RUNNER = "jupyter_preempt.runner"
@@ -53,17 +82,32 @@ _WRAPPERS = ("DistributedDataParallel", "DataParallel")
 _OF_THE_MODEL = re.compile(r".*\.(OptimizedModule)")
 _REMADE = re.compile(r"(Single)?BlockManager|TrainerState")
 _CHANGING = object()  # Stands for a value that is saved whole each time.
+_NOTHING: list[Any] = []
+_NO_MAPS: dict[str, dict[Any, Any]] = {}
 _by_type: Callable[[Callable[[type], bool]], Callable[[type], bool]] = functools.cache
+
+
+def _is_the_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return from_notebook(kind) or not (
+        is_installed(file) or kind.__module__.startswith("jupyter_preempt")
+    )
 
 
 @_by_type
 def _of_the_process(kind: type) -> bool:
+    is_a_local = issubclass(kind, threading.local) and (
+        kind is threading.local or _is_the_users(kind)
+    )
+    if is_a_local or not IN_PLACE.keys().isdisjoint(kind.__mro__):
+        return False
     names = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
     return any(map(_OF_THE_PROCESS.fullmatch, names)) and not any(
         map(_OF_THE_MODEL.fullmatch, names)
     )
 
 
+@_by_type
 def _is_a_leaf(kind: type) -> bool:
     """Whether an anchor does not look inside. What keeps a file open is left to `FilesInPlace`."""
     return issubclass(kind, _LEAVES) or _of_the_process(kind) or bool(lookup(FILE_ADAPTERS, kind))
@@ -89,7 +133,11 @@ def _attributes(value: Any) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             return {"cell_contents": value.cell_contents}
     if _is(value, type):
-        return {name: item for name, item in vars(value).items() if not name.startswith("_")}
+        return {
+            n: item for n, item in vars(value).items() if not (is_special(n) or n == "_abc_impl")
+        }
+    if _is(value, threading.local):
+        return dict(attributes_of(value))
     found = {}
     for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
@@ -108,21 +156,67 @@ def _entries(value: Any) -> dict[Any, Any]:
 
 def _items(value: Any) -> list[Any] | None:
     kind = next((kind for kind in _SEQUENCES if _is(value, kind)), None)
+    if kind in (
+        bytearray,
+        array.array,
+    ):  # As one item, since a number for each would be far larger.
+        return [bytes(memoryview(value))]
     return list(kind.__iter__(value)) if kind else None
 
 
 def _stand_in(value: Any) -> Any:
-    return _CHANGING if _saved_whole(type(value)) else value
+    return _CHANGING if _is_replaced(value) else value
+
+
+def _is_replaced(value: Any) -> bool:
+    """Whether a value is saved whole, as is what holds such a value and cannot be given another."""
+    kind = type(value)
+    if kind is tuple:
+        return any(map(_is_replaced, value))
+    if kind in _HOLDS:
+        return any(_is_replaced(getattr(value, name)) for name in _HOLDS[kind])
+    return _saved_whole(kind)
+
+
+def _defaults_of(function: FunctionType) -> rng.Stream:
+    return rng.Stream(
+        lambda: function.__defaults__, functools.partial(setattr, function, "__defaults__")
+    )
 
 
 def _same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) in (int, str) and type(other) is type(one) and one == other)
+    return one is other or (
+        type(one) in (int, str, bytes) and type(other) is type(one) and one == other
+    )
+
+
+def _lasts(key: Any) -> bool:
+    """Whether a key is the same in another process, which an object or its id is not."""
+    if type(key) is tuple:
+        return all(map(_lasts, key))
+    return type(key) in ATOMS and not (type(key) is int and object_ids.may_be_one(key))
+
+
+def _are_the_same(items: Collection[Any], others: Collection[Any]) -> bool:
+    return len(items) == len(others) and (
+        all(map(operator.is_, items, others)) or all(map(_same, items, others))
+    )
 
 
 class _Node:
     """A shallow record of one object, as it was when it was anchored."""
 
-    __slots__ = ("content", "fixed", "items", "maps", "path", "value")
+    __slots__ = (
+        "_values",
+        "content",
+        "fixed",
+        "is_disordered",
+        "items",
+        "layout",
+        "maps",
+        "path",
+        "value",
+    )
 
     def __init__(self, value: Any, path: ObjectPath, own: Callable[[FunctionType], bool]) -> None:
         self.value, self.path = value, path
@@ -130,23 +224,27 @@ class _Node:
         self.items: list[Any] | None = None
         self.fixed: list[Any] = []  # The parts that cannot be replaced, as a tuple's.
         self.content: Any = None
+        self.is_disordered = False  # Whether it is a set that lacks the order which was saved.
+        self.layout: set_order.Layout | None = None
         kind = type(value)
         if stream := rng.stream_of(value):
             self.content = stream
         elif _is(value, (tuple, frozenset)):
             self.fixed = list(value)
-        elif kind is MethodType:
-            self.fixed = [value.__self__]
-        elif kind is functools.partial:
-            self.fixed = [value.func, value.args, value.keywords]
+        elif kind in _HOLDS:
+            self.fixed = [getattr(value, name) for name in _HOLDS[kind]]
         elif kind is FunctionType:
             if own(value):
                 self.fixed = [vars(value), value.__defaults__, *(value.__closure__ or ())]
+                self.fixed.append(value.__kwdefaults__)
+                self.content = _defaults_of(value) if _is_replaced(value.__defaults__) else None
+            else:
+                self.fixed = [vars(value).get("__wrapped__")]
         elif not _is_a_leaf(kind):
             self._look_inside(value)
 
     def _look_inside(self, value: Any) -> None:
-        if _is(value, type) and not from_notebook(value):
+        if _is(value, type) and not _is_the_users(value):
             return
         if make := lookup(IN_PLACE, type(value)):
             self.content = make(value)
@@ -154,21 +252,29 @@ class _Node:
             if view is ATTRIBUTE or _is(value, dict):
                 self.maps[view] = {key: _stand_in(item) for key, item in read(value).items()}
         self.items = _items(value)
-        if self.items and len(self.items) <= _WIDEST:
+        if self.items and not ATOMS.issuperset(map(type, self.items)):
             self.items = list(map(_stand_in, self.items))
+        if _is(value, set):
+            self.layout = set_order.layout_of(value)
 
     def children(self) -> Iterable[tuple[tuple[str, Any], Any]]:
-        for view, entries in self.maps.items():
-            if len(entries) <= _WIDEST:
-                for index, (key, item) in enumerate(entries.items()):
-                    yield (view, key) if is_constant(key) else (POSITION, index), item
+        """The parts that are not atoms, each with its step. Private attributes come last."""
+        found = [
+            ((view, key) if _lasts(key) else (POSITION, index), item)
+            for view, entries in self.maps.items()
+            for index, (key, item) in enumerate(entries.items())
+            if type(item) not in ATOMS
+        ]
         items = self.items or self.fixed
-        if len(items) <= _WIDEST and not _is(self.value, (set, frozenset)):
-            yield from (((ITEM, index), item) for index, item in enumerate(items))
+        if items and not (_is(self.value, set_order.SETS) or ATOMS.issuperset(map(type, items))):
+            found += [((ITEM, n), item) for n, item in enumerate(items) if type(item) not in ATOMS]
+        return sorted(found, key=_is_private) if ATTRIBUTE in self.maps else found
 
     def child(self, view: str, key: Any) -> Any:
         if view == POSITION:
-            return list(self.maps[KEY].values())[key]
+            if not hasattr(self, "_values"):
+                self._values = list(self.maps[KEY].values())
+            return self._values[key]
         return (self.items or self.fixed)[key] if view == ITEM else self.maps[view][key]
 
     def changes(self) -> dict[tuple[str, Any], Any]:
@@ -186,8 +292,10 @@ class _Node:
                     found[view, key] = item
         if self.items is not None:
             items = _items(self.value) or []
-            if len(items) != len(self.items) or not all(map(_same, items, self.items)):
+            if not _are_the_same(items, self.items):
                 found["items", None] = items
+            if _is(self.value, set) and (layout := set_order.layout_of(self.value)) != self.layout:
+                found["layout", None] = layout
         if self.content:
             found["content", None] = self.content.get()
         return found
@@ -198,8 +306,11 @@ class _Node:
             self._apply_to_map(view, changes, spared)
         if self.items is not None and ("items", None) not in spared:
             items, present = changes.get(("items", None), self.items), _items(self.value) or []
-            if len(items) != len(present) or not all(map(_same, items, present)):
+            if not _are_the_same(items, present):
                 _refill(self.value, items)
+            layout = changes.get(("layout", None), self.layout)
+            if layout and not set_order.lay_out(self.value, layout):
+                self.is_disordered = True
         if ("content", None) in changes:
             self.content.set(changes["content", None])
 
@@ -217,6 +328,43 @@ class _Node:
             _write(self.value, view, current, wanted, order)
 
 
+class _Row(_Node):
+    """A quicker node for a plain dict or list, of which a data set may have millions."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Any, path: ObjectPath, own: Callable[[FunctionType], bool]) -> None:
+        self.value, self.path, self.fixed = value, path, _NOTHING
+        self.content = self.layout = None
+        self.is_disordered = False
+        is_a_dict = type(value) is dict
+        self.maps, self.items = ({KEY: value.copy()}, None) if is_a_dict else (_NO_MAPS, value[:])
+
+    def _is_as_it_was(self) -> bool:
+        now, before = self.value, self.maps[KEY] if self.items is None else self.items
+        return (
+            len(now) == len(before)
+            and all(map(operator.is_, now, before))
+            and (type(now) is list or all(map(operator.is_, now.values(), self.maps[KEY].values())))
+        )
+
+    def changes(self) -> dict[tuple[str, Any], Any]:
+        return {} if self._is_as_it_was() else super().changes()
+
+    def apply(self, changes: dict[tuple[str, Any], Any], spared: list[tuple[str, Any]]) -> None:
+        if changes or not self._is_as_it_was():
+            super().apply(changes, spared)
+
+
+def _node_for(value: Any, path: ObjectPath, own: Callable[[FunctionType], bool]) -> _Node:
+    kind = type(value)
+    if kind is list or (kind is dict and "__builtins__" not in value):
+        items = value if kind is list else value.values()
+        if ATOMS.issuperset(map(type, items)) or not any(map(_is_replaced, items)):
+            return _Row(value, path, own)
+    return _Node(value, path, own)
+
+
 def _raw_access(value: Any, view: str) -> tuple[Any, Any, Any]:
     """What holds an object's attributes or entries, and the built-ins that set and delete one.
 
@@ -225,6 +373,8 @@ def _raw_access(value: Any, view: str) -> tuple[Any, Any, Any]:
     if view != ATTRIBUTE:
         base: Any = collections.OrderedDict if _is(value, collections.OrderedDict) else dict
         return value, base.__setitem__, base.__delitem__
+    if _is(value, threading.local):
+        return attributes_of(value), dict.__setitem__, dict.__delitem__
     if _is(value, (type, CellType)) or copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
         owner: Any = type if _is(value, type) else object
         return value, owner.__setattr__, owner.__delattr__
@@ -247,6 +397,11 @@ def _write(value: Any, view: str, current: Any, wanted: Any, order: list[Any] | 
 
 def _refill(value: Any, items: list[Any]) -> None:
     kind: Any = next(kind for kind in _SEQUENCES if _is(value, kind))
+    if kind in (bytearray, array.array) and [*map(type, items)] == [bytes]:
+        # With no change of size, this works even while an array looks into it.
+        new = array.array(value.typecode, items[0]) if kind is array.array else items[0]
+        kind.__setitem__(value, slice(None), new)
+        return
     if kind is array.array:
         del value[:]
     else:
@@ -271,11 +426,34 @@ class Anchor:
         self._leave = leave
         self._nodes = {id(roots): _Node(roots, (), own)}
         self._root = self._nodes[id(roots)]
-        self._walk(own)
-        self.paths = {key: n.path for key, n in self._nodes.items() if _has_identity(n.value)}
-        memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in self._nodes.values())
+        with _no_collections():
+            self._walk(own)
+        self.paths = {
+            key: n.path
+            for key, n in self._nodes.items()
+            if type(n) is _Row or _has_identity(n.value)
+        }
+        others = [node for node in self._nodes.values() if type(node) is not _Row]
+        memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in others)
         owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
         self.places = Places((path, owner) for path, owner in owners if owner is not None)
+        spans = ((_span_of(node.value), node) for node in reversed(others))
+        self._homes = {(span.address, span.size): node for span, node in spans if span}
+
+    def home_of(self, address: int, size: int) -> ObjectPath | None:
+        """The path of an object that has had just this memory since it was anchored."""
+        node = self._homes.get((address, size))
+        span = _span_of(node.value) if node else None
+        return node.path if node and span and (span.address, span.size) == (address, size) else None
+
+    def home_at(self, path: ObjectPath, size: int) -> tuple[int, Any] | None:
+        """The address and owner of an object's memory, into which a resume reads what was there.
+
+        Whatever shares that memory then goes on doing so, such as a tensor and its array.
+        """
+        node = self._find(path)
+        span = _span_of(node.value) if node else None
+        return (span.address, span.owner) if span and span.size == size else None
 
     def _walk(self, own: Callable[[FunctionType], bool]) -> None:
         """Make a node for each object under the roots, breadth first."""
@@ -283,17 +461,21 @@ class Anchor:
         waiting, wrappers = collections.deque([self._root]), collections.deque[_Node]()
         while waiting or wrappers:
             parent = (waiting or wrappers).popleft()
-            for step, child in sorted(parent.children(), key=_is_private):
+            for step, child in parent.children():
                 kind = type(child)
-                if kind in ATOMS or child is _CHANGING or id(child) in self._nodes:
+                if child is _CHANGING or id(child) in self._nodes or is_constant(child):
                     continue
                 if not _saved_whole(kind):
-                    node = self._nodes[id(child)] = _Node(child, (*parent.path, step), own)
+                    node = self._nodes[id(child)] = _node_for(child, (*parent.path, step), own)
                     (wrappers if kind.__name__ in _WRAPPERS else waiting).append(node)
 
     def objects(self) -> list[Any]:
         """All the objects that were recorded."""
         return [node.value for node in self._nodes.values()]
+
+    def disordered(self) -> list[Any]:
+        """The sets that `apply` could not give their saved order."""
+        return [node.value for node in self._nodes.values() if node.is_disordered]
 
     def changes(self, spare: Callable[[Any, str], bool]) -> Changes:
         """The changes since the record was made, with the path of each changed object.
@@ -373,6 +555,23 @@ def _is_private(child: tuple[tuple[str, Any], Any]) -> bool:
     return view == ATTRIBUTE and str(key).startswith("_")
 
 
+def _span_of(value: Any) -> Span | None:
+    find = lookup(HOST_MEMORY, type(value))
+    return find(value) if find else None
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Hold the garbage collector back, which would look through all the new nodes again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _spelled(path: ObjectPath) -> str:
     return ".".join(str(key) for _, key in path)
 
@@ -381,7 +580,13 @@ def _has_identity(value: Any) -> bool:
     """Whether a checkpoint must refer to this very object, and cannot hold an equal one."""
     if _is(value, (type, FunctionType)):
         return not is_importable(value)
-    plain = type(value).__name__ in ("dtype", "device", "method", "builtin_function_or_method")
+    plain = type(value).__name__ in (
+        "dtype",
+        "device",
+        "method",
+        "builtin_function_or_method",
+        "method-wrapper",
+    )
     return not (plain or _is(value, (tuple, frozenset, ModuleType, enum.Enum)))
 
 

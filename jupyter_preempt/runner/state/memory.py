@@ -169,9 +169,12 @@ class Region:
     pieces: Pieces
     digests: Sequence[str] = ()
     small: memoryview | None = None  # With neither this nor digests, its content is not wanted.
+    home: tuple[int, Any] | None = None  # The address and owner of live memory that it goes into.
 
     @functools.cached_property
     def _in_memory(self) -> tuple[memoryview, Any]:
+        if self.home:
+            return self._at_home(*self.home)
         view, owner = self._allocate()
         if self.small is not None:
             view[:] = self.small
@@ -179,6 +182,15 @@ class Region:
             lambda n: self.pieces.read_into([self.digests[n]], view[n * PIECE_BYTES :]),
             range(len(self.digests)),
         )
+        return view, owner
+
+    def _at_home(self, address: int, owner: Any) -> tuple[memoryview, Any]:
+        view = view_of(address, self.size, owner)
+        saved = [bytes(self.small)] if self.small is not None else []
+        for number, data in enumerate(saved or (self.pieces.read([one]) for one in self.digests)):
+            target = view[number * PIECE_BYTES :][: len(data)]
+            if target.tobytes() != data:  # Memory that has not changed may be read-only.
+                target[:] = data
         return view, owner
 
     def _allocate(self) -> tuple[memoryview, Any]:

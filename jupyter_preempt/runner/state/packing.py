@@ -16,13 +16,13 @@ import operator
 import pickle
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from ...formats.secrets import Secrets
-from . import blank_objects, memory, redirection, registry
+from . import blank_objects, memory, object_ids, redirection, registry, sentinels, set_order
 from .memory import OWN_PART, Blob, Part, Span
 from .registry import UnsaveableError
 
@@ -50,6 +50,8 @@ class Packing:
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
     anchored: dict[int, Any] = field(default_factory=dict)  # `Anchor.paths`, if any.
     places: memory.Places = field(default_factory=memory.Places)
+    # The path of the anchored object whose memory has this address and size, if there is one.
+    home_of: Callable[[int, int], Any] = lambda address, size: None
 
 
 def is_flat(items: Any) -> bool:
@@ -71,6 +73,11 @@ class Packer(pickle.Pickler):
         self.spans: list[Span] = []
         self.found: dict[str, list[Any]] = {}
         self.flat: dict[int, tuple[int, Any, Blob]] = {}
+        self.addresses: set[int] = set()  # The numbers in it that may be ids.
+        self._by_id: dict[int, Any] = {}  # The objects whose ids those are.
+        self._sets: dict[int, Any] = {}
+        self._with_layouts: list[bool] = []  # For each value, whether its sets' layouts follow it.
+        self._sentinels = sentinels.of_libraries()
         self._span_numbers: dict[int, int] = {}
         self._reducers: dict[type, Any] = {}
         self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
@@ -93,7 +100,8 @@ class Packer(pickle.Pickler):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.dump(value)
+                self._dump_with_ids(value)
+                self._dump_layouts()
         except UnsaveableError:
             raise
         except RecursionError:
@@ -101,6 +109,46 @@ class Packer(pickle.Pickler):
         except Exception as error:  # A user's `__getstate__` can raise anything.
             raise UnsaveableError(f"cannot be pickled ({error})") from None
         return self
+
+    def _dump_with_ids(self, value: Any) -> None:
+        """Pickle a value, and again if it turns out to hold both an object and that object's id."""
+        if self.packing.trial:
+            return self.dump(value)
+        start, memo = self._stream.tell(), self.memo.copy()
+        self.dump(value)
+        unknown = self.addresses - self._by_id.keys()
+        objects = self.objects() if unknown else {}
+        found = {key: objects[key] for key in unknown if key in objects}
+        # An id comes with its object, which cannot be had if it takes that id to make it.
+        for by_id in ({**self._by_id, **found}, self._by_id) if found else ():
+            self._stream.seek(start)
+            self._stream.truncate()
+            self.memo, self._by_id = memo, by_id
+            if not start:
+                self.spans, self._span_numbers, self.flat, self._sets = [], {}, {}, {}
+            with contextlib.suppress(RecursionError):
+                return self.dump(value)
+            self.note("warning", object_ids.NOT_CARRIED)
+        return None
+
+    def _dump_layouts(self) -> None:
+        sets, self._sets = () if self.packing.trial else self._sets.values(), {}
+        layouts = [(one, layout) for one in sets if (layout := set_order.layout_of(one))]
+        self._with_layouts.append(bool(layouts))
+        for members in filter(set_order.goes_by_address, sets):
+            self.note("set by address", members)
+        if layouts:
+            self.dump(layouts)
+            self._sets = {}
+
+    def _id_reference(self, number: int) -> Any:
+        if number in self.packing.anchored:
+            return "id", self.packing.anchored[number]
+        if number in self._by_id:
+            return "id of", self._by_id[number]
+        if object_ids.may_be_one(number):
+            self.addresses.add(number)
+        return None
 
     def persistent_id(self, value: Any) -> Any:  # noqa: C901
         """A `(kind, key)` reference for what is stored outside the pickle, or None.
@@ -111,8 +159,7 @@ class Packer(pickle.Pickler):
         kind = type(value)
         if kind in _NUMBERS:
             # Libraries keep tables by `id()`.
-            is_id = kind is int and value in self.packing.anchored
-            return ("id", self.packing.anchored[value]) if is_id else None
+            return self._id_reference(value) if kind is int and value > 1 << 20 else None
         if kind is str or kind is bytes:
             if len(value) >= OWN_PART and (blob := self._blob(value)):
                 return blob
@@ -130,7 +177,11 @@ class Packer(pickle.Pickler):
             return fixed
         if id(value) in self.packing.anchored:
             return "anchored", self.packing.anchored[id(value)]
-        if kind is Span:
+        if id(value) in self._sentinels and sentinels.is_empty(value):
+            return "sentinel", (*self._sentinels[id(value)][:2], kind)
+        if issubclass(kind, set_order.SETS):
+            self._sets[id(value)] = value
+        elif kind is Span:
             if id(value) not in self._span_numbers:
                 self._span_numbers[id(value)] = len(self.spans)
                 self.spans.append(value)
@@ -158,6 +209,10 @@ class Packer(pickle.Pickler):
                     return None
                 if len(blob.data) >= OWN_PART:
                     self.packing.blobs[id(value)] = value[:], blob
+            numbers = object_ids.among(value, blob.data)
+            self.addresses |= numbers
+            if any(number in self._by_id or number in self.packing.anchored for number in numbers):
+                return None
             self.flat[id(value)] = len(self.flat), value, blob
         return "blob", self.flat[id(value)][0]
 
@@ -200,15 +255,27 @@ class Packer(pickle.Pickler):
             small.extend(memory.data_of(part))
             return [2, len(small) - size, size]
 
-        regions, spans = [], [[0, 0]] * len(self.spans)
+        regions, spans, homes = [], [[0, 0]] * len(self.spans), {}
         for number, (region, allocator, members) in enumerate(memory.merge(self.spans)):
             regions.append([*place(region), memory.alignment_of(region), allocator, len(members)])
+            if type(region) is memory.Live and (
+                home := self.packing.home_of(region.address, region.size)
+            ):
+                homes[number] = home
             for index in members:
                 spans[index] = [number, self.spans[index].address - region.address]
         blobs = [place(blob) for _, _, blob in self.flat.values()]
-        index_part = json.dumps(
-            {"regions": regions, "spans": spans, "blobs": blobs, "work": self.packing.work}
-        ).encode()
+        contents: dict[str, Any] = {
+            "regions": regions,
+            "spans": spans,
+            "blobs": blobs,
+            "work": self.packing.work,
+        }
+        if any(self._with_layouts):
+            contents["layouts"] = self._with_layouts
+        if homes:
+            contents["homes"] = place(Blob(pickle.dumps(homes, 4)))
+        index_part = json.dumps(contents).encode()
         return [Blob(index_part), Blob(self._stream.getvalue()), Blob(bytes(small)), *large]
 
     def size(self) -> int:

@@ -145,11 +145,6 @@ def _lock(packer: Packer, lock: Any) -> Any:
     return _new, (type(lock).__name__,)
 
 
-@reduces(threading.local)
-def _thread_local(packer: Packer, local: Any) -> Any:
-    return (_new, ("_local",), dict(vars(local))) if type(local) is threading.local else None
-
-
 @reduces(weakref.ref)
 def _weak(packer: Packer, reference: Any) -> Any:
     target = reference()
@@ -185,15 +180,9 @@ def _wrapped_method(packer: Packer, value: Any) -> Any:
     return type(value), (value.__func__,)
 
 
-@reduces(type(functools.lru_cache(len)))
-def _cached(packer: Packer, function: Any) -> Any:
-    if function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
-        return None
-    return _cache_again, (function.__wrapped__, function.cache_parameters())
-
-
 @stored("builtin.cache")
-def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+def cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    """An empty `lru_cache` around a function."""
     return functools.lru_cache(**parameters)(function)
 
 

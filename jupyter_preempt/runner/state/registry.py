@@ -14,6 +14,10 @@ _MODULES = {
     "builtin": ("state.reducers", "builtins"),
     "code": ("state.definitions", "builtins"),
     "class": ("state.classes", "builtins"),
+    "cache": ("state.caches", "builtins"),
+    "context": ("state.contexts", "builtins"),
+    "counter": ("state.counters", "builtins"),
+    "values": ("state.shared_values", "multiprocessing.sharedctypes"),
     "file": ("state.files", "builtins"),
     "open": ("state.open_files", "builtins"),
     "memory": ("state.memory_files", "builtins"),
@@ -73,6 +77,8 @@ ITERATORS: dict[type, Callable[[Any], Any]] = {}
 SUMMARIES: dict[type, Callable[[Any], Any]] = {}
 # Gives the owner of a value's memory, if a checkpoint can be restored into that.
 MEMORY: dict[type, Callable[[Any], Any]] = {}
+# Gives the `Span` of a value's memory on the host, or None.
+HOST_MEMORY: dict[type, Callable[[Any], Any]] = {}
 # Each waits until a library's devices are idle, or raises UnsaveableError.
 DEVICE_WAITS: list[Callable[[], None]] = []
 # Each is given a job's final variables, on every rank, and may put other values in their place.

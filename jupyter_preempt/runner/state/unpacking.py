@@ -7,7 +7,7 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ...formats.secrets import Secrets
-from . import device_names, memory, registry
+from . import device_names, memory, registry, sentinels, set_order
 from .packing import NAMESPACE_ID, UNPACKING_ID, WORK
 from .selection import Selection
 
@@ -66,6 +66,10 @@ class Unpacking:
     on_host: bool = False  # What was on a device is left on the host, for `devices.merge` to place.
     instead: dict[str, Any] = field(default_factory=dict)  # For stored functions, by their names.
     made_here: Callable[[Any], bool] = lambda definition: False  # Those keep their own defaults.
+    remade: Collection[str] = ()  # The variables that have been made again for this machine.
+    # Given a path and a size: the address and the owner of that anchored object's memory, or None.
+    home_at: Callable[[Any, int], Any] = lambda path, size: None
+    disordered: list[Any] = field(default_factory=list)  # Sets that lack the order which they had.
     _later: list[Callable[[], object]] = field(default_factory=list)
 
     def later(self, action: Callable[[], object]) -> None:
@@ -92,6 +96,9 @@ class Unpacker(pickle.Unpickler):
         self._small = memoryview(pieces.read(pack[2]))
         self._regions: dict[int, memory.Region] = {}
         self._blobs: dict[int, Any] = {}
+        self._with_layouts = iter(self._index.get("layouts", ()))
+        homes = self._index.get("homes")
+        self._homes = pickle.loads(self._bytes_at(*homes)) if homes else {}
         selection = unpacking.selection
         self._hollow = {
             part
@@ -103,6 +110,10 @@ class Unpacker(pickle.Unpickler):
 
     def load(self) -> Any:
         loaded = super().load()
+        for members, layout in super().load() if next(self._with_layouts, False) else ():
+            is_wanted = self._unpacking.purpose is not Purpose.PULL
+            if is_wanted and not set_order.lay_out(members, layout):
+                self._unpacking.disordered.append(members)
         if self._unpacking.purpose is Purpose.PULL:
             device_names.replace_absent(self.objects())
         return loaded
@@ -127,8 +138,7 @@ class Unpacker(pickle.Unpickler):
             return self._region(number), offset
         if kind == "blob":
             if key not in self._blobs:
-                part, start, size = self._index["blobs"][key]
-                data = self._small[start : start + size] if part == 2 else self._read(part)
+                data = self._bytes_at(*self._index["blobs"][key])
                 self._blobs[key] = self._moved(pickle.loads(data))
             return self._blobs[key]
         if kind == "secret":
@@ -140,6 +150,8 @@ class Unpacker(pickle.Unpickler):
             return unpacking.namespace[key]
         if kind in ("anchored", "id"):
             return unpacking.anchored(key) if kind == "anchored" else id(unpacking.anchored(key))
+        if kind in ("id of", "sentinel"):
+            return id(key) if kind == "id of" else sentinels.find(*key)
         if kind == "stream":
             return getattr(sys, key)
         return {UNPACKING_ID: unpacking, NAMESPACE_ID: unpacking.namespace}[kind]
@@ -153,13 +165,21 @@ class Unpacker(pickle.Unpickler):
             return type(flat)(map(self._moved, flat))
         return flat.replace(old, new) if type(flat) is str else flat
 
-    def _read(self, part: int) -> bytes:
-        return self._pieces.read(self._pack[part])
+    def _bytes_at(self, part: int, start: int, size: int) -> Any:
+        return (
+            self._small[start : start + size] if part == 2 else self._pieces.read(self._pack[part])
+        )
 
     def _region(self, number: int) -> memory.Region:
         if number not in self._regions:
             part, start, size, *layout = self._index["regions"][number]
             region = self._regions[number] = memory.Region(size, *layout, self._pieces)  # type: ignore[call-arg]
+            if number in self._homes:
+                region.home = self._unpacking.home_at(self._homes[number], size)
+            if (
+                self._unpacking.purpose is Purpose.PULL
+            ):  # A kernel has no children to share it with.
+                region.allocator = region.allocator.removesuffix("-shared")
             if part == 2:
                 region.small = self._small[start : start + size]
             elif self._unpacking.selection and part in self._hollow:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dis
-import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from types import CellType, FunctionType, ModuleType
+from collections.abc import Callable, Collection, Iterable, Mapping
+from types import CellType, ModuleType
 from typing import Any
 
-from ..rewrite.sources import nested_code
-from .groups import can_change
+from . import own_modules
+from .definition_state import is_special, put_at, value_at
 from .registry import from_notebook
 
 # Ours, and what torch's compiler puts into the module of a function that it compiles.
@@ -29,12 +27,8 @@ def globals_of(namespace: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in namespace.items()
-        if not name.startswith(_NOT_THE_USERS) and name != "get_ipython" and not _is_special(name)
+        if not name.startswith(_NOT_THE_USERS) and name != "get_ipython" and not is_special(name)
     }
-
-
-def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
 
 
 def assigned_attributes(trees: Iterable[ast.AST]) -> set[str]:
@@ -50,7 +44,7 @@ def assigned_attributes(trees: Iterable[ast.AST]) -> set[str]:
 
 def module_state(
     namespace: Mapping[str, Any],
-    assigned: Iterable[str],
+    assigned: Collection[str],
     local_modules: Iterable[str],
     warn: Callable[[str], object] = lambda text: None,
 ) -> dict[str, Any]:
@@ -68,7 +62,7 @@ def module_state(
             root = sys.modules.get(root.__module__)
         if isinstance(root, ModuleType) and root.__name__ != "sys":
             try:
-                state[f"{root.__name__}:{path}"] = _attribute_at(root, path)
+                state[f"{root.__name__}:{path}"] = value_at(root, path)
             except Exception as error:  # A library's property may raise anything.
                 if not _is_not_set_yet(root, path, error):
                     warn(
@@ -76,11 +70,9 @@ def module_state(
                         "checkpoints leave it out. After an eviction it may have its default "
                         "again. Set it inside the loop, or in a %%preempt_setup cell."
                     )
-    return {**state, **_local_module_state(local_modules)}
-
-
-def _attribute_at(root: Any, path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), root)
+    targets = (target.rpartition(".") for target in assigned)
+    owners = [(own_modules.named(namespace, owner), name) for owner, _, name in targets]
+    return {**state, **own_modules.state_of(local_modules, owners)}
 
 
 def _is_not_set_yet(root: ModuleType, path: str, error: Exception) -> bool:
@@ -89,35 +81,10 @@ def _is_not_set_yet(root: ModuleType, path: str, error: Exception) -> bool:
         return False
     parents, _, attribute = path.rpartition(".")
     try:
-        owner = _attribute_at(root, parents) if parents else root
+        owner = value_at(root, parents) if parents else root
     except AttributeError:
         return True
     return not isinstance(getattr(type(owner), attribute, None), property)
-
-
-def _local_module_state(local_modules: Iterable[str]) -> dict[str, Any]:
-    """The globals of the user's own modules that are mutable, or that their functions rebind."""
-    state = {}
-    for name in local_modules:
-        module = sys.modules.get(name)
-        rebound = _rebound_in(module) if module else set()
-        for attribute, value in vars(module).items() if module else ():
-            changes = can_change(value) and type(value).__module__ not in ("typing", "__future__")
-            if not _is_special(attribute) and (attribute in rebound or changes):
-                state[f"{name}:{attribute}"] = value
-    return state
-
-
-def _rebound_in(module: ModuleType) -> set[str]:
-    own = [v for v in vars(module).values() if getattr(v, "__module__", None) == module.__name__]
-    own += [member for cls in own if isinstance(cls, type) for member in vars(cls).values()]
-    return {name for f in own if isinstance(f, FunctionType) for name in _stores(f.__code__)}
-
-
-@functools.cache
-def _stores(code: Any) -> set[str]:
-    steps = (step for part in (code, *nested_code(code)) for step in dis.get_instructions(part))
-    return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
 
 
 def modules_under(folder: str) -> list[str]:
@@ -143,7 +110,7 @@ def of_modules(wanted: Iterable[str]) -> dict[str, Any]:
         module, _, path = name.rpartition(":")
         if module:
             with contextlib.suppress(AttributeError):
-                found[name] = _attribute_at(importlib.import_module(module), path)
+                found[name] = value_at(importlib.import_module(module), path)
     return found
 
 
@@ -153,8 +120,24 @@ def bind(namespace: dict[str, Any], name: str, value: Any) -> None:
     if not module:
         namespace[name] = value
         return
-    *parents, attribute = path.split(".")
-    setattr(functools.reduce(getattr, parents, importlib.import_module(module)), attribute, value)
+    root = importlib.import_module(module)
+    put_at(root, path, value)
+    parents, _, attribute = path.rpartition(".")
+    own_modules.note_as_changed(
+        own_modules.named(vars(root), parents) if parents else root, attribute
+    )
+
+
+def holders_of(variables: Iterable[str]) -> list[Any]:
+    """The modules, classes and functions that hold those among these names which are a module's."""
+    found = []
+    for name in variables:
+        module, _, path = name.rpartition(":")
+        if root := sys.modules.get(module):
+            owner = path.rpartition(".")[0].removesuffix(".__closure__")
+            with contextlib.suppress(AttributeError):
+                found.append(value_at(root, owner) if owner else root)
+    return found
 
 
 def values_in(cells: Mapping[str, CellType]) -> dict[str, Any]:

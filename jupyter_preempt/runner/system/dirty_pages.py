@@ -21,9 +21,10 @@ _SYSCALL = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1
 _API, _REGISTER, _WRITEPROTECT = 0xC018AA3F, 0xC020AA00, 0xC018AA06
 _FEATURES = 1 << 13 | 1 << 15  # WP_UNPOPULATED, WP_ASYNC
+_SCAN, _ONLY_IF_WATCHED, _WRITTEN = 0xC0606610, 2, 2  # PAGEMAP_SCAN, a flag of it, and a category.
 # The top byte of a pagemap entry. Bit 1 is "write-protected". Bit 5 marks file and shared pages,
-# which another process can change unseen.
-_UNTOUCHED = bytes(top for top in range(256) if top & 0x02 and not top & 0x20)
+# which another process can change unseen. It shows only with bit 7, "present".
+_UNTOUCHED = bytes(top for top in range(256) if top & 0xA2 == 0x82)
 
 
 class PageWatch:
@@ -60,8 +61,21 @@ class PageWatch:
             return False
         return True
 
+    def is_blind(self) -> bool:
+        """Whether a driver holds some of this process's pages, and can write to them unseen."""
+        if not self.available:
+            return True
+        with open("/proc/self/status", "rb") as status:
+            return any(line.startswith(b"VmPin:") and int(line.split()[1]) for line in status)
+
     def untouched(self, start: int, end: int) -> bool:
         """Whether none of these watched pages has been written to."""
+        # Memory that `mremap` has moved here is not watched, but before Linux 6.13 it keeps its bits.
+        scan = struct.pack("12Q", 96, _ONLY_IF_WATCHED, start, end, 0, 0, 0, 0, 0, _WRITTEN, 0, 0)
+        try:
+            fcntl.ioctl(self._pagemap, _SCAN, scan)
+        except OSError:
+            return False
         size = (end - start) // PAGE * 8
         entries = os.pread(self._pagemap, size, start // PAGE * 8)
         return len(entries) == size and not entries[7::8].translate(None, _UNTOUCHED)

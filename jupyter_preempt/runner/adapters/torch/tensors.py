@@ -17,6 +17,7 @@ from ...state.memory import OWN_PART, Region, Span, view_of
 from ...state.packing import UNPACKING, Packer
 from ...state.reducers import by_reference
 from ...state.registry import (
+    HOST_MEMORY,
     IN_PLACE,
     MEMORY,
     STORED,
@@ -70,12 +71,27 @@ def _storage(packer: Packer, storage: Any) -> Any:
     if not size:
         return _revive_storage, (UNPACKING, None, 0, device)
     if storage.device.type == "cpu":
-        # A device or another process can write to pinned or shared memory unseen.
-        is_open = storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned())
-        span = Span(storage.data_ptr(), size, storage, "torch.allocate", watchable=not is_open)
+        span = _span_on_the_host(storage)
     else:
         span = Span.of(DeviceStorage(storage), "torch.allocate")
     return _revive_storage, (UNPACKING, span, size, device, packer.packing.places.name_of(storage))
+
+
+def _span_on_the_host(storage: Any) -> Span:
+    # A device or another process can write to pinned or shared memory unseen.
+    is_open = storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned())
+    allocator = "torch.allocate-shared" if storage.is_shared() else "torch.allocate"
+    return Span(storage.data_ptr(), storage.nbytes(), storage, allocator, watchable=not is_open)
+
+
+def _host_memory(tensor: Any) -> Span | None:
+    if not _is_plain(tensor) or tensor.device.type != "cpu" or vars(tensor).get("is_paged"):
+        return None
+    storage = tensor.untyped_storage()
+    return _span_on_the_host(storage) if storage.nbytes() else None
+
+
+HOST_MEMORY[torch.Tensor] = _host_memory
 
 
 @reduces(torch.device)
@@ -106,6 +122,12 @@ def _revive_typed(storage: Any, dtype: Any) -> Any:
 @stored("torch.allocate")
 def _allocate(size: int) -> tuple[int, Any]:
     storage = torch.UntypedStorage(size, device="cpu")
+    return storage.data_ptr(), storage
+
+
+@stored("torch.allocate-shared")
+def _allocate_shared(size: int) -> tuple[int, Any]:
+    storage = torch.UntypedStorage._new_shared(size, device="cpu")
     return storage.data_ptr(), storage
 
 
@@ -145,7 +167,7 @@ def _on_the_host(memory: tuple[Region, int] | None, size: int, briefly: bool) ->
     if memory is None:
         return torch.UntypedStorage(0, device="cpu")
     region, offset = memory
-    if not briefly and region.owner is not None and size == region.size:
+    if not briefly and isinstance(region.owner, torch.UntypedStorage) and size == region.size:
         return region.owner
     view = region.mapped() if briefly else region.view
     return torch.frombuffer(view, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
