@@ -305,6 +305,7 @@ class _Capture:
 
         self._pack_variables(draft, contents, prelude, packing)
         self._pack_process_state(draft, contents, prelude, packing)
+        self._pack_clocks(draft, modules, packing)
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
         self._describe_kernel(manifest, transfer, packing)
@@ -347,12 +348,6 @@ class _Capture:
         """Serialize what is in no variable, such as libraries' settings and random states."""
         settings = process_settings.capture(self._history.called) if self._kernel.live else {}
         draft.packs["settings"] = Packer(packing).add(settings).parts()
-        history = [node for statement in self._history.statements for node in statement.nodes]
-        if self._kernel.live:
-            readings = ClockFlow(history).summary()
-            draft.packs[clocks.CLOCKS] = (
-                Packer(packing).add((clocks.at_a_submit(), readings)).parts()
-            )
         for key, states in prelude.random.items():
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
         for key, draws in prelude.draws.items():
@@ -360,6 +355,15 @@ class _Capture:
         if contents.transfer.rebuild:
             outlines = device_placement.outlines(contents)
             draft.packs["outlines"] = Packer(packing).add(outlines).parts()
+
+    def _pack_clocks(self, draft: Draft, modules: LocalModules, packing: Packing) -> None:
+        """Serialize the kernel's clocks, and where its code keeps readings of them, if it does."""
+        history = [node for statement in self._history.statements for node in statement.nodes]
+        trees = [*history, *self._body, *modules.tracked().values()]
+        if self._kernel.live and (readings := ClockFlow(trees).summary()):
+            draft.packs[clocks.CLOCKS] = (
+                Packer(packing).add((clocks.at_a_submit(), readings)).parts()
+            )
 
     def _search_path(self, modules: LocalModules, files: Files) -> list[list[str]]:
         root = files.root

@@ -91,7 +91,7 @@ class CellAttempt(Attempt):
         )
         self.prelude.shell.on_kill = self._leave_if_on_notice
         self._assigned: set[str] = set()
-        self.clocks = clocks.JobClocks(self.trees, self.warn)
+        self.clocks = clocks.JobClocks(self._whole_trees, self.warn)
         self.set_uses = SetUses(self.trees, self.warn)
         self.starts: list[clocks.Start] = []  # Those of a restored checkpoint, until it arrives.
         self.process: snapshot.ProcessState
@@ -131,6 +131,13 @@ class CellAttempt(Attempt):
     def trees(self) -> list[ast.AST]:
         """The syntax trees of all of the user's code that the job has."""
         return [*self.prelude.trees, *(source.node() for source in SOURCES)]
+
+    def _whole_trees(self) -> list[ast.AST]:
+        """`trees`, without the definitions that stand inside others."""
+        return [
+            *self.prelude.trees,
+            *(s.node() for s in SOURCES if "." not in s.path and s.label not in SOURCES.modules),
+        ]
 
     def compile(self, known: Any = ((), False)) -> Any:
         """Rewrite and compile the cell, and make its frame. `known` is a checkpoint's `Reach.known`."""

@@ -165,7 +165,7 @@ class Prelude:
         return self._sent.get(name) == id(value)
 
     def take_objects(self) -> list[Any]:
-        """All the objects that have come from the kernel. Works once."""
+        """All the objects that have come from the kernel, if it reads a clock. Works once."""
         objects, self._objects = self._objects, []
         return objects
 

@@ -78,9 +78,11 @@ class ClockFlow:
         self._meetings: list[tuple[ast.expr, ast.expr, _Scope, bool]] = []
         self._tests: list[tuple[ast.expr, _Scope]] = []
         self._calls: list[tuple[ast.Call, _Scope]] = []
+        self._known_starts: list[Place] = []
         self._differences: set[ast.AST] = set()  # The subtractions that give a reading.
-        for scope, name, clocks, owners in known:
+        for scope, name, clocks, owners, is_a_start in known:
             self.readings[Place(scope, name)].update(Clock(*clock) for clock in clocks)
+            self._known_starts += [Place(scope, name)] if is_a_start else []
             self.owners[name].update(owners)
         nodes = [node for tree in trees for node in ast.walk(tree)]
         self._learn_imports(nodes)
@@ -93,7 +95,12 @@ class ClockFlow:
     def summary(self) -> list[Any]:
         """The places that hold readings, as plain values."""
         return [
-            (*place, sorted(map(tuple, clocks)), sorted(self.owners.get(place.name, ())))
+            (
+                *place,
+                sorted(map(tuple, clocks)),
+                sorted(self.owners.get(place.name, ())),
+                place in self.starts,
+            )
             for place, clocks in sorted(self.readings.items())
         ]
 
@@ -256,7 +263,7 @@ class ClockFlow:
                 for place in self._places(right, scope) if self._clocks(left, scope) else ():
                     self.suspects.setdefault(place, set()).update(self._clocks(left, scope))
         self._spread()
-        waiting = []
+        waiting = list(self._known_starts)
         for left, right, scope, _ in self._meetings:
             if self._clocks(left, scope) and self._clocks(right, scope):
                 waiting += [*self._places(left, scope), *self._places(right, scope)]

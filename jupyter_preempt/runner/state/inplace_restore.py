@@ -134,7 +134,9 @@ def _attributes(value: Any) -> dict[str, Any]:
             return {"cell_contents": value.cell_contents}
     if _is(value, type):
         return {
-            n: item for n, item in vars(value).items() if not (is_special(n) or n == "_abc_impl")
+            n: item
+            for n, item in vars(value).items()
+            if type(item) is FunctionType or not (is_special(n) or n == "_abc_impl")
         }
     if _is(value, threading.local):
         return dict(attributes_of(value))

@@ -63,12 +63,19 @@ def _literals_in(tree: ast.Module) -> Iterator[tuple[tuple[str, str], Any]]:
         stores = (n for n in names.in_scope(scope.body) if isinstance(n, (ast.Name, ast.alias)))
         counts = collections.Counter(name for node in stores for name in names.bindings([node]))
         for node in scope.body:
-            if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(
-                node.value, ast.Constant
-            ):
-                for name in names.bindings([node]):
-                    if counts[name] == 1 and name not in patched:
-                        yield (getattr(scope, "name", ""), name), node.value.value
+            for name, value in _constants_set_by(node):
+                if counts[name] == 1 and name not in patched:
+                    yield (getattr(scope, "name", ""), name), value
+
+
+def _constants_set_by(node: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, (ast.Assign, ast.AnnAssign)):
+        for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
+            are_several = isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple)
+            pairs = zip(target.elts, node.value.elts) if are_several else [(target, node.value)]  # type: ignore[union-attr]
+            for part, value in pairs:
+                if isinstance(part, ast.Name) and isinstance(value, ast.Constant):
+                    yield part.id, value.value
 
 
 def _attributes_set_in(function: ast.AST) -> Iterator[tuple[str, str]]:

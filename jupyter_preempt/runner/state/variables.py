@@ -72,7 +72,11 @@ def module_state(
                     )
     targets = (target.rpartition(".") for target in assigned)
     owners = [(own_modules.named(namespace, owner), name) for owner, _, name in targets]
-    return {**state, **own_modules.state_of(local_modules, owners)}
+    own = own_modules.state_of(local_modules, owners)
+    return {
+        **state,
+        **{n: v for n, v in own.items() if not n.partition(":")[2].startswith(_NOT_THE_USERS)},
+    }
 
 
 def _is_not_set_yet(root: ModuleType, path: str, error: Exception) -> bool:
@@ -99,7 +103,7 @@ def modules_under(folder: str) -> list[str]:
         if isinstance(file, str)
         and file.startswith(prefix)
         and "-packages" not in file
-        and name != "__main__"
+        and name not in ("__main__", "__mp_main__")  # multiprocessing gives a script both names.
     ]
 
 

@@ -150,8 +150,9 @@ def test_data_that_does_not_change_is_stored_once_and_a_hidden_write_is_seen(cel
     assert size < 2 * 32e6 + 10 * 2.2e6
 
 
-@pytest.mark.skipif(not PageWatch().available, reason="needs Linux 6.7")
 def test_data_that_does_not_change_is_not_copied(cells):
+    if not PageWatch().available:
+        parts.missing("userfaultfd's write protection (Linux 6.7) is not available")
     job = cells.bundle(BIG)
     job.finish()
     large = [event["step"] for event in job.events("checkpoint") if event["copied"] > 3e6]

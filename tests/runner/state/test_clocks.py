@@ -26,6 +26,7 @@ def install():
             if caller in ("__main__", "budget") or caller.endswith(("state.clocks", "callbacks.timer")):
                 return now(name) if scale == 1 else int(now(name) * 4) * scale // 4
             return real[name + "_ns" * (scale > 1)]()
+        read.__module__, read.__qualname__ = "time", name + "_ns" * (scale > 1)
         return read
     time.steps, time.wall = 0, lambda: now("time")
     for name in ("time", "monotonic", "perf_counter", "process_time"):

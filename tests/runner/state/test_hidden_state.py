@@ -180,7 +180,8 @@ def test_the_options_of_libraries_go_to_the_job_and_survive_a_resume(kernel):
     assert not kernel.assert_same(cell, fate="2n").status()["warnings"]
 
 
-def test_what_cannot_be_kept_is_named_at_the_first_checkpoint(cells, folder):
+def test_what_cannot_be_kept_is_named_at_the_first_checkpoint(cells, folder, monkeypatch):
+    monkeypatch.syspath_prepend(folder)
     (folder / "stream.py").write_text("lines = (n for n in range(9))")
     job = cells.bundle("""
         import functools, os, stream

@@ -1,0 +1,54 @@
+"""No size changes a result inside a library's loop, and what shared memory goes on sharing it."""
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("tinylib")
+
+
+def test_a_change_deep_in_a_large_container_is_kept(cells):
+    cells.assert_exact(
+        """
+        import array, collections, tinylib
+        from fate import digest
+        class Row:
+            def __init__(self): self.uses = 0
+        rows = [{"w": 1.0, "tags": []} for _ in range(2400)]
+        objects = tuple(Row() for _ in range(2400))
+        table = {row: [0] for row in objects}
+        recent = collections.deque([n] for n in range(2400))
+        counts, raw = array.array("i", range(2400)), bytearray(2400)
+        numbers = [n for n in range(2400)] + [iter(range(9))]
+        def callback(n):
+            at = 2390 + n
+            rows[at]["w"] /= 2; rows[at]["tags"].append(n); objects[at].uses += 1; rows[n] = rows[at]
+            table[objects[at]][0] += 1; recent[at].append(next(numbers[-1])); counts[at] = raw[at] = 1
+        tinylib.Model().fit(4, callback)
+        result = [digest(v) for v in (rows, [o.uses for o in objects], [*table.values()], [*recent], counts, raw)]
+        result.append(rows[0] is rows[2390])
+        """,
+        fate="3n",
+    )
+
+
+def test_tensors_and_arrays_that_share_memory_go_on_doing_so(cells):
+    cells.assert_exact(
+        """
+        import multiprocessing, os, numpy as np, torch, tinylib
+        still, small, later, shared = torch.zeros(600_000), torch.zeros(3), torch.zeros(9), torch.zeros(4).share_memory_()
+        alias, small_alias = still.numpy(), small.numpy()[1:]
+        array = np.zeros(8); lent = torch.from_numpy(array[2:])
+        raw = multiprocessing.RawArray("d", 3); raw_view = np.frombuffer(raw)
+        fixed = np.frombuffer(bytes(8)); made = {}
+        def callback(n):
+            if not made: made.update(view=later.numpy(), part=array[:4], tensor=torch.from_numpy(raw_view))
+            alias[300_000 + n] = n + 1; small_alias[0] += 1; lent[0] += 1; array[3] += 2
+            made["view"][n] = 1; later[8] += 1; made["part"][0] += 1; made["tensor"][2] += 1
+            if not os.fork():
+                shared.numpy()[n % 4] += 1; raw[0] += 1; os._exit(0)
+            os.wait()
+        tinylib.Model().fit(4, callback)
+        result = [still.sum().item(), alias.sum().item(), list(raw), shared.is_shared()]
+        result += [v.tolist() for v in (small, small_alias, array, lent, later, shared, raw_view, fixed, *made.values())]
+        """,
+        fate="2n",
+    )
