@@ -179,7 +179,7 @@ class _Search:
         self._in_attributes(self._flow, value, self._fields)
 
     def _in_dict(self, table: dict[Any, Any]) -> None:
-        is_a_module = dict.__contains__(table, "__builtins__")
+        is_a_module = any(dict.__contains__(table, key) for key in ("__builtins__", "__spec__"))
         for place in (*self._flow.starts, *self._flow.suspects):
             fits = place.scope == FIELD or (is_a_module and place.scope == GLOBAL)
             if fits and dict.__contains__(table, place.name):

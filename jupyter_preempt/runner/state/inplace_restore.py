@@ -260,16 +260,16 @@ class _Node:
             self.layout = set_order.layout_of(value)
 
     def children(self) -> Iterable[tuple[tuple[str, Any], Any]]:
-        """The parts that are not atoms, each with its step. Private attributes come last."""
+        """The parts that are not constants, each with its step. Private attributes come last."""
         found = [
             ((view, key) if _lasts(key) else (POSITION, index), item)
             for view, entries in self.maps.items()
             for index, (key, item) in enumerate(entries.items())
-            if type(item) not in ATOMS
+            if type(item) not in ATOMS and not is_constant(item)
         ]
         items = self.items or self.fixed
         if items and not (_is(self.value, set_order.SETS) or ATOMS.issuperset(map(type, items))):
-            found += [((ITEM, n), item) for n, item in enumerate(items) if type(item) not in ATOMS]
+            found += [((ITEM, n), item) for n, item in enumerate(items) if not is_constant(item)]
         return sorted(found, key=_is_private) if ATTRIBUTE in self.maps else found
 
     def child(self, view: str, key: Any) -> Any:
@@ -465,7 +465,7 @@ class Anchor:
             parent = (waiting or wrappers).popleft()
             for step, child in parent.children():
                 kind = type(child)
-                if child is _CHANGING or id(child) in self._nodes or is_constant(child):
+                if child is _CHANGING or id(child) in self._nodes:
                     continue
                 if not _saved_whole(kind):
                     node = self._nodes[id(child)] = _node_for(child, (*parent.path, step), own)

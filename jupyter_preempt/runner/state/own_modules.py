@@ -59,7 +59,8 @@ def _literals_in(tree: ast.Module) -> Iterator[tuple[tuple[str, str], Any]]:
     at_the_top = list(names.in_scope(tree.body))
     attributes = [node for node in at_the_top if isinstance(node, ast.Attribute)]
     patched = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    for scope in (tree, *(node for node in at_the_top if isinstance(node, ast.ClassDef))):
+    scopes: list[Any] = [tree, *(node for node in at_the_top if isinstance(node, ast.ClassDef))]
+    for scope in scopes:
         stores = (n for n in names.in_scope(scope.body) if isinstance(n, (ast.Name, ast.alias)))
         counts = collections.Counter(name for node in stores for name in names.bindings([node]))
         for node in scope.body:

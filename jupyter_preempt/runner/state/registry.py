@@ -18,6 +18,7 @@ _MODULES = {
     "context": ("state.contexts", "builtins"),
     "counter": ("state.counters", "builtins"),
     "values": ("state.shared_values", "multiprocessing.sharedctypes"),
+    "segment": ("state.shared_segments", "multiprocessing.shared_memory"),
     "file": ("state.files", "builtins"),
     "open": ("state.open_files", "builtins"),
     "memory": ("state.memory_files", "builtins"),

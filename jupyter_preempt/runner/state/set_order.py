@@ -77,9 +77,8 @@ def is_portable(member: Any) -> bool:
 def goes_by_address(members: Any) -> bool:
     """Whether a set's first member shows that no other process can give it this order."""
     base: Any = set if issubclass(type(members), set) else frozenset
-    return (
-        base.__len__(members) > 1 and type(next(base.__iter__(members))).__hash__ is object.__hash__
-    )
+    first: Any = type(next(base.__iter__(members), 0))
+    return base.__len__(members) > 1 and first.__hash__ is object.__hash__
 
 
 def layout_of(members: Any) -> Layout | None:

@@ -109,6 +109,18 @@ def test_a_budget_counts_only_the_steps_that_are_kept(folder, stepped, tinylib, 
     assert not job.status()["warnings"]
 
 
+def test_a_script_with_only_a_loop_and_a_budget_makes_all_its_steps(folder, stepped):
+    (folder / "train.py").write_text("""
+import time, fate
+t0, n = time.time(), 0
+while time.time() - t0 < 5:
+    fate.tick(); n += 1; time.steps += 1
+print("RESULT", n)
+""")
+    job = command("python", "train.py", every=1, env=["FATE=2n", f"PYTHONPATH={stepped}"])
+    assert result_in(terminal.succeeds(job).logs()) == "5" and "Resuming from" in job.logs()
+
+
 def test_a_start_from_the_kernel_does_not_count_the_queue(new_kernel, stepped):
     kernel = new_kernel(env={"PYTHONPATH": stepped})
     kernel.run(SET_UP, "step(); step()")

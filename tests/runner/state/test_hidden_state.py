@@ -185,16 +185,19 @@ def test_what_cannot_be_kept_is_named_at_the_first_checkpoint(cells, folder, mon
     (folder / "stream.py").write_text("lines = (n for n in range(9))")
     job = cells.bundle("""
         import functools, os, stream
+        from multiprocessing.shared_memory import SharedMemory
+        segment = SharedMemory(create=True, size=8)
         class Node: pass
         @functools.cache
         def walk(n): return os.walk(".") if n else n
         waiting, unordered = {Node() for _ in range(9)}, {Node() for _ in range(9)}
         for result in range(2):
             waiting.pop(); walk(0); walk(1); next(stream.lines); sorted(id(n) for n in unordered)
+        segment.unlink(); segment.close()
     """)
     job.finish()
-    assert len(job.warnings) == 3
-    for name in ("`waiting`", "`walk`", "`stream.lines`"):
+    assert len(job.warnings) == 4
+    for name in ("`waiting`", "`walk`", "`stream.lines`", "`SharedMemory`"):
         assert name in " ".join(job.warnings)
 
 
