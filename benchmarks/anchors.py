@@ -1,6 +1,7 @@
 """What a data set of Python objects costs inside a library's loop, beside `pickle.dumps` of it."""
 
 import importlib
+import itertools
 import pickle
 import sys
 import time
@@ -28,10 +29,8 @@ def main(kind: str, count: int) -> None:
     marks.append(time.process_time())
     pickle.dumps(rows)
     marks.append(time.process_time())
-    once, each, peer = (later - earlier for earlier, later in zip(marks, marks[1:], strict=False))
-    print(
-        f"{count} {kind}: once {once:.2f} s and {grown >> 20} MB, each {each:.2f} s, pickle {peer:.2f} s"
-    )
+    once, each, peer = (later - earlier for earlier, later in itertools.pairwise(marks))
+    print(f"Once {once:.2f} s and {grown >> 20} MB, each {each:.2f} s, pickle {peer:.2f} s")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from typing import Any
 import numpy
 import numpy.random
 
-from ..state.memory import Region, Span
+from ..state.memory import OWN_PART, Region, Span
 from ..state.packing import UNPACKING, Packer
 from ..state.reducers import by_reference
-from ..state.registry import HOST_MEMORY, IN_PLACE, content_of, lookup, reduces, stored
+from ..state.registry import GLANCES, HOST_MEMORY, IN_PLACE, content_of, lookup, reduces, stored
 from ..state.rng import Stream
 from ..state.unpacking import Purpose, Unpacking
 
@@ -81,7 +81,7 @@ def _revive(
 ) -> Any:
     region, offset = memory
     array = numpy.ndarray(shape, dtype, region.view, offset + start, strides)
-    if region.users == 1 and array.flags.c_contiguous and array.nbytes < _SMALL:
+    if region.users == 1 and not region.home and array.flags.c_contiguous and array.nbytes < _SMALL:
         array = array.copy()  # Only an array that owns its memory can be resized.
     array.flags.writeable = writeable
     return array
@@ -115,7 +115,13 @@ def _in_place(array: Any) -> Stream | None:
     return Stream(array.view, functools.partial(numpy.copyto, array))
 
 
+def _glance(array: Any) -> Any:
+    is_data = array.nbytes < OWN_PART and not array.dtype.hasobject
+    return ((array.shape, array.dtype), array.tobytes()) if is_data else None
+
+
 IN_PLACE[numpy.ndarray] = _in_place
+GLANCES[numpy.ndarray] = _glance
 HOST_MEMORY[numpy.ndarray] = _host_memory
 
 

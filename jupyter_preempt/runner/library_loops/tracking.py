@@ -163,7 +163,7 @@ class _Tracked(Training):
             handles=None,
             blobs={},
             places=self._anchor.places,
-            home_of=self._anchor.home_of,
+            home_of=self._anchor.homes.of,
         )
         self._starts = cell.starts_in(objects, None) if self._trainings.awaited else []
 
@@ -182,6 +182,7 @@ class _Tracked(Training):
                 cell.checkpoint(self._library, snapshot, Moment.INSIDE)
         else:
             self._set_up = cell.files.note_set_up()
+            self._anchor.look_at_data()  # A resume cannot undo what the callbacks have done so far.
         self._stepping = True
 
     def end(self) -> None:
@@ -305,10 +306,16 @@ class _Tracked(Training):
     def _apply(self, changes: Unpacker) -> list[Any]:
         """Make the saved changes in place. Returns all the objects that have come with them."""
         assert self._anchor
-        if lost := self._anchor.apply(changes.load()):
+        saved = changes.load()
+        if lost := self._anchor.apply(saved):
             self.warn(
                 f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
                 "and the result may differ."
+            )
+        if not self._anchor.has_the_data_of(saved):
+            self.warn(
+                f"The set-up of {self._library} has made other data this time, so the result will "
+                "differ. Seed what makes the data, or make it before the call."
             )
         return changes.objects()
 

@@ -21,7 +21,7 @@ import operator
 import re
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
@@ -34,14 +34,14 @@ from typing import Any
 
 from ...formats.errors import PreemptError
 from . import object_ids, rng, set_order
+from .anchored_memory import Homes, glance_at, span_of
 from .contexts import attributes_of
 from .definition_state import is_special
 from .definitions import is_constant, is_importable
-from .memory import Places, Span
+from .memory import Places
 from .packing import ATOMS
 from .registry import (
     FILE_ADAPTERS,
-    HOST_MEMORY,
     IN_PLACE,
     MEMORY,
     REDUCERS,
@@ -56,6 +56,9 @@ ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
 ObjectPath = tuple[tuple[str, Any], ...]
 
 KIND = "kind", None  # Among an object's changes: the name of its type.
+_UNCHANGED = "unchanged", None  # Among the root's changes: a digest of the data that is left out.
+# The small arrays under a container with so many parts are saved only once they have changed.
+_MANY = 1000
 _HOLDS: dict[type, tuple[str, ...]] = {
     BuiltinMethodType: ("__self__",),
     MethodWrapperType: ("__self__",),
@@ -259,7 +262,7 @@ class _Node:
         if _is(value, set):
             self.layout = set_order.layout_of(value)
 
-    def children(self) -> Iterable[tuple[tuple[str, Any], Any]]:
+    def children(self) -> list[tuple[tuple[str, Any], Any]]:
         """The parts that are not constants, each with its step. Private attributes come last."""
         found = [
             ((view, key) if _lasts(key) else (POSITION, index), item)
@@ -279,7 +282,7 @@ class _Node:
             return self._values[key]
         return (self.items or self.fixed)[key] if view == ITEM else self.maps[view][key]
 
-    def changes(self) -> dict[tuple[str, Any], Any]:
+    def changes(self, with_content: bool) -> dict[tuple[str, Any], Any]:
         """What has changed since: new values by attribute or key, and new order, items or content."""
         found: dict[tuple[str, Any], Any] = {}
         for view, before in self.maps.items():
@@ -298,7 +301,7 @@ class _Node:
                 found["items", None] = items
             if _is(self.value, set) and (layout := set_order.layout_of(self.value)) != self.layout:
                 found["layout", None] = layout
-        if self.content:
+        if self.content and with_content:
             found["content", None] = self.content.get()
         return found
 
@@ -350,8 +353,8 @@ class _Row(_Node):
             and (type(now) is list or all(map(operator.is_, now.values(), self.maps[KEY].values())))
         )
 
-    def changes(self) -> dict[tuple[str, Any], Any]:
-        return {} if self._is_as_it_was() else super().changes()
+    def changes(self, with_content: bool) -> dict[tuple[str, Any], Any]:
+        return {} if self._is_as_it_was() else super().changes(with_content)
 
     def apply(self, changes: dict[tuple[str, Any], Any], spared: list[tuple[str, Any]]) -> None:
         if changes or not self._is_as_it_was():
@@ -426,6 +429,9 @@ class Anchor:
         """
         load_tables()
         self._leave = leave
+        self._data: dict[
+            int, tuple[Any, int]
+        ] = {}  # A glance at each of those that has not changed.
         self._nodes = {id(roots): _Node(roots, (), own)}
         self._root = self._nodes[id(roots)]
         with _no_collections():
@@ -439,37 +445,35 @@ class Anchor:
         memory = ((n.path, lookup(MEMORY, type(n.value)), n.value) for n in others)
         owners = ((path, owner_of(value)) for path, owner_of, value in memory if owner_of)
         self.places = Places((path, owner) for path, owner in owners if owner is not None)
-        spans = ((_span_of(node.value), node) for node in reversed(others))
-        self._homes = {(span.address, span.size): node for span, node in spans if span}
+        self.homes = Homes((node.path, node.value) for node in others)
 
-    def home_of(self, address: int, size: int) -> ObjectPath | None:
-        """The path of an object that has had just this memory since it was anchored."""
-        node = self._homes.get((address, size))
-        span = _span_of(node.value) if node else None
-        return node.path if node and span and (span.address, span.size) == (address, size) else None
-
-    def home_at(self, path: ObjectPath, size: int) -> tuple[int, Any] | None:
-        """The address and owner of an object's memory, into which a resume reads what was there.
-
-        Whatever shares that memory then goes on doing so, such as a tensor and its array.
-        """
+    def home_at(self, home: tuple[ObjectPath, int, int]) -> tuple[int, Any] | None:
+        """On a resume: the address and the owner of the memory that `homes` had found for a region."""
+        path, size, offset = home
         node = self._find(path)
-        span = _span_of(node.value) if node else None
-        return (span.address, span.owner) if span and span.size == size else None
+        span = span_of(node.value) if node else None
+        return (span.address + offset, span.owner) if span and span.size == size else None
 
     def _walk(self, own: Callable[[FunctionType], bool]) -> None:
         """Make a node for each object under the roots, breadth first."""
         # Other hardware may lack a wrapper or a private name, so other paths go first.
         waiting, wrappers = collections.deque([self._root]), collections.deque[_Node]()
+        in_data: set[int] = set()
         while waiting or wrappers:
             parent = (waiting or wrappers).popleft()
-            for step, child in parent.children():
+            children = parent.children()
+            is_data = len(children) >= _MANY or id(parent) in in_data
+            for step, child in children:
                 kind = type(child)
                 if child is _CHANGING or id(child) in self._nodes:
                     continue
                 if not _saved_whole(kind):
                     node = self._nodes[id(child)] = _node_for(child, (*parent.path, step), own)
                     (wrappers if kind.__name__ in _WRAPPERS else waiting).append(node)
+                    if is_data and node.content and (glance := glance_at(child)):
+                        self._data[id(child)] = glance
+                    elif is_data and (node.items or node.fixed or node.maps):
+                        in_data.add(id(node))
 
     def objects(self) -> list[Any]:
         """All the objects that were recorded."""
@@ -478,6 +482,18 @@ class Anchor:
     def disordered(self) -> list[Any]:
         """The sets that `apply` could not give their saved order."""
         return [node.value for node in self._nodes.values() if node.is_disordered]
+
+    def look_at_data(self) -> None:
+        """Note which small arrays of a data set have changed. Those are saved from here on."""
+        self._data = {k: v for k, v in self._data.items() if glance_at(self._nodes[k].value) == v}
+
+    def _digest_of_data(self) -> int:
+        return sum(digest for _, digest in self._data.values())
+
+    def has_the_data_of(self, changes: Changes) -> bool:
+        """After `apply`: whether the arrays that those changes leave out have the same content here."""
+        saved = next((found for path, found, _ in changes if not path), {})
+        return bool(saved.get(_UNCHANGED, self._digest_of_data()) == self._digest_of_data())
 
     def changes(self, spare: Callable[[Any, str], bool]) -> Changes:
         """The changes since the record was made, with the path of each changed object.
@@ -493,9 +509,12 @@ class Anchor:
                 return False
             return _of_the_process(type(value)) or spare(value, _name(node, step))
 
-        found = []
-        for node in self._nodes.values():
-            if changes := node.changes():
+        self.look_at_data()
+        found: Changes = []
+        if self._data:
+            found.append(((), {_UNCHANGED: self._digest_of_data(), KIND: "dict"}, []))
+        for key, node in self._nodes.items():
+            if changes := node.changes(key not in self._data):
                 spared = [step for step, value in changes.items() if is_spared(node, step, value)]
                 kept = {step: value for step, value in changes.items() if step not in spared}
                 kept[KIND] = type(node.value).__name__
@@ -546,20 +565,18 @@ class Anchor:
 
     def apply(self, changes: Changes) -> list[str]:
         """Apply saved changes. Returns the names of the changed objects that are not here."""
-        given = {id(self._find(path)): rest for path, *rest in changes}
-        for node in self._nodes.values():
-            node.apply(*given.get(id(node), ({}, [])))
+        given = {id(self._find(path)): (found, spared) for path, found, spared in changes}
+        for key, node in self._nodes.items():
+            found, spared = given.get(id(node), ({}, []))
+            node.apply(found, spared)
+            if ("content", None) in found:
+                self._data.pop(key, None)
         return [_spelled(path) for path, _, _ in changes if self._find(path) is None]
 
 
 def _is_private(child: tuple[tuple[str, Any], Any]) -> bool:
     (view, key), _ = child
     return view == ATTRIBUTE and str(key).startswith("_")
-
-
-def _span_of(value: Any) -> Span | None:
-    find = lookup(HOST_MEMORY, type(value))
-    return find(value) if find else None
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Packing:
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
     anchored: dict[int, Any] = field(default_factory=dict)  # `Anchor.paths`, if any.
     places: memory.Places = field(default_factory=memory.Places)
-    # The path of the anchored object whose memory has this address and size, if there is one.
+    # Names the anchored memory in which a region of this address and size lies: see `Homes`.
     home_of: Callable[[int, int], Any] = lambda address, size: None
 
 

@@ -80,6 +80,8 @@ SUMMARIES: dict[type, Callable[[Any], Any]] = {}
 MEMORY: dict[type, Callable[[Any], Any]] = {}
 # Gives the `Span` of a value's memory on the host, or None.
 HOST_MEMORY: dict[type, Callable[[Any], Any]] = {}
+# For a small array of exactly this type that is only data: its layout and its bytes. Else None.
+GLANCES: dict[type, Callable[[Any], Any]] = {}
 # Each waits until a library's devices are idle, or raises UnsaveableError.
 DEVICE_WAITS: list[Callable[[], None]] = []
 # Each is given a job's final variables, on every rank, and may put other values in their place.

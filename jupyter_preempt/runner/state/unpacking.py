@@ -67,8 +67,8 @@ class Unpacking:
     instead: dict[str, Any] = field(default_factory=dict)  # For stored functions, by their names.
     made_here: Callable[[Any], bool] = lambda definition: False  # Those keep their own defaults.
     remade: Collection[str] = ()  # The variables that have been made again for this machine.
-    # Given a path and a size: the address and the owner of that anchored object's memory, or None.
-    home_at: Callable[[Any, int], Any] = lambda path, size: None
+    # The address and the owner of the memory that `Packing.home_of` has named, or None.
+    home_at: Callable[[Any], Any] = lambda home: None
     disordered: list[Any] = field(default_factory=list)  # Sets that lack the order which they had.
     _later: list[Callable[[], object]] = field(default_factory=list)
 
@@ -175,7 +175,7 @@ class Unpacker(pickle.Unpickler):
             part, start, size, *layout = self._index["regions"][number]
             region = self._regions[number] = memory.Region(size, *layout, self._pieces)  # type: ignore[call-arg]
             if number in self._homes:
-                region.home = self._unpacking.home_at(self._homes[number], size)
+                region.home = self._unpacking.home_at(self._homes[number])
             if (
                 self._unpacking.purpose is Purpose.PULL
             ):  # A kernel has no children to share it with.

@@ -39,8 +39,12 @@ def test_tensors_and_arrays_that_share_memory_go_on_doing_so(cells):
         array = np.zeros(8); lent = torch.from_numpy(array[2:])
         raw = multiprocessing.RawArray("d", 3); raw_view = np.frombuffer(raw)
         fixed = np.frombuffer(bytes(8)); made = {}
+        data = [{"x": torch.zeros(2), "y": np.zeros(3)} for _ in range(2400)]
         def callback(n):
             if not made: made.update(view=later.numpy(), part=array[:4], tensor=torch.from_numpy(raw_view))
+            if n == 0: made.update(inside=data[7]["y"][1:], of_a_row=data[8]["x"].numpy()[1:])
+            if n == 3: made["inside"] += 1; made["of_a_row"] += 1
+            data[2000 + n]["x"].data[0] = n + 1; data[2000]["y"][n % 3] += 1; data[9]["y"][0] = n % 2 == 0
             alias[300_000 + n] = n + 1; small_alias[0] += 1; lent[0] += 1; array[3] += 2
             made["view"][n] = 1; later[8] += 1; made["part"][0] += 1; made["tensor"][2] += 1
             if not os.fork():
@@ -48,7 +52,20 @@ def test_tensors_and_arrays_that_share_memory_go_on_doing_so(cells):
             os.wait()
         tinylib.Model().fit(4, callback)
         result = [still.sum().item(), alias.sum().item(), list(raw), shared.is_shared()]
+        result += [(n, r["x"].tolist(), r["y"].tolist()) for n, r in enumerate(data) if r["x"].any() or r["y"].any()]
         result += [v.tolist() for v in (small, small_alias, array, lent, later, shared, raw_view, fixed, *made.values())]
         """,
         fate="2n",
     )
+
+
+def test_data_that_a_repeated_set_up_makes_otherwise_is_told_of(cells):
+    job = cells.bundle("""
+        import numpy as np, tinylib
+        class Model(tinylib.Model):
+            fit = lambda self: self.run(range(3), self.set_up())
+            def set_up(self): self.rows = [np.random.default_rng().random(2) for _ in range(1000)]
+        result = Model().fit()
+    """)
+    job.finish("2n")
+    assert len(job.warnings) == 1 and "other data" in job.warnings[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import ctypes
 import functools
 import os
 import weakref
@@ -17,6 +18,7 @@ from ...state.memory import OWN_PART, Region, Span, view_of
 from ...state.packing import UNPACKING, Packer
 from ...state.reducers import by_reference
 from ...state.registry import (
+    GLANCES,
     HOST_MEMORY,
     IN_PLACE,
     MEMORY,
@@ -91,7 +93,17 @@ def _host_memory(tensor: Any) -> Span | None:
     return _span_on_the_host(storage) if storage.nbytes() else None
 
 
+def _glance(tensor: Any) -> Any:
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_quantized
+    if not is_plain or tensor.is_nested or tensor.requires_grad or tensor.grad is not None:
+        return None
+    if tensor.nbytes >= OWN_PART or not (tensor.is_contiguous() and (address := tensor.data_ptr())):
+        return None
+    return (address, tensor.shape, tensor.dtype), ctypes.string_at(address, tensor.nbytes)
+
+
 HOST_MEMORY[torch.Tensor] = _host_memory
+GLANCES[torch.Tensor] = _glance
 
 
 @reduces(torch.device)
@@ -167,7 +179,11 @@ def _on_the_host(memory: tuple[Region, int] | None, size: int, briefly: bool) ->
     if memory is None:
         return torch.UntypedStorage(0, device="cpu")
     region, offset = memory
-    if not briefly and isinstance(region.owner, torch.UntypedStorage) and size == region.size:
+    if (
+        not briefly
+        and isinstance(region.owner, torch.UntypedStorage)
+        and size == region.owner.nbytes()
+    ):
         return region.owner
     view = region.mapped() if briefly else region.view
     return torch.frombuffer(view, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
