@@ -198,7 +198,9 @@ def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any]) -> set[str]:
     changed = set()
     old_work = cell.manifest.origin["work"]
     for name, value in list(saved.items()):
-        new = cell.namespace.get(name)
+        new = (
+            cell.namespace.get(name) if ":" not in name else variables.of_modules([name]).get(name)
+        )
         if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
             del saved[name]
         elif name in cell.manifest.plain and cell.manifest.fingerprints[name] != before.get(name):

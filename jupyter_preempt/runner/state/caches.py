@@ -10,12 +10,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import hashlib
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..rewrite.sources import nested_code
+from ..rewrite.sources import nested_code, signature
 from .definitions import is_constant, is_importable
 from .packing import UNPACKING, Packer, Packing, why_unsaveable
 from .reducers import cache_again
@@ -112,6 +113,7 @@ class Content:
         at, info = _offsets(), cache.cache_info()
         self.name, self.identity = getattr(cache, "__qualname__", "a function"), id(cache)
         self.hits, self.misses = info.hits, info.misses
+        self.code = _digest_of_code(cache)
         self.entries = _entries(cache, at) if at else None if info.currsize else []
         # Gives what has loaded it. It is a function, so that a search of the state stops here.
         self.loaded_by: Callable[[], Unpacking | None] = lambda: None
@@ -119,6 +121,8 @@ class Content:
     def put_into(self, cache: Any) -> None:
         """Make a cache hold just this."""
         at, entries, unpacking = _offsets(), self.entries or [], self.loaded_by()
+        if unpacking and unpacking.purpose is Purpose.EDIT and self.code != _digest_of_code(cache):
+            return
         if unpacking and not _holds_here(cache, entries, unpacking):
             return
         cache.cache_clear()
@@ -128,6 +132,11 @@ class Content:
             words[at.hits], words[at.misses] = self.hits, self.misses
         if unpacking and cache.cache_info().currsize != len(entries):
             unpacking.warn(_lost(self.name, "cannot be put back"))
+
+
+def _digest_of_code(cache: Any) -> str:
+    code = getattr(inspect.unwrap(cache), "__code__", None)
+    return hashlib.sha256(repr(signature(code)).encode()).hexdigest() if code else ""
 
 
 def _holds_here(cache: Any, entries: list[Entry], unpacking: Unpacking) -> bool:
@@ -190,13 +199,14 @@ def _content(packer: Packer, content: Content) -> Any:
                 packer.note("warning", _lost(content.name, f"is not all saved (it {reason})"))
         finally:
             _tried.discard(content.identity)
-    return _content_again, (UNPACKING, content.name, content.hits, content.misses, entries)
+    kept = {name: getattr(content, name) for name in ("name", "hits", "misses", "code")}
+    return _content_again, (UNPACKING, {**kept, "entries": entries})
 
 
 @stored("cache.content-again")
-def _content_again(unpacking: Unpacking, name: str, hits: int, misses: int, entries: Any) -> Any:
+def _content_again(unpacking: Unpacking, attributes: dict[str, Any]) -> Any:
     content = object.__new__(Content)
-    vars(content).update(name=name, hits=hits, misses=misses, entries=entries)
+    vars(content).update(attributes)
     content.identity, content.loaded_by = id(content), lambda: unpacking
     return content
 

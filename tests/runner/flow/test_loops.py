@@ -367,7 +367,6 @@ def test_a_cell_with_no_loop_says_so_and_runs_again(cells):
     [
         ("try: 1 / 0\nexcept Exception:\n    for i in range(3): tick()", "line 4"),
         ("def f():\n    for i in range(3): tick()\nassert f() is None", "`f` at cell 1, line 4"),
-        ("seen = {1, 2}\nfor x in seen: tick()", "line 3 depends on the order of the set `seen`"),
     ],
 )
 def test_a_loop_that_cannot_be_resumed_exactly_is_named_before_the_job_runs(cells, code, said):

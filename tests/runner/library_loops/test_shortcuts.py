@@ -31,6 +31,7 @@ def test_a_change_deep_in_a_large_container_is_kept(cells):
 
 
 def test_tensors_and_arrays_that_share_memory_go_on_doing_so(cells):
+    """torch's options are here too, to spare another job its import."""
     cells.assert_exact(
         """
         import multiprocessing, os, numpy as np, torch, tinylib
@@ -38,6 +39,8 @@ def test_tensors_and_arrays_that_share_memory_go_on_doing_so(cells):
         alias, small_alias = still.numpy(), small.numpy()[1:]
         array = np.zeros(8); lent = torch.from_numpy(array[2:])
         raw = multiprocessing.RawArray("d", 3); raw_view = np.frombuffer(raw)
+        torch.set_printoptions(precision=1); torch.hub.set_dir("/hub"); torch.backends.cuda.enable_flash_sdp(False)
+        setattr(torch.backends.cudnn, "benchmark", True)
         fixed = np.frombuffer(bytes(8)); made = {}
         data = [{"x": torch.zeros(2), "y": np.zeros(3)} for _ in range(2400)]
         def callback(n):
@@ -52,6 +55,7 @@ def test_tensors_and_arrays_that_share_memory_go_on_doing_so(cells):
             os.wait()
         tinylib.Model().fit(4, callback)
         result = [still.sum().item(), alias.sum().item(), list(raw), shared.is_shared()]
+        result += [str(torch.tensor(1 / 3)), torch.hub.get_dir(), torch.backends.cudnn.benchmark, torch.backends.cuda.flash_sdp_enabled()]
         result += [(n, r["x"].tolist(), r["y"].tolist()) for n, r in enumerate(data) if r["x"].any() or r["y"].any()]
         result += [v.tolist() for v in (small, small_alias, array, lent, later, shared, raw_view, fixed, *made.values())]
         """,

@@ -10,6 +10,8 @@ from rigs import parts, terminal
 from rigs.bundles import result_in
 from rigs.jobs import command
 
+import jupyter_preempt as preempt
+
 HELPER = """
 import contextvars, dataclasses, functools, itertools, random, threading
 ids, twice = itertools.count(), itertools.repeat("x", 99)
@@ -113,7 +115,8 @@ def step(i):
 """
 LOOP = """
 token = variable.set(10)
-for i in range(2, 7):
+steps = set(range(2, 7))
+for i in steps:
     tick(); step(i)
 variable.reset(token)
 result = {**seen, "token": variable.get(None)}
@@ -205,3 +208,17 @@ def test_a_set_of_words_from_the_kernel_is_told_of(kernel):
     kernel.run("words, numbers = set('abc'), {3, 4}")
     told = kernel.submit("for n in numbers: pass\nfor word in words: pass").text
     assert "`words`" in told and "`numbers`" not in told
+
+
+def test_from_takes_an_edited_modules_settings_and_drops_what_its_old_code_cached(kernel, folder):
+    module = (
+        "import functools\nclass Config: sizes = [{0}]\n@functools.cache\ndef scale(): return {0}\n"
+    )
+    cell = "result = []\nfor i in range(4):\n    tick(); result.append((*edited.Config.sizes, edited.scale()))"
+    (folder / "edited.py").write_text(module.format(1))
+    kernel.run("import edited, importlib")
+    kernel.submit(cell, "--name a --every 1 --env FATE=2n --max-restarts 0")
+    assert preempt.job("a").wait(60) == "stopped"
+    (folder / "edited.py").write_text(module.format(22))
+    kernel.run("importlib.reload(edited)")
+    assert result_in(kernel.finish(cell, "--from a").logs()) == str([(1, 1)] * 2 + [(22, 22)] * 2)
