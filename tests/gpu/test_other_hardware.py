@@ -252,3 +252,36 @@ def test_lightning_goes_on_at_the_same_share_of_its_epochs(before, after):
 def test_other_ranks_are_refused_under_the_first_fsdp():
     job = moved(LIGHTNING.format("'fsdp'"), 2, 3)
     explains(job, "DistributedDataParallel or `fully_shard`", "that it had", timeout=300)
+
+
+HIDDEN = """
+import random, time, torch, tools
+random.seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Linear(2, 2).to(device)
+opt = torch.optim.SGD(model.parameters(), 0.1)
+began, seen, ages = time.time(), [], []
+for i in range(12):
+    model(torch.ones(2, device=tools.device())).sum().backward(); opt.step()
+    seen.append((tools.noise(i % 3), tools.Calls.add())); ages.append(time.time() - began)
+    tick()
+report(len(set(noise for noise, _ in seen)), seen[-1][1], ages == sorted(ages), tools.device())
+"""
+TOOLS = """
+import functools, random, torch
+@functools.cache
+def device(): return "cuda" if torch.cuda.is_available() else "cpu"
+@functools.cache
+def noise(key): return random.random()
+class Calls:
+    n = 0
+    @classmethod
+    def add(cls): cls.n += 1; return cls.n
+"""
+
+
+@soak
+def test_hidden_state_goes_from_a_cpu_to_a_gpu_and_a_cached_device_does_not(folder, monkeypatch):
+    monkeypatch.syspath_prepend(folder)
+    (folder / "tools.py").write_text(TOOLS)
+    assert goes_on(moved(HIDDEN, 0, 1)) == [3, 12, True, "cuda"]

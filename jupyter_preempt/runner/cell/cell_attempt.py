@@ -93,7 +93,8 @@ class CellAttempt(Attempt):
         self._assigned: set[str] = set()
         self.clocks = clocks.JobClocks(self._whole_trees, self.warn)
         self.set_uses = SetUses(self.trees, self.warn)
-        self.starts: list[clocks.Start] = []  # Those of a restored checkpoint, until it arrives.
+        # The starts that are to be moved on arrival, and those of them that this attempt has read.
+        self.starts: tuple[list[clocks.Start], list[clocks.Start]] = [], []
         self.process: snapshot.ProcessState
         # A restored checkpoint with its name and its process's state, until the code gets there.
         self.arriving: tuple[str, Checkpoint, snapshot.SavedProcess] | None = None
@@ -193,8 +194,8 @@ class CellAttempt(Attempt):
         self.arriving = None
         self.process.resume(process)
         if "clocks" in process:
-            starts, self.starts = self.starts, []
-            self.clocks.go_on_from(process["clocks"], starts)
+            self.clocks.go_on_from(process["clocks"], *self.starts)
+            self.starts = [], []
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
         elif self.edited or self.refit:  # The base is another job's, or is for other hardware.

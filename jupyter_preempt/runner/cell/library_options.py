@@ -124,10 +124,10 @@ def capture(module: Any) -> dict[str, Any]:
 
 
 def restore(module: Any, saved: dict[str, Any]) -> None:
-    """Set the saved options. Those that this version does not have are passed over."""
+    """Set the saved options. One that this worker lacks, such as a plotting backend, is passed over."""
     for name, option in _FINDERS[module.__name__](module) if saved else ():
         if name in saved:
             _restored.add((module.__name__, name))
-            with warnings.catch_warnings(), contextlib.suppress(AttributeError):
+            with warnings.catch_warnings(), contextlib.suppress(AttributeError, ValueError):
                 warnings.simplefilter("ignore")
                 option.set(saved[name])

@@ -82,8 +82,15 @@ def restore(
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
         _, streams = unpacker.load()  # The first gives the loggers their handlers.
         vars(sys).update(streams)
+    loaded, times = unpacker.objects(), process.get("clocks")
+    scopes = [(Source(*source).path.split("."), cells) for source, _, cells, _ in saved_frames]
+    from_before = (
+        cell.clocks.starts_in([{**saved, "__spec__": None}, *loaded], scopes, times)
+        if refit
+        else []
+    )
     if refit:
-        refit.merge(saved, saved_frames, unpacker.objects())
+        refit.merge(saved, saved_frames, loaded)
     with open_files.muted(earlier_files):
         changed = _bind_variables(cell, saved)
     for node in late:
@@ -93,9 +100,10 @@ def restore(
     unpacking.finish()
     if edited:
         apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
-    loaded = unpacker.objects()
-    if "clocks" in process:
-        cell.starts = cell.starts_in(loaded, process["clocks"], saved)
+    if times:
+        starts = cell.starts_in(loaded, times, saved)
+        old = {id(start.value) for start in from_before}  # A refit may prefer its set-up's.
+        cell.starts = starts, [start for start in starts if refit and id(start.value) not in old]
     cell.set_uses.warn_of(unpacking.disordered, saved, stack, loaded)
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process

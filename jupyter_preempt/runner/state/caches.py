@@ -141,7 +141,7 @@ def _digest_of_code(cache: Any) -> str:
 
 def _holds_here(cache: Any, entries: list[Entry], unpacking: Unpacking) -> bool:
     """Whether saved entries are still right. On other hardware, the function works them out again."""
-    if unpacking.purpose is Purpose.START:
+    if unpacking.purpose is Purpose.START or unpacking.on_host:
         code = getattr(inspect.unwrap(cache), "__code__", None)
         parts = (code, *nested_code(code)) if code else ()
         read = {name for part in parts for name in part.co_names}

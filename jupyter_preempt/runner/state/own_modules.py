@@ -24,7 +24,8 @@ from .definitions import is_code, is_constant, is_importable
 _ANY = "*"
 _CHANGED = object()
 # The value that each attribute had when it was first seen, by its owner's id and its name.
-_first_seen: dict[tuple[int, str], tuple[Any, Any]] = {}
+_first_seen: dict[tuple[int, str], Any] = {}
+_owners: dict[int, Any] = {}  # Keeps those ids from being used again.
 
 
 class _Writes(NamedTuple):
@@ -39,7 +40,8 @@ class _Writes(NamedTuple):
 
 
 @functools.cache
-def _writes(file: str | None) -> _Writes:
+def _writes(file: str | None, imported: int = 0) -> _Writes:
+    """`imported` tells apart the imports of one file, which may be edited and reloaded."""
     try:
         tree = ast.parse(Path(file or "").read_bytes())
     except (OSError, SyntaxError, ValueError):
@@ -87,13 +89,20 @@ def _attributes_set_in(function: ast.AST) -> Iterator[tuple[str, str]]:
             yield ast.unparse(node.args[0]), getattr(node.args[1], "value", _ANY)
 
 
+def _import_of(owner: Any) -> int:
+    """A number for an owner, which for a module is another after a reload."""
+    token = vars(owner).get("__spec__") or owner if isinstance(owner, ModuleType) else owner
+    _owners[id(token)] = token
+    return id(token)
+
+
 def note_as_changed(owner: Any, name: str) -> None:
     """Note that an attribute has been restored, so that later checkpoints hold it too."""
-    _first_seen[id(owner), name] = owner, _CHANGED
+    _first_seen[_import_of(owner), name] = _CHANGED
 
 
 def _has_changed(owner: Any, name: str, value: Any) -> bool:
-    if _first_seen.setdefault((id(owner), name), (owner, value))[1] is value:
+    if _first_seen.setdefault((_import_of(owner), name), value) is value:
         return False
     note_as_changed(owner, name)
     return True
@@ -105,7 +114,9 @@ class _Modules:
     def __init__(self, modules: list[ModuleType], assigned: Iterable[tuple[Any, str]]) -> None:
         self._spaces = {id(vars(module)) for module in modules}
         self._names = {module.__name__ for module in modules}
-        self._writes = {m.__name__: _writes(vars(m).get("__file__")) for m in modules}
+        self._writes = {
+            m.__name__: _writes(vars(m).get("__file__"), _import_of(m)) for m in modules
+        }
         self._cells = {name for writes in self._writes.values() for name in writes.cells}
         self._assigned = {(id(owner), name) for owner, name in assigned}
         self._on_a_class: set[str] = set()

@@ -115,6 +115,7 @@ class Packer(pickle.Pickler):
         if self.packing.trial:
             return self.dump(value)
         start, memo = self._stream.tell(), self.memo.copy()
+        spans, numbers, flat = self.spans[:], self._span_numbers.copy(), self.flat.copy()
         self.dump(value)
         unknown = self.addresses - self._by_id.keys()
         objects = self.objects() if unknown else {}
@@ -124,8 +125,7 @@ class Packer(pickle.Pickler):
             self._stream.seek(start)
             self._stream.truncate()
             self.memo, self._by_id = memo, by_id
-            if not start:
-                self.spans, self._span_numbers, self.flat, self._sets = [], {}, {}, {}
+            self.spans, self._span_numbers, self.flat = spans[:], numbers.copy(), flat.copy()
             with contextlib.suppress(RecursionError):
                 return self.dump(value)
             self.note("warning", object_ids.NOT_CARRIED)

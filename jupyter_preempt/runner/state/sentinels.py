@@ -40,9 +40,10 @@ def _has_only_attributes(kind: Any) -> bool:
 
 def is_empty(value: Any) -> bool:
     """Whether an object has no attributes of its own."""
-    with contextlib.suppress(AttributeError):
+    try:
         return not object.__getattribute__(value, "__dict__")
-    return True
+    except Exception as error:  # A proxy's `__dict__` can raise anything.
+        return isinstance(error, AttributeError)
 
 
 @functools.lru_cache(maxsize=1)
