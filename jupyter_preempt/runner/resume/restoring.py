@@ -20,7 +20,7 @@ from ..flow import frames
 from ..flow.frames import Frame
 from ..rewrite import compiler, edits
 from ..rewrite.sources import SOURCES, Source
-from ..state import open_files, variables
+from ..state import clocks, open_files, variables
 from ..state.definitions import is_code
 from ..state.fingerprint import fingerprint
 from ..state.handles import Handles
@@ -102,8 +102,7 @@ def restore(
         apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
     if times:
         starts = cell.starts_in(loaded, times, saved)
-        old = {id(start.value) for start in from_before}  # A refit may prefer its set-up's.
-        cell.starts = starts, [start for start in starts if refit and id(start.value) not in old]
+        cell.starts = clocks.as_saved(starts, from_before) if refit else (starts, [])
     cell.set_uses.warn_of(unpacking.disordered, saved, stack, loaded)
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process

@@ -113,6 +113,18 @@ class JobClocks:
                 )
 
 
+def as_saved(starts: list[Start], saved: list[Start]) -> tuple[list[Start], list[Start]]:
+    """Give back their saved values to the starts that a refit's set-up has read anew.
+
+    Returns all of them, and those that keep the new reading because their name does not tell.
+    """
+    counts = collections.Counter(start.name for start in saved)
+    by_name = {start.name: start.value for start in saved if counts[start.name] == 1}
+    old = {id(start.value) for start in saved}
+    starts = [start._replace(value=by_name.get(start.name, start.value)) for start in starts]
+    return starts, [start for start in starts if id(start.value) not in old]
+
+
 def _moved(value: Any, seconds: float, scale: float) -> Any:
     if isinstance(value, datetime.datetime):
         return value + datetime.timedelta(seconds=seconds)

@@ -131,7 +131,7 @@ def assert_each_kind_agrees(output, expected):
 @pytest.mark.parametrize(
     ("python", "cell"),
     [
-        pytest.param("", LOOP, id="loop"),
+        pytest.param("", LOOP, id="loop", marks=pytest.mark.soak),
         pytest.param("", "import tinylib\n" + IN_A_LIBRARY, id="library"),
         pytest.param("python3.9", LOOP, id="3.9"),
         pytest.param("python3.14", LOOP, id="3.14"),
