@@ -25,12 +25,13 @@ from ..runner.cell.prelude import answer
 from ..runner.checkpointing import load_adapters
 from ..runner.devices.rebuild import PLACED
 from ..runner.rewrite import names
+from ..runner.rewrite.clock_flow import ClockFlow
 from ..runner.rewrite.program import Role, Section
 from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source
 from ..runner.rewrite.syntax import parse_at
-from ..runner.state import rng, variables
+from ..runner.state import clocks, rng, variables
 from ..runner.state.fingerprint import Fingerprint, fingerprint, loose_fingerprint
 from ..runner.state.memory import size_of
 from ..runner.state.packing import Packer, Packing
@@ -328,6 +329,7 @@ class _Capture:
 
         self._pack_variables(draft, contents, prelude, packing)
         self._pack_process_state(draft, contents, prelude, packing)
+        self._pack_clocks(draft, modules, packing)
         draft.seeded = any("seed" in name.lower() for name in self._history.called)
         facts = self._facts(contents)
         self._describe_kernel(manifest, transfer, packing)
@@ -393,6 +395,15 @@ class _Capture:
         if contents.transfer.rebuild:
             outlines = device_placement.outlines(contents)
             draft.packs["outlines"] = Packer(packing).add(outlines).parts()
+
+    def _pack_clocks(self, draft: Draft, modules: LocalModules, packing: Packing) -> None:
+        """Serialize the kernel's clocks, and where its code keeps readings of them, if it does."""
+        history = [node for statement in self._history.statements for node in statement.nodes]
+        trees = [*history, *self._body, *modules.tracked().values()]
+        if self._kernel.live and (readings := ClockFlow(trees).summary()):
+            draft.packs[clocks.CLOCKS] = (
+                Packer(packing).add((clocks.at_a_submit(), readings)).parts()
+            )
 
     def _search_path(self, modules: LocalModules, files: Files) -> list[list[str]]:
         root = files.root

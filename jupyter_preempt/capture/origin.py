@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..formats.bundle import BundleManifest
 from ..runner.resume.kernel_edits import Edit, spelled
 from ..runner.rewrite import names
+from ..runner.state.attributes import attributes_of
 from . import edited_values, lineage
 from .contents import Contents
 from .dataflow.effects import Analysis, is_trainable
@@ -75,6 +76,7 @@ def edit_of(
         for variable in sorted(saved & before.keys() & manifest.fingerprints.keys() - set(sent))
         if manifest.fingerprints[variable] != before[variable]
         and not isinstance(values.variables[variable], type | FunctionType)
+        and "__wrapped__" not in attributes_of(values.variables[variable])
     ]
     trained = _holding_a_model(differing, saved & contents.needed, values)
     mended = [v for v in differing if v not in trained and v not in parent.changes]

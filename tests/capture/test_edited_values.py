@@ -60,3 +60,12 @@ def test_an_edited_rate_is_the_one_that_trains(kernel, is_in_the_cell):
         assert "`opt.param_groups[0]['lr']` from 1.0 to 0.25" in " ".join(job.status()["notes"])
         kernel.run("opt = torch.optim.Adam(model.parameters())")
         assert "has the type Adam now" in kernel.refuses(f"%%preempt_submit --from one{TRAINS}")
+
+
+def test_an_edited_cached_function_and_a_long_list_are_taken(kernel):
+    cached = "import functools\n@functools.cache\ndef f(x): return {} * x"
+    cell = "for i in range(n):\n    seen.append((f(1), table[-1]))\nresult = seen"
+    kernel.run(cached.format(2), "n, seen, table = 1, [], [0] * 5000")
+    kernel.finish(cell, "--name one")
+    kernel.run(cached.format(3), "n, table[-1] = 2, 7")
+    assert result_in(kernel.finish(cell, "--from one").logs()) == "[(2, 0), (3, 7)]"

@@ -33,7 +33,7 @@ for i in range(3):
 
 def test_the_kernels_set_up_is_repeated(kernel):
     pytest.importorskip("gymnasium")
-    kernel.run(REAL, UNKNOWN, "@forgetful.offer\ndef double(x): return 2 * x")
+    kernel.run(REAL, UNKNOWN, "by = 2\n@forgetful.offer\ndef double(x): return by * x")
     kernel.assert_same(USES_REAL + "first = result" + USES_UNKNOWN + "result += first")
 
 

@@ -148,7 +148,7 @@ class Slice:
             possible |= {read.name for read in statement.reads}
         self._waiting += [(name, index, True) for name in sorted(direct)]
         self._waiting += [(name, index, False) for name in sorted(possible - direct)]
-        if statement.cell.setup:  # Its functions are called later, by the cell.
+        if statement.cell.setup or statement.is_definition:  # Its functions are called later.
             self._waiting += [(read.name, END, False) for read in statement.reads if read.within]
         for earlier in self._sets_random_state_for(statement):
             self._include(earlier)

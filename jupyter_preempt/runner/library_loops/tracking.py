@@ -165,7 +165,9 @@ class _Tracked(Training):
             handles=None,
             blobs={},
             places=self._anchor.places,
+            home_of=self._anchor.homes.of,
         )
+        self._starts = cell.starts_in(objects, None) if self._trainings.awaited else []
 
     def step(self, place: Any, before_saving: Callable[[], object] | None = None) -> None:
         cell = self._cell
@@ -184,6 +186,7 @@ class _Tracked(Training):
                 cell.checkpoint(self._library, snapshot, Moment.INSIDE)
         else:
             self._set_up = cell.files.note_set_up()
+            self._anchor.look_at_data()  # A resume cannot undo what the callbacks have done so far.
         self._stepping = True
 
     def _watched(self) -> list[tuple[str, Any]]:
@@ -327,6 +330,22 @@ class _Tracked(Training):
         unanchored = dataclasses.replace(self._packing, anchored={})
         return not (is_compiled or why_unsaveable(writer, unanchored))
 
+    def _apply(self, changes: Unpacker) -> list[Any]:
+        """Make the saved changes in place. Returns all the objects that have come with them."""
+        assert self._anchor
+        saved = changes.load()
+        if lost := self._anchor.apply(saved):
+            self.warn(
+                f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
+                "and the result may differ."
+            )
+        if not self._anchor.has_the_data_of(saved):
+            self.warn(
+                f"The set-up of {self._library} has made other data this time, so the result will "
+                "differ. Seed what makes the data, or make it before the call."
+            )
+        return changes.objects()
+
     def _restore(self, name: str, checkpoint: Checkpoint) -> None:
         cell, anchor = self._cell, self._anchor
         assert anchor
@@ -342,7 +361,10 @@ class _Tracked(Training):
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
         if refit:
             process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
+        else:
+            unpacking.home_at = anchor.home_at
         cell.process.prepare(process)
+        loaded: list[Any] = []
         if files := checkpoint.packs.get(files_in_place.PACK):
             self._files.restore(Unpacker(unpacking, pieces, files))
         if refit:
@@ -355,14 +377,17 @@ class _Tracked(Training):
             ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
             for schedule, old_lengths in zip(self._schedules, inside["schedules"]):
                 schedules.stretch(schedule.scheduler, old_lengths, schedule.lengths, ratios)
-        elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
-            self.warn(
-                f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
-                "and the result may differ."
-            )
+        else:
+            loaded = self._apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]))
         unpacking.finish()
         if not (cell.edited or refit):
             cell.verifier.check_restored(checkpoint, self._weights, cell.packing)
+        objects = [*anchor.objects(), *loaded]
+        disordered = [*unpacking.disordered, *anchor.disordered()]
+        cell.set_uses.warn_of(disordered, cell.namespace, cell.stack, objects)
         cell.process.resume(process)
+        if "clocks" in process:
+            starts = cell.starts_in(objects, process["clocks"])
+            cell.clocks.go_on_from(process["clocks"], starts, self._starts)
         self.place = self._trainings.awaited = None
         cell.go_on_from(name, checkpoint)

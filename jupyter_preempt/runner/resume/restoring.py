@@ -22,8 +22,9 @@ from ..flow import frames, set_up_calls
 from ..flow.frames import Frame
 from ..rewrite import compiler, edits
 from ..rewrite.sources import SOURCES, Source
-from ..state import open_files, registry, variables
-from ..state.definitions import is_code
+from ..state import clocks, open_files, registry, variables
+from ..state.attributes import attributes_of
+from ..state.definitions import is_code, same_text
 from ..state.fingerprint import fingerprint
 from ..state.groups import can_change
 from ..state.handles import Handles
@@ -92,8 +93,15 @@ def restore(
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
         _, streams = unpacker.load()  # The first gives the loggers their handlers.
         vars(sys).update(streams)
+    loaded, times = unpacker.objects(), process.get("clocks")
+    scopes = [(Source(*source).path.split("."), cells) for source, _, cells, _ in saved_frames]
+    from_before = (
+        cell.clocks.starts_in([{**saved, "__spec__": None}, *loaded], scopes, times)
+        if refit
+        else []
+    )
     if refit:
-        refit.merge(saved, saved_frames, unpacker.objects())
+        refit.merge(saved, saved_frames, loaded)
     with open_files.muted(earlier_files):
         changed = _bind_variables(cell, saved, saved_frames)
     for node in late:
@@ -103,6 +111,10 @@ def restore(
     unpacking.finish()
     if edited:
         apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
+    if times:
+        starts = cell.starts_in(loaded, times, saved)
+        cell.starts = clocks.as_saved(starts, from_before) if refit else (starts, [])
+    cell.set_uses.warn_of(unpacking.disordered, saved, stack, loaded)
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process
     cell.longest_loop = details["longest loop"]
@@ -209,8 +221,12 @@ def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any], saved_frames: lis
     mended = [name for name in origin.get("mended", ()) if name in saved]
     left_alone = {n for n in mended if fingerprint(saved[n], cell.packing) == before.get(n)}
     for name, value in list(saved.items()):
-        new = cell.namespace.get(name)
+        new = (
+            cell.namespace.get(name) if ":" not in name else variables.of_modules([name]).get(name)
+        )
         if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
+            del saved[name]
+        elif _wraps_edited_code(value, new):
             del saved[name]
         elif name in (*mended, *sent):
             if name in sent or name in left_alone:
@@ -225,6 +241,13 @@ def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any], saved_frames: lis
             saved[name] = type(value)(str(value).replace(old_work, str(cell.workdir.cwd), 1))  # type: ignore[call-arg]
     kernel_edits.apply(origin.get("edits", ()), saved, cell.warn)
     return changed
+
+
+def _wraps_edited_code(old: Any, new: Any) -> bool:
+    """Whether these are a decorator's objects, such as caches, around functions that differ."""
+    inner = [attributes_of(value).get("__wrapped__") for value in (old, new)]
+    sources = [SOURCES.of(f.__code__) for f in inner if type(f) is FunctionType]
+    return len(sources) == 2 and all(sources) and not same_text(*filter(None, sources))
 
 
 def _take_over(old: Any, new: Any, roots: list[Any]) -> Any:

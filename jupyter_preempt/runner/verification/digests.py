@@ -20,6 +20,7 @@ from ..state.packing import ATOMS, Packing
 from . import glimpses
 
 _SAMPLE = 128
+_LOWEST_ID = 1 << 20
 _CONTAINERS = (*SEQUENCES, dict)
 _RECORDS = ("SimpleNamespace", "Namespace")
 
@@ -73,7 +74,8 @@ class _Walk:
         if type(value) is str:
             return value.replace(self._packing.work or "\0", "")[-4096:]
         if type(value) is int:
-            return "" if process_bound.could_be_an_address(value) else hex(value)
+            may_be_an_id = value > _LOWEST_ID and value % 16 == 0  # It becomes the new object's.
+            return "" if may_be_an_id or process_bound.could_be_an_address(value) else hex(value)
         return repr(value[-4096:] if type(value) is bytes else value)
 
     def _parts(self, value: Any) -> list[Any] | None:
