@@ -224,9 +224,9 @@ def _prefer_the_edit(cell: CellAttempt, saved: dict[str, Any], saved_frames: lis
         new = (
             cell.namespace.get(name) if ":" not in name else variables.of_modules([name]).get(name)
         )
-        if isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType)):
-            del saved[name]
-        elif _wraps_edited_code(value, new):
+        if (
+            isinstance(new, (type, FunctionType)) and isinstance(value, (type, FunctionType))
+        ) or _wraps_edited_code(value, new):
             del saved[name]
         elif name in (*mended, *sent):
             if name in sent or name in left_alone:
