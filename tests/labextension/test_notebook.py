@@ -32,6 +32,7 @@ def evict_and_see_it_recover(view):
     press(view, "Yes, evict")
     expect(view).to_contain_text("1 eviction survived")
     expect(view.get_by_role("status")).to_have_text("running")
+    expect(view).to_contain_text("Resume verified")
     safe = view.locator("dd").first
     expect(safe).not_to_have_text(safe.inner_text())
 

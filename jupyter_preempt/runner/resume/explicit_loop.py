@@ -27,6 +27,7 @@ from ..checkpointing import job_files
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..flow.iterators import DONE, Samples
 from ..state import files_in_place, open_files, rng, temporary_state, unsaved_files
+from ..state.clocks import CLOCKS, JobClocks
 from ..state.groups import can_change
 from ..state.memory import Blob, Part, Places, data_of
 from ..state.packing import Packer, Packing, device_memory_of
@@ -35,6 +36,7 @@ from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..state.variables import modules_under
 from ..system import tracer_requests
 from ..verification import glimpses
+from . import explicit_budgets
 from .apply_edits import update_in_place
 
 ALONE = (
@@ -125,6 +127,7 @@ class _Loops:
         tracer_requests.ask(tracer_requests.HIDE, 0)  # The set-up is over.
         if not attempt.manifest.tracked:
             attempt.files.begin_late(attempt.layout.begun(attempt.number))
+        self._clocks = JobClocks(attempt.trees, attempt.warn)
         self._finished: dict[str, list[Part]] = {}
         found = attempt.checkpoints.whole(attempt.warn)
         self._resume: Checkpoint | None
@@ -185,6 +188,7 @@ class _Loops:
         for warning in files.found.get("warning", ()):
             attempt.warn(warning)
         packs[files_in_place.PACK] = files.parts()
+        packs[CLOCKS] = Packer(self._packing).add(self._clocks.capture()).parts()
         details: Details = {**self._set_up, EXPLICIT_LOOP: key}
         if digests := attempt.verifier.digests(lambda: _checked(state), files):
             details[DIGESTS] = digests
@@ -235,6 +239,8 @@ class _Loops:
             if files_in_place.PACK in resume.packs:
                 self._files.restore(self._unpacker(files_in_place.PACK))
             attempt.verifier.check_restored(resume, lambda: _checked(state), self._packing)
+            if CLOCKS in resume.packs:
+                explicit_budgets.go_on(self._clocks, self._unpacker(CLOCKS).load(), state, caller)
             attempt.count_on_from(self._name, resume)
             self._resume = None
         attempt.catch_notice()

@@ -37,6 +37,8 @@ _DATA |= {"OrderedDict", "deque", "ndarray", "float32", "float64", "int64"}
 _NOTHING = object()
 # The types whose own pickle has been seen not to load. They are saved by their attributes alone.
 BROKEN: set[type] = set()
+# Those whose left-out attributes have been seen not to load. Their own pickle is used as it is.
+BEYOND_HELP: set[type] = set()
 _spies: list[Any] = []  # Copies that are kept, since their `__del__` could close what they share.
 _is_read: dict[tuple[type, str], bool] = {}
 _refused: dict[type, str] = {}
@@ -117,7 +119,7 @@ def reduce(packer: _Packer, value: Any, reduce_plainly: Callable[[Any], Any]) ->
         if not can_go_by_attributes(value):
             raise
         return _by_attributes(packer, value)
-    if isinstance(reduced, str) or packer.packing.trusts_pickles:
+    if isinstance(reduced, str) or packer.packing.trusts_pickles or kind in BEYOND_HELP:
         return reduced
     return _completed(packer, value, reduced)
 
@@ -153,6 +155,7 @@ def _completed(packer: _Packer, value: Any, reduced: Any) -> Any:
                 files[name] = part
             elif found is None:
                 extra[name] = part
+                packer.note("added", part)
     if files and len(files) + len(extra) == len(others) and is_only_attributes(kind):
         return _by_attributes(packer, value)  # Its own pickle would open, or empty, them again.
     packer.carried.add(kind, attributes, others.keys() - extra.keys())

@@ -125,8 +125,11 @@ def _method(packer: Packer, method: types.MethodType) -> Any:
     if method is builtins.open:  # The job's replacement, which holds this attempt's own files.
         return by_reference(packer, method, "builtins", "open")
     # Pickle would look the method up by name, which misses one that was attached to the instance.
-    if isinstance(method.__func__, types.FunctionType):
-        return _bind, (method.__self__, method.__func__)
+    owner, function = method.__self__, method.__func__
+    if isinstance(function, types.FunctionType):
+        return _bind, (owner, function)
+    if getattr(owner, getattr(function, "__name__", ""), None) != method:
+        return _bind, (owner, function)
     return None
 
 

@@ -26,6 +26,7 @@ from .unpacking import Purpose, Unpacker, Unpacking
 _HARMLESS_ADAPTERS = ("numpy_state", "torch.tensors")
 _LARGEST = 16 << 20
 _DEEPEST = 6
+_ITS_PICKLE, _THE_ADDED = "its pickle", "what we add"
 
 
 class Flaw(NamedTuple):
@@ -63,12 +64,14 @@ class RoundTrips:
         return lambda: [_flaw(values[n], *found) for n, found in trials.results().items() if found]
 
 
-def _flaw(value: Any, loads: bool, problem: str) -> Flaw:
+def _flaw(value: Any, culprit: str, problem: str) -> Flaw:
     kind = type(value)
-    is_its_own_fault = not loads and not registry.lookup(registry.REDUCERS, kind)
-    if is_its_own_fault and own_pickles.can_go_by_attributes(value):
+    has_no_adapter = not registry.lookup(registry.REDUCERS, kind)
+    if culprit == _ITS_PICKLE and has_no_adapter and own_pickles.can_go_by_attributes(value):
         own_pickles.BROKEN.add(kind)
         return Flaw(value, "")
+    if culprit == _THE_ADDED:
+        own_pickles.BEYOND_HELP.add(kind)
     return Flaw(value, problem)
 
 
@@ -119,31 +122,54 @@ def _held_by(value: Any) -> dict[int, Any]:
     return {id(p): p for p in near if type(p) not in (*ATOMS, tuple) and p is not value}
 
 
-def _try(value: Any, packing: Packing) -> tuple[bool, str] | None:
-    """In the trial process: whether it loads and what is wrong, or None if nothing is."""
-    held = _held_by(value)
+class _LoadError(Exception):
+    """A pack has been made, and cannot be loaded."""
+
+
+def _round_trip(value: Any, held: dict[int, Any], packing: Packing) -> tuple[Packer, Any] | None:
+    """Pack a value with references to the `held` objects, and load it. None if that cannot be tried."""
     trial = dataclasses.replace(packing, anchored={k: k for k in held}, named={}, blobs={})
-    registry.DEVICE_WAITS.clear()
     try:
-        packer = None if _is_out_of_reach(value) else Packer(trial).add(value)
+        packer = Packer(trial).add(value)
     except Exception:  # It has been saved, so only this process's limits stand in the way.
         return None
-    if not packer or packer.size() > _LARGEST or any(span.device for span in packer.spans):
+    if packer.size() > _LARGEST or any(span.device for span in packer.spans):
         return None
     parts = packer.parts()
     unpacking = Unpacking(packing.namespace, Purpose.START, packing.secrets, packing.handles)
     unpacking.anchored, unpacking.work = held.__getitem__, packing.work
     pack: Any = [[index] for index in range(len(parts))]
     try:
-        loaded = Unpacker(unpacking, cast(Pieces, _InMemory(parts)), pack).load()
+        _kept.append(Unpacker(unpacking, cast(Pieces, _InMemory(parts)), pack).load())
     except Exception as error:  # The class's own code can raise anything.
-        is_for_the_fork = "fork" in str(error).lower() or "cuda" in str(error).lower()
-        return None if is_for_the_fork else (False, f"can be saved but not loaded ({error!r:.200})")
-    _kept.append(loaded)
+        if "fork" in str(error).lower() or "cuda" in str(error).lower():
+            return None
+        raise _LoadError(f"{error!r:.200}") from None
+    return packer, _kept[-1]
+
+
+def _try(value: Any, packing: Packing) -> tuple[str, str] | None:
+    """In the trial process: what is at fault and what is wrong, or None if nothing is."""
+    registry.DEVICE_WAITS.clear()
+    held = _held_by(value)
+    try:
+        found = None if _is_out_of_reach(value) else _round_trip(value, held, packing)
+    except _LoadError as error:
+        return _ITS_PICKLE, f"can be saved but not loaded ({error})"
+    if not found:
+        return None
+    packer, loaded = found
+    # What we add to its pickle was never meant to be saved, so that is tried by value too.
+    added = {id(part) for part in packer.found.get("added", ())} & held.keys()
+    try:
+        if added:
+            _round_trip(value, {key: held[key] for key in held.keys() - added}, packing)
+    except _LoadError as error:
+        return _THE_ADDED, f"leaves parts out when it is saved, which cannot be loaded ({error})"
     with contextlib.suppress(Exception):  # So can its properties and its `==`.
         for name in _differences(value, loaded, packer.carried.by_type()):
             what = f"another `{name}`" if name else "other content"
-            return True, f"comes back from saving with {what}"
+            return "", f"comes back from saving with {what}"
     return None
 
 

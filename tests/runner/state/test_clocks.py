@@ -167,3 +167,20 @@ print("RESULT", trainer.global_step)
 """)
     job = command("python", "train.py", every=1, env=["FATE=3n", f"PYTHONPATH={stepped}"])
     assert result_in(terminal.succeeds(job).logs()) == "7" and "Resuming from" in job.logs()
+
+
+def test_an_explicit_loops_budget_goes_on(folder, stepped):
+    (folder / "train.py").write_text("""
+import time, fate, jupyter_preempt as preempt
+deadline = time.time() + 7
+def main():
+    began, rows = time.monotonic(), []
+    for i in preempt.loop(range(99), rows=rows):
+        if time.time() >= deadline: break
+        fate.tick(); time.steps += 1; rows.append(time.monotonic() - began)
+    print("RESULT", rows)
+main()
+""")
+    job = command("env", "python", "train.py", every=1, env=["FATE=3n 2n", f"PYTHONPATH={stepped}"])
+    assert ast.literal_eval(result_in(terminal.succeeds(job).logs())) == [1, 2, 3, 4, 5, 6, 7]
+    assert job.logs().count("Resuming from") == 2

@@ -158,3 +158,18 @@ def test_both_nets_catch_a_reducer_that_is_broken(cells, fate):
     assert job.verdicts == [
         "Resume lost state: `meter` has not come back from the checkpoint as it was saved"
     ]
+
+
+def test_a_left_out_part_that_does_not_load_is_named_and_stays_out(kernel):
+    kernel.run(
+        """
+        class Odd(Exception):
+            def __init__(self, a, b): super().__init__(a)
+        class Cache:
+            def __init__(self): self.last = Odd(1, 2)
+            def __reduce__(self): return Cache, ()
+        cache = Cache()
+    """
+    )
+    job = kernel.assert_same("result = cache.last.args")
+    assert "is a Cache that leaves parts out when it is saved" in " ".join(job.status()["notes"])
