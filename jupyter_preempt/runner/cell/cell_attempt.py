@@ -18,6 +18,7 @@ from ...formats.checkpoint_details import GRAPHS, HARDWARE, INSIDE, LANDMARK, ON
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..adapters import trackers
+from ..background import saving as background
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..checkpointing.rank_coordinator import Moment
 from ..flow import frames
@@ -158,6 +159,7 @@ class CellAttempt(Attempt):
         name, checkpoint, process = self.arriving
         self.arriving = None
         self.process.resume(process)
+        background.restart()
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
         elif self.edited or self.refit:  # The base is another job's, or is for other hardware.

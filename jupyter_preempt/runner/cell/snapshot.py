@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ...formats.checkpoint_details import FrameDetails
+from ..background.saving import Background
 from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
@@ -126,8 +127,7 @@ class StatePacker:
             packer = self._pack(variables, stack, self._left_out.get(position, set()))
         except UnsaveableError:
             self._left_out[position] = self._spent(variables, stack)
-            packer = self._pack(variables, stack, self._left_out[position])
-        packer.add(Handles.links(packer)).add((log_handlers.Attached(), self._own_streams()))
+            packer = self._pack(variables, stack, self._left_out[position], is_careful=True)
         for veto in registry.VETOES:
             try:
                 veto(packer)
@@ -150,7 +150,11 @@ class StatePacker:
         return {name: s for name, s in streams.items() if not why_unsaveable(s, self._packing)}
 
     def _pack(
-        self, variables: dict[str, Any], stack: Sequence[Frame], left_out: set[tuple[int, str]]
+        self,
+        variables: dict[str, Any],
+        stack: Sequence[Frame],
+        left_out: set[tuple[int, str]],
+        is_careful: bool = False,
     ) -> Packer:
         frames = [
             (
@@ -163,7 +167,9 @@ class StatePacker:
         ]
         kept = {name: value for name, value in variables.items() if (0, name) not in left_out}
         figures = [] if (0, "<figures>") in left_out else display.open_figures()
-        return Packer(self._packing).add((kept, frames, figures))
+        packer = Packer(self._packing).add((kept, frames, figures))
+        packer.add(Handles.links(packer)).add((log_handlers.Attached(), self._own_streams()))
+        return packer.add(Background(is_careful=is_careful))
 
     def _spent(self, variables: dict[str, Any], stack: Sequence[Frame]) -> set[tuple[int, str]]:
         """The variables that cannot be saved but will not be read again. Raises for any other."""

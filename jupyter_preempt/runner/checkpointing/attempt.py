@@ -27,6 +27,7 @@ from ...formats.event_log import EventLog, EventSink
 from ...formats.events import Errored, Metrics, Progress, Running, Warned
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.run_variables import BUNDLE
+from ..background import activities
 from ..flow.scalars import Scalars
 from ..outside.outputs import Outputs
 from ..state.registry import UnsaveableError, flush_libraries, wait_for_devices
@@ -229,14 +230,17 @@ class Attempt:
         self.writer.wait(unless=lambda: self.notice and self._may_overtake(moment))
         if not self._meet_the_other_ranks(moment, began):
             return
-        content = self._take_snapshot(place, snapshot, is_needed)
-        all_have_content, leaving, marks = self._agree_with_the_other_ranks(content is not None)
-        if content is None or not all_have_content:
-            return
-        content[1][OUTSIDE] = self.outputs.mark(after=marks)
-        if leaving and self._may_overtake(moment):
-            self.writer.overtake()
-        self._write(content, began, block=block or leaving)
+        try:
+            content = self._take_snapshot(place, snapshot, is_needed)
+            all_have_content, leaving, marks = self._agree_with_the_other_ranks(content is not None)
+            if content is None or not all_have_content:
+                return
+            content[1][OUTSIDE] = self.outputs.mark(after=marks)
+            if leaving and self._may_overtake(moment):
+                self.writer.overtake()
+            self._write(content, began, block=block or leaving)
+        finally:
+            activities.release()
         # A notice may also have come while training waited for this write.
         if self.writer.saved and (leaving or (self.notice and not self.coordinator)):
             self.leave()
@@ -272,8 +276,9 @@ class Attempt:
     def _take_snapshot(
         self, place: str, snapshot: Callable[[], CheckpointContent], is_needed: bool
     ) -> CheckpointContent | None:
-        """Bring devices and files to rest, and pack the state. None if that has to be postponed."""
+        """Bring threads, devices and files to rest, and pack the state. None if that has to be postponed."""
         try:
+            activities.halt()
             wait_for_devices()
             flush_libraries()
             appended = self.opened.flush()

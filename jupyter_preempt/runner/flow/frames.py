@@ -30,13 +30,18 @@ from .iterators import DONE, finished, iterate
 from .scalars import Scalars
 
 
-class Tracker(Protocol):
-    """What frames need of the running cell. `CellAttempt` implements it."""
+class Calls(Protocol):
+    """The tracked calls that are under way in one thread."""
 
-    namespace: dict[str, Any]
     reach: Reach
     stack: list[Frame]
     waiting: list[Frame]  # Restored frames that are yet to be entered, outermost first.
+
+
+class Tracker(Calls, Protocol):
+    """What frames need of the running cell. `CellAttempt` implements it."""
+
+    namespace: dict[str, Any]
     step: int
     alarm: int  # `boundary` is called once `step` has reached this.
     notes_loops: bool  # Whether `loop_opened` is wanted.
@@ -57,6 +62,7 @@ _LIBRARY = "call of a library"  # The slot for one that is under way.
 tracker = cast(Tracker, None)  # Set while a job runs.
 # Each takes a library's wrapper, and returns the function inside and a maker of its context.
 UNWRAPPERS: list[Callable[[FunctionType], Any]] = []
+Unwrapped = tuple[FunctionType, tuple[Any, ...], dict[str, Any], Any]  # See `unwrap`.
 
 
 @stored("frame.loop")
@@ -117,6 +123,11 @@ class Frame:
         self.slots: dict[str, Any] = {}
         self.at = ""  # The key of the resume point where it is, while a checkpoint could be taken.
         self.go = 0  # On a resume: the number of the resume point to skip to.
+
+    @property
+    def calls(self) -> Calls:
+        """The calls that this frame is one of."""
+        return tracker
 
     def seek(self, key: str) -> None:
         """Make the body skip to this resume point when it next runs."""
@@ -249,27 +260,28 @@ class Frame:
         self.go = 0
         if self.in_library:
             return self._call_library(key, self.slots[_LIBRARY], tracker.arrive)
-        return tracker.waiting.pop(0).run()
+        return self.calls.waiting.pop(0).run()
 
     def start(self) -> Any:
         """Call the tracked function with this frame's variables. A generator's returns a generator."""
         source = self.outline.source
         tracked = compiler.tracked_function(
-            source, self.slots["free"], tracker.reach if self.ticks else None
+            source, self.slots["free"], self.calls.reach if self.ticks else None
         )
         closure = tuple(_cell(self.cells, name) for name in tracked.code.co_freevars)
         return FunctionType(tracked.code, self.namespace, source.name, None, closure)(self)
 
     def run(self) -> Any:
         """Run the function with this frame on the stack, and inside its decorator's context, if any."""
-        tracker.stack.append(self)
+        stack = self.calls.stack
+        stack.append(self)
         try:
             if "context" in self.slots:
                 with self.slots["context"]():
                     return self.start()
             return self.start()
         finally:
-            tracker.stack.pop()
+            stack.pop()
 
     def reduce_generator(self) -> Any:
         """Tell pickle how to save the generator that this frame belongs to."""
@@ -338,7 +350,7 @@ def bind(
     return dict(zip(tracked.parameters, binder(*args, **keywords)))
 
 
-def unwrap(callee: Any) -> tuple[FunctionType, tuple[Any, ...], dict[str, Any], Any] | None:
+def unwrap(callee: Any) -> Unwrapped | None:
     """The notebook function behind a callable, with what it is given and the context it runs in."""
     args: tuple[Any, ...] = ()
     keywords: dict[str, Any] = {}
@@ -380,17 +392,24 @@ def resumable(callee: Any) -> Any:
     source = SOURCES.of(found[0].__code__) if found else None
     if not found or not source:
         return callee
+    if not _has_points(source, frozenset(found[0].__code__.co_freevars), tracker.reach):
+        return callee
+    return tracked_call(found, source, tracker.reach, Frame)
+
+
+def tracked_call(
+    found: Unwrapped, source: Source, reach: Reach, make_frame: Callable[..., Frame]
+) -> Callable[..., Any]:
+    """A function that runs the tracked version of what `unwrap` has found, in a new frame."""
     function, first, defaults, context = found
     free = frozenset(function.__code__.co_freevars)
-    if not _has_points(source, free, tracker.reach):
-        return callee
 
     def call(*args: Any, **keywords: Any) -> Any:
-        tracked = compiler.tracked_function(source, free, tracker.reach)
+        tracked = compiler.tracked_function(source, free, reach)
         given = bind(function, tracked, (*first, *args), {**defaults, **keywords})
         cells = {**closure_of(function), **{name: CellType(v) for name, v in given.items()}}
-        frame = frame_for(source, free, function.__globals__, cells, ticks=True)
-        frame.slots["implicit"] = len(first), tuple(defaults)
+        frame = make_frame(tracked.plan, function.__globals__, cells)
+        frame.slots.update(free=free, implicit=(len(first), tuple(defaults)))
         if function.__globals__ is not tracker.namespace:
             frame.slots["module"] = _module_of(function.__globals__)
         if context:

@@ -19,6 +19,7 @@ from ...formats.checkpoint_details import (
 )
 from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
+from ..background import saving as background
 from ..cell import display, scripts, snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..checkpointing import load_adapters, run_folders
@@ -41,6 +42,7 @@ def start(cell: CellAttempt, why_untraced: str) -> None:
     """Lay out the folder, run the prelude, restore a checkpoint if there is one, and run the cell."""
     name, whole = _lay_out(cell, why_untraced)
     cell.install()
+    background.install()
     load_adapters.install_registered(cell.manifest.adapters, cell.warn)
     if not cell.manifest.command:
         display.install(cell.workdir.cwd)

@@ -30,6 +30,9 @@ from ...formats.checkpoint_details import (
 )
 from ...formats.checkpoints import GUIDE, Checkpoint
 from ...formats.errors import PreemptError
+from ..background import activities
+from ..background import saving as background
+from ..background.saving import Background
 from ..cell.cell_attempt import CellAttempt
 from ..cell.trainings import PACKS_OF_A_BASE, Training, Trainings
 from ..checkpointing import attempt, job_files
@@ -96,6 +99,13 @@ def _begin(cell: CellAttempt, library: str) -> Training:
     return _Tracked(cell, trainings, library, wanted)
 
 
+def _load_changes(unpacker: Unpacker) -> Any:
+    changes = unpacker.load()
+    with contextlib.suppress(EOFError):  # Older checkpoints end here.
+        unpacker.load()  # The threads and tasks.
+    return changes
+
+
 class _Tracked(Training):
     """A `Training` inside a job, which takes checkpoints and restores one."""
 
@@ -153,6 +163,7 @@ class _Tracked(Training):
         self._files = files_in_place.FilesInPlace(
             (self._anchor.paths.get(id(value)), value) for value in objects
         )
+        self._kept_in_place = background.kept_in_place(objects)
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
         self._schedules = schedules.find_schedules(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
@@ -278,9 +289,10 @@ class _Tracked(Training):
         files = self._files.pack(Packer(self._packing))
         try:
             changes = self._anchor.changes(lambda value, name: name in self._spared)
-            packer = Packer(self._packing).add(changes)
+            packer = Packer(self._packing).add(changes).add(Background(self._kept_in_place))
         except UnsaveableError:
             packer = Packer(self._packing).add(self._anchor.changes(cannot_be_saved))
+            packer.add(Background(self._kept_in_place, is_careful=True))
         for veto in registry.VETOES:
             veto(packer)
         self._files.refuse_unknown_writers(functools.partial(self._is_saved, packer))
@@ -308,6 +320,7 @@ class _Tracked(Training):
         unpacking = cell.unpacking(Purpose.RESUME)
         unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
         self._files.resolve_in(unpacking)
+        activities.settle()
         with self._files.letting_go():
             cell.put_files_back(checkpoint, pieces)
         self._set_up = job_files.set_up_in(checkpoint)
@@ -328,12 +341,16 @@ class _Tracked(Training):
             ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
             for schedule, old_lengths in zip(self._schedules, inside["schedules"]):
                 schedules.stretch(schedule.scheduler, old_lengths, schedule.lengths, ratios)
-        elif lost := anchor.apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]).load()):
+        elif lost := anchor.apply(
+            _load_changes(Unpacker(unpacking, pieces, checkpoint.packs["changes"]))
+        ):
             self.warn(
                 f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
                 "and the result may differ."
             )
+        activities.release()
         unpacking.finish()
         cell.process.resume(process)
+        background.restart()
         self.place = self._trainings.awaited = None
         cell.go_on_from(name, checkpoint)

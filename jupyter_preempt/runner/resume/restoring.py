@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ...formats.checkpoint_details import GRAPHS, HARDWARE, FrameDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
+from ..background import activities
 from ..cell.cell_attempt import CellAttempt
 from ..cell.landmarks import Landmark
 from ..flow import frames
@@ -68,6 +69,7 @@ def restore(
         cell.settle_landmark()
     code = cell.compile(details["reach"])
     top = cell.stack[0]
+    activities.settle()
     with open_files.letting_go() as earlier_files:
         cell.put_files_back(checkpoint, pieces)
     cell.process.prepare(process)
@@ -82,6 +84,8 @@ def restore(
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
         _, streams = unpacker.load()  # The first gives the loggers their handlers.
         vars(sys).update(streams)
+        unpacker.load()  # The threads and tasks, which start when the code has arrived.
+    activities.release()
     if refit:
         refit.merge(saved, saved_frames, unpacker.objects())
     with open_files.muted(earlier_files):

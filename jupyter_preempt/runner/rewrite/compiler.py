@@ -52,7 +52,7 @@ def tracked_function(source: Source, free: frozenset[str], reach: Reach | None) 
 
     `free` names the variables that it takes from the scopes around it.
     """
-    node = source.node()
+    node = _definition(source)
     parameters, local = names.parameters(node), names.local_names(node)
     outer = names.declared(node.body, ast.Global)
     shared = local | names.declared(node.body, ast.Nonlocal)
@@ -67,11 +67,21 @@ def tracked_function(source: Source, free: frozenset[str], reach: Reach | None) 
     node.args.args = [ast.arg(FRAME)]
     code = compile_alone(node, source, free | {mangled(name, source.owner) for name in local})
 
-    binder = source.node()
+    binder = _definition(source)
     binder.body = statements("return ()", binder)
     binder.body[0].value.elts = [ast.Name(name, ast.Load()) for name in parameters]
     variables = tuple(mangled(name, source.owner) for name in parameters)
     return TrackedFunction(plan, code, compile_alone(binder, source, ()), variables)
+
+
+def _definition(source: Source) -> Any:
+    """Parse a function into a new tree. A lambda comes as the equivalent `def`."""
+    node = source.node()
+    if not isinstance(node, ast.Lambda):
+        return node
+    function: Any = statements("def function(): return value", node, value=node.body)[0]
+    function.name, function.args = source.name, node.args
+    return function
 
 
 class _Unscoped(ast.NodeTransformer):

@@ -21,6 +21,11 @@ _PARTS_OF_A_MODEL = {
 }
 _PARTS_OF_A_DICT = {"items", "keys", "values"}
 _LONG_WORK = {"fit", "partial_fit", "train", "backward", "step", "sleep"}
+# Calls in which a thread may wait. Whether one does is seen when it is made.
+_MAY_WAIT = {
+    *("put", "get", "join", "wait", "wait_for", "acquire", "result", "exception", "sleep"),
+    *("send", "send_bytes", "recv", "recv_bytes", "poll"),
+}
 
 
 def may_train(node: ast.AST) -> bool:
@@ -124,3 +129,23 @@ class Reach:
         # Special methods and `forward` are called by Python or by torch, not by the job's code.
         special = node.name.startswith("__") and node.name.endswith("__")
         return node.name == "__call__" or not (special or node.name == "forward")
+
+
+class BackgroundReach(Reach):
+    """The reach for code that runs beside the main thread: it is also entered where it waits."""
+
+    def __init__(self, leading: Iterable[str]) -> None:
+        self.leading, self._indirect = set(leading), False
+
+    @classmethod
+    def leading_in(cls, trees: Iterable[ast.AST]) -> frozenset[str]:
+        """The names of the functions in this code that lead to a loop or a wait."""
+        reach = cls(())
+        functions: list[Any] = [n for tree in trees for n in ast.walk(tree) if cls.can_enter(n)]
+        while found := {f.name for f in functions if reach.leads(f.body)} - reach.leading:
+            reach.leading |= found
+        return frozenset(reach.leading)
+
+    def resumable(self, node: ast.AST) -> bool:
+        name = names.callee_name(node) if isinstance(node, ast.Call) else None
+        return name in _MAY_WAIT or name in self.leading

@@ -28,7 +28,16 @@ from . import rng
 from .definitions import is_constant, is_importable
 from .memory import Places
 from .packing import ATOMS
-from .registry import FILE_ADAPTERS, IN_PLACE, MEMORY, REDUCERS, from_notebook, load_tables, lookup
+from .registry import (
+    FILE_ADAPTERS,
+    IN_PLACE,
+    MEMORY,
+    OF_THE_JOB,
+    REDUCERS,
+    from_notebook,
+    load_tables,
+    lookup,
+)
 from .variables import globals_of
 
 ATTRIBUTE, KEY, ITEM, POSITION = "attribute", "key", "item", "position"
@@ -307,7 +316,9 @@ class Anchor:
             is_new = type(value) not in ATOMS and id(value) not in self.paths
             if not is_new or step[0] not in (ATTRIBUTE, KEY, "items"):
                 return False
-            return _of_the_process(type(value)) or spare(value, _name(node, step))
+            if _of_the_process(type(value)) and not any(is_ours(value) for is_ours in OF_THE_JOB):
+                return True
+            return spare(value, _name(node, step))
 
         found = []
         for node in self._nodes.values():

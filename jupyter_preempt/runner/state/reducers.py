@@ -10,7 +10,6 @@ import gc
 import importlib
 import itertools
 import os
-import queue
 import random
 import sys
 import tempfile
@@ -163,14 +162,7 @@ def _weak_mapping(packer: Packer, mapping: Any) -> Any:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
-@reduces(queue.Queue)
-def _queue(packer: Packer, waiting: queue.Queue[Any]) -> Any:
-    if threading.active_count() > 1 and waiting.not_empty._waiters:  # type: ignore[attr-defined]
-        raise UnsaveableError("holds a queue that another thread is waiting on")
-    return None
-
-
-@reduces(threading.Thread, tempfile.TemporaryDirectory, contextlib.ExitStack, weakref.finalize)
+@reduces(tempfile.TemporaryDirectory, contextlib.ExitStack, weakref.finalize)
 def _refuse(packer: Packer, value: Any) -> NoReturn:
     raise UnsaveableError(f"holds a {type_name(value)}, which does not outlive its process")
 

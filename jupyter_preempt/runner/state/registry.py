@@ -23,6 +23,12 @@ _MODULES = {
     "iterator": ("flow.iterators", "builtins"),
     "frame": ("flow.frames", "builtins"),
     "block": ("flow.blocks", "builtins"),
+    "channel": ("background.channels", "builtins"),
+    "thread": ("background.threads", "builtins"),
+    "pool": ("background.pools", None),
+    "executor": ("background.executors", "builtins"),
+    "process-pool": ("background.process_pools", "multiprocessing.pool"),
+    "background": ("background.saving", None),
     "numpy": ("adapters.numpy_state", "numpy"),
     "torch": ("adapters.torch.tensors", "torch"),
     "cuda": ("adapters.torch.cuda_objects", "torch"),
@@ -81,6 +87,8 @@ COLLECTORS: list[Callable[[dict[str, Any]], None]] = []
 VETOES: list[Callable[[Any], None]] = []
 # Each writes out what a library holds back from its files. They are called before a checkpoint.
 FLUSHES: list[Callable[[], None]] = []
+# Each says whether a thread, pool or queue is the job's, and so is saved inside a library's loop.
+OF_THE_JOB: list[Callable[[Any], bool]] = []
 # Settings that have to be in place before variables are loaded: how to get each, and how to set it.
 EARLY: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
 # The adapters that are installed in this job for libraries whose training loop resumes.

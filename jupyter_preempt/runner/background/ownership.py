@@ -1,0 +1,88 @@
+"""Tells the job's own background work from that of libraries, and sees what it shares with the job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from types import CellType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from ..flow import frames
+from ..flow.iterators import Tape
+from ..rewrite.sources import SOURCES, nested_code
+from ..state.groups import can_change
+from ..state.registry import type_name
+from ..system.own_code import is_runner_code
+
+_PASSED_THROUGH = ("concurrent.futures", "multiprocessing", "threading")
+_OF_A_TAPE = (Tape.items.__code__, Tape.seek.__code__)
+
+
+def is_called_by_the_job() -> bool:
+    """Whether the nearest caller, beyond the runner and Python's own pools, is the user's code."""
+    frame: Any = sys._getframe(1)
+    while frame and (
+        is_runner_code(frame.f_code.co_filename)
+        or str(frame.f_globals.get("__name__")).startswith(_PASSED_THROUGH)
+    ):
+        frame = frame.f_back
+    return bool(frame) and is_the_jobs_frame(frame)
+
+
+def is_the_jobs_frame(frame: FrameType) -> bool:
+    """Whether a frame runs the notebook's code, or that of one of the user's modules."""
+    return (
+        frame.f_globals is frames.tracker.namespace or frame.f_code.co_filename in SOURCES.modules
+    )
+
+
+def name_of(call: Any) -> str:
+    """The name of the function behind a call, for a message."""
+    function = call.func if type(call) is functools.partial else call
+    return str(getattr(function, "__qualname__", type_name(function))).rpartition("<locals>.")[2]
+
+
+def is_inside_a_tape() -> bool:
+    """Whether a library's iterator is running, whose replay will start the same work again."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code not in _OF_A_TAPE:
+        frame = frame.f_back
+    return frame is not None
+
+
+def shares_state(call: Any) -> bool:
+    """Whether a call can reach anything that may change: by arguments, closures or globals."""
+    waiting, seen = [call], set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        parts = _parts_of(value)
+        if parts is None and can_change(value):
+            return True
+        waiting += parts or ()
+    return False
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """What a function, or something that only wraps one, leads to. None for any other value."""
+    kind = type(value)
+    if kind is functools.partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind is tuple:
+        return list(value)
+    if kind is CellType:
+        with contextlib.suppress(ValueError):
+            return [value.cell_contents]
+        return []
+    if kind is not FunctionType or not frames.unwrap(value):
+        return None
+    used = {
+        name for code in (value.__code__, *nested_code(value.__code__)) for name in code.co_names
+    }
+    named = [value.__globals__[name] for name in used if name in value.__globals__]
+    return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]
