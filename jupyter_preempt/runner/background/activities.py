@@ -14,6 +14,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,9 @@ class _Gate:
         self.stuck_tries = 0
         self.patience = _PATIENCE
         self.pid = 0  # Of the process whose background work is watched.
+        self.saves_processes = False
+        # By id: the pipes and queues that a library's processes have been given.
+        self.given_to_others: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.names: set[str] = set()  # Of all the activities that there have been.
         self.restored: list[Any] = []  # Saved activities that are yet to be started.
         self.after_restart: list[Callable[[], object]] = []
@@ -96,6 +100,7 @@ class Activity:
         self.waits = 0  # How many calls it has made that may wait.
         self.blocked_on: Any = None  # The `Condition` of its wait.
         self.ident = 0
+        self.saved: Any = None  # Of another process: its pack, from this halt or to go on from.
         self.is_retired = False  # A restored one has taken its place.
         self.was_late = False  # The last halt gave up on it.
         self.asked_at = 0.0  # When the first such halt began.
@@ -111,6 +116,12 @@ class Activity:
     def is_a_bystander(self) -> bool:
         """Whether a checkpoint need not wait for it, as it can begin again with no harm."""
         return False
+
+    def halt_remotely(self, packs: bool) -> None:
+        """For another process: bring it to rest, and once all are, set `saved`."""
+
+    def release_remotely(self) -> None:
+        """For another process: end its halt."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -263,6 +274,9 @@ def halt() -> None:
         gate.is_frozen, gate.stuck_tries = True, 0
         for activity in gate.activities:
             activity.was_late = False
+    for packs in (False, True):
+        for activity in list(gate.activities):
+            activity.halt_remotely(packs)
 
 
 def release() -> None:
@@ -271,5 +285,8 @@ def release() -> None:
         was_halting = gate.is_halting
         gate.is_halting = gate.is_frozen = gate.takes_any_loop = False
         gate.changed.notify_all()
-    for restart in RELEASES if was_halting else ():
-        restart()
+    if was_halting:
+        for activity in list(gate.activities):
+            activity.release_remotely()
+        for restart in RELEASES:
+            restart()

@@ -11,6 +11,8 @@ from typing import Any
 from ..flow import frames
 from ..flow.iterators import Tape
 from ..rewrite.sources import SOURCES, nested_code
+from ..state import temporary_state
+from ..state.definitions import global_reads, is_code
 from ..state.groups import can_change
 from ..state.registry import type_name
 from ..system.own_code import is_runner_code
@@ -43,12 +45,53 @@ def name_of(call: Any) -> str:
     return str(getattr(function, "__qualname__", type_name(function))).rpartition("<locals>.")[2]
 
 
+def tape_at_work() -> tuple[Tape, bool] | None:
+    """The outermost tape whose iterator is running in this thread, and whether that is its replay."""
+    frame: Any = sys._getframe(1)
+    found = None
+    while frame:
+        if frame.f_code in _OF_A_TAPE:
+            found = frame.f_locals["self"], frame.f_code is Tape.seek.__code__
+        frame = frame.f_back
+    return found
+
+
 def is_inside_a_tape() -> bool:
     """Whether a library's iterator is running, whose replay will start the same work again."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code not in _OF_A_TAPE:
-        frame = frame.f_back
-    return frame is not None
+    return tape_at_work() is not None
+
+
+def globals_used_around(root: Any) -> dict[tuple[str, str], dict[str, Any]]:
+    """The global variables that the user's code near `root` names: by module and name, their home."""
+    parts = [root.func, root.args, root.keywords] if type(root) is functools.partial else root
+    parts = [root, root.__self__] if type(root) is MethodType else parts
+    near = [value for _, value in temporary_state.reachable(parts)]
+    waiting, seen = [*near, *map(type, near)], set()
+    found = {}
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, type):
+            own = [base for base in value.__mro__ if not base.__module__.startswith("torch.")]
+            waiting += [member for base in own for member in vars(base).values()]
+        elif type(value) in (MethodType, staticmethod, classmethod, functools.partial):
+            waiting.append(getattr(value, "__func__", None) or value.func)
+        elif type(value) is FunctionType and frames.unwrap(value):
+            home = value.__globals__
+            for name in sorted(_names_in(value) & home.keys()):
+                waiting.append(home[name])
+                if not (is_code(home[name]) or name.startswith("_preempt_")):
+                    found[home.get("__name__", ""), name] = home
+    return dict(sorted(found.items(), key=lambda entry: entry[0]))
+
+
+def _names_in(function: FunctionType) -> set[str]:
+    codes = (function.__code__, *nested_code(function.__code__))
+    names = {name for code in codes for name in code.co_names}
+    source = SOURCES.of(function.__code__)  # A generator's body is compiled apart.
+    return names | {read.name for read in (global_reads(source) if source else ())}
 
 
 def shares_state(call: Any) -> bool:
@@ -59,14 +102,14 @@ def shares_state(call: Any) -> bool:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        parts = _parts_of(value)
+        parts = parts_of(value)
         if parts is None and can_change(value):
             return True
         waiting += parts or ()
     return False
 
 
-def _parts_of(value: Any) -> list[Any] | None:
+def parts_of(value: Any) -> list[Any] | None:
     """What a function, or something that only wraps one, leads to. None for any other value."""
     kind = type(value)
     if kind is functools.partial:
@@ -81,8 +124,5 @@ def _parts_of(value: Any) -> list[Any] | None:
         return []
     if kind is not FunctionType or not frames.unwrap(value):
         return None
-    used = {
-        name for code in (value.__code__, *nested_code(value.__code__)) for name in code.co_names
-    }
-    named = [value.__globals__[name] for name in used if name in value.__globals__]
+    named = [value.__globals__[name] for name in _names_in(value) if name in value.__globals__]
     return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]

@@ -23,7 +23,11 @@ from ..system.import_hooks import when_imported
 from . import activities, channels, threads, tracked_code, waits
 from .activities import Activity, State, gate
 
-_ADAPTERS = {"concurrent.futures": "executors", "multiprocessing.pool": "process_pools"}
+_ADAPTERS = {
+    "concurrent.futures": "executors",
+    "multiprocessing.pool": "process_pools",
+    "multiprocessing": "processes",
+}
 _CHANNELS = (queue.Queue, queue.SimpleQueue, threading.Event, threading.Semaphore)
 
 
@@ -85,7 +89,7 @@ def _background(packer: Packer, background: Background) -> Any:
 def _saved(packer: Packer, activity: Activity, is_careful: bool) -> tuple[Any, ...]:
     made = type(activity), activity.owner, activity.call, activity.name
     if activity.may_start_over:
-        return *made, [], [], False
+        return *made, [], [], None, False
     try:
         frames = tracked_code.saved_frames(activity, packer.packing if is_careful else None)
         if is_careful and (reason := why_unsaveable(made, packer.packing)):
@@ -94,7 +98,13 @@ def _saved(packer: Packer, activity: Activity, is_careful: bool) -> tuple[Any, .
         if not activity.is_a_bystander():
             raise UnsaveableError(f"{activity.name} {error}") from None
         frames = []
-    return *made, sorted(activity.reach.leading), frames, activity.state is State.WAITING
+    return (
+        *made,
+        sorted(activity.reach.leading),
+        frames,
+        activity.saved,
+        activity.state is State.WAITING,
+    )
 
 
 @stored("background.load")
@@ -114,9 +124,11 @@ def _load(unpacking: Unpacking, saved: list[Any], contents: list[Any], names: li
 def restart() -> None:
     """Start the activities that have been loaded. Call when all else is as it was at the checkpoint."""
     restored, gate.restored = gate.restored, []
-    # Those that were waiting go first, so that they miss no notification from the others.
-    for kind, owner, call, name, leading, frames, was_waiting in sorted(restored, key=_order):
+    # Processes are forked before there are threads. Those that were waiting come before other
+    # threads, so that they miss no notification.
+    for kind, owner, call, name, leading, frames, pack, was_waiting in sorted(restored, key=_order):
         activity = kind(owner, call, name)
+        activity.saved = pack
         if frames:
             tracked_code.restore_frames(activity, leading, frames)
             activity.state = State.BUSY
@@ -128,6 +140,6 @@ def restart() -> None:
         gate.after_restart.pop(0)()
 
 
-def _order(saved: tuple[Any, ...]) -> tuple[bool, bool]:
-    *_, frames, was_waiting = saved
-    return not was_waiting, not frames
+def _order(saved: tuple[Any, ...]) -> tuple[bool, bool, bool]:
+    *_, frames, pack, was_waiting = saved
+    return not pack, not was_waiting, not frames

@@ -92,6 +92,11 @@ def _start_watched(thread: Any) -> None:
     return ThreadActivity(thread, call, f"the thread that runs `{ownership.name_of(call)}`").start()
 
 
+def runs_the_users_code(thread: Any) -> bool:
+    """Whether a running thread was given a function of the user's."""
+    return bool(frames.unwrap(getattr(thread, "_target", None)) or frames.unwrap(thread.run))
+
+
 def is_the_jobs(thread: Any) -> bool:
     """Whether a thread was started for the job's code, or has not been started."""
     return _IS_THE_JOBS in vars(thread) or thread.ident is None

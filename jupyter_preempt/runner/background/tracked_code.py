@@ -193,6 +193,16 @@ def _library_source(function: FunctionType) -> Source | None:
     return None if has_generators else source
 
 
+def serves_a_pipe(call: Any) -> bool:
+    """Whether this calls a library's function that itself takes orders from a pipe, in a loop."""
+    function = getattr(call, "func", None)
+    if type(function) is not FunctionType or not (source := _library_source(function)):
+        return False
+    loops = [node for node in names.in_scope(source.node().body) if isinstance(node, ast.While)]
+    calls = [node for node in names.in_scope(loops) if isinstance(node, ast.Call)]
+    return "recv" in map(names.callee_name, calls)
+
+
 def run(activity: Activity, of_a_library: bool = False) -> Any:
     """Do an activity's work: from its restored frames, or else from its beginning."""
     if activity.waiting:

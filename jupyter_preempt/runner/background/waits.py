@@ -71,7 +71,8 @@ def rest_until(activity: Activity, is_ready: Callable[[], object], timeout: floa
     return True
 
 
-def _get(activity: Activity, waiting: Any, block: bool = True, timeout: float | None = None) -> Any:
+def get(activity: Activity, waiting: Any, block: bool = True, timeout: float | None = None) -> Any:
+    """Stands in for the `get` of a queue."""
     items: list[Any] = []
 
     def take() -> bool:
@@ -86,12 +87,13 @@ def _get(activity: Activity, waiting: Any, block: bool = True, timeout: float | 
     return items[0]
 
 
-def _join(activity: Activity, other: Any, timeout: float | None = None) -> None:
+def join(activity: Activity, other: Any, timeout: float | None = None) -> None:
+    """Stands in for the `join` of a thread or a process."""
     if rest_until(activity, lambda: not other.is_alive(), timeout):
         other.join()
 
 
-STAND_INS.update({"_queue.SimpleQueue.get": _get, "threading.Thread.join": _join})
+STAND_INS.update({"_queue.SimpleQueue.get": get, "threading.Thread.join": join})
 
 
 def repeatable(function: Any) -> Callable[..., Any] | None:

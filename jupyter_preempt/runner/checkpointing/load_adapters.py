@@ -23,6 +23,7 @@ _INSTALLED = {
         "adapters.torch.compiled",
     ),
     "torch.distributed.fsdp": ("adapters.torch.sharded_models",),
+    "torchdata.stateful_dataloader": ("adapters.torch.stateful_loader",),
     "sqlite3": ("adapters.sqlite_state",),
     "gzip": ("adapters.files.gzip_files",),
     "bz2": ("adapters.files.bz2_files",),

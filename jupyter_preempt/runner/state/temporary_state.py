@@ -14,7 +14,7 @@ from typing import Any
 
 from . import rng
 from .definitions import is_code
-from .packing import ATOMS, is_flat
+from .packing import ATOMS
 from .registry import FILE_ADAPTERS, lookup, stored
 
 AccessPath = tuple[tuple[bool, Any], ...]  # For each step: whether it is an attribute, and its key.
@@ -137,22 +137,8 @@ class TemporaryState:
             rng.restore(streams)
 
 
-def portable(root: Any) -> dict[AccessPath, tuple[str, Any]]:
-    """The state around `root` that another process can apply to its own copy of `root`."""
-    states: dict[AccessPath, tuple[str, Any]] = {}
-    for path, value in reachable(root):
-        kind, state = _take(value) or ("", {})
-        if kind == "attributes":
-            # Generators are included whole, since one may have been made on first use.
-            own = {k: v for k, v in state.items() if type(v) in ATOMS or rng.stream_of(v)}
-            states[path] = "scalars", own
-        elif kind in ("random", "array") or (kind == "list" and is_flat(state)):
-            states[path] = kind, state
-    return states
-
-
 def apply_portable(root: Any, states: dict[AccessPath, tuple[str, Any]]) -> None:
-    """Apply what `portable` returned in another process."""
+    """Apply the states, by path, that older checkpoints have of a DataLoader's worker."""
     for path, (kind, state) in states.items():
         with contextlib.suppress(LookupError, TypeError):  # A cache that this copy lacks so far.
             _put(follow(root, path), kind, state)

@@ -7,36 +7,37 @@ given the same indices, and run forward through the current epoch.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
-import os
-import pickle
-import signal
-import threading
-import time
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
-from ....formats.atomic_files import replacing
-from ....formats.run_variables import SCRATCH
-from ...flow import iterators
+from ...background import ownership
+from ...flow import frames, iterators
 from ...flow.iterators import DONE, Samples, Tape
-from ...state import rng, temporary_state
+from ...state import temporary_state
+from ...state.definitions import is_constant
 from ...state.packing import UNPACKING, Packer
 from ...state.registry import UnsaveableError, reduces, stored
 from ...state.unpacking import Purpose, Unpacking
+from ..patching import wrap
+from . import loader_workers
 
 _Base: Any = dataloader._BaseDataLoaderIter
 _Single: Any = dataloader._SingleProcessDataLoaderIter
 _Multi: Any = dataloader._MultiProcessingDataLoaderIter
 _worker_loop = _utils.worker._worker_loop
 _LENGTH = "_preempt_length"  # Of the epoch, in batches, when it was saved.
+# By their loader's id: restored iterators whose epoch was begun by a library's iterator, such as a
+# WebLoader's. The replay of that will begin the epoch again, so they are started only when used.
+_awaiting_a_tape: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @stored("loader.batches")
@@ -76,8 +77,21 @@ def _saveable_indices(sampler: Any, fresh: Any) -> Any:
 class _Epochs:
     """Records a loader's seeds, indices and worker states, to bring new workers to the same batch."""
 
+    # Older checkpoints lack these.
+    constants: Mapping[str, Any] = MappingProxyType({})  # The globals that the workers read.
+    tape: Callable[[], Any] = type(None)  # Gives the tape under which this epoch began, if any.
+    is_taped = False
+    first_taped: tuple[int, list[Any] | None] | None = None  # `worker_states` of its first epoch.
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
+        namespace = frames.tracker.namespace
+        used = ownership.globals_used_around(loader).items()
+        self.constants = {
+            name: home[name]
+            for (_, name), home in used
+            if home is namespace and is_constant(home[name])
+        }
         # Workers keep the data set as it was when they were started.
         self.birth = temporary_state.TemporaryState.around(loader)
         self.base_seed = 0
@@ -87,7 +101,7 @@ class _Epochs:
         self.indices: list[Any] = []
         self.samples = Samples()
         self.replay: Iterator[Any] | None = None
-        self.reports = ""
+        self.reports: Any = None
 
     def __iter__(self) -> _Epochs:
         return self
@@ -102,17 +116,31 @@ class _Epochs:
 
     def collect_worker_states(self) -> None:
         if self.worker_states[0] != self.epoch:
-            paths = [
-                Path(f"{self.reports}-{n}-{self.epoch}") for n in range(self.loader.num_workers)
-            ]
-            deadline = time.monotonic() + 10
-            while not all(path.exists() for path in paths):
-                if time.monotonic() > deadline:
-                    raise UnsaveableError(
-                        "holds a DataLoader whose workers do not report their state"
-                    )
-                time.sleep(0.002)
-            self.worker_states = self.epoch, [path.read_bytes() for path in paths]
+            self.worker_states = self.epoch, self.reports.of(self.epoch)
+
+    def note_epoch(self) -> None:
+        """Count an epoch, and note whether a library's iterator around the loader has begun it."""
+        tape, _ = ownership.tape_at_work() or (None, False)
+        if tape is None or tape is not self.tape():
+            self.tape = weakref.ref(tape) if tape else type(None)
+            self.is_taped, self.first_taped = tape is not None, None
+        elif self.first_taped is None:
+            with contextlib.suppress(UnsaveableError):  # The replay's check will tell.
+                self.collect_worker_states()
+            self.first_taped = self.worker_states
+        self.epoch += 1
+
+    @contextlib.contextmanager
+    def at_the_workers_birth(self) -> Iterator[None]:
+        """Put back for a while what the first workers were forked with."""
+        namespace = frames.tracker.namespace
+        present = {name: namespace[name] for name in self.constants if name in namespace}
+        namespace.update({name: self.constants[name] for name in present})
+        try:
+            with self.birth.revisited():
+                yield
+        finally:
+            namespace.update(present)
 
 
 @reduces(_Single)
@@ -123,6 +151,15 @@ def _single(packer: Packer, iterator: Any) -> Any:
 
 @reduces(_Multi)
 def _multi(packer: Packer, iterator: Any) -> Any:
+    if "_preempt_saved" in vars(iterator):  # It has not been used since the resume.
+        return (
+            _blank,
+            (UNPACKING,),
+            (UNPACKING, iterator._preempt_saved),
+            None,
+            None,
+            _restart_later,
+        )
     epochs = vars(iterator).get("_preempt_epochs")
     if epochs is None and iterator._persistent_workers:  # It ran in the kernel, unwatched.
         packer.note(
@@ -135,12 +172,14 @@ def _multi(packer: Packer, iterator: Any) -> Any:
     if epochs is None:
         raise UnsaveableError("is or holds a DataLoader iterator that has already been advanced")
     epochs.collect_worker_states()
+    loader_workers.warn_of_losses(packer, epochs.worker_states[1])
     state = (
         UNPACKING,
         {
             **vars(epochs),
             "replay": None,
-            "reports": "",
+            "reports": None,
+            "tape": type(None),
             _LENGTH: _length_of(iterator._index_sampler),
         },
     )
@@ -158,19 +197,55 @@ def _restart_later(iterator: Any, saved: tuple[Unpacking, dict[str, Any]]) -> No
     if iterator is not None:
         iterator._shutdown = True  # There is nothing to shut down yet.
         iterator._preempt_saved = state
-        unpacking.later(functools.partial(_restart, iterator, unpacking))
+        iterator._preempt_warn = unpacking.warn
+        if state.get("is_taped"):
+            _awaiting_a_tape[id(state["loader"])] = iterator
+        else:
+            unpacking.later(functools.partial(_restart, iterator))
 
 
-def _restart(iterator: Any, unpacking: Unpacking) -> None:
-    epochs = iterator._preempt_epochs = _Epochs.__new__(_Epochs)
+def _wake(iterator: Any) -> _Epochs:
+    epochs: _Epochs = _Epochs.__new__(_Epochs)
     vars(epochs).update(vars(iterator).pop("_preempt_saved"))
+    iterator._preempt_epochs = epochs
+    _awaiting_a_tape.pop(id(epochs.loader), None)
+    return epochs
+
+
+def _restart(iterator: Any) -> None:
+    """Start new workers, and bring them to the batch of the checkpoint."""
+    if "_preempt_saved" not in vars(iterator):
+        return
+    epochs = _wake(iterator)
     wanted, epochs.samples = epochs.samples, Samples()
     epochs.replay = iter(list(epochs.indices))
-    with epochs.birth.revisited():
+    with epochs.at_the_workers_birth():
         iterator.__init__(epochs.loader)
         for _ in range(wanted.count):
             next(iterator, None)
-    wanted.check(epochs.samples, "A DataLoader with workers", unpacking.warn)
+    wanted.check(epochs.samples, "A DataLoader with workers", iterator._preempt_warn)
+
+
+def _restart_for_a_tape(iterator: Any) -> bool:
+    """Start new workers that are about to begin the first epoch of a tape which is being replayed.
+
+    True if that is the loader's very first epoch, which the start has then begun.
+    """
+    epochs = _wake(iterator)
+    epochs.worker_states = epochs.first_taped or epochs.worker_states
+    if epochs.worker_states[0] == 0:
+        del iterator._preempt_epochs
+        iterator.__init__(epochs.loader)
+        return True
+    iterators.give_up(epochs.sampler)
+    epochs.epoch, epochs.sampler = epochs.worker_states[0] - 1, iter(())
+    with epochs.at_the_workers_birth():
+        iterator.__init__(epochs.loader)
+    return False
+
+
+def _is_replaying() -> bool:
+    return (ownership.tape_at_work() or (None, False))[1]
 
 
 def _length_of(sampler: Any) -> int | None:
@@ -182,7 +257,7 @@ def _length_of(sampler: Any) -> int | None:
 
 def is_an_iterator(value: Any) -> bool:
     """Whether this is a DataLoader's iterator."""
-    return issubclass(type(value), _Base)
+    return issubclass(type(value), _Base) and "_preempt_workers" not in vars(value)
 
 
 def fit_to_the_hardware(value: Any, has_other_ranks: bool) -> None:
@@ -215,45 +290,8 @@ def fit_to_the_hardware(value: Any, has_other_ranks: bool) -> None:
         state.update(_sampler_iter=indices, _num_yielded=done)
 
 
-def _worker_main(reports: str, epoch: int, states: list[bytes] | None, *arguments: Any) -> None:
-    _obey_only_parent()
-    create_fetcher = dataloader._DatasetKind.create_fetcher
-    started = False
-
-    def at_epoch_start(kind: Any, dataset: Any, collates: bool, collate: Any, drop: bool) -> Any:
-        nonlocal epoch, started
-        number = data.get_worker_info().id
-        if started:
-            Path(f"{reports}-{number}-{epoch}").unlink(missing_ok=True)
-            epoch += 1
-            try:
-                with replacing(Path(f"{reports}-{number}-{epoch}")) as file:
-                    pickle.dump((rng.capture(), temporary_state.portable((dataset, collate))), file)
-            except OSError:
-                pass  # A full disk puts checkpoints off; it must not end the job.
-        elif states:
-            streams, attributes = pickle.loads(states[number])
-            rng.restore({name: state for name, state in streams.items() if name != "cuda"})
-            temporary_state.apply_portable((dataset, collate), attributes)
-        started = True
-        return create_fetcher(kind, dataset, collates, collate, drop)
-
-    dataloader._DatasetKind.create_fetcher = staticmethod(at_epoch_start)
+def _loop(*arguments: Any) -> None:
     _worker_loop(*arguments)
-
-
-def _obey_only_parent() -> None:
-    """In a worker: ignore SIGTERM from all but the parent, whose current step still needs it."""
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-
-    def listen() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
 
 
 def install() -> None:
@@ -270,7 +308,7 @@ def install() -> None:
             epochs.sampler = _saveable_indices(self._index_sampler, fresh)
             epochs.indices, epochs.samples, epochs.replay = [], Samples(), None
             if "_base_seed" in vars(self):  # The constructor sets the sampler twice.
-                epochs.epoch += 1
+                epochs.note_epoch()
 
     def init_base(self: Any, loader: Any) -> None:
         base_init(self, loader)
@@ -282,9 +320,10 @@ def install() -> None:
         if not self._preempt_restarting:
             self._preempt_epochs = _Epochs(loader)
         epochs = self._preempt_epochs
-        epochs.reports = os.path.join(os.environ[SCRATCH], uuid.uuid4().hex)
+        epochs.reports = loader_workers.Reports(loader.num_workers)
+        options = loader.persistent_workers, max(epochs.epoch, 0), epochs.worker_states
         _utils.worker._worker_loop = functools.partial(
-            _worker_main, epochs.reports, *epochs.worker_states
+            loader_workers.worker_main, _loop, epochs.reports.prefix, *options
         )
         try:
             multi_init(self, loader)
@@ -293,7 +332,21 @@ def install() -> None:
             self._preempt_restarting = False
         epochs.base_seed = self._base_seed
 
+    def get_iterator(real: Any, loader: Any) -> Any:
+        iterator = _awaiting_a_tape.get(id(loader))
+        if iterator is None or not (loader.persistent_workers and _is_replaying()):
+            return real(loader)
+        _restart_for_a_tape(iterator)
+        return iterator
+
+    def reset_multi(real: Any, self: Any, *args: Any, **keywords: Any) -> None:
+        if "_preempt_saved" in vars(self) and _is_replaying() and _restart_for_a_tape(self):
+            return
+        _restart(self)
+        real(self, *args, **keywords)
+
     def next_multi(self: Any) -> Any:
+        _restart(self)
         batch = multi_next(self)
         self._preempt_epochs.samples.add(batch)
         return batch
@@ -307,3 +360,5 @@ def install() -> None:
     _Base._sampler_iter = property(lambda self: vars(self)["_sampler_iter"], set_sampler)
     _Base.__init__, _Multi.__init__, _Multi.__next__ = init_base, init_multi, next_multi
     _utils.fetch._IterableDatasetFetcher.__init__ = init_fetcher
+    wrap(data.DataLoader, "_get_iterator", get_iterator)
+    wrap(_Multi, "_reset", reset_multi)

@@ -1,0 +1,207 @@
+"""What runs in a DataLoader's workers, so that new ones can take over from persistent ones.
+
+At the start of each epoch after its first, a worker writes a *report*: its random state, and all that
+has changed in its copy of the data set since it was started. A new worker makes the same changes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+import pickle
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.utils import data
+from torch.utils.data import dataloader
+
+from ....formats.atomic_files import replacing
+from ....formats.run_variables import SCRATCH
+from ...background import ownership
+from ...flow import frames
+from ...state import loose_packs, rng, temporary_state
+from ...state.handles import Handles
+from ...state.inplace_restore import KIND, Anchor
+from ...state.memory import view_of
+from ...state.open_files import writes
+from ...state.packing import Packer, Packing
+from ...state.registry import IN_PLACE, UnsaveableError, lookup
+from ...state.unpacking import Purpose, Unpacking
+from ...system import forked_memory
+from ...system.parent_signals import obey_only_parent
+
+_CONTENT = "content", None
+_LARGE = 1 << 20  # Bytes. A larger array is read only if its pages may have been written to.
+_PATIENCE = 2.0
+_LOST = b"lost: "  # Begins a report whose first line names what it lacks.
+
+
+class Reports:
+    """The reports of one set of workers, as the job's process sees them."""
+
+    def __init__(self, workers: int) -> None:
+        self.prefix = os.path.join(os.environ[SCRATCH], uuid.uuid4().hex)
+        self.workers = workers
+
+    def of(self, epoch: int) -> list[bytes]:
+        """Each worker's report from the start of its present epoch."""
+        paths = [Path(f"{self.prefix}-{number}-{epoch}") for number in range(self.workers)]
+        deadline = time.monotonic() + _PATIENCE
+        while not all(map(Path.exists, paths)):
+            if time.monotonic() > deadline:
+                raise UnsaveableError(
+                    "holds a DataLoader whose workers do not report their state",
+                    ready=lambda: all(map(Path.exists, paths)),
+                )
+            time.sleep(0.002)
+        return [path.read_bytes() for path in paths]
+
+
+def warn_of_losses(packer: Packer, reports: list[bytes] | None) -> None:
+    """Note a warning if these reports lack state."""
+    for report in reports or ():
+        if report.startswith(_LOST):
+            what = report[len(_LOST) : report.index(b"\n")].decode()
+            packer.note(
+                "warning",
+                f"A DataLoader's persistent worker keeps {what} from epoch to epoch, which cannot "
+                "be saved, so the result may differ after an eviction. Set persistent_workers=False.",
+            )
+
+
+class _OwnCopy:
+    """A worker's data set and collate function, with the globals that their code uses."""
+
+    def __init__(self, dataset: Any, collate: Any, is_persistent: bool) -> None:
+        self._roots = dataset, collate
+        self._namespace = frames.tracker.namespace
+        self._anchor: Anchor | None = None
+        self._failure = ""
+        try:
+            if is_persistent:
+                self._record()
+        except Exception as error:  # A data set can hold anything.
+            self._anchor, self._failure = None, f"its data set ({error!r})"
+
+    def _record(self) -> None:
+        self._homes = ownership.globals_used_around(self._roots)
+        self._globals = {key: home[key[1]] for key, home in self._homes.items()}
+        roots = {"loop": self._roots, "globals": self._globals}
+        self._anchor = Anchor(roots, lambda function: bool(frames.unwrap(function)), ())
+        self._is_shared = forked_memory.shared_test()
+        arrays = (value for value in self._anchor.objects() if lookup(IN_PLACE, type(value)))
+        self._digests = {id(array): self._digest(array) for array in arrays}
+
+    def _digest(self, array: Any) -> bytes:
+        """Changes when the array is written to, unless its memory is the job's process's too."""
+        digest = hashlib.sha256()
+        if not getattr(array, "is_cpu", True):
+            return b""
+        for span in Packer(Packing(self._namespace, lenient=True, trial=True)).add(array).spans:
+            if self._is_shared(span.address):
+                continue
+            view = view_of(span.address, span.size, span.owner)
+            start = -span.address % mmap.PAGESIZE
+            end = span.size - (span.address + span.size) % mmap.PAGESIZE
+            if span.size > _LARGE and forked_memory.is_still_inherited(
+                span.address + start, end - start
+            ):
+                digest.update(bytes(view[:start]) + bytes(view[end:]))
+            else:
+                digest.update(view)
+        return digest.digest()
+
+    def report(self) -> bytes:
+        """The random state and the changes so far."""
+        lost, pack = [self._failure], None
+        try:
+            pack = self._pack(lost) if self._anchor else None
+        except Exception as error:
+            lost.append(f"its data set ({error!r})")
+        content = pickle.dumps((rng.capture(), {}, pack))
+        named = ", ".join(filter(None, lost)).replace("\n", " ")
+        return b"%s%s\n%s" % (_LOST, named.encode(), content) if named else content
+
+    def _pack(self, lost: list[str]) -> loose_packs.LoosePack:
+        anchor = self._anchor
+        assert anchor
+        packing = Packing(self._namespace, anchored=anchor.paths)
+
+        def is_left_out(value: Any, name: str) -> bool:
+            try:
+                return any(map(writes, Packer(packing).add(value).found.get("open file", ())))
+            except UnsaveableError:
+                if hasattr(type(value), "__next__"):  # Anything else is taken for a connection.
+                    lost.append(f"`{name}`")
+                return True
+
+        self._globals.update({k: home[k[1]] for k, home in self._homes.items() if k[1] in home})
+        changes = anchor.changes(is_left_out)
+        for path, changed, _ in changes:
+            value = anchor.resolve(path)
+            if id(value) in self._digests and self._digests[id(value)] == self._digest(value):
+                changed.pop(_CONTENT, None)
+        real = [change for change in changes if change[2] or change[1].keys() - {KIND}]
+        return loose_packs.take(Packer(packing).add(real))
+
+    def take_over(self, report: bytes) -> None:
+        """Make the changes that an earlier worker has reported."""
+        content = report.partition(b"\n")[2] if report.startswith(_LOST) else report
+        streams, attributes, pack = (*pickle.loads(content), None)[:3]
+        temporary_state.apply_portable(self._roots, attributes)  # From an older checkpoint.
+        if pack and self._anchor:
+            handles = Handles(self._namespace)
+            unpacking = Unpacking(self._namespace, Purpose.RESUME, handles=handles)
+            unpacking.anchored = self._anchor.resolve
+            changes = loose_packs.reader(unpacking, pack).load()
+            self._anchor.apply(changes)
+            for path, changed, _ in changes:
+                if _CONTENT in changed:  # It has to be in each later report too.
+                    self._digests.pop(id(self._anchor.resolve(path)), None)
+            for key, home in self._homes.items():
+                home[key[1]] = self._globals[key]
+            unpacking.finish()
+        rng.restore({name: state for name, state in streams.items() if name != "cuda"})
+
+
+def worker_main(
+    loop: Callable[..., None],
+    prefix: str,
+    is_persistent: bool,
+    epoch: int,
+    taken_over: tuple[int, list[bytes] | None],
+    *arguments: Any,
+) -> None:
+    """Run a worker's `loop`, whose first epoch has the number `epoch`.
+
+    `taken_over` is an epoch, and the reports of earlier workers from its start.
+    """
+    obey_only_parent()
+    create_fetcher = dataloader._DatasetKind.create_fetcher
+    own: _OwnCopy | None = None
+
+    def at_epoch_start(kind: Any, dataset: Any, collates: bool, collate: Any, drop: bool) -> Any:
+        nonlocal epoch, own
+        number = data.get_worker_info().id
+        is_first = own is None
+        own = own or _OwnCopy(dataset, collate, is_persistent)
+        if not is_first:
+            Path(f"{prefix}-{number}-{epoch}").unlink(missing_ok=True)
+            epoch += 1
+        reports = taken_over[1] if epoch == taken_over[0] else None
+        if reports:
+            own.take_over(reports[number])
+        if not is_first:
+            try:
+                with replacing(Path(f"{prefix}-{number}-{epoch}")) as file:
+                    file.write(reports[number] if reports else own.report())
+            except OSError:
+                pass  # A full disk puts checkpoints off; it must not end the job.
+        return create_fetcher(kind, dataset, collates, collate, drop)
+
+    dataloader._DatasetKind.create_fetcher = staticmethod(at_epoch_start)
+    loop(*arguments)
