@@ -229,6 +229,14 @@ def _in_state(state: State) -> list[Activity]:
     return [one for one in gate.activities if one.state is state and not one.may_start_over]
 
 
+def let_run_ahead() -> None:
+    """Wait a little until the activities can do no more, as they will have in an idle kernel."""
+    deadline = time.monotonic() + _PATIENCE
+    with gate.changed:
+        while (_unsettled() or _in_state(State.NEW)) and time.monotonic() < deadline:
+            wait_on(gate.changed, _GLANCE)
+
+
 def settle(seconds: float = _PATIENCE) -> None:
     """Begin a halt, and wait for up to this long until no activity is running."""
     began = time.monotonic()
@@ -240,9 +248,11 @@ def settle(seconds: float = _PATIENCE) -> None:
             if not busy and _in_state(State.STUCK) and _in_state(State.PARKED) and waited < _CHOOSY:
                 gate.turn += 1  # The stuck one may be waiting for one that is parked.
                 gate.changed.notify_all()
-            elif not busy or (waited > _CHOOSY and all(one.is_a_bystander() for one in busy)):
-                return
-            elif any(one.was_late for one in busy) and waited > _GLANCE:
+            elif (
+                not busy
+                or (waited > _CHOOSY and all(one.is_a_bystander() for one in busy))
+                or (any(one.was_late for one in busy) and waited > _GLANCE)
+            ):
                 return
             wait_on(gate.changed, _GLANCE)
 

@@ -9,12 +9,13 @@ import queue
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from types import FrameType
 from typing import Any
 
 from ..state.packing import Packer
 from ..state.reducers import by_attributes
-from ..state.registry import UnsaveableError, reduces, stored
+from ..state.registry import SUMMARIES, UnsaveableError, reduces, stored
 from ..system.own_code import is_runner_code
 from .activities import gate
 
@@ -76,6 +77,14 @@ def refill(channel: Any, content: dict[str, Any]) -> None:
         channel.get()
     for item in content["items"]:
         channel.put(item)
+
+
+def compare_by_type(*kinds: type) -> None:
+    """Let only their type count when the worker checks such objects against the kernel's."""
+    SUMMARIES.update(dict.fromkeys(kinds, lambda value: ("in use",)))
+
+
+compare_by_type(queue.Queue, queue.SimpleQueue, threading.Thread, Executor, Future)
 
 
 @reduces(queue.Queue)

@@ -21,7 +21,7 @@ from ..state.unpacking import Purpose, Unpacking
 from ..system import forked_memory
 from ..system.parent_signals import obey_only_parent
 from . import activities, ownership, pipes, threads, tracked_code, waits
-from .activities import Activity, State, gate
+from .activities import Activity, State
 
 HALT, PACK, RELEASE = "halt", "pack", "release"
 

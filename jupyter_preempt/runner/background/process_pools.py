@@ -11,7 +11,7 @@ from typing import Any
 from ..state.packing import Packer
 from ..state.reducers import by_attributes
 from ..state.registry import REDUCERS, UnsaveableError, reduces, stored
-from . import pools
+from . import channels, pools
 from .activities import State, gate
 from .pools import SentTask
 
@@ -19,6 +19,7 @@ _module: Any = importlib.import_module("multiprocessing.pool")
 _TASKS = "_preempt_tasks"  # Of a result that is ours: its tasks that have been sent, by number.
 _MOST_TASKS = 100_000  # More than these, or a stream of them, are left to the pool, and waited for.
 REDUCERS[_module.Pool] = pools.refuse
+channels.compare_by_type(_module.Pool, _module.ApplyResult, _module.IMapIterator)
 
 
 @reduces(_module.ApplyResult, _module.IMapIterator)

@@ -17,7 +17,7 @@ from ..state import temporary_state
 from ..state.packing import Packer
 from ..state.registry import REDUCERS, UnsaveableError, reduces, stored, type_name
 from ..system.import_hooks import when_imported
-from . import child_main, ownership, pipes, tracked_code
+from . import channels, child_main, ownership, pipes, tracked_code
 from .activities import Activity, State, gate
 from .child_main import ChildMain, Failure
 
@@ -25,15 +25,10 @@ _module: Any = importlib.import_module("multiprocessing.process")
 _Process: Any = _module.BaseProcess
 _start = _Process.start
 _ACTIVITY = "_preempt_activity"
-_OF_THE_PROCESS = {*vars(_Process()), "_sentinel", "run", _ACTIVITY} - {
-    "_target",
-    "_args",
-    "_kwargs",
-    "_name",
-}
-_PATIENCE = (
-    30.0  # Seconds for an answer. A child that is spawned has to import its libraries first.
-)
+_WORK = {"_target", "_args", "_kwargs", "_name"}
+_OF_THE_PROCESS = {*vars(_Process()), "_sentinel", "run", _ACTIVITY} - _WORK
+_PATIENCE = 30.0  # Seconds for an answer. A spawned child has to import its libraries first.
+channels.compare_by_type(_Process, *pipes.KINDS)
 
 
 @stored("process.activity")

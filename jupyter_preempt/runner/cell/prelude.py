@@ -15,6 +15,7 @@ from typing import Any
 
 from ...formats.bundle import Bundle, BundleManifest
 from ...formats.errors import PreemptError
+from ..background import activities
 from ..devices.rebuild import Rebuild
 from ..flow import runtime
 from ..rewrite import compiler, instrument_calls, names, program, syntax
@@ -181,6 +182,7 @@ class Prelude:
 
     def check(self, *replayed: str) -> None:
         """Raise if a rebuilt variable differs from the kernel's, unless the machine explains that."""
+        activities.let_run_ahead()
         packing = Packing(self._namespace, self._unpacking.secrets)
         for name in replayed:
             if (

@@ -276,7 +276,7 @@ class Attempt:
     def _take_snapshot(
         self, place: str, snapshot: Callable[[], CheckpointContent], is_needed: bool
     ) -> CheckpointContent | None:
-        """Bring threads, devices and files to rest, and pack the state. None if that has to be postponed."""
+        """Bring threads, devices and files to rest, and pack the state. None if it is postponed."""
         try:
             activities.halt()
             wait_for_devices()

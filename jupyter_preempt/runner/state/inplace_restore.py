@@ -24,7 +24,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ...formats.errors import PreemptError
-from . import rng
+from . import instance_caches, rng
 from .definitions import is_constant, is_importable
 from .memory import Places
 from .packing import ATOMS
@@ -292,6 +292,8 @@ class Anchor:
         waiting, wrappers = collections.deque([self._root]), collections.deque[_Node]()
         while waiting or wrappers:
             parent = (waiting or wrappers).popleft()
+            if instance_caches.is_one(parent.value):
+                continue
             for step, child in sorted(parent.children(), key=_is_private):
                 kind = type(child)
                 if kind in ATOMS or child is _CHANGING or id(child) in self._nodes:

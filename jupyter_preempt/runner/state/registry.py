@@ -29,7 +29,7 @@ _MODULES = {
     "executor": ("background.executors", "builtins"),
     "process-pool": ("background.process_pools", "multiprocessing.pool"),
     "pipe": ("background.pipes", None),
-    "process": ("background.processes", None),
+    "process": ("background.processes", "multiprocessing"),
     "background": ("background.saving", None),
     "numpy": ("adapters.numpy_state", "numpy"),
     "torch": ("adapters.torch.tensors", "torch"),

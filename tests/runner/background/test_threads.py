@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-from rigs import parts
 
 HEAD = """
 import collections, itertools, queue, random, threading, time

@@ -294,6 +294,21 @@ def _loop(*arguments: Any) -> None:
     _worker_loop(*arguments)
 
 
+def _get_iterator(real: Any, loader: Any) -> Any:
+    iterator = _awaiting_a_tape.get(id(loader))
+    if iterator is None or not (loader.persistent_workers and _is_replaying()):
+        return real(loader)
+    _restart_for_a_tape(iterator)
+    return iterator
+
+
+def _reset(real: Any, iterator: Any, *args: Any, **keywords: Any) -> None:
+    if "_preempt_saved" in vars(iterator) and _is_replaying() and _restart_for_a_tape(iterator):
+        return
+    _restart(iterator)
+    real(iterator, *args, **keywords)
+
+
 def install() -> None:
     base_init, multi_init, multi_next = _Base.__init__, _Multi.__init__, _Multi.__next__
     fetcher_init = _utils.fetch._IterableDatasetFetcher.__init__
@@ -332,19 +347,6 @@ def install() -> None:
             self._preempt_restarting = False
         epochs.base_seed = self._base_seed
 
-    def get_iterator(real: Any, loader: Any) -> Any:
-        iterator = _awaiting_a_tape.get(id(loader))
-        if iterator is None or not (loader.persistent_workers and _is_replaying()):
-            return real(loader)
-        _restart_for_a_tape(iterator)
-        return iterator
-
-    def reset_multi(real: Any, self: Any, *args: Any, **keywords: Any) -> None:
-        if "_preempt_saved" in vars(self) and _is_replaying() and _restart_for_a_tape(self):
-            return
-        _restart(self)
-        real(self, *args, **keywords)
-
     def next_multi(self: Any) -> Any:
         _restart(self)
         batch = multi_next(self)
@@ -360,5 +362,5 @@ def install() -> None:
     _Base._sampler_iter = property(lambda self: vars(self)["_sampler_iter"], set_sampler)
     _Base.__init__, _Multi.__init__, _Multi.__next__ = init_base, init_multi, next_multi
     _utils.fetch._IterableDatasetFetcher.__init__ = init_fetcher
-    wrap(data.DataLoader, "_get_iterator", get_iterator)
-    wrap(_Multi, "_reset", reset_multi)
+    wrap(data.DataLoader, "_get_iterator", _get_iterator)
+    wrap(_Multi, "_reset", _reset)
