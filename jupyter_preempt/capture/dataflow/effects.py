@@ -86,6 +86,7 @@ class Analysis:
             slow = statement.run is not None and statement.run.seconds > _LONG_LOOP
             changes_model = any(is_trainable(self._namespace.get(n)) for n in effects.mutates)
             effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
+            effects.mutates |= self._used_by_threads(statement, effects)
             if statement.run:
                 seen = statement.run.seen
                 effects.trains |= seen.trained
@@ -93,6 +94,16 @@ class Analysis:
                 effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
             self._effects[statement.index] = effects
         return self._effects[statement.index]
+
+    def _used_by_threads(self, statement: Statement, effects: Effects) -> set[str]:
+        """The variables that the threads or processes which a statement starts may go on changing."""
+        calls = [node for node in names.in_scope(statement.nodes) if isinstance(node, ast.Call)]
+        if not any(names.callee_name(call) == "start" and not call.args for call in calls):
+            return set()
+        makers = [s for name in effects.mutates for s in self.changers(name, 0, statement.index)]
+        used = effects.through_functions.union(*(self.of(s).through_functions for s in makers))
+        values = {name: self._namespace.get(name) for name in used}
+        return {n for n, value in values.items() if can_change(value) and not is_trainable(value)}
 
     def of_code(self, nodes: Sequence[ast.stmt], at: int = END, loosely: bool = False) -> Effects:
         """Estimate the effects of code, with the definitions that held at index `at`.

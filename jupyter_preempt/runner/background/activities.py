@@ -245,14 +245,12 @@ def settle(seconds: float = _PATIENCE) -> None:
         while (waited := time.monotonic() - began) < seconds:
             busy = _unsettled()
             gate.takes_any_loop = waited > _CHOOSY
+            is_hopeless = waited > _GLANCE and any(one.was_late for one in busy)
+            is_needless = waited > _CHOOSY and all(one.is_a_bystander() for one in busy)
             if not busy and _in_state(State.STUCK) and _in_state(State.PARKED) and waited < _CHOOSY:
                 gate.turn += 1  # The stuck one may be waiting for one that is parked.
                 gate.changed.notify_all()
-            elif (
-                not busy
-                or (waited > _CHOOSY and all(one.is_a_bystander() for one in busy))
-                or (any(one.was_late for one in busy) and waited > _GLANCE)
-            ):
+            elif not busy or is_hopeless or is_needless:
                 return
             wait_on(gate.changed, _GLANCE)
 

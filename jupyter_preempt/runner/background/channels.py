@@ -15,7 +15,7 @@ from typing import Any
 
 from ..state.packing import Packer
 from ..state.reducers import by_attributes
-from ..state.registry import SUMMARIES, UnsaveableError, reduces, stored
+from ..state.registry import CONTENTS, SUMMARIES, UnsaveableError, reduces, stored
 from ..system.own_code import is_runner_code
 from .activities import gate
 
@@ -80,7 +80,8 @@ def refill(channel: Any, content: dict[str, Any]) -> None:
 
 
 def compare_by_type(*kinds: type) -> None:
-    """Let only their type count when the worker checks such objects against the kernel's."""
+    """Let only their type count in comparisons, while their content depends on timing."""
+    CONTENTS.update(dict.fromkeys(kinds, lambda value: ("in use",) if gate.activities else None))
     SUMMARIES.update(dict.fromkeys(kinds, lambda value: ("in use",)))
 
 

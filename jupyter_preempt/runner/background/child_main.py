@@ -24,6 +24,15 @@ from . import activities, ownership, pipes, threads, tracked_code, waits
 from .activities import Activity, State
 
 HALT, PACK, RELEASE = "halt", "pack", "release"
+_GLANCE = 0.5  # Seconds between two looks whether the parent is still there.
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return True
+    return False
 
 
 class Failure(NamedTuple):
@@ -51,7 +60,7 @@ class ChildMain:
         obey_only_parent(self.parent)
         waits.install()
         pipes.install()
-        self.namespace = frames.tracker.namespace
+        self.namespace = frames.notebook()
         self.inherited_files = set(written_files.by_this_process())
         iterators.handles = Handles(self.namespace)
         activity = self.activity = Activity(None, self.call, self.name)
@@ -65,6 +74,9 @@ class ChildMain:
     def _answer(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
+                while not self.control.poll(_GLANCE):
+                    if _has_ended(self.parent):
+                        os._exit(1)  # A resume starts another in its place.
                 request = self.control.recv()
                 if request == RELEASE:
                     activities.release()

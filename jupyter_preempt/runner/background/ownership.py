@@ -34,9 +34,7 @@ def is_called_by_the_job() -> bool:
 
 def is_the_jobs_frame(frame: FrameType) -> bool:
     """Whether a frame runs the notebook's code, or that of one of the user's modules."""
-    return (
-        frame.f_globals is frames.tracker.namespace or frame.f_code.co_filename in SOURCES.modules
-    )
+    return frame.f_globals is frames.notebook() or frame.f_code.co_filename in SOURCES.modules
 
 
 def name_of(call: Any) -> str:

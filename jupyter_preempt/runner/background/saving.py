@@ -63,7 +63,7 @@ class Background:
     `is_careful`, each part is tried first: to leave out what is spent, and to name what is not.
     """
 
-    def __init__(self, anchored: Iterable[Any] = (), is_careful: bool = False) -> None:
+    def __init__(self, anchored: Iterable[Any] | None = None, is_careful: bool = False) -> None:
         self.anchored = anchored
         self.is_careful = is_careful
 
@@ -75,12 +75,15 @@ def kept_in_place(objects: Iterable[Any]) -> list[Any]:
 
 @reduces(Background)
 def _background(packer: Packer, background: Background) -> Any:
+    children = [activity.name for activity in gate.activities if activity.saved]
+    if children and background.anchored is not None:
+        raise UnsaveableError(f"{children[0]} cannot be started again inside a library's loop")
     saved = [_saved(packer, activity, background.is_careful) for activity in list(gate.activities)]
     contents = [
         (value, (threads.attributes_of(value), value.ident is not None))
         if isinstance(value, threading.Thread)
         else (value, channels.content_of(value))
-        for value in background.anchored
+        for value in background.anchored or ()
         if _is_of_the_job(value)
     ]
     return _load, (UNPACKING, saved, contents, sorted(gate.names))

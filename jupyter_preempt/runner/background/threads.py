@@ -17,6 +17,7 @@ from .activities import Activity, State, gate
 
 _ACTIVITY = "_preempt_activity"
 _IS_THE_JOBS = "_preempt_is_the_jobs"
+_TO_END = 2.0  # Seconds for a retired thread to end.
 _start = threading.Thread.start
 # What `Thread` keeps for itself, but for the work that it has been given.
 _OF_THE_PROCESS = {*vars(threading.Thread()), "_native_id", _ACTIVITY} - {
@@ -30,8 +31,10 @@ class ThreadActivity(Activity):
 
     def start_again(self) -> None:
         attributes = attributes_of(self.owner)
-        if self.owner.is_alive():  # It has been retired, and ends at once.
-            threading.Thread.join(self.owner)
+        if self.owner.is_alive():  # It has been retired.
+            threading.Thread.join(self.owner, _TO_END)
+        if self.owner.is_alive():
+            self.owner = _blank(type(self.owner))
         threading.Thread.__init__(self.owner)
         vars(self.owner).update(attributes)
         self.state = State.BUSY

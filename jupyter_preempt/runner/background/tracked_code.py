@@ -248,7 +248,7 @@ def restore_frames(activity: Activity, leading: list[str], saved: list[SavedFram
     activity.reach = _reach_of(frozenset(leading))
     for parts, is_own, at, cells, slots in saved:
         source = SOURCES.adopt(Source(*parts)) if is_own else Source(*parts)
-        namespace = vars(slots["module"]) if slots.get("module") else frames.tracker.namespace
+        namespace = vars(slots["module"]) if slots.get("module") else frames.notebook()
         outline = compiler.tracked_function(source, slots["free"], activity.reach).plan
         frame = BackgroundFrame(activity, outline, namespace, cells)
         frame.slots = slots

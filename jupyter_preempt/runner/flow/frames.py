@@ -308,11 +308,15 @@ def _module_of(namespace: dict[str, Any]) -> ModuleType | None:
     return module if module and vars(module) is namespace else None
 
 
+def notebook() -> dict[str, Any]:
+    """The globals of the notebook, or of a command's main script."""
+    return tracker.namespace if tracker else vars(sys.modules["__main__"])
+
+
 def _is_own(function: Any) -> bool:
     """Whether it is from the notebook or from one of the user's modules."""
     return type(function) is FunctionType and (
-        function.__globals__ is tracker.namespace
-        or function.__code__.co_filename in SOURCES.modules
+        function.__globals__ is notebook() or function.__code__.co_filename in SOURCES.modules
     )
 
 

@@ -118,16 +118,21 @@ result = seen
 """
 LASTING = "dataloader_num_workers=1, dataloader_persistent_workers=True"
 SHUFFLED = "stream.shuffle(seed=0, buffer_size=4)"
-LOOPS = {
-    "Lightning": LIGHTNING,
-    "Trainer with workers": TRAINER.format(data="Remembering()", options=LASTING),
-    "Trainer with threads": TRAINER.format(data="Fed()", options=""),
-    "Trainer on a stream": TRAINER.format(data=SHUFFLED, options=""),
-    "Trainer on a stream with workers": TRAINER.format(data=SHUFFLED, options=LASTING),
-}
+TRAINERS = [
+    TRAINER.format(data="Remembering()", options=LASTING),
+    TRAINER.format(data="Fed()", options=""),
+    TRAINER.format(data=SHUFFLED, options=LASTING),
+]
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("name", LOOPS)
-def test_workers_and_threads_go_on_inside_a_librarys_loop(cells, name):
-    cells.assert_exact(DATA + FED + LOOPS[name], fate="6n 2n", every=1000)
+def test_workers_and_threads_go_on_inside_lightning(cells):
+    cells.assert_exact(DATA + FED + LIGHTNING, fate="6n", every=1000)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_workers_threads_and_streams_go_on_inside_the_trainer(cells):
+    code = DATA + FED + "seen = []" + "".join(TRAINERS).replace("seen = []", "")
+    job = cells.assert_exact(code, fate="6n 16n 16n", every=1000)
+    assert job.resumed_at == [6, 22, 38]

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from rigs import parts
 
 HEAD = """
 import collections, itertools, queue, random, threading, time
@@ -129,3 +130,70 @@ def test_threads_of_each_kind_go_on_where_they_were(cells):
 @pytest.mark.parametrize("case", CASES)
 def test_threads_go_on_after_any_step(cells, case, fate):
     cells.assert_exact(HEAD + textwrap.dedent(CASES[case]), fate=fate)
+
+
+def test_threads_that_were_started_in_the_kernel_run_once_in_the_job(kernel):
+    kernel.run(
+        HEAD
+        + textwrap.dedent("""
+        from concurrent.futures import ThreadPoolExecutor
+        class Prefetch:
+            def __init__(self, source):
+                self.q, self.made = queue.Queue(2), 0
+                threading.Thread(target=self.fill, args=(source,), daemon=True).start()
+            def fill(self, source):
+                for item in source: self.q.put(item); self.made += 1
+        prefetch, pool, squares = Prefetch(range(100)), ThreadPoolExecutor(2), queue.Queue(3)
+        def produce():
+            for n in itertools.count(): squares.put(n * n)
+        producer = threading.Thread(target=produce, daemon=True)
+        producer.start()
+        while prefetch.made < 2: time.sleep(0.01)
+        """)
+    )
+    loop = """
+        for n in range(12):
+            result.append((prefetch.q.get(), squares.get(), pool.submit(abs, -n).result())); tick()
+    """
+    kernel.assert_same(loop, fate="5n")
+
+
+TOLD = {
+    "a wait that cannot be entered": (
+        "the thread that runs `drain` waits at cell 1, line 6",
+        """
+        rows = queue.Queue()
+        def each():
+            while True: yield rows.get()
+        def drain():
+            for row in each(): result.append(row)
+        threading.Thread(target=drain, daemon=True).start()
+        """,
+    ),
+    "a variable that cannot be saved": (
+        "the thread that runs `send` has a variable `link`",
+        """
+        import mmap
+        rows = queue.Queue()
+        def send():
+            for link in [mmap.mmap(-1, 8)]:
+                while True: link.write(rows.get())
+        threading.Thread(target=send, daemon=True).start()
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TOLD)
+def test_a_thread_that_cannot_go_on_is_named_and_nothing_is_saved_without_it(cells, case):
+    words, code = TOLD[case]
+    wait = "while not rows.not_empty._waiters and [time.sleep(0.01)]: pass"
+    job = cells.bundle(f"{HEAD.strip()}{textwrap.dedent(code)}exec({wait!r})\nfor n in range(20): tick()")
+    job.finish()
+    assert words in job.warnings[0]
+    assert [event["name"] for event in job.events("checkpoint")] == ["final"]
+
+
+def test_threads_go_on_in_python_3_9(cells):
+    code = HEAD + textwrap.dedent(CASES["writers that the loop feeds"])
+    cells.assert_exact(code, fate="3n", python=parts.tool("python3.9"))

@@ -85,7 +85,7 @@ class _Epochs:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        namespace = frames.tracker.namespace
+        namespace = frames.notebook()
         used = ownership.globals_used_around(loader).items()
         self.constants = {
             name: home[name]
@@ -133,7 +133,7 @@ class _Epochs:
     @contextlib.contextmanager
     def at_the_workers_birth(self) -> Iterator[None]:
         """Put back for a while what the first workers were forked with."""
-        namespace = frames.tracker.namespace
+        namespace = frames.notebook()
         present = {name: namespace[name] for name in self.constants if name in namespace}
         namespace.update({name: self.constants[name] for name in present})
         try:

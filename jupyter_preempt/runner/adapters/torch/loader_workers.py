@@ -78,7 +78,7 @@ class _OwnCopy:
 
     def __init__(self, dataset: Any, collate: Any, is_persistent: bool) -> None:
         self._roots = dataset, collate
-        self._namespace = frames.tracker.namespace
+        self._namespace = frames.notebook()
         self._anchor: Anchor | None = None
         self._failure = ""
         try:
