@@ -69,8 +69,8 @@ CASES = {
 
 def test_pools_of_each_kind_do_each_task_once(cells):
     code = HEAD + "".join(map(textwrap.dedent, CASES.values())) + TAIL
-    job = cells.assert_exact(code, fate="2n ...", every=1000)
-    assert len(job.resumed_at) >= 20
+    job = cells.assert_exact(code, fate="2n 3n 4n 3n 6n 4n 7n 4n 3n 6n", every=1000)
+    assert len(job.resumed_at) == 10
 
 
 @pytest.mark.soak

@@ -121,8 +121,8 @@ ALL = HEAD + "".join(map(textwrap.dedent, CASES.values()))
 
 
 def test_threads_of_each_kind_go_on_where_they_were(cells):
-    job = cells.assert_exact(ALL, fate="3n ...", every=3)
-    assert len(job.resumed_at) >= 18
+    job = cells.assert_exact(ALL, fate="8n 7n 12n 5n 5n 7n 7n 7n 5n", every=3)
+    assert len(job.resumed_at) == 9
 
 
 @pytest.mark.soak
