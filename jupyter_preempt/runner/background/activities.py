@@ -62,6 +62,7 @@ class _Gate:
         # By id: the pipes and queues that a library's processes have been given.
         self.given_to_others: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.names: set[str] = set()  # Of all the activities that there have been.
+        self.run_to_their_end: set[str] = set()  # The names of those that could not be saved.
         self.restored: list[Any] = []  # Saved activities that are yet to be started.
         self.after_restart: list[Callable[[], object]] = []
 
@@ -117,6 +118,13 @@ class Activity:
         """Whether a checkpoint need not wait for it, as it can begin again with no harm."""
         return False
 
+    def cannot_be_saved(self, error: UnsaveableError) -> UnsaveableError:
+        """The error to raise. Unless it serves a queue in a loop, later halts wait for its end."""
+        if self.waits and self.loops():
+            return UnsaveableError(f"{self.name} {error}", error.ready)
+        gate.run_to_their_end.add(self.name)
+        return UnsaveableError(f"{self.name} {error}", lambda: self.state is State.DONE)
+
     def halt_remotely(self, packs: bool) -> None:
         """For another process: bring it to rest, and once all are, set `saved`."""
 
@@ -164,7 +172,8 @@ class Activity:
         if not (gate.is_halting or self.was_late or self.is_retired):
             return
         with gate.changed:
-            if has_waited or gate.takes_any_loop or self.was_late:
+            is_urgent = gate.takes_any_loop or self.was_late
+            if has_waited or (is_urgent and self.name not in gate.run_to_their_end):
                 self.become(State.PARKED)
                 turn, deadline = gate.turn, time.monotonic() + _HOLD
                 while not self.is_retired and (gate.is_frozen or gate.turn == turn):

@@ -110,8 +110,5 @@ def _simple_queue(packer: Packer, waiting: queue.SimpleQueue[Any]) -> Any:
 @reduces(threading.Condition)
 def _condition(packer: Packer, condition: Any) -> Any:
     # Without its waiters, which would take the notifications that are meant for new ones.
-    return (
-        (threading.Condition, (condition._lock,))
-        if type(condition) is threading.Condition
-        else None
-    )
+    arguments = (condition._lock,)
+    return (threading.Condition, arguments) if type(condition) is threading.Condition else None

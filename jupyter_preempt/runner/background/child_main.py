@@ -120,7 +120,7 @@ class ChildMain:
             if packer.found.get("handle") or written:
                 raise UnsaveableError("holds a connection, or a file that is open for writing")
         except UnsaveableError as error:
-            raise UnsaveableError(f"{self.name} {error}", error.ready) from None
+            raise activity.cannot_be_saved(error) from None
         return loose_packs.take(packer), {n: pipes.unread_at(ends[n]) for n in open_ends}
 
     def _packed(self, packing: Packing, *state: Any) -> Packer:

@@ -33,7 +33,7 @@ REDUCERS[Executor] = pools.refuse
 def _future(packer: Packer, future: Any) -> Any:
     if not future.done() and (packer.packing.lenient or _IS_OURS not in vars(future)):
         raise UnsaveableError("holds a future that has not finished")
-    spent = {"_done_callbacks": []} if future.done() else {}
+    spent: Any = {"_done_callbacks": []} if future.done() else {}
     return by_attributes(future, {**vars(future), "_waiters": [], **spent})
 
 

@@ -221,12 +221,16 @@ def _queue_again(
     return waiting
 
 
-@reduces(queues.SimpleQueue, synchronize.Event)
-def _made_of_parts(packer: Packer, value: Any) -> Any:
-    _check_it_is_ours(packer, value)
-    if isinstance(value, synchronize.Event):
-        return _event_again, (_context_of(value._flag), value.is_set())
-    return by_attributes(value)
+@reduces(queues.SimpleQueue)
+def _simple_queue(packer: Packer, waiting: Any) -> Any:
+    _check_it_is_ours(packer, waiting)
+    return by_attributes(waiting)
+
+
+@reduces(synchronize.Event)
+def _event(packer: Packer, event: Any) -> Any:
+    _check_it_is_ours(packer, event)
+    return _event_again, (_context_of(event._flag), event.is_set())
 
 
 @stored("pipe.event")
@@ -240,7 +244,8 @@ def _event_again(method: str, is_set: bool) -> Any:
 @reduces(synchronize.Semaphore)
 def _semaphore(packer: Packer, semaphore: Any) -> Any:
     _check_it_is_ours(packer, semaphore)
-    most = semaphore._semlock.maxvalue if type(semaphore) is synchronize.BoundedSemaphore else None
+    is_bounded = issubclass(type(semaphore), synchronize.BoundedSemaphore)
+    most = semaphore._semlock.maxvalue if is_bounded else None
     return _semaphore_again, (_context_of(semaphore), semaphore.get_value(), most)
 
 
@@ -304,6 +309,11 @@ def _get(activity: Activity, waiting: Any, block: bool = True, timeout: float | 
             return waiting.get(False)
 
 
+def _get_simply(activity: Activity, waiting: Any) -> Any:
+    _rest_until_readable(activity, waiting._reader, None)
+    return waiting.get()
+
+
 def _put(
     activity: Activity, waiting: Any, obj: Any, block: bool = True, timeout: float | None = None
 ) -> None:
@@ -332,6 +342,7 @@ def install() -> None:
             **{f"{end}.{name}": _sending(name) for name in ("send", "send_bytes")},
             f"{end}.poll": _poll,
             "multiprocessing.queues.Queue.get": _get,
+            "multiprocessing.queues.SimpleQueue.get": _get_simply,
             "multiprocessing.queues.Queue.put": _put,
             "multiprocessing.queues.JoinableQueue.put": _put,
             "multiprocessing.synchronize.Event.wait": _wait,

@@ -138,7 +138,7 @@ def _shared_with(call: Any) -> list[Any]:
 def _start_watched(process: Any) -> None:
     """Takes the place of `Process.start`."""
     if os.getpid() != gate.pid or process._popen is not None or process._closed:
-        return _start(process)  # type: ignore[no-any-return]
+        return _start(process)
     call = _work_of(process)
     given = [*getattr(call, "args", ()), *getattr(call, "keywords", {}).values()]
     is_the_jobs = frames.unwrap(call) or (
@@ -148,7 +148,7 @@ def _start_watched(process: Any) -> None:
         gate.given_to_others.update(
             {id(value): value for value in given if isinstance(value, pipes.KINDS)}
         )
-        return _start(process)  # type: ignore[no-any-return]
+        return _start(process)
     name = f"the process that runs `{ownership.name_of(call)}`"
     return _Child((process, _shared_with(call)), call, name).start()
 

@@ -99,7 +99,7 @@ def _saved(packer: Packer, activity: Activity, is_careful: bool) -> tuple[Any, .
             raise UnsaveableError(reason)
     except UnsaveableError as error:
         if not activity.is_a_bystander():
-            raise UnsaveableError(f"{activity.name} {error}") from None
+            raise activity.cannot_be_saved(error) from None
         frames = []
     return (
         *made,

@@ -174,7 +174,7 @@ def tracked(callee: Any, activity: Activity, of_a_library: bool = False) -> Call
         if _can_rest(source, free, activity.reach):
             make_frame = functools.partial(BackgroundFrame, activity)
             return frames.tracked_call(found, source, activity.reach, make_frame)
-    return callee  # type: ignore[no-any-return]
+    return callee
 
 
 @functools.cache
@@ -248,7 +248,7 @@ def restore_frames(activity: Activity, leading: list[str], saved: list[SavedFram
     activity.reach = _reach_of(frozenset(leading))
     for parts, is_own, at, cells, slots in saved:
         source = SOURCES.adopt(Source(*parts)) if is_own else Source(*parts)
-        namespace = vars(slots["module"]) if slots.get("module") else frames.notebook()
+        namespace: Any = vars(slots["module"]) if slots.get("module") else frames.notebook()
         outline = compiler.tracked_function(source, slots["free"], activity.reach).plan
         frame = BackgroundFrame(activity, outline, namespace, cells)
         frame.slots = slots

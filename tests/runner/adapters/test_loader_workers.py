@@ -55,7 +55,9 @@ result = [digest([row[0][n] for row in seen if type(row[0]) is tuple]) for n in 
 """
 
 
-@pytest.mark.parametrize("fate", ["7n 8n", pytest.param("2n 3n 4n 3n 1n 6n", marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "fate", ["7n 8n", pytest.param("2n 3n 4n 3n 1n 6n", marks=pytest.mark.soak)]
+)
 def test_workers_go_on_with_what_they_had_changed(cells, fate):
     cells.assert_exact(DATA + LOADERS, fate=fate, every=1000)
 

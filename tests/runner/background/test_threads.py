@@ -188,7 +188,9 @@ TOLD = {
 def test_a_thread_that_cannot_go_on_is_named_and_nothing_is_saved_without_it(cells, case):
     words, code = TOLD[case]
     wait = "while not rows.not_empty._waiters and [time.sleep(0.01)]: pass"
-    job = cells.bundle(f"{HEAD.strip()}{textwrap.dedent(code)}exec({wait!r})\nfor n in range(20): tick()")
+    job = cells.bundle(
+        f"{HEAD.strip()}{textwrap.dedent(code)}exec({wait!r})\nfor n in range(20): tick()"
+    )
     job.finish()
     assert words in job.warnings[0]
     assert [event["name"] for event in job.events("checkpoint")] == ["final"]

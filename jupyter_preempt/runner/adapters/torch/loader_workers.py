@@ -151,7 +151,8 @@ class _OwnCopy:
     def take_over(self, report: bytes) -> None:
         """Make the changes that an earlier worker has reported."""
         content = report.partition(b"\n")[2] if report.startswith(_LOST) else report
-        streams, attributes, pack = (*pickle.loads(content), None)[:3]
+        streams, attributes, *packs = pickle.loads(content)
+        pack = packs[0] if packs else None
         temporary_state.apply_portable(self._roots, attributes)  # From an older checkpoint.
         if pack and self._anchor:
             handles = Handles(self._namespace)
