@@ -74,6 +74,8 @@ def _share_this_process(value: Any) -> None:
 class _Batches(Iterator[Any]):
     """A saveable form of a loader's generator, which reads one batch ahead of its iterator."""
 
+    blank: Any = None  # Stands for the batches that a resume skips.
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.source: Any = None
@@ -98,24 +100,33 @@ class _Batches(Iterator[Any]):
                 self.ahead = [next(self.source)]
             except StopIteration:
                 return
+            if self.blank is None and self._dispatches:  # It looks into each batch.
+                self.blank = self.ahead[0]
             yield self.ahead[0]
+
+    @property
+    def _dispatches(self) -> bool:
+        return issubclass(type(self.loader), data_loader.DataLoaderDispatcher)
 
     def _start(self) -> Any:
         """Start the generator and return its first batch, which on a resume is a blank."""
         loader, resumes = self.loader, self.source is not None
-        blanks = [None] * (loader.skip_batches + 1)
+        blanks = [self.blank] * (loader.skip_batches + 1)
         again = lambda: itertools.chain(blanks, self.ahead, self._read())  # noqa: E731
         vars(loader.base_dataloader)["__iter__"] = again if resumes else self._watch
-        synchronized = loader.rng_types
+        # What the start of an epoch does has been done, and is in the checkpoint.
+        name, nothing = ("set_epoch", lambda _: None) if self._dispatches else ("rng_types", None)
+        own = {key: value for key, value in vars(loader).items() if key == name}
         if resumes:
-            loader.rng_types = None
+            vars(loader)[name] = nothing
             with contextlib.suppress(ValueError):
                 loader.end()
         try:
-            self.generator = _generator(loader)
+            self.generator = (_dispatch if self._dispatches else _generator)(loader)
             return next(self.generator)
         finally:
-            loader.rng_types = synchronized
+            vars(loader).pop(name, None)
+            vars(loader).update(own)
             del vars(loader.base_dataloader)["__iter__"]
 
     def __next__(self) -> Any:
@@ -137,6 +148,8 @@ _generator = data_loader.DataLoaderShard.__iter__
 
 
 def _dispatched(real: Any, loader: Any) -> Any:
+    if loader.state.num_processes == 1:  # Then it only passes each batch on.
+        return _Batches(loader)
     tape = iterators.Tape(functools.partial(_dispatch, loader))
     return tape.play(real(loader))
 

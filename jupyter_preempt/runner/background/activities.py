@@ -30,6 +30,7 @@ _PATIENCE = 2.0  # Seconds for which a halt waits for activities that are busy.
 _LONGEST_PATIENCE = 120.0  # It grows to fit the job's tasks, up to this.
 _CHOOSY = 0.25  # Seconds for which only iterations that have handed something over end in a rest.
 _HOLD = 5.0  # Seconds for which an activity that was too late waits for the next halt.
+_NO_REACH = BackgroundReach(())
 _GLANCE = 0.005
 _QUIET_TRIES = 8  # Halts in a row that may find an activity stuck, before the user is told.
 
@@ -94,7 +95,7 @@ class Activity:
         self.call = call
         self.name = name  # For messages.
         self.state = State.NEW
-        self.reach: Reach = BackgroundReach(())
+        self.reach: Reach = _NO_REACH
         self.stack: list[Frame] = []
         self.waiting: list[Frame] = []
         self.can_repeat = False  # Whether the top frame says how to make the present call again.

@@ -19,6 +19,7 @@ from ..state.registry import CONTENTS, SUMMARIES, UnsaveableError, reduces, stor
 from ..system.own_code import is_runner_code
 from .activities import gate
 
+IS_THE_JOBS = "_preempt_is_the_jobs"  # Marks a thread that was started as an activity.
 _WIDEST = 200  # Attributes of one object.
 
 
@@ -26,6 +27,7 @@ def _frames_of_unknown_threads() -> Iterator[FrameType]:
     """The frames of the threads that a resume does not start again."""
     known = {activity.ident for activity in list(gate.activities)}
     known |= {threading.get_ident(), threading.main_thread().ident or 0}
+    known |= {thread.ident or 0 for thread in threading.enumerate() if IS_THE_JOBS in vars(thread)}
     for ident, top in sys._current_frames().items():
         frames = []
         frame: FrameType | None = top

@@ -259,11 +259,13 @@ def _semaphore_again(method: str, value: int, most: int | None) -> Any:
 
 
 def _rest_until_readable(activity: Activity, end: Any, timeout: float | None) -> bool:
-    if end.poll(0):
+    poll = select.poll()  # The connection's own `poll` takes several times as long.
+    poll.register(end.fileno(), select.POLLIN)
+    if not end.readable or poll.poll(0):
         return True
     activity.become(State.WAITING)
     try:
-        return bool(end.poll(timeout))
+        return bool(poll.poll(None if timeout is None else max(timeout, 0) * 1000))
     finally:
         activity.become(State.BUSY)
 

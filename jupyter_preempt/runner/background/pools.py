@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,8 @@ from . import activities, ownership
 from .activities import Activity, State, gate
 
 _MADE = "_preempt_made"
+_AHEAD = 0.1  # Seconds of work that a pool is sent in advance, if its tasks are short.
+_MOST = 256
 _backlogs: weakref.WeakKeyDictionary[Any, Backlog] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_backlogs.clear)
 
@@ -97,6 +100,8 @@ def task_name(function: Any) -> str:
 class SentTask(Activity):
     """A task that runs out of our sight. It is at rest only until it has been sent to its pool."""
 
+    sent_at = 0.0
+
     def send(self) -> None:
         """Hand the task to the pool, and see that `Backlog.done` is called at its end."""
         raise NotImplementedError
@@ -115,7 +120,8 @@ class Backlog:
 
     def __init__(self, workers: int) -> None:
         self.tasks: collections.deque[SentTask] = collections.deque()
-        self.room: float = 2 * workers
+        self._fewest = self._most = 2 * workers  # Of tasks that have been sent and have not ended.
+        self._sent = 0
         self._is_sending = False
 
     @staticmethod
@@ -135,7 +141,9 @@ class Backlog:
         """Note that a task which was sent has ended."""
         task.end()
         with gate.changed:
-            self.room += 1
+            self._sent -= 1
+            is_quick = time.monotonic() - task.sent_at < _AHEAD
+            self._most = min(self._most + 1, _MOST) if is_quick else max(self._most - 1, self._fewest)
         self.feed()
 
     def feed(self, everything: bool = False) -> None:
@@ -157,11 +165,12 @@ class Backlog:
         with gate.changed:
             while self.tasks and self.tasks[0].state is State.DONE:
                 self.tasks.popleft()
-            if not (self.tasks and (everything or (self.room > 0 and not gate.is_halting))):
+            has_room = self._sent < self._most and not gate.is_halting
+            if not (self.tasks and (everything or has_room)):
                 self._is_sending = False
                 return None
-            self.room -= 1
-            self.tasks[0].state = State.BUSY
+            self._sent += 1
+            self.tasks[0].state, self.tasks[0].sent_at = State.BUSY, time.monotonic()
             return self.tasks.popleft()
 
 

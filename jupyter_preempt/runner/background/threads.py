@@ -14,9 +14,9 @@ from ..state.packing import Packer
 from ..state.registry import UnsaveableError, reduces, stored, type_name
 from . import ownership, tracked_code
 from .activities import Activity, State, gate
+from .channels import IS_THE_JOBS
 
 _ACTIVITY = "_preempt_activity"
-_IS_THE_JOBS = "_preempt_is_the_jobs"
 _TO_END = 2.0  # Seconds for a retired thread to end.
 _start = threading.Thread.start
 # What `Thread` keeps for itself, but for the work that it has been given.
@@ -91,7 +91,7 @@ def _start_watched(thread: Any) -> None:
         is_the_jobs = not is_a_pools and ownership.is_called_by_the_job()
     if not is_the_jobs or ownership.is_inside_a_tape():
         return _start(thread)
-    vars(thread)[_IS_THE_JOBS] = True
+    vars(thread)[IS_THE_JOBS] = True
     return ThreadActivity(thread, call, f"the thread that runs `{ownership.name_of(call)}`").start()
 
 
@@ -102,13 +102,13 @@ def runs_the_users_code(thread: Any) -> bool:
 
 def is_the_jobs(thread: Any) -> bool:
     """Whether a thread was started for the job's code, or has not been started."""
-    return _IS_THE_JOBS in vars(thread) or thread.ident is None
+    return IS_THE_JOBS in vars(thread) or thread.ident is None
 
 
 def attributes_of(thread: Any) -> dict[str, Any]:
     """A thread's attributes, without those that belong to this process."""
     attributes = dict(vars(thread))
-    left_out = _OF_THE_PROCESS | ({"run"} if _IS_THE_JOBS in attributes else set())
+    left_out = _OF_THE_PROCESS | ({"run"} if IS_THE_JOBS in attributes else set())
     return {name: value for name, value in attributes.items() if name not in left_out}
 
 
@@ -125,7 +125,7 @@ def _thread(packer: Packer, thread: Any) -> Any:
 
 def _is_ending(thread: Any) -> bool:
     """Whether a thread has done its work, so that nothing is left of it to save."""
-    return _IS_THE_JOBS in vars(thread) and _ACTIVITY not in vars(thread)
+    return IS_THE_JOBS in vars(thread) and _ACTIVITY not in vars(thread)
 
 
 @stored("thread.blank")

@@ -147,8 +147,9 @@ def _reach_of(leading: frozenset[str]) -> Reach:
 
 
 @functools.lru_cache(maxsize=1)
-def _leading_in(sources: tuple[Source, ...]) -> frozenset[str]:
-    return BackgroundReach.leading_in(source.node() for source in sources)
+def _reach_for(number_of_sources: int) -> Reach:
+    """The reach for all definitions that are known. They are only ever added to."""
+    return _reach_of(BackgroundReach.leading_in(source.node() for source in list(SOURCES)))
 
 
 @functools.cache
@@ -207,7 +208,7 @@ def run(activity: Activity, of_a_library: bool = False) -> Any:
     """Do an activity's work: from its restored frames, or else from its beginning."""
     if activity.waiting:
         return activity.waiting.pop(0).run()
-    activity.reach = _reach_of(_leading_in(tuple(SOURCES)))
+    activity.reach = _reach_for(SOURCES.count())
     call = activity.call
     if of_a_library and type(call) is functools.partial:
         return tracked(call.func, activity, of_a_library)(*call.args, **call.keywords)

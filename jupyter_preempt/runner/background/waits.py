@@ -22,6 +22,7 @@ from . import activities, ownership
 from .activities import Activity, State
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
+_IS_FED = "_preempt_is_fed"  # Of a queue into which an activity puts items.
 _REPEATABLE = {
     function.__code__
     for function in (
@@ -57,6 +58,13 @@ def _wait(condition: threading.Condition, timeout: float | None = None) -> bool:
             activity.become(State.BUSY)
         finally:
             activity.blocked_on = None
+
+
+def _take(waiting: queue.Queue[Any]) -> Any:
+    """Takes the place of `Queue._get`. A replay would wait in vain for items that are gone."""
+    if _IS_FED in vars(waiting) and (found := ownership.tape_at_work()):
+        found[0].spoil("takes items from a queue which one of the job's threads fills")
+    return waiting.queue.popleft()
 
 
 def rest_until(activity: Activity, is_ready: Callable[[], object], timeout: float | None) -> bool:
@@ -104,6 +112,8 @@ def repeatable(function: Any) -> Callable[..., Any] | None:
         return None
     owner = function.__self__
     code = getattr(getattr(function, "__func__", None), "__code__", None)
+    if code is queue.Queue.put.__code__:
+        vars(owner)[_IS_FED] = True
     if code in _REPEATABLE or code is _wait.__code__:
         return lambda activity, *args, **keywords: function(*args, **keywords)
     name = getattr(function, "__qualname__", None)
@@ -122,3 +132,4 @@ def _on(owner: Any, stand_in: Any, activity: Activity, *args: Any, **keywords: A
 def install() -> None:
     """Begin to watch waits."""
     threading.Condition.wait = _wait  # type: ignore[method-assign, assignment]
+    queue.Queue._get = _take  # type: ignore[method-assign, assignment]

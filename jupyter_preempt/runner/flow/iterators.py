@@ -137,15 +137,16 @@ class Tape:
                         self.draws.setdefault(number, {})[name] = state
                     last[name] = after
             if len(self.draws) > _MOST_DRAWS:
-                self._spoil(
+                self.spoil(
                     f"has shared a random generator with the loop for over {_MOST_DRAWS} items"
                 )
             self.samples.add(item)
             sent = yield item
             if sent is not None:
-                self._spoil("has been sent values")
+                self.spoil("has been sent values")
 
-    def _spoil(self, reason: str) -> None:
+    def spoil(self, reason: str) -> None:
+        """Note why a replay would not give the same items, so that the tape is not saved."""
         self.spoiled = f"holds a library's iterator that {reason}"
         self.draws = {}
 

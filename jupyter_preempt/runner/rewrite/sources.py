@@ -142,6 +142,10 @@ class Sources:
         """The definitions of that name, newest first."""
         return self._by_name.get(name, [])[::-1]
 
+    def count(self) -> int:
+        """How many definitions are known."""
+        return sum(map(len, list(self._by_name.values())))
+
     def __iter__(self) -> Iterator[Source]:
         return (source for known in self._by_name.values() for source in known)
 

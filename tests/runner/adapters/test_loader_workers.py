@@ -128,6 +128,22 @@ TRAINERS = [
 
 
 @pytest.mark.soak
+def test_a_stream_with_threads_goes_on_behind_accelerates_loader(cells):
+    loop = """
+from accelerate.data_loader import prepare_data_loader
+from accelerate import PartialState
+class Reseeded(Fed):
+    def set_epoch(self, epoch): self.random = random.Random(epoch)
+PartialState(); data = Reseeded(); result = []
+loader = prepare_data_loader(DataLoader(data, 2), torch.device("cpu"), put_on_device=True, dispatch_batches=True)
+for epoch in range(3):
+    for batch in loader:
+        result.append((batch.tolist(), data.random.random(), loader.end_of_dataloader)); tick()
+"""
+    cells.assert_exact(DATA + FED + loop, fate="3n 5n", every=1000)
+
+
+@pytest.mark.soak
 def test_workers_and_threads_go_on_inside_lightning(cells):
     cells.assert_exact(DATA + FED + LIGHTNING, fate="6n", every=1000)
 

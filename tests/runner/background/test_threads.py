@@ -199,3 +199,22 @@ def test_a_thread_that_cannot_go_on_is_named_and_nothing_is_saved_without_it(cel
 def test_threads_go_on_in_python_3_9(cells):
     code = HEAD + textwrap.dedent(CASES["writers that the loop feeds"])
     cells.assert_exact(code, fate="3n", python=parts.tool("python3.9"))
+
+
+def test_a_librarys_iterator_that_empties_a_threads_queue_is_not_replayed(cells):
+    job = cells.bundle(
+        HEAD
+        + textwrap.dedent("""
+        import heapq
+        rows = queue.Queue(1)
+        class Rows:
+            def __iter__(self): return iter(rows.get, None)
+        def fill():
+            for row in [0, 1, 2, 3, None]: rows.put(row)
+        threading.Thread(target=fill).start()
+        for row in heapq.merge(Rows()):
+            result.append(row); tick()
+        """)
+    )
+    assert "RESULT [0, 1, 2, 3]" in job.finish("2n")
+    assert "from a queue which one of the job's threads fills" in job.warnings[0]

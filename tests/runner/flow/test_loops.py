@@ -377,7 +377,7 @@ def test_a_loop_that_cannot_be_resumed_exactly_is_named_before_the_job_runs(cell
 def test_state_that_cannot_be_saved_is_reported_at_the_first_checkpoint(cells):
     job = cells.bundle("""
         import threading
-        helper = threading.Thread(target=print)
+        helper = threading.Thread(target=threading.Event().wait, daemon=True); helper.start()
         for i in range(3):
             result = helper.is_alive()
     """)
