@@ -143,7 +143,9 @@ class Backlog:
         with gate.changed:
             self._sent -= 1
             is_quick = time.monotonic() - task.sent_at < _AHEAD
-            self._most = min(self._most + 1, _MOST) if is_quick else max(self._most - 1, self._fewest)
+            self._most = (
+                min(self._most + 1, _MOST) if is_quick else max(self._most - 1, self._fewest)
+            )
         self.feed()
 
     def feed(self, everything: bool = False) -> None:

@@ -108,8 +108,6 @@ class Tape:
         self.iterator: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.spoiled:
-            raise UnsaveableError(self.spoiled)
         return {**vars(self), "iterator": None}
 
     def _streams(self, number: int) -> dict[Any, Any]:
@@ -171,6 +169,12 @@ class Tape:
         """Start recording `iterator`, which the tape's call has just made. Use the result instead."""
         self.iterator = iterator
         return self.items()
+
+
+@reduces(Tape)
+def _tape(packer: Packer, tape: Tape) -> None:
+    if tape.spoiled:
+        raise UnsaveableError(tape.spoiled)
 
 
 def is_library_generator(value: Any) -> bool:
