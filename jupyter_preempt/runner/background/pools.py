@@ -67,7 +67,8 @@ def _open_later(pool: Any, saved: tuple[Unpacking, Any, dict[str, Any], Any]) ->
 
     def open_() -> None:
         kind.__init__(pool, *args, **keywords)
-        if close and gate.restored:  # It may have tasks left.
+        if close and unpacking.purpose is not Purpose.START:
+            # It may have tasks left, or a `with` block that is entered again.
             gate.after_restart.append(functools.partial(close, pool))
         elif close:
             close(pool)

@@ -239,11 +239,11 @@ class Attempt:
             if leaving and self._may_overtake(moment):
                 self.writer.overtake()
             self._write(content, began, block=block or leaving)
+            # A notice may also have come while training waited for this write.
+            if self.writer.saved and (leaving or (self.notice and not self.coordinator)):
+                self.leave()
         finally:
             activities.release()
-        # A notice may also have come while training waited for this write.
-        if self.writer.saved and (leaving or (self.notice and not self.coordinator)):
-            self.leave()
         self.saved_step = self.step
         if leaving:  # The write has failed, and is not to be repeated at every step.
             self._postponements.keep_only(place)
