@@ -8,6 +8,7 @@ HEAD = """
 import multiprocessing, queue, time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 result = []
+open("calls", "w").close()
 def square(n):
     time.sleep(0.01)
     with open("calls", "a") as calls: print(n, file=calls)
