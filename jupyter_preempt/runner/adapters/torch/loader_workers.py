@@ -26,10 +26,10 @@ from ...flow import frames
 from ...state import loose_packs, rng, temporary_state
 from ...state.handles import Handles
 from ...state.inplace_restore import KIND, Anchor
-from ...state.memory import view_of
+from ...state.memory import Span, view_of
 from ...state.open_files import writes
 from ...state.packing import Packer, Packing
-from ...state.registry import IN_PLACE, UnsaveableError, lookup
+from ...state.registry import CONTENTS, IN_PLACE, UnsaveableError, lookup
 from ...state.unpacking import Purpose, Unpacking
 from ...system import forked_memory
 from ...system.parent_signals import obey_only_parent
@@ -96,24 +96,33 @@ class _OwnCopy:
         arrays = (value for value in self._anchor.objects() if lookup(IN_PLACE, type(value)))
         self._digests = {id(array): self._digest(array) for array in arrays}
 
+    def _spans(self, array: Any) -> list[Span]:
+        return Packer(Packing(self._namespace, lenient=True, trial=True)).add(array).spans
+
     def _digest(self, array: Any) -> bytes:
-        """Changes when the array is written to, unless its memory is the job's process's too."""
+        """A value that changes when the array is written to."""
         digest = hashlib.sha256()
         if not getattr(array, "is_cpu", True):
             return b""
-        for span in Packer(Packing(self._namespace, lenient=True, trial=True)).add(array).spans:
-            if self._is_shared(span.address):
-                continue
+        content = lookup(CONTENTS, type(array))
+        parts = content(array) if content and getattr(array, "nbytes", 0) <= _LARGE else None
+        for view in parts or ():
+            digest.update(view if type(view) is memoryview else b"")
+        for span in () if parts else self._spans(array):
             view = view_of(span.address, span.size, span.owner)
             start = -span.address % mmap.PAGESIZE
             end = span.size - (span.address + span.size) % mmap.PAGESIZE
-            if span.size > _LARGE and forked_memory.is_still_inherited(
-                span.address + start, end - start
-            ):
+            if end > start and forked_memory.is_still_inherited(span.address + start, end - start):
                 digest.update(bytes(view[:start]) + bytes(view[end:]))
-            else:
+            elif not self._is_shared(span.address):
                 digest.update(view)
         return digest.digest()
+
+    def _has_changed(self, array: Any) -> bool:
+        """Whether this worker has written to it. Shared memory is saved by the job's process."""
+        if self._digests.get(id(array)) == self._digest(array):
+            return False
+        return not any(self._is_shared(span.address) for span in self._spans(array))
 
     def report(self) -> bytes:
         """The random state and the changes so far."""
@@ -143,7 +152,7 @@ class _OwnCopy:
         changes = anchor.changes(is_left_out)
         for path, changed, _ in changes:
             value = anchor.resolve(path)
-            if id(value) in self._digests and self._digests[id(value)] == self._digest(value):
+            if lookup(IN_PLACE, type(value)) and not self._has_changed(value):
                 changed.pop(_CONTENT, None)
         real = [change for change in changes if change[2] or change[1].keys() - {KIND}]
         return loose_packs.take(Packer(packing).add(real))
