@@ -16,17 +16,17 @@ class Remembering(Dataset):
         self.cache, self.recent = {}, collections.deque(maxlen=3)
         self.visits, self.table = torch.zeros(8), np.zeros(1 << 18)
         self.rngs = [np.random.default_rng(n) for n in range(100)]
-        self.ticket = self.tickets()
+        self.ticket, self.names = self.tickets(), np.array([""] * 8, object)
     def tickets(self):
         while True: yield random.random()
     def __len__(self):
         return 8
     def __getitem__(self, i):
         global served
-        served += 1; self.visits[i] += 1; self.table[100_000 + i] += i
+        served += 1; self.visits[i] += 1; self.table[100_000 + i] += i; self.names[i] += "x"
         self.recent.append(self.cache.setdefault(i, random.random()))
         return torch.tensor([
-            sum(self.recent), served, self.visits[i], self.table.sum(), self.rngs[99].random(), next(self.ticket),
+            sum(self.recent) + len(self.names[i]), served, self.visits[i], self.table.sum(), self.rngs[99].random(), next(self.ticket),
         ]).float()
 """
 LOADERS = """

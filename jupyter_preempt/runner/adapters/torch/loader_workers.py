@@ -105,9 +105,13 @@ class _OwnCopy:
         if not getattr(array, "is_cpu", True):
             return b""
         content = lookup(CONTENTS, type(array))
-        parts = content(array) if content and getattr(array, "nbytes", 0) <= _LARGE else None
-        for view in parts or ():
-            digest.update(view if type(view) is memoryview else b"")
+        has_objects = getattr(getattr(array, "dtype", None), "hasobject", False)
+        is_read = has_objects or getattr(array, "nbytes", 0) <= _LARGE
+        parts = content(array) if content and is_read else None
+        for part in parts or ():
+            if type(part) is list:
+                part = pickle.dumps(list(map(id, part)))
+            digest.update(part if type(part) in (memoryview, bytes) else repr(part).encode())
         for span in () if parts else self._spans(array):
             view = view_of(span.address, span.size, span.owner)
             start = -span.address % mmap.PAGESIZE
