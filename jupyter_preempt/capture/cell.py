@@ -66,6 +66,7 @@ from .lineage import EarlierJob
 from .mirror import Mirror
 from .modules import LocalModules, imported_by
 from .prelude_text import PreludeText
+from .resume_notes import resume_notes, threads_left_behind
 
 
 @dataclass
@@ -195,7 +196,8 @@ class _Capture:
         functions += contents.functions().values()
         values = [self._variables[name] for name in contents.needed & self._variables.keys()]
         libraries = LibraryNotes(trees, draft.manifest.imports, values)
-        self._notes += checks.resume_notes(plan, functions, reach, self._variables, libraries.train)
+        self._notes += resume_notes(plan, functions, reach, self._variables, libraries.train)
+        self._notes += threads_left_behind(contents, self._analysis)
         self._notes += libraries.notes(draft.manifest.env)
         draft.ranks = libraries.settle_ranks(spec, draft.manifest)
         draft.notes = list(dict.fromkeys(map(draft.secrets.hide, self._notes)))

@@ -17,10 +17,10 @@ from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import BodyOutline, rewrite
 from ..runner.rewrite.sources import Source
 from ..runner.state.fingerprint import fingerprint
-from .checks import function_plan
 from .dataflow.effects import is_trainable
 from .kernel.history import History
 from .kernel.values import Values
+from .resume_notes import function_plan
 
 
 @dataclass

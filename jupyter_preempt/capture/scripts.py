@@ -14,8 +14,8 @@ from ..runner.rewrite.instrument_calls import prepare
 from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source, Sources
-from . import checks
 from .libraries import LibraryNotes
+from .resume_notes import NO_LOOP, resume_notes
 
 
 def start_of(command: list[str]) -> int | None:
@@ -52,5 +52,5 @@ def notes_for(
     body = [prepare(node, source) for node in without_futures(ast.parse(source.text).body)[0]]
     reach = Reach(list(trees.values()))
     functions = functions_in({os.path.relpath(file): file for file in trees})
-    notes = checks.resume_notes(rewrite(body, source, reach), functions, reach, {}, libraries.train)
-    return None if checks.NO_LOOP in notes else notes
+    notes = resume_notes(rewrite(body, source, reach), functions, reach, {}, libraries.train)
+    return None if NO_LOOP in notes else notes

@@ -46,3 +46,17 @@ def test_names_that_only_look_undefined_are_accepted(kernel):
             if i > 0: result = previous, later(), [y for y in range(start, 2)]
             previous = defined_below = i
     """)
+
+
+def test_a_thread_that_stays_in_the_kernel_is_named(kernel):
+    kernel.run(
+        """
+        import threading, time
+        rows = []
+        def fill():
+            while True: rows.append(1); time.sleep(0.5)
+        threading.Thread(target=fill, daemon=True).start()
+    """
+    )
+    said = kernel.submit("for i in range(3): print(len(rows))", "--dry-run").text
+    assert "`rows` as it is now, without the thread that cell 2, line 5 has started" in said

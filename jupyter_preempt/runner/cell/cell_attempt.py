@@ -28,6 +28,7 @@ from ...formats.checkpoint_details import (
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..adapters import trackers
+from ..background import saving as background
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..checkpointing.rank_coordinator import Moment
 from ..flow import frames, set_up_calls
@@ -217,6 +218,7 @@ class CellAttempt(Attempt):
         if "clocks" in process:
             self.clocks.go_on_from(process["clocks"], *self.starts)
             self.starts = [], []
+        background.restart()
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
         elif self.edited or self.refit:  # The base is another job's, or is for other hardware.

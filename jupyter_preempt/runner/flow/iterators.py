@@ -108,8 +108,6 @@ class Tape:
         self.iterator: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.spoiled:
-            raise UnsaveableError(self.spoiled)
         return {**vars(self), "iterator": None}
 
     def _streams(self, number: int) -> dict[Any, Any]:
@@ -137,15 +135,16 @@ class Tape:
                         self.draws.setdefault(number, {})[name] = state
                     last[name] = after
             if len(self.draws) > _MOST_DRAWS:
-                self._spoil(
+                self.spoil(
                     f"has shared a random generator with the loop for over {_MOST_DRAWS} items"
                 )
             self.samples.add(item)
             sent = yield item
             if sent is not None:
-                self._spoil("has been sent values")
+                self.spoil("has been sent values")
 
-    def _spoil(self, reason: str) -> None:
+    def spoil(self, reason: str) -> None:
+        """Note why a replay would not give the same items, so that the tape is not saved."""
         self.spoiled = f"holds a library's iterator that {reason}"
         self.draws = {}
 
@@ -170,6 +169,12 @@ class Tape:
         """Start recording `iterator`, which the tape's call has just made. Use the result instead."""
         self.iterator = iterator
         return self.items()
+
+
+@reduces(Tape)
+def _tape(packer: Packer, tape: Tape) -> None:
+    if tape.spoiled:
+        raise UnsaveableError(tape.spoiled)
 
 
 def is_library_generator(value: Any) -> bool:

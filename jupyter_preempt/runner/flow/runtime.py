@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
@@ -58,6 +59,8 @@ def made(call: Any, result: Any, _: None) -> Any:
 def set_up(function: Any, /, *args: Any, **keywords: Any) -> Any:
     """Prepare a call whose result is thrown away, and which may set a library up."""
     call, run = functools.partial(function, *args, **keywords), frames.tracker
+    if not run or threading.current_thread() is not threading.main_thread():
+        return call
     return run.set_up_calls.plan(call, run.in_tracked_loop)
 
 

@@ -31,6 +31,9 @@ from ...formats.checkpoint_details import (
 )
 from ...formats.checkpoints import GUIDE, Checkpoint
 from ...formats.errors import PreemptError
+from ..background import activities
+from ..background import saving as background
+from ..background.saving import Background
 from ..cell.cell_attempt import CellAttempt
 from ..cell.trainings import PACKS_OF_A_BASE, Training, Trainings
 from ..checkpointing import attempt, job_files
@@ -98,6 +101,13 @@ def _begin(cell: CellAttempt, library: str) -> Training:
     return _Tracked(cell, trainings, library, wanted)
 
 
+def _load_changes(unpacker: Unpacker) -> Any:
+    changes = unpacker.load()
+    with contextlib.suppress(EOFError):  # Older checkpoints end here.
+        unpacker.load()  # The threads and tasks.
+    return changes
+
+
 class _Tracked(Training):
     """A `Training` inside a job, which takes checkpoints and restores one."""
 
@@ -155,6 +165,7 @@ class _Tracked(Training):
         self._files = files_in_place.FilesInPlace(
             (self._anchor.paths.get(id(value)), value) for value in objects
         )
+        self._kept_in_place = background.kept_in_place(objects)
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
         self._schedules = schedules.find_schedules(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
@@ -307,9 +318,10 @@ class _Tracked(Training):
         files = self._files.pack(Packer(self._packing))
         try:
             changes = self._anchor.changes(lambda value, name: name in self._spared)
-            packer = Packer(self._packing).add(changes)
+            packer = Packer(self._packing).add(changes).add(Background(self._kept_in_place))
         except UnsaveableError:
             packer = Packer(self._packing).add(self._anchor.changes(cannot_be_saved))
+            packer.add(Background(self._kept_in_place, is_careful=True))
         for veto in registry.VETOES:
             veto(packer)
         self._files.refuse_unknown_writers(functools.partial(self._is_saved, packer))
@@ -333,7 +345,7 @@ class _Tracked(Training):
     def _apply(self, changes: Unpacker) -> list[Any]:
         """Make the saved changes in place. Returns all the objects that have come with them."""
         assert self._anchor
-        saved = changes.load()
+        saved = _load_changes(changes)
         if lost := self._anchor.apply(saved):
             self.warn(
                 f"{self._library} has not made `{lost[0]}` this time, so its saved state is left out, "
@@ -354,6 +366,7 @@ class _Tracked(Training):
         unpacking = cell.unpacking(Purpose.RESUME)
         unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
         self._files.resolve_in(unpacking)
+        activities.settle()
         with self._files.letting_go():
             cell.put_files_back(checkpoint, pieces)
         self._set_up = job_files.set_up_in(checkpoint)
@@ -379,6 +392,7 @@ class _Tracked(Training):
                 schedules.stretch(schedule.scheduler, old_lengths, schedule.lengths, ratios)
         else:
             loaded = self._apply(Unpacker(unpacking, pieces, checkpoint.packs["changes"]))
+        activities.release()
         unpacking.finish()
         if not (cell.edited or refit):
             cell.verifier.check_restored(checkpoint, self._weights, cell.packing)
@@ -389,5 +403,6 @@ class _Tracked(Training):
         if "clocks" in process:
             starts = cell.starts_in(objects, process["clocks"])
             cell.clocks.go_on_from(process["clocks"], starts, self._starts)
+        background.restart()
         self.place = self._trainings.awaited = None
         cell.go_on_from(name, checkpoint)

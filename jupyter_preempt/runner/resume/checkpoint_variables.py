@@ -11,7 +11,8 @@ from ...formats.checkpoint_details import EXPLICIT_LOOP, INSIDE, LibraryLoopDeta
 from ...formats.checkpoints import GUIDE, Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
-from ..state.inplace_restore import ATTRIBUTE, KEY, Anchor, ObjectPath
+from ..state.anchor_nodes import ATTRIBUTE, KEY, ObjectPath
+from ..state.inplace_restore import Anchor
 from ..state.unpacking import Unpacker, Unpacking
 from ..state.variables import values_in
 

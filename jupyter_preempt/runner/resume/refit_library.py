@@ -14,7 +14,8 @@ from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..devices import placement
 from ..devices.merge import Merge
 from ..devices.parts import is_a
-from ..state.inplace_restore import KIND, Anchor, ObjectPath
+from ..state.anchor_nodes import ObjectPath
+from ..state.inplace_restore import KIND, Anchor
 from ..state.reducers import Missing
 from ..state.unpacking import Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE

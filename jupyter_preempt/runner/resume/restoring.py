@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ...formats.checkpoint_details import GRAPHS, HARDWARE, FrameDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
+from ..background import activities
 from ..cell import snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..cell.landmarks import Landmark
@@ -72,6 +73,7 @@ def restore(
         cell.settle_landmark()
     code = cell.compile(details["reach"])
     top = cell.stack[0]
+    activities.settle()
     with open_files.letting_go() as earlier_files:
         cell.put_files_back(checkpoint, pieces)
     cell.process.prepare(process)
@@ -93,6 +95,8 @@ def restore(
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
         _, streams = unpacker.load()  # The first gives the loggers their handlers.
         vars(sys).update(streams)
+        unpacker.load()  # The threads and tasks, which start when the code has arrived.
+    activities.release()
     loaded, times = unpacker.objects(), process.get("clocks")
     scopes = [(Source(*source).path.split("."), cells) for source, _, cells, _ in saved_frames]
     from_before = (

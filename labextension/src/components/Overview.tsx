@@ -100,7 +100,7 @@ function Verdict({ resume }: { resume: NonNullable<JobStatus["resume"]> }) {
   const text = resume.text[0].toUpperCase() + resume.text.slice(1);
   if (resume.outcome === "lost") return <Notice kind="error">{text}.</Notice>;
   if (resume.outcome === "differs") return <Notice kind="warn">{text}.</Notice>;
-  return <div class="preempt-dim">{text}</div>;
+  return <div class="preempt-dim preempt-verdict">{text}</div>;
 }
 
 export function Overview({ row }: { row: JobRow }) {
