@@ -46,7 +46,9 @@ def test_the_loop_on_the_architecture_page_is_rewritten_as_shown():
     tree, source = ast.parse(before), sources.Source("<cell 1>", 1, before, "", "", 0)
     outline, _ = compiler.compile_cell(tree.body, source, reach.Reach([tree]))
     rewritten = ast.unparse(ast.Module(outline.body, []))
-    assert re.sub(r"_preempt_(frame|item)_", r"\1", rewritten).replace("_preempt_.", "runtime.") == ast.unparse(ast.parse(after))
+    assert re.sub(r"_preempt_(frame|item)_", r"\1", rewritten).replace(
+        "_preempt_.", "runtime."
+    ) == ast.unparse(ast.parse(after))
 
 
 def test_the_architecture_page_names_every_event_and_package_and_no_file_that_is_gone():

@@ -1,5 +1,6 @@
 """A library that keeps state where no checkpoint looks, and whose classes pickle themselves badly."""
 
+import copyreg
 import ctypes
 import os
 import threading
@@ -72,6 +73,12 @@ class Simulator:
         self.world.contents.value += 1
         return self.world.contents.value
 
+
+class Made(type):
+    """Its classes pickle as the call that made them."""
+
+
+copyreg.pickle(Made, lambda cls: (Made, (cls.__name__, cls.__bases__, {})))
 
 KINDS = {}
 _scale = 1

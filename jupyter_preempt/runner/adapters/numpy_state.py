@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import numpy.random
 
+from ..state.attributes import attributes_of
 from ..state.memory import OWN_PART, Region, Span
 from ..state.packing import UNPACKING, Packer
 from ..state.reducers import by_reference
@@ -147,3 +148,22 @@ def _global_generator(packer: Packer, generator: Any) -> Any:
 
 
 reduces(numpy.random.RandomState)(_global_generator)
+
+
+@reduces(numpy.random.Generator)
+def _generator(packer: Packer, generator: Any) -> Any:
+    """A subclass would come back as a plain generator, or as old Gym's does, not at all."""
+    if type(generator) is numpy.random.Generator:
+        return None
+    return (
+        _revive_generator,
+        (type(generator), generator.bit_generator),
+        attributes_of(generator) or None,
+    )
+
+
+@stored("numpy.generator")
+def _revive_generator(kind: Any, bits: Any) -> Any:
+    generator = kind.__new__(kind)
+    numpy.random.Generator.__init__(generator, bits)
+    return generator

@@ -106,6 +106,6 @@ def _place_in_a_library(value: Any, packing: Packing) -> tuple[str, str] | None:
         if any(map(functools.partial(operator.is_, value), list(space.values()))):
             file = str(space.get("__file__"))
             is_own = file.startswith(packing.work or "\0") and "-packages" not in file
-            if name != "__main__" and not is_own and is_worth_repeating(name):
+            if space.get("__name__") != "__main__" and not is_own and is_worth_repeating(name):
                 return name, next(key for key, part in space.items() if part is value)
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import ast
 import collections
+import copyreg
 import enum
 import functools
 import weakref
@@ -157,6 +158,8 @@ def _class(packer: Packer, cls: type) -> Any:
         packer.note("module", cls.__module__)
         if cls in (type(None), type(...), type(NotImplemented)) or is_importable(cls):
             return NotImplemented
+    if reduce := copyreg.dispatch_table.get(type(cls)):  # Its metaclass knows how to make it.
+        return reduce(cls)
     source = class_source(cls) if from_notebook(cls) else None
     if source is None:
         return _class_by_value(packer, cls)

@@ -122,7 +122,7 @@ def _handler(packer: Packer, handler: logging.Handler) -> Any:
         return None
     if isinstance(handler, logging.FileHandler):
         packer.note("open file", handler)
-    arguments = UNPACKING, type(handler), type_name(handler), (id(handler), portable(path))
+    arguments = UNPACKING, type(handler), type_name(handler), (hex(id(handler)), portable(path))
     return _blank, arguments, _state(handler), None, None, _restore
 
 

@@ -26,6 +26,7 @@ from .unpacking import Purpose, Unpacker, Unpacking
 _HARMLESS_ADAPTERS = ("numpy_state", "torch.tensors")
 _LARGEST = 16 << 20
 _DEEPEST = 6
+NOT_LOADED = "can be saved but not loaded"
 _ITS_PICKLE, _THE_ADDED = "its pickle", "what we add"
 
 
@@ -155,7 +156,7 @@ def _try(value: Any, packing: Packing) -> tuple[str, str] | None:
     try:
         found = None if _is_out_of_reach(value) else _round_trip(value, held, packing)
     except _LoadError as error:
-        return _ITS_PICKLE, f"can be saved but not loaded ({error})"
+        return _ITS_PICKLE, f"{NOT_LOADED} ({error})"
     if not found:
         return None
     packer, loaded = found
@@ -191,7 +192,8 @@ def _differences(live: Any, loaded: Any, carried: dict[str, list[str]]) -> Itera
     for name in _properties_of_c_code(type(live)):
         with contextlib.suppress(Exception):  # Not all of them can be read at all times.
             part = getattr(live, name)
-            is_data = type(part) in ATOMS or _has_content(type(part))
+            # Whole numbers there are mostly sizes and statistics, which a copy works out anew.
+            is_data = type(part) is float or "float" in str(getattr(part, "dtype", ""))
             counts = is_data and not own_pickles.is_stale(name, part)
             if (
                 counts

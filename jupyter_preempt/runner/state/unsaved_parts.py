@@ -10,7 +10,11 @@ from typing import Any
 from .own_pickles import LeftOut
 from .packing import Packer, Packing
 from .registry import UnsaveableError, type_name
-from .round_trip import Flaw
+from .round_trip import NOT_LOADED, Flaw
+
+_DIFFERS = "If the result depends on that part's state, it will differ after a resume."
+_FAILS = "The job will fail when it loads that."
+_FIX = "Make the object inside the loop, or give its class a `__getstate__` and `__setstate__` that work."
 
 
 class UnsavedParts:
@@ -35,11 +39,8 @@ class UnsavedParts:
         for value, problem in problems:
             if type(value) not in self._told:
                 self._told.add(type(value))
-                found.append(
-                    f"{self._subject(value, variables)} that {problem}. If the result depends on "
-                    "that part's state, it will differ after a resume. Make the object inside the "
-                    "loop, or give its class a `__getstate__` and `__setstate__` that keep the state."
-                )
+                outcome = _FAILS if problem.startswith(NOT_LOADED) else _DIFFERS
+                found.append(f"{self._subject(value, variables)} that {problem}. {outcome} {_FIX}")
         return found
 
     def _subject(self, value: Any, variables: Mapping[str, Any]) -> str:

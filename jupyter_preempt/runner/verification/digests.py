@@ -15,13 +15,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..state import own_pickles, process_bound, registry, rng
-from ..state.attributes import SEQUENCES, attributes_of, items_of
+from ..state.attributes import SEQUENCES, attributes_of, by_type, items_of
 from ..state.packing import ATOMS, Packing
 from . import glimpses
 
 _SAMPLE = 128
 _LOWEST_ID = 1 << 20
 _CONTAINERS = (*SEQUENCES, dict)
+_KNOWN = ("torch.nn.", "torch.optim.", "numpy.random.")
 _RECORDS = ("SimpleNamespace", "Namespace")
 
 
@@ -29,8 +30,17 @@ def digests_of(
     variables: Mapping[str, Any], carried: Mapping[str, Sequence[str]], packing: Packing
 ) -> dict[str, str]:
     """By name. `carried` is the `Carried.by_type` of the pack that holds the variables."""
+    registry.load_tables()
     walk = _Walk(carried, packing)
     return {name: walk.digest(name, variables[name]) for name in sorted(variables)}
+
+
+def is_conclusive(digest: str) -> bool:
+    """Whether a variable holds only data, models and the user's objects, so that it must be equal.
+
+    A library's object may renew a part of itself as it loads, with no harm.
+    """
+    return not digest.endswith("?")
 
 
 def _global_generators() -> list[Any]:
@@ -53,6 +63,7 @@ class _Walk:
 
     def digest(self, name: str, root: Any) -> str:
         words: list[str] = []
+        doubt = ""
         waiting = collections.deque([root])
         while waiting:
             value = waiting.popleft()
@@ -65,10 +76,11 @@ class _Walk:
             elif (parts := self._parts(value)) is not None:
                 if not isinstance(value, (tuple, frozenset)) and not _is_a_scalar(value):
                     self._holders[id(value)] = name, value
-                words.append(f"{type(value).__name__}({len(parts)}")
+                words.append(f"({len(parts)}")
+                doubt = doubt or "?" * _is_a_librarys(type(value))
                 waiting += parts
         text = self._packing.secrets.hide(" ".join(words))
-        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16] + doubt
 
     def _atom(self, value: Any) -> str:
         if type(value) is str:
@@ -114,6 +126,14 @@ class _Walk:
         if reducer or not own_pickles.has_its_own(kind):
             return True
         return own_pickles.name_of(kind) in self._carried or issubclass(kind, tuple)
+
+
+@by_type
+def _is_a_librarys(kind: type) -> bool:
+    module = str(kind.__module__)
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_known = glimpses.is_an_array(kind) or module.startswith(_KNOWN)
+    return "-packages" in file and not is_known
 
 
 def _is_a_scalar(value: Any) -> bool:

@@ -81,9 +81,12 @@ class Verifier:
         if not unlike:
             self._restored = ResumeChecked(VERIFIED, "the restored state equals the saved one")
             return
+        unlike.sort(key=lambda name: not digests.is_conclusive(saved["variables"].get(name, "?")))
         text = f"`{unlike[0]}` has not come back from the checkpoint as it was saved"
         excuse = machine.changes(checkpoint.details["machine"])
         excuse = excuse or ("" if saved["at rest"] else "other threads were running")
+        if not digests.is_conclusive(saved["variables"].get(unlike[0], "?")):
+            excuse = excuse or "a library renews a part of it"
         if excuse:
             self._restored = ResumeChecked(DIFFERS, f"{text}, which may be because {excuse}")
         else:
