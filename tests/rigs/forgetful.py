@@ -96,3 +96,8 @@ def offer(function):
 
 def apply(kind, value):
     return KINDS[kind](value) * _scale
+
+
+def shuffled(order, shuffle):
+    shuffle(order)
+    yield from order

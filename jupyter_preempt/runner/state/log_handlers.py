@@ -143,7 +143,7 @@ def _state(handler: Any) -> dict[str, Any]:
 
 
 @stored("logging.blank")
-def _blank(unpacking: Unpacking, kind: Any, name: str, identity: tuple[int, str]) -> Any:
+def _blank(unpacking: Unpacking, kind: Any, name: str, identity: tuple[Any, str]) -> Any:
     """A logger's handler and a variable's may come in two packs, and are still one object."""
     if unpacking.purpose is Purpose.PULL:
         return Missing(name)

@@ -206,7 +206,9 @@ def _why_not(packer: _Packer, part: Any) -> str | None:
 
 
 def _may_have_state(part: Any, pickled: set[int]) -> bool:
-    """False for a compiled function, and for a container of nothing but handles and credentials."""
+    """False for a compiled function or tokenizer, and for a container of handles and credentials."""
+    if type(part).__name__.endswith(("BPE", "Tokenizer")):
+        return False
     if callable(part) and not is_only_attributes(type(part)):
         return False
     if type(part) not in (list, tuple, dict, set):

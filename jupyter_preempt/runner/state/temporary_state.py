@@ -21,7 +21,8 @@ AccessPath = tuple[tuple[bool, Any], ...]  # For each step: whether it is an att
 
 _MOST_OBJECTS = 300
 _WIDEST = 64
-_LONGEST = 100_000
+_SHORT = 100_000
+_GLANCE = 1000
 
 
 def children(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
@@ -78,13 +79,19 @@ def _take(value: Any) -> tuple[str, Any] | None:
         return "random", stream.get()
     if isinstance(value, (list, dict)):
         kind = list if isinstance(value, list) else dict
-        return (kind.__name__, kind(value)) if len(value) <= _LONGEST else None
+        return kind.__name__, kind(value)
     if type(value).__name__ == "ndarray":  # An order that is shuffled in place.
-        is_order = value.ndim == 1 and value.dtype.kind in "iu" and value.flags.writeable
-        return ("array", value.copy()) if is_order and len(value) <= _LONGEST else None
+        return ("array", value.copy()) if _may_be_an_order(value) else None
     if is_code(value) or hasattr(type(value), "__next__") or isinstance(value, logging.Logger):
         return None
     return ("attributes", dict(_attributes(value))) if _attributes(value) else None
+
+
+def _may_be_an_order(array: Any) -> bool:
+    """A long array of labels or tokens soon repeats a number, and one of indexes does not."""
+    if not (array.ndim == 1 and array.dtype.kind in "iu" and array.flags.writeable):
+        return False
+    return len(array) <= _SHORT or len(set(array[:_GLANCE].tolist())) > 0.9 * _GLANCE
 
 
 def _put(value: Any, kind: str, state: Any) -> None:

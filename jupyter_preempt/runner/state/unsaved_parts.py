@@ -14,7 +14,7 @@ from .round_trip import NOT_LOADED, Flaw
 
 _DIFFERS = "If the result depends on that part's state, it will differ after a resume."
 _FAILS = "The job will fail when it loads that."
-_FIX = "Make the object inside the loop, or give its class a `__getstate__` and `__setstate__` that work."
+_FIX = "Make it inside the loop, or give its class a `__getstate__` and `__setstate__` that work."
 
 
 class UnsavedParts:

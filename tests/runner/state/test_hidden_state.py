@@ -222,3 +222,17 @@ def test_from_takes_an_edited_modules_settings_and_drops_what_its_old_code_cache
     (folder / "edited.py").write_text(module.format(22))
     kernel.run("importlib.reload(edited)")
     assert result_in(kernel.finish(cell, "--from a").logs()) == str([(1, 1)] * 2 + [(22, 22)] * 2)
+
+
+def test_a_long_order_that_a_library_shuffles_in_place_is_replayed(cells):
+    cells.assert_exact(
+        """
+        import random, numpy as np, forgetful
+        random.seed(0); np.random.seed(0)
+        rows, indexes, result = list(range(150_000)), np.arange(150_000), []
+        for row, index in zip(forgetful.shuffled(rows, random.shuffle), forgetful.shuffled(indexes, np.random.shuffle)):
+            result += [row, int(index)]; tick()
+            if len(result) > 8: break
+    """,
+        fate="2n",
+    )
