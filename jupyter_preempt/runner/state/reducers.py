@@ -114,6 +114,7 @@ def _new(kind: str, *arguments: Any) -> Any:
         "_local": threading.local,
         "ref": weakref.ref,
         "dead ref": lambda: weakref.ref(set()),
+        "exception": lambda kind, args: kind.__new__(kind, *args),
         "view": lambda mapping, name: getattr(mapping, name)(),
     }
     return makers[kind](*arguments)
@@ -163,6 +164,16 @@ def _weak_mapping(packer: Packer, mapping: Any) -> Any:
 @reduces(tempfile.TemporaryDirectory, contextlib.ExitStack, weakref.finalize)
 def _refuse(packer: Packer, value: Any) -> NoReturn:
     raise UnsaveableError(f"holds a {type_name(value)}, which does not outlive its process")
+
+
+@reduces(BaseException)
+def _exception(packer: Packer, error: BaseException) -> Any:
+    # Pickle would pass `args` to a constructor that takes others.
+    kind = type(error)
+    has_its_own_form = isinstance(kind.__init__, types.FunctionType)
+    if has_its_own_form and kind.__reduce__ is BaseException.__reduce__:
+        return _new, ("exception", kind, error.args), dict(vars(error))
+    return None
 
 
 @reduces(property)

@@ -129,7 +129,7 @@ class _LoadError(Exception):
 
 def _round_trip(value: Any, held: dict[int, Any], packing: Packing) -> tuple[Packer, Any] | None:
     """Pack a value with references to the `held` objects, and load it. None if that cannot be tried."""
-    trial = dataclasses.replace(packing, anchored={k: k for k in held}, named={}, blobs={})
+    trial = dataclasses.replace(packing, anchored={k: hex(k) for k in held}, named={}, blobs={})
     try:
         packer = Packer(trial).add(value)
     except Exception:  # It has been saved, so only this process's limits stand in the way.
@@ -138,7 +138,7 @@ def _round_trip(value: Any, held: dict[int, Any], packing: Packing) -> tuple[Pac
         return None
     parts = packer.parts()
     unpacking = Unpacking(packing.namespace, Purpose.START, packing.secrets, packing.handles)
-    unpacking.anchored, unpacking.work = held.__getitem__, packing.work
+    unpacking.anchored, unpacking.work = lambda key: held[int(key, 16)], packing.work
     pack: Any = [[index] for index in range(len(parts))]
     try:
         _kept.append(Unpacker(unpacking, cast(Pieces, _InMemory(parts)), pack).load())

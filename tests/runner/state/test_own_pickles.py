@@ -7,7 +7,7 @@ BROKEN_REDUCER = """
 import os
 from jupyter_preempt.runner.state import registry
 class Meter:
-    def __init__(self): self.total = 0
+    def __init__(self): self.total, self.history = 0, []
 if "JUPYTER_PREEMPT_ATTEMPT" in os.environ:
     registry.reduces(Meter)(lambda packer, meter: (Meter, ()))
 """
@@ -30,6 +30,9 @@ def test_what_a_pickle_leaves_out_or_resets_comes_back(cells):
             def __getstate__(self): raise RuntimeError("use state_dict()")
         class Tagged(np.ndarray): pass
         class Counts(collections.Counter): pass
+        class Late(Exception):
+            def __init__(self, step, by): super().__init__(f"{step}"); self.by = by
+        late = Late(1, by=2)
         walker, service = forgetful.Restarting("w"), forgetful.Connected()
         resetting, rounding, refusing = Resetting(), Rounding(), Refusing()
         tagged, counts = np.zeros(2).view(Tagged), Counts()
@@ -40,6 +43,7 @@ def test_what_a_pickle_leaves_out_or_resets_comes_back(cells):
             tagged.seen += 1; counts.seen += 1
             result += [walker.move(i), service.use(), resetting.draws.random(), resetting.count]
             result += [rounding.weights[0].item(), refusing.total, tagged.seen, counts.seen, len(shared)]
+            result += [late.args, late.by]
             tick()
     """,
         fate="2n 1n",
@@ -163,15 +167,15 @@ def test_both_nets_catch_a_reducer_that_is_broken(cells, fate):
 def test_a_left_out_part_that_does_not_load_is_named_and_stays_out(kernel):
     kernel.run(
         """
-        class Odd(Exception):
-            def __init__(self, a, b): super().__init__(a)
+        class Odd(list):
+            def __reduce__(self): return Odd, (1, 2)
         class Cache:
-            def __init__(self): self.last = Odd(1, 2)
+            def __init__(self): self.last = Odd([1])
             def __reduce__(self): return Cache, ()
         cache = Cache()
     """
     )
-    job = kernel.assert_same("result = cache.last.args")
+    job = kernel.assert_same("result = len(cache.last)")
     assert "is a Cache that leaves parts out when it is saved" in " ".join(job.status()["notes"])
 
 
