@@ -59,8 +59,10 @@ def resume_notes(
         has_a_loop |= bool(loops)
         looped = {_position(node) for loop in loops for node in names.in_scope(loop.body)}
         for point in plan.points.values():
-            is_a_step = is_in_a_loop or _position(point.node) in looped
             for source in _take_called(point.node, unvisited, reach):
+                # Where only a variable may hold it, it is more likely a helper than the training.
+                is_a_guess = source.name != names.callee_name(point.node)
+                is_a_step = is_in_a_loop or is_a_guess or _position(point.node) in looped
                 hiding = _decorators(source) - _SEEN_THROUGH - own
                 if not hiding or _is_seen_through(source, variables):
                     plans.append((function_plan(source, reach), is_a_step))

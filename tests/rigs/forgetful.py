@@ -80,6 +80,16 @@ class Made(type):
 
 copyreg.pickle(Made, lambda cls: (Made, (cls.__name__, cls.__bases__, {})))
 
+
+def _primitive(function):
+    def wrapped(value):
+        return function(value)
+
+    return wrapped
+
+
+negate = _primitive(lambda value: -value)
+SLOPES = {negate: -1}
 KINDS = {}
 _scale = 1
 

@@ -114,6 +114,8 @@ def attributes_of(thread: Any) -> dict[str, Any]:
 
 @reduces(threading.Thread)
 def _thread(packer: Packer, thread: Any) -> Any:
+    if thread is threading.main_thread():
+        return threading.main_thread, ()
     activity = vars(thread).get(_ACTIVITY)
     activity = None if activity and activity.is_retired else activity
     if thread.is_alive() and (packer.packing.lenient or not activity) and not _is_ending(thread):

@@ -243,7 +243,10 @@ class Attempt:
         `place` names the loop for the user. With `block`, this returns only once the checkpoint is
         written. Unless one `is_needed`, a state that cannot be saved is passed over in silence.
         """
-        if os.getpid() != self.pid or not self._postponements.should_try(place, self._is_urgent):
+        is_awaited = self._is_urgent and self.coordinator is not None
+        if os.getpid() != self.pid or not self._postponements.should_try(
+            place, self.notice, is_awaited
+        ):
             return
         self.verifier.before_a_checkpoint(self._is_urgent)
         began = time.monotonic()
@@ -298,6 +301,7 @@ class Attempt:
         self, place: str, snapshot: Callable[[], CheckpointContent], is_needed: bool
     ) -> CheckpointContent | None:
         """Bring threads, devices and files to rest, and pack the state. None if it is postponed."""
+        began = time.monotonic()
         try:
             activities.halt()
             wait_for_devices()
@@ -306,7 +310,7 @@ class Attempt:
             packs, details = snapshot()
         except (UnsaveableError, OSError) as error:
             self.alarm = 0
-            self._postponements.add(place, error, is_needed)
+            self._postponements.add(place, error, is_needed, time.monotonic() - began)
             return None
         details["logged"] = self.logged
         details["appended"] = appended

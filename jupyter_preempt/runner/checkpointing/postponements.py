@@ -16,6 +16,7 @@ class _Postponed:
         self.since = time.monotonic()
         self.ready: Callable[[], bool] | None = None  # Says when another try is worth making.
         self.visits = 0
+        self.hurried_from = 0.0  # Until then, even a notice does not make a try worth its time.
 
 
 class Postponements:
@@ -25,23 +26,26 @@ class Postponements:
         self._warn = warn
         self._places: dict[str, _Postponed] = {}
 
-    def should_try(self, place: str, urgent: bool) -> bool:
+    def should_try(self, place: str, on_notice: bool, is_awaited: bool) -> bool:
         """Count a visit. After a failure, a place is tried on its 1st, 2nd, 4th, ... visit.
 
-        It is also tried once the obstacle says that it has gone, or may have and this is `urgent`.
+        It is also tried once the obstacle says that it has gone, or may have and another rank
+        `is_awaited`. On notice, such tries take up to a fifth of the time.
         """
         postponed = self._places.get(place)
         if postponed is None:
             return True
         postponed.visits += 1
+        urgent = is_awaited or (on_notice and time.monotonic() >= postponed.hurried_from)
         if postponed.ready is not None and (urgent or postponed.ready()):
             return True
         is_a_power_of_two = postponed.visits & (postponed.visits - 1) == 0
         return is_a_power_of_two or postponed.visits % _LONGEST_GAP == 0
 
-    def add(self, place: str, error: Exception, is_needed: bool) -> None:
-        """Note a failure. If a checkpoint `is_needed` and the obstacle lasts, warn the user."""
+    def add(self, place: str, error: Exception, is_needed: bool, seconds: float) -> None:
+        """Note a try that has failed after `seconds`. If it `is_needed` and the obstacle lasts, warn."""
         postponed = self._places.setdefault(place, _Postponed())
+        postponed.hurried_from = time.monotonic() + 4 * seconds
         postponed.ready = getattr(error, "ready", None)
         lasts = not postponed.ready or time.monotonic() - postponed.since > _PATIENCE
         if is_needed and lasts:

@@ -207,6 +207,8 @@ class _Tracked(Training):
     def _weights(self) -> dict[str, Any]:
         """The tensors of the model and the optimizers, which a resume has to restore in place."""
         assert self._anchor
+        if self._library == "Keras" and not self._watched():
+            return {"the model": [weight.value for weight in self.model.weights]}
         if self._trainings.was_sharded or not self._watched():
             return {}
         optimizer = sys.modules["torch"].optim.Optimizer

@@ -16,8 +16,9 @@ from typing import Any
 from ...formats.errors import PreemptError
 from ..rewrite import names
 from ..rewrite.sources import SOURCES, Source, nested_code
+from . import library_functions
 from .packing import ATOMS, UNPACKING, Packer
-from .registry import from_notebook, reduces, stored
+from .registry import from_notebook, reduces, resolve, stored
 from .unpacking import Purpose, Unpacking
 
 NOTEBOOK = "home"  # The stored `origin` of a definition whose globals are the notebook's.
@@ -111,6 +112,9 @@ def _function(packer: Packer, function: FunctionType) -> Any:
         return NotImplemented
     if made := next(filter(None, (reduce(packer, function) for reduce in FUNCTION_MAKERS)), None):
         return made
+    if kept_as := library_functions.place_of(function):
+        packer.note("module", kept_as[0])
+        return resolve("builtin.global"), kept_as
     code, namespace = function.__code__, function.__globals__
     module = namespace.get("__name__", "")
     state = {

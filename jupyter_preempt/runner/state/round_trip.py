@@ -80,7 +80,8 @@ def _is_worth_it(value: Any) -> bool:
     kind = type(value)
     if reducer := registry.lookup(registry.REDUCERS, kind):
         is_ours = reducer.__module__.startswith("jupyter_preempt.")
-        return reducer.__module__.endswith(_HARMLESS_ADAPTERS) or not is_ours
+        is_data = _has_content(kind) or rng.stream_of(value) is not None
+        return (is_data and reducer.__module__.endswith(_HARMLESS_ADAPTERS)) or not is_ours
     return own_pickles.has_its_own(kind) and not own_pickles.is_trusted(kind)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CellType, ModuleType
 from typing import Any
 
-from . import own_modules
+from . import library_functions, own_modules
 from .definition_state import is_special, put_at, value_at
 from .registry import from_notebook
 
@@ -54,6 +54,7 @@ def module_state(
     own modules. `warn` is told of an assigned attribute that cannot be read.
     """
     state = {}
+    library_functions.ASSIGNED.update(target.rpartition(".")[2] for target in assigned)
     for target in sorted(assigned):
         first, _, path = target.partition(".")
         root = namespace.get(first)

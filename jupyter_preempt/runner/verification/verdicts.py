@@ -18,6 +18,7 @@ from .glimpses import Number
 
 Samples = Mapping[int, Mapping[str, Number]]  # By step, then by label.
 
+NO_NUMBERS = ResumeChecked(UNVERIFIED, "its repeated steps have no numbers to compare")
 _LAST_BITS = 1e-5
 _FAR_BEYOND_NOISE = 100
 _BEYOND_ANY_KERNEL = 0.05  # Two GPU kernels for the same work, in half precision, are closer.
@@ -107,7 +108,7 @@ def _without_a_difference(
     agree = "1 repeated step agrees" if count == 1 else f"{count:,} repeated steps agree"
     compared = {label for step in steps for label in first[step].keys() & again[step].keys()}
     if not compared:
-        return ResumeChecked(UNVERIFIED, "its repeated steps have no numbers to compare")
+        return NO_NUMBERS
     if not timings:
         return ResumeChecked(VERIFIED, agree)
     labels = list(dict.fromkeys(difference.label for difference in timings))

@@ -25,7 +25,7 @@ from ...formats.resume_outcomes import (
 from ..state import rng
 from ..state.packing import Packer, Packing
 from ..system import machine
-from . import digests, glimpses, trail
+from . import digests, glimpses, trail, verdicts
 from .glimpses import Number
 from .pace import Budget, Pace
 from .repeated_steps import Job, Repeat
@@ -134,7 +134,7 @@ class Verifier:
         self._trail.add(step, values)
         following = self._pace.after_a_sample(step, time.thread_time() - began)
         if repeat := self._repeat:
-            if repeat.add(step, values) and len(repeat.again) == 1:
+            if repeat.add(step, values) and len(repeat.again) == 1 and values:
                 self._job.events.emit(repeat.verdict())
             if repeat.is_over:
                 self.conclude()
@@ -173,7 +173,8 @@ class Verifier:
             return
         repeat.stop_watching()
         verdict = repeat.verdict() if repeat.first.keys() & repeat.again.keys() else None
-        verdict = verdict or self._restored
+        if not verdict or verdict == verdicts.NO_NUMBERS:
+            verdict = self._restored or verdict
         if verdict and repeat.wants_a_second_resume() and not self._job.notice:
             self._resume_again(verdict)
         if verdict:

@@ -179,15 +179,16 @@ def test_a_left_out_part_that_does_not_load_is_named_and_stays_out(kernel):
     assert "is a Cache that leaves parts out when it is saved" in " ".join(job.status()["notes"])
 
 
-def test_a_class_from_a_metaclass_and_a_subclass_of_a_generator_resume(cells):
+def test_a_made_class_a_made_function_and_a_subclass_of_a_generator_resume(cells):
     cells.assert_exact(
         """
         import numpy as np, forgetful
+        from forgetful import negate
         class Draws(np.random.Generator): pass
         draws, box = Draws(np.random.PCG64(0)), forgetful.Made("Box", (list,), {})()
         for i in range(3):
             box.append(draws.random()); tick()
-        result = list(box), type(box).__name__, type(draws).__name__
+        result = list(box), type(box).__name__, type(draws).__name__, forgetful.SLOPES[negate]
     """,
         fate="2n",
     )
