@@ -199,7 +199,7 @@ class Outputs:
         rollback.run(folders)
         self._name_some(
             f"{path} is not put back as it was at the checkpoint: {reason}. What the job wrote there "
-            "after the checkpoint stays, and may appear twice."
+            "after the checkpoint stays, and may appear twice, so the result may differ."
             for path, reason in rollback.left.items()
         )
         return rollback.left

@@ -12,8 +12,8 @@ from typing import Protocol
 from ...formats.attempt_report import events_of_run, read_attempts
 from ...formats.bundle import BundleManifest
 from ...formats.checkpoints import Checkpoint, attempt_of
-from ...formats.event_log import EventSink
-from ...formats.events import ResumeChecked
+from ...formats.event_log import EventSink, events_of_kind
+from ...formats.events import ResumeChecked, Warned
 from ...formats.exits import RECHECKED
 from ...formats.resume_outcomes import (
     LOST,
@@ -109,7 +109,12 @@ class Repeat:
         outcomes = {verdict.outcome for verdict in events_of_run(layout, ResumeChecked)}
         has_had_one = any(attempt.exit == RECHECKED for attempt in read_attempts(layout))
         is_explained = self._changes or activities.gate.names or outcomes & {LOST, NOISE, UNSTEADY}
-        return not (is_explained or has_had_one)
+        return not (is_explained or has_had_one or self._has_been_warned_of())
+
+    def _has_been_warned_of(self) -> bool:
+        """Whether this attempt has already named a cause of a difference, such as a changed file."""
+        warnings = events_of_kind(self._job.layout.events(self._job.number), Warned)
+        return any("result may differ" in warning.text for warning in warnings)
 
     def stop_watching(self) -> None:
         """Stop counting the draws from the system's entropy."""
@@ -129,6 +134,8 @@ class Repeat:
     def _excuse(self) -> str:
         if self._changes:
             return self._changes
+        if self._has_been_warned_of():
+            return "of what this attempt has warned of"
         earlier = {verdict.outcome for verdict in events_of_run(self._job.layout, ResumeChecked)}
         if NOISE in earlier:
             return "of the GPU's noise from run to run"

@@ -211,7 +211,8 @@ def test_kills_at_any_instant_of_a_write(cells):
     for attempt, delay in enumerate([0, 0.002, 0.005, 0.009, 0.014, 0.02], 1):
         with started(job):
             events = job.run / f"attempts/{attempt}/events.jsonl"
-            until(lambda events=events: events.exists() and '"checkpoint"' in events.read_text())
+            saved = '"event": "checkpoint"'
+            until(lambda path=events, saved=saved: path.exists() and saved in path.read_text())
             time.sleep(delay)
     assert result_in(job.finish()) == cells.plainly(code)
     assert job.resumed_at[0] >= 6
