@@ -43,7 +43,7 @@ class Postponements:
         return is_a_power_of_two or postponed.visits % _LONGEST_GAP == 0
 
     def add(self, place: str, error: Exception, is_needed: bool, seconds: float) -> None:
-        """Note a try that has failed after `seconds`. If it `is_needed` and the obstacle lasts, warn."""
+        """Note a try that failed after `seconds`. If it `is_needed` and the obstacle lasts, warn."""
         postponed = self._places.setdefault(place, _Postponed())
         postponed.hurried_from = time.monotonic() + 4 * seconds
         postponed.ready = getattr(error, "ready", None)
