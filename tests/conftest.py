@@ -32,7 +32,7 @@ def site_packages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("library") / "site-packages"
     folder.mkdir()
     rigs = Path(__file__).with_name("rigs")
-    libraries = ("fate.py", "file_programs.py", "forgetful.py")
+    libraries = ("fate.py", "file_programs.py", "forgetful.py", "slow_library.py")
     for path in (*(rigs / name for name in libraries), *rigs.glob("gpu/*.*")):
         shutil.copy(path, folder)
     sys.path.append(str(folder))

@@ -22,6 +22,7 @@ MADE_BY_SET_UP: Final = "made by set-up"
 RUN_FOLDERS: Final = "run folders"
 SET_UP: Final = "set-up"
 DIGESTS: Final = "digests"
+STOP: Final = "stop"
 
 
 class FrameDetails(TypedDict, total=False):
@@ -106,6 +107,14 @@ DigestDetails = TypedDict(
 )
 
 
+class StopDetails(TypedDict):
+    """A checkpoint from inside a long call, which holds that call's frames with their bytecode."""
+
+    python: str  # The magic number of that bytecode.
+    version: str  # The same for the user, such as "3.12.4".
+    time: float  # When it was taken, in seconds since the epoch. The step does not tell it from others.
+
+
 class RankDetails(TypedDict):
     """The part of a checkpoint that a rank other than 0 has saved."""
 
@@ -134,6 +143,7 @@ Details = TypedDict(
         "landmark": LandmarkDetails,  # Only if the job uses torch.
         "CUDA graphs": int,  # How many the set-up has to capture, if the state holds any.
         "training": LibraryLoopDetails,  # Only if it was taken inside a library's loop.
+        "stop": StopDetails,  # Only if it was taken inside any other long call.
         "only a base": bool,  # It is there to be built on, and no attempt resumes from it.
         "own checkpoints": list[str],  # Files and folders that a library saved, oldest first.
         "from the start": bool,  # It has nothing but those, so the cell starts again.

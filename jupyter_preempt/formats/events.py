@@ -45,6 +45,15 @@ class Progress(NamedTuple):
     cpu_seconds: float | None = None
 
 
+@event("call")
+class LongCall(NamedTuple):
+    """The job has been in one statement for a while. With no `work`, it no longer is."""
+
+    work: str | None  # Such as "`study.optimize`".
+    place: str | None
+    obstacle: str | None  # Why no checkpoint could be taken there, if one has been tried.
+
+
 @event("heartbeat")
 class Heartbeat(NamedTuple):
     """The attempt is alive."""
@@ -229,6 +238,14 @@ class StepSample(NamedTuple):
     """The numbers that stand for the job's values after a step."""
 
     step: int
+    values: dict[str, Any]
+
+
+@event("turn")
+class TurnSample(NamedTuple):
+    """The numbers in a long call's frame, one turn of its loop after a checkpoint there."""
+
+    stop: float  # The `time` in that checkpoint's details.
     values: dict[str, Any]
 
 

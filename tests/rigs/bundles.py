@@ -88,6 +88,7 @@ class Cells:
     def __init__(self, root):
         self._root = root
         self._count = 0
+        self.plain_output = ""  # Of the latest plain run.
 
     def _folder(self, name):
         self._count += 1
@@ -106,6 +107,7 @@ class Cells:
         (folder / "cell.py").write_text(self._complete(code))
         done = subprocess.run([python, "cell.py"], cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+        self.plain_output = done.stdout
         return result_in(done.stdout)
 
     def assert_exact(self, code, fate="1n ...", python=sys.executable, **options):

@@ -20,8 +20,9 @@ from ..state.packing import Packer
 from ..state.reducers import by_attributes
 from ..state.registry import REDUCERS, UnsaveableError, reduces, stored
 from ..system.import_hooks import when_imported
+from ..system.own_code import saveable
 from . import pools, tracked_code
-from .activities import Activity, State, gate
+from .activities import Activity, State, gate, wait_on
 from .pools import Backlog, SentTask
 
 _IS_OURS = "_preempt_is_ours"
@@ -86,7 +87,7 @@ class _ProcessTask(SentTask):
         pool, future = self.owner
         call: Any = self.call
         try:
-            if future.set_running_or_notify_cancel():
+            if future.running() or future.set_running_or_notify_cancel():
                 real = _submits[_ProcessTask](pool, call.func, *call.args, **call.keywords)
                 real.add_done_callback(self._has_ended)
                 return
@@ -95,6 +96,7 @@ class _ProcessTask(SentTask):
         self.backlog.done(self)
 
     def _has_ended(self, real: Future[Any]) -> None:
+        self.begin_to_settle()
         future = self.owner[1]
         error = concurrent.futures.CancelledError() if real.cancelled() else real.exception()
         if isinstance(error, BrokenExecutor):  # The pool holds its lock, so it can be sent nothing.
@@ -200,6 +202,30 @@ def _watch(kind: Any, task: type[Activity]) -> None:
     pools.watch(kind, _how_to_close)
 
 
+@stored("executor.is-idle")
+def _is_idle(pool: Any, seconds: float) -> bool:
+    def has_no_task() -> bool:
+        owners = (
+            task.owner for task in gate.activities if isinstance(task, (_ThreadTask, _ProcessTask))
+        )
+        return not any(owner[0] is pool for owner in owners)
+
+    deadline = time.monotonic() + seconds
+    with gate.changed:
+        while not has_no_task() and (left := deadline - time.monotonic()) > 0:
+            wait_on(gate.changed, left)
+        return has_no_task()
+
+
+@saveable
+def _leave(pool: Any, *error: Any) -> bool:
+    """Takes the place of `Executor.__exit__`, and waits where checkpoints can be taken."""
+    if pools.is_the_main_thread():
+        pools.wait_in_a_loop(functools.partial(_is_idle, pool))
+    pool.shutdown(wait=True)
+    return False
+
+
 def _how_to_close(pool: Any) -> Any:
     is_closed = vars(pool).get("_shutdown") or vars(pool).get("_shutdown_thread")
     return operator.methodcaller("shutdown", wait=False) if is_closed else None
@@ -239,6 +265,7 @@ def install() -> None:
         return _Results(futures, options.get("timeout"))
 
     Executor.map = map_  # type: ignore[method-assign, assignment]
+    Executor.__exit__ = _leave  # type: ignore[method-assign, assignment]
     iterators.STAND_INS[id(concurrent.futures.as_completed)] = _Completed
     _watch(ThreadPoolExecutor, _ThreadTask)
     when_imported("concurrent.futures.process", _watch_process_pools)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,12 +16,15 @@ from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Missing
 from ..state.registry import REDUCERS, UnsaveableError, stored, type_name
 from ..state.unpacking import Purpose, Unpacking
+from ..system.own_code import saveable
 from . import activities, ownership
 from .activities import Activity, State, gate
 
 _MADE = "_preempt_made"
 _AHEAD = 0.1  # Seconds of work that a pool is sent in advance, if its tasks are short.
 _MOST = 256
+_GLANCE = 0.1
+_SHORT = 1.5  # Seconds since it was sent, up to which a task is waited for.
 _backlogs: weakref.WeakKeyDictionary[Any, Backlog] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_backlogs.clear)
 
@@ -99,13 +103,25 @@ def task_name(function: Any) -> str:
 
 
 class SentTask(Activity):
-    """A task that runs out of our sight. It is at rest only until it has been sent to its pool."""
+    """A task that runs out of our sight. A halt waits for a short one, and a long one runs again."""
 
     sent_at = 0.0
+    _is_settling = False
 
     def send(self) -> None:
         """Hand the task to the pool, and see that `Backlog.done` is called at its end."""
         raise NotImplementedError
+
+    def is_a_bystander(self) -> bool:
+        is_in_flight = self.state is State.BUSY and not self._is_settling
+        return is_in_flight and time.monotonic() - self.sent_at > _SHORT
+
+    def begin_to_settle(self) -> None:
+        """Call before its result is handed over. A checkpoint has all of that or nothing."""
+        with gate.changed:
+            while gate.is_frozen and not self.is_retired:
+                activities.wait_on(gate.changed)
+            self.may_start_over, self._is_settling = False, True
 
     @property
     def backlog(self) -> Backlog:
@@ -183,6 +199,18 @@ def _feed_all() -> None:
 
 
 activities.RELEASES.append(_feed_all)
+
+
+@saveable
+def wait_in_a_loop(has_ended: Callable[[float], object]) -> None:
+    """Wait where the main thread can take checkpoints. `has_ended` waits for up to the time given."""
+    while not has_ended(_GLANCE):
+        pass
+
+
+def is_the_main_thread() -> bool:
+    """Whether this is the job's own thread."""
+    return os.getpid() == gate.pid and threading.current_thread() is threading.main_thread()
 
 
 @stored("pool.chunks")

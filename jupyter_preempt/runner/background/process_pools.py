@@ -11,6 +11,7 @@ from typing import Any
 from ..state.packing import Packer
 from ..state.reducers import by_attributes
 from ..state.registry import REDUCERS, UnsaveableError, reduces, stored
+from ..system.own_code import saveable
 from . import channels, pools
 from .activities import State, gate
 from .pools import SentTask
@@ -37,6 +38,7 @@ def _result(packer: Packer, result: Any) -> Any:
 def _set(result: Any, number: int, outcome: Any) -> None:
     """Takes the place of a result's `_set`, which the pool calls when one of its tasks has ended."""
     task = vars(result)[_TASKS].pop(number)
+    task.begin_to_settle()
     try:
         if task.is_retired:
             result._cache.pop(result._job, None)
@@ -93,6 +95,9 @@ class _Intercepted:
 class _Stream(SentTask):
     """All the tasks of a call whose items are not known in advance. Checkpoints wait for its end."""
 
+    def is_a_bystander(self) -> bool:
+        return False
+
     def watch(self, result: Any) -> None:
         def then_look(real: Any, *arguments: Any) -> None:
             real(*arguments)
@@ -135,6 +140,33 @@ def _iterating(real: Any, kind: type) -> Any:
     return call
 
 
+@stored("process-pool.has-ended")
+def _has_ended(result: Any, seconds: float) -> bool:
+    return bool(result._event.wait(seconds))
+
+
+def _waiting(real: Any) -> Any:
+    """Make `wait`, and so `get`, a loop in which the main thread can take checkpoints."""
+
+    @saveable
+    def wait(result: Any, timeout: float | None = None) -> None:
+        if timeout is None and _TASKS in vars(result) and pools.is_the_main_thread():
+            return pools.wait_in_a_loop(functools.partial(_has_ended, result))
+        return real(result, timeout)  # type: ignore[no-any-return]
+
+    return functools.wraps(real)(wait)
+
+
+def _blocking(start: Any) -> Any:
+    """Make `map` or its like out of its `_async` form, as the pool itself does."""
+
+    @saveable
+    def call(pool: Any, *args: Any, **keywords: Any) -> Any:
+        return start(pool, *args, **keywords).get()
+
+    return call
+
+
 def _how_to_close(pool: Any) -> Any:
     method = {_module.CLOSE: "close", _module.TERMINATE: "terminate"}.get(pool._state)
     return operator.methodcaller(method) if method else None
@@ -154,6 +186,8 @@ def install() -> None:
 
     for name in ("apply_async", "map_async", "starmap_async"):
         setattr(kind, name, _intercepting(getattr(kind, name)))
+    kind.map, kind.starmap = _blocking(kind.map_async), _blocking(kind.starmap_async)
+    _module.ApplyResult.wait = _waiting(_module.ApplyResult.wait)
     kind.imap = _iterating(kind.imap, _module.IMapIterator)
     kind.imap_unordered = _iterating(kind.imap_unordered, _module.IMapUnorderedIterator)
     kind.terminate = end_with_its_tasks

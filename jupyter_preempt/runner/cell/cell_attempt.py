@@ -126,6 +126,10 @@ class CellAttempt(Attempt):
         # Quick fingerprints of the variables that start on a device, or were rebuilt.
         self.at_the_start: dict[str, str] = {}
         self.library_checkpoints = LibraryCheckpoints(self.context, self.writer.commit_amended)
+        self.can_stop = False  # Whether checkpoints can be taken inside long calls.
+        self.is_saving = False
+        self.before_saving: Callable[[], None] = lambda: None
+        self.after_arriving: Callable[[Checkpoint], None] = lambda checkpoint: None
         frames.tracker = self
 
     def _leave_if_on_notice(self) -> None:
@@ -219,6 +223,7 @@ class CellAttempt(Attempt):
             self.clocks.go_on_from(process["clocks"], *self.starts)
             self.starts = [], []
         background.restart()
+        self.after_arriving(checkpoint)
         if not self.trainings.awaited:
             self.go_on_from(name, checkpoint)
         elif self.edited or self.refit:  # The base is another job's, or is for other hardware.
@@ -248,7 +253,7 @@ class CellAttempt(Attempt):
             super().log(metrics)
 
     def run(self) -> None:
-        is_first = not self._running
+        is_first = not self.is_running
         super().run()
         if is_first and not (self.rank or self.manifest.command):
             threading.Thread(
@@ -257,7 +262,7 @@ class CellAttempt(Attempt):
 
     def _keep_library_checkpoints(self) -> None:
         with untraced():
-            while self._running:
+            while self.is_running:
                 is_tracked = self.trainings.is_inside_one_that_resumes
                 call = None if is_tracked else current_call.under_way()
                 self.library_checkpoints.look((self.step, call) if call else None)
@@ -319,7 +324,21 @@ class CellAttempt(Attempt):
             return
         rehearsal = self.rehearsal
         if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
-            self.save(place, take, rehearsal is not None, moment, is_needed)
+            self.is_saving = True
+            try:
+                self.before_saving()
+                self.save(place, take, rehearsal is not None, moment, is_needed)
+            finally:
+                self.is_saving = False
+
+    def save_a_stop(self, place: str, take: Callable[[], CheckpointContent]) -> None:
+        """Take a checkpoint inside a long call. The first one between steps is still to come."""
+        saved_step, position = self.saved_step, self._saved_at
+        self._postponements.forget(place)  # Its caller spaces out the tries.
+        self.checkpoint(place, take, Moment.STEP, is_needed=False)
+        self.saved_step, self._saved_at = saved_step, position
+        if saved_step < 0:
+            self.alarm = min(self.alarm, self.step + 1)
 
     def sample(self, frame: Frame, key: str) -> None:
         """Give the verifier the variables that the open loops use, after a step of this one."""
@@ -330,7 +349,7 @@ class CellAttempt(Attempt):
     def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
         """Take a checkpoint of the variables and frames, at the resume point where the code stands."""
         top = self.stack[-1]
-        self.checkpoint(top.outline.points[top.at].place, self._snapshot, moment, is_needed)
+        self.checkpoint(top.outline.points[top.at].place, self.take_snapshot, moment, is_needed)
 
     def before_library(self) -> None:
         """Called before a call that may train. Saves a base for the checkpoints inside it."""
@@ -366,14 +385,15 @@ class CellAttempt(Attempt):
             self.boundary()
 
     def _snapshot_as_a_base(self) -> CheckpointContent:
-        packs, details = self._snapshot()
+        packs, details = self.take_snapshot()
         details[ONLY_A_BASE] = True
         return packs, details
 
-    def _snapshot(self) -> CheckpointContent:
+    def take_snapshot(self, stop: snapshot.Stop | None = None) -> CheckpointContent:
+        """Pack the variables, the frames and the state of the process."""
         found = self.variables(self.warn)
         process = self.process.capture()
-        packer, saved = self._state_packer.take(found, self.stack)
+        packer, saved = self._state_packer.take(found, self.stack, stop)
         state, noted = packer.parts(), packer.found
         for warning in noted["warning"]:
             self.warn(warning)
@@ -425,6 +445,8 @@ class CellAttempt(Attempt):
 
     def finish(self) -> None:
         """Save the results. The job has succeeded once this returns."""
+        self.is_saving = True
+        self.before_saving()
         if self.trainings.awaited:
             self.warn("The job has ended without coming to the training that it was to resume.")
         if self.rehearsal:

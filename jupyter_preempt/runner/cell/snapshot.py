@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from ...formats.checkpoint_details import FrameDetails
 from ..background.saving import Background
+from ..flow import plain_frames
 from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
@@ -17,6 +19,7 @@ from ..rewrite.sources import SOURCES, Source
 from ..state import clocks, log_handlers, redirection, registry, rng, unsaved_files
 from ..state.definitions import global_reads
 from ..state.handles import Handles
+from ..state.library_globals import LibraryGlobals
 from ..state.packing import Packer, Packing, why_unsaveable
 from ..state.registry import EARLY, UnsaveableError
 from ..state.variables import values_in
@@ -37,6 +40,13 @@ class SavedProcess(TypedDict, total=False):
     settings: dict[str, Any]  # See `process_settings`.
     random: dict[str, Any]  # The states of the global random generators.
     clocks: clocks.SavedClocks  # Older checkpoints lack this.
+
+
+class Stop(NamedTuple):
+    """What a checkpoint inside a long call has beside the variables and the rewritten frames."""
+
+    frame: plain_frames.PlainFrame  # The innermost rewritten frame, which leads to those under it.
+    libraries: LibraryGlobals
 
 
 class ProcessState:
@@ -124,7 +134,7 @@ class StatePacker:
         self._left_out: dict[tuple[str, ...], set[tuple[int, str]]] = {}
 
     def take(
-        self, variables: dict[str, Any], stack: Sequence[Frame]
+        self, variables: dict[str, Any], stack: Sequence[Frame], stop: Stop | None
     ) -> tuple[Packer, dict[str, Any]]:
         """Pack the variables and frames. Also returns the variables and locals that the pack has."""
         if "asyncio" in sys.modules and _other_tasks():
@@ -133,16 +143,18 @@ class StatePacker:
             )
         position = tuple(frame.at for frame in stack)
         try:
-            packer = self._pack(variables, stack, self._left_out.get(position, set()))
+            packer = self._pack(variables, stack, stop, self._left_out.get(position, set()))
         except UnsaveableError:
             self._left_out[position] = self._spent(variables, stack)
-            packer = self._pack(variables, stack, self._left_out[position], is_careful=True)
+            packer = self._pack(variables, stack, stop, self._left_out[position], is_careful=True)
         for veto in registry.VETOES:
             try:
                 veto(packer)
             except UnsaveableError as error:
                 raise UnsaveableError(f"a variable {error}", error.ready) from None
         unsaved_files.check(packer)
+        if stop and _doubts_in(packer):
+            self._refuse_doubts(stop)
         packer.found["warning"] = packer.found.get("warning", []) + [
             f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If "
             "the loop changes it in a way that matters, the result will differ: give it "
@@ -160,6 +172,15 @@ class StatePacker:
         self._packing.blobs = {k: v for k, v in self._packing.blobs.items() if k in packer.flat}
         return packer, by_name(*packer.found["content"][0])
 
+    def _packing_for(self, stop: Stop) -> Packing:
+        return dataclasses.replace(self._packing, of_libraries=stop.libraries.references())
+
+    def _refuse_doubts(self, stop: Stop) -> None:
+        """A call that starts again is exact. One that goes on without a part of its state is not."""
+        trial = dataclasses.replace(self._packing_for(stop), trial=True, blobs={})
+        if doubts := _doubts_in(Packer(trial).add(stop.frame)):
+            raise UnsaveableError(f"it holds a {doubts[0]}, which cannot be saved whole")
+
     def _own_streams(self) -> dict[str, Any]:
         streams = redirection.own_streams(self._packing.work)
         return {name: s for name, s in streams.items() if not why_unsaveable(s, self._packing)}
@@ -168,6 +189,7 @@ class StatePacker:
         self,
         variables: dict[str, Any],
         stack: Sequence[Frame],
+        stop: Stop | None,
         left_out: set[tuple[int, str]],
         is_careful: bool = False,
     ) -> Packer:
@@ -176,17 +198,22 @@ class StatePacker:
                 tuple(frame.outline.source),
                 frame.at,
                 {name: cell for name, cell in frame.cells.items() if (depth, name) not in left_out},
-                frame.slots,
+                frame.slots_at_a_stop() if stop and frame is stack[-1] else frame.slots,
             )
             for depth, frame in enumerate(stack)
         ]
         kept = {name: value for name, value in variables.items() if (0, name) not in left_out}
         figures = [] if (0, "<figures>") in left_out else display.open_figures()
-        packer = Packer(self._packing)
+        if plain_frames.stopped:
+            plain_frames.stopped.is_careful = is_careful
+        packer = Packer(self._packing_for(stop) if stop else self._packing)
         packer.note("content", (kept, frames))
         packer.add((kept, frames, figures))
         packer.add(Handles.links(packer)).add((log_handlers.Attached(), self._own_streams()))
-        return packer.add(Background(is_careful=is_careful))
+        packer.add(Background(is_careful=is_careful))
+        if stop:
+            stop.libraries.add_to(packer.add(stop.frame))
+        return packer
 
     def _spent(self, variables: dict[str, Any], stack: Sequence[Frame]) -> set[tuple[int, str]]:
         """The variables that cannot be saved but will not be read again. Raises for any other."""
@@ -199,7 +226,7 @@ class StatePacker:
         }
         spent = set()
         for depth, frame in enumerate(stack):
-            point = frame.outline.points[frame.at]
+            point = frame.outline.point(frame.at)
             live = still_read(frame.outline, point) | (by_functions if depth == 0 else set())
             own = {**variables, "<figures>": display.open_figures()} if depth == 0 else frame.cells
             for name, value in own.items():
@@ -217,6 +244,13 @@ class StatePacker:
                     )
                     raise UnsaveableError(f"{what} {reason}")
         return spent
+
+
+def _doubts_in(packer: Packer) -> list[str]:
+    """The types of the objects that would come back from a pack without some of their state."""
+    remade = filter(Handles.worth_a_warning, packer.found.get("handle", ()))
+    partly_saved = (part.holder for part in packer.found.get("left out", ()))
+    return [registry.type_name(value) for value in (*remade, *partly_saved)]
 
 
 def by_name(variables: dict[str, Any], frames: Sequence[Any]) -> dict[str, Any]:
@@ -239,7 +273,7 @@ def outlines(stack: Sequence[Frame]) -> list[FrameDetails]:
     """Describe the code around each frame's position, for the checkpoint's details."""
     return [
         {
-            **edits.outline(frame.outline, frame.outline.points[frame.at]),
+            **edits.outline(frame.outline, frame.outline.point(frame.at)),
             "library": frame.in_library,
         }
         for frame in stack

@@ -125,7 +125,9 @@ class Attempt:
 
         self.step = 0
         self.saved_step = -1
+        self.saves = 0  # Checkpoints that this attempt has taken.
         self.alarm = _NEVER  # A loop tries a checkpoint once `step` has reached this.
+        self.obstacle: str | None = None  # Why the last checkpoint that was postponed has been.
         self.stops_at_each_step = False
         # A copy of `step` in a mapped file, which the attempt monitor reads.
         self.step_counter = (
@@ -135,7 +137,7 @@ class Attempt:
         self.notice = False  # Whether SIGTERM has come.
         self.explicit_loops: Any = None  # Set once `preempt.loop` has taken charge of checkpoints.
         self.awaits_explicit_loop = False  # The checkpoint to resume from is one of those.
-        self._running = False
+        self.is_running = False
         self.verifier = Verifier(self)
 
     def trees(self) -> list[ast.AST]:
@@ -208,9 +210,9 @@ class Attempt:
 
     def run(self) -> None:
         """Report that the job's own code is about to run from `step`, and start the timer."""
-        if self._running:
+        if self.is_running:
             return
-        self._running = True
+        self.is_running = True
         self.step_counter[0] = self.step
         self.events.emit(Running(step=self.step, logged=self.logged))
         self._schedule(stall=0.0)
@@ -268,6 +270,7 @@ class Attempt:
         finally:
             activities.release()
         self.saved_step = self.step
+        self.saves += 1
         self.verifier.after_a_checkpoint()
         if leaving:  # The write has failed, and is not to be repeated at every step.
             self._postponements.keep_only(place)
@@ -309,7 +312,7 @@ class Attempt:
             appended = self.opened.flush()
             packs, details = snapshot()
         except (UnsaveableError, OSError) as error:
-            self.alarm = 0
+            self.alarm, self.obstacle = 0, str(error)
             self._postponements.add(place, error, is_needed, time.monotonic() - began)
             return None
         details["logged"] = self.logged
@@ -369,21 +372,21 @@ class Attempt:
         timer, writer = self._timer, self.writer
         reported_step = -1
         next_report = 0.0
-        while self._running:
+        while self.is_running:
             time.sleep(max(0.005, min(0.2, timer.due_at - time.monotonic())))
             now = time.monotonic()
             if (now >= timer.due_at or writer.wants_another) and not writer.busy:
                 timer.due_at = math.inf
                 self.alarm = 0
                 writer.wants_another = False
-            if now >= next_report and self.step != reported_step and self._running:
+            if now >= next_report and self.step != reported_step and self.is_running:
                 reported_step = self.step
                 next_report = now + min(5.0, (now - timer.began) / 100)
                 self.report_progress()
 
     def stop_reporting(self) -> None:
         """End the thread that reports progress and asks for checkpoints."""
-        self._running = False
+        self.is_running = False
 
 
 def _forget_notice() -> None:

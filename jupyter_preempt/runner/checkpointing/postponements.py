@@ -55,6 +55,10 @@ class Postponements:
                 "before, or to the start."
             )
 
+    def forget(self, place: str) -> None:
+        """Forget the failures at one place."""
+        self._places.pop(place, None)
+
     def clear(self) -> None:
         """Forget all failures."""
         self._places = {}

@@ -6,10 +6,11 @@ import contextlib
 import sys
 from typing import Any
 
+from ..rewrite.syntax import FRAME
 from ..state.open_files import adapter_of
 from ..state.packing import ATOMS, Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
-from .iterators import is_library_generator
+from ..system.own_code import saveable
 
 # Entering these a second time is known to change nothing that is saved.
 _HARMLESS = (
@@ -59,7 +60,7 @@ class Block:
         self.name = type_name(manager)
         self.own = from_notebook(type(manager))
         if type(manager) is _GeneratorBlock:
-            self.own = not is_library_generator(manager.gen)
+            self.own = manager.gen.gi_code.co_varnames[:1] == (FRAME,)
             self.name = f"{manager.func.__module__}.{manager.func.__name__}"
             self.call = None if self.own else (manager.func, manager.args, manager.kwds)
 
@@ -83,6 +84,7 @@ class Block:
         attributes.update(remembered)
         return value
 
+    @saveable
     def __exit__(self, *error: Any) -> Any:
         if error[0] is SetUpIsOver:  # The job goes on inside this block, so its work is not over.
             if self.name.startswith(_ENDS_NOTHING):

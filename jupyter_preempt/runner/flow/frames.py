@@ -22,9 +22,9 @@ from ..rewrite.reach import Reach, may_train
 from ..rewrite.resumable_body import BodyOutline
 from ..rewrite.sources import SOURCES, Source
 from ..state import registry
-from ..state.packing import UNPACKING
+from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Onward
-from ..state.registry import from_notebook, stored
+from ..state.registry import UnsaveableError, from_notebook, reduces, stored
 from ..state.unpacking import Unpacking
 from .iterators import DONE, finished, iterate
 from .scalars import Scalars
@@ -65,6 +65,7 @@ class Tracker(Calls, Protocol):
 
 
 _LIBRARY = "call of a library"  # The slot for one that is under way.
+STOPPED_AT = "stopped at"  # On a resume, the slot for the `PlainFrame` that the body goes on from.
 tracker = cast(Tracker, None)  # Set while a job runs.
 # Each takes a library's wrapper, and returns the function inside and a maker of its context.
 UNWRAPPERS: list[Callable[[FunctionType], Any]] = []
@@ -272,6 +273,8 @@ class Frame:
 
     def start(self) -> Any:
         """Call the tracked function with this frame's variables. A generator's returns a generator."""
+        if STOPPED_AT in self.slots:
+            return self.slots.pop(STOPPED_AT)()
         source = self.outline.source
         tracked = compiler.tracked_function(
             source, self.slots["free"], self.calls.reach if self.ticks else None
@@ -291,6 +294,10 @@ class Frame:
         finally:
             stack.pop()
 
+    def slots_at_a_stop(self) -> dict[str, Any]:
+        """The slots to save when a library's call is not going to be made again."""
+        return {key: value for key, value in self.slots.items() if key != _LIBRARY}
+
     def reduce_generator(self) -> Any:
         """Tell pickle how to save the generator that this frame belongs to."""
         source = tuple(self.outline.source)
@@ -304,6 +311,44 @@ class Frame:
 
 class IntoLibrary(functools.partial):  # type: ignore[type-arg]
     """A call that may train. Unlike others, it is never repeated to replace an unsaveable result."""
+
+
+@reduces(IntoLibrary)
+def _into_library(packer: Packer, call: IntoLibrary) -> Any:
+    return _under_way, ()
+
+
+@stored("frame.under-way")
+def _under_way() -> IntoLibrary:
+    return IntoLibrary(tuple)  # All that is left to do with it is to look at its type.
+
+
+@reduces(Frame)
+def _frame(packer: Packer, frame: Frame) -> Any:
+    """At a stop, the rewritten code that is running holds its frame as a value."""
+    if tracker and frame is tracker.stack[-1]:
+        return _innermost, (UNPACKING,)
+    if frame.ticks:
+        raise UnsaveableError("holds a function's own frame")
+    _, made, state, *_ = frame.reduce_generator()
+    return _generator_frame, made, state[1:], None, None, _set_place
+
+
+@stored("frame.innermost")
+def _innermost(unpacking: Unpacking) -> Frame | None:
+    return unpacking.revived.get(STOPPED_AT)
+
+
+@stored("frame.place")
+def _set_place(frame: Frame | None, saved: tuple[str, dict[str, Any]]) -> None:
+    if frame:
+        frame.at, frame.slots = saved
+
+
+@stored("frame.arrive")
+def arrive() -> None:
+    """End a resume that has gone back into plain code."""
+    tracker.arrive()
 
 
 @stored("frame.returned")
@@ -431,15 +476,22 @@ def tracked_call(
     return call
 
 
-@stored("frame.generator")
-def _revive_generator(
+@stored("frame.of-a-generator")
+def _generator_frame(
     unpacking: Unpacking, source: Any, free: frozenset[str], owner: Any, cells: Any
-) -> Any:
+) -> Frame | None:
     if unpacking.handles is None:  # Not in a job.
-        return finished()
+        return None
     adopted = SOURCES.adopt(Source(*source))
     namespace = vars(owner) if isinstance(owner, ModuleType) else owner or unpacking.namespace
-    frame = frame_for(adopted, free, namespace, dict(cells), ticks=False)
+    return frame_for(adopted, free, namespace, dict(cells), ticks=False)
+
+
+@stored("frame.generator")
+def _revive_generator(unpacking: Unpacking, *made: Any) -> Any:
+    frame = _generator_frame(unpacking, *made)
+    if frame is None:
+        return finished()
     generator = frame.start()
     unpacking.revived["frame", id(generator)] = frame, generator
     return generator

@@ -35,6 +35,7 @@ from ..state.registry import (
 )
 from ..state.temporary_state import TemporaryState
 from ..state.unpacking import Unpacking
+from . import plain_frames
 
 DONE = object()
 _MOST_DRAWS = 8192
@@ -209,6 +210,8 @@ def finished() -> Iterator[Any]:
 def _generator(packer: Packer, generator: Any) -> Any:
     if generator.gi_frame is None:
         return finished, ()
+    if plain_frames.stopped and (generator.gi_running or is_library_generator(generator)):
+        return plain_frames.reduce_generator(packer, generator)
     if is_library_generator(generator):
         how = "has not been started" if is_fresh(generator) else "has already been advanced"
         raise UnsaveableError(f"is or holds a generator that {how}")

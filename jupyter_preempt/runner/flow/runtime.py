@@ -12,11 +12,13 @@ from ..rewrite.instrument_calls import Use
 from ..rewrite.sources import FIRST_ITERABLE, SOURCES, Source
 from . import frames, iterators
 from .blocks import Block, SetUpIsOver, is_dropping_the_run
+from .gathering import gathered
 
 __all__ = [
     "Block",
     "SetUpIsOver",
     "delegate",
+    "gathered",
     "generator",
     "generator_expression",
     "is_dropping_the_run",

@@ -24,9 +24,10 @@ from ..cell import display, scripts, snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..checkpointing import load_adapters, run_folders
 from ..flow import iterators
+from ..long_calls import stops
 from ..resume.restoring import restore
 from ..rewrite import names, syntax
-from ..state import results, rng, variables
+from ..state import library_globals, results, rng, variables
 from ..state.clocks import CLOCKS
 from ..state.fingerprint import fingerprint
 from ..state.memory import Places
@@ -44,13 +45,16 @@ def start(cell: CellAttempt, why_untraced: str) -> None:
     name, whole = _lay_out(cell, why_untraced)
     cell.install()
     background.install()
+    library_globals.install()
     load_adapters.install_registered(cell.manifest.adapters, cell.warn)
     if not cell.manifest.command:
         display.install(cell.workdir.cwd)
         if whole is None:
             cell.opened.take_back([0, 0], cell.warn)
     on_devices = _run_prelude(cell)
-    cell.prelude.execute(_code_to_run(cell, name, whole, on_devices))
+    code = _code_to_run(cell, name, whole, on_devices)
+    stops.install(cell)
+    cell.prelude.execute(code)
     if (result := cell.namespace.pop(syntax.RESULT, None)) is not None:
         display.display(result)
 

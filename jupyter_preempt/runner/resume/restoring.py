@@ -12,18 +12,19 @@ import sys
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from ...formats.checkpoint_details import GRAPHS, HARDWARE, FrameDetails
+from ...formats.checkpoint_details import GRAPHS, HARDWARE, STOP, FrameDetails
 from ...formats.checkpoints import Checkpoint
+from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ..background import activities
 from ..cell import snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..cell.landmarks import Landmark
-from ..flow import frames, set_up_calls
+from ..flow import frames, plain_frames, set_up_calls
 from ..flow.frames import Frame
-from ..rewrite import compiler, edits
+from ..rewrite import compiler, edits, statement_points
 from ..rewrite.sources import SOURCES, Source
-from ..state import clocks, open_files, registry, variables
+from ..state import clocks, library_globals, open_files, registry, variables
 from ..state.attributes import attributes_of
 from ..state.definitions import is_code, same_text
 from ..state.fingerprint import fingerprint
@@ -57,6 +58,12 @@ def restore(
     memory on a device before the restore.
     """
     details, edited = checkpoint.details, cell.edited
+    if STOP in details and details[STOP]["python"] != plain_frames.PYTHON:
+        raise PreemptError(
+            f"The checkpoint was taken inside the call at {details['frames'][-1]['place']}, and only "
+            f"the same version of Python can go on from there. That was {details[STOP]['version']}, "
+            f"and this is {sys.version.split()[0]}. Nothing is lost: resume the job with that one."
+        )
     unpacking = cell.unpacking(Purpose.EDIT if edited else Purpose.RESUME)
     process = Unpacker(unpacking, pieces, checkpoint.packs["process"]).load()
     cell.landmark = Landmark.of(checkpoint, pieces)
@@ -88,8 +95,9 @@ def restore(
     newest = {_identity(source): source for source in SOURCES}
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
-    if not (edited or refit or cell.trainings.awaited):
-        restored = functools.partial(snapshot.by_name, saved, saved_frames)
+    is_checked = not (edited or refit or cell.trainings.awaited)
+    restored = functools.partial(snapshot.by_name, saved, saved_frames)
+    if is_checked and STOP not in details:
         cell.verifier.check_restored(checkpoint, restored, cell.packing)
     Handles.relink(unpacker.load())
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
@@ -97,6 +105,14 @@ def restore(
         vars(sys).update(streams)
         unpacker.load()  # The threads and tasks, which start when the code has arrived.
     activities.release()
+    stack = _stack_of(cell, saved_frames, details["frames"], newest)
+    if STOP in details:
+        unpacking.revived[frames.STOPPED_AT] = stack[-1]
+        stack[-1].slots[frames.STOPPED_AT] = unpacker.load()
+        while changes := unpacker.load():
+            library_globals.apply(changes)
+        if is_checked:
+            cell.verifier.check_restored(checkpoint, restored, cell.packing)
     loaded, times = unpacker.objects(), process.get("clocks")
     scopes = [(Source(*source).path.split("."), cells) for source, _, cells, _ in saved_frames]
     from_before = (
@@ -110,7 +126,6 @@ def restore(
         changed = _bind_variables(cell, saved, saved_frames)
     for node in late:
         exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
-    stack = _stack_of(cell, saved_frames, details["frames"], newest)
     cell.waiting = stack[1:]
     unpacking.finish()
     if edited:
@@ -122,7 +137,7 @@ def restore(
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process
     cell.longest_loop = details["longest loop"]
-    return code
+    return top.slots.pop(frames.STOPPED_AT).prepared() if frames.STOPPED_AT in top.slots else code
 
 
 def _refit_for(
@@ -210,7 +225,9 @@ def _stack_of(
             namespace = vars(slots["module"]) if slots.get("module") else cell.namespace
             frame = frames.frame_for(source, slots["free"], namespace, cells, ticks=True)
         frame.slots = slots
-        frame.seek(edits.fit(outlines[depth], frame.outline).key if edited else at)
+        frame.at = edits.fit(outlines[depth], frame.outline).key if edited else at
+        if not at.startswith(statement_points.KIND):
+            frame.seek(frame.at)
         stack.append(frame)
     return stack
 

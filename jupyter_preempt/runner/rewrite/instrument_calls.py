@@ -14,6 +14,7 @@ from .syntax import expression, statements
 # Any other decorator may compile the function or ask what kind it is, so that one stays as written.
 _HARMLESS_DECORATORS = {"staticmethod", "classmethod", "contextmanager", "property"}
 _ITERATOR_MAKERS = {"iter", "enumerate", "zip", "map", "filter", "cycle", "islice", "chain"}
+_GATHERERS = {"list", "tuple", "sorted", "sum"}
 # These find their class or scope by looking at the calling code.
 _LEFT_ALONE = {"super", "locals", "globals", "vars", "eval", "exec", "range", "len"}
 
@@ -63,6 +64,33 @@ def set_up_call(node: ast.stmt, is_in_a_loop: bool) -> ast.stmt | None:
     plan.args += call.args
     plan.keywords = call.keywords
     return statements("plan()", node, plan=plan)[0]
+
+
+def gathering(node: ast.stmt) -> ast.stmt:
+    """Rewrite a simple statement so that `list(...)` and its kin run in a loop of Python's."""
+    is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return))
+    if not (is_simple and any(map(_gathers, names.in_scope([node])))):
+        return node
+    rewritten: ast.stmt = _Gathering().visit(copy.deepcopy(node))
+    return rewritten
+
+
+def _gathers(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Call)
+        and getattr(node.func, "id", "") in _GATHERERS
+        and isinstance(next(iter(node.args), None), (ast.Call, ast.GeneratorExp, ast.Name))
+    )
+
+
+class _Gathering(ast.NodeTransformer):
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, (ast.Lambda, *names.COMPREHENSIONS)):
+            return node
+        node = self.generic_visit(node)
+        if _gathers(node):
+            node.func, node.args = expression("RT.gathered", node), [node.func, *node.args]
+        return node
 
 
 def _generator_expression(node: ast.GeneratorExp, around: Source) -> ast.expr:

@@ -20,7 +20,7 @@ from typing import Any
 
 from ...formats.checkpoint_details import FrameDetails
 from . import names
-from .instrument_calls import Use, set_up_call, watched
+from .instrument_calls import Use, gathering, set_up_call, watched
 from .lowering import Lowering, Suspension
 from .reach import Reach
 from .sources import Source, where
@@ -48,6 +48,11 @@ class BodyOutline:
     body: list[ast.stmt] = field(default_factory=list)
     points: dict[str, ResumePoint] = field(default_factory=dict)
     outlines: dict[str, FrameDetails] = field(default_factory=dict)  # Kept by `edits.outline`.
+    statements: dict[str, ResumePoint] = field(default_factory=dict)  # See `statement_points`.
+
+    def point(self, key: str) -> ResumePoint:
+        """The resume point, or the statement, that has this key."""
+        return self.points.get(key) or self.statements[key]
 
 
 def rewrite(body: list[ast.stmt], source: Source, reach: Reach | None) -> BodyOutline:
@@ -146,6 +151,8 @@ class _Rewriter:
         if isinstance(node, ast.Try):
             return [self._try(node)]
         is_in_a_loop = any(key.startswith("loop") for key in self._inside)
+        if self._reach and not is_in_a_loop:
+            node = gathering(node)
         if self._reach and (call := set_up_call(node, is_in_a_loop)):
             return [call]
         return [self._assignment(node) if isinstance(node, ast.Assign) else node]

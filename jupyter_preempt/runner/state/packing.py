@@ -60,6 +60,8 @@ class Packing:
     work: str | None = None  # The working directory, which may be elsewhere when this is read.
     blobs: dict[int, tuple[Any, Blob]] = field(default_factory=dict)
     anchored: dict[int, Any] = field(default_factory=dict)  # `Anchor.paths`, if any.
+    # Objects that a library keeps in a module, by id, with that module and the path in it.
+    of_libraries: dict[int, tuple[str, str]] = field(default_factory=dict)
     places: memory.Places = field(default_factory=memory.Places)
     # Names the anchored memory in which a region of this address and size lies: see `Homes`.
     home_of: Callable[[int, int], Any] = lambda address, size: None
@@ -95,6 +97,7 @@ class Packer(pickle.Pickler):
         self.carried = own_pickles.Carried()
         self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
         self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
+        self._fixed.update({key: ("library", at) for key, at in packing.of_libraries.items()})
         self._fixed[id(UNPACKING)] = (UNPACKING_ID, "")
         self._fixed[id(packing.namespace)] = (NAMESPACE_ID, "")
         own = redirection.own_streams(packing.work)
@@ -185,8 +188,8 @@ class Packer(pickle.Pickler):
                 return "path", value.replace(self.packing.work, WORK)
             return None
         if fixed := self._fixed.get(id(value)):
-            if fixed[0] == "variable":
-                self.note("variable", fixed[1])
+            if fixed[0] in ("variable", "library"):
+                self.note(*fixed)
             return fixed
         if id(value) in self.packing.anchored:
             return "anchored", self.packing.anchored[id(value)]

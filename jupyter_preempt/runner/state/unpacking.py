@@ -146,6 +146,8 @@ class Unpacker(pickle.Unpickler):
             return text if isinstance(key, str) else os.fsencode(text)
         if kind == "path":
             return key.replace(WORK, unpacking.work or self._index["work"])
+        if kind == "library":
+            return registry.resolve("builtin.global")(*key)
         if kind == "variable":
             return unpacking.namespace[key]
         if kind in ("anchored", "id"):

@@ -44,6 +44,7 @@ _NEEDED = {
         "utils/operations.py": ["ConvertOutputsToFp32"],
     },
     "keras": {"src/trainers/epoch_iterator.py": ["EpochIterator._enumerate_iterator()"]},
+    "joblib": {"parallel.py": ["Parallel._get_outputs", "Parallel._get_sequential_output"]},
     "xgboost": {"training.py": ["train"], "callback.py": ["CallbackContainer"]},
     "lightgbm": {"engine.py": ["train"]},
 }

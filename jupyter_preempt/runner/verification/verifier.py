@@ -54,6 +54,7 @@ class Verifier:
         self._random: dict[str, Any] = {}
         self._restored: ResumeChecked | None = None  # The verdict on the restored state.
         self._repeat: Repeat | None = None
+        self._has_doubts = False
 
     def digests(
         self, variables: Callable[[], Mapping[str, Any]], packer: Packer
@@ -99,15 +100,15 @@ class Verifier:
             return
         job.events.emit(ResumedFrom(name))
         if is_refitted:
-            self._say(ResumeChecked(UNVERIFIED, "the hardware has changed"))
+            self.say(ResumeChecked(UNVERIFIED, "the hardware has changed"))
             return
         if self._restored and self._restored.outcome == LOST:
-            self._say(self._restored)
+            self.say(self._restored)
             return
         if first := trail.samples_after(job.layout, attempt_of(name), checkpoint.step):
             self._repeat = Repeat(job, name, checkpoint, first)
         else:
-            self._say(self._restored or ResumeChecked(UNVERIFIED, "it has nothing to compare with"))
+            self.say(self._restored or ResumeChecked(UNVERIFIED, "it has nothing to compare with"))
 
     def start(self) -> None:
         """Call when the job's code is about to run from `step`."""
@@ -134,7 +135,12 @@ class Verifier:
         self._trail.add(step, values)
         following = self._pace.after_a_sample(step, time.thread_time() - began)
         if repeat := self._repeat:
-            if repeat.add(step, values) and len(repeat.again) == 1 and values:
+            if (
+                repeat.add(step, values)
+                and len(repeat.again) == 1
+                and values
+                and not self._has_doubts
+            ):
                 self._job.events.emit(repeat.verdict())
             if repeat.is_over:
                 self.conclude()
@@ -178,10 +184,14 @@ class Verifier:
         if verdict and repeat.wants_a_second_resume() and not self._job.notice:
             self._resume_again(verdict)
         if verdict:
-            self._say(verdict)
+            self.say(verdict)
         self.due = self._job.step + 1
 
-    def _say(self, verdict: ResumeChecked) -> None:
+    def say(self, verdict: ResumeChecked) -> None:
+        """Report a verdict, unless it would hide one that has found a difference."""
+        if self._has_doubts and verdict.outcome in (VERIFIED, UNVERIFIED):
+            return
+        self._has_doubts = verdict.outcome not in (VERIFIED, UNVERIFIED)
         self._job.events.emit(verdict)
         words = in_words(*verdict)
         print(f"[preempt] {words[0].upper()}{words[1:]}.", file=sys.__stderr__, flush=True)

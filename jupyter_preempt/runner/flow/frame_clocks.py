@@ -1,0 +1,66 @@
+"""Keeps time away from counting in a plain frame, as `state.clocks` does in the user's code.
+
+A variable is a start or a deadline if the function assigns it a clock's reading, or that plus a value.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import time
+from types import CellType, CodeType
+from typing import Any
+
+from ..interpreter.bytecode import bytecode_of, variables_of
+
+_CLOCKS = {
+    **{name: name for name in ("time", "monotonic", "perf_counter", "process_time")},
+    **{"default_timer": "perf_counter", "now": "time", "utcnow": "time"},
+}
+_LOOKS_UP = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+_BEFORE_A_CALL = ("PRECALL", "PUSH_NULL")
+_PLUS = 0  # The argument of `BINARY_OP`.
+_YEAR = 365 * 86400.0
+
+
+@functools.lru_cache(maxsize=512)
+def _starts_in(code: CodeType) -> dict[str, str]:
+    """By variable: the clock that it is a reading of."""
+    steps = [one for one in bytecode_of(code).instructions if one.name not in _BEFORE_A_CALL]
+    found = {}
+    for number, (look_up, call) in enumerate(zip(steps, steps[1:])):
+        is_a_clock = look_up.name in _LOOKS_UP and look_up.value in _CLOCKS
+        if not (is_a_clock and call.name == "CALL" and call.argument == 0):
+            continue
+        following = steps[number + 2 :][:4]
+        adds = [
+            n for n, one in enumerate(following) if (one.name, one.argument) == ("BINARY_OP", _PLUS)
+        ]
+        for store in (
+            following[0],
+            *(following[n + 1] for n in adds if 0 < n < len(following) - 1),
+        ):
+            if store.name.startswith(("STORE_FAST", "STORE_DEREF")):
+                name = store.value[0] if type(store.value) is tuple else store.value
+                found[name] = _CLOCKS[look_up.value]
+                break
+    return found
+
+
+def readings_in(code: CodeType) -> dict[str, float]:
+    """The clocks that this code reads, as they stand."""
+    return {clock: getattr(time, clock)() for clock in _starts_in(code).values()}
+
+
+def move_starts(code: CodeType, values: list[Any], saved: dict[str, float]) -> None:
+    """Move the starts among a frame's values by as much as their clocks have moved since `saved`."""
+    for name, clock in _starts_in(code).items():
+        number = variables_of(code).index(name)
+        seconds = getattr(time, clock)() - saved[clock]
+        # A cell may be shared with other frames, and would be moved by each.
+        if type(values[number]) is CellType:
+            continue
+        if type(values[number]) is datetime.datetime:
+            values[number] += datetime.timedelta(seconds=seconds)
+        elif type(values[number]) is float and abs(values[number] - saved[clock]) < _YEAR:
+            values[number] += seconds

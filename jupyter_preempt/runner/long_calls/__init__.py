@@ -1,0 +1,1 @@
+"""Takes checkpoints inside calls that run for long, whoever has written them."""

@@ -1,0 +1,214 @@
+"""Decides when a cell's long call is to be held for a checkpoint, and takes that checkpoint."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from ...formats.attempt_report import events_of_run
+from ...formats.checkpoint_details import STOP, StopDetails
+from ...formats.checkpoints import Checkpoint
+from ...formats.events import LongCall, TurnSample
+from ..cell.cell_attempt import CellAttempt
+from ..cell.snapshot import Stop
+from ..checkpointing.attempt import CheckpointContent
+from ..flow import frames, plain_frames
+from ..interpreter import continuations, frame_memory
+from ..rewrite import statement_points, syntax
+from ..state import library_globals
+from ..state.registry import UnsaveableError
+from ..system import machine
+from ..system.tracer_requests import untraced
+from ..verification.glimpses import Number
+from ..verification.pace import Budget
+from . import call_stack, next_turn
+from .next_turn import NextTurn
+from .watch import Watch
+
+_GLANCE = 0.05
+# Seconds for which a call has to run to count as long: by itself, and as a part of a loop's step.
+_LONG, _LONG_FOR_A_STEP = 0.75, 5.0
+_SHORTEST_GAP = 1.0  # With `--every N`, which has no steps to go by in a long call.
+_WORTH_TELLING = 2.0  # Seconds in one statement, from which the status names its call.
+_TO_TURN, _TO_TURN_AGAIN = 2.0, 20.0  # Seconds for which a loop's next turn is waited for.
+_NO_CALL = LongCall(None, None, None)
+
+
+def install(cell: CellAttempt) -> None:
+    """Begin to watch the calling thread for long calls."""
+    if not cell.rank and sys.version_info >= (3, 11):
+        stops = Stops(cell)
+        threading.Thread(target=stops.keep_watch, name="preempt", daemon=True).start()
+
+
+class Stops:
+    """A *stop* is a checkpoint at a place in plain code. The job's step stays as it is."""
+
+    def __init__(self, cell: CellAttempt) -> None:
+        self._cell = cell
+        self._watch = Watch(self)
+        cell.before_saving = self._watch.end_tracing
+        cell.after_arriving = self._follow_again
+        self._obstacle = self._why_never()
+        cell.can_stop = self._obstacle is None
+        self._stepped = -1, 0.0  # The step that a loop has last counted, and when.
+        self._saved = 0, 0.0  # The same for the count of checkpoints.
+        self._stall = 0.0
+        self._told = _NO_CALL
+        self._left_out: set[plain_frames.Variable] = set()
+        self._budget = Budget()
+
+    def _why_never(self) -> str | None:
+        if not frame_memory.is_known(sys._getframe()):
+            return "that takes CPython 3.11 to 3.14"
+        if self._cell.coordinator:
+            return "the job has several ranks"
+        return None
+
+    def keep_watch(self) -> None:
+        """In a thread: look at the main thread until the process ends."""
+        with untraced():
+            while True:
+                time.sleep(_GLANCE)
+                self._watch.look()
+
+    def _is_the_jobs_turn(self) -> bool:
+        """Whether the job's own code runs, with nothing else in charge of its checkpoints."""
+        cell = self._cell
+        return cell.is_running and not (
+            cell.is_saving
+            or cell.arriving
+            or cell.waiting
+            or cell.explicit_loops
+            or cell.awaits_explicit_loop
+            or cell.setting_up
+            or cell.rehearsal
+            or cell.trainings.awaited
+            or cell.trainings.is_inside_one_that_resumes
+        )
+
+    def frames_to_watch(self, innermost: FrameType) -> list[FrameType]:
+        """The innermost rewritten frame and those under it, as far as a checkpoint could reach."""
+        stack = list(self._cell.stack)
+        if not (stack and self._is_the_jobs_turn()):
+            return []
+        top, found = stack[-1], []
+        frame: FrameType | None = innermost
+        while frame and frame.f_back:
+            found.append(frame)
+            if _runs_the_body_of(top, frame):
+                found.reverse()
+                return found[
+                    : next((n for n, f in enumerate(found) if call_stack.is_in_the_way(f)), None)
+                ]
+            frame = frame.f_back
+        return []
+
+    def age_wanted(self) -> float | None:
+        """How many seconds old a frame has to be for a stop. None if no checkpoint is wanted."""
+        cell, now = self._cell, time.monotonic()
+        if cell.step != self._stepped[0]:
+            self._stepped = cell.step, now
+        if cell.saves != self._saved[0]:
+            self._saved = cell.saves, now
+        long = _LONG_FOR_A_STEP if cell.in_tracked_loop else _LONG
+        long = min(long, (cell.settings.every_seconds or math.inf) / 2)
+        if not (cell.can_stop and self._is_the_jobs_turn()) or now - self._stepped[1] < long:
+            return None
+        gap = max(_SHORTEST_GAP, 100 * self._stall)
+        is_overdue = bool(cell.settings.every_steps) and now - self._saved[1] >= gap
+        # What cannot be saved should be known long before an eviction.
+        is_first = cell.saved_step < 0 and not cell.saves
+        return long if cell.step >= cell.alarm or is_first or is_overdue else None
+
+    def stop_in(self, frame: FrameType) -> bool:
+        """In the main thread: take a checkpoint where this frame stands. False if that fails."""
+        cell, chain = self._cell, self.frames_to_watch(frame)
+        if os.getpid() != cell.pid or not chain or chain[-1] is not frame:
+            return False
+        top, began, saves = cell.stack[-1], time.monotonic(), cell.saves
+        try:
+            saved, stopped = call_stack.saved(chain, frames.arrive)
+        except UnsaveableError as error:
+            self._obstacle = str(error)
+            return False
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            cell.catch_notice()
+        point = statement_points.point_at(top.outline, chain[0].f_lineno)
+        packages = set().union(*(library_globals.packages_used_by(f.f_globals) for f in chain[1:]))
+        stop = Stop(saved, library_globals.LibraryGlobals(packages))
+        details: StopDetails = {
+            "python": plain_frames.PYTHON,
+            "version": sys.version.split()[0],
+            "time": time.time(),
+        }
+        stopped.left_out = self._left_out
+        at, top.at, plain_frames.stopped = top.at, point.key, stopped
+        try:
+            cell.save_a_stop(point.place, functools.partial(self._snapshot, stop, details))
+        finally:
+            top.at, plain_frames.stopped = at, None
+        if cell.saves == saves:
+            self._obstacle = cell.obstacle
+            return False
+        self._obstacle, self._stall = None, time.monotonic() - began
+        if not self._budget.wait():
+            record = functools.partial(self._record_turn, details["time"], time.monotonic())
+            self._watch.follow(frame, NextTurn(frame, record).is_over, _TO_TURN)
+            self._budget.spend(_TO_TURN / 2)  # Tracing is taken to double the time.
+        return True
+
+    def _snapshot(self, stop: Stop, stop_details: StopDetails) -> CheckpointContent:
+        packs, details = self._cell.take_snapshot(stop)
+        details[STOP] = stop_details
+        return packs, details
+
+    def _record_turn(self, stop: float, since: float, numbers: dict[str, Number]) -> None:
+        self._budget.spend((time.monotonic() - since - _TO_TURN) / 2)
+        self._cell.events.emit(TurnSample(stop, numbers))
+
+    def _follow_again(self, checkpoint: Checkpoint) -> None:
+        """After a resume from a stop: compare the loop's next turn with its first run, if any."""
+        cell, stop = self._cell, checkpoint.details.get(STOP)
+        samples = events_of_run(cell.layout, TurnSample) if stop and not cell.edited else []
+        first = next((one.values for one in samples if stop and one.stop == stop["time"]), None)
+        if first is None or machine.changes(checkpoint.details["machine"]):
+            return
+        frame: Any = sys._getframe()
+        while not continuations.is_in_its_prologue(frame):
+            frame = frame.f_back
+        name = frame.f_code.co_name
+
+        def compare(again: dict[str, Number]) -> None:
+            if verdict := next_turn.verdict(name, first, again):
+                cell.verifier.say(verdict)
+
+        self._watch.follow(frame, NextTurn(frame, compare).is_over, _TO_TURN_AGAIN)
+
+    def note(self, frames: list[FrameType], seconds: float) -> None:
+        """Report the call that the job has been in for a while, and what keeps it from being saved."""
+        told = _NO_CALL
+        if seconds >= _WORTH_TELLING and (stack := list(self._cell.stack)):
+            point = statement_points.point_at(stack[-1].outline, frames[0].f_lineno or 0)
+            running = {frame.f_code.co_name for frame in frames[1:]}
+            work = statement_points.work_in(point.node, running)
+            told = LongCall(work, point.place, self._obstacle) if work else told
+        if told != self._told:
+            self._told = told
+            self._cell.events.emit(told)
+
+
+def _runs_the_body_of(top: frames.Frame, frame: FrameType) -> bool:
+    code, source = frame.f_code, top.outline.source
+    if code.co_filename != source.label:
+        return False
+    if source.path:
+        return code.co_varnames[:1] == (syntax.FRAME,) and code.co_name == source.name
+    return code.co_name == "<module>" and frame.f_globals is top.namespace

@@ -1,0 +1,73 @@
+"""A loop resumes whoever has written it, and wherever its call stands."""
+
+import sys
+
+import pytest
+from rigs import parts
+
+HEAD = "import functools, random\nimport slow_library as lib\nfrom slow_library import work\nrandom.seed(0)\n"
+
+SHAPES = {
+    "for": "result = lib.each(work, range(14))",
+    "while": "result = lib.until(work, 14)",
+    "closure": "result = lib.by_closure(work, 14, start=5)",
+    "recursion": "result = lib.recursive(work, 4)",
+    "running generators": "result = lib.through_generators(work, 14)",
+    "waiting generator": "result = lib.with_a_waiting_generator(work, 14)",
+    "constructor": "result = lib.Model(work, 14).weights",
+    "callable": "result = functools.partial(lib.Runner(), work)(items=range(14))",
+    "with blocks": "result = lib.in_blocks(work, 14), open('lines').read()",
+    "try": "result = lib.catching(work, 14)",
+    "spent variable": "result = lib.with_a_spent_socket(work, 14)",
+    "comprehension": "result = {n: work(n) for n in range(14) if n != 3}",
+    "argument": "result = dict(a=random.random(), b=[1, *lib.each(work, range(14))], c=work())",
+    "condition": "if work() + sum(lib.each(work, range(14))) > 0:\n    result = random.random()",
+    "thrown away": "result = []\nlib.each(lambda n: result.append(work(n)), range(14))",
+    "in a function": (
+        "def main(count):\n"
+        "    found = []\n"
+        "    for fold in range(2):\n"
+        "        with open('folds', 'a') as file:\n"
+        "            found.append((fold, lib.each(work, range(count)), file.write('x')))\n"
+        "    return found, open('folds').read()\n"
+        "result = main(9)"
+    ),
+    "decorator": (
+        "@lib.entry_point\n"
+        "def main(count):\n"
+        "    total = 0\n"
+        "    for n in range(count):\n"
+        "        total += work(n)\n"
+        "    return total, lib.session()\n"
+        "result = main(14)"
+    ),
+    "own generator": (
+        "def rows():\n"
+        "    for part in range(2):\n"
+        "        yield lib.each(work, range(8))\n"
+        "result = [row for row in rows()]"
+    ),
+    "list": "result = list(map(work, range(14)))",
+    "sum": "result = sum(work(n) / 7 for n in range(14))",
+}
+
+
+def assert_no_work_is_repeated(cells, code, python=sys.executable, fate="2n 2n"):
+    job = cells.assert_exact(HEAD + code, fate=fate, python=python, every="0.4s")
+    assert job.output.count("WORK\n") == cells.plain_output.count("WORK\n"), job.output
+    return job
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_long_call_goes_on_where_it_was(cells, shape):
+    assert_no_work_is_repeated(cells, SHAPES[shape])
+
+
+@pytest.mark.parametrize("version", ["3.14", "3.13", "3.12"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_other(cells, shape, version):
+    assert_no_work_is_repeated(
+        cells,
+        SHAPES[shape],
+        parts.tool("python3.14") if version == "3.14" else f"/tmp/py{version}/bin/python",
+    )
