@@ -66,6 +66,7 @@ from .lineage import EarlierJob
 from .mirror import Mirror
 from .modules import LocalModules, imported_by
 from .prelude_text import PreludeText
+from .protection import protection
 from .resume_notes import resume_notes, threads_left_behind
 
 
@@ -196,10 +197,13 @@ class _Capture:
         functions += contents.functions().values()
         values = [self._variables[name] for name in contents.needed & self._variables.keys()]
         libraries = LibraryNotes(trees, draft.manifest.imports, values)
-        self._notes += resume_notes(plan, functions, reach, self._variables, libraries.train)
-        self._notes += threads_left_behind(contents, self._analysis)
-        self._notes += libraries.notes(draft.manifest.env)
         draft.ranks = libraries.settle_ranks(spec, draft.manifest)
+        is_alone = draft.ranks * spec.nodes == 1
+        draft.protection = protection(plan, stops_in_calls=is_alone)
+        is_covered = libraries.train or bool(draft.protection and is_alone)
+        self._notes += resume_notes(plan, functions, reach, self._variables, is_covered, is_alone)
+        self._notes += threads_left_behind(contents, self._analysis)
+        self._notes += libraries.notes(is_alone, draft.manifest.env)
         draft.notes = list(dict.fromkeys(map(draft.secrets.hide, self._notes)))
         return captured
 

@@ -46,7 +46,10 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     uses_loop = _uses_explicit_loop(command, trees.values())
     libraries = LibraryNotes(list(trees.values()), imports)
     # None unless the script's loops are rewritten to resume, as a cell's are.
-    tracking = None if uses_loop or spec.watch else scripts.notes_for(script, trees, libraries)
+    tracking = None
+    is_alone = spec.nodes == 1 and (spec.ranks or (spec.gpus.count if spec.gpus else 1)) <= 1
+    if not (uses_loop or spec.watch):
+        tracking = scripts.notes_for(script, trees, libraries, is_alone)
     files.leave_to_data(data_places(spec))
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
@@ -69,7 +72,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
         draft.ranks = spec.ranks or 1
         manifest.has_explicit_loop = uses_loop
     else:
-        draft.notes = notes + tracking + libraries.notes(env)
+        draft.notes = notes + tracking + libraries.notes(is_alone, env)
         draft.ranks = libraries.settle_ranks(spec, manifest)
         manifest.script = start
         manifest.modules = [

@@ -32,6 +32,7 @@ class Draft:
     packs: dict[str, list[Part]] = field(default_factory=dict)
     items: list[Item] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    protection: str = ""
     seeded: bool = False
     ranks: int = 1
 

@@ -99,7 +99,7 @@ class LibraryNotes:
             self._called & _STARTS_PROCESSES and self._imports & {"torch", "accelerate"}
         )
 
-    def notes(self, env: Mapping[str, str | None]) -> list[str]:
+    def notes(self, is_alone: bool, env: Mapping[str, str | None]) -> list[str]:
         """Warn of each use of a library that would not resume exactly."""
         found: list[str | None] = [exactness.OWN_PROCESSES if self._starts_processes else None]
         if self._called & {"FSDP", "FullyShardedDataParallel"}:
@@ -119,6 +119,7 @@ class LibraryNotes:
             f"`{name}` runs several trainings in one call. After an eviction, that call starts "
             "again. Write the loop in the cell to keep the trainings that have ended."
             for name in sorted(self._called & _SEARCHES)
+            if not is_alone
         ]
         return list(filter(None, found))
 

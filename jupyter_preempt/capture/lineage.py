@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..formats.bundle import Bundle, BundleManifest
+from ..formats.checkpoint_details import STOP, Details
 from ..formats.checkpoints import Checkpoint
 from ..formats.errors import PreemptError
 from ..model.records import JobRecord
@@ -169,6 +170,7 @@ def fitting_checkpoint(
                     plan = function_plan(functions[old["scope"]], reach)
                 if plan:
                     edits.fit(old, plan)
+            _check_running_functions(details, functions)
         except edits.IncompatibleEditError as error:
             reasons.append(str(error))
         else:
@@ -182,3 +184,12 @@ def fitting_checkpoint(
         f"This cell cannot go on from the checkpoint of job {job.name}: {reasons[0]}.\nUndo that "
         f"edit, or use --after {job.record.id} to run a new cell on the job's final variables."
     )
+
+
+def _check_running_functions(details: Details, functions: Mapping[str, Source]) -> None:
+    """Raise if a function is edited that was running inside a long call, as it would go on unedited."""
+    for path, digest in (details[STOP]["functions"] if STOP in details else {}).items():
+        if path in functions and edits.digest(functions[path].node()) != digest:
+            raise edits.IncompatibleEditError(
+                f"it was taken inside `{path}`, which has been edited"
+            )

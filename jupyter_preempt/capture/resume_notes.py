@@ -42,8 +42,12 @@ def resume_notes(
     reach: Reach,
     variables: Mapping[str, Any],
     in_a_library: bool,
+    stops_in_calls: bool,
 ) -> list[str]:
-    """Warn of each place, with its line, where the job could not resume from the middle."""
+    """Warn of each place, with its line, where the job could not resume from the middle.
+
+    If it `stops_in_calls`, a function resumes however it is called.
+    """
     notes = []
     has_a_loop = False
     unvisited = [source for source in functions if source.name in reach.leading]
@@ -64,7 +68,7 @@ def resume_notes(
                 is_a_guess = source.name != names.callee_name(point.node)
                 is_a_step = is_in_a_loop or is_a_guess or _position(point.node) in looped
                 hiding = _decorators(source) - _SEEN_THROUGH - own
-                if not hiding or _is_seen_through(source, variables):
+                if stops_in_calls or not hiding or _is_seen_through(source, variables):
                     plans.append((function_plan(source, reach), is_a_step))
                 elif source.name in long or not is_a_step:
                     what = f"`{source.name}` at {where(source.label, source.line)}"
@@ -73,6 +77,10 @@ def resume_notes(
         # A helper with a small loop is a part of the step, at whose end a checkpoint is taken.
         calls = (node for node in names.in_scope(plan.written) if isinstance(node, ast.Call))
         short = {_position(call) for call in calls if names.callee_name(call) not in long}
+        if stops_in_calls:
+            entered |= {
+                _position(n) for n in names.in_scope(plan.written) if isinstance(n, ast.Call)
+            }
         notes += _out_of_reach(plan, entered | (short if is_in_a_loop else short & looped), reach)
         notes += _set_order(plan, variables)
     return notes if has_a_loop or in_a_library else [*notes, NO_LOOP]

@@ -42,7 +42,7 @@ def functions_in(files: Mapping[str, Path]) -> list[Source]:
 
 
 def notes_for(
-    name: str, trees: Mapping[Path, ast.Module], libraries: LibraryNotes
+    name: str, trees: Mapping[Path, ast.Module], libraries: LibraryNotes, is_alone: bool
 ) -> list[str] | None:
     """Warn of what will not resume well in a script. None if it is better run without rewriting."""
     path = Path(os.path.abspath(name))
@@ -52,5 +52,7 @@ def notes_for(
     body = [prepare(node, source) for node in without_futures(ast.parse(source.text).body)[0]]
     reach = Reach(list(trees.values()))
     functions = functions_in({os.path.relpath(file): file for file in trees})
-    notes = resume_notes(rewrite(body, source, reach), functions, reach, {}, libraries.train)
+    notes = resume_notes(
+        rewrite(body, source, reach), functions, reach, {}, libraries.train, is_alone
+    )
     return None if NO_LOOP in notes else notes

@@ -51,6 +51,8 @@ def _explain(submission: Submission) -> None:
     for member in submission.records:
         if member.sweep:
             say(f"{member.name}: {label(member.sweep.values)}")
+    if record.protection:
+        say(f"{record.protection}.")
     for text in record.notes:
         say(f"Note: {text}")
 

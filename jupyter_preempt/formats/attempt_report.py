@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import struct
 from collections.abc import Sequence
@@ -57,6 +58,9 @@ class AttemptReport:
     saving: tuple[int, int] | None = None  # The step and size of a checkpoint being written.
     saved_step: int | None = None
     saved_bytes: int = 0
+    stop: float | None = None  # When its last checkpoint was taken, if inside a long call.
+    has_stopped: bool = False  # Whether it has any such checkpoint, which is progress with no step.
+    call: events.LongCall | None = None
     cannot_save: bool = False  # Its last try has failed.
     changed_bytes: int = 0
     longest_save: float = 0.0  # Seconds.
@@ -71,6 +75,7 @@ class AttemptReport:
     exit: str | None = None  # None while it runs, and if it was killed along with its monitor.
     code: int | None = None
     _offset: int = 0
+    _progress: list[tuple[int, float]] = field(default_factory=list)  # Steps, and running times.
 
     @property
     def running(self) -> bool:
@@ -111,6 +116,8 @@ class AttemptReport:
             self.rate = self._rate_until(moment)
         elif isinstance(event, events.ResumeChecked):
             self.checked = event
+        elif isinstance(event, events.LongCall):
+            self.call = event if event.work else None
         elif isinstance(event, events.Paused):
             self.paused += event.seconds
         elif isinstance(event, events.PeakUsage):
@@ -120,9 +127,17 @@ class AttemptReport:
             self.saving = None
 
     def _rate_until(self, moment: float) -> float | None:
-        seconds = moment - (self.running_since or moment) - self.paused
-        steps = (self.step or 0) - (self.resumed_at or 0)
-        return steps / seconds if steps > 0 and seconds > 1 else None
+        """The rate since the warm-up, which is taken to be the first step and a tenth of the rest."""
+        step, first, now = self.step or 0, self.resumed_at or 0, moment - self.paused
+        if step <= first or self.running_since is None:
+            return None
+        self._progress.append((step, now))
+        warm = bisect.bisect_left(self._progress, (first + (step - first) // 10, 0.0))
+        del self._progress[: min(warm, len(self._progress) - 1)]
+        earlier, since = self._progress[0]
+        if step == earlier or now - since <= 1:
+            earlier, since = first, self.running_since
+        return (step - earlier) / (now - since) if now - since > 1 else None
 
     def _note_saving(self, event: Event | None, moment: float) -> None:
         if isinstance(event, events.Saving):
@@ -130,6 +145,7 @@ class AttemptReport:
         elif isinstance(event, events.Saved):
             self.saving, self.cannot_save = None, False
             self.saved_step, self.saved_bytes = event.step, event.bytes
+            self.stop, self.has_stopped = event.stop, self.has_stopped or event.stop is not None
             self.changed_bytes = event.changed or event.bytes
             # Only an attempt's first checkpoint has to write what never changes.
             earlier = self.longest_save if len(self.saved_at) > 1 else 0

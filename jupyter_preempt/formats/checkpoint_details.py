@@ -113,6 +113,9 @@ class StopDetails(TypedDict):
     python: str  # The magic number of that bytecode.
     version: str  # The same for the user, such as "3.12.4".
     time: float  # When it was taken, in seconds since the epoch. The step does not tell it from others.
+    functions: dict[
+        str, int
+    ]  # By path: a digest of each of the user's that runs there, unrewritten.
 
 
 class RankDetails(TypedDict):
@@ -132,6 +135,7 @@ Details = TypedDict(
         "machine": dict[str, Any],  # The processor and library versions. Also in the final one.
         "origin": str,  # The folder on the client that the working folder mirrors.
         "digests": DigestDetails,  # Only where there was time for them.
+        "numbering": int,  # Changes when steps are taken back: see `StepSample`.
         "ranks": list[RankDetails],  # Those of ranks 1 and up.
         # In a cell's:
         "frames": list[FrameDetails],  # The cell, then each function that is under way.
@@ -139,6 +143,7 @@ Details = TypedDict(
         "variables": list[str],  # The names of the job's variables.
         "longest loop": int,  # The steps of the longest main loop that has ended, or -1.
         "trainings": int,  # How many library loops have begun.
+        "helpers": list[str],  # The functions whose loops have been found to be no steps.
         "hardware": HardwareDetails,  # Only if the job uses torch.
         "landmark": LandmarkDetails,  # Only if the job uses torch.
         "CUDA graphs": int,  # How many the set-up has to capture, if the state holds any.
@@ -164,3 +169,8 @@ Details = TypedDict(
     },
     total=False,
 )
+
+
+def stop_time(details: Details) -> float | None:
+    """When a checkpoint was taken, if that was inside a long call."""
+    return details[STOP]["time"] if STOP in details else None

@@ -86,6 +86,7 @@ class Saved(NamedTuple):
     changed: int = 0  # Bytes that no earlier checkpoint held.
     stall: float = 0.0  # Seconds for which the training waited.
     seconds: float = 0.0  # From its start to its commit.
+    stop: float | None = None  # For one inside a long call: the `time` in its details.
 
 
 @event("unsaved")
@@ -239,6 +240,7 @@ class StepSample(NamedTuple):
 
     step: int
     values: dict[str, Any]
+    numbering: int = 0  # Two samples with the same `step` are of one step only if this is equal.
 
 
 @event("turn")

@@ -42,13 +42,16 @@ def reached(
 
 
 def _dies_at_one_step(recent: Sequence[AttemptReport]) -> bool:
+    if any(attempt.has_stopped for attempt in recent[1:]):
+        return False
     steps = {attempt.step if attempt.exit in (None, KILLED) else None for attempt in recent}
     return len(recent) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps
 
 
 def _saves_nothing_new(recent: Sequence[AttemptReport]) -> bool:
     return len(recent) == FRUITLESS_STARTS and all(
-        attempt.saved_step in (None, attempt.resumed_at) for attempt in recent
+        attempt.saved_step in (None, attempt.resumed_at) and not attempt.has_stopped
+        for attempt in recent
     )
 
 

@@ -199,6 +199,7 @@ class JobRecord(Stored):
     identity: str  # A digest of all that was submitted, by which a repeated submit is recognised.
     cell: CellFacts = CellFacts()
     notes: list[str] = []
+    protection: str = ""  # Where it resumes, in a line.
     parent: str | None = None
     sweep: Member | None = None
     awaits_parent: bool = False

@@ -59,6 +59,7 @@ class CheckpointStatus(TypedDict):
 
     latest: CheckpointSummary | None
     safe: CheckpointSummary | None
+    is_ahead: bool  # Whether `latest` is another one. Inside a long call they have the same step.
 
 
 class WorkAtRisk(TypedDict):
@@ -132,6 +133,8 @@ class JobStatus(TypedDict):
     queue: QueueStatus | None
     progress: Progress
     checkpoint: CheckpointStatus
+    protection: str | None  # Where it resumes, in a line.
+    unprotected: str | None  # How much is at risk in a call that cannot be saved, and why.
     sync: SyncStatus
     why: list[Explanation]
     usage: Usage

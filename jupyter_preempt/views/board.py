@@ -24,7 +24,7 @@ from .messages import JobRow
 
 _REREAD_AFTER = 0.2
 _FULL_SCAN = 3.0  # A job that has ended seldom changes without becoming active.
-_CACHE_VERSION = f"{__version__} 3"  # Raise the number when a row's fields change.
+_CACHE_VERSION = f"{__version__} 4"  # Raise the number when a row's fields change.
 
 
 class Board:
@@ -149,4 +149,5 @@ def _unsynced_since(status: JobStatus, attempts: Sequence[AttemptReport]) -> flo
     safe = status["checkpoint"]["safe"]
     safe_step = safe["step"] if safe else -1
     saved = attempts[-1].saved_at if attempts else {}
-    return min((at for step, at in saved.items() if (step or 0) > safe_step), default=None)
+    stop = attempts[-1].stop if attempts and status["checkpoint"]["is_ahead"] else None
+    return min((at for step, at in saved.items() if (step or 0) > safe_step), default=stop)

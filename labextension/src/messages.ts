@@ -51,6 +51,7 @@ export interface CheckpointSummary {
 export interface CheckpointStatus {
   latest: CheckpointSummary | null;
   safe: CheckpointSummary | null;
+  is_ahead: boolean;
 }
 
 /** What would be computed again if the worker and its disk were lost now. */
@@ -117,6 +118,8 @@ export interface JobStatus {
   queue: QueueStatus | null;
   progress: Progress;
   checkpoint: CheckpointStatus;
+  protection: string | null;
+  unprotected: string | null;
   sync: SyncStatus;
   why: Array<Explanation>;
   usage: Usage;
@@ -144,6 +147,8 @@ export interface MemberStatus {
   queue: QueueStatus | null;
   progress: Progress;
   checkpoint: CheckpointStatus;
+  protection: string | null;
+  unprotected: string | null;
   sync: SyncStatus;
   why: Array<Explanation>;
   usage: Usage;

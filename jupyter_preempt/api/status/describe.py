@@ -10,6 +10,7 @@ from typing import cast
 from ...diagnosis import diagnose, sizing
 from ...formats import resume_outcomes
 from ...formats.attempt_report import AttemptReport, lost_state
+from ...formats.checkpoint_details import stop_time
 from ...formats.checkpoints import Checkpoint
 from ...formats.exits import EVICTED, FAILED, MAX_TIME, RECHECKED, SUCCEEDED, TIME_LIMIT
 from ...model import costs, records
@@ -29,10 +30,12 @@ from ...model.status import (
     WorkAtRisk,
 )
 from ...model.transfers import Transfer
+from ...model.units import format_duration
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
 _LONGEST_VERDICT = 600
+_WORTH_A_WARNING = 60  # Seconds of work at risk.
 _UNRECORDED = "It can be resumed once the supervisor has been able to record its end."
 
 
@@ -116,18 +119,48 @@ def _checkpoints(
             latest = {"step": last.saving[0], "bytes": last.saving[1]}
         elif last.saved_step is not None:
             latest = {"step": last.saved_step, "bytes": last.saved_bytes}
-    return {"latest": latest, "safe": summary}
+    is_ahead = bool(latest) and (latest and latest["step"]) != (safe and safe.step)
+    if attempts and job.active and safe and attempts[-1].stop:
+        is_ahead |= attempts[-1].stop > (stop_time(safe.details) or 0)
+    return {"latest": latest, "safe": summary, "is_ahead": is_ahead}
 
 
-def _at_risk(attempt: AttemptReport, safe_step: int | None) -> WorkAtRisk:
+def _at_risk(attempt: AttemptReport, safe: Checkpoint | None) -> WorkAtRisk:
     """What would be done again if the worker and its disk went now."""
+    safe_step = safe.step if safe else None
     since = attempt.saved_at.get(safe_step, attempt.started)
+    if stop := safe and stop_time(safe.details):
+        since = max(stop, attempt.started or 0)
+    elif attempt.stop and safe_step == attempt.saved_step:  # That time is of a newer one.
+        since = attempt.started
     until = time.time() if attempt.exit is None else attempt.last_seen
     seconds = until - since if since and until and attempt.running else 0
     return {
         "steps": max(0, (attempt.step or 0) - (safe_step or 0)),
         "seconds": max(0, round(seconds)),
     }
+
+
+def _protection(job: JobRecord, attempts: Sequence[AttemptReport]) -> str | None:
+    """What the submit has said, unless the job has been seen to be in a long call."""
+    call = attempts[-1].call if attempts and job.state == records.RUNNING else None
+    if call and call.obstacle:
+        return None
+    if call and attempts[-1].stop:
+        return f"Resumes at each step of {call.work} ({call.place})"
+    return (job.protection or None) if job.active else None
+
+
+def _unprotected(
+    job: JobRecord, attempts: Sequence[AttemptReport], risk: WorkAtRisk | None
+) -> str | None:
+    call = attempts[-1].call if attempts and job.state == records.RUNNING else None
+    if not (call and call.obstacle and risk and risk["seconds"] >= _WORTH_A_WARNING):
+        return None
+    return (
+        f"{format_duration(risk['seconds'])} of work is at risk. No checkpoint can be taken inside "
+        f"{call.work} ({call.place}): {call.obstacle}."
+    )
 
 
 def seconds_left(
@@ -183,7 +216,7 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
     cost = costs.cost_of(job, attempts, machines.all, time.time())
     at_risk = None
     if attempts and job.active:
-        at_risk = _at_risk(attempts[-1], safe.step if safe else None)
+        at_risk = _at_risk(attempts[-1], safe)
     resumes = _resumes(attempts)
     findings = diagnose(job, attempts, folder.layout)
     return {
@@ -202,6 +235,8 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
         "queue": _queue(job),
         "progress": progress,
         "checkpoint": _checkpoints(job, attempts, safe),
+        "protection": _protection(job, attempts),
+        "unprotected": _unprotected(job, attempts, at_risk),
         "sync": {
             "bytes_in_flight": transfer.bytes_in_flight,
             "rate": transfer.rate,

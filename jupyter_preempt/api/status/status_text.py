@@ -47,9 +47,9 @@ def queue_text(status: JobStatus) -> str:
 def sync_text(status: JobStatus) -> str:
     """Say what is not safe yet: a newer checkpoint, bytes on their way, and the work at risk."""
     sync = status["sync"]
-    latest, safe = status["checkpoint"]["latest"], status["checkpoint"]["safe"]
+    latest = status["checkpoint"]["latest"]
     parts = []
-    if latest and not (safe and safe["step"] == latest["step"]):
+    if latest and status["checkpoint"]["is_ahead"]:
         parts.append(f"latest: step {latest['step']}")
     if sync["bytes_in_flight"]:
         rate = f" at {format_size(sync['rate'])}/s" if sync["rate"] else ""
@@ -126,6 +126,7 @@ def _details(status: JobStatus) -> dict[str, str]:
 def as_text(status: JobStatus) -> str:
     """The whole status, as `preempt show` prints it."""
     lines = [headline(status), *status["message"].splitlines()]
+    lines += [f"{status['protection']}."] if status["protection"] else []
     lines += [f"  {label:<16} {text}" for label, text in _details(status).items() if text]
     verdicts = {resume["attempt"]: resume["text"] for resume in status["resumes"]}
     for attempt in status["attempts"]:
@@ -140,5 +141,5 @@ def as_text(status: JobStatus) -> str:
     if any(not finding["past"] for finding in status["why"]):
         lines.append(f"`preempt why {status['id']}` has the evidence and the fix.")
     lines += [f"Note: {text}" for text in status["notes"]]
-    lines += [f"Warning: {text}" for text in status["warnings"]]
+    lines += [f"Warning: {text}" for text in (*status["warnings"], status["unprotected"]) if text]
     return plain_text("\n".join(lines))

@@ -218,6 +218,7 @@ class Preparation:
             identity=hashlib.sha256(repr(identity).encode()).hexdigest(),
             cell=captured.facts,
             notes=[*self.notes, *moving, *self._sweep_notes(), *provision.notes, *draft.notes],
+            protection=draft.protection,
             parent=parent,
             awaits_parent=bool(self.options.after),
         )

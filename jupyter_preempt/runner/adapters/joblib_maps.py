@@ -33,7 +33,7 @@ _streaming: set[int] = set()  # The ids of the `Parallel`s whose tasks a `_Strea
 def _as_a_generator(parallel: Any, tasks: Any) -> Iterator[Any]:
     parallel.return_generator = True
     try:
-        return _call(parallel, tasks)  # type: ignore[no-any-return]
+        return _call(parallel, tasks)
     finally:
         parallel.return_generator = False
 
@@ -42,7 +42,7 @@ def _as_a_generator(parallel: Any, tasks: Any) -> Iterator[Any]:
 def _in_turn(parallel: Any, tasks: Any) -> list[Any]:
     results = []
     for result in _as_a_generator(parallel, tasks):
-        results.append(result)  # noqa: PERF402
+        results.append(result)
     return results
 
 

@@ -265,7 +265,7 @@ def install() -> None:
         return _Results(futures, options.get("timeout"))
 
     Executor.map = map_  # type: ignore[method-assign, assignment]
-    Executor.__exit__ = _leave  # type: ignore[method-assign, assignment]
+    Executor.__exit__ = _leave  # type: ignore[method-assign]
     iterators.STAND_INS[id(concurrent.futures.as_completed)] = _Completed
     _watch(ThreadPoolExecutor, _ThreadTask)
     when_imported("concurrent.futures.process", _watch_process_pools)

@@ -19,6 +19,7 @@ from .pools import SentTask
 _module: Any = importlib.import_module("multiprocessing.pool")
 _TASKS = "_preempt_tasks"  # Of a result that is ours: its tasks that have been sent, by number.
 _MOST_TASKS = 100_000  # More than these, or a stream of them, are left to the pool, and waited for.
+_CHUNKS_EACH = 256
 REDUCERS[_module.Pool] = pools.refuse
 channels.compare_by_type(_module.Pool, _module.ApplyResult, _module.IMapIterator)
 
@@ -152,7 +153,7 @@ def _waiting(real: Any) -> Any:
     def wait(result: Any, timeout: float | None = None) -> None:
         if timeout is None and _TASKS in vars(result) and pools.is_the_main_thread():
             return pools.wait_in_a_loop(functools.partial(_has_ended, result))
-        return real(result, timeout)  # type: ignore[no-any-return]
+        return real(result, timeout)
 
     return functools.wraps(real)(wait)
 
@@ -161,8 +162,12 @@ def _blocking(start: Any) -> Any:
     """Make `map` or its like out of its `_async` form, as the pool itself does."""
 
     @saveable
-    def call(pool: Any, *args: Any, **keywords: Any) -> Any:
-        return start(pool, *args, **keywords).get()
+    def call(pool: Any, func: Any, iterable: Any, chunksize: int | None = None) -> Any:
+        iterable = iterable if isinstance(iterable, Sized) else list(iterable)
+        # The pool would make only four chunks for each worker, and one in flight is lost.
+        if chunksize is None and pools.is_the_jobs_call(pool):
+            chunksize = len(iterable) // (_CHUNKS_EACH * pool._processes) + 1
+        return start(pool, func, iterable, chunksize).get()
 
     return call
 

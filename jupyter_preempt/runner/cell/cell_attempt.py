@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import math
 import os
 import re
 import signal
@@ -33,6 +32,7 @@ from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..checkpointing.rank_coordinator import Moment
 from ..flow import frames, set_up_calls
 from ..flow.frames import Frame, Loop
+from ..flow.helper_calls import HelperCalls
 from ..flow.scalars import final_numbers
 from ..rewrite import compiler, edits, names, syntax
 from ..rewrite.reach import Reach
@@ -127,6 +127,8 @@ class CellAttempt(Attempt):
         self.at_the_start: dict[str, str] = {}
         self.library_checkpoints = LibraryCheckpoints(self.context, self.writer.commit_amended)
         self.can_stop = False  # Whether checkpoints can be taken inside long calls.
+        self.is_in_a_saved_call = False  # Whether one has been, inside the call under way.
+        self.helpers = HelperCalls(self)
         self.is_saving = False
         self.before_saving: Callable[[], None] = lambda: None
         self.after_arriving: Callable[[Checkpoint], None] = lambda checkpoint: None
@@ -263,7 +265,7 @@ class CellAttempt(Attempt):
     def _keep_library_checkpoints(self) -> None:
         with untraced():
             while self.is_running:
-                is_tracked = self.trainings.is_inside_one_that_resumes
+                is_tracked = self.trainings.is_inside_one_that_resumes or self.is_in_a_saved_call
                 call = None if is_tracked else current_call.under_way()
                 self.library_checkpoints.look((self.step, call) if call else None)
                 time.sleep(_GLANCE)
@@ -349,7 +351,14 @@ class CellAttempt(Attempt):
     def boundary(self, moment: Moment = Moment.STEP, is_needed: bool = True) -> None:
         """Take a checkpoint of the variables and frames, at the resume point where the code stands."""
         top = self.stack[-1]
-        self.checkpoint(top.outline.points[top.at].place, self.take_snapshot, moment, is_needed)
+        if moment is not Moment.STEP or not self.helpers.is_in_one():
+            self.checkpoint(top.outline.points[top.at].place, self.take_snapshot, moment, is_needed)
+
+    def go_back_to_step(self, step: int) -> None:
+        """Take back the steps that a helper's loops have counted."""
+        self.verifier.renumber()
+        self.step_counter[0] = self.step = step
+        self.scalars.due = min(self.scalars.due, step + 1) if not self.setting_up else sys.maxsize
 
     def before_library(self) -> None:
         """Called before a call that may train. Saves a base for the checkpoints inside it."""
@@ -405,6 +414,7 @@ class CellAttempt(Attempt):
             "variables": sorted(found),
             "longest loop": self.longest_loop,
             "trainings": self.trainings.note_checkpoint(),
+            "helpers": sorted(self.helpers.names),
         }
         packs = {"state": state, "process": Packer(self.packing).add(process).parts()}
         if calls := self.set_up_calls.calls:
@@ -423,25 +433,23 @@ class CellAttempt(Attempt):
 
     def _total(self) -> int | None:
         """Estimate the job's last step, from the lengths of the open loops."""
-        loops = self._loops()
         training = self.trainings.current
-        if training and not training.tracked:
-            training = None
-        if not loops:
-            return training.first_step + training.total if training and training.total else None
-        outer = loops[0]
-        if outer.length is None:
-            return None
-        if outer.begun > 1:
-            steps_each = (outer.last_step - outer.first_step) / (outer.begun - 1)
-        else:  # No iteration has ended, so go by the lengths of the loops inside.
-            lengths = [loop.length for loop in loops[1:]]
-            if training:
-                lengths.append(training.total)
-            if not all(lengths):
-                return None
-            steps_each = math.prod(filter(None, lengths))
-        return max(self.step, round(outer.first_step + steps_each * outer.length))
+        end = None
+        if training and training.tracked and training.total:
+            end = training.first_step + training.total
+        is_in_a_training = bool(training and training.tracked)
+        for depth, loop in enumerate(reversed(self._loops())):
+            is_innermost = not (depth or is_in_a_training)
+            if loop.length is None:
+                end = None
+            elif loop.begun > 1:
+                each = (loop.last_step - loop.first_step) / (loop.begun - 1)
+                end = round(loop.first_step + each * loop.length)
+            elif end is not None:  # No iteration has ended, so go by the one that is under way.
+                end = loop.first_step + (end - loop.last_step) * loop.length
+            elif is_innermost and self.step == loop.last_step:
+                end = loop.first_step + loop.length
+        return None if end is None else max(self.step, end)
 
     def finish(self) -> None:
         """Save the results. The job has succeeded once this returns."""

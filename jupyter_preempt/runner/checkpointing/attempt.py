@@ -125,6 +125,7 @@ class Attempt:
 
         self.step = 0
         self.saved_step = -1
+        self.stalled = 0.0  # Seconds for which checkpoints have held the job up.
         self.saves = 0  # Checkpoints that this attempt has taken.
         self.alarm = _NEVER  # A loop tries a checkpoint once `step` has reached this.
         self.obstacle: str | None = None  # Why the last checkpoint that was postponed has been.
@@ -269,6 +270,7 @@ class Attempt:
                 self.leave()
         finally:
             activities.release()
+            self.stalled += time.monotonic() - began
         self.saved_step = self.step
         self.saves += 1
         self.verifier.after_a_checkpoint()
@@ -316,6 +318,7 @@ class Attempt:
             self._postponements.add(place, error, is_needed, time.monotonic() - began)
             return None
         details["logged"] = self.logged
+        details["numbering"] = self.verifier.numbering
         details["appended"] = appended
         details["machine"] = machine.describe()
         details["origin"] = self.manifest.workdir["origin"]

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...formats.checkpoint_details import ONLY_A_BASE, OUTSIDE
+from ...formats.checkpoint_details import ONLY_A_BASE, OUTSIDE, stop_time
 from ...formats.checkpoints import FINAL, Checkpoint, SupersededError, fence_of, joined
 from ...formats.events import NotSaved, Saved, Saving
 from ...formats.pieces import PIECE_BYTES, DamagedError
@@ -240,6 +240,7 @@ class CheckpointWriter:
                 changed=changed,
                 stall=self.stall,
                 seconds=self.seconds,
+                stop=stop_time(whole.details),
             )
         )
         self._tidy(self._context.settings.keep)

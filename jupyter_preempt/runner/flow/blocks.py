@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any
+from typing import Any, cast
 
 from ..rewrite.syntax import FRAME
 from ..state.open_files import adapter_of
@@ -60,7 +60,7 @@ class Block:
         self.name = type_name(manager)
         self.own = from_notebook(type(manager))
         if type(manager) is _GeneratorBlock:
-            self.own = manager.gen.gi_code.co_varnames[:1] == (FRAME,)
+            self.own = cast(Any, manager.gen).gi_code.co_varnames[:1] == (FRAME,)
             self.name = f"{manager.func.__module__}.{manager.func.__name__}"
             self.call = None if self.own else (manager.func, manager.args, manager.kwds)
 

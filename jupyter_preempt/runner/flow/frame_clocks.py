@@ -13,10 +13,8 @@ from typing import Any
 
 from ..interpreter.bytecode import bytecode_of, variables_of
 
-_CLOCKS = {
-    **{name: name for name in ("time", "monotonic", "perf_counter", "process_time")},
-    **{"default_timer": "perf_counter", "now": "time", "utcnow": "time"},
-}
+_CLOCKS = {name: name for name in ("time", "monotonic", "perf_counter", "process_time")}
+_CLOCKS.update(default_timer="perf_counter", now="time", utcnow="time")
 _LOOKS_UP = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _BEFORE_A_CALL = ("PRECALL", "PUSH_NULL")
 _PLUS = 0  # The argument of `BINARY_OP`.
@@ -55,6 +53,8 @@ def readings_in(code: CodeType) -> dict[str, float]:
 def move_starts(code: CodeType, values: list[Any], saved: dict[str, float]) -> None:
     """Move the starts among a frame's values by as much as their clocks have moved since `saved`."""
     for name, clock in _starts_in(code).items():
+        if clock not in saved:
+            continue
         number = variables_of(code).index(name)
         seconds = getattr(time, clock)() - saved[clock]
         # A cell may be shared with other frames, and would be moved by each.

@@ -26,6 +26,7 @@ from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Onward
 from ..state.registry import UnsaveableError, from_notebook, reduces, stored
 from ..state.unpacking import Unpacking
+from .helper_calls import HelperCalls, name_of
 from .iterators import DONE, finished, iterate
 from .scalars import Scalars
 from .set_up_calls import SetUpCalls
@@ -50,6 +51,7 @@ class Tracker(Calls, Protocol):
     step_counter: Any
     scalars: Scalars
     set_up_calls: SetUpCalls
+    helpers: HelperCalls
     verifier: Any  # `sample` is called once `step` has reached its `due`.
 
     @property
@@ -447,7 +449,7 @@ def resumable(callee: Any) -> Any:
     """Wrap `callee` so that its tracked version is called. One that has none is returned as it is."""
     found = unwrap(callee)
     source = SOURCES.of(found[0].__code__) if found else None
-    if not found or not source:
+    if not found or not source or name_of(source) in tracker.helpers.names:
         return callee
     if not _has_points(source, frozenset(found[0].__code__.co_freevars), tracker.reach):
         return callee
@@ -471,7 +473,12 @@ def tracked_call(
             frame.slots["module"] = _module_of(function.__globals__)
         if context:
             frame.slots["context"] = context
-        return frame.run()
+        if make_frame is not Frame or not tracker.helpers.begins(source):
+            return frame.run()
+        try:
+            return frame.run()
+        finally:
+            tracker.helpers.ends(source)
 
     return call
 

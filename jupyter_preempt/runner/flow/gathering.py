@@ -32,7 +32,7 @@ def gathered(function: Any, items: Any, /, *args: Any, **keywords: Any) -> Any:
 def _collect(function: Callable[..., Any], items: Any, args: Any, keywords: Any) -> Any:
     found = []
     for item in items:
-        found.append(item)  # noqa: PERF402
+        found.append(item)
     return (
         found if function is list and not (args or keywords) else function(found, *args, **keywords)
     )
@@ -41,7 +41,8 @@ def _collect(function: Callable[..., Any], items: Any, args: Any, keywords: Any)
 @saveable
 def _add_up(items: Any) -> Any:
     """Since Python 3.12 `sum` adds floats more exactly than `+` does, so those are left to it."""
-    total, floats, rest = 0, [], iter(items)
+    total, rest = 0, iter(items)
+    floats: list[float] = []
     for item in rest:
         if type(item) in (int, bool) and not floats:
             total += item

@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import BuiltinMethodType, CellType, FunctionType, MethodDescriptorType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from ..interpreter import continuations, frame_memory
@@ -37,13 +37,14 @@ def in_stack(stack: Sequence[Any]) -> list[Any]:
     """The managers whose `__exit__` a frame's stack holds, outermost first."""
     found = []
     for number, value in enumerate(stack):
-        if type(value) in (MethodType, BuiltinMethodType):
-            if _is_the_exit_of(value.__self__, value):
-                found.append(value.__self__)
+        following = next(iter(stack[number + 1 :]), None)
+        if type(value) in (MethodType, BuiltinMethodType) and _is_the_exit_of(
+            value.__self__, value
+        ):
+            found.append(value.__self__)
         # Since Python 3.14 the function and its object take a slot each.
-        elif type(value) in (FunctionType, MethodDescriptorType) and stack[number + 1 :]:
-            if getattr(type(stack[number + 1]), "__exit__", None) is value:
-                found.append(stack[number + 1])
+        elif value is getattr(type(following), "__exit__", found):
+            found.append(following)
     return found
 
 
@@ -63,9 +64,12 @@ def enter_again(manager: Any) -> None:
         block = Block(manager, "")
         block.entered = True
         block.__enter__()
-    elif is_only_attributes(kind) and not from_notebook(kind):
-        if is_a_setting(attributes_of(manager)):
-            _enter_twin(functools.partial(copy.deepcopy, manager), kind.__enter__)
+    elif (
+        is_only_attributes(kind)
+        and not from_notebook(kind)
+        and is_a_setting(attributes_of(manager))
+    ):
+        _enter_twin(functools.partial(copy.deepcopy, manager), kind.__enter__)
 
 
 def _fresh_generator(generator: Any) -> Callable[[], Any] | None:

@@ -221,7 +221,7 @@ def reduce_generator(packer: Packer, generator: Any) -> Any:
 @stored("plain.generator")
 def _new_generator(unpacking: Unpacking, code: bytes, home: Any, position: Any) -> Any:
     if unpacking.purpose is Purpose.PULL:
-        return (item for item in ())
+        return (item for item in range(0))
     frame = _blank(unpacking, code, home)
     feed = Feed(frame.code, Position(*position))
     generator = continuations.start(continuations.continuation(feed), frame.namespace)

@@ -32,6 +32,10 @@ class Instruction(NamedTuple):
     def jumps(self) -> bool:
         return self.opcode in dis.hasjrel
 
+    @property
+    def falls_through(self) -> bool:
+        return self.name not in _NEVER_FALLS_THROUGH
+
 
 class Handler(NamedTuple):
     """An entry of the exception table. Offsets are in bytes."""
@@ -92,7 +96,7 @@ class Bytecode:
         return next((one for one in self.handlers if one.start <= offset < one.end), None)
 
     def _following(self, one: Instruction) -> list[int]:
-        found = [] if one.name in _NEVER_FALLS_THROUGH else [one.end]
+        found = [one.end] if one.falls_through else []
         if one.jumps:
             found.append(one.value)
         if handler := self.handler_of(one.start):
@@ -131,7 +135,7 @@ class Bytecode:
                 waiting.append((one.value, depth + effect, excepts))
             if one.name == "RETURN_GENERATOR":  # What the first `next` sends is not counted.
                 waiting.append((one.end, 1, excepts))
-            elif one.name not in _NEVER_FALLS_THROUGH:
+            elif one.falls_through:
                 effect = dis.stack_effect(one.opcode, one.argument, jump=False)
                 waiting.append((one.end, depth + effect, excepts))
 

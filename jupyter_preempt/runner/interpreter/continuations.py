@@ -119,7 +119,7 @@ def continuation(feed: Feed) -> CodeType:
         "co_code": filling + take + jump + code.co_code,
         "co_consts": (*code.co_consts, feed),
         "co_stacksize": code.co_stacksize + 2,
-        "co_linetable": lines + code.co_linetable,  # type: ignore[attr-defined]
+        "co_linetable": lines + code.co_linetable,
         "co_exceptiontable": b"".join(map(_table_entry, handlers)),
     }
     return code.replace(**changes)

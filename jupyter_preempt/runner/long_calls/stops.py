@@ -16,12 +16,15 @@ from ...formats.attempt_report import events_of_run
 from ...formats.checkpoint_details import STOP, StopDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.events import LongCall, TurnSample
+from ..background.ownership import is_the_jobs_frame
 from ..cell.cell_attempt import CellAttempt
 from ..cell.snapshot import Stop
 from ..checkpointing.attempt import CheckpointContent
 from ..flow import frames, plain_frames
 from ..interpreter import continuations, frame_memory
-from ..rewrite import statement_points, syntax
+from ..interpreter.bytecode import bytecode_of
+from ..rewrite import edits, statement_points, syntax
+from ..rewrite.sources import SOURCES
 from ..state import library_globals
 from ..state.registry import UnsaveableError
 from ..system import machine
@@ -37,13 +40,14 @@ _GLANCE = 0.05
 _LONG, _LONG_FOR_A_STEP = 0.75, 5.0
 _SHORTEST_GAP = 1.0  # With `--every N`, which has no steps to go by in a long call.
 _WORTH_TELLING = 2.0  # Seconds in one statement, from which the status names its call.
+_OVERDUE = 10.0  # Seconds for which a checkpoint is wanted in vain, before the status says why.
 _TO_TURN, _TO_TURN_AGAIN = 2.0, 20.0  # Seconds for which a loop's next turn is waited for.
 _NO_CALL = LongCall(None, None, None)
 
 
 def install(cell: CellAttempt) -> None:
     """Begin to watch the calling thread for long calls."""
-    if not cell.rank and sys.version_info >= (3, 11):
+    if not cell.rank:
         stops = Stops(cell)
         threading.Thread(target=stops.keep_watch, name="preempt", daemon=True).start()
 
@@ -56,8 +60,10 @@ class Stops:
         self._watch = Watch(self)
         cell.before_saving = self._watch.end_tracing
         cell.after_arriving = self._follow_again
-        self._obstacle = self._why_never()
-        cell.can_stop = self._obstacle is None
+        self._never = self._obstacle = self._why_never()
+        cell.can_stop = self._never is None
+        self._statement: tuple[int, int] = 0, 0  # The id of the rewritten frame, and its line.
+        self._unwanted_at = time.monotonic()  # When no checkpoint was last wanted.
         self._stepped = -1, 0.0  # The step that a loop has last counted, and when.
         self._saved = 0, 0.0  # The same for the count of checkpoints.
         self._stall = 0.0
@@ -141,13 +147,14 @@ class Stops:
             return False
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             cell.catch_notice()
-        point = statement_points.point_at(top.outline, chain[0].f_lineno)
+        point = statement_points.point_at(top.outline, _line_of(chain))
         packages = set().union(*(library_globals.packages_used_by(f.f_globals) for f in chain[1:]))
         stop = Stop(saved, library_globals.LibraryGlobals(packages))
         details: StopDetails = {
             "python": plain_frames.PYTHON,
             "version": sys.version.split()[0],
             "time": time.time(),
+            "functions": _own_functions(chain[1:]),
         }
         stopped.left_out = self._left_out
         at, top.at, plain_frames.stopped = top.at, point.key, stopped
@@ -156,9 +163,11 @@ class Stops:
         finally:
             top.at, plain_frames.stopped = at, None
         if cell.saves == saves:
-            self._obstacle = cell.obstacle
+            self._obstacle, cell.is_in_a_saved_call = cell.obstacle, False
             return False
         self._obstacle, self._stall = None, time.monotonic() - began
+        self._statement = id(top), chain[0].f_lineno
+        self._unwanted_at, cell.is_in_a_saved_call = time.monotonic(), len(chain) > 1
         if not self._budget.wait():
             record = functools.partial(self._record_turn, details["time"], time.monotonic())
             self._watch.follow(frame, NextTurn(frame, record).is_over, _TO_TURN)
@@ -194,8 +203,19 @@ class Stops:
 
     def note(self, frames: list[FrameType], seconds: float) -> None:
         """Report the call that the job has been in for a while, and what keeps it from being saved."""
-        told = _NO_CALL
-        if seconds >= _WORTH_TELLING and (stack := list(self._cell.stack)):
+        stack, now, told = list(self._cell.stack), time.monotonic(), _NO_CALL
+        statement = id(stack[-1]), frames[0].f_lineno
+        if statement != self._statement:
+            self._statement, self._obstacle = statement, self._never
+            self._cell.is_in_a_saved_call = False
+        if self._watch.age is None:
+            self._unwanted_at = now
+        elif min(now - self._unwanted_at, seconds) > _OVERDUE and not self._obstacle:
+            self._obstacle = (
+                "it stays in compiled code or in a wait, where no loop of Python's turns"
+            )
+            self._cell.is_in_a_saved_call = False
+        if seconds >= _WORTH_TELLING:
             point = statement_points.point_at(stack[-1].outline, frames[0].f_lineno or 0)
             running = {frame.f_code.co_name for frame in frames[1:]}
             work = statement_points.work_in(point.node, running)
@@ -212,3 +232,15 @@ def _runs_the_body_of(top: frames.Frame, frame: FrameType) -> bool:
     if source.path:
         return code.co_varnames[:1] == (syntax.FRAME,) and code.co_name == source.name
     return code.co_name == "<module>" and frame.f_globals is top.namespace
+
+
+def _line_of(chain: list[FrameType]) -> int:
+    """The rewritten frame's line. If it stands between two statements, that of the one behind it."""
+    code, offset = continuations.place_of(chain[0])
+    behind = bytecode_of(code).at(offset - 1)
+    return (behind.falls_through and len(chain) == 1 and behind.line) or chain[0].f_lineno
+
+
+def _own_functions(chain: list[FrameType]) -> dict[str, int]:
+    codes = (continuations.place_of(frame)[0] for frame in chain if is_the_jobs_frame(frame))
+    return {source.path: edits.digest(source.node()) for source in map(SOURCES.of, codes) if source}

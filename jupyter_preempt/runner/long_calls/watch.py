@@ -61,7 +61,8 @@ class _Mark:
         self._pause = _SHORTEST_PAUSE
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> _Mark:
-        if event != "line" or continuations.is_in_its_prologue(frame):
+        is_idle = self._watch.age is None and self.at_a_turn is None
+        if is_idle or event != "line" or continuations.is_in_its_prologue(frame):
             return self
         now, age = time.monotonic(), self._watch.age
         code, offset = continuations.place_of(frame)
@@ -73,11 +74,11 @@ class _Mark:
         if frame.f_lineno != self.line:
             has_ended_a_long_line = self.is_own and now - self.at_line_since >= (age or 0)
             self.line, self.at_line_since = frame.f_lineno, now
-        if age is not None and now - self.seen >= age and now >= self._not_before:
-            if (is_a_turn or has_ended_a_long_line) and not self._watch.stop_in(frame):
-                failed = time.monotonic()
-                self._not_before = failed + max(self._pause, 20 * (failed - now))
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        is_due = age is not None and now - self.seen >= age and now >= self._not_before
+        if is_due and (is_a_turn or has_ended_a_long_line) and not self._watch.stop_in(frame):
+            failed = time.monotonic()
+            self._not_before = failed + max(self._pause, 20 * (failed - now))
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return self
 
     def may_stop(self, frame: FrameType, now: float) -> bool:

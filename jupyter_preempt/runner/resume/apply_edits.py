@@ -79,11 +79,13 @@ class EditApplier:
         """Update each frame, outermost first. `outlines` describe the code before the edit."""
         changed = self._changed_globals
         for depth, (frame, old) in enumerate(zip(stack, outlines)):
-            point = frame.outline.points[frame.at]
+            point = frame.outline.point(frame.at)
             self._redo_settings(frame, point, old, changed)
             for loop in edits.open_loops(frame.outline, point):
                 self._extend(frame, loop, old["loops"][loop.key][0], changed)
-            if frame.in_library and (stale := names.read_names([point.node]) & changed):
+            stopped = frame.slots.get(frames.STOPPED_AT)
+            is_under_way = frame.in_library or (stopped and stopped.then is not frames.arrive)
+            if is_under_way and (stale := names.read_names([point.node]) & changed):
                 raise PreemptError(
                     f"`{min(stale)}` has changed, but the library at {point.place} has already been "
                     "given it. Undo that edit, or train on with --after."

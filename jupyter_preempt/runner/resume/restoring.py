@@ -12,7 +12,7 @@ import sys
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from ...formats.checkpoint_details import GRAPHS, HARDWARE, STOP, FrameDetails
+from ...formats.checkpoint_details import GRAPHS, HARDWARE, LANDMARK, STOP, Details, FrameDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
@@ -20,11 +20,11 @@ from ..background import activities
 from ..cell import snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..cell.landmarks import Landmark
-from ..flow import frames, plain_frames, set_up_calls
+from ..flow import frames, set_up_calls
 from ..flow.frames import Frame
 from ..rewrite import compiler, edits, statement_points
 from ..rewrite.sources import SOURCES, Source
-from ..state import clocks, library_globals, open_files, registry, variables
+from ..state import clocks, open_files, registry, variables
 from ..state.attributes import attributes_of
 from ..state.definitions import is_code, same_text
 from ..state.fingerprint import fingerprint
@@ -32,7 +32,7 @@ from ..state.groups import can_change
 from ..state.handles import Handles
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system import hardware, machine
-from . import apply_edits, kernel_edits
+from . import apply_edits, kernel_edits, stopped_calls
 
 if TYPE_CHECKING:
     from .refit import Refit
@@ -58,12 +58,7 @@ def restore(
     memory on a device before the restore.
     """
     details, edited = checkpoint.details, cell.edited
-    if STOP in details and details[STOP]["python"] != plain_frames.PYTHON:
-        raise PreemptError(
-            f"The checkpoint was taken inside the call at {details['frames'][-1]['place']}, and only "
-            f"the same version of Python can go on from there. That was {details[STOP]['version']}, "
-            f"and this is {sys.version.split()[0]}. Nothing is lost: resume the job with that one."
-        )
+    stopped_calls.refuse_another_python(details)
     unpacking = cell.unpacking(Purpose.EDIT if edited else Purpose.RESUME)
     process = Unpacker(unpacking, pieces, checkpoint.packs["process"]).load()
     cell.landmark = Landmark.of(checkpoint, pieces)
@@ -74,10 +69,7 @@ def restore(
             process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
     else:
         _make_room(cell, unpacking, on_devices, details["variables"])
-    cell.refit = refit
-    cell.looks_at_steps = cell.has_trained = False
-    if cell.landmark and cell.landmark.details["trains"]:
-        cell.settle_landmark()
+    _note_the_set_up(cell, refit)
     code = cell.compile(details["reach"])
     top = cell.stack[0]
     activities.settle()
@@ -95,10 +87,9 @@ def restore(
     newest = {_identity(source): source for source in SOURCES}
     unpacker = Unpacker(unpacking, pieces, checkpoint.packs["state"])
     saved, saved_frames, _figures = unpacker.load()
-    is_checked = not (edited or refit or cell.trainings.awaited)
-    restored = functools.partial(snapshot.by_name, saved, saved_frames)
-    if is_checked and STOP not in details:
-        cell.verifier.check_restored(checkpoint, restored, cell.packing)
+    check = functools.partial(_check, cell, checkpoint, saved, saved_frames)
+    if STOP not in details:
+        check()
     Handles.relink(unpacker.load())
     with contextlib.suppress(EOFError):  # Older checkpoints have their log files in `process`.
         _, streams = unpacker.load()  # The first gives the loggers their handlers.
@@ -107,12 +98,8 @@ def restore(
     activities.release()
     stack = _stack_of(cell, saved_frames, details["frames"], newest)
     if STOP in details:
-        unpacking.revived[frames.STOPPED_AT] = stack[-1]
-        stack[-1].slots[frames.STOPPED_AT] = unpacker.load()
-        while changes := unpacker.load():
-            library_globals.apply(changes)
-        if is_checked:
-            cell.verifier.check_restored(checkpoint, restored, cell.packing)
+        stopped_calls.load(unpacker, unpacking, stack[-1])
+        check()
     loaded, times = unpacker.objects(), process.get("clocks")
     scopes = [(Source(*source).path.split("."), cells) for source, _, cells, _ in saved_frames]
     from_before = (
@@ -129,15 +116,40 @@ def restore(
     cell.waiting = stack[1:]
     unpacking.finish()
     if edited:
-        apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
+        _apply_edits(cell, stack, details, changed, code)
     if times:
         starts = cell.starts_in(loaded, times, saved)
         cell.starts = clocks.as_saved(starts, from_before) if refit else (starts, [])
     cell.set_uses.warn_of(unpacking.disordered, saved, stack, loaded)
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process
+    cell.helpers.names = set() if edited else set(details.get("helpers", ()))
     cell.longest_loop = details["longest loop"]
     return top.slots.pop(frames.STOPPED_AT).prepared() if frames.STOPPED_AT in top.slots else code
+
+
+def _note_the_set_up(cell: CellAttempt, refit: Refit | None) -> None:
+    cell.refit = refit
+    cell.looks_at_steps = cell.has_trained = False
+    if cell.landmark and cell.landmark.details["trains"]:
+        cell.settle_landmark()
+
+
+def _check(
+    cell: CellAttempt, checkpoint: Checkpoint, saved: dict[str, Any], saved_frames: list[Any]
+) -> None:
+    """Compare what has been loaded with what was saved, where the two are meant to be equal."""
+    if not (cell.edited or cell.refit or cell.trainings.awaited):
+        restored = functools.partial(snapshot.by_name, saved, saved_frames)
+        cell.verifier.check_restored(checkpoint, restored, cell.packing)
+
+
+def _apply_edits(
+    cell: CellAttempt, stack: list[Frame], details: Details, changed: set[str], code: CodeType
+) -> None:
+    if STOP in details:
+        stopped_calls.move_into_edited_code(stack[-1], code)
+    apply_edits.EditApplier(cell.namespace, changed, cell.warn).apply(stack, details["frames"])
 
 
 def _refit_for(
@@ -155,6 +167,10 @@ def _refit_for(
         change, has_graphs = max(changes), any(graphs)
     if not (change or has_graphs):
         return None
+    landmark = own.details.get(LANDMARK)
+    if STOP in own.details and not (landmark and landmark["trains"]):
+        _go_on_without_a_refit(cell, own.details, change, has_graphs)
+        return None
     from .refit import Refit
 
     if change:
@@ -164,6 +180,20 @@ def _refit_for(
             f"bits of a run on one kind of hardware.{more}"
         )
     return Refit(cell, whole, own, pieces, change)
+
+
+def _go_on_without_a_refit(
+    cell: CellAttempt, details: Details, change: str, has_graphs: bool
+) -> None:
+    """Nothing tells where the set-up inside a long call ends, so that cannot be run again."""
+    used = details[HARDWARE]["used"]
+    lacks_a_gpu = used and max(used) >= hardware.describe(cell.ranks)["gpus"]
+    if has_graphs or lacks_a_gpu or cell.ranks > 1:
+        raise PreemptError(
+            f"The checkpoint was taken inside the call at {details['frames'][-1]['place']}, and "
+            f"since then {change or 'its CUDA graphs have gone'}. {hardware.AS_BEFORE}"
+        )
+    cell.warn(f"Since the checkpoint, {change}. The job goes on with the devices that it had.")
 
 
 def _wants_a_gpu(cell: CellAttempt) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter
 
 from ...formats.checkpoint_details import FrameDetails
 from ...formats.errors import PreemptError
-from . import names
+from . import names, statement_points
 from .compiler import path_to
 from .resumable_body import BodyOutline, ResumePoint
 from .sources import where
@@ -147,7 +147,11 @@ def fit(old: FrameDetails, plan: BodyOutline) -> ResumePoint:
 
     Raises `IncompatibleEditError` if there is none, or if the edit changes what has already run.
     """
-    point = plan.points.get(old["at"])
+    point = plan.points.get(old["at"]) or statement_points.points_of(plan).get(old["at"])
+    if point is None and old["at"].startswith(statement_points.KIND):
+        raise IncompatibleEditError(
+            f"it was taken inside the statement at {old['place']}, which has been edited"
+        )
     if point is None or list(point.inside) != old["inside"]:
         what = old["at"].rpartition(" #")[0].replace("loop ", "").replace("call ", "call to ")
         raise IncompatibleEditError(

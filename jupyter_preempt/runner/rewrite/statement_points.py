@@ -78,14 +78,20 @@ def lines_of(point: ResumePoint) -> range:
 
 
 def work_in(node: ast.AST, running: Collection[str] = ()) -> str | None:
-    """What a statement spends its time in, for the user. `running` names functions that are under way."""
-    parts = list(names.in_scope([node]))
-    calls = [part for part in parts if isinstance(part, ast.Call)]
-    call = next((one for one in calls if names.callee_name(one) in running), None)
-    if call is None and any(isinstance(part, names.COMPREHENSIONS) for part in parts):
-        return "the comprehension"
-    call = call or next(iter(calls), None)
-    return f"`{ast.unparse(_WithoutArguments().visit(copy.deepcopy(call.func)))}`" if call else None
+    """What a statement spends its time in, for the user. `running` names the likely functions."""
+    calls = []
+    for part in names.in_scope([node]):
+        if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp)):
+            return "the comprehension"
+        if isinstance(part, ast.Call):
+            calls.append(part)
+            if names.callee_name(part) in running:
+                return _name_of(part)
+    return _name_of(calls[0]) if calls else None
+
+
+def _name_of(call: ast.Call) -> str:
+    return f"`{ast.unparse(_WithoutArguments().visit(copy.deepcopy(call.func)))}`"
 
 
 class _WithoutArguments(ast.NodeTransformer):

@@ -75,7 +75,8 @@ def _is_a_holder(value: Any, package: str) -> bool:
         str(kind.__module__).partition(".")[0] == package
         and bool(kind.__dictoffset__)
         and is_only_attributes(kind)
-        and not (has_its_own(kind) or lookup(REDUCERS, kind))
+        and not has_its_own(kind)
+        and lookup(REDUCERS, kind) is None
     )
 
 
@@ -111,7 +112,7 @@ def _note_new_modules() -> None:
 
 def install() -> None:
     """From now on, note each library's globals when its outermost import has ended."""
-    machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    machinery: Any = importlib._bootstrap
     load = machinery._load_unlocked
 
     def load_and_note(spec: Any) -> Any:
@@ -179,7 +180,8 @@ def _is_in_its_place(noted: _Noted) -> bool:
 def _change_of(noted: _Noted) -> Change | None:
     holder, before = noted.holder, noted.entries
     now = dict(_entries_of(holder))
-    if None in before and type(holder) is not dict:
+    differing: list[Any]
+    if None in before and not issubclass(type(holder), dict):
         is_same = _is_same(before[None], now[None])
         differing = [] if is_same else [None]
     else:
@@ -213,9 +215,9 @@ def _saveable_part(change: Change, packer: Packer) -> Change:
     def saveable(entries: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
         for key, value in entries.items():
             parts = process_bound.within(key if type(key) is str else "", value)
-            if not any(process_bound.kind_of(*part) for part in parts):
-                if not packer.why_not((key, value)):
-                    yield key, value
+            is_bound = any(process_bound.kind_of(*part) for part in parts)
+            if not (is_bound or packer.why_not((key, value))):
+                yield key, value
 
     return change._replace(
         added=dict(saveable(change.added)), changed=dict(saveable(change.changed))

@@ -95,7 +95,9 @@ class Packer(pickle.Pickler):
         self._reducers: dict[type, Any] = {}
         self._tried: dict[int, tuple[Any, str | None]] = {}
         self.carried = own_pickles.Carried()
-        self._fixed = {key: ("stored", name) for key, name in registry.STORED.items()}
+        self._fixed: dict[int, Any] = {
+            key: ("stored", name) for key, name in registry.STORED.items()
+        }
         self._fixed.update({key: ("variable", name) for key, name in packing.named.items()})
         self._fixed.update({key: ("library", at) for key, at in packing.of_libraries.items()})
         self._fixed[id(UNPACKING)] = (UNPACKING_ID, "")

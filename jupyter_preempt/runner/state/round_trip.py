@@ -186,6 +186,8 @@ def _differences(live: Any, loaded: Any, carried: dict[str, list[str]]) -> Itera
         yield ""
     theirs = attributes_of(loaded)
     mine = attributes_of(live)
+    if own_pickles.is_trusted(type(live)):  # What such a one leaves unset, it works out when asked.
+        mine = {name: part for name, part in mine.items() if part is not None}
     for name in carried.get(own_pickles.name_of(type(live)), mine):
         is_equal = name in theirs and _same(mine.get(name), theirs[name], _DEEPEST)
         if name in mine and not (is_equal or own_pickles.is_stale(name, mine[name])):

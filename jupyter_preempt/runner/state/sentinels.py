@@ -55,6 +55,7 @@ def _among(modules: int) -> dict[int, tuple[str, str, Any]]:
             continue
         if vars(module).get("__name__") != name or not is_installed(vars(module).get("__file__")):
             continue
+        found[id(vars(module))] = name, "__dict__", vars(module)  # Its `globals()`.
         for attribute, value in list(vars(module).items()):
             if (fit := fits.get(id(type(value)))) is None:
                 fit = fits[id(type(value))] = _has_only_attributes(type(value))

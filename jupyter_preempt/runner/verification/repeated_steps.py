@@ -60,9 +60,7 @@ class Repeat:
         self.first = first
         self.again: dict[int, dict[str, Number]] = {}
         others = trail.resumes_of(job.layout, name, range(attempt_of(name) + 1, job.number))
-        self._witness = (
-            trail.samples_after(job.layout, others[-1], checkpoint.step) if others else {}
-        )
+        self._witness = trail.samples_after(job.layout, others[-1], checkpoint) if others else {}
         self._steps = sorted({*first, *self._witness}, reverse=True)  # Those yet to be sampled.
         self._outside: OutsideValues | None = None
         self._differed: tuple[int, float] | None = None  # At which step, and when.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
+from ...formats.checkpoints import Checkpoint
 from ...formats.event_log import EventLog, EventSink, stream_events
 from ...formats.events import ResumedFrom, StepSample
 from ...formats.run_layout import RunLayout
@@ -23,9 +24,9 @@ class Trail:
         self._count = 0
         self._is_first_since_a_checkpoint = False
 
-    def add(self, step: int, values: dict[str, Number]) -> None:
+    def add(self, step: int, values: dict[str, Number], numbering: int) -> None:
         """Record one step's numbers. A full disk loses them."""
-        sample = StepSample(step=step, values=values)
+        sample = StepSample(step=step, values=values, numbering=numbering)
         with contextlib.suppress(OSError):
             self._log = self._log or EventLog(self._path)
             self._log.emit(sample)
@@ -44,15 +45,18 @@ class Trail:
                 os.replace(self._path, self._path.with_suffix(".old"))
 
 
-def samples_after(layout: RunLayout, attempt: int, step: int) -> dict[int, dict[str, Number]]:
-    """An attempt's samples of the steps after this one, by step."""
+def samples_after(
+    layout: RunLayout, attempt: int, checkpoint: Checkpoint
+) -> dict[int, dict[str, Number]]:
+    """An attempt's samples of the steps after a checkpoint, by step."""
+    step, numbering = checkpoint.step, checkpoint.details.get("numbering", 0)
     trail = layout.trail(attempt)
     paths = (trail.with_suffix(".old"), trail) if trail.exists() else (layout.events(attempt),)
     return {
         event.step: {k: v for k, v in event.values.items() if type(v) in (int, float)}
         for path in paths
         for _, event in stream_events(path)
-        if isinstance(event, StepSample) and event.step > step
+        if isinstance(event, StepSample) and event.step > step and event.numbering == numbering
     }
 
 

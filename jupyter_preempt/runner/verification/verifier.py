@@ -55,6 +55,7 @@ class Verifier:
         self._restored: ResumeChecked | None = None  # The verdict on the restored state.
         self._repeat: Repeat | None = None
         self._has_doubts = False
+        self.numbering = 0
 
     def digests(
         self, variables: Callable[[], Mapping[str, Any]], packer: Packer
@@ -95,7 +96,7 @@ class Verifier:
 
     def resume(self, name: str, checkpoint: Checkpoint, is_refitted: bool) -> None:
         """Begin to verify a resume from the job's own checkpoint."""
-        job = self._job
+        job, self.numbering = self._job, checkpoint.details.get("numbering", 0)
         if not self.is_on:
             return
         job.events.emit(ResumedFrom(name))
@@ -105,7 +106,7 @@ class Verifier:
         if self._restored and self._restored.outcome == LOST:
             self.say(self._restored)
             return
-        if first := trail.samples_after(job.layout, attempt_of(name), checkpoint.step):
+        if first := trail.samples_after(job.layout, attempt_of(name), checkpoint):
             self._repeat = Repeat(job, name, checkpoint, first)
         else:
             self.say(self._restored or ResumeChecked(UNVERIFIED, "it has nothing to compare with"))
@@ -132,7 +133,7 @@ class Verifier:
         values: dict[str, Number] = {}
         with contextlib.suppress(RuntimeError, IndexError):  # Another thread has changed a value.
             values.update(itertools.islice(numbers, _MOST_VALUES))
-        self._trail.add(step, values)
+        self._trail.add(step, values, self.numbering)
         following = self._pace.after_a_sample(step, time.thread_time() - began)
         if repeat := self._repeat:
             if (
@@ -171,6 +172,12 @@ class Verifier:
         if self.is_on:
             self._trail.note_checkpoint()
             self._plan(self._pace.after_a_checkpoint(self._job.step))
+
+    def renumber(self) -> None:
+        """Call before steps are taken back. Another attempt may do that at another time."""
+        self.conclude()
+        self.numbering = time.time_ns() // 1000
+        self.due = 0 if self.is_on else _NEVER
 
     def conclude(self) -> None:
         """Give the verdict on the steps compared so far, or end the attempt to resume once more."""

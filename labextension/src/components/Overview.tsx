@@ -53,10 +53,10 @@ function Spending({ cost: { spent, projected, lost, saved } }: { cost: CostSumma
 }
 
 function Sync({ job }: { job: JobStatus }) {
-  const { latest, safe } = job.checkpoint;
+  const { latest, safe, is_ahead } = job.checkpoint;
   const { at_risk: risk, bytes_in_flight: flight, rate } = job.sync;
   const suggested = Object.entries(job.usage.suggested).map((pair) => `--${pair.join(" ")}`);
-  const ahead = latest && latest.step !== safe?.step ? latest : null;
+  const ahead = is_ahead ? latest : null;
   return (
     <dl class="preempt-facts">
       <Fact name="Safe checkpoint">
@@ -121,6 +121,8 @@ export function Overview({ row }: { row: JobRow }) {
       <Progress job={job} />
       <div>{progressFacts(row, now).join(" · ")}</div>
       <Sync job={job} />
+      {job.protection && <div class="preempt-dim preempt-protection">{job.protection}</div>}
+      {job.unprotected && <Notice kind="warn">{job.unprotected}</Notice>}
       {job.resume && job.state !== "failed" && <Verdict resume={job.resume} />}
       {job.cost && <Spending cost={job.cost} />}
       {job.stale_since !== null && (

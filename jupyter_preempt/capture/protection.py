@@ -1,0 +1,61 @@
+"""Says in one line where a job resumes."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+
+from ..runner.rewrite import names, statement_points
+from ..runner.rewrite.resumable_body import BodyOutline
+
+# Which call is the long one shows only when it runs. Until then, these are named before others.
+_LIKELY = re.compile(
+    r"(?i)fit|train|learn|optimi[sz]e|minimi[sz]e|map|apply|encode|predict|run|main|solve|sampl"
+    r"|search|cross_val|generat|eval|Parallel|comprehension"
+)
+_MOST = 3
+
+
+def _lines(numbers: list[int]) -> str:
+    *first, last = map(str, numbers)
+    return f"lines {', '.join(first)} and {last}" if first else f"line {last}"
+
+
+def _calls_in(plan: BodyOutline) -> dict[str, int]:
+    """The line of each call outside the loops that may be the long one."""
+    found: dict[str, int] = {}
+    for point in statement_points.points_of(plan).values():
+        if point.inside or isinstance(point.statement, (*names.LOOPS, *names.DEFINITIONS)):
+            continue
+        called = {names.callee_name(n) for n in ast.walk(point.node) if isinstance(n, ast.Call)}
+        called -= set(dir(builtins)) - {"map"}
+        likely = set(filter(_LIKELY.search, called))
+        work = statement_points.work_in(point.node, likely or called)
+        if work and (called or not work.startswith("`")):
+            found.setdefault(work, point.statement.lineno)
+    return found
+
+
+def protection(plan: BodyOutline, stops_in_calls: bool) -> str:
+    """Such as "Resumes at each step of `study.optimize` (line 3)". Empty if nothing resumes."""
+    outermost = (
+        point.statement
+        for point in plan.points.values()
+        if isinstance(point.statement, names.LOOPS) and not any("loop" in k for k in point.inside)
+    )
+    loops = sorted({loop.lineno for loop in outermost})[-_MOST:]
+    parts = [f"the loop{'s' * (len(loops) > 1)} ({_lines(loops)})"] if loops else []
+    calls = _calls_in(plan)
+    resumable = {point.statement.lineno for point in plan.points.values()}
+    chosen = [
+        work
+        for work, line in calls.items()
+        if line in resumable or (stops_in_calls and _LIKELY.search(work.rpartition(".")[2]))
+    ]
+    if stops_in_calls and not (chosen or loops):
+        chosen = list(calls)[-1:]
+    parts += [f"{work} (line {calls[work]})" for work in chosen[-_MOST:]]
+    *first, last = parts or [""]
+    listed = f"{', '.join(first)} and {last}" if first else last
+    return f"Resumes at each step of {listed}" if listed else ""

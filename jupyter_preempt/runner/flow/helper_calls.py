@@ -1,0 +1,103 @@
+"""Finds the functions whose loops are only a part of a step, so that they run as they were written.
+
+Such a *helper* is found by its first calls from inside a loop. Its iterations are then not counted as
+steps, and cost nothing. Should a later call of it run for long, it is saved as any long call is.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import time
+from typing import Any, NamedTuple, Protocol
+
+from ..rewrite import names
+from ..rewrite.reach import LONG_WORK
+from ..rewrite.sources import Source
+
+_BRIEF = 0.02  # Seconds. A call that is over sooner has no steps of its own.
+_MANY, _TINY = 50, 20e-6  # Nor has one with this many iterations, of under this many seconds each.
+_ON_TRIAL = 0.5  # Seconds for which a checkpoint waits for the end of what looks like a helper.
+
+
+class Job(Protocol):
+    """What is needed of the attempt."""
+
+    step: int
+    saved_step: int
+    saves: int
+    stalled: float
+    logged: int
+    notice: bool
+    can_stop: bool
+    settings: Any
+
+    @property
+    def in_tracked_loop(self) -> bool: ...
+    def go_back_to_step(self, step: int) -> None: ...
+
+
+class Entry(NamedTuple):
+    """How things stood when a call began."""
+
+    step: int
+    seconds: float
+    saves: int
+    logged: int
+
+
+def name_of(source: Source) -> str:
+    """What a checkpoint calls a function."""
+    return f"{source.path} {source.line}"
+
+
+@functools.cache
+def _may_be_one(source: Source) -> bool:
+    nodes = names.in_scope(names.body_of(source.node()))
+    return LONG_WORK.isdisjoint(names.callee_name(n) for n in nodes if isinstance(n, ast.Call))
+
+
+class HelperCalls:
+    """The helpers that have been found, and the calls that are being looked at."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.names: set[str] = set()
+        self._entries: list[Entry] = []
+
+    def _now(self) -> Entry:
+        job = self._job
+        return Entry(job.step, time.monotonic() - job.stalled, job.saves, job.logged)
+
+    def begins(self, source: Source) -> bool:
+        """Call before a tracked function runs. If this is True, call `ends` after it."""
+        is_looked_at = self._job.can_stop and _may_be_one(source) and self._job.in_tracked_loop
+        if is_looked_at:
+            self._entries.append(self._now())
+        return is_looked_at
+
+    def ends(self, source: Source) -> None:
+        """Decide whether the call has been a helper's, and if so take its steps back."""
+        entry, now = self._entries.pop(), self._now()
+        is_brief = now.seconds - entry.seconds < _BRIEF and now.saves == entry.saves
+        is_known = name_of(source) in self.names  # It has called itself.
+        if now.logged == entry.logged and (is_known or is_brief or _has_tiny_steps(entry, now)):
+            self.names.add(name_of(source))
+            self._job.go_back_to_step(max(entry.step, self._job.saved_step))
+
+    def is_in_one(self) -> bool:
+        """Whether a checkpoint should wait a moment, as the call that is under way looks like one."""
+        job = self._job
+        if not self._entries or job.notice:
+            return False
+        entry, now = self._entries[-1], self._now()
+        seconds = now.seconds - entry.seconds
+        is_the_first = job.saved_step < 0 and not job.settings.every_steps
+        return (is_the_first and seconds < _BRIEF) or (
+            seconds < _ON_TRIAL and _has_tiny_steps(entry, now)
+        )
+
+
+def _has_tiny_steps(entry: Entry, now: Entry) -> bool:
+    steps = now.step - entry.step
+    return steps >= _MANY and now.seconds - entry.seconds < steps * _TINY
