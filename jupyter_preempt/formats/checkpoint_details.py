@@ -173,4 +173,4 @@ Details = TypedDict(
 
 def stop_time(details: Details) -> float | None:
     """When a checkpoint was taken, if that was inside a long call."""
-    return details[STOP]["time"] if STOP in details else None
+    return details[STOP]["time"] if STOP in details and INSIDE not in details else None

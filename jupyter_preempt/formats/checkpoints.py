@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .checkpoint_details import ONLY_A_BASE, Details, RankDetails
+from .checkpoint_details import ONLY_A_BASE, STOP, Details, RankDetails
 from .json_files import parse_json, write_json
 from .pieces import DamagedError, Pieces
 from .run_layout import RunLayout
@@ -205,11 +206,19 @@ class Checkpoints:
         self.pieces.lend(checkpoint.digests(), borrower.pieces.folder)
         borrower.commit(new_name, checkpoint, fence=lambda: None)
 
+    def _from_outside_calls(self) -> Iterator[tuple[str, Checkpoint]]:
+        """Those from which a long call can be started again, newest first. They are not verified."""
+        for name in self.names():
+            with contextlib.suppress(DamagedError):
+                if {STOP, ONLY_A_BASE}.isdisjoint((checkpoint := self.manifest(name)).details):
+                    yield name, checkpoint
+
     def prune(
         self, keep: int, fence: Callable[[], None], go_on: Callable[[], None] = lambda: None
     ) -> None:
         """Keep the newest `keep` whole checkpoints and the final one, and drop unused pieces.
 
+        If those are all from inside long calls, the newest other one stays too, unless `keep` is 1.
         `go_on` is called while older checkpoints are read, and raises to stop.
         """
         present = list(self.pieces.folder.iterdir()) if self.pieces.folder.exists() else []
@@ -219,6 +228,8 @@ class Checkpoints:
                 kept[name] = self.verified(name, go_on)
             if len([one for one in kept.values() if ONLY_A_BASE not in one.details]) == keep:
                 break
+        if keep > 1 and all(STOP in one.details for one in kept.values()):
+            kept.update(itertools.islice(self._from_outside_calls(), 1))
         with contextlib.suppress(DamagedError):
             kept[FINAL] = self.manifest(FINAL)
         used = set().union(*(checkpoint.digests() for checkpoint in kept.values()))

@@ -10,3 +10,7 @@ JOINS = "JUPYTER_PREEMPT_JOINS"  # The first process to import the package joins
 # The user sets these.
 TRACE = "JUPYTER_PREEMPT_TRACE"  # With 0, the job has no file tracer.
 IGNORED_FILES = "JUPYTER_PREEMPT_IGNORE_FILES"  # Paths that a resume neither undoes nor checks.
+
+# Set by the user to `RESTART`: a long call takes no checkpoints, and those that it has are passed over.
+LONG_CALLS = "JUPYTER_PREEMPT_LONG_CALLS"
+RESTART = "restart"

@@ -130,7 +130,8 @@ class CellAttempt(Attempt):
         self.is_in_a_saved_call = False  # Whether one has been, inside the call under way.
         self.helpers = HelperCalls(self)
         self.is_saving = False
-        self.before_saving: Callable[[], None] = lambda: None
+        self.end_tracing: Callable[[], None] = lambda: None
+        self.after_training: Callable[[], None] = lambda: None
         self.after_arriving: Callable[[Checkpoint], None] = lambda checkpoint: None
         frames.tracker = self
 
@@ -328,7 +329,7 @@ class CellAttempt(Attempt):
         if rehearsal is None or rehearsal.wants_a_checkpoint(moment is Moment.BEFORE_A_LIBRARY):
             self.is_saving = True
             try:
-                self.before_saving()
+                self.end_tracing()
                 self.save(place, take, rehearsal is not None, moment, is_needed)
             finally:
                 self.is_saving = False
@@ -454,7 +455,7 @@ class CellAttempt(Attempt):
     def finish(self) -> None:
         """Save the results. The job has succeeded once this returns."""
         self.is_saving = True
-        self.before_saving()
+        self.end_tracing()
         if self.trainings.awaited:
             self.warn("The job has ended without coming to the training that it was to resume.")
         if self.rehearsal:

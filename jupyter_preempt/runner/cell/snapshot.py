@@ -16,13 +16,14 @@ from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
 from ..rewrite.sources import SOURCES, Source
-from ..state import clocks, log_handlers, redirection, registry, rng, unsaved_files
+from ..state import clocks, log_handlers, open_files, redirection, registry, rng, unsaved_files
 from ..state.definitions import global_reads
 from ..state.handles import Handles
 from ..state.library_globals import LibraryGlobals
 from ..state.packing import Packer, Packing, why_unsaveable
 from ..state.registry import EARLY, UnsaveableError
 from ..state.variables import values_in
+from ..state.written_files import is_of_concern
 from ..system import hardware
 from . import display, process_settings
 from .imports import Imports, import_again
@@ -250,7 +251,10 @@ def _doubts_in(packer: Packer) -> list[str]:
     """The types of the objects that would come back from a pack without some of their state."""
     remade = filter(Handles.worth_a_warning, packer.found.get("handle", ()))
     partly_saved = (part.holder for part in packer.found.get("left out", ()))
-    return [registry.type_name(value) for value in (*remade, *partly_saved)]
+    # No checkpoint has the content of a file in a cache.
+    written = filter(open_files.writes, packer.found.get("open file", ()))
+    in_caches = (file for file in written if not is_of_concern(open_files.path_of(file)))
+    return [registry.type_name(value) for value in (*remade, *partly_saved, *in_caches)]
 
 
 def by_name(variables: dict[str, Any], frames: Sequence[Any]) -> dict[str, Any]:

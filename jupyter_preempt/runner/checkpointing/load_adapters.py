@@ -33,6 +33,7 @@ _INSTALLED = {
     "pyarrow.parquet": ("adapters.files.parquet_files",),
     "lmdb": ("adapters.files.lmdb_files",),
     "deepspeed": ("adapters.deepspeed_state",),
+    "datasets.arrow_writer": ("adapters.datasets_maps",),
     "joblib": ("adapters.joblib_maps",),
     "tqdm": ("adapters.tqdm_bars",),
     "accelerate": ("adapters.accelerate_state",),

@@ -57,6 +57,9 @@ def enter_again(manager: Any) -> None:
     kind = type(manager)
     if kind is Block or issubclass(kind, _LOCKS):
         manager.__enter__()
+    elif kind is contextlib.ExitStack:
+        for inner in in_stack([callback for _, callback in manager._exit_callbacks]):
+            enter_again(inner)
     elif kind is contextlib._GeneratorContextManager:
         if make := _fresh_generator(manager.gen):
             _enter_twin(make, next)

@@ -6,6 +6,7 @@ takes the same minor version of Python.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -20,7 +21,7 @@ from ..interpreter import continuations, frame_memory
 from ..interpreter.bytecode import bytecode_of, variables_of
 from ..interpreter.continuations import Feed, Position
 from ..interpreter.frame_memory import Empty
-from ..state import process_bound
+from ..state import process_bound, reducers
 from ..state.packing import UNPACKING, Packer
 from ..state.registry import UnsaveableError, reduces, stored
 from ..state.unpacking import Purpose, Unpacking
@@ -39,6 +40,7 @@ class Stopped:
     # The frames of the generators that are running, by the ids of those.
     running: dict[int, PlainFrame] = dataclasses.field(default_factory=dict)
     is_careful: bool = False  # Each variable is tried, to leave out or to name one that fails.
+    managers: set[int] = dataclasses.field(default_factory=set)  # The ids of the open blocks'.
     left_out: set[Variable] = dataclasses.field(default_factory=set)  # By this and earlier stops.
 
 
@@ -131,6 +133,9 @@ BETWEEN_FRAMES = {
 
 @reduces(PlainFrame)
 def _frame(packer: Packer, frame: PlainFrame) -> Any:
+    assert stopped
+    stack = frame.values[len(variables_of(frame.code)) :]
+    stopped.managers.update(map(id, open_blocks.in_stack(stack)))
     state = {
         "offset": frame.offset,
         "is_in_a_call": frame.is_in_a_call,
@@ -139,6 +144,13 @@ def _frame(packer: Packer, frame: PlainFrame) -> Any:
         "then": frame.then,
     }
     return _blank, (UNPACKING, marshal.dumps(frame.code), _home_of(packer, frame)), state
+
+
+@reduces(contextlib.ExitStack)
+def _exit_stack(packer: Packer, stack: Any) -> Any:
+    if not (stopped and id(stack) in stopped.managers):
+        return reducers.refuse(packer, stack)
+    return reducers.by_attributes(stack)
 
 
 def _home_of(packer: Packer, frame: PlainFrame) -> Any:
@@ -172,6 +184,8 @@ def _saveable_values(packer: Packer, frame: PlainFrame) -> list[Any]:
             values[number] = None
             stopped.left_out.add((frame.code, frame.offset, name))
         else:
+            if " in `" in reason:  # It is about a generator's own variable.
+                raise UnsaveableError(reason)
             what = f"`{name}`" if name.isidentifier() else "a loop or `with` block"
             raise UnsaveableError(f"{what} in `{frame.name}` {reason}")
     return values

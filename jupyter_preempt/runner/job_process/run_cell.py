@@ -16,15 +16,18 @@ from ...formats.checkpoint_details import (
     HARDWARE,
     LIBRARY_FILES,
     ONLY_A_BASE,
+    STOP,
 )
 from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
+from ...formats.run_variables import LONG_CALLS, RESTART
 from ..background import saving as background
 from ..cell import display, scripts, snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..checkpointing import load_adapters, run_folders
 from ..flow import iterators
 from ..long_calls import stops
+from ..resume import stopped_calls
 from ..resume.restoring import restore
 from ..rewrite import names, syntax
 from ..state import library_globals, results, rng, variables
@@ -96,7 +99,8 @@ def _code_to_run(
     if whole:
         own = _own_part(cell, whole)
         if EXPLICIT_LOOP not in own.details and (base := cell.trainings.resume_from(name, own)):
-            return restore(cell, name, whole, base, store.pieces, on_devices)
+            with stopped_calls.explaining_errors(base.details):
+                return restore(cell, name, whole, base, store.pieces, on_devices)
     # The cell runs from its top. A library's loop or `preempt.loop` restores any checkpoint later.
     if origin.get("kind") == "after":
         _inherit(cell, origin)
@@ -162,7 +166,8 @@ def _lay_out(cell: CellAttempt, why_untraced: str) -> tuple[str, Checkpoint | No
         cell.library_checkpoints.take_those_left_behind()
     if not cell.rank:
         whole = cell.checkpoints.whole(cell.warn)
-        found = next((pair for pair in whole if ONLY_A_BASE not in pair[1].details), found)
+        unwanted = {ONLY_A_BASE, STOP} if os.environ.get(LONG_CALLS) == RESTART else {ONLY_A_BASE}
+        found = next((pair for pair in whole if unwanted.isdisjoint(pair[1].details)), found)
     if not (cell.rank or cell.manifest.command):
         cell.workdir.lay_out(cell.bundle)
         found = _with_library_checkpoints(cell, *found)

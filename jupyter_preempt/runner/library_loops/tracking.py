@@ -66,6 +66,7 @@ def training(library: str) -> Iterator[Training]:
         yield Training()
         return
     trainings = cell.trainings
+    cell.end_tracing()
     run = trainings.current = _begin(cell, library)
     try:
         yield run
@@ -74,6 +75,7 @@ def training(library: str) -> Iterator[Training]:
     finally:
         trainings.current = None
         trainings.is_inside_one_that_resumes = False
+    cell.after_training()
 
 
 def _begin(cell: CellAttempt, library: str) -> Training:

@@ -9,13 +9,14 @@ import signal
 import sys
 import threading
 import time
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ...formats.attempt_report import events_of_run
 from ...formats.checkpoint_details import STOP, StopDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.events import LongCall, TurnSample
+from ...formats.run_variables import LONG_CALLS, RESTART
 from ..background.ownership import is_the_jobs_frame
 from ..cell.cell_attempt import CellAttempt
 from ..cell.snapshot import Stop
@@ -58,7 +59,8 @@ class Stops:
     def __init__(self, cell: CellAttempt) -> None:
         self._cell = cell
         self._watch = Watch(self)
-        cell.before_saving = self._watch.end_tracing
+        cell.end_tracing = self._watch.end_tracing
+        cell.after_training = self._stop_for_a_base
         cell.after_arriving = self._follow_again
         self._never = self._obstacle = self._why_never()
         cell.can_stop = self._never is None
@@ -70,10 +72,13 @@ class Stops:
         self._told = _NO_CALL
         self._left_out: set[plain_frames.Variable] = set()
         self._budget = Budget()
+        self._no_bases: set[CodeType] = set()  # Whose loops have given none.
 
     def _why_never(self) -> str | None:
         if not frame_memory.is_known(sys._getframe()):
             return "that takes CPython 3.11 to 3.14"
+        if os.environ.get(LONG_CALLS) == RESTART:
+            return f"{LONG_CALLS} is set to {RESTART}"
         if self._cell.coordinator:
             return "the job has several ranks"
         return None
@@ -134,7 +139,25 @@ class Stops:
         is_first = cell.saved_step < 0 and not cell.saves
         return long if cell.step >= cell.alarm or is_first or is_overdue else None
 
-    def stop_in(self, frame: FrameType) -> bool:
+    def _stop_for_a_base(self) -> None:
+        """After a library's training: if a loop in plain code has run it, save where that turns.
+
+        A checkpoint inside the next training builds on that, so a resume need not repeat this one.
+        """
+        if not (self._cell.can_stop and self._cell.trainings.wants_a_base):
+            return
+        for frame in reversed(self.frames_to_watch(sys._getframe())[1:]):
+            code, offset = continuations.place_of(frame)
+            if bytecode_of(code).is_in_a_loop(offset) and code not in self._no_bases:
+                self._watch.follow(frame, self._take_a_base, _TO_TURN_AGAIN)
+                return
+
+    def _take_a_base(self, frame: FrameType) -> bool:
+        if not self.stop_in(frame, is_followed=False):
+            self._no_bases.add(continuations.place_of(frame)[0])
+        return True
+
+    def stop_in(self, frame: FrameType, is_followed: bool = True) -> bool:
         """In the main thread: take a checkpoint where this frame stands. False if that fails."""
         cell, chain = self._cell, self.frames_to_watch(frame)
         if os.getpid() != cell.pid or not chain or chain[-1] is not frame:
@@ -168,7 +191,7 @@ class Stops:
         self._obstacle, self._stall = None, time.monotonic() - began
         self._statement = id(top), chain[0].f_lineno
         self._unwanted_at, cell.is_in_a_saved_call = time.monotonic(), len(chain) > 1
-        if not self._budget.wait():
+        if is_followed and not self._budget.wait():
             record = functools.partial(self._record_turn, details["time"], time.monotonic())
             self._watch.follow(frame, NextTurn(frame, record).is_over, _TO_TURN)
             self._budget.spend(_TO_TURN / 2)  # Tracing is taken to double the time.
@@ -186,7 +209,8 @@ class Stops:
     def _follow_again(self, checkpoint: Checkpoint) -> None:
         """After a resume from a stop: compare the loop's next turn with its first run, if any."""
         cell, stop = self._cell, checkpoint.details.get(STOP)
-        samples = events_of_run(cell.layout, TurnSample) if stop and not cell.edited else []
+        is_as_it_was = not (cell.edited or cell.refit or cell.trainings.awaited)
+        samples = events_of_run(cell.layout, TurnSample) if stop and is_as_it_was else []
         first = next((one.values for one in samples if stop and one.stop == stop["time"]), None)
         if first is None or machine.changes(checkpoint.details["machine"]):
             return
@@ -215,7 +239,7 @@ class Stops:
                 "it stays in compiled code or in a wait, where no loop of Python's turns"
             )
             self._cell.is_in_a_saved_call = False
-        if seconds >= _WORTH_TELLING:
+        if min(seconds, now - self._stepped[1]) >= _WORTH_TELLING:
             point = statement_points.point_at(stack[-1].outline, frames[0].f_lineno or 0)
             running = {frame.f_code.co_name for frame in frames[1:]}
             work = statement_points.work_in(point.node, running)

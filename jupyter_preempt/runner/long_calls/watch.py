@@ -129,7 +129,10 @@ class Watch:
             interrupt: Callable[..., None] = _thread.interrupt_main
             interrupt(_SIGNAL)
         if marked:
-            self._client.note(frames, now - marked[0][1].at_line_since)
+            frame, mark = marked[0]
+            self._client.note(
+                frames, now - mark.at_line_since if mark.line == frame.f_lineno else 0
+            )
 
     def follow(
         self, frame: FrameType, at_a_turn: Callable[[FrameType], bool], seconds: float

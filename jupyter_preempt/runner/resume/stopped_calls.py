@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from types import CellType, CodeType
 from typing import Any
 
 from ...formats.checkpoint_details import STOP, Details
 from ...formats.errors import PreemptError
+from ...formats.run_variables import LONG_CALLS, RESTART
 from ..flow import frames, plain_frames
 from ..flow.frames import STOPPED_AT, Frame
 from ..flow.plain_frames import PlainFrame
@@ -17,6 +20,8 @@ from ..rewrite import compiler, statement_points
 from ..state import library_globals
 from ..state.unpacking import Unpacker, Unpacking
 
+_TO_RESTART = f"To start that call again instead, resume it with --env {LONG_CALLS}={RESTART}."
+
 
 def refuse_another_python(details: Details) -> None:
     """Raise if the checkpoint has frames that this Python cannot run."""
@@ -24,16 +29,38 @@ def refuse_another_python(details: Details) -> None:
         raise PreemptError(
             f"The checkpoint was taken inside the call at {details['frames'][-1]['place']}, and only "
             f"the same version of Python can go on from there. That was {details[STOP]['version']}, "
-            f"and this is {sys.version.split()[0]}. Nothing is lost: resume the job with that one."
+            f"and this is {sys.version.split()[0]}. Nothing is lost: resume the job with that one. "
+            f"{_TO_RESTART}"
         )
+
+
+@contextlib.contextmanager
+def explaining_errors(details: Details) -> Iterator[None]:
+    """Wrap a restore. A library's object may turn out not to load, and the user needs a way on."""
+    try:
+        yield
+    except Exception as error:
+        if STOP not in details or isinstance(error, PreemptError):
+            raise
+        raise PreemptError(
+            f"The checkpoint from inside the call at {details['frames'][-1]['place']} cannot be "
+            f"loaded ({error!r}). If the cause is in this worker, mend it and resume the job. "
+            f"{_TO_RESTART}"
+        ) from error
 
 
 def load(unpacker: Unpacker, unpacking: Unpacking, innermost: Frame) -> None:
     """Read the call's frames and its libraries' globals, which are the last values in the pack."""
     unpacking.revived[STOPPED_AT] = innermost
     innermost.slots[STOPPED_AT] = unpacker.load()
-    while changes := unpacker.load():
-        library_globals.apply(changes)
+    try:
+        while changes := unpacker.load():
+            library_globals.apply(changes)
+    except Exception as error:  # Most of that is not needed, and the work so far is worth more.
+        unpacking.warn(
+            f"What the call had changed in its library's globals cannot be put back ({error!r}), so "
+            "the result may differ."
+        )
 
 
 def move_into_edited_code(frame: Frame, cells_code: CodeType) -> None:

@@ -52,9 +52,22 @@ def _file(packer: Packer, file: Any) -> Any:
 
 @reduces(tempfile._TemporaryFileWrapper)
 def _temporary_file(packer: Packer, file: Any) -> Any:
-    if not file.closed:
+    if file.closed:
+        return ClosedFile, (file.name,)
+    # Such a one is only there for its name.
+    if file._closer.delete or file.mode != "wb" or file.tell():
         raise UnsaveableError("holds a temporary file that is open")
-    return ClosedFile, (file.name,)
+    packer.note("path", file.name)
+    return _named_temporary_file, (UNPACKING, file.name)
+
+
+@stored("file.temporary")
+def _named_temporary_file(unpacking: Unpacking, name: str) -> Any:
+    if unpacking.purpose is Purpose.PULL:
+        return ClosedFile(name)
+    os.makedirs(os.path.dirname(name), exist_ok=True)
+    file = os.fdopen(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+    return tempfile._TemporaryFileWrapper(file, name, delete=False)
 
 
 def _raw(file: Any) -> io.FileIO | None:

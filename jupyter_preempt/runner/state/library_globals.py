@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from ..system.own_code import is_of_the_standard_library
 from . import process_bound, rng
 from .attributes import is_only_attributes
+from .definitions import is_code
 from .own_pickles import has_its_own
 from .packing import Packer
 from .reducers import module_global
@@ -190,17 +191,23 @@ def _change_of(noted: _Noted) -> Change | None:
     if not (differing or removed) or _OF_THE_PROCESS.search(noted.place[1].rpartition(".")[2]):
         return None
     if issubclass(type(holder), (ModuleType, type)):
-        # A flag mostly says that this process has been set up, which the next has yet to be.
+        # A flag or a patch mostly says that this process has been set up, which the next has yet to be.
         differing = [
             name
             for name in differing
-            if not (_OF_THE_PROCESS.search(name) or type(now[name]) in (bool, ModuleType))
+            if not (
+                _OF_THE_PROCESS.search(name) or _is_a_flag_or_a_patch(before.get(name), now[name])
+            )
         ]
     elif not _is_in_its_place(noted):
         return None
     added = {key: now[key] for key in differing if key not in before}
     changed = {key: now[key] for key in differing if key in before}
     return Change(noted.place, added, changed, removed) if differing or removed else None
+
+
+def _is_a_flag_or_a_patch(before: Any, now: Any) -> bool:
+    return type(now) is bool or is_code(now) or is_code(before)
 
 
 def _is_same(before: Any, now: Any) -> bool:

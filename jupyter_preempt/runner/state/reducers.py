@@ -162,7 +162,8 @@ def _weak_mapping(packer: Packer, mapping: Any) -> Any:
 
 
 @reduces(tempfile.TemporaryDirectory, contextlib.ExitStack, weakref.finalize)
-def _refuse(packer: Packer, value: Any) -> NoReturn:
+def refuse(packer: Packer, value: Any) -> NoReturn:
+    """The reducer of what ends with its process."""
     raise UnsaveableError(f"holds a {type_name(value)}, which does not outlive its process")
 
 

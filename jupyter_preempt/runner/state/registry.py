@@ -46,6 +46,7 @@ _MODULES = {
     "jax": ("adapters.jax_state", "jax"),
     "loader": ("adapters.torch.data_loader", "torch"),
     "stateful-loader": ("adapters.torch.stateful_loader", "torchdata.stateful_dataloader"),
+    "datasets": ("adapters.datasets_maps", "datasets.arrow_writer"),
     "joblib": ("adapters.joblib_maps", "joblib"),
     "tqdm": ("adapters.tqdm_bars", "tqdm"),
     "widget": ("adapters.widgets", "ipywidgets"),
