@@ -138,6 +138,7 @@ def summary(status: JobStatus) -> str:
     """A few lines of text about a job, which a saved notebook shows in place of the card."""
     count = status_text.evictions(status)
     lines = [status_text.headline(status), *status["message"][:500].splitlines()[:4]]
+    lines += [f"{status['protection']}."] if status["protection"] else []
     if status["attempts"]:
         lines.append(f"Evictions: {count}. Safe checkpoint: {status_text.checkpoint_text(status)}.")
     verb = "pull" if status["state"] == records.SUCCEEDED else "show"

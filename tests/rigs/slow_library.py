@@ -186,3 +186,18 @@ def for_seconds(function, count, budget):
             break
         results.append(function(value))
     return results
+
+
+def slow(value=0):
+    """One item of work, in any process. It is slow throughout a job's first attempt."""
+    os.write(1, b"WORK\n")
+    if os.environ.get("JUPYTER_PREEMPT_ATTEMPT") == "1":
+        time.sleep(0.1)
+    return value * value
+
+
+def with_hidden_state(function, count):
+    """Keeps a sum where no checkpoint looks."""
+    for value in range(count):
+        total = os.hidden_sum = getattr(os, "hidden_sum", 0) + function(value) + 1
+    return total

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ...formats.attempt_report import events_of_run
-from ...formats.checkpoint_details import STOP, StopDetails
+from ...formats.checkpoint_details import INSIDE, STOP, StopDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.events import LongCall, TurnSample
 from ...formats.run_variables import LONG_CALLS, RESTART
@@ -144,7 +144,10 @@ class Stops:
 
         A checkpoint inside the next training builds on that, so a resume need not repeat this one.
         """
-        if not (self._cell.can_stop and self._cell.trainings.wants_a_base):
+        cell = self._cell
+        last = cell.writer.writing or cell.writer.last
+        is_built_on = last is not None and INSIDE in last.details
+        if not (cell.can_stop and (is_built_on or cell.trainings.wants_a_base)):
             return
         for frame in reversed(self.frames_to_watch(sys._getframe())[1:]):
             code, offset = continuations.place_of(frame)

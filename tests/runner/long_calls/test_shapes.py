@@ -1,11 +1,8 @@
 """A loop resumes whoever has written it, and wherever its call stands."""
 
-import sys
-
 import pytest
 from rigs import parts
-
-HEAD = "import functools, random\nimport slow_library as lib\nfrom slow_library import work\nrandom.seed(0)\n"
+from rigs.long_calls import assert_no_work_is_repeated
 
 SHAPES = {
     "for": "result = lib.each(work, range(14))",
@@ -52,22 +49,18 @@ SHAPES = {
 }
 
 
-def assert_no_work_is_repeated(cells, code, python=sys.executable, fate="2n 2n"):
-    job = cells.assert_exact(HEAD + code, fate=fate, python=python, every="0.4s")
-    assert job.output.count("WORK\n") == cells.plain_output.count("WORK\n"), job.output
-    return job
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_long_call_goes_on_where_it_was(cells, shape):
     assert_no_work_is_repeated(cells, SHAPES[shape])
 
 
-@pytest.mark.parametrize("version", ["3.14", "3.13", "3.12"])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_other(cells, shape, version):
-    assert_no_work_is_repeated(
-        cells,
-        SHAPES[shape],
-        parts.tool("python3.14") if version == "3.14" else f"/tmp/py{version}/bin/python",
+@pytest.mark.parametrize(
+    "version", ["3.14", *(pytest.param(v, marks=pytest.mark.soak) for v in ("3.12", "3.13"))]
+)
+def test_each_shape_does_so_in_the_other_pythons_frames(cells, version):
+    code = "".join(f"{shape}\nresults.append(result)\n" for shape in SHAPES.values())
+    python = parts.tool(f"python{version}")
+    job = assert_no_work_is_repeated(
+        cells, f"results = []\n{code}result = results", python, "9n ..."
     )
+    assert len(job.resumed_at) >= len(SHAPES)
