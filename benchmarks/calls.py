@@ -54,7 +54,10 @@ CASES = {
 def compare(what: str, set_up: str, work: str, goal: float) -> None:
     code = f"import time\n{set_up}\nbegan = time.process_time()\n{work}\nprint(time.process_time() - began)"
     runs = [
-        (subprocess.check_output([sys.executable, "-c", code]), terminal.succeeds(queue(code)).logs())
+        (
+            subprocess.check_output([sys.executable, "-c", code]),
+            terminal.succeeds(queue(code)).logs(),
+        )
         for _ in range(3)
     ]
     plain, ours = (median(float(run[n].split()[-1]) for run in runs) for n in (0, 1))

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 
-_ticks = 0
+_ticks_seen = 0  # No checkpoint has a library's global of such a name.
 
 
 def _plan():
@@ -23,10 +23,10 @@ def _plan():
 
 
 def tick():
-    global _ticks
-    _ticks += 1
+    global _ticks_seen
+    _ticks_seen += 1
     entry = _plan()
-    if not entry or _ticks != int(entry.rstrip("nst")):
+    if not entry or _ticks_seen != int(entry.rstrip("nst")):
         return
     if entry.endswith("s"):
         sys.modules["jupyter_preempt.runner.checkpointing.attempt"].current().writer.wait()
@@ -34,7 +34,9 @@ def tick():
         with open("/proc/self/status") as status:
             tracer = int(status.read().split("TracerPid:")[1].split()[0])
         assert tracer
-        os.posix_spawnp("sh", ["sh", "-c", f"sleep 0.00{_ticks}; kill -9 {tracer}"], os.environ)
+        os.posix_spawnp(
+            "sh", ["sh", "-c", f"sleep 0.00{_ticks_seen}; kill -9 {tracer}"], os.environ
+        )
     else:
         os.kill(os.getpid(), signal.SIGTERM if entry.endswith("n") else signal.SIGKILL)
 

@@ -20,6 +20,7 @@ def work_in(output):
 
 def assert_no_work_is_repeated(cells, code, python=sys.executable, fate="2n 2n"):
     job = cells.assert_exact(HEAD + code, fate=fate, python=python, every="0.4s")
+    assert len(job.resumed_at) > 1
     assert work_in(job.output) == work_in(cells.plain_output), job.output
     return job
 

@@ -96,6 +96,11 @@ class Model:
         for value in range(count):
             self.weights.append(function(value))
 
+    def grow(self, count):
+        add = functools.partial(each, work)
+        self.weights += add(range(count))
+        return self.weights
+
 
 class Runner:
     def __call__(self, *args, **keywords):

@@ -355,10 +355,18 @@ class CellAttempt(Attempt):
         if moment is not Moment.STEP or not self.helpers.is_in_one():
             self.checkpoint(top.outline.points[top.at].place, self.take_snapshot, moment, is_needed)
 
-    def go_back_to_step(self, step: int) -> None:
-        """Take back the steps that a helper's loops have counted."""
+    def take_steps_back(self, latest: int, earlier: int) -> None:
+        """Uncount the steps of a helper: those of the call that has just ended, and earlier ones."""
         self.verifier.renumber()
-        self.step_counter[0] = self.step = step
+        if earlier and self._loops()[-1].begun > 1:
+            earlier -= 1  # The iteration that it ran in was a step.
+        step = self.step_counter[0] = self.step = max(0, self.step - latest - earlier)
+        for loop in self._loops():
+            loop.last_step = min(loop.last_step, step)
+            loop.first_step = min(loop.first_step, step)
+        if self.saved_step > step:
+            self.saved_step = step
+            self.request_checkpoint()
         self.scalars.due = min(self.scalars.due, step + 1) if not self.setting_up else sys.maxsize
 
     def before_library(self) -> None:

@@ -11,7 +11,7 @@ import time
 from types import CellType, CodeType
 from typing import Any
 
-from ..interpreter.bytecode import bytecode_of, variables_of
+from ..interpreter.bytecode import Bytecode, Instruction, bytecode_of, variables_of
 
 _CLOCKS = {name: name for name in ("time", "monotonic", "perf_counter", "process_time")}
 _CLOCKS.update(default_timer="perf_counter", now="time", utcnow="time")
@@ -24,25 +24,34 @@ _YEAR = 365 * 86400.0
 @functools.lru_cache(maxsize=512)
 def _starts_in(code: CodeType) -> dict[str, str]:
     """By variable: the clock that it is a reading of."""
-    steps = [one for one in bytecode_of(code).instructions if one.name not in _BEFORE_A_CALL]
+    bytecode = bytecode_of(code)
+    steps = [one for one in bytecode.instructions if one.name not in _BEFORE_A_CALL]
     found = {}
-    for number, (look_up, call) in enumerate(zip(steps, steps[1:])):
+    for look_up, call in zip(steps, steps[1:]):
         is_a_clock = look_up.name in _LOOKS_UP and look_up.value in _CLOCKS
-        if not (is_a_clock and call.name == "CALL" and call.argument == 0):
-            continue
-        following = steps[number + 2 :][:4]
-        adds = [
-            n for n, one in enumerate(following) if (one.name, one.argument) == ("BINARY_OP", _PLUS)
-        ]
-        for store in (
-            following[0],
-            *(following[n + 1] for n in adds if 0 < n < len(following) - 1),
-        ):
-            if store.name.startswith(("STORE_FAST", "STORE_DEREF")):
-                name = store.value[0] if type(store.value) is tuple else store.value
-                found[name] = _CLOCKS[look_up.value]
-                break
-    return found
+        if is_a_clock and (call.name, call.argument) == ("CALL", 0):
+            found[_variable_given(bytecode, call)] = _CLOCKS[look_up.value]
+    return {name: clock for name, clock in found.items() if name}
+
+
+def _variable_given(bytecode: Bytecode, call: Instruction) -> str:
+    """Follow a call's result on the stack, through sums, to the variable that gets it. Else ""."""
+    one, place = call, bytecode.depths.get(call.end, 0)  # The depth at which it is on top.
+    while one.falls_through and not one.jumps and one.end in bytecode.depths:
+        one = bytecode.at(one.end)
+        depth, after = bytecode.depths[one.start], bytecode.depths.get(one.end, 0)
+        if one.name.startswith(("STORE_FAST", "STORE_DEREF")):
+            names = one.value if type(one.value) is tuple else (one.value,)
+            if depth - place < one.name.count("STORE"):
+                return str(names[depth - place])
+        elif one.name == "SWAP":
+            ends = depth, depth - (one.argument or 1) + 1
+            place = sum(ends) - place if place in ends else place
+        elif (one.name, one.argument) == ("BINARY_OP", _PLUS):
+            place = min(place, after)
+        elif after <= place:
+            break
+    return ""
 
 
 def readings_in(code: CodeType) -> dict[str, float]:

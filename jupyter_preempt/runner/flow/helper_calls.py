@@ -17,6 +17,7 @@ from ..rewrite.sources import Source
 
 _BRIEF = 0.02  # Seconds. A call that is over sooner has no steps of its own.
 _MANY, _TINY = 50, 20e-6  # Nor has one with this many iterations, of under this many seconds each.
+_FIRST_CALLS = 4
 _ON_TRIAL = 0.5  # Seconds for which a checkpoint waits for the end of what looks like a helper.
 
 
@@ -34,7 +35,7 @@ class Job(Protocol):
 
     @property
     def in_tracked_loop(self) -> bool: ...
-    def go_back_to_step(self, step: int) -> None: ...
+    def take_steps_back(self, latest: int, earlier: int) -> None: ...
 
 
 class Entry(NamedTuple):
@@ -63,6 +64,7 @@ class HelperCalls:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.names: set[str] = set()
+        self._counted: dict[str, list[int]] = {}  # The steps of each function's first calls.
         self._entries: list[Entry] = []
 
     def _now(self) -> Entry:
@@ -79,11 +81,19 @@ class HelperCalls:
     def ends(self, source: Source) -> None:
         """Decide whether the call has been a helper's, and if so take its steps back."""
         entry, now = self._entries.pop(), self._now()
+        name, steps = name_of(source), now.step - entry.step
         is_brief = now.seconds - entry.seconds < _BRIEF and now.saves == entry.saves
-        is_known = name_of(source) in self.names  # It has called itself.
-        if now.logged == entry.logged and (is_known or is_brief or _has_tiny_steps(entry, now)):
-            self.names.add(name_of(source))
-            self._job.go_back_to_step(max(entry.step, self._job.saved_step))
+        # One that calls itself is known before its outer calls have ended.
+        is_one = name in self.names or is_brief or _has_tiny_steps(entry, now)
+        earlier = self._counted.setdefault(name, [])
+        if is_one and now.logged == entry.logged:
+            self.names.add(name)
+            # Its first calls may have been slowed by what they had to load.
+            taken = sum(earlier) if len(earlier) < _FIRST_CALLS and not self._entries else 0
+            self._job.take_steps_back(steps, taken)
+            earlier.clear()
+        elif len(earlier) < _FIRST_CALLS:
+            earlier.append(steps)
 
     def is_in_one(self) -> bool:
         """Whether a checkpoint should wait a moment, as the call that is under way looks like one."""

@@ -54,8 +54,23 @@ def link_between(caller: FrameType, callee: FrameType) -> Link | None:
     address = next(filter(None, called))
     if not frame_memory.is_alive(address):  # The call is over, and the callee is a finalizer.
         return None
-    function = _function_behind(frame_memory.object_at(address))
-    return Link.CALL if function is frame_memory.function_of(callee) else None
+    found, function = frame_memory.object_at(address), frame_memory.function_of(callee)
+    if call.name == "CALL_FUNCTION_EX":
+        return Link.CALL if _function_behind(found) is function else None
+    # In other calls a partial or a method may have put its first argument into its own slot. A
+    # function there is such an argument, as a call of it would have been direct.
+    candidates = [] if type(found) in (FunctionType, MethodType) else [found]
+    candidates.append(getattr(type(found), "__exit__", None))
+    candidates += (v for v in frame_memory.values_in(caller, 0) if _prepends(v, found))
+    return Link.CALL if any(_function_behind(one) is function for one in candidates) else None
+
+
+def _prepends(value: Any, argument: Any) -> bool:
+    """Whether this is a partial that calls its function with this one argument first."""
+    if type(value) is not functools.partial:
+        return False
+    given = value.args or (getattr(value.func, "__self__", None),)
+    return len(given) == 1 and given[0] is argument
 
 
 def instance_in(frame: FrameType) -> Any:

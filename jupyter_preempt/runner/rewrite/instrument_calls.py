@@ -42,7 +42,8 @@ def watched(node: ast.expr, around: Source, use: Use) -> ast.expr:
     inner = Use.LOOPED_OVER if consumes else Use.ITERATED
     plan.args += [watched(part, around, inner) if use else part for part in node.args]
     plan.keywords = node.keywords
-    return expression("RT.made((P := plan), P(), (P := None))", node, plan=plan)
+    # With `P()`, a partial would overwrite itself on the stack, where `interpreter.links` looks for it.
+    return expression("RT.made((P := plan), P(*()), (P := None))", node, plan=plan)
 
 
 def set_up_call(node: ast.stmt, is_in_a_loop: bool) -> ast.stmt | None:
@@ -63,13 +64,12 @@ def set_up_call(node: ast.stmt, is_in_a_loop: bool) -> ast.stmt | None:
     plan = expression("RT.set_up(f)", call, f=call.func)
     plan.args += call.args
     plan.keywords = call.keywords
-    return statements("plan()", node, plan=plan)[0]
+    return statements("plan(*())", node, plan=plan)[0]
 
 
 def gathering(node: ast.stmt) -> ast.stmt:
-    """Rewrite a simple statement so that `list(...)` and its kin run in a loop of Python's."""
-    is_simple = isinstance(node, (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return))
-    if not (is_simple and any(map(_gathers, names.in_scope([node])))):
+    """Rewrite a statement so that `list(...)` and its kin run in a loop of Python's."""
+    if not any(map(_gathers, names.in_scope([node]))):
         return node
     rewritten: ast.stmt = _Gathering().visit(copy.deepcopy(node))
     return rewritten
@@ -85,7 +85,7 @@ def _gathers(node: ast.AST) -> bool:
 
 class _Gathering(ast.NodeTransformer):
     def visit(self, node: Any) -> Any:
-        if isinstance(node, (ast.Lambda, *names.COMPREHENSIONS)):
+        if isinstance(node, (ast.Lambda, *names.DEFINITIONS, *names.COMPREHENSIONS, *names.LOOPS)):
             return node
         node = self.generic_visit(node)
         if _gathers(node):

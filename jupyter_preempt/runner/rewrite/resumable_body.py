@@ -310,7 +310,9 @@ class _Rewriter:
             plan = expression("F.plan(key, f)", node, key=node.key, f=value.func)
             plan.args += value.args
             plan.keywords = value.keywords
-            template = "result = F.reenter(key) if F.go else RT.made((P := plan), P(), (P := None))"
+            template = (
+                "result = F.reenter(key) if F.go else RT.made((P := plan), P(*()), (P := None))"
+            )
             return statements(template, node, plan=plan, **parts)
         item = value.value or ast.copy_location(ast.Constant(None), node)
         if isinstance(value, ast.Yield):

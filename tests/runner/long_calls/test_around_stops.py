@@ -84,7 +84,7 @@ def test_a_call_that_cannot_be_saved_starts_again_and_says_what_is_at_risk(monke
 def test_the_submit_and_the_status_say_where_it_resumes(kernel):
     kernel.run(HEAD)
     cell = "x = lib.train(1)\nfor n in range(3):\n    print(n)\ny = [work(n) for n in x]\nprint(y)"
-    said = "Resumes at each step of the loop (line 2), `lib.train` (line 1) and the comprehension (line 4)."
+    said = "Resumes at each step of the loop (line 3), `lib.train` (line 2) and the comprehension (line 5)."
     assert said in kernel.submit(cell, "--dry-run").text
     assert "runs again from its start" in kernel.submit("x = 1 + 1", "--dry-run").text
     kernel.submit("print('x')\nresult = lib.each(slow, range(3000))", "--name long --every 0.4s")
@@ -97,7 +97,7 @@ def test_the_submit_and_the_status_say_where_it_resumes(kernel):
 def test_from_mends_the_line_after_a_long_call(kernel):
     kernel.run(HEAD)
     call = "found = lib.each(slow, range(25))\n"
-    kernel.submit(call + "result = sum(fuond)", "--name typo --every 0.4s")
+    kernel.submit(call + "result = sum(found) / 0", "--name typo --every 0.4s")
     until(lambda: preempt.job("typo").status()["state"] == "failed")
     refusal = kernel.refuses(f"%%preempt_submit --from typo\n{call.replace('25', '26')}")
     assert "which has been edited" in refusal
@@ -132,3 +132,14 @@ def test_a_job_inside_a_call_can_be_pulled(kernel):
     seen = job.pull("seen")["seen"]
     assert seen and seen == [n * n for n in range(len(seen))]
     job.cancel()
+
+
+def test_no_checkpoint_is_taken_under_compiled_code_that_has_state_of_its_own(cells):
+    code = """
+def add(total, n):
+    return total + sum(lib.each(work, range(6)))
+fold = functools.partial(functools.reduce, add)
+result = [fold(range(3))]"""
+    job = cells.bundle(HEAD + code, every="0.4s")
+    assert result_in(job.finish("1n")) == cells.plainly(HEAD + code)
+    assert not job.resumed_at

@@ -13,6 +13,7 @@ SHAPES = {
     "waiting generator": "result = lib.with_a_waiting_generator(work, 14)",
     "constructor": "result = lib.Model(work, 14).weights",
     "callable": "result = functools.partial(lib.Runner(), work)(items=range(14))",
+    "one argument": "result = lib.Model(work, 0).grow(14)",
     "with blocks": "result = lib.in_blocks(work, 14), open('lines').read()",
     "try": "result = lib.catching(work, 14)",
     "spent variable": "result = lib.with_a_spent_socket(work, 14)",
