@@ -52,7 +52,8 @@ CASES = {
 
 
 def compare(what: str, set_up: str, work: str, goal: float) -> None:
-    code = f"import time\n{set_up}\nbegan = time.process_time()\n{work}\nprint(time.process_time() - began)"
+    code = f"import time\n{set_up}\nbegan = time.process_time()\n{work}\n"
+    code += "print(time.process_time() - began)"
     runs = [
         (
             subprocess.check_output([sys.executable, "-c", code]),

@@ -58,4 +58,6 @@ def protection(plan: BodyOutline, stops_in_calls: bool) -> str:
     parts += [f"{work} (line {calls[work]})" for work in chosen[-_MOST:]]
     *first, last = parts or [""]
     listed = f"{', '.join(first)} and {last}" if first else last
-    return f"Resumes at each step of {listed}" if listed else ""
+    is_sure = all(calls[work] in resumable or not work.startswith("`") for work in chosen)
+    caveat = "" if is_sure else ", but not inside compiled code"
+    return f"Resumes at each step of {listed}{caveat}" if listed else ""

@@ -77,11 +77,8 @@ def resume_notes(
         # A helper with a small loop is a part of the step, at whose end a checkpoint is taken.
         calls = (node for node in names.in_scope(plan.written) if isinstance(node, ast.Call))
         short = {_position(call) for call in calls if names.callee_name(call) not in long}
-        if stops_in_calls:
-            entered |= {
-                _position(n) for n in names.in_scope(plan.written) if isinstance(n, ast.Call)
-            }
-        notes += _out_of_reach(plan, entered | (short if is_in_a_loop else short & looped), reach)
+        passed = entered | (short if is_in_a_loop else short & looped)
+        notes += _out_of_reach(plan, passed, reach, stops_in_calls)
         notes += _set_order(plan, variables)
     return notes if has_a_loop or in_a_library else [*notes, NO_LOOP]
 
@@ -134,9 +131,12 @@ def _unreachable(what: str, why: str) -> str:
     )
 
 
-def _out_of_reach(plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach) -> Iterator[str]:
+def _out_of_reach(
+    plan: BodyOutline, entered: set[tuple[int, int]], reach: Reach, stops_in_calls: bool
+) -> Iterator[str]:
     for node in names.in_scope(plan.written):
-        if _position(node) in entered:
+        is_async = isinstance(node, (ast.AsyncFor, ast.AsyncWith))
+        if _position(node) in entered or (stops_in_calls and not is_async):
             continue
         place = where(plan.source.label, getattr(node, "lineno", 0))
         if isinstance(node, ast.AsyncFor):

@@ -78,6 +78,8 @@ def _carry_out(
         _explain(submission)
         return None
     note(submission.record.notes)
+    if submission.record.protection and not caller.recorder:  # A notebook has the card.
+        tell(f"{submission.record.protection}.")
     if submission.rehearse:
         rehearse(submission, tell)
     job, is_new = submission.queue(tell)

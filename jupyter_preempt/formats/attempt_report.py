@@ -155,10 +155,13 @@ class AttemptReport:
             self.saving, self.cannot_save = None, True
 
     def _note_trouble(self, event: Event | None, moment: float) -> None:
+        is_a_stop = isinstance(event, events.Saved) and event.stop
         if isinstance(event, events.Stalled):
+            if self.stop and self.call and not self.call.obstacle:
+                return  # A long call takes no steps, but its checkpoints show that it goes on.
             stack = event.stack.splitlines()[:100]
             self.stall = Stall(event.step, moment - event.seconds, event.usual, stack)
-        elif isinstance(event, events.Unstalled):
+        elif isinstance(event, events.Unstalled) or is_a_stop:
             self.stall = None
         elif isinstance(event, events.Diverged) and event.name:
             self.diverged = event

@@ -15,10 +15,10 @@ LIGHTNING = "import lightning as L\nL.Trainer(strategy={!r}).fit(0)"
 DDP = "import torch.distributed as dist\ndist.init_process_group()\nfor n in 'ab': pass"
 
 
-def notes_for(code):
+def notes_for(code, **options):
     return " ".join(
         prepare.prepare_text(
-            prepare.SubmitOptions(parse_options({})), code, "<cell 1>"
+            prepare.SubmitOptions(parse_options(options)), code, "<cell 1>"
         ).record.notes
     )
 
@@ -41,14 +41,15 @@ def notes_for(code):
             "processes that it starts itself",
         ),
         ("import torch\ntorch.distributed.fsdp.FullyShardedDataParallel(0)", "fully_shard instead"),
-        (
-            XGB + "import sklearn\nsklearn.GridSearchCV(xgb.XGBRegressor()).fit(0)",
-            "several trainings",
-        ),
     ],
 )
 def test_what_is_not_exact_is_said(code, said):
     assert said in notes_for(code)
+
+
+def test_a_search_starts_again_only_with_several_ranks():
+    code = XGB + "import sklearn\nsklearn.GridSearchCV(xgb.XGBRegressor()).fit(0)"
+    assert "several trainings" in notes_for(code, ranks=2) and not notes_for(code)
 
 
 @pytest.mark.parametrize(

@@ -206,3 +206,22 @@ def with_hidden_state(function, count):
     for value in range(count):
         total = os.hidden_sum = getattr(os, "hidden_sum", 0) + function(value) + 1
     return total
+
+
+def by_next(function, count):
+    batches = _batches(function, count)
+    return [next(batches), batches.send(None), next(batches, "end")]
+
+
+def while_handling(function, count):
+    try:
+        try:
+            raise KeyError("outer")
+        except KeyError:
+            try:
+                [].pop()
+            except IndexError as error:
+                results = [*each(function, range(count)), repr(error), repr(sys.exc_info()[1])]
+            raise
+    except KeyError as error:
+        return results, repr(error), repr(sys.exc_info()[1])

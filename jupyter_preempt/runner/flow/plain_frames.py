@@ -58,8 +58,6 @@ class PlainFrame:
         self.is_in_a_call = is_in_a_call
         if self.code.co_flags & _UNSUPPORTED:
             raise UnsaveableError(f"`{self.name}` is a coroutine")
-        if bytecode_of(self.code).is_handling_an_exception(offset):
-            raise UnsaveableError(f"`{self.name}` is handling an exception")
         self.values = frame_memory.values_in(frame, depth)
         self.clocks = frame_clocks.readings_in(self.code)
         # What is called on entering: the next frame, or for the innermost, the end of the resume.
@@ -84,6 +82,15 @@ class PlainFrame:
         call = bytecode.call_at(offset)
         assert call
         return cls(frame, call.start, True, bytecode.depths[call.end] - 1)
+
+    def note_exceptions(self, handled: BaseException | None) -> BaseException | None:
+        """Take the exception that its innermost `except` block handles. Returns its caller's."""
+        count = len(variables_of(self.code))
+        for place in reversed(bytecode_of(self.code).open_excepts(self.offset)):
+            if handled is None:
+                raise UnsaveableError(f"`{self.name}` is handling an exception")
+            handled, self.values[count + place] = self.values[count + place], handled
+        return handled
 
     @property
     def name(self) -> str:
@@ -114,14 +121,21 @@ class PlainFrame:
 def _go_on(managers: list[Any], then: Callable[[], Any] | None) -> Any:
     while managers:
         open_blocks.enter_again(managers.pop(0))
-    return then() if then else None
+    # With `then()`, a partial would overwrite itself on the stack, where `links` looks for it.
+    return then(*()) if then else None
 
 
 @stored("plain.constructed")
 def constructed(initialize: Callable[[], object], instance: Any) -> Any:
     """Finish a class's call, whose `__init__` was under way."""
-    initialize()
+    initialize(*())
     return instance
+
+
+@stored("plain.next")
+def next_of(generator: Any, default: tuple[Any, ...]) -> Any:
+    """Finish a call of `next` or `send`, whose generator was running."""
+    return next(generator, default[0]) if default else next(generator)
 
 
 # The runner's frames between a continuation and the next.
@@ -226,6 +240,7 @@ def reduce_generator(packer: Packer, generator: Any) -> Any:
         else:
             offset = next(one.start for one in bytecode.instructions if one.name == "RESUME")
         frame = PlainFrame.at(generator.gi_frame, offset)
+        frame.note_exceptions(None)
     _, blank, state = _frame(packer, frame)
     # Its values come second, as they may lead back to the generator.
     made = *blank, tuple(frame.position)

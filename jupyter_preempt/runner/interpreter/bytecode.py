@@ -74,7 +74,7 @@ class Bytecode:
         entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         self.handlers = [Handler(*entry) for entry in entries]
         self.depths: dict[int, int] = {}  # Before each instruction that can be reached.
-        self._in_handlers: set[int] = set()
+        self._excepts: dict[int, tuple[int, ...]] = {}
         self._follow_the_flow()
         # The `yield from` loop jumps back too, but it is not one of the function's own.
         backward = (one for one in self.instructions if one.jumps and one.value <= one.start)
@@ -120,8 +120,7 @@ class Bytecode:
                 continue
             one = self.at(offset)
             self.depths[offset] = depth
-            if excepts:
-                self._in_handlers.add(offset)
+            self._excepts[offset] = excepts
             if handler := self.handler_of(offset):
                 still_open = tuple(begun for begun in excepts if begun <= handler.depth)
                 entered = handler.depth + handler.pushes_offset + 1
@@ -139,9 +138,9 @@ class Bytecode:
                 effect = dis.stack_effect(one.opcode, one.argument, jump=False)
                 waiting.append((one.end, depth + effect, excepts))
 
-    def is_handling_an_exception(self, offset: int) -> bool:
-        """Whether this is in an `except` block, or in a `finally` that an exception has led to."""
-        return self.at(offset).start in self._in_handlers
+    def open_excepts(self, offset: int) -> list[int]:
+        """For each block around this that handles an exception: where the stack has the one before."""
+        return [depth - 1 for depth in self._excepts[self.at(offset).start]]
 
     def is_between_iterations(self, offset: int) -> bool:
         """Whether a loop turns here."""

@@ -94,7 +94,11 @@ def continuation(feed: Feed) -> CodeType:
     filling = code.co_code[: next(one.end for one in bytecode.instructions if one.name == "RESUME")]
     count = len(variables_of(code))
     for number, is_filled in enumerate(position.filled):
-        if number >= count:
+        if number - count in bytecode.open_excepts(
+            site.start
+        ):  # It is given the one being handled.
+            filling += take + _instruction("PUSH_EXC_INFO") + _instruction("POP_TOP")
+        elif number >= count:
             filling += take if is_filled else _instruction("PUSH_NULL")
         elif is_filled:
             filling += take + _instruction("STORE_FAST", number)

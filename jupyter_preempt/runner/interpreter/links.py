@@ -22,7 +22,8 @@ class Link(enum.Enum):
 
     CALL = "for the result of a call"
     CONSTRUCTOR = "for the object whose `__init__` runs"
-    ITEM = "for a generator's next item"
+    ITEM = "for a generator's next item, in a loop or a `yield from`"
+    NEXT = "for the same, in a call of `next` or `send`"
 
 
 def link_between(caller: FrameType, callee: FrameType) -> Link | None:
@@ -37,9 +38,10 @@ def link_between(caller: FrameType, callee: FrameType) -> Link | None:
         (address,) = frame_memory.addresses_in(caller, top, 1)
         return Link.ITEM if _runs_in(frame_memory.object_at(address), callee) else None
     call = bytecode.call_at(offset)
-    is_a_generator = callee.f_code.co_flags & inspect.CO_GENERATOR
-    if call is None or is_a_generator or callee.f_code.co_name == "__del__":
+    if call is None or callee.f_code.co_name == "__del__":
         return None
+    if callee.f_code.co_flags & inspect.CO_GENERATOR:
+        return Link.NEXT if _runs_in(next(iter(given_to_next(caller)), None), callee) else None
     if frame_memory.is_called_directly(callee, caller):
         return Link.CALL
     # A call takes two slots for what is called, of which one is empty or holds `self`.
@@ -63,6 +65,20 @@ def link_between(caller: FrameType, callee: FrameType) -> Link | None:
     candidates.append(getattr(type(found), "__exit__", None))
     candidates += (v for v in frame_memory.values_in(caller, 0) if _prepends(v, found))
     return Link.CALL if any(_function_behind(one) is function for one in candidates) else None
+
+
+def given_to_next(frame: FrameType) -> list[Any]:
+    """If a frame is in a call of `next` or `send`: the iterator, and the default if there is one."""
+    code, offset = continuations.place_of(frame)
+    bytecode = bytecode_of(code)
+    call = bytecode.call_at(offset)
+    if call is None or call.name != "CALL" or call.argument not in (1, 2):
+        return []
+    first = len(variables_of(code)) + bytecode.depths[call.end] - 1
+    called, *given = filter(None, frame_memory.addresses_in(frame, first, 2 + call.argument))
+    if called == id(next):
+        return list(map(frame_memory.object_at, given))
+    return [frame_memory.object_at(given[0])] if called == id(GeneratorType.send) else []
 
 
 def _prepends(value: Any, argument: Any) -> bool:

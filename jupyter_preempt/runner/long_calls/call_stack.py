@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -22,6 +23,7 @@ from ..system.own_code import is_runner_code, may_be_saved
 _PASSED_THROUGH = {
     *plain_frames.BETWEEN_FRAMES,
     plain_frames.constructed.__code__,
+    plain_frames.next_of.__code__,
     Frame._call_library.__code__,
     SetUpCalls._watch.__code__,
 }
@@ -40,25 +42,38 @@ def saved(frames: Sequence[FrameType], arrive: Callable[[], None]) -> tuple[Plai
     stopped = Stopped()
     callee = frames[-1]
     inner = PlainFrame.at(callee, continuations.place_of(callee)[1])
+    handled = inner.note_exceptions(sys.exc_info()[1])
     inner.then = arrive
     then: Any = inner
     for frame in reversed(frames[:-1]):
         link = links.link_between(frame, callee)
-        if link is None or (_is_a_module(callee) and callee is not frames[0]):
-            raise UnsaveableError(f"`{_name_of(callee)}` is called by compiled code")
-        if link is Link.ITEM:
+        if link is None or _is_a_module(callee):
+            raise UnsaveableError(f"`{callee.f_code.co_name}` is called by compiled code")
+        if link in (Link.ITEM, Link.NEXT):
             stopped.running[id(callee)] = inner
+        if link is Link.ITEM:
             then = inner = PlainFrame.at(frame, continuations.place_of(frame)[1])
+            handled = inner.note_exceptions(handled)
         else:
-            if frame.f_code is plain_frames.constructed.__code__:
-                then = functools.partial(plain_frames.constructed, then, frame.f_locals["instance"])
-            elif link is Link.CONSTRUCTOR:
-                then = functools.partial(plain_frames.constructed, then, links.instance_in(callee))
+            then = _rest_of_the_call(frame, callee, link, then)
             if frame is frames[0] or not _is_needless(frame):
                 inner = PlainFrame.in_a_call(frame)
+                handled = inner.note_exceptions(handled)
                 inner.then, then = then, inner
         callee = frame
     return inner, stopped
+
+
+def _rest_of_the_call(frame: FrameType, callee: FrameType, link: Link, enter: Any) -> Any:
+    """What gives the result that a frame is waiting for. `enter` runs the rest of its callee."""
+    if link is Link.NEXT:
+        generator, *default = links.given_to_next(frame)
+        return functools.partial(plain_frames.next_of, generator, tuple(default))
+    if frame.f_code is plain_frames.constructed.__code__:
+        return functools.partial(plain_frames.constructed, enter, frame.f_locals["instance"])
+    if link is Link.CONSTRUCTOR:
+        return functools.partial(plain_frames.constructed, enter, links.instance_in(callee))
+    return enter
 
 
 def _is_needless(frame: FrameType) -> bool:
@@ -73,7 +88,3 @@ def _is_needless(frame: FrameType) -> bool:
 def _is_a_module(frame: FrameType) -> bool:
     """Whether this runs an import, a class's body or an `exec`."""
     return not frame.f_code.co_flags & inspect.CO_OPTIMIZED
-
-
-def _name_of(frame: FrameType) -> str:
-    return frame.f_code.co_name

@@ -29,14 +29,13 @@ from ..rewrite.sources import SOURCES
 from ..state import library_globals
 from ..state.registry import UnsaveableError
 from ..system import machine
-from ..system.tracer_requests import untraced
 from ..verification.glimpses import Number
 from ..verification.pace import Budget
 from . import call_stack, next_turn
 from .next_turn import NextTurn
 from .watch import Watch
 
-_GLANCE = 0.05
+_GLANCE = 0.15
 # Seconds for which a call has to run to count as long: by itself, and as a part of a loop's step.
 _LONG, _LONG_FOR_A_STEP = 0.75, 5.0
 _SHORTEST_GAP = 1.0  # With `--every N`, which has no steps to go by in a long call.
@@ -66,8 +65,8 @@ class Stops:
         cell.can_stop = self._never is None
         self._statement: tuple[int, int] = 0, 0  # The id of the rewritten frame, and its line.
         self._unwanted_at = time.monotonic()  # When no checkpoint was last wanted.
-        self._stepped = -1, 0.0  # The step that a loop has last counted, and when.
-        self._saved = 0, 0.0  # The same for the count of checkpoints.
+        self._stepped = time.monotonic()  # When the step was last seen to have changed.
+        self._saved = 0, 0.0  # The count of checkpoints, and the same for that.
         self._stall = 0.0
         self._told = _NO_CALL
         self._left_out: set[plain_frames.Variable] = set()
@@ -85,10 +84,16 @@ class Stops:
 
     def keep_watch(self) -> None:
         """In a thread: look at the main thread until the process ends."""
-        with untraced():
-            while True:
-                time.sleep(_GLANCE)
-                self._watch.look()
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the job's.
+        glance = min(_GLANCE, (self._cell.settings.every_seconds or math.inf) / 8)
+        step = -1
+        while True:
+            time.sleep(glance)
+            is_stepping, step = self._cell.step != step, self._cell.step
+            self._watch.look(is_stepping)
+            if is_stepping:
+                self._stepped, self._cell.is_in_a_saved_call = time.monotonic(), False
+                self._tell(_NO_CALL)
 
     def _is_the_jobs_turn(self) -> bool:
         """Whether the job's own code runs, with nothing else in charge of its checkpoints."""
@@ -125,13 +130,11 @@ class Stops:
     def age_wanted(self) -> float | None:
         """How many seconds old a frame has to be for a stop. None if no checkpoint is wanted."""
         cell, now = self._cell, time.monotonic()
-        if cell.step != self._stepped[0]:
-            self._stepped = cell.step, now
         if cell.saves != self._saved[0]:
             self._saved = cell.saves, now
         long = _LONG_FOR_A_STEP if cell.in_tracked_loop else _LONG
         long = min(long, (cell.settings.every_seconds or math.inf) / 2)
-        if not (cell.can_stop and self._is_the_jobs_turn()) or now - self._stepped[1] < long:
+        if not (cell.can_stop and self._is_the_jobs_turn()) or now - self._stepped < long:
             return None
         gap = max(_SHORTEST_GAP, 100 * self._stall)
         is_overdue = bool(cell.settings.every_steps) and now - self._saved[1] >= gap
@@ -231,6 +234,8 @@ class Stops:
     def note(self, frames: list[FrameType], seconds: float) -> None:
         """Report the call that the job has been in for a while, and what keeps it from being saved."""
         stack, now, told = list(self._cell.stack), time.monotonic(), _NO_CALL
+        if not stack:
+            return
         statement = id(stack[-1]), frames[0].f_lineno
         if statement != self._statement:
             self._statement, self._obstacle = statement, self._never
@@ -242,14 +247,17 @@ class Stops:
                 "it stays in compiled code or in a wait, where no loop of Python's turns"
             )
             self._cell.is_in_a_saved_call = False
-        if min(seconds, now - self._stepped[1]) >= _WORTH_TELLING:
+        if min(seconds, now - self._stepped) >= _WORTH_TELLING:
             point = statement_points.point_at(stack[-1].outline, frames[0].f_lineno or 0)
             running = {frame.f_code.co_name for frame in frames[1:]}
             work = statement_points.work_in(point.node, running)
             told = LongCall(work, point.place, self._obstacle) if work else told
-        if told != self._told:
-            self._told = told
-            self._cell.events.emit(told)
+        self._tell(told)
+
+    def _tell(self, call: LongCall) -> None:
+        if call != self._told:
+            self._told = call
+            self._cell.events.emit(call)
 
 
 def _runs_the_body_of(top: frames.Frame, frame: FrameType) -> bool:

@@ -106,9 +106,10 @@ class Watch:
         self._looked = time.monotonic()
         signal.signal(_SIGNAL, self._switch)
 
-    def look(self) -> None:
-        """Mark the new frames, and have tracing switched on or off."""
-        now, innermost = time.monotonic(), sys._current_frames().get(self._main)
+    def look(self, is_stepping: bool) -> None:
+        """Mark the new frames, and have tracing switched on or off. Steps need neither."""
+        now = time.monotonic()
+        innermost = None if is_stepping else sys._current_frames().get(self._main)
         frames = self._client.frames_to_watch(innermost) if innermost else []
         marked = [(frame, mark) for frame in frames if (mark := self._mark(frame, now))]
         if innermost and _is_importing(

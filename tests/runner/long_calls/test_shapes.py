@@ -16,6 +16,10 @@ SHAPES = {
     "one argument": "result = lib.Model(work, 0).grow(14)",
     "with blocks": "result = lib.in_blocks(work, 14), open('lines').read()",
     "try": "result = lib.catching(work, 14)",
+    "except": "result = lib.while_handling(work, 14)",
+    "own except": "try:\n    1 / 0\nexcept ZeroDivisionError as error:\n    result = [repr(error)]\n"
+    "    for n in range(14):\n        result.append(work(n))",
+    "next": "result = lib.by_next(work, 14)",
     "spent variable": "result = lib.with_a_spent_socket(work, 14)",
     "comprehension": "result = {n: work(n) for n in range(14) if n != 3}",
     "argument": "result = dict(a=random.random(), b=[1, *lib.each(work, range(14))], c=work())",
@@ -56,12 +60,16 @@ def test_a_long_call_goes_on_where_it_was(cells, shape):
 
 
 @pytest.mark.parametrize(
-    "version", ["3.14", *(pytest.param(v, marks=pytest.mark.soak) for v in ("3.12", "3.13"))]
+    ("version", "shapes"),
+    [
+        ("3.14", ["running generators", "with blocks", "comprehension"]),
+        *(pytest.param(v, SHAPES, marks=pytest.mark.soak) for v in ("3.12", "3.13", "3.14")),
+    ],
 )
-def test_each_shape_does_so_in_the_other_pythons_frames(cells, version):
-    code = "".join(f"{shape}\nresults.append(result)\n" for shape in SHAPES.values())
+def test_it_does_so_in_the_other_pythons_frames(cells, version, shapes):
+    code = "".join(f"{SHAPES[shape]}\nresults.append(result)\n" for shape in shapes)
     python = parts.tool(f"python{version}")
     job = assert_no_work_is_repeated(
-        cells, f"results = []\n{code}result = results", python, "9n ..."
+        cells, f"results = []\n{code}result = results", python, "7n ..."
     )
-    assert len(job.resumed_at) >= len(SHAPES)
+    assert len(job.resumed_at) >= len(shapes)
