@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import re
+from typing import Any
 
 from ..runner.rewrite import names, statement_points
 from ..runner.rewrite.resumable_body import BodyOutline
@@ -39,12 +40,11 @@ def _calls_in(plan: BodyOutline) -> dict[str, int]:
 
 def protection(plan: BodyOutline, stops_in_calls: bool) -> str:
     """Such as "Resumes at each step of `study.optimize` (line 3)". Empty if nothing resumes."""
-    outermost = (
-        point.statement
-        for point in plan.points.values()
-        if isinstance(point.statement, names.LOOPS) and not any("loop" in k for k in point.inside)
-    )
-    loops = sorted({loop.lineno for loop in outermost})[-_MOST:]
+    found: list[Any] = [point.statement for point in plan.points.values()]
+    found += names.in_scope(plan.written) if stops_in_calls else ()
+    found = [node for node in found if isinstance(node, names.LOOPS)]
+    inner = {id(node) for loop in found for node in names.in_scope(loop.body)}
+    loops = sorted({loop.lineno for loop in found if id(loop) not in inner})[-_MOST:]
     parts = [f"the loop{'s' * (len(loops) > 1)} ({_lines(loops)})"] if loops else []
     calls = _calls_in(plan)
     resumable = {point.statement.lineno for point in plan.points.values()}

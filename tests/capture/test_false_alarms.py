@@ -66,4 +66,4 @@ def test_no_note_denies_a_checkpoint_that_is_taken(cells, code):
 
 def test_a_training_that_is_out_of_reach_is_still_noted(cells):
     code = "def work():\n    for i in range(3): opt.step()\nopt = 0\nfor epoch in range(3): assert work()"
-    assert "inside the call to `work`" in cells.bundle(f"{code}\nresult = 0", ranks=2).notes[0]
+    assert "inside the call to `work`" in cells.bundle(f"{code}\nresult = 0", ranks=2).notes[-1]
