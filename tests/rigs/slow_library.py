@@ -225,3 +225,16 @@ def while_handling(function, count):
             raise
     except KeyError as error:
         return results, repr(error), repr(sys.exc_info()[1])
+
+
+class Lazy:
+    """Compiles a function as each run begins, and leaves that out of its pickle."""
+
+    compiled = None
+
+    def __getstate__(self):
+        return {"compiled": None}
+
+    def run(self, function, count):
+        self.compiled = eval("lambda value: value + 1", {})
+        return [self.compiled(function(value)) for value in range(count)]

@@ -182,4 +182,4 @@ def install() -> None:
             return _in_waves(parallel, iterable)
         return _call(parallel, iterable)
 
-    joblib.Parallel.__call__ = saveable(call)
+    joblib.Parallel.__call__ = call

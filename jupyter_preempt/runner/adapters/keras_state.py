@@ -22,6 +22,8 @@ _TRACKED = [kind for name, kind in vars(tracking).items() if name.startswith("Tr
 @reduces(KerasSaveable, keras.layers.Layer)  # On torch, a layer is a `Module` first.
 def _saveable(packer: Packer, value: Any) -> Any:
     attributes = {k: None if k in COMPILED else v for k, v in vars(value).items()}
+    for name in filter(vars(value).get, COMPILED):
+        packer.note("made when needed", name)
     if attributes.get("_trainable_variables_indices"):
         keys = (_Later(_key, type(value), variable) for variable in value._trainable_variables)
         attributes["_trainable_variables_indices"] = {key: n for n, key in enumerate(keys)}

@@ -149,7 +149,6 @@ def _has_ended(result: Any, seconds: float) -> bool:
 def _waiting(real: Any) -> Any:
     """Make `wait`, and so `get`, a loop in which the main thread can take checkpoints."""
 
-    @saveable
     def wait(result: Any, timeout: float | None = None) -> None:
         if timeout is None and _TASKS in vars(result) and pools.is_the_main_thread():
             return pools.wait_in_a_loop(functools.partial(_has_ended, result))

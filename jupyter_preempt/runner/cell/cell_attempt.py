@@ -128,6 +128,7 @@ class CellAttempt(Attempt):
         self.library_checkpoints = LibraryCheckpoints(self.context, self.writer.commit_amended)
         self.can_stop = False  # Whether checkpoints can be taken inside long calls.
         self.is_in_a_saved_call = False  # Whether one has been, inside the call under way.
+        self.has_resumed_in_a_call = False
         self.helpers = HelperCalls(self)
         self.is_saving = False
         self.end_tracing: Callable[[], None] = lambda: None

@@ -154,8 +154,8 @@ class StatePacker:
             except UnsaveableError as error:
                 raise UnsaveableError(f"a variable {error}", error.ready) from None
         unsaved_files.check(packer)
-        if stop and _doubts_in(packer):
-            self._refuse_doubts(stop)
+        if stop:
+            self._refuse_doubts(stop, packer)
         packer.found["warning"] = packer.found.get("warning", []) + [
             f"A {registry.type_name(handle)} cannot be saved, so it is made again on resume. If "
             "the loop changes it in a way that matters, the result will differ: give it "
@@ -174,10 +174,17 @@ class StatePacker:
         return packer, by_name(*packer.found["content"][0])
 
     def _packing_for(self, stop: Stop) -> Packing:
-        return dataclasses.replace(self._packing, of_libraries=stop.libraries.references())
+        # A library's calls of `backward` are out of sight.
+        references = stop.libraries.references()
+        return dataclasses.replace(self._packing, of_libraries=references, backpropagates=True)
 
-    def _refuse_doubts(self, stop: Stop) -> None:
+    def _refuse_doubts(self, stop: Stop, packer: Packer) -> None:
         """A call that starts again is exact. One that goes on without a part of its state is not."""
+        used = {name for code in packer.found["frame's code"] for name in code.co_names}
+        if lacking := used.intersection(packer.found.get("made when needed", ())):
+            raise UnsaveableError(f"it uses `{min(lacking)}`, which is not saved")
+        if not _doubts_in(packer):
+            return
         trial = dataclasses.replace(self._packing_for(stop), trial=True, blobs={})
         if doubts := _doubts_in(Packer(trial).add(stop.frame)):
             raise UnsaveableError(f"it holds a {doubts[0]}, which cannot be saved whole")

@@ -10,7 +10,6 @@ from ..rewrite.syntax import FRAME
 from ..state.open_files import adapter_of
 from ..state.packing import ATOMS, Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
-from ..system.own_code import saveable
 
 # Entering these a second time is known to change nothing that is saved.
 _HARMLESS = (
@@ -84,7 +83,6 @@ class Block:
         attributes.update(remembered)
         return value
 
-    @saveable
     def __exit__(self, *error: Any) -> Any:
         if error[0] is SetUpIsOver:  # The job goes on inside this block, so its work is not over.
             if self.name.startswith(_ENDS_NOTHING):

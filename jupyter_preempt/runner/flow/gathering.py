@@ -15,7 +15,6 @@ _MOST_FLOATS = 1_000_000
 _READY = frozenset({list, tuple, dict, set, frozenset, range, str, bytes})
 
 
-@saveable
 def gathered(function: Any, items: Any, /, *args: Any, **keywords: Any) -> Any:
     """`function(items, ...)`, where that was written as one of these built-in functions."""
     is_lazy = type(items) not in _READY and (

@@ -148,6 +148,7 @@ BETWEEN_FRAMES = {
 @reduces(PlainFrame)
 def _frame(packer: Packer, frame: PlainFrame) -> Any:
     assert stopped
+    packer.note("frame's code", frame.code)
     stack = frame.values[len(variables_of(frame.code)) :]
     stopped.managers.update(map(id, open_blocks.in_stack(stack)))
     state = {

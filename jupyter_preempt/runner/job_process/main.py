@@ -12,6 +12,7 @@ from types import ModuleType
 from ...formats.errors import PreemptError
 from ...formats.events import Errored
 from ..cell.cell_attempt import CellAttempt
+from ..resume.stopped_calls import TO_RESTART
 from ..rewrite.sources import where
 from ..system.own_code import is_runner_code
 from ..tracing import quick_lstat
@@ -79,6 +80,8 @@ def _report(error: BaseException, cell: CellAttempt) -> None:
     place = where(in_cells[-1].filename, in_cells[-1].lineno or 0) if in_cells else None
     ours = isinstance(error, PreemptError)
     message = str(error) if ours else "".join(report.format_exception_only()).strip()
+    if cell.has_resumed_in_a_call and not (ours or cell.saves):
+        cell.warn(f"This error has come soon after a resume inside a long call. {TO_RESTART}")
     print(
         f"[preempt] {message}" if ours else "".join(report.format()).rstrip(), file=sys.__stderr__
     )

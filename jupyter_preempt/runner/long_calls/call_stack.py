@@ -34,7 +34,7 @@ def is_in_the_way(frame: FrameType) -> bool:
     code = continuations.place_of(frame)[0]
     if not is_runner_code(code.co_filename):
         return code.co_name == "_find_and_load"
-    return code not in _PASSED_THROUGH and code not in may_be_saved
+    return not (code in may_be_saved or (sys.version_info >= (3, 11) and _is_needless(frame)))
 
 
 def saved(frames: Sequence[FrameType], arrive: Callable[[], None]) -> tuple[PlainFrame, Stopped]:
@@ -77,6 +77,7 @@ def _rest_of_the_call(frame: FrameType, callee: FrameType, link: Link, enter: An
 
 
 def _is_needless(frame: FrameType) -> bool:
+    """Whether a frame has nothing left to do but to pass on the result of its call."""
     code, offset = continuations.place_of(frame)
     if code in _PASSED_THROUGH:
         return True

@@ -166,7 +166,7 @@ class Stops:
     def stop_in(self, frame: FrameType, is_followed: bool = True) -> bool:
         """In the main thread: take a checkpoint where this frame stands. False if that fails."""
         cell, chain = self._cell, self.frames_to_watch(frame)
-        if os.getpid() != cell.pid or not chain or chain[-1] is not frame:
+        if os.getpid() != cell.pid or chain[-1:] != [frame]:
             return False
         top, began, saves = cell.stack[-1], time.monotonic(), cell.saves
         try:
@@ -174,8 +174,6 @@ class Stops:
         except UnsaveableError as error:
             self._obstacle = str(error)
             return False
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            cell.catch_notice()
         point = statement_points.point_at(top.outline, _line_of(chain))
         packages = set().union(*(library_globals.packages_used_by(f.f_globals) for f in chain[1:]))
         stop = Stop(saved, library_globals.LibraryGlobals(packages))
@@ -194,6 +192,8 @@ class Stops:
         if cell.saves == saves:
             self._obstacle, cell.is_in_a_saved_call = cell.obstacle, False
             return False
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            cell.catch_notice()
         self._obstacle, self._stall = None, time.monotonic() - began
         self._statement = id(top), chain[0].f_lineno
         self._unwanted_at, cell.is_in_a_saved_call = time.monotonic(), len(chain) > 1

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import _thread
 import inspect
+import os
 import signal
 import sys
 import threading
@@ -105,6 +106,7 @@ class Watch:
         self._follows_until = 0.0
         self._looked = time.monotonic()
         signal.signal(_SIGNAL, self._switch)
+        os.register_at_fork(after_in_child=self._stop_watching)
 
     def look(self, is_stepping: bool) -> None:
         """Mark the new frames, and have tracing switched on or off. Steps need neither."""
@@ -172,10 +174,14 @@ class Watch:
         if sys.gettrace() is _TRACE:
             sys.settrace(None)
 
-    def stop_in(self, frame: FrameType) -> bool:
-        """Let the client take a checkpoint, if it still wants one."""
+    def _stop_watching(self) -> None:
+        """Until the next look."""
         self.age = None
         self.end_tracing()
+
+    def stop_in(self, frame: FrameType) -> bool:
+        """Let the client take a checkpoint, if it still wants one."""
+        self._stop_watching()
         return self._client.age_wanted() is None or self._client.stop_in(frame)
 
 

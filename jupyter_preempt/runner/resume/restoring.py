@@ -123,6 +123,7 @@ def restore(
     cell.set_uses.warn_of(unpacking.disordered, saved, stack, loaded)
     cell.step = checkpoint.step
     cell.arriving = name, checkpoint, process
+    cell.has_resumed_in_a_call = STOP in details and not edited
     cell.helpers.names = set() if edited else set(details.get("helpers", ()))
     cell.longest_loop = details["longest loop"]
     return top.slots.pop(frames.STOPPED_AT).prepared() if frames.STOPPED_AT in top.slots else code

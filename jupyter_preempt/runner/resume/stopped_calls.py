@@ -20,7 +20,7 @@ from ..rewrite import compiler, statement_points
 from ..state import library_globals
 from ..state.unpacking import Unpacker, Unpacking
 
-_TO_RESTART = f"To start that call again instead, resume it with --env {LONG_CALLS}={RESTART}."
+TO_RESTART = f"To start that call again instead, resume it with --env {LONG_CALLS}={RESTART}."
 
 
 def refuse_another_python(details: Details) -> None:
@@ -30,7 +30,7 @@ def refuse_another_python(details: Details) -> None:
             f"The checkpoint was taken inside the call at {details['frames'][-1]['place']}, and only "
             f"the same version of Python can go on from there. That was {details[STOP]['version']}, "
             f"and this is {sys.version.split()[0]}. Nothing is lost: resume the job with that one. "
-            f"{_TO_RESTART}"
+            f"{TO_RESTART}"
         )
 
 
@@ -45,7 +45,7 @@ def explaining_errors(details: Details) -> Iterator[None]:
         raise PreemptError(
             f"The checkpoint from inside the call at {details['frames'][-1]['place']} cannot be "
             f"loaded ({error!r}). If the cause is in this worker, mend it and resume the job. "
-            f"{_TO_RESTART}"
+            f"{TO_RESTART}"
         ) from error
 
 

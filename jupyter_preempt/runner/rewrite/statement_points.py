@@ -81,7 +81,8 @@ def work_in(node: ast.AST, running: Collection[str] = ()) -> str | None:
     """What a statement spends its time in, for the user. `running` names the likely functions."""
     calls = []
     for part in names.in_scope([node]):
-        if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp)):
+        is_an_argument = bool(calls) and "__call__" in running
+        if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp)) and not is_an_argument:
             return "the comprehension"
         if isinstance(part, ast.Call):
             calls.append(part)

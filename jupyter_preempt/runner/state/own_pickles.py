@@ -159,8 +159,17 @@ def _completed(packer: _Packer, value: Any, reduced: Any) -> Any:
     if files and len(files) + len(extra) == len(others) and is_only_attributes(kind):
         return _by_attributes(packer, value)  # Its own pickle would open, or empty, them again.
     packer.carried.add(kind, attributes, others.keys() - extra.keys())
+    for name in others.keys() - extra.keys() - _set_on_loading(kind):
+        packer.note("made when needed", name)
     unlike = tuple(n for n, part in named.items() if attributes.get(n, _NOTHING) is not part)
     return make, arguments, (state, setter, extra, unlike), items, entries, _restore
+
+
+@by_type
+def _set_on_loading(kind: type) -> set[str]:
+    """The attributes that a class's `__setstate__` names."""
+    setters = (vars(base).get("__setstate__") for base in kind.__mro__)
+    return {name for one in setters if hasattr(one, "__code__") for name in one.__code__.co_names}
 
 
 def _by_name(state: Any) -> dict[Any, Any]:
@@ -189,7 +198,12 @@ def _sort(packer: _Packer, holder: Any, name: str, part: Any, pickled: set[int])
         reason = None if is_data else _why_not(packer, part)
     if reason is None:
         return Kind.FILE if Kind.FILE in inner else None
-    if _may_have_state(part, pickled) and not _is_read_by_the_pickle(holder, name):
+    is_reconnected = Kind.HANDLE in inner and name in _set_on_loading(type(holder))
+    if (
+        not is_reconnected
+        and _may_have_state(part, pickled)
+        and not _is_read_by_the_pickle(holder, name)
+    ):
         packer.note("left out", LeftOut(holder, name, reason))
     return Kind.HANDLE
 

@@ -23,7 +23,7 @@ _SECRET_NAME = re.compile(r"(^|_)(auth|authkey|authorization|cookies?|passphrase
 # What a class that lets go of one makes again. None of them has state that a result depends on.
 _HANDLES = re.compile(
     r"(concurrent|multiprocessing|subprocess|_?socket|_?ssl|asyncio|selectors|http|requests|httpx"
-    r"|urllib3|aiohttp|grpc|botocore|paramiko|zmq|tqdm|wandb|mlflow|tensorboardX?)\..*"
+    r"|urllib3|aiohttp|grpc|botocore|paramiko|zmq|sqlalchemy|tqdm|wandb|mlflow|tensorboardX?)\..*"
     r"|threading\.Thread|_?ctypes\.(CDLL|CFuncPtr)|mmap\.mmap|torch\.cuda\.streams\..*"
     r"|.*\.(SummaryWriter|ProcessGroup|Trainer|Fabric)|.*(Client|Session|Connection|Credentials)"
 )

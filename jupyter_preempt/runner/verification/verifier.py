@@ -88,8 +88,9 @@ class Verifier:
         excuse = machine.changes(checkpoint.details["machine"])
         excuse = excuse or ("" if saved["at rest"] else "other threads were running")
         if not digests.is_conclusive(saved["variables"].get(unlike[0], "?")):
-            excuse = excuse or "a library renews a part of it"
-        if excuse:
+            text = f"a library has renewed a part of `{unlike[0]}`, so that cannot be compared"
+            self._restored = ResumeChecked(UNVERIFIED, text)
+        elif excuse:
             self._restored = ResumeChecked(DIFFERS, f"{text}, which may be because {excuse}")
         else:
             self._restored = ResumeChecked(LOST, text)

@@ -143,3 +143,9 @@ result = [fold(range(3))]"""
     job = cells.bundle(HEAD + code, every="0.4s")
     assert result_in(job.finish("1n")) == cells.plainly(HEAD + code)
     assert not job.resumed_at
+
+
+def test_a_call_that_uses_what_a_pickle_leaves_out_starts_again(cells):
+    job = cells.bundle(HEAD + "result = lib.Lazy().run(work, 8)", every="0.4s")
+    assert result_in(job.finish("1n")) == cells.plainly(HEAD + "result = lib.Lazy().run(work, 8)")
+    assert not job.resumed_at
