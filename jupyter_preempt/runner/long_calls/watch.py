@@ -22,7 +22,8 @@ from ..background.ownership import is_the_jobs_frame
 from ..interpreter import continuations
 from ..interpreter.bytecode import bytecode_of
 
-_SIGNAL = signal.SIGURG  # It is only simulated, so that no system call is interrupted.
+# One that nothing else uses. It is only simulated, so that no system call is interrupted.
+_SIGNAL = signal.SIGRTMAX - 1 if sys.platform == "linux" else signal.SIGIO
 # As the trace function, this is called as `getattr(frame, "call", None)`: it ignores new frames, and
 # runs no Python code for them.
 _TRACE: Any = getattr
