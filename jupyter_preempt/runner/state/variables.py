@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CellType, ModuleType
 from typing import Any
 
-from . import library_functions, own_modules
+from . import library_functions, library_stores, own_modules
 from .definition_state import is_special, put_at, value_at
 from .registry import from_notebook
 
@@ -50,10 +50,11 @@ def module_state(
 ) -> dict[str, Any]:
     """The state that lives in modules, by names of the form `module:attribute`.
 
-    That is what the code assigns on modules and library classes, and what can change in the user's
-    own modules. `warn` is told of an assigned attribute that cannot be read.
+    That is what the code assigns on modules and library classes, what can change in the user's
+    own modules, and the parameters and layers that libraries keep. `warn` is told of an assigned
+    attribute that cannot be read.
     """
-    state = {}
+    state = library_stores.state()
     library_functions.ASSIGNED.update(target.rpartition(".")[2] for target in assigned)
     for target in sorted(assigned):
         first, _, path = target.partition(".")
@@ -126,6 +127,7 @@ def bind(namespace: dict[str, Any], name: str, value: Any) -> None:
         namespace[name] = value
         return
     root = importlib.import_module(module)
+    library_stores.before_setting(name, value)
     put_at(root, path, value)
     parents, _, attribute = path.rpartition(".")
     own_modules.note_as_changed(
