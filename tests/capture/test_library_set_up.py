@@ -67,3 +67,19 @@ def test_a_call_that_does_more_than_set_up_is_not_repeated(kernel, folder):
     )
     kernel.assert_same("result = seen, forgetful.KINDS")
     assert (folder.parent / "log").read_text() == "x"
+
+
+def test_code_that_a_library_has_generated_does_not_break_a_statement(kernel, site_packages):
+    (site_packages / "generating.py").write_text(
+        "space = {'made': []}\nexec('def make(): made.append(1)', space)\nmake = space['make']"
+    )
+    kernel.run("import generating", "generating.make()")
+    kernel.assert_same("generating.make(); result = 1")
+
+
+def test_a_fault_in_the_watch_does_not_reach_the_users_code(kernel, site_packages):
+    (site_packages / "touchy.py").write_text(
+        "class Meta(type):\n    def __hash__(cls): raise RuntimeError\n"
+        "class Odd(metaclass=Meta): pass\ndef take(kind): pass"
+    )
+    kernel.run("import touchy", "touchy.take(touchy.Odd)")

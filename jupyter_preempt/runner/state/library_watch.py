@@ -57,7 +57,7 @@ def is_a_setting(value: Any, depth: int = 4) -> bool:
     if (
         type(value) in ATOMS
         or is_code(value)
-        or isinstance(value, (os.PathLike, functools.partial))
+        or issubclass(type(value), (os.PathLike, functools.partial))
     ):
         return True
     if type(value) not in (list, tuple, dict, set) or not depth or len(value) > _WIDEST:
@@ -121,10 +121,20 @@ class LibraryWatch:
         finally:
             if sys.gettrace() == self._called:
                 sys.settrace(None)
-            if not self.does_more and (changed := set(self._changed_modules())):
-                self.does_more = _resources() > resources
-                self.changed = set() if self.does_more else {n.partition(".")[0] for n in changed}
+            with self._giving_up_on_error():
+                if not self.does_more and (changed := set(self._changed_modules())):
+                    self.does_more = _resources() > resources
+                    packages = {name.partition(".")[0] for name in changed}
+                    self.changed = set() if self.does_more else packages
             self._stamps, self._classes, self._setters = {}, {}, []
+
+    @contextlib.contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        """Looking at a library's objects can raise anything, which must not end the watched code."""
+        try:
+            yield
+        except Exception:
+            self.does_more = True
 
     def _called(self, frame: FrameType, event: str, _: Any) -> Any:
         code, space = frame.f_code, frame.f_globals
@@ -142,7 +152,8 @@ class LibraryWatch:
             if _DOES_MORE.fullmatch(module):
                 self.does_more = True
             elif self._is_a_library(module, code):
-                self._note(frame)
+                with self._giving_up_on_error():
+                    self._note(frame)
             elif module == "__main__":
                 self.does_more |= not _FILE_CALLS.isdisjoint(code.co_names)
         if self.does_more or self._calls > _MOST_CALLS:
@@ -178,11 +189,12 @@ class LibraryWatch:
     def _changed_modules(self) -> Iterator[str]:
         for (_, name), (space, stamp) in self._stamps.items():
             value = space.get(name)
-            if type(value) is not ModuleType and _stamp(value, 2) != stamp:
+            is_of_a_module = "__name__" in space  # Generated code may have globals of its own.
+            if is_of_a_module and type(value) is not ModuleType and _stamp(value, 2) != stamp:
                 yield space["__name__"]
         classes = [cls for cls, stamp in self._classes.items() if _stamp(cls, 2) != stamp]
         for frame in self._setters:  # It may have imported the class that it then changed.
-            own = frame.f_globals["__name__"]
+            own = frame.f_globals.get("__name__", "")
             assigned = _attributes_set_by(frame.f_code)
             for cls in (value for value in frame.f_locals.values() if isinstance(value, type)):
                 if any(getattr(vars(cls).get(n), "__module__", None) == own for n in assigned):
