@@ -22,9 +22,9 @@ class Reply:
 
 
 class Kernel:
-    def __init__(self, cwd, env=None, load=True):
+    def __init__(self, cwd, env=None, load=True, **options):
         env = {**os.environ, **(env or {})}
-        self.manager, self.client = start_new_kernel(cwd=str(cwd), env=env)
+        self.manager, self.client = start_new_kernel(cwd=str(cwd), env=env, **options)
         if load:
             self.run("%load_ext jupyter_preempt\nfrom fate import tick")
 

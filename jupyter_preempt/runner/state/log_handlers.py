@@ -33,8 +33,18 @@ def file_of(handler: Any) -> str:
         return file_of(target)
     stream = getattr(handler, "stream", None)
     path = path_of(stream)
-    is_standard = stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    return path if os.path.isfile(path) and not is_standard else ""
+    return path if os.path.isfile(path) and not _is_standard(stream) else ""
+
+
+def _is_standard(stream: Any) -> bool:
+    """Whether this is a standard stream, or a copy of its descriptor, such as a kernel logs to."""
+    standard = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    if isinstance(descriptor := getattr(stream, "name", None), int):
+        for one in filter(None, standard):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                if os.path.sameopenfile(descriptor, one.fileno()):
+                    return True
+    return stream in standard
 
 
 def _loggers() -> Iterator[tuple[str, logging.Logger]]:

@@ -22,3 +22,10 @@ def test_printed_lines_go_on_reaching_their_files(cells):
         fate="2n 5",
     )
     assert len(job.resumed_at) == 2 and job.resumed_at[1] > 4
+
+
+def test_the_kernels_own_log_is_not_taken_for_the_jobs(new_kernel, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # With it, ipykernel leaves its descriptors alone.
+    with open(tmp_path / "nohup.out", "w") as log:
+        kernel = new_kernel(stdout=log, stderr=log)
+    assert not kernel.finish("result = 1").status()["warnings"]
