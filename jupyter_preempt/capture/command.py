@@ -69,7 +69,9 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
         draft.ranks = spec.ranks or 1
         manifest.has_explicit_loop = uses_loop
     else:
-        draft.notes = notes + tracking + libraries.notes(env)
+        used = scripts.imported_from(script, trees)
+        packages = {name.partition(".")[0] for name in imported_by(used)}.intersection(imports)
+        draft.notes = notes + tracking + LibraryNotes(used, packages).notes(env)
         draft.ranks = libraries.settle_ranks(spec, manifest)
         manifest.script = start
         manifest.modules = [

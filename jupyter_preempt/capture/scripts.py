@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..runner.cell.scripts import without_futures
@@ -16,6 +17,8 @@ from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source, Sources
 from .libraries import LibraryNotes
 from .resume_notes import NO_LOOP, resume_notes
+
+_LOADS_BY_NAME = re.compile(r"importlib|__import__|runpy|pkgutil|hydra|\bexec\(|'\S+\.py'")
 
 
 def start_of(command: list[str]) -> int | None:
@@ -54,3 +57,33 @@ def notes_for(
     functions = functions_in({os.path.relpath(file): file for file in trees})
     notes = resume_notes(rewrite(body, source, reach), functions, reach, {}, libraries.train)
     return None if NO_LOOP in notes else notes
+
+
+def imported_from(name: str, trees: Mapping[Path, ast.Module]) -> list[ast.Module]:
+    """The script and the files that it imports, without those that only share a package with them.
+
+    All of them, if the code finds a module or a script while it runs.
+    """
+    found = {Path(os.path.abspath(name))}
+    if not found <= trees.keys():
+        return list(trees.values())
+    modules = {path: path.with_suffix("").as_posix().removesuffix("/__init__") for path in trees}
+    waiting = list(found)
+    while waiting:
+        tree = trees[waiting.pop()]
+        if _LOADS_BY_NAME.search(ast.unparse(tree)):
+            return list(trees.values())
+        endings = tuple(_import_paths(tree))
+        new = {path for path in trees.keys() - found if modules[path].endswith(endings)}
+        found |= new
+        waiting += new
+    return [tree for path, tree in trees.items() if path in found]
+
+
+def _import_paths(tree: ast.Module) -> Iterator[str]:
+    """`/a` and `/a/b` for `import a.b` and for `from a import b`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                yield from itertools.accumulate(f"/{part}" for part in parts)

@@ -1,6 +1,7 @@
 """A job that is fine is neither refused nor warned of."""
 
 import pytest
+from rigs import terminal
 from rigs.jobs import folder_of
 
 
@@ -67,3 +68,22 @@ def test_no_note_denies_a_checkpoint_that_is_taken(cells, code):
 def test_a_training_that_is_out_of_reach_is_still_noted(cells):
     code = "def work():\n    for i in range(3): opt.step()\nopt = 0\nfor epoch in range(3): assert work()"
     assert "inside the call to `work`" in cells.bundle(f"{code}\nresult = 0").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_noted"),
+    [
+        ("from game.plain import net", False),
+        ("from game.other import net", True),
+        ("import game.relay", True),
+        ("import game, importlib; importlib.import_module('game.other.net')", True),
+    ],
+)
+def test_only_the_modules_that_a_script_imports_are_warned_of(folder, line, is_noted):
+    for kind, code in {"plain": "", "other": "import tensorflow\nmodel.fit()"}.items():
+        (folder / "game" / kind).mkdir(parents=True)
+        (folder / "game" / kind / "net.py").write_text(code)
+    (folder / "game/relay.py").write_text("from .other import net")
+    (folder / "train.py").write_text(f"{line}\nfor i in range(3): pass")
+    told = terminal.preempt("submit", "--json", "--", "python", "train.py")
+    assert ("Keras resumes" in told) == is_noted
