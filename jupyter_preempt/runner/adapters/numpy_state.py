@@ -167,3 +167,18 @@ def _revive_generator(kind: Any, bits: Any) -> Any:
     generator = kind.__new__(kind)
     numpy.random.Generator.__init__(generator, bits)
     return generator
+
+
+# What an open `.npz` archive has as `f`. Its module differs between versions of NumPy.
+_Bag: Any = numpy.lib.npyio.NpzFile.__init__.__globals__.get("BagObj")
+
+
+@reduces(_Bag)
+def _bag(packer: Packer, bag: Any) -> Any:
+    proxy = object.__getattribute__(bag, "_obj")
+    return _bag_of, (proxy.__getitem__.__self__,)
+
+
+@stored("numpy.bag")
+def _bag_of(archive: Any) -> Any:
+    return _Bag(archive)

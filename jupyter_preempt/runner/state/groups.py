@@ -32,7 +32,7 @@ def can_change(value: Any) -> bool:
             return True
     if (
         kind in ATOMS
-        or isinstance(value, _UNCHANGING)
+        or issubclass(type(value), _UNCHANGING)
         or _UNCHANGING_NAMES.fullmatch(kind.__name__)
     ):
         return False

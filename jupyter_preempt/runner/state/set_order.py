@@ -71,7 +71,7 @@ def is_portable(member: Any) -> bool:
     """Whether a value has the same hash in every process."""
     if type(member) in (tuple, frozenset):
         return all(map(is_portable, member))
-    return isinstance(member, numbers.Number)
+    return issubclass(type(member), numbers.Number)
 
 
 def goes_by_address(members: Any) -> bool:

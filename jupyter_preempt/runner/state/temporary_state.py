@@ -52,7 +52,7 @@ def reachable(root: Any) -> Iterator[tuple[AccessPath, Any]]:
     while waiting:
         path, value = waiting.popleft()
         yield path, value
-        if is_code(value) or isinstance(value, (io.IOBase, logging.Logger)):
+        if is_code(value) or issubclass(type(value), (io.IOBase, logging.Logger)):
             continue
         if path and hasattr(type(value), "__next__"):
             continue

@@ -236,3 +236,16 @@ def test_a_long_order_that_a_library_shuffles_in_place_is_replayed(cells):
     """,
         fate="2n",
     )
+
+
+def test_an_object_that_hides_its_class_does_not_end_the_job(cells):
+    """An open `.npz` archive holds one."""
+    job = cells.bundle("""
+        import numpy as np
+        np.savez("rows.npz", x=np.arange(4))
+        archive, result = np.load("rows.npz"), []
+        for i in range(4):
+            result.append(int(archive["x"][i])); tick()
+    """)
+    assert result_in(job.finish("2n")) == "[0, 1, 2, 3]"
+    assert job.resumed_at and not job.warnings
