@@ -70,3 +70,20 @@ def test_tab_completes_commands_options_profiles_and_jobs(kernel, folder):
         "COMP_CWORD": "2",
     }
     assert terminal.preempt(env={**os.environ, **bash}) == "plain,fine tune\n"
+
+
+def test_a_slow_submit_shows_what_it_is_doing(kernel, tmp_path):
+    """The variable cannot be pickled until the test has seen the line."""
+    kernel.run(f"""
+        import os, time
+        class Slow:
+            def __reduce__(self):
+                while not os.path.exists({str(tmp_path / "seen")!r}): time.sleep(0.01)
+                return list, ()
+        replay = Slow()
+    """)
+    request = kernel.send(submitting("print(replay)", "--dry-run"))
+    assert "\rSubmitting, " in kernel.collect(request, stop_at="looking through replay").text
+    (tmp_path / "seen").touch()
+    rest = kernel.collect(request)
+    assert not rest.error and " \r" in rest.text  # The line is wiped.

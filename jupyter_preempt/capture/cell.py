@@ -38,7 +38,7 @@ from ..runner.state.packing import Packer, Packing
 from ..runner.state.round_trip import RoundTrips
 from ..runner.state.unsaved_parts import UnsavedParts
 from ..runner.system import machine
-from . import checks, device_placement, lineage, origin, scripts, surroundings
+from . import checks, device_placement, lineage, origin, progress, scripts, surroundings
 from .checks import Code
 from .contents import Contents
 from .dataflow import sweeping
@@ -118,7 +118,7 @@ def _keeping_random_states() -> Iterator[None]:
 
 def capture_cell(kernel: Kernel, request: Request) -> Captured:
     """Plan the bundle for a cell. Raises if the cell could not run as a job."""
-    with _keeping_random_states():
+    with _keeping_random_states(), progress.doing("finding what the cell needs"):
         return _Capture(kernel, request).run()
 
 
@@ -361,8 +361,9 @@ class _Capture:
         for number, group in enumerate(contents.groups(sorted(prelude.loaded))):
             content = {name: self._variables[name] for name in group}
             content[PLACED] = device_placement.seen_places(contents, group)
-            packer = Packer(packing).add(content)
-            draft.packs[f"group {number}"] = packer.parts()
+            with progress.doing(f"packing {group[0]}"):
+                packer = Packer(packing).add(content)
+                draft.packs[f"group {number}"] = packer.parts()
             draft.manifest.pack_of.update(dict.fromkeys(group, f"group {number}"))
             self._notes += packer.found.get("warning", [])
         total = sum(map(size_of, draft.packs.values()))
@@ -420,7 +421,8 @@ class _Capture:
     ) -> None:
         """Put into the manifest what the worker compares its values and its machine with."""
         for name in sorted(transfer.main.from_kernel | set(transfer.replayed)):
-            found = Fingerprint(self._variables[name], packing)
+            with progress.doing(f"taking a checksum of {name}"):
+                found = Fingerprint(self._variables[name], packing)
             manifest.fingerprints[name] = found.digest
             if found.partial and name in transfer.replayed:
                 self._notes.append(

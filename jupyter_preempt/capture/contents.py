@@ -39,6 +39,7 @@ class Contents:
         ]
         self.sources = list(dict.fromkeys(s for found in self.inspections for s in found.sources))
         self.extra_modules: list[str] = []  # Those that the kernel has imported for their effect.
+        self._groups: dict[tuple[str, ...], list[list[str]]] = {}
         self.trees: list[ast.AST] = [
             *self.body,
             *(node for statement in self.statements for node in statement.nodes),
@@ -72,7 +73,10 @@ class Contents:
 
     def groups(self, names: Sequence[str]) -> list[list[str]]:
         """Group these variables by the memory that they share."""
-        return groups.groups_of(self.values.memory(names, self.transfer.replayed))
+        key = tuple(names)
+        if key not in self._groups:
+            self._groups[key] = groups.groups_of(self.values.memory(names, self.transfer.replayed))
+        return self._groups[key]
 
 
 def _is_made_in_memory(module: str) -> bool:

@@ -20,8 +20,8 @@ from .kernel.values import is_plain
 
 
 def _held(contents: Contents, name: str, kind: Any) -> list[Any]:
-    objects = contents.values.inspect(name, contents.transfer.replayed).packer.objects()
-    return [value for value in objects.values() if is_a(value, kind)]
+    packer = contents.values.inspect(name, contents.transfer.replayed).packer
+    return packer.objects_of(lambda own: issubclass(own, kind))
 
 
 def _trained_in(contents: Contents, name: str) -> list[Any]:

@@ -30,8 +30,9 @@ def gather_files(
         files.copy(file)
     texts = named_in([*contents.trees, *modules.trees])
     for inspection in contents.inspections:
-        held = list(inspection.packer.objects().values())
-        held += [item for value in held if type(value) in (list, tuple) for item in value[:1]]
+        held = inspection.packer.objects_of(lambda kind: issubclass(kind, str | Path))
+        blobs = [value for _, value, _ in inspection.packer.flat.values()]
+        held += [item for value in blobs if type(value) in (list, tuple) for item in value[:1]]
         texts.update(str(value) for value in held if isinstance(value, str | Path))
     files.find(texts, sorted(cwds))
 

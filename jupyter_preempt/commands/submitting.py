@@ -15,6 +15,7 @@ from ..api.submit.rehearsal import rehearse
 from ..api.submit.submission import Submission
 from ..api.sweep import Sweep, member_statuses
 from ..backends import backend_named
+from ..capture import progress
 from ..formats.errors import PreemptError
 from ..model import records
 from ..model.sources import Source
@@ -120,11 +121,12 @@ def submit_cell(
     """Run this cell as a job that survives eviction."""
     assert caller.recorder
     options = submit_options_from(given)
-    if shell:
-        submission = submitting.prepare_command(options, ["bash", "-c", caller.cell], "job")
-    else:
-        submission = submitting.prepare_cell(options, caller.cell, caller.recorder)
-    return _carry_out(caller, submission, wait, dry_run)
+    with progress.shown():
+        if shell:
+            submission = submitting.prepare_command(options, ["bash", "-c", caller.cell], "job")
+        else:
+            submission = submitting.prepare_cell(options, caller.cell, caller.recorder)
+        return _carry_out(caller, submission, wait, dry_run)
 
 
 @click.command()

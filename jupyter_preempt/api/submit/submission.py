@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...backends import backend_named
+from ...capture import progress
 from ...capture.cell import Captured
 from ...capture.kernel import recorder
 from ...environments.provision import Tell
@@ -81,7 +82,8 @@ class Submission:
             store.require_room()
             placement.check_room(store, len(identities))
             self._make_ready(tell)
-            creation.create(store, self.records, self.captured, self.webhook)
+            with progress.doing("writing the bundle"):
+                creation.create(store, self.records, self.captured, self.webhook)
         queued = duplicates or self.records
         if recording := recorder.active:
             for record in queued:

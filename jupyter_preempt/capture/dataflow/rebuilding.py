@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...runner.devices.parts import is_a
 from ...runner.rewrite import names
 from ...runner.state import groups
 from ..kernel.history import END, History, Statement
@@ -180,8 +179,8 @@ class RebuildPlanner:
         torch = sys.modules.get("torch")
         if not torch or name not in self.values.variables:
             return set()
-        held = self.values.inspect(name, self.replayed).packer.objects()
-        return {key for key, value in held.items() if is_a(value, kinds(torch))}
+        held = self.values.inspect(name, self.replayed).packer
+        return set(map(id, held.objects_of(lambda kind: issubclass(kind, kinds(torch)))))
 
     def _close_over_sharing(self, rebuilt: _RebuildSlice, depends_on: dict[str, Probes]) -> bool:
         """Rebuild whatever holds a rebuilt module too, since modules move in place.

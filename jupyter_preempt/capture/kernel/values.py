@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ...runner.state import groups
 from ...runner.state.definitions import global_reads
 from ...runner.state.packing import ATOMS, Packer, Packing
 from ...runner.state.registry import UnsaveableError, from_notebook
+from .. import progress
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Inspection:
         """What the serializer met of one kind, such as "module" or "source"."""
         return self.packer.found.get(kind, [])
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.packer.size()
 
@@ -66,27 +68,35 @@ class Values:
         key = name, frozenset(replayed) - {name}
         if key not in self._inspected:
             packing = dataclasses.replace(self.packing, named=self.named(key[1]), trial=True)
-            try:
-                self._inspected[key] = Inspection(Packer(packing).add(self.variables[name]), None)
-            except UnsaveableError as error:
-                packer = Packer(dataclasses.replace(packing, lenient=True))
-                try:
-                    packer.add(self.variables[name])
-                except UnsaveableError:
-                    packer = Packer(packing)
-                self._inspected[key] = Inspection(packer, str(error))
+            with progress.doing(f"looking through {name}"):
+                self._inspected[key] = _inspect(self.variables[name], packing)
         return self._inspected[key]
 
     def size_of(self, wanted: Iterable[str], replayed: Iterable[str]) -> int:
         """Estimate the bytes of these variables, with what they share counted once."""
-        spans = [span for name in wanted for span in self.inspect(name, replayed).packer.spans]
-        return sum({span.address: span.size for span in spans}.values())
+        packers = [self.inspect(name, replayed).packer for name in wanted]
+        sizes = {span.address: span.size for packer in packers for span in packer.spans}
+        for batch in (batch for packer in packers for batch in packer.batches):
+            sizes.update(dict.fromkeys(batch.addresses.tolist(), batch.size))
+        return sum(sizes.values())
 
     def memory(self, wanted: Iterable[str], replayed: Iterable[str] = ()) -> dict[str, set[Any]]:
         """For each of these variables, the identities of the objects and buffers in it."""
         replayed = frozenset(replayed)
         present = [name for name in wanted if name in self.variables]
         return groups.memory_of({name: self.inspect(name, replayed).packer for name in present})
+
+
+def _inspect(value: Any, packing: Packing) -> Inspection:
+    try:
+        return Inspection(Packer(packing).add(value), None)
+    except UnsaveableError as error:
+        packer = Packer(dataclasses.replace(packing, lenient=True))
+        try:
+            packer.add(value)
+        except UnsaveableError:
+            packer = Packer(packing)
+        return Inspection(packer, str(error))
 
 
 def is_plain(value: Any, depth: int = 4) -> bool:

@@ -114,7 +114,7 @@ class ChildMain:
                 stack = tracked_code.saved_frames(activity, packing)
                 packer = self._packed(packing, stack, variables, open_ends)
             is_shared = forked_memory.shared_test()
-            if any(span.size and is_shared(span.address) for span in packer.spans):
+            if any(span.size and is_shared(span.address) for span in packer.every_span()):
                 raise UnsaveableError("keeps a view of memory that it shares with the job")
             written = set(written_files.by_this_process()) - self.inherited_files
             if packer.found.get("handle") or written:

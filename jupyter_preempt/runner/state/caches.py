@@ -148,8 +148,8 @@ def _holds_here(cache: Any, entries: list[Entry], unpacking: Unpacking) -> bool:
         if not read.isdisjoint([*_OF_THE_MACHINE, *unpacking.remade]):
             return False
     if unpacking.on_host:
-        spans = Packer(Packing(unpacking.namespace, lenient=True, trial=True)).add(entries).spans
-        if any(span.allocator.startswith("torch") for span in spans):
+        packer = Packer(Packing(unpacking.namespace, lenient=True, trial=True)).add(entries)
+        if any(span.allocator.startswith("torch") for span in packer.every_span()):
             unpacking.warn(
                 _lost(getattr(cache, "__qualname__", "a function"), "is not moved to this hardware")
             )

@@ -18,6 +18,8 @@ from .registry import UnsaveableError
 
 _UNIQUE_ID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
 _YEAR = 365 * 86400
+_MOST_WORDS = 1024
+_IN_ONE_WORD = ATOMS | {tuple}
 
 
 class Fingerprint:
@@ -32,28 +34,65 @@ class Fingerprint:
         self.partial = False  # Some part could be told only by its type.
         self._packer = Packer(Packing(packing.namespace, trial=True, trusts_pickles=quick))
         self._secrets = packing.secrets
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, int] = {}  # Each object's number, by its id.
+        self._kept: list[Any] = []  # Those objects, so that no other gets the same id.
+        self._contents: dict[type, list[Any]] = {}
         self.digest = self._of(value)
 
     def _of(self, root: Any) -> str:
-        digest = hashlib.sha256()
-        stack = [root]
+        """This runs for every object, so it makes few calls. Jobs store the digests that it gives."""
+        digest, words, seen = hashlib.sha256(), list[Any](), self._seen
+        write, word_for, small = words.append, self._word_for, registry.SMALL_CONTENTS
+        is_literal = not self._secrets and type(self) is Fingerprint
+        frames: dict[Any, tuple[bytes, bytes]] = {}
+        stack = [iter((root,))]
         while stack:
-            value = stack.pop()
-            kind = type(value)
-            if kind is memoryview:
-                digest.update(value)
-            elif kind in ATOMS or (kind in (list, tuple) and is_flat(value)):
-                digest.update(self._secrets.hide(self._text_of(value)).encode() + b";")
-            elif id(value) in self._seen:
-                digest.update(b"again %d;" % self._seen[id(value)][0])
+            for value in stack[-1]:
+                kind = type(value)
+                if kind in ATOMS:
+                    write(b"%a;" % (value,) if is_literal else word_for(value))
+                elif id(value) in seen:
+                    write(b"again %d;" % seen[id(value)])
+                elif kind in small and (found := small[kind](value)):
+                    self._kept.append(value)
+                    seen[id(value)], (form, data) = len(seen), found
+                    if form not in frames:
+                        frames[form] = self._frame_for(value)
+                    words += frames[form][0], data, frames[form][1]
+                elif kind is memoryview:
+                    digest.update(b"".join(words))
+                    digest.update(value)
+                    words.clear()
+                elif (kind is tuple or kind is list) and _is_one_word(value):
+                    write(word_for(value))
+                elif kind is tuple:
+                    write(b"tuple(")
+                    stack.append(iter((*value, len(value))))
+                    break
+                else:
+                    if kind is not frozenset and kind.__name__ not in ("dtype", "device"):
+                        self._kept.append(value)
+                        seen[id(value)] = len(seen)
+                    write(kind.__name__.encode() + b"(")
+                    parts = self._parts(value)
+                    stack.append(iter((*parts, len(parts))))
+                    break
+                if len(words) > _MOST_WORDS:
+                    digest.update(b"".join(words))
+                    words.clear()
             else:
-                if kind not in (tuple, frozenset) and kind.__name__ not in ("dtype", "device"):
-                    self._seen[id(value)] = len(self._seen), value
-                digest.update(kind.__name__.encode() + b"(")
-                parts = self._parts(value)
-                stack += [len(parts), *reversed(parts)]
+                stack.pop()
+        digest.update(b"".join(words))
         return digest.hexdigest()[:32]
+
+    def _frame_for(self, array: Any) -> tuple[bytes, bytes]:
+        """What stands before and after the bytes of a small array."""
+        parts = self._parts_of_object(array)
+        before = type(array).__name__.encode(), b"(", *map(self._word_for, parts[:-1])
+        return b"".join(before), self._word_for(len(parts))
+
+    def _word_for(self, flat: Any) -> bytes:
+        return self._secrets.hide(self._text_of(flat)).encode() + b";"
 
     def _text_of(self, flat: Any) -> str:
         return ascii(flat)
@@ -81,9 +120,12 @@ class Fingerprint:
     def _parts_of_object(self, value: Any) -> list[Any]:
         """What its adapter says that it holds, or else what pickle would save of it."""
         kind = type(value)
-        contents = filter(None, (registry.lookup(table, kind) for table in self._tables))
+        if kind not in self._contents:
+            self._contents[kind] = [of for t in self._tables if (of := registry.lookup(t, kind))]
+        contents = self._contents[kind]
         try:
-            content = next(filter(None, (of(value) for of in contents)), None)
+            found = (of(value) for of in contents)
+            content = next(filter(None, found), None) if contents else None
             reduced = content or self._packer.reduce(value)
         except UnsaveableError:
             self.partial = True
@@ -94,6 +136,10 @@ class Fingerprint:
             list(part) if n in (3, 4) and hasattr(part, "__next__") else part
             for n, part in enumerate(reduced)
         ]
+
+
+def _is_one_word(items: Any) -> bool:
+    return not items or (type(items[0]) in _IN_ONE_WORD and is_flat(items))
 
 
 class _Loose(Fingerprint):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import itertools
 import logging
 import os
 import re
@@ -11,7 +12,8 @@ from collections.abc import Mapping
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
-from . import memory
+from . import array_batches, memory
+from .attributes import by_type
 from .packing import ATOMS, Packer
 
 _UNCHANGING = (
@@ -30,21 +32,25 @@ def can_change(value: Any) -> bool:
             return not isinstance(value.cell_contents, type)
         except ValueError:
             return True
-    if (
-        kind in ATOMS
-        or isinstance(value, _UNCHANGING)
-        or _UNCHANGING_NAMES.fullmatch(kind.__name__)
-    ):
+    return _is_mutable(kind)
+
+
+@by_type
+def _is_mutable(kind: type) -> bool:
+    if kind in ATOMS or issubclass(kind, _UNCHANGING) or _UNCHANGING_NAMES.fullmatch(kind.__name__):
         return False
     return not (kind.__module__ == "numpy" and "ndarray" not in str(kind.__mro__))
 
 
+def _mutable_in(packer: Packer) -> set[Any]:
+    found = set(map(id, packer.objects_of(lambda kind: kind is not CellType and _is_mutable(kind))))
+    found.update(map(id, filter(can_change, packer.objects_of(lambda kind: kind is CellType))))
+    return found - {id(value) for value in packer.found.get("by reference", ())}
+
+
 def memory_of(packers: Mapping[str, Packer]) -> dict[str, set[Any]]:
     """For each variable, a token for every object and buffer of it that could be changed."""
-    tokens: dict[str, set[Any]] = {}
-    for name, packer in packers.items():
-        fixed = {id(value) for value in packer.found.get("by reference", ())}
-        tokens[name] = {k for k, v in packer.objects().items() if k not in fixed and can_change(v)}
+    tokens = {name: _mutable_in(packer) for name, packer in packers.items()}
     if numbers := set().union(*(packer.addresses for packer in packers.values())):
         # A table by `id()` goes with the objects that have those ids.
         ids = {name: numbers & packer.objects().keys() for name, packer in packers.items()}
@@ -52,6 +58,10 @@ def memory_of(packers: Mapping[str, Packer]) -> dict[str, set[Any]]:
         for name, packer in packers.items():
             tokens[name] |= ids[name] | (packer.addresses & known)
     spans = [(name, span) for name, packer in packers.items() for span in packer.spans]
+    batches = [(name, batch) for name, packer in packers.items() for batch in packer.batches]
+    shared = array_batches.sharing([batch for _, batch in batches], [span for _, span in spans])
+    for (name, batch), indexes in zip(batches, shared):
+        spans += [(name, batch.span_of(batch.owners[index])) for index in indexes]
     for region, _, members in memory.merge([span for _, span in spans]):
         for index in members:
             tokens[spans[index][0]].add(("memory", region.address))
@@ -69,9 +79,12 @@ def groups_of(tokens: Mapping[str, set[Any]]) -> list[list[str]]:
         return name
 
     holder: dict[Any, str] = {}
-    for name, owned in tokens.items():
-        for token in owned:
-            leader[find(name)] = find(holder.setdefault(token, name))
+    largest = max(tokens, key=lambda name: len(tokens[name]), default=None)
+    for name in sorted(tokens, key=lambda name: name == largest):
+        # No variable comes after the largest, so its own tokens need not be noted.
+        owned = tokens[name].intersection(holder) if name == largest else tokens[name]
+        for other in set(map(holder.setdefault, owned, itertools.repeat(name))):
+            leader[find(name)] = find(other)
     groups = collections.defaultdict(list)
     for name in tokens:
         groups[find(name)].append(name)

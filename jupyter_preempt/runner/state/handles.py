@@ -8,7 +8,7 @@ import re
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import temporary_state, unsaved_files
@@ -35,6 +35,9 @@ class Handles:
 
     def __contains__(self, key: int) -> bool:
         return key in self._entries
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(self._entries))
 
     def _add(self, value: Any, how: Any) -> None:
         key, entries = id(value), self._entries

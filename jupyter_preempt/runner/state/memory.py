@@ -266,6 +266,9 @@ class Places:
         numbered = (((name, n), one) for name, own in owners.items() for n, one in enumerate(own))
         return cls((place, owner) for place, owner in numbered if isinstance(owner, Hashable))
 
+    def __len__(self) -> int:
+        return len(self._names)
+
     def name_of(self, owner: Any) -> Any:
         """The name of this owner's memory, or None."""
         return self._names.get(owner)

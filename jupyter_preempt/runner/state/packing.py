@@ -2,8 +2,8 @@
 
 A pack is a list of parts: a JSON index, the pickle, all small buffers together, then one part for
 each large buffer. The pickle refers to an array's memory by a persistent id, so a large part only
-points at live memory until it is stored. Adapters teach the pickler about each library's objects
-through `registry`. `unpacking` reads packs.
+points at live memory until it is stored. A long container is pickled in columns: see `tables`.
+Adapters teach the pickler about each library's objects through `registry`. `unpacking` reads packs.
 """
 
 from __future__ import annotations
@@ -12,18 +12,20 @@ import contextlib
 import copyreg
 import dataclasses
 import io
+import itertools
 import json
 import operator
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from ...formats.secrets import Secrets
 from . import (
+    array_batches,
     blank_objects,
     memory,
     object_ids,
@@ -32,12 +34,16 @@ from . import (
     registry,
     sentinels,
     set_order,
+    tables,
 )
+from .array_batches import ArrayBatch
+from .columns import PICKLED
 from .memory import OWN_PART, Blob, Part, Span
 from .registry import UnsaveableError
+from .tables import SPARE_BITS, Table
 
 UNPACKING = object()  # Among a reducer's arguments, stands for the `Unpacking` that will read them.
-ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+ATOMS = tables.ATOMS
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LONG = 64
 WORK = "\0work\0"  # Stands for the working directory in a saved string.
@@ -69,7 +75,7 @@ def is_flat(items: Any) -> bool:
     """Whether a sequence holds only atoms, or only tuples of atoms."""
     kinds = set(map(type, items))
     if kinds == {tuple}:
-        return all(type(atom) in ATOMS for item in items for atom in item)
+        return ATOMS.issuperset(map(type, itertools.chain.from_iterable(items)))
     return kinds <= ATOMS
 
 
@@ -82,6 +88,7 @@ class Packer(pickle.Pickler):
         super().__init__(self._stream, protocol=4)
         self.packing = packing
         self.spans: list[Span] = []
+        self.batches: list[ArrayBatch] = []  # The memory of small arrays that is in no span.
         self.found: dict[str, list[Any]] = {}
         self.flat: dict[int, tuple[int, Any, Blob]] = {}
         self.addresses: set[int] = set()  # The numbers in it that may be ids.
@@ -90,6 +97,10 @@ class Packer(pickle.Pickler):
         self._with_layouts: list[bool] = []  # For each value, whether its sets' layouts follow it.
         self._sentinels = sentinels.of_libraries()
         self._span_numbers: dict[int, int] = {}
+        self._tables: dict[int, Table] = {}  # By their container's id.
+        self._numbers: dict[int, int] = {}  # For all that has been met: PICKLED, or a member's.
+        self._next_number = 0
+        self._being_saved: list[Table] = []
         self._reducers: dict[type, Any] = {}
         self._tried: dict[int, tuple[Any, str | None]] = {}
         self.carried = own_pickles.Carried()
@@ -127,22 +138,36 @@ class Packer(pickle.Pickler):
         """Pickle a value, and again if it turns out to hold both an object and that object's id."""
         if self.packing.trial:
             return self.dump(value)
-        start, memo = self._stream.tell(), self.memo.copy()
-        spans, numbers, flat = self.spans[:], self._span_numbers.copy(), self.flat.copy()
+        go_back = self._mark()
         self.dump(value)
         unknown = self.addresses - self._by_id.keys()
         objects = self.objects() if unknown else {}
         found = {key: objects[key] for key in unknown if key in objects}
         # An id comes with its object, which cannot be had if it takes that id to make it.
         for by_id in ({**self._by_id, **found}, self._by_id) if found else ():
-            self._stream.seek(start)
-            self._stream.truncate()
-            self.memo, self._by_id = memo, by_id
-            self.spans, self._span_numbers, self.flat = spans[:], numbers.copy(), flat.copy()
+            go_back()
+            self._by_id = by_id
             with contextlib.suppress(RecursionError):
                 return self.dump(value)
             self.note("warning", object_ids.NOT_CARRIED)
         return None
+
+    def _mark(self) -> Callable[[], None]:
+        """A function that takes back all that is pickled from here on."""
+        start, memo = self._stream.tell(), self.memo.copy()
+        growing: list[Any] = [self.spans, self.batches, self.flat]
+        growing += self._span_numbers, self._tables, self._numbers
+        lengths = list(map(len, growing))
+
+        def go_back() -> None:
+            self._stream.seek(start)
+            self._stream.truncate()
+            self.memo, self._being_saved = memo, []
+            for record, length in zip(growing, lengths):
+                for _ in range(len(record) - length):
+                    record.pop() if type(record) is list else record.popitem()
+
+        return go_back
 
     def _dump_layouts(self) -> None:
         sets, self._sets = () if self.packing.trial else self._sets.values(), {}
@@ -163,7 +188,7 @@ class Packer(pickle.Pickler):
             self.addresses.add(number)
         return None
 
-    def persistent_id(self, value: Any) -> Any:  # noqa: C901
+    def persistent_id(self, value: Any) -> Any:  # noqa: C901, PLR0912
         """A `(kind, key)` reference for what is stored outside the pickle, or None.
 
         Pickle calls this for every object, so it is not split into further calls. The kinds are
@@ -192,6 +217,13 @@ class Packer(pickle.Pickler):
             return "anchored", self.packing.anchored[id(value)]
         if id(value) in self._sentinels and sentinels.is_empty(value):
             return "sentinel", (*self._sentinels[id(value)][:2], kind)
+        number = self._numbers.get(id(value) >> SPARE_BITS)
+        if number is None:
+            self._numbers[id(value) >> SPARE_BITS] = PICKLED
+        elif number != PICKLED and self._is_loadable(number, value):
+            return "member", number
+        elif id(value) in self._tables:
+            return "same", self._tables[id(value)].empty
         if issubclass(kind, set_order.SETS):
             self._sets[id(value)] = value
         elif kind is Span:
@@ -199,9 +231,37 @@ class Packer(pickle.Pickler):
                 self._span_numbers[id(value)] = len(self.spans)
                 self.spans.append(value)
             return "span", self._span_numbers[id(value)]
-        if (kind is list or kind is tuple) and len(value) >= _LONG:
-            return self._blob(value)
+        elif kind is ArrayBatch:
+            self.batches.append(value)
+            return "batch", len(self.batches) - 1
+        elif kind is Table:  # The last part of its own reference.
+            return "same", self._being_saved.pop().early
+        if (kind is list or kind is tuple) and len(value) >= _LONG and (blob := self._blob(value)):
+            return blob
+        if number is None and kind in tables.CONTAINERS and len(value) >= tables.SHORTEST:
+            return self._table(value)
         return None
+
+    def _table(self, container: Any) -> Any:
+        """Refer to a long container by its columns, if it has any."""
+        if not tables.is_worth_a_table(container):
+            return None
+        if not self._tables:  # These have references of their own.
+            named = self._fixed, self._sentinels, self.packing.anchored, self.packing.handles or ()
+            self._numbers.update(dict.fromkeys(tables.keys_for(itertools.chain(*named)), PICKLED))
+        table = Table(self, self._numbers, self._next_number, container)
+        self._tables[id(container)], self._next_number = table, table.end
+        self._being_saved.append(table)
+        return "table", (table.empty, table.columns, table)
+
+    def _is_loadable(self, number: int, member: Any) -> bool:
+        """Whether a member's table is loaded by this point. If not, it takes the member from here."""
+        for table in self._being_saved:
+            if table.first <= number < table.end:
+                table.early[number] = member
+                self._numbers[id(member) >> SPARE_BITS] = PICKLED
+                return False
+        return True
 
     def _blob(self, value: Any) -> Any:
         """Refer to a long string or flat sequence, which is pickled apart, and only when it changes."""
@@ -246,14 +306,19 @@ class Packer(pickle.Pickler):
             return handles.reduce(self, value)
         if isinstance(value, PurePath) and self.packing.work and self.packing.work in str(value):
             return kind, (str(value),)  # Pickle would take it apart.
+        reducer = self.reducer_of(value)
+        reduced = reducer(self, value) if reducer else None
+        return own_pickles.reduce(self, value, reduce_plainly) if reduced is None else reduced
+
+    def reducer_of(self, example: Any) -> Any:
+        """The adapter for an object's type, if any. The first of each type is noted."""
+        kind = type(example)
         if kind not in self._reducers:
             found = registry.lookup(registry.REDUCERS, kind)
             self._reducers[kind] = found or (_mended if blank_objects.needs_mending(kind) else None)
             self.note("type", kind)
-            self.note("example", value)
-        reducer = self._reducers[kind]
-        reduced = reducer(self, value) if reducer else None
-        return own_pickles.reduce(self, value, reduce_plainly) if reduced is None else reduced
+            self.note("example", example)
+        return self._reducers[kind]
 
     def why_not(self, value: Any) -> str | None:
         """Why a value could not be added, as the end of "it ...". None if it could."""
@@ -281,15 +346,16 @@ class Packer(pickle.Pickler):
             small.extend(memory.data_of(part))
             return [2, len(small) - size, size]
 
-        regions, spans, homes = [], [[0, 0]] * len(self.spans), {}
-        for number, (region, allocator, members) in enumerate(memory.merge(self.spans)):
+        all_spans, shared = self._stored_spans()
+        regions, spans, homes = [], [[0, 0]] * len(all_spans), {}
+        for number, (region, allocator, members) in enumerate(memory.merge(all_spans)):
             regions.append([*place(region), memory.alignment_of(region), allocator, len(members)])
             if type(region) is memory.Live and (
                 home := self.packing.home_of(region.address, region.size)
             ):
                 homes[number] = home
             for index in members:
-                spans[index] = [number, self.spans[index].address - region.address]
+                spans[index] = [number, all_spans[index].address - region.address]
         blobs = [place(blob) for _, _, blob in self.flat.values()]
         contents: dict[str, Any] = {
             "regions": regions,
@@ -297,6 +363,11 @@ class Packer(pickle.Pickler):
             "blobs": blobs,
             "work": self.packing.work,
         }
+        if self.batches:
+            contents["batches"] = [
+                [place(Blob(batch.data(without=list(own)))), list(own.items())]
+                for batch, own in zip(self.batches, shared)
+            ]
         if any(self._with_layouts):
             contents["layouts"] = self._with_layouts
         if homes:
@@ -304,17 +375,50 @@ class Packer(pickle.Pickler):
         index_part = json.dumps(contents).encode()
         return [Blob(index_part), Blob(self._stream.getvalue()), Blob(bytes(small)), *large]
 
+    def every_span(self) -> list[Span]:
+        """The memory of each array in the pack, also of those in batches."""
+        return self.spans + [b.span_of(owner) for b in self.batches for owner in b.owners]
+
+    def _stored_spans(self) -> tuple[list[Span], list[dict[int, int]]]:
+        """The spans, with one for each array of a batch that shares its memory.
+
+        Also gives, for each batch, the numbers of those spans by their arrays' indexes.
+        """
+        spans, shared = self.spans[:], []
+        for batch, indexes in zip(self.batches, array_batches.sharing(self.batches, self.spans)):
+            if self.packing.anchored:
+                sizes = itertools.repeat(batch.size)
+                homes = map(self.packing.home_of, batch.addresses.tolist(), sizes)
+                indexes = sorted({*indexes, *itertools.compress(itertools.count(), homes)})
+            shared.append(dict(zip(indexes, itertools.count(len(spans)))))
+            spans += [batch.span_of(batch.owners[index]) for index in indexes]
+        return spans, shared
+
     def size(self) -> int:
         """About how many bytes the pack has."""
-        parts: list[Part] = [region for region, _, _ in memory.merge(self.spans)]
+        spans, shared = self._stored_spans()
+        parts: list[Part] = [region for region, _, _ in memory.merge(spans)]
         parts += [blob for _, _, blob in self.flat.values()]
-        return self._stream.tell() + memory.size_of(parts)
+        alone = sum((len(b.owners) - len(own)) * b.size for b, own in zip(self.batches, shared))
+        return self._stream.tell() + memory.size_of(parts) + alone
 
     def objects(self) -> dict[int, Any]:
         """Everything that was pickled, by id."""
-        found = {key: value for key, (_, value) in self.memo.copy().items()}
-        found.update({key: value for key, (_, value, _) in self.flat.items()})
+        return {id(value): value for group in self._held() for value in group}
+
+    def objects_of(self, is_wanted: Callable[[type], bool]) -> list[Any]:
+        """Those of `objects` whose type is wanted. Some may be repeated."""
+        found: list[Any] = []
+        for group in self._held():
+            if wanted := set(filter(is_wanted, set(map(type, group)))):
+                found += itertools.compress(group, map(wanted.__contains__, map(type, group)))
         return found
+
+    def _held(self) -> Iterator[list[Any]]:
+        yield [value for _, value in self.memo.copy().values()]
+        yield [value for _, value, _ in self.flat.values()]
+        for table in self._tables.values():
+            yield from ([table.container], *table.held)
 
 
 def reduce_plainly(value: Any) -> Any:

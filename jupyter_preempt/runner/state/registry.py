@@ -12,6 +12,7 @@ T = TypeVar("T")
 # The runner's module for each prefix of a stored name, and the library that it adapts, if any.
 _MODULES = {
     "builtin": ("state.reducers", "builtins"),
+    "column": ("state.columns", "builtins"),
     "pickle": ("state.own_pickles", "builtins"),
     "code": ("state.definitions", "builtins"),
     "class": ("state.classes", "builtins"),
@@ -38,7 +39,9 @@ _MODULES = {
     "process": ("background.processes", "multiprocessing"),
     "background": ("background.saving", None),
     "numpy": ("adapters.numpy_state", "numpy"),
+    "arrays": ("adapters.small_arrays", "numpy"),
     "torch": ("adapters.torch.tensors", "torch"),
+    "tensors": ("adapters.torch.small_tensors", "torch"),
     "cuda": ("adapters.torch.cuda_objects", "torch"),
     "unplaced": ("devices.unplaced", None),
     "bitsandbytes": ("adapters.bitsandbytes_state", "bitsandbytes"),
@@ -77,8 +80,15 @@ STORED: dict[int, str] = {}
 _BY_NAME: dict[str, Any] = {}
 # How each type is pickled: see `reduces`.
 REDUCERS: dict[type, Callable[[Any, Any], Any]] = {}
+# For many objects of exactly this type: given a `tables.Table` and them, their column or None.
+COLUMNS: dict[type, Callable[[Any, list[Any]], Any]] = {}
+# Those of these types whose objects are only values, so that it does not matter which are the same.
+SCALARS: set[type] = set()
 # What each type is compared by: see `content_of`.
 CONTENTS: dict[type, Callable[[Any], Any]] = {}
+# Quicker, for a small array of exactly this type: a key for all of its `CONTENTS` but the last, and
+# the bytes that are the last. Else None.
+SMALL_CONTENTS: dict[type, Callable[[Any], Any]] = {}
 # For an object whose content is out of sight: makes a `Stream` that reads and replaces that.
 IN_PLACE: dict[type, Callable[[Any], Any]] = {}
 # For an object that keeps a file open: its `open_files.FileAdapter`.

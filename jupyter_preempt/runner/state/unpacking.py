@@ -15,7 +15,7 @@ from typing import Any
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ...formats.secrets import Secrets
-from . import device_names, memory, registry, sentinels, set_order
+from . import columns, device_names, memory, registry, sentinels, set_order
 from .packing import NAMESPACE_ID, UNPACKING_ID, WORK
 from .selection import Selection
 
@@ -96,6 +96,7 @@ class Unpacker(pickle.Unpickler):
         self._small = memoryview(pieces.read(pack[2]))
         self._regions: dict[int, memory.Region] = {}
         self._blobs: dict[int, Any] = {}
+        self._members: dict[int, Any] = {}  # Of tables, by their numbers.
         self._with_layouts = iter(self._index.get("layouts", ()))
         homes = self._index.get("homes")
         self._homes = pickle.loads(self._bytes_at(*homes)) if homes else {}
@@ -120,7 +121,9 @@ class Unpacker(pickle.Unpickler):
 
     def objects(self) -> list[Any]:
         """All that has been loaded."""
-        return list(self.memo.copy().values())
+        return list(
+            {id(v): v for v in (*self.memo.copy().values(), *self._members.values())}.values()
+        )
 
     def find_class(self, module: str, name: str) -> Any:
         """Find a class or function, also by the module that an earlier release had it in."""
@@ -134,8 +137,9 @@ class Unpacker(pickle.Unpickler):
         if kind == "stored":
             return unpacking.instead.get(key) or registry.resolve(key)
         if kind == "span":
-            number, offset = self._index["spans"][key]
-            return self._region(number), offset
+            return self._span(key)
+        if kind in ("table", "member", "same", "batch"):
+            return self._of_a_table(kind, key)
         if kind == "blob":
             if key not in self._blobs:
                 data = self._bytes_at(*self._index["blobs"][key])
@@ -155,6 +159,19 @@ class Unpacker(pickle.Unpickler):
         if kind == "stream":
             return getattr(sys, key)
         return {UNPACKING_ID: unpacking, NAMESPACE_ID: unpacking.namespace}[kind]
+
+    def _span(self, number: int) -> tuple[memory.Region, int]:
+        region, offset = self._index["spans"][number]
+        return self._region(region), offset
+
+    def _of_a_table(self, kind: str, key: Any) -> Any:
+        if kind == "table":
+            container, parts, early = key
+            return columns.Reader(self._members, early).fill(container, parts)
+        if kind == "batch":
+            place, shared = self._index["batches"][key]
+            return memoryview(self._bytes_at(*place)), {n: self._span(span) for n, span in shared}
+        return self._members[key] if kind == "member" else key
 
     def _moved(self, flat: Any) -> Any:
         """Point the paths in a string or flat sequence at this process's working directory."""

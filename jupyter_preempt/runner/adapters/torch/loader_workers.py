@@ -97,7 +97,7 @@ class _OwnCopy:
         self._digests = {id(array): self._digest(array) for array in arrays}
 
     def _spans(self, array: Any) -> list[Span]:
-        return Packer(Packing(self._namespace, lenient=True, trial=True)).add(array).spans
+        return Packer(Packing(self._namespace, lenient=True, trial=True)).add(array).every_span()
 
     def _digest(self, array: Any) -> bytes:
         """A value that changes when the array is written to."""

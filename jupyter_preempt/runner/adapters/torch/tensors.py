@@ -37,12 +37,12 @@ from .device_memory import DeviceStorage, bytes_of, fill, sums_of
 # The device that a storage on the host was saved from. A pulled one goes back there with a job.
 CAME_FROM: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 COMPUTED = "_preempt_computed"  # Marks a tensor that `merge` has yet to cut off from its graph.
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def hooks_of(tensor: Any) -> dict[str, Any]:
     """A tensor's backward hooks, by the attribute that holds them."""
-    return {name: getattr(tensor, name) for name in _HOOKS if getattr(tensor, name, None)}
+    return {name: getattr(tensor, name) for name in HOOKS if getattr(tensor, name, None)}
 
 
 def is_dense(tensor: Any) -> bool:
@@ -73,13 +73,14 @@ def _storage(packer: Packer, storage: Any) -> Any:
     if not size:
         return _revive_storage, (UNPACKING, None, 0, device)
     if storage.device.type == "cpu":
-        span = _span_on_the_host(storage)
+        span = span_on_the_host(storage)
     else:
         span = Span.of(DeviceStorage(storage), "torch.allocate")
     return _revive_storage, (UNPACKING, span, size, device, packer.packing.places.name_of(storage))
 
 
-def _span_on_the_host(storage: Any) -> Span:
+def span_on_the_host(storage: Any) -> Span:
+    """The memory of a storage that is not on a device."""
     # A device or another process can write to pinned or shared memory unseen.
     is_open = storage.is_shared() or (torch.cuda.is_initialized() and storage.is_pinned())
     allocator = "torch.allocate-shared" if storage.is_shared() else "torch.allocate"
@@ -90,7 +91,7 @@ def _host_memory(tensor: Any) -> Span | None:
     if not _is_plain(tensor) or tensor.device.type != "cpu" or vars(tensor).get("is_paged"):
         return None
     storage = tensor.untyped_storage()
-    return _span_on_the_host(storage) if storage.nbytes() else None
+    return span_on_the_host(storage) if storage.nbytes() else None
 
 
 def _glance(tensor: Any) -> Any:
@@ -161,7 +162,7 @@ def _revive_storage(
     if memory and size == memory[0].size and target.type != "cpu":
         fill(storage, memory[0], is_new)
     elif memory:
-        bytes_of(storage).copy_(bytes_of(_on_the_host(memory, size, briefly=True)))
+        bytes_of(storage).copy_(bytes_of(on_the_host(memory, size, briefly=True)))
     return storage
 
 
@@ -169,13 +170,14 @@ def _left_on_the_host(
     unpacking: Unpacking, memory: tuple[Region, int] | None, size: int, device: str
 ) -> Any:
     """A host storage. If it is to go back to a device later, `CAME_FROM` says to which."""
-    storage = _on_the_host(memory, size, briefly=unpacking.on_host and device != "cpu")
+    storage = on_the_host(memory, size, briefly=unpacking.on_host and device != "cpu")
     if device != "cpu" and (unpacking.on_host or unpacking.purpose is Purpose.PULL):
         CAME_FROM[storage] = device
     return storage
 
 
-def _on_the_host(memory: tuple[Region, int] | None, size: int, briefly: bool) -> Any:
+def on_the_host(memory: tuple[Region, int] | None, size: int, briefly: bool) -> Any:
+    """A storage in saved memory. One that is needed only `briefly` is mapped from its pieces."""
     if memory is None:
         return torch.UntypedStorage(0, device="cpu")
     region, offset = memory
