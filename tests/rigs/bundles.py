@@ -101,12 +101,15 @@ class Cells:
         return Bundle(self._folder("bundle"), self._complete(code), **{"every": 1, **options})
 
     def plainly(self, code, python=sys.executable):
+        return result_in(self.output_of(code, python))
+
+    def output_of(self, code, python=sys.executable):
         folder = self._folder("plain")
         folder.mkdir()
         (folder / "cell.py").write_text(self._complete(code))
         done = subprocess.run([python, "cell.py"], cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return result_in(done.stdout)
+        return done.stdout
 
     def assert_exact(self, code, fate="1n ...", python=sys.executable, **options):
         """By default the job is evicted after every single step."""

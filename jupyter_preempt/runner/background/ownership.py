@@ -61,16 +61,21 @@ def is_inside_a_tape() -> bool:
 
 def globals_used_around(root: Any) -> dict[tuple[str, str], dict[str, Any]]:
     """The global variables that the user's code near `root` names: by module and name, their home."""
+    return used_around(root)[0]
+
+
+def used_around(root: Any) -> tuple[dict[tuple[str, str], dict[str, Any]], list[Any]]:
+    """`globals_used_around`, and the functions, classes and modules that lead to them."""
     parts = [root.func, root.args, root.keywords] if type(root) is functools.partial else root
     parts = [root, root.__self__] if type(root) is MethodType else parts
     near = [value for _, value in temporary_state.reachable(parts)]
-    waiting, seen = [*near, *map(type, near)], set()
+    waiting, seen = [*near, *map(type, near)], dict[int, Any]()
     found = {}
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, type):
             own = [base for base in value.__mro__ if not base.__module__.startswith("torch.")]
             waiting += [member for base in own for member in vars(base).values()]
@@ -82,7 +87,9 @@ def globals_used_around(root: Any) -> dict[tuple[str, str], dict[str, Any]]:
                 waiting.append(home[name])
                 if not (is_code(home[name]) or name.startswith("_preempt_")):
                     found[home.get("__name__", ""), name] = home
-    return dict(sorted(found.items(), key=lambda entry: entry[0]))
+    return dict(sorted(found.items(), key=lambda entry: entry[0])), [
+        *filter(is_code, seen.values())
+    ]
 
 
 def _names_in(function: FunctionType) -> set[str]:

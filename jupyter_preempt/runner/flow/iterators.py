@@ -2,23 +2,25 @@
 
 Common ones, such as those of `itertools`, are replaced by classes that can be pickled. Any other
 iterator of a library's is put behind a `Tape`, which records enough to make it again on resume and
-run it forward to the same item.
+run it forward to the same item: from a bookmark if the library can skip, or else from its start.
 """
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
 import hashlib
 import inspect
 import io
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from types import GeneratorType
 from typing import Any
 
 from ..rewrite.syntax import FRAME
-from ..state import rng
+from ..state import bookmarks, rng
+from ..state.bookmarks import Bookmark, Bookmarks
 from ..state.handles import Handles
 from ..state.packing import ATOMS, UNPACKING, Packer
 from ..state.reducers import Onward
@@ -38,6 +40,7 @@ from ..state.unpacking import Unpacking
 
 DONE = object()
 _MOST_DRAWS = 8192
+_BOOKMARK_EVERY = 64  # Items.
 _PLAIN = frozenset({list, tuple, range, dict, str, bytes, set, enumerate, zip, type({}.items())})
 
 handles: Handles | None = None  # Set while a job runs.
@@ -95,6 +98,8 @@ class Tape:
     that a generator had whenever an item drew from it, and a replay sets that state first.
     """
 
+    bookmarks: Bookmarks | None = None  # Only if the iterator can skip.
+
     def __init__(self, call: functools.partial[Any], global_draws: float = float("inf")) -> None:
         self.call = call
         self.birth = TemporaryState.around(
@@ -123,6 +128,8 @@ class Tape:
             number = self.samples.count
             if number == self.global_draws:
                 streams = self._streams(number)
+            if number and not number % _BOOKMARK_EVERY:
+                self._begin_a_bookmark(number, last)
             before = {name: stream.get() for name, stream in streams.items()}
             try:
                 item = next(self.iterator) if sent is None else self.iterator.send(sent)
@@ -138,10 +145,22 @@ class Tape:
                 self.spoil(
                     f"has shared a random generator with the loop for over {_MOST_DRAWS} items"
                 )
+            if self.bookmarks and self.bookmarks.next:
+                self.bookmarks.add(self._digest_of(item, number))
             self.samples.add(item)
             sent = yield item
             if sent is not None:
                 self.spoil("has been sent values")
+
+    def _begin_a_bookmark(self, number: int, last_drawn: dict[Any, Any]) -> None:
+        seeker = bookmarks.seeker_of(self.iterator)
+        if seeker and (position := seeker.position(self.iterator, number)) is not None:
+            self.bookmarks = self.bookmarks or Bookmarks()
+            self.bookmarks.next = Bookmark(number, (position, dict(last_drawn)))
+
+    def _digest_of(self, item: Any, number: int) -> str | None:
+        seeker = bookmarks.seeker_of(self.iterator)
+        return seeker and bookmarks.digest_of((item, seeker.position(self.iterator, number + 1)))
 
     def spoil(self, reason: str) -> None:
         """Note why a replay would not give the same items, so that the tape is not saved."""
@@ -150,20 +169,52 @@ class Tape:
 
     def seek(self, warn: Callable[[str], object]) -> None:
         """On a resume: make the iterator again, and discard the items that it had given."""
+        load_tables()
+        if self.bookmarks and self.bookmarks.last:
+            with contextlib.suppress(Exception), self._made_again():  # The replay will raise it.
+                if self._skip_to(self.bookmarks.last):
+                    return
         replayed = Samples()
-        with self.birth.revisited():
-            rng.restore(self.birth_random)
-            self.iterator = self.call()
+        with self._made_again():
             for number in range(self.samples.count):
-                for name, state in self.draws.get(number, {}).items():
-                    self._streams(0)[name].set(state)
-                item = next(self.iterator, DONE)
-                if item is DONE:
+                if (item := self._again(number)) is DONE:
                     break
                 replayed.add(item)
         name = getattr(self.call.func, "__qualname__", "")
         name = type_name(self.call.args[0]) if self.call.func is iter else f"{name}()"
         self.samples.check(replayed, f"The iterator of {name}", warn)
+
+    @contextlib.contextmanager
+    def _made_again(self) -> Iterator[None]:
+        """Make the iterator anew, with its source as it was then until the block ends."""
+        with self.birth.revisited():
+            rng.restore(self.birth_random)
+            self.iterator = self.call()
+            yield
+            seeker = bookmarks.seeker_of(self.iterator)
+            tie = seeker and seeker.tie(self.call, self.iterator)
+        if tie:
+            tie()
+
+    def _again(self, number: int) -> Any:
+        for name, state in self.draws.get(number, {}).items():
+            self._streams(0)[name].set(state)
+        return next(self.iterator, DONE)
+
+    def _skip_to(self, bookmark: Bookmark) -> bool:
+        """Run the iterator forward from a bookmark. False if it gives other items from there."""
+        (position, last_drawn), seeker = bookmark.position, bookmarks.seeker_of(self.iterator)
+        if not seeker:
+            return False
+        self.iterator = seeker.start(self.call, position)
+        for name, state in last_drawn.items():
+            self._streams(0)[name].set(state)
+        for number in range(bookmark.number, self.samples.count):
+            if (item := self._again(number)) is DONE:
+                return False
+            if bookmark.checks(number) and not bookmark.fits(number, self._digest_of(item, number)):
+                return False
+        return True
 
     def play(self, iterator: Any) -> Iterator[Any]:
         """Start recording `iterator`, which the tape's call has just made. Use the result instead."""
@@ -268,6 +319,8 @@ def iterate(iterable: Any) -> Iterator[Any]:
     if make := ITERATORS.get(type(iterable)):
         iterator: Iterator[Any] = make(iterable)
         return iterator
+    if getattr(type(iterable), "__iter__", None) is Sequence.__iter__:
+        return _ByIndex(iterable)
     call = functools.partial(iter, iterable)
     tape = tape_for(call)
     return taped(call(), call, tape, any_kind=True)
@@ -277,6 +330,23 @@ def onward(iterable: Any) -> Iterator[Any]:
     """`iterate`, for a consumer that calls `iter()` again, which must not rewind the iterator."""
     iterator = iterate(iterable)
     return Onward(iterator) if hasattr(iterator, "__dict__") else iterator
+
+
+@stored("iterator.by-index")
+class _ByIndex(Iterator[Any]):
+    """What `Sequence.__iter__` does, without being a generator."""
+
+    def __init__(self, sequence: Any) -> None:
+        self.sequence, self.index = sequence, 0
+
+    def __next__(self) -> Any:
+        sequence, self.sequence = self.sequence, ()  # Any exception ends it.
+        try:
+            item = sequence[self.index]
+        except IndexError:
+            raise StopIteration from None
+        self.sequence, self.index = sequence, self.index + 1
+        return item
 
 
 # Python 3.14 cannot pickle the iterators of itertools, so the common ones are stood in for.

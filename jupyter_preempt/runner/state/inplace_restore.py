@@ -12,6 +12,7 @@ import collections
 import contextlib
 import enum
 import gc
+import math
 from collections.abc import Callable, Collection, Iterator
 from types import (
     FunctionType,
@@ -56,11 +57,16 @@ class Anchor:
     """A record of a graph of objects, from which to find their changes or to apply saved ones."""
 
     def __init__(
-        self, roots: dict[str, Any], own: Callable[[FunctionType], bool], leave: Collection[str]
+        self,
+        roots: dict[str, Any],
+        own: Callable[[FunctionType], bool],
+        leave: Collection[str],
+        most: float = math.inf,
     ) -> None:
         """Record what `roots` lead to. Attributes that are named in `leave` will not be saved.
 
-        `own` says whether a function is the user's, so that its closure may hold state.
+        `own` says whether a function is the user's, so that its closure may hold state. Raises
+        `OverflowError` if there are more objects than `most`.
         """
         load_tables()
         self._leave = leave
@@ -70,7 +76,7 @@ class Anchor:
         self._nodes = {id(roots): Node(roots, (), own)}
         self._root = self._nodes[id(roots)]
         with _no_collections():
-            self._walk(own)
+            self._walk(own, most)
         self.paths = {
             key: n.path
             for key, n in self._nodes.items()
@@ -89,7 +95,7 @@ class Anchor:
         span = span_of(node.value) if node else None
         return (span.address + offset, span.owner) if span and span.size == size else None
 
-    def _walk(self, own: Callable[[FunctionType], bool]) -> None:
+    def _walk(self, own: Callable[[FunctionType], bool], most: float) -> None:
         """Make a node for each object under the roots, breadth first."""
         # Other hardware may lack a wrapper or a private name, so other paths go first.
         waiting, wrappers = collections.deque([self._root]), collections.deque[Node]()
@@ -99,6 +105,8 @@ class Anchor:
             if instance_caches.is_one(parent.value):
                 continue
             children = parent.children()
+            if len(self._nodes) + len(children) > most:
+                raise OverflowError("there are too many objects to record")
             is_data = len(children) >= _MANY or id(parent) in in_data
             for step, child in children:
                 kind = type(child)

@@ -22,4 +22,4 @@ def obey_only_parent(parent: int | None = None) -> None:
         else:
             os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=listen, name="preempt", daemon=True).start()

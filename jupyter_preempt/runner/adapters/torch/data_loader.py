@@ -2,7 +2,7 @@
 
 Without workers, the iterator is its sampler's position, and nothing is loaded again on resume.
 With workers, part of its state is in other processes. They are started again with the same seed,
-given the same indices, and run forward through the current epoch.
+given the same indices, and run forward: from their bookmarks, or else through the current epoch.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ from ...state.packing import UNPACKING, Packer
 from ...state.registry import UnsaveableError, reduces, stored
 from ...state.unpacking import Purpose, Unpacking
 from ..patching import wrap
-from . import loader_workers
+from . import loader_workers, worker_bookmarks
+from .worker_bookmarks import Delivery, Progress
 
 _Base: Any = dataloader._BaseDataLoaderIter
 _Single: Any = dataloader._SingleProcessDataLoaderIter
@@ -82,6 +83,7 @@ class _Epochs:
     tape: Callable[[], Any] = type(None)  # Gives the tape under which this epoch began, if any.
     is_taped = False
     first_taped: tuple[int, list[Any] | None] | None = None  # `worker_states` of its first epoch.
+    progress: Progress | None = None  # None if this epoch cannot be skipped through.
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -217,13 +219,62 @@ def _restart(iterator: Any) -> None:
     if "_preempt_saved" not in vars(iterator):
         return
     epochs = _wake(iterator)
+    if _skip_ahead(iterator, epochs):
+        return
     wanted, epochs.samples = epochs.samples, Samples()
+    epochs.progress = Progress(epochs.loader.num_workers)
     epochs.replay = iter(list(epochs.indices))
     with epochs.at_the_workers_birth():
         iterator.__init__(epochs.loader)
         for _ in range(wanted.count):
             next(iterator, None)
     wanted.check(epochs.samples, "A DataLoader with workers", iterator._preempt_warn)
+
+
+def _skip_ahead(iterator: Any, epochs: _Epochs) -> bool:
+    """Start new workers at their bookmarks. False if there are none, or they give other batches."""
+    progress, count = epochs.progress, epochs.samples.count
+    if not (progress and any(own.last for own in progress.bookmarks)):
+        return False
+    if sum(progress.counts) != count or len(progress.counts) != epochs.loader.num_workers:
+        return False
+    counts, wanted = progress.counts, epochs.samples
+    iterator._preempt_starts = progress.go_back(epochs.indices)
+    skipped = sum(progress.counts)
+    epochs.replay, epochs.samples = iter(epochs.indices[skipped:]), Samples()
+    try:
+        with epochs.at_the_workers_birth():
+            iterator.__init__(epochs.loader)
+            iterator._num_yielded = skipped
+            for _ in range(count - skipped):
+                next(iterator)
+    except Exception:  # Also the data set's own, if a bookmark has lacked some of its state.
+        epochs.progress = None
+    epochs.samples = wanted
+    if epochs.progress and progress.counts == counts:
+        return True
+    iterator._shutdown_workers()
+    return False
+
+
+def _process_data(real: Any, iterator: Any, delivery: Any, *arguments: Any) -> Any:
+    epochs = vars(iterator).get("_preempt_epochs")
+    if type(delivery) is not Delivery:
+        if epochs:  # It is an error, or the workers make no bookmarks.
+            epochs.progress = None
+        return real(iterator, delivery, *arguments)
+    if epochs and epochs.progress:
+        epochs.progress.take(delivery, epochs.loader)
+    return real(iterator, delivery.batch, *arguments)
+
+
+def _plan_for(iterator: Any, loader: Any) -> worker_bookmarks.Plan | None:
+    """A subclass may take batches in a way of its own, and a tape replays its epoch from the start."""
+    starts = vars(iterator).pop("_preempt_starts", None)
+    is_ordinary = type(iterator) is _Multi and getattr(loader, "in_order", True)
+    if not (starts or (is_ordinary and not ownership.is_inside_a_tape())):
+        return None
+    return worker_bookmarks.plan_for(loader, starts)
 
 
 def _restart_for_a_tape(iterator: Any) -> bool:
@@ -285,7 +336,7 @@ def fit_to_the_hardware(value: Any, has_other_ranks: bool) -> None:
         next(indices)
     if has_workers:
         birth = temporary_state.TemporaryState.around(state["loader"])
-        state.update(sampler=indices, indices=[], samples=Samples(), birth=birth)
+        state.update(sampler=indices, indices=[], samples=Samples(), birth=birth, progress=None)
     else:
         state.update(_sampler_iter=indices, _num_yielded=done)
 
@@ -322,6 +373,7 @@ def install() -> None:
         if not vars(self).get("_preempt_restarting"):
             epochs.sampler = _saveable_indices(self._index_sampler, fresh)
             epochs.indices, epochs.samples, epochs.replay = [], Samples(), None
+            epochs.progress = Progress(self._num_workers)
             if "_base_seed" in vars(self):  # The constructor sets the sampler twice.
                 epochs.note_epoch()
 
@@ -338,7 +390,11 @@ def install() -> None:
         epochs.reports = loader_workers.Reports(loader.num_workers)
         options = loader.persistent_workers, max(epochs.epoch, 0), epochs.worker_states
         _utils.worker._worker_loop = functools.partial(
-            loader_workers.worker_main, _loop, epochs.reports.prefix, *options
+            loader_workers.worker_main,
+            _loop,
+            epochs.reports.prefix,
+            *options,
+            _plan_for(self, loader),
         )
         try:
             multi_init(self, loader)
@@ -364,3 +420,4 @@ def install() -> None:
     _utils.fetch._IterableDatasetFetcher.__init__ = init_fetcher
     wrap(data.DataLoader, "_get_iterator", _get_iterator)
     wrap(_Multi, "_reset", _reset)
+    wrap(_Multi, "_process_data", _process_data)

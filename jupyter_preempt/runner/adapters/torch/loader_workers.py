@@ -2,18 +2,24 @@
 
 At the start of each epoch after its first, a worker writes a *report*: its random state, and all that
 has changed in its copy of the data set since it was started. A new worker makes the same changes.
+A bookmark in the middle of an epoch is a report too: see `worker_bookmarks`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import math
 import mmap
 import os
 import pickle
+import sys
 import time
 import uuid
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch.utils import data
@@ -24,15 +30,18 @@ from ....formats.run_variables import SCRATCH
 from ...background import ownership
 from ...flow import frames
 from ...state import loose_packs, rng, temporary_state
+from ...state.caches import CACHED
 from ...state.handles import Handles
 from ...state.inplace_restore import KIND, Anchor
 from ...state.memory import Span, view_of
 from ...state.open_files import writes
 from ...state.packing import Packer, Packing
-from ...state.registry import CONTENTS, IN_PLACE, UnsaveableError, lookup
+from ...state.registry import CONTENTS, IN_PLACE, UnsaveableError, from_notebook, lookup
+from ...state.sentinels import is_installed
 from ...state.unpacking import Purpose, Unpacking
 from ...system import forked_memory
 from ...system.parent_signals import obey_only_parent
+from .worker_bookmarks import Fetcher, Plan
 
 _CONTENT = "content", None
 _LARGE = 1 << 20  # Bytes. A larger array is read only if its pages may have been written to.
@@ -74,26 +83,28 @@ def warn_of_losses(packer: Packer, reports: list[bytes] | None) -> None:
 
 
 class _OwnCopy:
-    """A worker's data set and collate function, with the globals that their code uses."""
+    """A worker's data set and collate function, with their code and the globals that it uses."""
 
-    def __init__(self, dataset: Any, collate: Any, is_persistent: bool) -> None:
+    def __init__(self, dataset: Any, collate: Any, most_objects: float) -> None:
+        began = time.monotonic()
         self._roots = dataset, collate
         self._namespace = frames.notebook()
         self._anchor: Anchor | None = None
         self._failure = ""
         try:
-            if is_persistent:
-                self._record()
+            if most_objects:
+                self._record(most_objects)
         except Exception as error:  # A data set can hold anything.
             self._anchor, self._failure = None, f"its data set ({error!r})"
+        self.seconds = time.monotonic() - began
 
-    def _record(self) -> None:
-        self._homes = ownership.globals_used_around(self._roots)
+    def _record(self, most_objects: float) -> None:
+        self._homes, code = _used_by(self._roots)
         self._globals = {key: home[key[1]] for key, home in self._homes.items()}
-        roots = {"loop": self._roots, "globals": self._globals}
-        self._anchor = Anchor(roots, lambda function: bool(frames.unwrap(function)), ())
+        roots = {"loop": self._roots, "globals": self._globals, "code": code}
+        self._anchor = Anchor(roots, lambda f: bool(frames.unwrap(f)), (), most_objects)
         self._is_shared = forked_memory.shared_test()
-        arrays = (value for value in self._anchor.objects() if lookup(IN_PLACE, type(value)))
+        arrays = filter(_is_memory, self._anchor.objects())
         self._digests = {id(array): self._digest(array) for array in arrays}
 
     def _spans(self, array: Any) -> list[Span]:
@@ -132,14 +143,30 @@ class _OwnCopy:
         """The random state and the changes so far."""
         lost, pack = [self._failure], None
         try:
-            pack = self._pack(lost) if self._anchor else None
+            pack = loose_packs.take(self._pack(lost)[0]) if self._anchor else None
         except Exception as error:
             lost.append(f"its data set ({error!r})")
         content = pickle.dumps((rng.capture(), {}, pack))
         named = ", ".join(filter(None, lost)).replace("\n", " ")
         return b"%s%s\n%s" % (_LOST, named.encode(), content) if named else content
 
-    def _pack(self, lost: list[str]) -> loose_packs.LoosePack:
+    def bookmark(self, stream: Any, is_strict: bool) -> bytes | None:
+        """A report with a `stream` too. None if it lacks state, or `is_strict` and anything at all."""
+        if not self._anchor:
+            return None
+        lost: list[str] = []
+        try:
+            packer, has_gaps = self._pack(lost)
+            pack = loose_packs.take(packer.add(stream))
+        except Exception:  # A data set can hold anything.
+            return None
+        is_writing = any(map(writes, packer.found.get("open file", ())))
+        if lost or is_writing or "warning" in packer.found or (is_strict and has_gaps):
+            return None
+        return pickle.dumps((rng.capture(), {}, pack))
+
+    def _pack(self, lost: list[str]) -> tuple[Packer, bool]:
+        """The changes, and whether any is left out. Those that matter are named in `lost`."""
         anchor = self._anchor
         assert anchor
         packing = Packing(self._namespace, anchored=anchor.paths)
@@ -156,22 +183,26 @@ class _OwnCopy:
         changes = anchor.changes(is_left_out)
         for path, changed, _ in changes:
             value = anchor.resolve(path)
-            if lookup(IN_PLACE, type(value)) and not self._has_changed(value):
+            if _is_memory(value) and not self._has_changed(value):
                 changed.pop(_CONTENT, None)
         real = [change for change in changes if change[2] or change[1].keys() - {KIND}]
-        return loose_packs.take(Packer(packing).add(real))
+        packer = Packer(packing).add(real)
+        return packer, any(spared for _, _, spared in real)
 
-    def take_over(self, report: bytes) -> None:
-        """Make the changes that an earlier worker has reported."""
+    def take_over(self, report: bytes) -> Any:
+        """Make the changes that an earlier worker has reported. Returns its stream, if it has one."""
         content = report.partition(b"\n")[2] if report.startswith(_LOST) else report
         streams, attributes, *packs = pickle.loads(content)
-        pack = packs[0] if packs else None
+        pack, stream = packs[0] if packs else None, None
         temporary_state.apply_portable(self._roots, attributes)  # From an older checkpoint.
         if pack and self._anchor:
             handles = Handles(self._namespace)
             unpacking = Unpacking(self._namespace, Purpose.RESUME, handles=handles)
             unpacking.anchored = self._anchor.resolve
-            changes = loose_packs.reader(unpacking, pack).load()
+            reader = loose_packs.reader(unpacking, pack)
+            changes = reader.load()
+            with contextlib.suppress(EOFError):
+                stream = reader.load()
             self._anchor.apply(changes)
             for path, changed, _ in changes:
                 if _CONTENT in changed:  # It has to be in each later report too.
@@ -180,6 +211,34 @@ class _OwnCopy:
                 home[key[1]] = self._globals[key]
             unpacking.finish()
         rng.restore({name: state for name, state in streams.items() if name != "cuda"})
+        return stream
+
+
+def _is_memory(value: Any) -> bool:
+    """Whether it is an array or the like, whose content is left out of a report until it changes."""
+    return bool(lookup(IN_PLACE, type(value))) and type(value) not in (CACHED, ContextVar)
+
+
+def _used_by(roots: Any) -> tuple[dict[tuple[str, str], dict[str, Any]], dict[str, Any]]:
+    """The homes of the globals that `roots` lead to, also through each other, and the user's code."""
+    homes: dict[tuple[str, str], dict[str, Any]] = {}
+    code: dict[str, Any] = {}
+    waiting = [roots]
+    while waiting:
+        found, met = ownership.used_around(waiting.pop())
+        waiting += [home[key[1]] for key, home in found.items() if key not in homes]
+        homes.update(found)
+        for value in met:
+            if type(value) is ModuleType:
+                if not is_installed(vars(value).get("__file__")):
+                    code[value.__name__] = vars(value)
+            elif from_notebook(value) or not is_installed(_file_of(value)):
+                code.setdefault(f"{value.__module__}:{value.__qualname__}", value)
+    return homes, code
+
+
+def _file_of(definition: Any) -> Any:
+    return getattr(sys.modules.get(getattr(definition, "__module__", "")), "__file__", None)
 
 
 def worker_main(
@@ -188,11 +247,13 @@ def worker_main(
     is_persistent: bool,
     epoch: int,
     taken_over: tuple[int, list[bytes] | None],
+    plan: Plan | None,
     *arguments: Any,
 ) -> None:
     """Run a worker's `loop`, whose first epoch has the number `epoch`.
 
-    `taken_over` is an epoch, and the reports of earlier workers from its start.
+    `taken_over` is an epoch, and the reports of earlier workers from its start. With a `plan`,
+    the worker sends a `Delivery` for each batch.
     """
     obey_only_parent()
     create_fetcher = dataloader._DatasetKind.create_fetcher
@@ -202,12 +263,14 @@ def worker_main(
         nonlocal epoch, own
         number = data.get_worker_info().id
         is_first = own is None
-        own = own or _OwnCopy(dataset, collate, is_persistent)
+        most_objects = math.inf if is_persistent else plan.most_objects if plan else 0
+        own = own or _OwnCopy(dataset, collate, most_objects)
+        start = plan.starts[number] if plan and plan.starts and is_first else None
         if not is_first:
             Path(f"{prefix}-{number}-{epoch}").unlink(missing_ok=True)
             epoch += 1
         reports = taken_over[1] if epoch == taken_over[0] else None
-        if reports:
+        if reports and not (start and start.bookmark):
             own.take_over(reports[number])
         if not is_first:
             try:
@@ -215,7 +278,8 @@ def worker_main(
                     file.write(reports[number] if reports else own.report())
             except OSError:
                 pass  # A full disk puts checkpoints off; it must not end the job.
-        return create_fetcher(kind, dataset, collates, collate, drop)
+        fetcher = create_fetcher(kind, dataset, collates, collate, drop)
+        return Fetcher(fetcher, own, number, start) if plan else fetcher
 
     dataloader._DatasetKind.create_fetcher = staticmethod(at_epoch_start)
     loop(*arguments)

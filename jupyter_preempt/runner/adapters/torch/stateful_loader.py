@@ -53,7 +53,7 @@ class _Workers:
         """Start the workers."""
         self.reports = loader_workers.Reports(self.loader.num_workers)
         options = self.reports.prefix, self.loader.persistent_workers, first_epoch, self.states
-        _module._worker_loop = functools.partial(loader_workers.worker_main, _loop, *options)
+        _module._worker_loop = functools.partial(loader_workers.worker_main, _loop, *options, None)
         self.is_starting = True
         try:
             _init(self.iterator(), self.loader, self.given_state)
