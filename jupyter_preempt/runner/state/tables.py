@@ -16,7 +16,7 @@ import itertools
 import operator
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from . import blank_objects, columns, own_pickles, registry
@@ -81,13 +81,15 @@ class Table:
         self.packing = packer.packing
         self._packer, self._numbers = packer, numbers
         self._open: list[range] = []  # The numbers of the rows that are being taken apart.
+        # For each depth, the last column of members with their numbers.
+        self._latest: dict[int, tuple[Sequence[Any], Sequence[int]]] = {}
         kind = type(container)
         self.empty = kind((), container.maxlen) if kind is collections.deque else kind()
         parts = [list(container), *([list(container.values())] if kind is dict else ())]
         if len(parts[0]) != len(parts[-1]):
             raise RuntimeError("a container has changed its size meanwhile")
         self.columns = [self._column(part, holders=2) for part in parts]
-        del self._packer
+        del self._packer, self._latest
 
     def _column(self, values: list[Any], holders: int = 0) -> Column:
         """`holders` counts the references that each object has from its row and from our lists."""
@@ -129,35 +131,55 @@ class Table:
         """Number the objects, and take up those that the pack has not met."""
         first, repeats = self.end, None
         self.end += len(values)
-        if numbers := self._number(values, first, holders):
-            repeats = self._repeats(values, numbers)
-            is_new = map(operator.eq, numbers, itertools.count(first))
-            values = list(itertools.compress(values, is_new))
-        self.held.append(values)
+        numbers, new = self._number(values, first, holders)
+        self._latest[len(self._open)] = values, numbers
+        if len(new) < len(values):
+            repeats = self._repeats(values, list(numbers))
+        self.held.append(new)
         self._open.append(range(first, self.end))
-        new = self._alike(values)
+        column = self._alike(new)
         self._open.pop()
-        return columns.members, first, new, repeats
+        return columns.members, first, column, repeats
 
-    def _number(self, values: list[Any], first: int, holders: int) -> list[int] | None:
-        """Each object's number, which is a new one unless the pack has met it. None if all are new."""
+    def _number(
+        self, values: list[Any], first: int, holders: int
+    ) -> tuple[Sequence[int], list[Any]]:
+        """Each object's number, and the objects that the pack had not met.
+
+        Noting and looking up numbers takes most of a table's time, so two cases do without.
+        """
         known, note = len(self._numbers), self._numbers.setdefault
-        if holders and len(shared := _held_elsewhere(values, holders)) * 4 < len(values):
-            # Nothing else can ask for the numbers of the others, and noting one takes time.
-            numbers = list(range(first, self.end))
-            for index in shared:
+        numbers: Any = range(first, self.end)
+        earlier, their_numbers = self._latest.get(len(self._open), ((), ()))
+        if len(earlier) == len(values) and any(map(operator.is_, values[:4], earlier[1:5])):
+            # Each row's next state is the state of the row after it.
+            differ = map(operator.is_not, values, [*earlier[1:], None])
+            others, numbers = _indexes(differ), [*their_numbers[1:], PICKLED]
+            for index in others:
                 numbers[index] = note(id(values[index]) >> SPARE_BITS, first + index)
-            return numbers if len(self._numbers) - known < len(shared) else None
-        numbers = list(map(note, keys_for(map(id, values)), itertools.count(first)))
-        return numbers if len(self._numbers) - known < len(values) else None
+            return numbers, [values[index] for index in others if numbers[index] == first + index]
+        if holders and len(shared := _held_elsewhere(values, holders)) * 4 < len(values):
+            # Nothing else leads to the other tuples.
+            found = [note(id(values[index]) >> SPARE_BITS, first + index) for index in shared]
+            if len(self._numbers) - known == len(shared):
+                return numbers, values
+            numbers = list(numbers)
+            for index, number in zip(shared, found):
+                numbers[index] = number
+        else:
+            found = list(map(note, keys_for(map(id, values)), numbers))
+            if len(self._numbers) - known == len(values):
+                return numbers, values
+            numbers = found
+        is_new = map(operator.eq, numbers, itertools.count(first))
+        return numbers, list(itertools.compress(values, is_new))
 
     def _repeats(self, values: list[Any], numbers: list[int]) -> tuple[bytes, Column]:
         """Each object's number, and the objects that the table will not have made by then."""
         pickled = []
         sure = self._open[-1].stop if self._open else self.first
         if min(numbers) < sure:
-            numbers = numbers[:]
-            for index in itertools.compress(itertools.count(), map(sure.__gt__, numbers)):
+            for index in _indexes(map(sure.__gt__, numbers)):
                 number = numbers[index]
                 if number < self.first or any(number in rows for rows in self._open):
                     numbers[index] = PICKLED
@@ -208,9 +230,11 @@ class Table:
 def _held_elsewhere(values: list[Any], holders: int) -> list[int]:
     """The indexes of the objects that have more than so many references."""
     most = min(map(sys.getrefcount, [object()] * holders))
-    return list(
-        itertools.compress(itertools.count(), map(most.__lt__, map(sys.getrefcount, values)))
-    )
+    return _indexes(map(most.__lt__, map(sys.getrefcount, values)))
+
+
+def _indexes(flags: Iterable[bool]) -> list[int]:
+    return list(itertools.compress(itertools.count(), flags))
 
 
 def _split(values: list[Any], keys: Iterable[Any], take: _Take, take_the_rest: _Take) -> Column:

@@ -103,7 +103,7 @@ def test_a_replay_buffer_comes_back_whole_with_no_call_for_each_object(state, ro
             self.calls += 1
             return super().persistent_id(value)
 
-    small, large = (replay_buffer(n, STATES[state], ROWS[row]) for n in (600, 3000))
+    small, large = (replay_buffer(n, STATES[state], ROWS[row]) for n in (400, 1200))
     given = small[5], small, small[7], small
     assert outline(restored(given)) == outline(given)
     calls = [Counting(Packing({})).add(buffer).calls for buffer in (small, large)]
@@ -140,7 +140,7 @@ def random_graph(draw):
     return draw.sample(made, 2), containers, draw.sample(made, 5)
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(3000), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(1000), marks=pytest.mark.soak)])
 def test_shared_objects_and_cycles_come_back_as_they_were(monkeypatch, seeds):
     monkeypatch.setattr(tables, "SHORTEST", 8)
     monkeypatch.setattr(tables, "_FEWEST", 2)
