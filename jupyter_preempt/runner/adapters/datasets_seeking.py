@@ -22,7 +22,11 @@ _OF_AN_ITERATION = "_state_dict", "_interleaved"
 
 
 def _source_of(call: functools.partial[Any]) -> Any:
-    return call.args[0] if call.func is iter else call.func.__self__  # type: ignore[attr-defined]
+    """The data set or stream that the call is made on. None if something else hands on its items."""
+    source = call.args[0] if call.func is iter else getattr(call.func, "__self__", None)
+    return (
+        source if issubclass(type(source), (datasets.Dataset, datasets.IterableDataset)) else None
+    )
 
 
 def _with_source(call: functools.partial[Any], source: Any) -> Iterator[Any]:
@@ -50,11 +54,13 @@ def _stream_position(generator: Any, count: int) -> Any:
     stages = list(_stages(_variables(generator).get("ex_iterable")))
     if not (stages and _WHOLE.issuperset(type(stage).__name__ for stage in stages)):
         return None
+    if not all(getattr(stage, "_state_dict", None) for stage in stages):
+        return None
     for stage in stages:  # One that has loaded a state holds a stale copy of the stage's before it.
-        state = stage._state_dict or {}
+        state = stage._state_dict
         if state.get("type") == type(stage).__name__ and "examples_iterable" in state:
             state["examples_iterable"] = stage.ex_iterable._state_dict
-    return stages[0].state_dict() if stages[0]._state_dict else None
+    return stages[0].state_dict()
 
 
 def _start_stream(call: functools.partial[Any], position: Any) -> Iterator[Any]:
@@ -75,7 +81,8 @@ def _tie_stream(call: functools.partial[Any], generator: Any) -> Callable[[], No
         if name in vars(stage)
     ]
     if kept:
-        kept.append((_source_of(call), "_state_dict", running["self"]._state_dict))
+        stream, source = running["self"], _source_of(call)
+        kept.append((stream if source is None else source, "_state_dict", stream._state_dict))
 
     def tie() -> None:
         for holder, name, value in kept:

@@ -150,14 +150,19 @@ class _OwnCopy:
         named = ", ".join(filter(None, lost)).replace("\n", " ")
         return b"%s%s\n%s" % (_LOST, named.encode(), content) if named else content
 
-    def bookmark(self, stream: Any, is_strict: bool) -> bytes | None:
-        """A report with a `stream` too. None if it lacks state, or `is_strict` and anything at all."""
+    def bookmark(self, stream: Any, is_strict: bool, largest: int) -> bytes | None:
+        """A report that has a `stream` too. None if it has over `largest` bytes, or lacks state.
+
+        If it `is_strict`, even what is taken for a connection counts as state.
+        """
         if not self._anchor:
             return None
         lost: list[str] = []
         try:
             packer, has_gaps = self._pack(lost)
-            pack = loose_packs.take(packer.add(stream))
+            if packer.add(stream).size() > largest:
+                return None
+            pack = loose_packs.take(packer)
         except Exception:  # A data set can hold anything.
             return None
         is_writing = any(map(writes, packer.found.get("open file", ())))

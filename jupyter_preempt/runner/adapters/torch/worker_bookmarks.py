@@ -105,7 +105,7 @@ class Progress:
 class _OwnCopy(Protocol):
     seconds: float
 
-    def bookmark(self, stream: Any, is_strict: bool) -> bytes | None: ...
+    def bookmark(self, stream: Any, is_strict: bool, largest: int) -> bytes | None: ...
     def take_over(self, report: bytes) -> Any: ...
 
 
@@ -171,8 +171,7 @@ class Fetcher:
         if self._is_a_stream and (stream is None or self._fetcher.ended):
             return None
         # What cannot be saved is taken for a connection, but a stream may be reading from that.
-        found = self._own.bookmark(stream, is_strict=self._is_a_stream and not self._seeker)
-        return found if found and len(found) <= _LARGEST else None
+        return self._own.bookmark(stream, self._is_a_stream and not self._seeker, _LARGEST)
 
     def _catch_up(self, start: Start, example: Any) -> None:
         """`example` is an index. Those of a stream are all alike."""
