@@ -26,7 +26,7 @@ from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Onward
 from ..state.registry import UnsaveableError, from_notebook, reduces, stored
 from ..state.unpacking import Unpacking
-from .helper_calls import HelperCalls, name_of
+from .helper_calls import HelperCalls, may_be_one, name_of
 from .iterators import DONE, finished, iterate
 from .scalars import Scalars
 from .set_up_calls import SetUpCalls
@@ -227,6 +227,20 @@ class Frame:
             self.at = key
             tracker.exhausted(self.slots[key])
         return False
+
+    def is_helper(self, key: str) -> bool:
+        """Whether a comprehension is a known helper. If it is not, `judge` follows it."""
+        if self.calls is not tracker:
+            return False
+        if f"{name_of(self.outline.source)} {key}" in tracker.helpers.names:
+            return True
+        tracker.helpers.begins()
+        return False
+
+    def judge(self, key: str) -> None:
+        """Decide whether the comprehension that has just ended is a helper."""
+        if self.calls is tracker:
+            tracker.helpers.ends(f"{name_of(self.outline.source)} {key}")
 
     def pause(self, key: str, item: Any) -> Any:
         """Note the `yield` at which a generator is about to stop, and return its item."""
@@ -473,12 +487,13 @@ def tracked_call(
             frame.slots["module"] = _module_of(function.__globals__)
         if context:
             frame.slots["context"] = context
-        if make_frame is not Frame or not tracker.helpers.begins(source):
+        if make_frame is not Frame or not may_be_one(source):
             return frame.run()
+        tracker.helpers.begins()
         try:
             return frame.run()
         finally:
-            tracker.helpers.ends(source)
+            tracker.helpers.ends(name_of(source))
 
     return call
 

@@ -1,4 +1,4 @@
-"""Finds the functions whose loops are only a part of a step, so that they run as they were written.
+"""Finds the functions and comprehensions that are only a part of a step, so that they run as written.
 
 Such a *helper* is found by its first calls from inside a loop. Its iterations are then not counted as
 steps, and cost nothing. Should a later call of it run for long, it is saved as any long call is.
@@ -6,13 +6,12 @@ steps, and cost nothing. Should a later call of it run for long, it is saved as 
 
 from __future__ import annotations
 
-import ast
 import functools
 import time
 from typing import Any, NamedTuple, Protocol
 
 from ..rewrite import names
-from ..rewrite.reach import LONG_WORK
+from ..rewrite.reach import does_long_work
 from ..rewrite.sources import Source
 
 _BRIEF = 0.02  # Seconds. A call that is over sooner has no steps of its own.
@@ -53,9 +52,9 @@ def name_of(source: Source) -> str:
 
 
 @functools.cache
-def _may_be_one(source: Source) -> bool:
-    nodes = names.in_scope(names.body_of(source.node()))
-    return LONG_WORK.isdisjoint(names.callee_name(n) for n in nodes if isinstance(n, ast.Call))
+def may_be_one(source: Source) -> bool:
+    """Whether nothing in a function's code rules out that it is a helper."""
+    return not does_long_work(names.body_of(source.node()))
 
 
 class HelperCalls:
@@ -71,17 +70,17 @@ class HelperCalls:
         job = self._job
         return Entry(job.step, time.monotonic() - job.stalled, job.saves, job.logged)
 
-    def begins(self, source: Source) -> bool:
-        """Call before a tracked function runs. If this is True, call `ends` after it."""
-        is_looked_at = self._job.can_stop and _may_be_one(source) and self._job.in_tracked_loop
-        if is_looked_at:
+    def begins(self) -> None:
+        """Call before what may be a helper runs, and `ends` after it."""
+        if self._job.can_stop and self._job.in_tracked_loop:
             self._entries.append(self._now())
-        return is_looked_at
 
-    def ends(self, source: Source) -> None:
+    def ends(self, name: str) -> None:
         """Decide whether the call has been a helper's, and if so take its steps back."""
+        if not self._entries:  # It began outside any loop, or in an earlier attempt.
+            return
         entry, now = self._entries.pop(), self._now()
-        name, steps = name_of(source), now.step - entry.step
+        steps = now.step - entry.step
         is_brief = now.seconds - entry.seconds < _BRIEF and now.saves == entry.saves
         # One that calls itself is known before its outer calls have ended.
         is_one = name in self.names or is_brief or _has_tiny_steps(entry, now)

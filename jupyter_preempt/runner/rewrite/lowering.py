@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import names
-from .syntax import expression, slot, statements
+from .reach import does_long_work
+from .syntax import FRAME, expression, slot, statements
 
 _EMPTY = {ast.ListComp: "[]", ast.SetComp: "{*()}", ast.DictComp: "{}"}
 _ADD = {
@@ -30,6 +31,13 @@ class Suspension(ast.stmt):
     value: Any
     key: str
     written: Any  # The call or `yield` as the user wrote it.
+
+
+class AsWritten(ast.stmt):
+    """A hidden statement that is rewritten no further."""
+
+    _fields = ()
+    statement: ast.stmt
 
 
 class Lowering:
@@ -125,7 +133,7 @@ class Lowering:
         return slot(key, node)
 
     def _comprehension(self, node: Any) -> ast.expr:
-        result = self._new_slot(node)
+        written, result = node, self._new_slot(node)
         variables = {n: self._new_slot(ast.Name(n, ast.Load())) for n in _targets(node)}
         first = node.generators[0].iter
         node = _ToSlots(variables).visit(copy.deepcopy(node))
@@ -137,8 +145,19 @@ class Lowering:
             for condition in reversed(generator.ifs):
                 body = [ast.copy_location(ast.If(condition, body, []), node)]
             body = [ast.copy_location(ast.For(generator.target, generator.iter, body, []), node)]
-        self.before += [self._assign(result, expression(_EMPTY[type(node)], node)), *body]
+        body.insert(0, self._assign(result, expression(_EMPTY[type(node)], node)))
+        is_the_outermost = FRAME not in names.read_names([written])
+        if is_the_outermost and not does_long_work([written]):
+            body = self._unless_a_helper(result, written, body)
+        self.before += body
         return slot(result, node)
+
+    def _unless_a_helper(self, key: str, written: Any, loops: list[ast.stmt]) -> list[ast.stmt]:
+        """Run a comprehension as it was written, once it has been found to be a part of a step."""
+        plain = ast.copy_location(AsWritten(), written)
+        plain.statement = self._assign(key, written)
+        template = "if F.is_helper(key): plain\nelse:\n    try: loops\n    finally: F.judge(key)"
+        return statements(template, written, key=key, plain=[plain], loops=loops)
 
     def _new_slot(self, node: ast.AST) -> str:
         # Named after its expression, so that it is found again in an edited cell.

@@ -28,6 +28,12 @@ _MAY_WAIT = {
 }
 
 
+def does_long_work(body: Iterable[ast.AST]) -> bool:
+    """Whether this code has a call whose name says that it trains or waits."""
+    calls = (node for node in names.in_scope(body) if isinstance(node, ast.Call))
+    return not LONG_WORK.isdisjoint(map(names.callee_name, calls))
+
+
 def may_train(node: ast.AST) -> bool:
     """Whether this call may run a library's loop. `model.train()` only sets a mode."""
     if not isinstance(node, ast.Call) or names.callee_name(node) not in ("fit", "train"):

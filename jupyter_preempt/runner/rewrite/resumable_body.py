@@ -21,7 +21,7 @@ from typing import Any
 from ...formats.checkpoint_details import FrameDetails
 from . import names
 from .instrument_calls import Use, gathering, set_up_call, watched
-from .lowering import Lowering, Suspension
+from .lowering import AsWritten, Lowering, Suspension
 from .reach import Reach
 from .sources import Source, where
 from .syntax import expression, slot, statements
@@ -137,6 +137,8 @@ class _Rewriter:
     def _rewrite(self, node: Any) -> list[ast.stmt]:
         if isinstance(node, Suspension):
             return self._stop(node)
+        if isinstance(node, AsWritten):
+            return [node.statement]
         lowering = Lowering(self._is_stop, self._unique, node)
         lowered = self._lower(node, lowering)
         if lowering.before:

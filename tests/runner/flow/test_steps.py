@@ -35,6 +35,25 @@ def test_a_helpers_loops_are_not_counted_or_rewritten(cells):
     assert not job.doubts
 
 
+def test_a_comprehension_over_a_helper_is_a_part_of_its_step(cells):
+    code = """
+        def tokens(text):
+            found = []
+            for word in text.split():
+                found.append(len(word))
+            return found
+        def encode(texts):
+            return {text: [tokens(part) for part in text.split(",")] for text in texts}
+        result = []
+        for step in range(30):
+            result.append([tokens(text) for text in ["a bb"] * step if tokens(text)])
+            result.append(encode(["a, bb", "c" * step])); tick()
+    """
+    job = cells.bundle(code, every="1s")
+    assert result_in(job.finish("20n")) == cells.plainly(code)
+    assert job.resumed_at == [20] and job.events("progress")[-1]["step"] == 30
+
+
 def test_a_loop_that_trains_in_a_function_has_its_steps(cells):
     code = """
         import time
