@@ -79,7 +79,7 @@ def lines_of(point: ResumePoint) -> range:
 
 def work_in(node: ast.AST, running: Collection[str] = ()) -> str | None:
     """What a statement spends its time in, for the user. `running` names the likely functions."""
-    calls = []
+    calls: list[ast.Call] = []
     for part in names.in_scope([node]):
         is_an_argument = bool(calls) and "__call__" in running
         if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp)) and not is_an_argument:

@@ -168,7 +168,7 @@ def _completed(packer: _Packer, value: Any, reduced: Any) -> Any:
 @by_type
 def _set_on_loading(kind: type) -> set[str]:
     """The attributes that a class's `__setstate__` names."""
-    setters = (vars(base).get("__setstate__") for base in kind.__mro__)
+    setters: list[Any] = [vars(base).get("__setstate__") for base in kind.__mro__]
     return {name for one in setters if hasattr(one, "__code__") for name in one.__code__.co_names}
 
 

@@ -141,10 +141,7 @@ class Unpacker(pickle.Unpickler):
         if kind in ("table", "member", "same", "batch"):
             return self._of_a_table(kind, key)
         if kind == "blob":
-            if key not in self._blobs:
-                data = self._bytes_at(*self._index["blobs"][key])
-                self._blobs[key] = self._moved(pickle.loads(data))
-            return self._blobs[key]
+            return self._blob(key)
         if kind == "secret":
             text = unpacking.secrets.reveal(os.fsdecode(key))
             return text if isinstance(key, str) else os.fsencode(text)
@@ -161,6 +158,12 @@ class Unpacker(pickle.Unpickler):
         if kind == "stream":
             return getattr(sys, key)
         return {UNPACKING_ID: unpacking, NAMESPACE_ID: unpacking.namespace}[kind]
+
+    def _blob(self, number: int) -> Any:
+        if number not in self._blobs:
+            data = self._bytes_at(*self._index["blobs"][number])
+            self._blobs[number] = self._moved(pickle.loads(data))
+        return self._blobs[number]
 
     def _span(self, number: int) -> tuple[memory.Region, int]:
         region, offset = self._index["spans"][number]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import weakref
@@ -37,9 +38,14 @@ def is_the_runners(path: str) -> bool:
     return bool(within) and not within.startswith((f"{MIRROR}/", "data/", "files/"))
 
 
+@functools.cache
+def _prefix_of(folder: str) -> str:
+    return os.path.join(os.path.realpath(folder), "")
+
+
 def _within_the_job(path: str) -> str:
     for folder in filter(None, map(os.environ.get, (STAGE, RUN, BUNDLE))):
-        if path.startswith(prefix := os.path.join(os.path.realpath(folder), "")):
+        if path.startswith(prefix := _prefix_of(folder)):
             return path.removeprefix(prefix)
     return ""
 

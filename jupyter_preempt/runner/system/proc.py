@@ -10,6 +10,7 @@ import fcntl
 import os
 import re
 import stat as modes
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +63,11 @@ def all_processes() -> Iterator[ProcessStat]:
 
 def children(pid: int) -> list[int]:
     """The processes that any thread of this one has started."""
+    if sys.platform == "linux" and pid == os.getpid():
+        try:  # Each checkpoint asks, and this is far quicker than to read a file for each thread.
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return []
     lists = (_read(f"{pid}/task/{thread}/children") for thread in _numbered(f"{pid}/task"))
     return [int(child) for text in lists for child in text.split()]
 

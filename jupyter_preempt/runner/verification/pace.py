@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-_SHARE = 0.002  # For the samples. The digests of checkpoints get as much again, at most.
+_SHARE = 0.001  # For the samples. The digests of checkpoints get as much again, at most.
 _TO_BEGIN_WITH = 0.01  # Seconds.
 _LONGEST_GAP = 30.0
 
