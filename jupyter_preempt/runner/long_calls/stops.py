@@ -36,6 +36,7 @@ from .next_turn import NextTurn
 from .watch import Watch
 
 _GLANCE = 0.15
+_GLANCE_AT_STEPS = 0.6  # Each glance takes the interpreter's lock from the job for a moment.
 # Seconds for which a call has to run to count as long: by itself, and as a part of a loop's step.
 _LONG, _LONG_FOR_A_STEP = 0.75, 5.0
 _SHORTEST_GAP = 1.0  # With `--every N`, which has no steps to go by in a long call.
@@ -85,10 +86,10 @@ class Stops:
     def keep_watch(self) -> None:
         """In a thread: look at the main thread until the process ends."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the job's.
-        glance = min(_GLANCE, (self._cell.settings.every_seconds or math.inf) / 8)
-        step = -1
+        longest = (self._cell.settings.every_seconds or math.inf) / 8
+        step, is_stepping = -1, False
         while True:
-            time.sleep(glance)
+            time.sleep(min(longest, _GLANCE_AT_STEPS if is_stepping and step else _GLANCE))
             is_stepping, step = self._cell.step != step, self._cell.step
             self._watch.look(is_stepping)
             if is_stepping:
