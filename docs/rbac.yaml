@@ -28,6 +28,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, secrets]
     verbs: [create]
+  # Only with `storage` in S3: renews the short-lived key of a job's pods.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [update]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]

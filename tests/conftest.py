@@ -140,7 +140,7 @@ def runpod(tmp_path, laptop, monkeypatch):
 @pytest.fixture(scope="session")
 def running_s3(tmp_path_factory):
     if reason := confine.why_not_confined():
-        parts.missing(f"SeaweedFS is not started, because {reason}")
+        parts.missing(f"MinIO is not started, because {reason}")
     with s3_server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 

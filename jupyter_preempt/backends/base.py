@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from ..model.records import JobRecord, Launch, Site, Worker, changed
 from ..model.rules import CANCEL_GRACE
 from ..model.spec import Spec
 from ..runner.slurm.commands import clean_environment
+from ..sync.bucket_access import ADVICE, OF_THE_MACHINE, BucketAccess, access_for
 from ..sync.jobs import fetch_reports, settings_file
-from ..sync.storage import Storage
+from ..sync.storage import Storage, modules_for
 from ..sync.transfer_client import TransferClient, Upload
 from ..transport import NoAnswerError, PodAccess, RefusedError, Transport, connect
 from ..transport.base import Frames
@@ -46,16 +48,31 @@ class Client:
         """A transport to the host that a job's spec names."""
         return self.connect(spec.host, spec.control_socket)
 
-    def storage(self, as_a_pod: bool) -> Storage:
-        """A client for buckets.
+    def storage(self) -> Storage:
+        """A client for buckets, with the user's own credentials."""
+        return Storage(self.connect(None))
 
-        With `as_a_pod` it has only the credentials that a pod is given, and no file of this
-        machine's.
-        """
-        if not as_a_pod:
-            return Storage(self.connect(None))
-        own = {"PATH": self.environment.get("PATH", ""), "HOME": "/nonexistent"}
-        return Storage(Client(self.folder, own).connect(None), self.environment)
+    def bucket_access(self, spec: Spec, url: str | None) -> BucketAccess:
+        """What a pod is given to reach the job's folder at `url`, and its data."""
+        return access_for(spec, url, self.connect(None), self.environment)
+
+    def check_buckets(self, spec: Spec) -> list[str]:
+        """Try a job's buckets as its pod would. Returns how long the pod's access lasts."""
+        url = spec.storage and f"{spec.storage}/trial-{uuid.uuid4().hex[:8]}"
+        if url:
+            modules_for(url)
+        access = self.bucket_access(spec, url)
+        if url and spec.storage_role == OF_THE_MACHINE:
+            self.storage().ask("probe", str(spec.storage))
+        elif url:
+            bare = Client(
+                self.folder, {"PATH": self.environment.get("PATH", ""), "HOME": "/nonexistent"}
+            )
+            try:
+                Storage(bare.connect(None), access.variables).ask("probe", url)
+            except RefusedError as error:
+                raise RefusedError(f"{error} A pod never gets your own. {ADVICE}") from None
+        return access.note() if url else []
 
     def link(self, site: Site) -> TransferClient:
         """A client for transfers to a job's site: a host's folder or a volume claim."""

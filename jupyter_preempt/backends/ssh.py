@@ -3,39 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import re
-import shlex
 import time
 from pathlib import Path
 
 from ..formats.errors import PreemptError
-from ..model import machines as states
 from ..model.inventory import GpuCount, Inventory, Node, Partition
 from ..model.machines import Machine, Machines
 from ..model.records import JobRecord, changed
 from ..model.spec import Spec
 from ..transport import NoAnswerError, PodAccess, RefusedError, Transport
-from ..transport.base import Done
 from .base import Client
 from .pods import POD_OPTIONS, PodBackend
 from .pods.provider import NoMachineError, Provider
+from .provisioned_hosts import ProvisionedHosts, notes_on_the_bill
 
 _DOOMED_FOR = 180.0  # Seconds for which a host that has had a spot notice is not chosen again.
 _IDLE_GPU_MIB = 500  # A GPU with less than this in use counts as free.
-_ADDRESS = re.compile(r"(?:ssh://)?(?:[\w.][\w.-]*@)?(?:\w[\w.-]*|\[[\da-fA-F:]+\])(?::\d+)?")
 _SURVEY = """nproc; awk '/MemTotal/ {print $2}' /proc/meminfo; cut -d' ' -f1 /proc/loadavg
 nvidia-smi --query-gpu=name,memory.used --format=csv,noheader,nounits 2>/dev/null; true"""
 
 
 def _hosts(spec: Spec) -> list[str]:
     return spec.hosts or ([spec.host] if spec.host else [])
-
-
-def _ready(provider: Provider, machine: Machine, address: str) -> Machine:
-    prices = {"price": provider.spec.price or 0.0, "on_demand": provider.spec.on_demand_price}
-    return provider.machines.save(
-        machine, state=states.READY, address=address, since=time.time(), **prices
-    )
 
 
 class ListedHosts(Provider):
@@ -55,7 +44,7 @@ class ListedHosts(Provider):
         # The last one may still have the job's data and environment.
         for host in sorted(_hosts(self.spec), key=lambda host: (host in busy, host != last)):
             if host not in taken and self.answers(changed(machine, address=host)):
-                return _ready(self, self.machines.save(machine, contacted=True), host)
+                return self.ready_at(self.machines.save(machine, contacted=True), host)
         which = "No other host" if taken else "No host"
         raise NoMachineError(f"{which} of the profile answers. It is tried again.", 2)
 
@@ -71,43 +60,6 @@ class ListedHosts(Provider):
         return used
 
 
-class ProvisionedHosts(Provider):
-    """Rents and returns machines through the profile's `provision` and `release` commands."""
-
-    def _run(self, script: str, machine: Machine) -> Done:
-        variables = {"PREEMPT_MACHINE": machine.name, "PREEMPT_HOST": machine.address or ""}
-        start = "".join(
-            f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()
-        )
-        start += f"cd {shlex.quote(self.job.folder)} 2>/dev/null\nset -e\n"
-        return self.client.connect(None).run(start + script, silence=1800)
-
-    def obtain(self, machine: Machine) -> Machine:
-        if machine.unanswered:  # An earlier run of the command may have made one.
-            self._run(str(self.spec.release), machine)
-        machine = self.machines.save(machine, unanswered=time.time())
-        done = self._run(str(self.spec.provision), machine)
-        address = (done.out.strip().splitlines() or [""])[-1].strip()
-        said = (done.err.splitlines() or ["it printed nothing"])[-1]
-        if done.status in (126, 127):
-            raise RefusedError(f"The profile's `provision` command cannot be run: {said}.")
-        if done.status:
-            raise NoMachineError(f"The `provision` command failed, and is tried again: {said}.", 15)
-        if not _ADDRESS.fullmatch(address):
-            raise RefusedError(
-                f"The `provision` command must print [USER@]HOST[:PORT] last, and printed "
-                f"`{address[:100]}`."
-            )
-        return _ready(self, machine, address)
-
-    def release(self, machine: Machine) -> None:
-        if not self.spec.release:  # The job's record is damaged.
-            raise RefusedError("The profile's `release` command is not known.")
-        done = self._run(str(self.spec.release), machine)
-        if done.status and machine.address:
-            raise NoAnswerError(f"The `release` command failed: {done.err[-300:] or done.status}.")
-
-
 class SshBackend(PodBackend):
     """Runs a job on a machine that is reached over SSH."""
 
@@ -118,6 +70,8 @@ class SshBackend(PodBackend):
         "control_socket",
         "provision",
         "release",
+        "wake",
+        "power_off",
         "cloud",
         "notice_url",
     )
@@ -146,6 +100,7 @@ class SshBackend(PodBackend):
         if errors and len(errors) == len(_hosts(spec)):
             raise errors[0]
         notes = list(map(str, errors)) + self.check_storage(spec, client)
+        notes += notes_on_the_bill(spec) if spec.provision else []
         if asked := [f"--{name}" for name in ("cpus", "mem", "disk") if getattr(spec, name)]:
             notes.append(f"The ssh backend does not reserve or limit {', '.join(asked)}.")
         return notes

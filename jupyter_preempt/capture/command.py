@@ -124,15 +124,13 @@ def _untracked_notes(command: list[str], spec: Spec, uses_loop: bool) -> list[st
         has_ranks = spec.nodes * (spec.ranks or 1) > 1 or "torchrun" in " ".join(command)
         return [ALONE] if has_ranks else []
     if spec.watch:
-        others = " Its other files go with a lost pod." if spec.may_lose_its_folder else ""
         return [
             "After an eviction this command runs again with the watched files put back, and with the "
-            f"path of the newest in ${NEWEST}.{others}"
+            f"path of the newest in ${NEWEST}."
         ]
-    unless = ", unless its pod is lost" if spec.may_lose_its_folder else ""
     return [
         "After an eviction this command runs again from its start, with the files that it had "
-        f"written{unless}. Name its own checkpoints with --watch, or wrap its Python loop in "
+        "written. Name its own checkpoints with --watch, or wrap its Python loop in "
         "preempt.loop()."
     ]
 

@@ -11,12 +11,17 @@ from typing import NamedTuple, TypedDict, Union
 
 
 class WatchdogSettings(TypedDict):
-    """When a RunPod pod ends its own bill."""
+    """When and how a rented machine ends its own bill."""
 
-    api: str
-    linger: float  # How long an idle pod waits to hear from the client.
+    linger: float  # How long an unused machine waits to hear from the client.
+    max_unused: float  # How long it may be unused, even if it hears from the client.
     seconds_left: float | None  # Until --max-cost is reached.
-    network_volume: bool  # The job's folder outlives the pod.
+    marker: str  # The file that tells the boot timer to leave the machine to the watchdog.
+    network_volume: bool  # The job's folder outlives the machine.
+    api: str  # RunPod's address. It is empty for other machines, which have the next three.
+    power_off: str
+    power_off_trial: str  # Succeeds, with no effect, if `power_off` would.
+    keeps_its_disk: bool  # It can be started again after `power_off`.
 
 
 class Adopt(NamedTuple):
@@ -31,6 +36,12 @@ class Hello(NamedTuple):
     """Tell the pod that the client is awake. With settings, start its watchdog too."""
 
     watchdog: WatchdogSettings | None
+
+
+class Prove(NamedTuple):
+    """Try whether the machine may end its own bill. The reply's `failures` say why it may not."""
+
+    watchdog: WatchdogSettings
 
 
 class Start(NamedTuple):
@@ -92,7 +103,9 @@ class Leave(NamedTuple):
     finished: bool
 
 
-AgentRequest = Union[Adopt, Hello, Start, Stop, Evict, Die, Follow, Attend, Dismiss, Pin, Leave]
+AgentRequest = Union[
+    Adopt, Hello, Prove, Start, Stop, Evict, Die, Follow, Attend, Dismiss, Pin, Leave
+]
 
 
 class PodState(TypedDict):

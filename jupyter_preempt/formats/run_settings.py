@@ -32,6 +32,7 @@ class RunSettings:
     notice: float | None = None  # What an eviction gives, where only the submit can know it.
     scratch: str | None = None
     away: bool = False  # The notebook's folder is on another machine.
+    may_lose_its_folder: bool = False  # The job's folder goes with its worker.
     inputs: dict[str, str] = field(default_factory=dict)  # By their place in the working folder.
     fingerprints: dict[str, str | None] = field(default_factory=dict)  # Of those given by --data.
     watch: list[str] = field(default_factory=list)

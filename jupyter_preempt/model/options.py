@@ -128,9 +128,12 @@ PROFILE_ONLY = (
     Option("control-socket", "", values.switch_or_path, ""),
     Option("provision", "", values.script, ""),
     Option("release", "", values.script, ""),
+    Option("wake", "", values.script, ""),
+    Option("power-off", "", values.script, ""),
     Option("cloud", "", values.cloud, ""),
     Option("notice-url", "", values.address, ""),
     Option("storage", "", values.address, ""),
+    Option("storage-role", "", values.line, ""),
     Option("spot", "", values.switch, ""),
     Option("volume", "", values.identifier, ""),
     Option("context", "", values.line, ""),
@@ -147,6 +150,8 @@ PROFILE_ONLY = (
     Option("max-mem", "", values.size, ""),
     Option("webhook", "", values.web_address, ""),
     Option("linger", "", values.duration, ""),
+    Option("max-unused", "", values.duration, ""),
+    Option("watchdog", "", values.switch, ""),
     Option("template", "", values.path, ""),
     Option("scratch", "", values.switch_or_path, ""),
     Option("workdir", "", values.line, ""),
@@ -157,6 +162,7 @@ BACKEND_OWN = (
     *("host", "hosts", "control_socket", "workdir", "provision", "release", "cloud", "notice_url"),
     *("storage", "spot", "volume", "max_price", "max_mem", "context", "namespace"),
     *("node_selector", "tolerations", "priority_class", "shm", "pull_secrets", "queue"),
+    *("wake", "power_off", "storage_role"),
 )
 
 

@@ -262,6 +262,7 @@ class JobRecord(Stored):
             nodes=spec.nodes,
             ranks=spec.ranks or 1,
             notice=spec.notice,
+            may_lose_its_folder=spec.may_lose_its_folder,
             scratch=spec.scratch if spec.nodes == 1 else None,
             away=spec.away,
             watch=spec.watch,

@@ -165,10 +165,10 @@ def _start_or_back_off(job: JobRecord, facts: Facts, now: float) -> Action:
 
 
 def _is_out_of_money(job: JobRecord, facts: Facts, margin: float = 0.0) -> bool:
-    """Whether a job with a fixed price has reached --max-cost. RunPod's pods stop by themselves."""
+    """Whether a job has reached --max-cost."""
     limit = job.spec.max_cost
     cost = facts.cost
-    return bool(limit and cost and job.spec.price and costs.seconds_afforded(limit, cost) <= margin)
+    return bool(limit and cost and cost.price and costs.seconds_afforded(limit, cost) <= margin)
 
 
 def has_no_room(seen: Observation | None) -> bool:

@@ -43,9 +43,12 @@ class Spec(Stored):
     hosts: list[str] = []
     provision: str | None = None
     release: str | None = None
+    wake: str | None = None
+    power_off: str | None = None
     cloud: str | None = None
     notice_url: str | None = None
     storage: str | None = None
+    storage_role: str | None = None
     spot: bool = False
     volume: str | None = None
     context: str | None = None
@@ -65,6 +68,8 @@ class Spec(Stored):
     max_parallel: int = 4
     webhook: str | None = Field(default=None, exclude=True)  # Its address is its password.
     linger: float = 600.0
+    max_unused: float = 7200.0
+    watchdog: bool = True
     workdir: str | None = None
     control_socket: str | None = None
     setup: list[str] = []

@@ -12,14 +12,6 @@ from ..runner.pod.bucket import PERMANENT_ERRORS
 from ..runner.remote.programs import THIS_RUNTIME, module_arguments
 from ..transport import NoAnswerError, RefusedError, Transport
 
-_SETTINGS = ("AWS_", "AZURE_STORAGE_", "FSSPEC_")
-_ONLY_HERE = ("AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE")
-
-
-def credentials(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables of this environment that a pod is given to reach its bucket."""
-    return {n: v for n, v in environment.items() if n.startswith(_SETTINGS) and n not in _ONLY_HERE}
-
 
 def modules_for(url: str) -> list[str]:
     """The modules that are needed to reach this URL. Raises if they are not installed."""
@@ -43,15 +35,19 @@ class Storage:
     def __init__(
         self,
         transport: Transport,
-        environment: Mapping[str, str] | None = None,
+        variables: Mapping[str, str] | None = None,
         python: str = sys.executable,
         runtime: str = THIS_RUNTIME,
     ) -> None:
         self._transport = transport
-        self._environment = credentials(environment or {})
+        self._environment = dict(variables or {})
         self._script = (
             f"exec {shlex.join([python, *module_arguments(runtime, 'runner.pod.bucket')])}"
         )
+
+    def use(self, variables: Mapping[str, str]) -> None:
+        """Make later calls with these variables."""
+        self._environment = dict(variables)
 
     def ask(self, do: str, url: str, **request: Any) -> Any:
         """Call the function `do` of `runner.pod.bucket`, and return its result."""

@@ -4,6 +4,7 @@ import http.server
 import json
 import sys
 import threading
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from rigs.login import make_key
@@ -56,11 +57,17 @@ class Cloud(Service):
         self.pods = []
         self.released = []
         self.sold_out = False
+        self.programs = {}  # Of new pods, by name.
+        self.is_reachable = True  # For new pods.
         self.rate = None  # Of new pods' links.
 
     def new_pod(self, name, **options):
         pod = Pod(self._tmp, name, self._key, **options)
         pod.proxy.rate = self.rate
+        for program, text in self.programs.items():
+            pod.add_program(program, text)
+        if not self.is_reachable:
+            pod.proxy.close()
         self.pods.append(pod.start())
         return pod
 
@@ -69,8 +76,15 @@ class Cloud(Service):
 
     def answer(self, method, path, query, headers, body):
         _, action, name = path.split("/")
+        if action == "rent" and self.sold_out:
+            return 503, ""
         if action == "rent":
-            return (503, "") if self.sold_out else (200, self.new_pod(name).address)
+            return 200, self.new_pod(name, boot_script=Path(query["boot"]).read_text()).address
+        if action == "wake":
+            pod = next(pod for pod in reversed(self.pods) if pod.name == name)
+            if not pod.volume.exists():
+                return 404, ""
+            return 200, (pod if pod.running else pod.start(new_key=False)).address
         for pod in self.pods:
             if pod.name == name:
                 self.released.append(pod)
@@ -82,9 +96,9 @@ class Cloud(Service):
 
     def profile(self):
         get = f"{sys.executable} -Sc 'import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())'"
-        commands = {"provision": "rent", "release": "release"}
+        commands = {"provision": "rent", "release": "release", "wake": "wake"}
         lines = [
-            f"{key} = {json.dumps(f'{get} {self.url}/{path}/$PREEMPT_MACHINE')}"
+            f"{key} = {json.dumps(f'{get} {self.url}/{path}/$PREEMPT_MACHINE?boot=$PREEMPT_BOOT_SCRIPT')}"
             for key, path in commands.items()
         ]
         return 'backend = "ssh"', 'workdir = "/workspace/w"', *lines

@@ -20,20 +20,27 @@ from rigs.waiting import until
 _BOOT = """set -e
 root=$1; mount -t tmpfs disk $root; cd $root
 for name in bin sbin lib lib64; do ln -s usr/$name $name; done
-mkdir -p proc tmp home/user workspace
+mkdir -p proc tmp var/tmp home/user workspace
 for path in {shared}; do mkdir -p ".$path"; mount --rbind "$path" ".$path"; done
 for path in {hidden}; do [ ! -d ".$path" ] || mount -t tmpfs hidden ".$path"; done
 mount --bind $root/../volume workspace; mount -t proc proc proc
 mount --bind $root/../passwd etc/passwd; mount --bind /dev/null etc/nsswitch.conf
 cp $root/../{{key,config,authorized}} tmp; cp $root/../profile home/user/.bash_profile
-exec unshare --root=$root setpriv --ambient-caps=-all --inh-caps=-all bash -c '{sshd} -D -e -f /tmp/config; true'
+cp -r $root/../{{start.sh,boot,stand-ins}} .
+exec unshare --root=$root setpriv --ambient-caps=-all --inh-caps=-all "${{@:2}}"
 """
+_PATH = f"/stand-ins:{os.path.dirname(sys.executable)}"
+# A pod has no systemd to ask, and its user is not root.
+_STAND_INS = {
+    "sudo": 'shift; exec "$@"',
+    "systemctl": '[ "$1" = show ] || kill "$(cat /tmp/sshd.pid)"',
+}
 
 
 class Pod:
     """It sees the test's folder, for gates, but neither the store nor the notebooks in it."""
 
-    def __init__(self, tmp_path, name, public_key, env=None, volume=None):
+    def __init__(self, tmp_path, name, public_key, env=None, volume=None, boot_script=""):
         if reason := confine.why_not_confined():
             parts.missing(f"No pod is started, because {reason}")
         self.name, self._tmp, self._env = name, tmp_path, env or {}
@@ -49,6 +56,20 @@ class Pod:
         self.proxy = Proxy(self.port)
         self.address = f"127.0.0.1:{self.proxy.port}"
         self._process = None
+        self.command = ["/start.sh"]
+        (self._folder / "stand-ins").mkdir()
+        self.add_program("../boot", boot_script)
+        self.add_program(
+            "../start.sh", f"/boot; {parts.program('sshd')} -D -e -f /tmp/config; true"
+        )
+        for program, text in _STAND_INS.items():
+            self.add_program(program, text)
+
+    def add_program(self, name, text):
+        """It is on the pod's PATH from its next start."""
+        path = self._folder / "stand-ins" / name
+        path.write_text(f"#!/bin/bash\n{text}\n")
+        path.chmod(0o755)
 
     def start(self, new_key=True):
         folder = self._folder
@@ -65,10 +86,12 @@ class Pod:
             "HostKey /tmp/key",
             "AuthorizedKeysFile /tmp/authorized",
         ]
-        (folder / "config").write_text("\n".join([*settings, "PidFile none", "StrictModes no", ""]))
+        (folder / "config").write_text(
+            "\n".join([*settings, "PidFile /tmp/sshd.pid", "StrictModes no", ""])
+        )
         library = os.environ.get("PYTHONPATH", "")
         (folder / "profile").write_text(
-            f"export PATH={os.path.dirname(sys.executable)}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
+            f"export PATH={_PATH}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
         )
         shared = [
             "/usr",
@@ -86,7 +109,6 @@ class Pod:
         script = _BOOT.format(
             shared=shlex.join(map(str, shared)),
             hidden=shlex.join(map(str, hidden)),
-            sshd=parts.program("sshd"),
         )
         namespaces = [
             "--map-current-user",
@@ -98,8 +120,17 @@ class Pod:
         ]
         with open(folder / "log", "a") as log:
             self._process = subprocess.Popen(
-                ["unshare", *namespaces, "bash", "-c", script, "boot", folder / "root"],
-                env={"PATH": "/usr/bin:/usr/sbin", **self._env},
+                [
+                    "unshare",
+                    *namespaces,
+                    "bash",
+                    "-c",
+                    script,
+                    "boot",
+                    folder / "root",
+                    *self.command,
+                ],
+                env={"PATH": f"{_PATH}:/usr/bin:/usr/sbin", **self._env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

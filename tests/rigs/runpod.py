@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 import threading
 import time
 
@@ -45,7 +47,15 @@ class RunPod(Service):
         self.cuda_versions = ["12.4", "12.8", "13.0", "13.2"]
         self.price_factor = 1
         self.throttled = self.lost_answers = 0
-        self.can_resume = True
+        self.can_resume = self.has_graphql = self.is_reachable = True
+        self.own_key_opens = {"rest"}  # And "graphql". RunPod does not say which it does.
+        self.refusals = {}  # The status and detail for a create, by GPU type.
+        self.centres = {"EU-RO-1": ["STANDARD"], "US-KS-2": []}  # With their types of volume.
+        self.full_centres = set()
+        self.volumes = {
+            "vol1": {"id": "vol1", "name": "mine", "size": 100, "dataCenter": "EU-RO-1"}
+        }
+        self._made = 1
 
     def status(self, number):
         return self.records.get(f"pod{number}", {}).get("status")
@@ -54,8 +64,16 @@ class RunPod(Service):
         with self._lock:
             key = headers.get("Authorization", "").removeprefix("Bearer ")
             self.calls.append((time.monotonic(), key, method, path, body))
-            own = key.startswith("own-") and path == f"/v2/pods/{key[4:]}/action"
-            if key != KEY and not own:
+            if path == "/graphql" and not self.has_graphql:
+                return 404, "Not Found"
+            if key.startswith("own-"):
+                opens = {
+                    "rest": path == f"/v2/pods/{key[4:]}/action",
+                    "graphql": path == "/graphql" and f'podId: "{key[4:]}"' in body["query"],
+                }
+                if not any(map(opens.get, self.own_key_opens)):
+                    return _problem(403, "access denied")
+            elif key != KEY:
                 return _problem(401, "invalid bearer token")
             if self.throttled:
                 self.throttled -= 1
@@ -75,8 +93,19 @@ class RunPod(Service):
                 if ("include" in query) != ("product" in query):
                     return _problem(400, "product goes with include=AVAILABILITY")
                 return 200, {"gpus": [self._gpu(gpu, query) for gpu in GPUS]}
-            case "GET", ["network-volumes", "vol1"]:
-                return 200, {"id": "vol1", "name": "mine", "size": 100, "dataCenter": "EU-RO-1"}
+            case "GET", ["catalog", "cpus"]:
+                return 200, {"cpus": [{"id": "cpu3c"}]}
+            case "GET", ["catalog", "datacenters"]:
+                stock = [{"id": gpu, "name": gpu, "availability": "LOW"} for gpu in GPUS]
+                more = (
+                    {"gpuAvailability": stock} if query.get("include") == "GPU_AVAILABILITY" else {}
+                )
+                centres = [
+                    {"id": c, "networkVolumeTypes": t, **more} for c, t in self.centres.items()
+                ]
+                return 200, {"dataCenters": centres}
+            case method, ["network-volumes", *rest]:
+                return self._volumes(method, rest, body)
             case "GET", ["pods"]:  # One to a page.
                 every, at = (
                     [r for r in self.records.values() if r["status"] != "TERMINATED"],
@@ -91,15 +120,10 @@ class RunPod(Service):
                     },
                 }
             case "POST", ["pods"]:
-                if (
-                    not {"name", "image", "gpu"} <= body.keys() <= _CREATE
-                    or len(body.get("mounts", ())) > 1
-                    or not body["gpu"].keys() <= {"id", "count", "allowedCudaVersions"}
-                ):
-                    return _problem(422, "Request validation failed.")
-                if body["gpu"]["id"] in self.sold_out:
-                    return _problem(400, _NO_STOCK)
-                record = self.create(body, GPUS[body["gpu"]["id"]][1] * body["gpu"]["count"])
+                if refusal := self._refusal_of(body):
+                    return refusal
+                gpu = body.get("gpu")
+                record = self.create(body, GPUS[gpu["id"]][1] * gpu["count"] if gpu else 0.06)
                 self.lost_answers -= 1
                 return None if self.lost_answers >= 0 else (201, record)
             case method, ["pods", pod, *rest] if (
@@ -108,9 +132,53 @@ class RunPod(Service):
                 if method == "GET":
                     return 200, self.records[pod]
                 action = body["action"] if rest == ["action"] else {"DELETE": "terminate"}[method]
-                {"stop": self.stop, "terminate": self.terminate}[action](pod)
+                if action == "start" and self.records[pod]["status"] != "EXITED":
+                    return _problem(409, "action not valid for the pod's status")
+                if action == "start" and not self.can_resume:
+                    return _problem(400, "There are not enough free GPUs on the host machine.")
+                {"stop": self.stop, "terminate": self.terminate, "start": self._start}[action](pod)
                 return (200, self.records[pod]) if rest else (204, "")
         return _problem(404, "resource not found")
+
+    def _volumes(self, method, rest, body):
+        if (method, rest) == ("GET", []):
+            return 200, {"networkVolumes": list(self.volumes.values())}
+        if method == "POST":
+            if (
+                body.keys() != {"name", "size", "dataCenter"}
+                or not self.centres[body["dataCenter"]]
+            ):
+                return _problem(400, "no network volume can be made there")
+            self._made += 1
+            volume = self.volumes[f"vol{self._made}"] = {"id": f"vol{self._made}", **body}
+            return 201, volume
+        if rest[0] not in self.volumes:
+            return _problem(404, "resource not found")
+        if method == "GET":
+            return 200, self.volumes[rest[0]]
+        del self.volumes[rest[0]]
+        shutil.rmtree(self._tmp / "pods" / rest[0], ignore_errors=True)
+        return 204, ""
+
+    def _refusal_of(self, body):
+        gpu, mounts = body.get("gpu", {}), body.get("mounts", {})
+        known = {"id", "count", "allowedCudaVersions", "minCudaVersion"}
+        if not ({"name", "image"} <= body.keys() <= _CREATE and gpu.keys() <= known):
+            return _problem(422, "Request validation failed.")
+        if (
+            len(mounts) > 1
+            or ("cpu" in body) == ("gpu" in body)
+            or ("cpu" in body and "persistent" in mounts)
+            or (gpu.get("allowedCudaVersions") and "minCudaVersion" in gpu)
+        ):
+            return _problem(400, "The request breaks a rule.")
+        if gpu.get("id") in self.refusals:
+            status, problem = _problem(*self.refusals[gpu["id"]][:2])
+            return status, {**problem, "errors": list(self.refusals[gpu["id"]][2:])}
+        is_full = self.full_centres.intersection(body.get("dataCenterIds", ()))
+        if gpu.get("id") in self.sold_out or is_full or not (gpu or self.can_resume):
+            return _problem(400, _NO_STOCK)
+        return None
 
     def _gpu(self, gpu, query):
         name, price, _ = GPUS[gpu]
@@ -130,7 +198,7 @@ class RunPod(Service):
         }
 
     def _graphql(self, query):
-        field, text = re.match(r"\w+ \{ (\w+)\(input: (\{.*?\})\) \{", query).groups()
+        field, text = re.match(r"\w+ \{ (\w+)\(input: (\{.*?\})\) [{}]", query).groups()
         given = json.loads(
             re.sub(r"(?<=[{ ])(\w+): ", r'"\1": ', text).replace(": SECURE", ': "SECURE"')
         )
@@ -138,6 +206,11 @@ class RunPod(Service):
             return 200, {
                 "data": {field: [{"lowestPrice": {"minimumBidPrice": GPUS[given["id"]][2]}}]}
             }
+        if field in ("pod", "podStop", "podTerminate"):
+            {"pod": str, "podStop": self.stop, "podTerminate": self.terminate}[field](
+                given["podId"]
+            )
+            return 200, {"data": {field: {"id": given["podId"]}}}
         if field == "podResume" and self.can_resume:
             self._start(given["podId"], 0.1)
             return 200, {"data": {field: {"id": given["podId"]}}}
@@ -155,6 +228,9 @@ class RunPod(Service):
             request["mounts"] = {
                 "persistent": {"size": given["volumeInGb"], "path": given["volumeMountPath"]}
             }
+            if "networkVolumeId" in given:
+                request["mounts"] = {"network": [{"volumeId": given["networkVolumeId"]}]}
+            request["args"] = given.get("dockerArgs", "")
             return 200, {"data": {field: {"id": self.create(request, given["bidPerGpu"])["id"]}}}
         return 200, {"errors": [{"message": _NO_STOCK}], "data": {field: None}}
 
@@ -167,14 +243,18 @@ class RunPod(Service):
             "cost": 0,
             "runtime": None,
         }
-        volume = self._tmp / "pods/vol1" if "network" in request["mounts"] else None
-        env = {"RUNPOD_POD_ID": pod, "RUNPOD_API_KEY": f"own-{pod}"}
+        network = request["mounts"].get("network")
+        volume = self._tmp / "pods" / network[0]["volumeId"] if network else None
+        env = {**request["env"], "RUNPOD_POD_ID": pod, "RUNPOD_API_KEY": f"own-{pod}"}
         self.pods[pod] = Pod(self._tmp, pod, request["env"]["PUBLIC_KEY"], env, volume)
+        self.pods[pod].command = shlex.split(request.get("args") or "/start.sh")
+        if not self.is_reachable:
+            self.pods[pod].proxy.close()
         answer = dict(self.records[pod])
         self._start(pod, price * self.price_factor)
         return answer
 
-    def _start(self, pod, price):
+    def _start(self, pod, price=0.1):
         port = {
             "private": 22,
             "public": self.pods[pod].start().proxy.port,

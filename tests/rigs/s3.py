@@ -1,14 +1,13 @@
-"""A real S3 server: SeaweedFS."""
+"""A real S3 server, which has STS and session policies too: MinIO."""
 
 import contextlib
-import json
 import subprocess
 
 from rigs import parts
 from rigs.ports import free_port
 from rigs.waiting import until
 
-SECRET = "s3-secret-0123456789"
+USER, SECRET = "the-user", "s3-secret-0123456789"
 
 
 @contextlib.contextmanager
@@ -16,44 +15,17 @@ def s3_server(folder):
     """Gives the variables that reach it, and a client. It has the bucket `jobs`."""
     import s3fs
 
-    identity = {
-        "name": "me",
-        "credentials": [{"accessKey": "me", "secretKey": SECRET}],
-        "actions": ["Admin"],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = {
-        f"{part}.port{kind}": free_port()
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    }
-    options = {
-        **ports,
-        "dir": folder,
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
-        "s3.config": folder / "s3.json",
-    }
-    options |= {
-        "s3.port.iceberg": 0,
-        "master.volumeSizeLimitMB": 256,
-        "volume.max": 100,
-        "master.telemetry": "false",
-    }
-    command = [
-        parts.tool("weed"),
-        "server",
-        "-s3",
-        *(f"-{name}={value}" for name, value in options.items()),
-    ]
-    url = f"http://127.0.0.1:{ports['s3.port']}"
+    address = f"127.0.0.1:{free_port()}"
+    command = [parts.tool("minio"), "server", "--address", address, folder / "data"]
+    settings = {"ROOT_USER": USER, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
+    environment = {"HOME": str(folder), **{f"MINIO_{k}": v for k, v in settings.items()}}
     with (
         open(folder / "log", "w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as server,
     ):
         try:
             client = s3fs.S3FileSystem(
-                key="me", secret=SECRET, endpoint_url=url, use_listings_cache=False
+                key=USER, secret=SECRET, endpoint_url=f"http://{address}", use_listings_cache=False
             )
 
             def ready():
@@ -65,9 +37,9 @@ def s3_server(folder):
 
             until(ready, 120, (folder / "log").read_text)
             variables = {
-                "ACCESS_KEY_ID": "me",
+                "ACCESS_KEY_ID": USER,
                 "SECRET_ACCESS_KEY": SECRET,
-                "ENDPOINT_URL": url,
+                "ENDPOINT_URL": f"http://{address}",
                 "EC2_METADATA_DISABLED": "true",
             }
             yield {f"AWS_{name}": value for name, value in variables.items()}, client

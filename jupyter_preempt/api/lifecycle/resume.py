@@ -23,6 +23,7 @@ from ...store.reports import Reports
 from ...supervisor import fallback
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import client_of, download_checkpoints, link_of
+from ...sync.bucket_access import SET_ASIDE
 from ..targets import placement
 from ..targets.provision import WorkerPreparation
 from . import control, waiting
@@ -37,6 +38,7 @@ _BELONGS_TO_A_PROFILE = {
     "torch_build",
     *BACKEND_OWN,
 }
+_AWS_IDENTITY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
 _SHAPES_THE_WORKER = (
     *("backend", "host", "workdir", "control_socket", "setup", "scratch", "storage", "template"),
     *("python", "requirements", "image", "gpus", "torch_build"),
@@ -173,12 +175,22 @@ def _wanted_places(
 ) -> tuple[list[tuple[Place, str, Spec]], Private]:
     """For each profile to run on: the place that it replaces, its name, and the job's spec there."""
     if not on:
-        return [(p, p.profile, p.spec) for p in (job.place, *job.fallbacks)], private
+        places = [(p, p.profile, p.spec) for p in (job.place, *job.fallbacks)]
+        return places, Private(private.secrets, _with_fresh_keys(private), private.webhook)
     found = placement.resolve_all(on, {})
     wanted = [(job.place, name, _spec_on(job.spec, there)) for name, there in found]
     # Another backend needs this shell's variables, such as where Slurm's commands are.
-    environment = {**private.environment, **placement.inherited_environment()}
+    environment = {**_with_fresh_keys(private), **placement.inherited_environment()}
     return wanted, Private(private.secrets, environment, found[0][1].webhook or private.webhook)
+
+
+def _with_fresh_keys(private: Private) -> dict[str, str]:
+    """The job's environment, with this shell's credentials for buckets in place of its own."""
+    environment, now = dict(private.environment), placement.inherited_environment()
+    if now.keys() & {"AWS_ACCESS_KEY_ID", "AWS_PROFILE"}:
+        environment = {n: v for n, v in environment.items() if n not in _AWS_IDENTITY}
+    fresh = (*_AWS_IDENTITY, SET_ASIDE)
+    return environment | {name: value for name, value in now.items() if name.startswith(fresh)}
 
 
 def _with_options(spec: Spec, options: Mapping[str, Any], untaken: Sequence[str]) -> Spec:

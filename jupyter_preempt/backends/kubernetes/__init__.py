@@ -15,7 +15,7 @@ from ...model.records import JobRecord, OnCluster, Worker
 from ...model.spec import Spec
 from ...model.units import format_duration
 from ...runner.kubernetes.pod_config import ROOT
-from ...sync import storage
+from ...sync.bucket_access import BucketAccess
 from ...sync.checkpoint_download import fetch_newest_stored
 from ...transport import NoAnswerError, RefusedError
 from ...transport.kubernetes.api import Api, locate
@@ -56,7 +56,7 @@ class KubernetesBackend(Backend):
     options = (
         *("image", "template", "volume", "storage", "spot", "cloud", "context", "namespace"),
         *("node_selector", "tolerations", "priority_class", "shm", "pull_secrets", "queue"),
-        "max_mem",
+        *("max_mem", "storage_role"),
     )
     has_nodes = True
     script_name = "manifests"
@@ -71,12 +71,8 @@ class KubernetesBackend(Backend):
         fit.check_options(spec)
         place = _place(spec, client)
         notes = fit.check(Cluster.of(_api(place, client)), spec, place.template, place.user)
-        if spec.storage:
-            # A service account may give the pod credentials of its own.
-            has_own = "serviceAccountName" in place.template.get("spec", {})
-            storage.modules_for(spec.storage)
-            client.storage(as_a_pod=not has_own).ask("probe", spec.storage)
-        elif not spec.volume:
+        notes += client.check_buckets(launch.with_its_role(spec, place.template, client))
+        if not (spec.storage or spec.volume):
             notes.append(
                 "The profile has neither `volume` nor `storage`, so checkpoints are safe only once "
                 "they have come to this machine. While it sleeps, an eviction loses all work since "
@@ -95,7 +91,7 @@ class KubernetesBackend(Backend):
 
     def script(self, target: Target) -> str:
         nodes = Cluster.of(_api(target.job.worker.cluster, target.client)).nodes()
-        job, given, secret = launch.objects(target, nodes or ())
+        job, given, secret = launch.objects(target, nodes or (), BucketAccess())
         given["binaryData"] = dict.fromkeys(given["binaryData"], "")
         secret["stringData"] = dict.fromkeys(secret["stringData"], "(left out here)")
         return template.as_yaml([job, given, secret])
@@ -141,7 +137,7 @@ class KubernetesBackend(Backend):
         if pod := _first_pod(api, target.launch.tag):
             agent_in(api, pod.name, target).fetch_newest(folder)
         elif url := target.job.worker.storage:
-            fetch_newest_stored(target.client.storage(as_a_pod=False), url, folder, None)
+            fetch_newest_stored(target.client.storage(), url, folder, None)
         else:
             super().fetch_newest(target, folder)
 

@@ -18,9 +18,11 @@ from ...model.findings import Finding
 from ...model.observations import Cause, Ended, Observation, Pending, Running, Unreachable
 from ...model.records import Queue
 from ...model.units import format_duration
+from ...sync.bucket_access import BucketAccess
 from ...sync.checkpoint_download import local_trouble
 from ...sync.progress import TransferProgress
 from ...transport import NoAnswerError, RefusedError
+from ...transport.kubernetes.api import ignoring
 from ..base import Target
 from . import delivery, diagnosis, endings, launch, manifests, node_selection
 from .cluster import Cluster, JobObservation
@@ -48,6 +50,8 @@ class KubernetesDriver:
         self.target = target
         self._cluster, self._api = cluster, cluster.api
         self._name = manifests.name_of(target.launch.tag)
+        self._access: BucketAccess | None = None
+        self._renew_at = 0.0
         self._verdict = target.output.with_suffix(".end")
         self._progress = TransferProgress(target.folder)
         self._fetcher = ReportFetcher(target, self._progress, behind=not is_new)
@@ -152,6 +156,7 @@ class KubernetesDriver:
                 relaunch_from = time.monotonic()
             relaunch_from = relaunch_from or time.monotonic() + _LEFT_TO_THE_CLUSTER
             self._attend(observed)
+            self._renew_the_key()
             if ended := self._ending(observed, may_relaunch=time.monotonic() >= relaunch_from):
                 if ended.cause is Cause.TAKEN_AWAY:  # It has a reason of its own, or none.
                     return ended
@@ -179,7 +184,9 @@ class KubernetesDriver:
             self._fetcher.leave()
             if self._stop is not None:
                 return Ended(Cause.UNKNOWN)
-            launch.create(self._api, launch.objects(self.target, self._cluster.nodes() or ()))
+            self._access = launch.bucket_access(self.target)
+            nodes = self._cluster.nodes() or ()
+            launch.create(self._api, launch.objects(self.target, nodes, self._access))
         except RefusedError as error:
             return Ended(Cause.REFUSED, str(error))
         finally:
@@ -187,6 +194,20 @@ class KubernetesDriver:
         launch.remove(self._api, self.target.job, but=self._name)
         self._exists, self._quiet_since = True, time.monotonic()
         return None
+
+    def _renew_the_key(self) -> None:
+        is_due = self._access is None or self._access.is_due
+        if not (is_due and self.target.job.worker.storage) or time.monotonic() < self._renew_at:
+            return
+        self._renew_at = time.monotonic() + 300
+        try:
+            access = launch.bucket_access(self.target)
+            if access.expires:
+                with ignoring(422):  # The Secret is immutable, and so has a key that lasts.
+                    launch.renew_secret(self._api, self.target, access)
+            self._access = access
+        except PreemptError as error:
+            self._progress.show(bucket=f"The pod's key for its bucket is not renewed. {error}")
 
     def _helper_cannot_start(self, error: NoAnswerError) -> Ended | None:
         """An image with no Python shows here first."""

@@ -288,6 +288,5 @@ def secret(config: PodConfig, secrets: dict[str, str], storage: dict[str, str]) 
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": _metadata(config.job, config.tag),
-        "immutable": True,
         "stringData": {Path(there.SECRETS).name: content},
     }

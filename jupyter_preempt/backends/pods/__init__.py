@@ -14,19 +14,18 @@ from ...model.observations import Observation
 from ...model.records import JobRecord
 from ...model.spec import Spec
 from ...sync import jobs as sync
-from ...sync import storage
 from ...sync.checkpoint_download import fetch_newest_stored
 from ...sync.transfer_client import TransferClient
 from ...transport import RefusedError
 from ...transport.interactive import InteractiveProcess
 from ..base import Backend, Client, ExecTarget, Target, no_worker
-from . import halting
+from . import halting, pod_secrets
 from .driver import PodDriver
 from .follower import AgentClient
 from .machine_use import job_on
 from .provider import Provider
 
-POD_OPTIONS = ("workdir", "storage")
+POD_OPTIONS = ("workdir", "storage", "storage_role")
 
 
 class PodBackend(Backend):
@@ -45,17 +44,17 @@ class PodBackend(Backend):
     def check_storage(self, spec: Spec, client: Client) -> list[str]:
         """Check the job's bucket, and say what depends on this machine staying awake."""
         start = "Keep this machine awake until the job is running."
+        notes = client.check_buckets(spec)
         if not spec.storage:
             return [
                 f"{start} Checkpoints are safe only once they have come here, and a lost pod is "
                 "replaced only from here. While this machine sleeps, all work since then is at risk. "
                 "`storage` in the profile keeps checkpoints safe without it."
             ]
-        storage.modules_for(spec.storage)
-        client.storage(as_a_pod=True).ask("probe", spec.storage)
         return [
             f"{start} After that its checkpoints are safe in {spec.storage}, but a lost pod is "
-            "replaced only while this machine is awake."
+            "replaced only while this machine is awake.",
+            *notes,
         ]
 
     def _driver(self, target: Target) -> PodDriver:
@@ -93,7 +92,7 @@ class PodBackend(Backend):
         provider = self.provider(target.job, target.folder, target.client)
         for machine in filter(lambda m: m.worker, provider.machines.in_use()):
             if url := target.job.worker.storage:
-                bucket = target.client.storage(as_a_pod=False)
+                bucket = target.client.storage()
                 fetch_newest_stored(bucket, url, folder, machine.number)
             halting.agent_on(provider, machine).fetch_newest(folder)
 
@@ -129,4 +128,5 @@ class PodBackend(Backend):
                 link = TransferClient(provider.reach(machine), machine.worker.site)
                 with contextlib.suppress(RefusedError):
                     AgentClient(link, job.id).ask(requests.Stop(force=True))
+                pod_secrets.remove(link.transport, link.site, job.id)
                 sync.remove_job(link, job.id, job.sweep.id if job.sweep else None)

@@ -26,6 +26,7 @@ from ...sync.runtime_archive import runtime_archive
 from ...sync.transfer_client import TransferClient, Upload
 from ...transport import NoAnswerError, RefusedError
 from ..base import Target
+from . import pod_secrets
 from .follower import AgentClient, Follower
 from .provider import Provider
 
@@ -37,6 +38,15 @@ class DiskLostError(Exception):
 def job_on(job: JobRecord, machine: Machine) -> JobRecord:
     """The job's record, with the interpreter and the paths that it has on this machine."""
     return changed(job, python=machine.python, worker=machine.worker)
+
+
+def catch_up(target: Target, machine: Machine) -> None:
+    """Download a machine's reports from the job's bucket, and note its newest checkpoint as safe."""
+    if url := target.job.worker.storage:
+        here = storage.Storage(target.client.connect(None))
+        if newest := here.ask("catch_up", url, folder=str(target.folder), number=machine.number):
+            with contextlib.suppress(DamagedError):
+                note_stored(target.folder, target.job.spec.keep, *newest)
 
 
 class MachineUse:
@@ -58,6 +68,8 @@ class MachineUse:
         self._agent: AgentClient | None = None
         self._closed = threading.Event()
         self._greeting: threading.Thread | None = None
+        self._secrets = pod_secrets.PodSecrets(target, progress)
+        self._renewing: threading.Thread | None = None
         self._attempts_before = len(self._layout.attempt_numbers())
         self.stop: bool | None = None  # Set to cancel: True for at once.
 
@@ -93,6 +105,8 @@ class MachineUse:
         if agent.link.ask("read", path=f"{agent.folder}/pod/owner") != [{"text": machine.name}]:
             raise DiskLostError
         self._greet(machine)
+        self._secrets.restore(agent.link.transport, agent.link.site)
+        self._keep_renewing(agent)
         assert self._follower
         for _ in range(5):  # A restart loop that is killed is started again.
             self._follower.pass_on_stop()
@@ -136,12 +150,39 @@ class MachineUse:
             self._greeting = threading.Thread(target=again, name="greeting", daemon=True)
             self._greeting.start()
 
+    def _keep_renewing(self, agent: AgentClient) -> None:
+        def renew() -> None:
+            while not self._closed.is_set():
+                with contextlib.suppress(PreemptError):
+                    self._secrets.renew(agent.link.transport, agent.link.site)
+                self._closed.wait(60)
+
+        if self.target.job.worker.storage and not self._renewing:
+            self._renewing = threading.Thread(target=renew, name="renewing", daemon=True)
+            self._renewing.start()
+
+    def _prove_the_watchdog(self, machine: Machine, agent: AgentClient) -> None:
+        """Refuse a machine that could not end its own bill, while the user is still there."""
+        if not (settings := self._provider.watchdog(machine)):
+            return
+        for reply in agent.ask(requests.Prove(settings)):
+            if reply.get("failures"):
+                fix = (
+                    "" if settings["api"] else "Give the profile a `power-off` command that works. "
+                )
+                raise RefusedError(
+                    f"{machine.name} could not end its own bill while this machine sleeps, so it is "
+                    f"given back ({'; '.join(map(str, reply['failures']))[:600]}). {fix}With "
+                    "`watchdog = false` in the profile, it bills until this machine is awake."
+                )
+        self._provider.machines.save(machine, is_watched=True)
+
     def _prepare(self, machine: Machine) -> Machine:
         target, job, provider = self.target, self.target.job, self._provider
         transport, manifest = provider.reach(machine), Bundle(target.folder / "bundle").manifest()
         self._tell(f"Setting up {transport.name}.")
         packages = wanted.PackageRequest(**job.worker.packages) if job.worker.packages else None
-        spec = changed(job.spec, host=machine.address)
+        spec = changed(job.spec, host=machine.address, setup=provider.setup())
         provision = Provision(
             spec, manifest, transport, target.client.folder, packages, self._progress
         )
@@ -151,6 +192,7 @@ class MachineUse:
         earlier = [m.name for m in provider.machines.all if m.worker and m.number < machine.number]
         attempts = max(self._layout.attempt_numbers(), default=0)
         agent.ask(requests.Adopt(machine.name, earlier[-1] if earlier else None, attempts))
+        self._prove_the_watchdog(machine, agent)
         self._greet(machine)
 
         bucket, storage_python = None, None
@@ -159,7 +201,7 @@ class MachineUse:
                 wanted.PackageRequest(**job.worker.storage_packages), self._tell
             )
             bucket = storage.Storage(
-                transport, target.client.environment, storage_python, agent.runtime
+                transport, self._secrets.access().variables, storage_python, agent.runtime
             )
         python, worker = provision.carry_out(self._tell, job.worker.fingerprints, bucket)
         there = dataclasses.replace(target, job=changed(job, python=python, worker=worker))
@@ -174,15 +216,14 @@ class MachineUse:
             job.worker.storage,
             storage_python,
         )
-        private = {
-            "secrets": target.secrets,
-            "storage": storage.credentials(target.client.environment) if plan.storage else {},
-        }
-        last = [there.settings_file, sync.as_json(f"secrets/{job.id}.json", private)]
+        last = [there.settings_file]
         last.append(sync.as_json(f"jobs/{job.id}/pod/plan.json", dataclasses.asdict(plan)))
         self._tell(f"Sending the job to {transport.name}.")
         sent = sync.send_job(agent.link, target.folder, last)
+        if bucket:  # The data may have taken as long as the first key lasts.
+            bucket.use(self._secrets.access().variables)
         self._restore(agent, bucket, sent)
+        self._secrets.send(transport, agent.link.site)
         return provider.machines.save(machine, worker=worker, python=python)
 
     def _restore(
@@ -214,18 +255,16 @@ class MachineUse:
 
     def catch_up(self, machine: Machine) -> None:
         """Download from the bucket what a machine that has gone had reported."""
-        if url := self.target.job.worker.storage:
-            here = storage.Storage(self.target.client.connect(None))
-            newest = here.ask(
-                "catch_up", url, folder=str(self.target.folder), number=machine.number
-            )
-            if newest:
-                with contextlib.suppress(DamagedError):
-                    note_stored(self.target.folder, self.target.job.spec.keep, *newest)
-            if self._follower:
-                self._follower.read_journal()
+        catch_up(self.target, machine)
+        if self._follower:
+            self._follower.read_journal()
 
     def leave(self, finished: bool) -> None:
         if self._agent:
             with contextlib.suppress(NoAnswerError, RefusedError):
+                link = self._agent.link
+                self._closed.set()
+                if self._renewing:
+                    self._renewing.join()
+                pod_secrets.remove(link.transport, link.site, self.target.job.id)
                 self._agent.ask(requests.Leave(finished))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import time
 from enum import Enum
 from pathlib import Path
 
 from ...formats.agent_requests import WatchdogSettings
+from ...model import machines as states
 from ...model.machines import Machine, Machines
 from ...model.records import JobRecord
 from ...transport import NoAnswerError, PodAccess, RefusedError, Transport
@@ -49,6 +51,17 @@ class Provider(abc.ABC):
     def obtain(self, machine: Machine) -> Machine:
         """Make it READY. Asking again after a crash or with no answer never gives a second one."""
 
+    def ready_at(self, machine: Machine, address: str) -> Machine:
+        """Record that a machine with the profile's prices has this address from now on."""
+        prices = {"price": self.spec.price or 0.0, "on_demand": self.spec.on_demand_price}
+        return self.machines.save(
+            machine, state=states.READY, address=address, since=time.time(), **prices
+        )
+
+    def setup(self) -> list[str]:
+        """The shell lines that run before the job's environment is built, and before each attempt."""
+        return self.spec.setup
+
     def look(self, machine: Machine) -> tuple[MachineObservation, Machine]:
         """Ask the provider about a machine that does not answer. Its address may have changed."""
         return MachineObservation.UNKNOWN, machine
@@ -61,6 +74,10 @@ class Provider(abc.ABC):
         """Make it as cheap as it can be with its files intact. Returns what to say about its cost."""
         return "It may still cost money."
 
+    def may_be_off(self, machine: Machine) -> bool:
+        """Whether it can power itself off with the job's files, and `look` cannot tell."""
+        return False
+
     def wake(self, machine: Machine) -> None:
         """Start a stopped one, to fetch its files."""
         raise NoMachineError("It cannot be started.", 60)
@@ -68,6 +85,24 @@ class Provider(abc.ABC):
     def watchdog(self, machine: Machine) -> WatchdogSettings | None:
         """The settings of the pod's own watchdog, if it can have one."""
         return None
+
+    def deadlines(self, machine: Machine) -> WatchdogSettings:
+        """A watchdog's settings, without a way to end the bill."""
+        left = None
+        if self.spec.max_cost and machine.price and not machine.only_deliver:
+            left = (self.spec.max_cost - self.machines.spent()) / machine.price * 3600
+            left -= min(120, left / 10)  # Saving and fetching cost money too.
+        return WatchdogSettings(
+            linger=self.spec.linger,
+            max_unused=self.spec.max_unused,
+            seconds_left=left,
+            marker="",
+            network_volume=False,
+            api="",
+            power_off="",
+            power_off_trial="",
+            keeps_its_disk=False,
+        )
 
     def identity(self) -> str | None:
         """The path of an SSH key that is for this job's machines alone, if there is one."""

@@ -14,8 +14,8 @@ from ..base import Client
 from ..pods import POD_OPTIONS, PodBackend
 from ..pods.provider import Provider
 from . import offers
-from .client import RunPodApi
-from .renting import STOPPED_GB_MONTH, RunPodProvider
+from .client import Pod, RunPodApi
+from .renting import NETWORK_GB_MONTH, STOPPED_GB_MONTH, RunPodProvider
 
 
 class RunPodBackend(PodBackend):
@@ -34,7 +34,7 @@ class RunPodBackend(PodBackend):
             )
         api = RunPodApi(client.environment)
         if spec.volume:
-            api.data_centre(spec.volume)
+            api.volume(spec.volume)
         found = offers.offers(api, spec)
         if not found:
             raise RefusedError(
@@ -56,6 +56,10 @@ class RunPodBackend(PodBackend):
         ]
         if not spec.spot and (spec.cpus or spec.mem):
             notes.append("An on-demand pod has the CPUs and memory that come with its GPUs.")
+        if not spec.watchdog:
+            notes.append(
+                "The profile has `watchdog = false`, so a pod bills until this machine ends it."
+            )
         return notes + self.check_storage(spec, client)
 
     def inspect(self, spec: Spec, client: Client) -> Inventory:
@@ -72,15 +76,23 @@ class RunPodBackend(PodBackend):
         return Inventory(partitions)
 
     def strays(self, spec: Spec, client: Client, owned: Collection[str]) -> list[str]:
-        return [
-            f"Pod {pod.name} ({pod.id}) is {pod.status.lower()}, costs "
-            + (
-                f"${pod.price:g} an hour"
-                if pod.price
-                else f"${STOPPED_GB_MONTH * pod.volume_gb:.2f} a month"
-            )
-            + ", and belongs to no job here. Unless another computer's job has it, terminate it in "
-            "RunPod's console."
-            for pod in RunPodApi(client.environment).pods()
-            if pod.name.startswith("preempt-") and pod.name not in owned
+        api = RunPodApi(client.environment)
+        found = [
+            (pod.name, f"Pod {pod.name} ({pod.id}) is {pod.status.lower()}, costs {_cost_of(pod)}")
+            for pod in api.pods()
+        ] + [
+            (v.name, f"Volume {v.name} ({v.id}) costs ${NETWORK_GB_MONTH * v.gb:.2f} a month")
+            for v in api.volumes()
         ]
+        return [
+            f"{text}, and belongs to no job here. Unless another computer's job has it, delete it "
+            "in RunPod's console."
+            for name, text in found
+            if name.startswith("preempt-") and name not in owned
+        ]
+
+
+def _cost_of(pod: Pod) -> str:
+    if pod.price:
+        return f"${pod.price:g} an hour"
+    return f"${STOPPED_GB_MONTH * pod.volume_gb:.2f} a month"

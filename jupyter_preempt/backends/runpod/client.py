@@ -1,4 +1,4 @@
-"""RunPod's API: REST v2, and GraphQL for what only that has, spot pods and a start with no GPU."""
+"""RunPod's API: REST v2, and GraphQL for spot pods and as a last way to start a stopped pod."""
 
 from __future__ import annotations
 
@@ -20,10 +20,29 @@ _SOLD_OUT = re.compile(
     r"|not have the resources|enough free|stock|outbid",
     re.IGNORECASE,
 )
+_IN_STOCK = ("HIGH", "MEDIUM", "LOW")
 
 
 class NotFoundError(RefusedError):
     """RunPod has no such object."""
+
+
+class NotPlacedError(RefusedError):
+    """RunPod will not make this pod. Another GPU type or data centre may do."""
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A network volume."""
+
+    id: str
+    name: str
+    data_centre: str
+    gb: int
+
+    @classmethod
+    def parse(cls, volume: dict[str, Any]) -> Volume:
+        return cls(volume["id"], volume["name"], volume["dataCenter"], volume["size"])
 
 
 @dataclass(frozen=True)
@@ -112,7 +131,13 @@ class RunPodApi:
 
     def _graphql(self, kind: str, field: str, arguments: dict[str, Any], selection: str) -> Any:
         query = f"{kind} {{ {field}(input: {_literal(arguments)}) {{ {selection} }} }}"
-        answer = self._call("POST", "/graphql", json={"query": query})
+        try:
+            answer = self._call("POST", "/graphql", json={"query": query})
+        except NotFoundError:
+            raise RefusedError(
+                "RunPod has withdrawn its GraphQL API, and spot pods with it. Take `spot` out of "
+                "the profile."
+            ) from None
         if answer.get("errors"):
             raise _refusal(str(answer["errors"][0].get("message")))
         return answer["data"][field]
@@ -156,13 +181,39 @@ class RunPodApi:
             for entry in offered.get("cudaVersions") or ()
         ]
 
-    def data_centre(self, volume: str) -> str:
+    def volume(self, volume_id: str) -> Volume:
         try:
-            return str(self._call("GET", f"/v2/network-volumes/{volume}")["dataCenter"])
+            return Volume.parse(self._call("GET", f"/v2/network-volumes/{volume_id}"))
         except NotFoundError:
-            raise RefusedError(
-                f"RunPod has no network volume `{volume}`. Give its id, from the console."
+            raise NotFoundError(
+                f"RunPod has no network volume `{volume_id}`. Give its id, from the console."
             ) from None
+
+    def volumes(self) -> list[Volume]:
+        return list(map(Volume.parse, self._call("GET", "/v2/network-volumes")["networkVolumes"]))
+
+    def create_volume(self, name: str, gb: int, data_centre: str) -> Volume:
+        request = {"name": name, "size": gb, "dataCenter": data_centre}
+        return Volume.parse(self._call("POST", "/v2/network-volumes", json=request))
+
+    def delete_volume(self, volume_id: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            self._call("DELETE", f"/v2/network-volumes/{volume_id}")
+
+    def centres_with_volumes(self, gpu: str) -> list[str]:
+        """The data centres that have network volumes and this GPU in stock, the best stocked first."""
+        query = {"include": "GPU_AVAILABILITY"}
+        found = [
+            (_IN_STOCK.index(offered["availability"]), centre["id"])
+            for centre in self._call("GET", "/v2/catalog/datacenters", params=query)["dataCenters"]
+            for offered in centre.get("gpuAvailability") or ()
+            if offered["id"] == gpu and offered["availability"] in _IN_STOCK
+            if centre["networkVolumeTypes"]
+        ]
+        return [centre for _, centre in sorted(found)]
+
+    def cpu_flavours(self) -> list[str]:
+        return [cpu["id"] for cpu in self._call("GET", "/v2/catalog/cpus")["cpus"]]
 
     def least_bid(self, gpu: str, count: int) -> float | None:
         """The lowest spot price for one GPU. None where there is no spot offer."""
@@ -176,6 +227,9 @@ class RunPodApi:
 
     def create_spot(self, request: dict[str, Any]) -> str:
         return str(self._graphql("mutation", "podRentInterruptable", request, "id")["id"])
+
+    def start(self, pod_id: str) -> None:
+        self._call("POST", f"/v2/pods/{pod_id}/action", json={"action": "start"})
 
     def start_without_gpu(self, pod_id: str) -> None:
         self._graphql("mutation", "podResume", {"podId": pod_id, "gpuCount": 0}, "id")
@@ -191,25 +245,33 @@ class RunPodApi:
 def _refusal(said: str) -> Exception:
     if _SOLD_OUT.search(said):
         return NoMachineError(f"RunPod has no capacity ({said.rstrip('.')}).", 20)
-    return RefusedError(f"RunPod refused: {said.rstrip('.')}.")
+    return NotPlacedError(f"RunPod refused: {said.rstrip('.')}.")
 
 
 def _answer(reply: httpx.Response) -> Any:
+    status = reply.status_code
     try:
         body = reply.json() if reply.content else {}
     except ValueError:
-        raise NoAnswerError(
-            f"RunPod does not answer properly (status {reply.status_code})."
-        ) from None
+        if status not in (404, 410):
+            raise NoAnswerError(f"RunPod does not answer properly (status {status}).") from None
+        body = {}
     if reply.is_success:
         return body
-    said = str(
-        body.get("detail") or (body.get("errors") or [{}])[0].get("message") or reply.reason_phrase
-    )
-    if reply.status_code in (401, 403):
+    errors = [e if isinstance(e, str) else e.get("message") for e in body.get("errors") or ()]
+    said = " ".join(map(str, filter(None, [body.get("detail"), *errors]))) or reply.reason_phrase
+    said = said.rstrip(".")
+    is_a_create = reply.request.method == "POST" and reply.request.url.path.count("/") == 2
+    if status == 403 and is_a_create:
+        raise NotPlacedError(f"RunPod does not let this account have that: {said}.")
+    if status in (401, 403):
         raise RefusedError(f"RunPod refused the key: {said}. Check RUNPOD_API_KEY and its rights.")
-    if reply.status_code == 404:
+    if status == 402:
+        raise RefusedError(f"RunPod refused: {said}. Add funds to the account, and resume the job.")
+    if status in (404, 410):
         raise NotFoundError(f"RunPod refused: {said}.")
+    if status == 422:
+        raise RefusedError(f"RunPod finds the request malformed: {said}.")
     # After an error of the server's, a pod may exist all the same.
     if reply.is_server_error and not re.search("no (longer any )?instances", said):
         raise NoAnswerError(f"RunPod does not answer: {said}.")

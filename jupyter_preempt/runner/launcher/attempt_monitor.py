@@ -59,6 +59,7 @@ from ..system.stalls import Stalls
 from ..workdir import clock_names, real_copies
 from ..workdir.checkpoint_context import CheckpointContext
 from ..workdir.external_checkpoints import NEWEST, ExternalCheckpoints
+from ..workdir.finished_files import FinishedFiles
 from ..workdir.scratch import Scratch, choose_folder
 from ..workdir.working_folder import Workdir
 from . import gpu_check, processes
@@ -237,7 +238,9 @@ class AttemptMonitor:
         )
         env = starter.env
         if manifest.command:
-            self._watcher = ExternalCheckpoints(self._checkpoint_context(workdir))
+            saves_all = settings.may_lose_its_folder and not manifest.has_explicit_loop
+            kind = FinishedFiles if saves_all else ExternalCheckpoints
+            self._watcher = kind(self._checkpoint_context(workdir))
             env.pop(NEWEST, None)
             if newest := self._watcher.put_back(fresh):
                 env[NEWEST] = newest

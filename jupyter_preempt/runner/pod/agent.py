@@ -56,6 +56,12 @@ def _hello(pod: PodFolder, request: requests.Hello) -> None:
         pod.spawn(Role.WATCHDOG, module_command(None, "runner.pod.watchdog", *words))
 
 
+def _prove(pod: PodFolder, request: requests.Prove) -> None:
+    from . import watchdog  # Its imports are slow, and no other request needs them.
+
+    say(failures=watchdog.prove(request.watchdog))
+
+
 def _start(pod: PodFolder, request: requests.Start) -> None:
     undelivered = pod.plan().storage and not pod.delivered.exists()
     if not pod.pid(Role.RESTART_LOOP) and (undelivered or not pod.ended()):
@@ -149,6 +155,7 @@ def _leave(pod: PodFolder, request: requests.Leave) -> None:
 _HANDLERS: dict[type[requests.AgentRequest], Callable[[PodFolder, Any], None]] = {
     requests.Adopt: _adopt,
     requests.Hello: _hello,
+    requests.Prove: _prove,
     requests.Start: _start,
     requests.Stop: _stop,
     requests.Evict: _evict,

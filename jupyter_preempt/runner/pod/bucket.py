@@ -44,7 +44,9 @@ class Bucket:
     def __init__(self, url: str) -> None:
         import fsspec
 
-        self.fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        self.fs, root = fsspec.core.url_to_fs(
+            url, use_listings_cache=False, skip_instance_cache=True
+        )
         self.root = root.rstrip("/")
 
     def sizes(self, prefix: str = "") -> dict[str, int]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
 from ...formats.atomic_files import replacing
 from ...formats.checkpoints import newest_first, parse_manifest
+from ...formats.json_files import read_json
 from ...formats.launch_events import UploadFailed, Uploading
 from ...formats.pieces import DamagedError, file_digest
 from ...formats.run_settings import RunSettings
@@ -29,18 +31,27 @@ class BucketUploader:
         self._steps: dict[str, bytes] = {}
         self._sizes: dict[str, int] = {}
         self._reported = 0.0
+        self._bucket: Bucket | None = None
+        self._variables: dict[str, str] = {}
+
+    def _connect(self) -> Bucket:
+        """The bucket, with the key that the client has sent last."""
+        variables = read_json(Path(self._plan.secrets))["storage"]
+        if self._bucket is None or variables != self._variables:
+            os.environ.update(variables)
+            self._bucket, self._variables = Bucket(str(self._plan.storage)), variables
+        return self._bucket
 
     def run(self) -> None:
-        pod, bucket, pause = self._pod, None, 1.0
+        pod, pause = self._pod, 1.0
         stored = json.loads(pod.stored.read_text())["name"] if pod.stored.exists() else None
         while True:
             ended, newest = pod.ended(), pod.newest()
             try:
-                bucket = bucket or Bucket(str(self._plan.storage))
                 if newest and newest != stored:
-                    stored = newest if self._deliver(bucket, newest) else stored
+                    stored = newest if self._deliver(self._connect(), newest) else stored
                 elif ended or time.monotonic() - self._reported > _REPORTS_EVERY:
-                    self._send_reports(bucket)
+                    self._send_reports(self._connect())
                     if ended:
                         return pod.delivered.touch()
                 pause = 1.0

@@ -10,6 +10,7 @@ from ...formats.checkpoint_details import WATCHED
 from ...formats.checkpoints import FINAL, Checkpoint
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
+from ..system.completeness import is_whole
 from ..workdir.saved_files import store
 from ..workdir.working_folder import Workdir
 
@@ -33,6 +34,9 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     if WATCHED in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
         files = workdir.snapshot(checkpoints.pieces, spool=None)
         store(files, checkpoints.pieces)
+        for name in files.keys() & last.files.keys():  # A torn file does not replace a whole one.
+            if files[name]["kind"] == "file" and is_whole(workdir.root / name) is False:
+                files[name] = last.files[name]
         # Of what is watched, only whole items may be put back.
         items = _watched_folders(workdir, settings.watch)
         files = {n: e for n, e in files.items() if not f"{n}/".startswith(items)}

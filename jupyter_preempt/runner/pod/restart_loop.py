@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shlex
 import signal
@@ -14,13 +15,19 @@ from pathlib import Path
 
 from ...formats import restart_limits
 from ...formats.bundle import Bundle
-from ...formats.json_files import read_json
 from ...formats.launch_events import LaunchEnded, SpotNotice
 from ...formats.run_settings import RunSettings
 from ..remote.programs import module_command
 from . import notices
 from .folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, Role
 from .leftovers import keep_everything
+
+
+def _keep_from_cleaning(secrets: str) -> None:
+    """They are in /tmp, where systemd deletes old files unless their folder is locked."""
+    with contextlib.suppress(OSError):
+        folder = os.open(os.path.dirname(os.path.realpath(secrets)), os.O_RDONLY)
+        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 class RestartLoop:
@@ -45,6 +52,7 @@ class RestartLoop:
         """Run until the job ends. Returns why, unless an earlier loop had ended it already."""
         pod, plan, uploader, why = self._pod, self._plan, None, None
         signal.signal(signal.SIGTERM, self._doom)
+        _keep_from_cleaning(plan.secrets)
         if plan.cloud:
             threading.Thread(target=self._listen, args=(plan.cloud,), daemon=True).start()
         if plan.storage:
@@ -52,13 +60,12 @@ class RestartLoop:
             command = module_command(
                 plan.storage_python, "runner.pod.bucket_uploader", pod.layout.root
             )
-            environment = {**os.environ, **read_json(Path(plan.secrets))["storage"]}
-            uploader = pod.spawn(Role.UPLOADER, command, env=environment)
+            uploader = pod.spawn(Role.UPLOADER, command)
         if not pod.ended():
             while pod.pid(Role.ATTEMPT):  # An earlier loop's.
                 time.sleep(0.2)
             why = self._run_attempts()
-            # A doomed machine has no time for that, and the checkpoint comes first.
+            # A doomed machine has no time for that. Its attempt has saved the finished files.
             if why not in (DOOMED, REPLACED):
                 keep_everything(pod.layout, Bundle(pod.layout.root / "bundle"))
             pod.note(LaunchEnded(why=why))

@@ -40,6 +40,8 @@ Shape = dict[str, Stamp]  # The stamp of each of an item's files.
 class ExternalCheckpoints:
     """Watches a trainer's files from a thread, and commits a checkpoint for each new whole item."""
 
+    shortest_pause, longest_pause = _GLANCE, 1.0  # Seconds between two looks.
+
     def __init__(self, context: CheckpointContext) -> None:
         self._context = context
         self._checkpoints = context.checkpoints
@@ -49,13 +51,14 @@ class ExternalCheckpoints:
         self._taken: dict[str, Shape] = {}  # What each item was like when it was saved.
         self._seen: dict[str, tuple[Shape, float]] = {}  # What each is like, and since when.
         self._count = self.step = 0
+        self._restored = Checkpoint(0, details={WATCHED: []})
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="watch", daemon=True)
 
     def put_back(self, fresh: bool) -> str | None:
         """Restore the last checkpoint's items, and move others aside. Returns the newest one's path."""
         found = (c for _, c in self._checkpoints.whole(self._context.warn, having=WATCHED))
-        checkpoint = next(found, None) or Checkpoint(0, details={WATCHED: []})
+        checkpoint = self._restored = next(found, self._restored)
         root = self._workdir.root
         files = checkpoint.files
         self.step = checkpoint.step
@@ -77,14 +80,17 @@ class ExternalCheckpoints:
 
     def _move_unsaved_items_aside(self) -> None:
         """Hide from the trainer each item that differs from its saved copy: it may be half written."""
-        for item, shape in self._matches().items():
-            saved = {
-                name: (e["bytes"], e.get("mtime")) for name, e in self._items.get(item, {}).items()
-            }
-            if saved != {name: (stamp[1], stamp[2]) for name, stamp in shape.items()}:
+        for item, shape in self._matches(self._context.settings.watch).items():
+            if not self._is_saved(item, shape):
                 aside = self._context.attempt_folder / "unfinished" / item
                 aside.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(str(self._workdir.root / item), aside)
+
+    def _is_saved(self, item: str, shape: Shape) -> bool:
+        saved = {
+            name: (e["bytes"], e.get("mtime")) for name, e in self._items.get(item, {}).items()
+        }
+        return saved == {name: (stamp[1], stamp[2]) for name, stamp in shape.items()}
 
     def start(self) -> None:
         """Start watching, if the job has any patterns."""
@@ -99,11 +105,12 @@ class ExternalCheckpoints:
             self._try_to_look(ended=True, cut_off=cut_off)
 
     def _follow(self) -> None:
-        pause = _GLANCE
+        pause = self.shortest_pause
         while not self._stopping.wait(pause):
             began = time.thread_time()
             saved = self._try_to_look()
-            pause = max(_GLANCE, min(1.0, 20 * (time.thread_time() - began))) if saved else 10
+            affordable = min(self.longest_pause, 20 * (time.thread_time() - began))
+            pause = max(self.shortest_pause, affordable) if saved else 10
 
     def _try_to_look(self, ended: bool = False, cut_off: bool = False) -> bool:
         try:
@@ -147,20 +154,21 @@ class ExternalCheckpoints:
         matches = self._matches()
         new = self._new_items(matches, now)
         busy = proc.open_for_writing() if new and not ended else set()
-        items, taken = dict(self._items), {}
+        newest_of_kind = {kind_of(item): item for item in new}
+        stored = {}
         for item in new:
             shape, since = self._seen[item]
             if not ended and not busy.isdisjoint(stamp[0] for stamp in shape.values()):
                 self._seen[item] = shape, now  # Quiet counts from when it is closed.
                 continue
-            followed = any(kind_of(other) == kind_of(item) for other in new[new.index(item) + 1 :])
-            sure = (ended and not cut_off) or followed
+            sure = (ended and not cut_off) or newest_of_kind[kind_of(item)] != item
             if self._is_whole(item, shape, now - since, sure):
-                entries = {name: self._store(name, stamp) for name, stamp in shape.items()}
-                if self._matches().get(item) == shape:  # It was not written again meanwhile.
-                    items.pop(item, None)
-                    items[item], taken[item] = entries, shape
+                stored[item] = {name: self._store(name, stamp) for name, stamp in shape.items()}
+        after = self._matches() if stored else {}  # One may have been written again meanwhile.
+        taken = {item: matches[item] for item in stored if after.get(item) == matches[item]}
         if taken:
+            items = {item: entries for item, entries in self._items.items() if item not in taken}
+            items.update({item: stored[item] for item in taken})
             # What the trainer has removed goes only now that there is something newer.
             self._commit({item: entries for item, entries in items.items() if item in matches})
             self._taken.update(taken)
@@ -189,19 +197,25 @@ class ExternalCheckpoints:
             "pieces": pieces,
         }
 
+    def _watched_of(self, items: dict[str, dict[str, Entry]]) -> list[str]:
+        return list(items)
+
     def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
         files = {name: entry for entries in items.values() for name, entry in entries.items()}
-        numbers = re.findall(r"\d{1,15}", Path(list(items)[-1]).name)
-        step = int(numbers[-1]) if numbers else self.step + 1
+        watched, step = self._watched_of(items), self.step
+        if watched and items[watched[-1]] is not self._items.get(watched[-1]):
+            numbers = re.findall(r"\d{1,15}", Path(watched[-1]).name)
+            step = int(numbers[-1]) if numbers else self.step + 1
         size = sum(entry["bytes"] for entry in files.values())
         name = self._context.checkpoint_name(self._count + 1)
         self._checkpoints.commit(
-            name, Checkpoint(step, size, {}, files, {WATCHED: list(items)}), self._fence
+            name, Checkpoint(step, size, {}, files, {WATCHED: watched}), self._fence
         )
         self._items = items
         self._count += 1
         self.step = step
-        self._context.events.emit(Progress(step=step))
+        if watched:
+            self._context.events.emit(Progress(step=step))
         self._context.events.emit(Saved(name=name, step=step, bytes=size))
         self._checkpoints.prune(self._context.settings.keep, self._fence)
 

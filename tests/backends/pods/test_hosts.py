@@ -141,7 +141,9 @@ def test_no_secret_is_in_a_record_a_log_or_a_processs_arguments(cloud, s3, gated
     ]
     for path in files:
         with contextlib.suppress(OSError):
-            seen.add("" if path.parent.name == "secrets" else path.read_text(errors="replace"))
+            seen.add(
+                "" if path.parent == Store().root / "secrets" else path.read_text(errors="replace")
+            )
     assert job.logs().startswith("<secret:TOKEN>")
     assert [text[:200] for text in seen if token in text or SECRET in text] == []
 
@@ -150,10 +152,13 @@ def test_no_secret_is_in_a_record_a_log_or_a_processs_arguments(cloud, s3, gated
     ("lines", "message"),
     [
         (
-            ['provision = "no-such-cloud up"', 'release = "true"'],
+            ['provision = "no-such-cloud up"', 'release = "true"', 'wake = "true"'],
             "`provision` command cannot be run",
         ),
-        (['provision = "echo it is ready"', 'release = "true"'], "printed `it is ready`"),
+        (
+            ['provision = "echo it is ready"', 'release = "true"', 'wake = "true"'],
+            "printed `it is ready`",
+        ),
     ],
 )
 def test_a_provision_command_that_cannot_work_fails_the_job(laptop, lines, message):

@@ -54,5 +54,17 @@ def test_nothing_is_rented_for_a_named_build_that_no_machine_runs(rent, runpod):
         rent("2.13.0+cpu", None)
 
 
-def test_a_job_without_torch_takes_any_machine(rent):
-    assert "allowedCudaVersions" not in rent("2.13.0+cpu", None, "x = 1")
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [
+        ("", {"minCudaVersion": "12.8"}),
+        ("spot = true", {"allowedCudaVersions": ["12.8", "13.0", "13.2"]}),
+        ('image = "runpod/pytorch:1.0.2-cu1300-torch280"', {"minCudaVersion": "13.0"}),
+        ('image = "nvidia/cuda:12.4.1-devel-ubuntu22.04"', {"minCudaVersion": "12.4"}),
+        ('image = "my/image:1"', {}),
+    ],
+)
+def test_a_job_without_torch_takes_any_machine_that_starts_its_image(rent, line, limit):
+    configure(line)
+    wish = rent("2.13.0+cpu", None, "x = 1")
+    assert wish == {"id": "NVIDIA A100 80GB PCIe", "count": 1, **limit}

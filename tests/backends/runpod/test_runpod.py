@@ -24,8 +24,11 @@ def test_it_rents_what_was_asked_for_despite_rate_limits_and_a_lost_answer(runpo
     assert "a pod on demand, at $3.28 to $3.78 an hour" in job.status()["notes"][0]
     (pod,) = runpod.records.values()
     assert (pod["gpu"], pod["image"]) == ({"id": "NVIDIA A100-SXM4-80GB", "count": 2}, "my/image:1")
+    made = [body for _, _, *call, body in runpod.calls if call == ["POST", "/v2/network-volumes"]]
+    assert made[-1] == {"name": pod["name"], "size": 80, "dataCenter": "EU-RO-1"}
+    assert list(runpod.volumes) == ["vol1"]
     assert (pod["mounts"], pod["status"]) == (
-        {"persistent": {"size": 80, "path": "/workspace"}},
+        {"network": [{"volumeId": "vol3", "path": "/workspace"}]},
         "TERMINATED",
     )
     assert all(b[0] - a[0] >= 1 for a, b in itertools.pairwise(runpod.calls[:3]))
@@ -64,7 +67,7 @@ def test_what_cannot_be_rented_is_refused(runpod, lines, options, message):
 @pytest.mark.parametrize("volume_survives", [True, False])
 def test_an_evicted_spot_pod_is_replaced(runpod, gated, volume_survives):
     configure("spot = true")
-    runpod.can_resume = False
+    runpod.can_resume, runpod.centres = False, {}
     job = gated.queue(every=20)
     terminal.is_safe(job, 20)
     (runpod.stop if volume_survives else runpod.terminate)("pod1")
@@ -77,7 +80,7 @@ def test_an_evicted_spot_pod_is_replaced(runpod, gated, volume_survives):
 @pytest.mark.soak
 def test_an_abandoned_pod_with_the_only_copy_stops_itself_and_shows_its_cost(runpod, gated):
     configure('linger = "4s"')
-    runpod.can_resume = False
+    runpod.can_resume, runpod.has_graphql, runpod.centres = False, False, {}
     job = gated.queue(every="1h")
     terminal.reaches(job, 600)
     shut_the_laptop()
@@ -108,6 +111,7 @@ def test_an_abandoned_pod_whose_results_are_in_a_bucket_terminates_itself(runpod
 @pytest.mark.soak
 def test_a_limit_ends_the_pod_with_nobody_at_home(runpod, gated, limit):
     configure('linger = "4s"')
+    runpod.centres = {}
     runpod.price_factor = 3600 / 1.64  # A dollar a second.
     job = gated.queue(every="1h", **{limit: {"max_cost": 25, "max_time": "10s"}[limit]})
     terminal.reaches(job)
@@ -142,7 +146,7 @@ def test_a_new_pod_finds_newer_work_on_the_network_volume(runpod, gated):
 
 @pytest.mark.soak
 def test_a_cancelled_jobs_stopped_pod_is_kept_until_the_job_is_removed(runpod, gated):
-    runpod.can_resume = False
+    runpod.can_resume, runpod.centres = False, {}
     job = gated.queue()
     terminal.reaches(job)
     shut_the_laptop()
@@ -164,6 +168,7 @@ def test_doctor_lists_pods_of_ours_that_no_job_owns(runpod, gated, monkeypatch):
     assert (
         "preempt-deadbeef-1 (pod3) is running, costs $2.5 an hour" in said
         and said.count("Pod ") == 1
+        and "Volume" not in said
     )
     assert "a100-sxm" in terminal.preempt("nodes")
     monkeypatch.setenv("RUNPOD_API_KEY", "wrong")
