@@ -89,21 +89,8 @@ class RunPod(Service):
 
     def _rest(self, method, path, query, body):
         match method, path.split("/")[2:]:
-            case "GET", ["catalog", "gpus"]:
-                if ("include" in query) != ("product" in query):
-                    return _problem(400, "product goes with include=AVAILABILITY")
-                return 200, {"gpus": [self._gpu(gpu, query) for gpu in GPUS]}
-            case "GET", ["catalog", "cpus"]:
-                return 200, {"cpus": [{"id": "cpu3c"}]}
-            case "GET", ["catalog", "datacenters"]:
-                stock = [{"id": gpu, "name": gpu, "availability": "LOW"} for gpu in GPUS]
-                more = (
-                    {"gpuAvailability": stock} if query.get("include") == "GPU_AVAILABILITY" else {}
-                )
-                centres = [
-                    {"id": c, "networkVolumeTypes": t, **more} for c, t in self.centres.items()
-                ]
-                return 200, {"dataCenters": centres}
+            case "GET", ["catalog", kind]:
+                return self._catalog(kind, query)
             case method, ["network-volumes", *rest]:
                 return self._volumes(method, rest, body)
             case "GET", ["pods"]:  # One to a page.
@@ -138,6 +125,25 @@ class RunPod(Service):
                     return _problem(400, "There are not enough free GPUs on the host machine.")
                 {"stop": self.stop, "terminate": self.terminate, "start": self._start}[action](pod)
                 return (200, self.records[pod]) if rest else (204, "")
+        return _problem(404, "resource not found")
+
+    def _catalog(self, kind, query):
+        match kind:
+            case "gpus":
+                if ("include" in query) != ("product" in query):
+                    return _problem(400, "product goes with include=AVAILABILITY")
+                return 200, {"gpus": [self._gpu(gpu, query) for gpu in GPUS]}
+            case "cpus":
+                return 200, {"cpus": [{"id": "cpu3c"}]}
+            case "datacenters":
+                stock = [{"id": gpu, "name": gpu, "availability": "LOW"} for gpu in GPUS]
+                more = (
+                    {"gpuAvailability": stock} if query.get("include") == "GPU_AVAILABILITY" else {}
+                )
+                centres = [
+                    {"id": c, "networkVolumeTypes": t, **more} for c, t in self.centres.items()
+                ]
+                return 200, {"dataCenters": centres}
         return _problem(404, "resource not found")
 
     def _volumes(self, method, rest, body):

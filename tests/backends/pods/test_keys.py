@@ -32,7 +32,7 @@ def keys_file(cloud, s3, tmp_path, monkeypatch):
 
 
 def secrets_file(pod, job):
-    link = next(pod.volume.glob(f"*/secrets/{job.id}.json"))
+    link = pod.volume / f"w/secrets/{job.id}.json"
     return f"/proc/{pod.processes()[-1].pid}/root{os.readlink(link)}"
 
 
@@ -55,8 +55,7 @@ def test_a_pods_key_reaches_its_jobs_folder_and_data_alone(cloud, s3, gated, key
     ):
         with pytest.raises(PermissionError):
             forbidden()
-    for path in filter(lambda path: path.is_file(), list(cloud.pod(1).volume.rglob("secrets/*"))):
-        pytest.fail(f"{path} is on the volume")
+    assert all(path.is_symlink() for path in (cloud.pod(1).volume / "w/secrets").iterdir())
     gated.assert_exact(job)
     assert not job.status()["warnings"]
 

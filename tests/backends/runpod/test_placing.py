@@ -45,7 +45,7 @@ def test_the_same_refusal_of_all_is_final_only_for_a_request_that_has_never_work
     runpod.refusals = dict.fromkeys((CHEAP, DEAR), (400, "Something in new words."))
     with pytest.raises(RefusedError, match="new words"):
         rent()
-    with pytest.raises(NoMachineError, match="new words.*tried again"):
+    with pytest.raises(NoMachineError, match=r"new words.*tried again"):
         rent(has_run=True)
 
 
