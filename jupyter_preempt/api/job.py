@@ -62,14 +62,15 @@ class Job:
         """One dict for each call of `preempt.log`, with its `step`. Evictions repeat none."""
         return self._reports.metrics()
 
-    def pull(self, *names: str) -> dict[str, Any]:
+    def pull(self, *names: str, trust: bool = False) -> dict[str, Any]:
         """Load the job's final variables, or those of its last safe checkpoint, and return them.
 
         Variables that share memory with the named ones come along, except for optimizers. With no
         names, all that the job changed are loaded. The job's files are written to the working
-        directory. This unpickles what the worker wrote.
+        directory. From a rented machine, anything but data, models and the job's own classes needs
+        `trust`.
         """
-        pulled = pull.pull(self._store, self._id, names, None, Path.cwd())
+        pulled = pull.pull(self._store, self._id, names, None, Path.cwd(), trust)
         for note in pulled.notes:
             status_text.tell(note)
         return pulled.variables

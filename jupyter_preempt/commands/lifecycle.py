@@ -45,12 +45,14 @@ def headline_of(found: Job | Sweep) -> str:
     return status_text.headline(found.status())
 
 
-def pull_for(caller: Caller, job: Job, names: Sequence[str], as_json: bool = False) -> None:
+def pull_for(
+    caller: Caller, job: Job, names: Sequence[str], as_json: bool = False, trust: bool = False
+) -> None:
     """Pull a job, and print what came. Variables go into the kernel, or else become files."""
     if caller.recorder:
-        pulled = pulling.pull_into(caller.recorder, store_of(job), job.id, names)
+        pulled = pulling.pull_into(caller.recorder, store_of(job), job.id, names, trust)
     else:
-        pulled = pulling.pull(store_of(job), job.id, names, None, Path.cwd())
+        pulled = pulling.pull(store_of(job), job.id, names, None, Path.cwd(), trust)
         try:
             pulled.files += pulling.write_variables(pulled, Path.cwd() / f"preempt-{job.id}")
         except PreemptError:
@@ -71,6 +73,7 @@ def pull_for(caller: Caller, job: Job, names: Sequence[str], as_json: bool = Fal
 @click.option(
     "--highest", metavar="METRIC", help="Of a sweep, the member with the highest of this."
 )
+@click.option("--trust", is_flag=True, help="Load all that a rented machine has written, code too.")
 @json_option
 @pass_caller
 def pull(
@@ -79,6 +82,7 @@ def pull(
     names: tuple[str, ...],
     lowest: str | None,
     highest: str | None,
+    trust: bool,
     as_json: bool,
 ) -> None:
     """Fetch a job's variables (all that it changed, if none is named) and its files."""
@@ -94,7 +98,7 @@ def pull(
         tell(f"The best is {found.name}, with {label(member.values if member else {})}.")
     elif lowest or highest:
         raise PreemptError(f"--lowest and --highest choose among a sweep, and `{job}` is one job.")
-    pull_for(caller, found, names, as_json)
+    pull_for(caller, found, names, as_json, trust)
 
 
 @click.command()

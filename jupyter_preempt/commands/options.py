@@ -68,6 +68,8 @@ def job_options(at_capture: bool) -> Callable[[F], F]:
         click.option(
             f"--{option.name}", metavar=option.metavar, help=option.help, multiple=option.repeats
         )
+        if option.metavar
+        else click.option(f"--{option.name}", is_flag=True, default=None, help=option.help)
         for option in OPTIONS
         if at_capture or not option.at_capture
     ]

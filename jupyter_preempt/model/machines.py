@@ -39,6 +39,7 @@ class Machine(Stored):
     worker: Worker | None = None  # Set once it has been made ready for the job.
     python: str = ""
     volume: str | None = None  # The id of a network volume that was made for it alone.
+    is_trusted: bool = False
     is_watched: bool = False  # Its watchdog has proved that it can end its bill.
     is_unread: bool = False  # It was lost, and what it left in the bucket is yet to be fetched.
     only_deliver: bool = False  # It was started again only so that its files can be downloaded.

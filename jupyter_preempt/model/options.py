@@ -100,6 +100,7 @@ OPTIONS = (
         "fallback-after", "TIME", values.duration, "How long to wait before the next profile (15m)."
     ),
     Option("max-restarts", "N", values.whole_number(0), "Stop after this many restarts."),
+    Option("trust", "", values.switch, "Let what a rented machine has written run on your own."),
     Option("env", "K=V", values.environment, "Set an environment variable.", repeats=True),
     Option(
         "secret", "NAME", values.words, "Pass on an environment variable as a secret.", repeats=True

@@ -103,6 +103,7 @@ class Spec(Stored):
     include: list[str] = []
     env: dict[str, str] = {}
     secret: list[str] = []
+    trust: bool = False  # What its rented machines write may run on the user's own.
     watch: list[str] = []
 
     @property

@@ -24,7 +24,7 @@ from ...supervisor import fallback
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import client_of, download_checkpoints, link_of
 from ...sync.bucket_access import SET_ASIDE
-from ..targets import placement
+from ..targets import placement, trust
 from ..targets.provision import WorkerPreparation
 from . import control, waiting
 
@@ -36,6 +36,7 @@ _BELONGS_TO_A_PROFILE = {
     "price",
     "on_demand_price",
     "torch_build",
+    "trust",
     *BACKEND_OWN,
 }
 _AWS_IDENTITY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
@@ -150,6 +151,8 @@ def _new_places(
     places: list[Place] = []
     for before, name, spec in wanted:
         spec = _with_options(spec, options, untaken)
+        specs = [*(place.spec for place in places), spec]
+        trust.check_moves(specs, trust.has_been_with_a_stranger(store, job), "a checkpoint")
         if spec.gpus != before.spec.gpus and "ranks" not in options:
             spec = placement.with_ranks(spec, manifest)
         spec, notes = _with_time_left(spec, used, "max_time" in options)

@@ -19,6 +19,7 @@ from ...formats.folder_plan import ALIAS, MIRROR, RUNNERS_FOLDERS
 from ...formats.pieces import Pieces, file_digest
 from ...model.records import SUCCEEDED, JobRecord
 from ...store.jobs import JobFolder
+from .guarded.files import could_run
 from .removals import Removals
 
 Entry = dict[str, Any]
@@ -41,10 +42,13 @@ def write_artifacts(
     pieces: Pieces,
     into: Path,
     notes: list[str],
+    is_guarded: bool,
 ) -> Iterator[Path]:
     """Write a checkpoint's files under `into`, and yield their paths."""
     entries = {n: e for n, e in sorted(final.files.items()) if not _is_the_runners(n, e)}
     writer = _Writer(job, folder, pieces, into, notes)
+    if is_guarded:
+        entries = writer.without_code(entries)
     if job.state == SUCCEEDED or "groups" in final.details:
         writer.remove([name for name, entry in entries.items() if entry["kind"] == "removed"])
     pieces.expect(digest for entry in entries.values() for digest in entry.get("pieces", ()))
@@ -88,6 +92,19 @@ class _Writer:
         relative = os.path.relpath(name, self._plan["cwd"])
         is_above = f"{relative}/".startswith("../")
         return inside(self._into, f"preempt-{self._job_id}/{name}" if is_above else relative)
+
+    def without_code(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Leave out what might be run here, and name it."""
+        held = {n for n, entry in entries.items() if could_run(n, entry, self._place_of(n))}
+        files = sorted(n for n in held if entries[n]["kind"] != "folder" and "__pycache__" not in n)
+        if files:
+            more = f" and {len(files) - 5} more" if len(files) > 5 else ""
+            self._notes.append(
+                f"Not written, since they are code or settings from a rented machine: "
+                f"{', '.join(map(repr, files[:5]))}{more}. If you trust that machine: "
+                f"`preempt pull {self._job_id} --trust`."
+            )
+        return {name: entry for name, entry in entries.items() if name not in held}
 
     def remove(self, names: list[str]) -> None:
         """Take away what the job has deleted, if this is the folder that it was given."""

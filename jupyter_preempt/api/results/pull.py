@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -37,8 +38,12 @@ from ...runner.state.unpacking import Purpose, Unpacking
 from ...store.jobs import JobFolder, Store
 from ...store.salvage import Guessed
 from ..lifecycle.refresh import catch_up
+from ..targets.trust import has_been_with_a_stranger
 from .artifacts import inside, write_artifacts
 from .fetching import PiecesOnDemand
+from .guarded.guard import Guard
+from .guarded.reports import report, set_aside
+from .guarded.unpacker import GuardedUnpacker
 from .source import Source, StoreUnwritableError, in_a_temporary_folder, in_the_store
 
 _TRIES = 10
@@ -65,6 +70,20 @@ class Pulled:
             lines.append(f"Files: {', '.join(shown[:20])}{more}")
         title = f"Pulled from job {job}:" if lines else f"Job {job} left nothing to pull."
         return "\n  ".join([title, *lines])
+
+
+@dataclass(frozen=True)
+class _Request:
+    names: Sequence[str]
+    namespace: dict[str, Any] | None
+    into: Path
+    is_guarded: bool
+
+
+def _needs_a_guard(store: Store, job: JobRecord) -> bool:
+    with contextlib.suppress(DamagedFileError):
+        return (job.spec.rents and not job.spec.trust) or has_been_with_a_stranger(store, job)
+    return True
 
 
 def _checkpoint(source: Source) -> Checkpoint:
@@ -99,18 +118,25 @@ def _checkpoint(source: Source) -> Checkpoint:
 
 
 def pull(
-    store: Store, job_id: str, names: Sequence[str], namespace: dict[str, Any] | None, into: Path
+    store: Store,
+    job_id: str,
+    names: Sequence[str],
+    namespace: dict[str, Any] | None,
+    into: Path,
+    trust: bool = False,
 ) -> Pulled:
     """Load variables, and write the artifacts under `into`.
 
     The functions and classes among them get `namespace` as their globals, which gains what they
-    need and it lacks. With no `namespace`, they get a namespace of their own.
+    need and it lacks. With no `namespace`, they get a namespace of their own. Without `trust`, a rented
+    machine's results are loaded under a guard.
     """
     catch_up(store, [store.read_or_salvage(job_id)])
     for tries_left in reversed(range(_TRIES)):
         job = store.read_or_salvage(job_id)
         try:
-            pulled = _pull_with_room(store, job, lambda at: _pull(at, names, namespace, into))
+            request = _Request(names, namespace, into, not trust and _needs_a_guard(store, job))
+            pulled = _pull_with_room(store, job, functools.partial(_pull, request=request))
             break
         except (DamagedError, FileNotFoundError):  # A running job prunes what is being read.
             if not (job.active and tries_left):
@@ -129,28 +155,18 @@ def _pull_with_room(store: Store, job: JobRecord, work: Callable[[Source], Pulle
         return work(source)
 
 
-def _pull(
-    source: Source, names: Sequence[str], namespace: dict[str, Any] | None, into: Path
-) -> Pulled:
+def _pull(source: Source, request: _Request) -> Pulled:
     checkpoints = source.folder.checkpoints
     newest = [FINAL] if checkpoints.path(FINAL).exists() else checkpoints.names()[:1]
-    if names and newest and (source.job.state != records.SUCCEEDED or newest == [FINAL]):
+    if request.names and newest and (source.job.state != records.SUCCEEDED or newest == [FINAL]):
         with contextlib.suppress(DamagedError):  # An older one may be whole.
             pieces = PiecesOnDemand(source, newest[0])
-            return _pull_from(
-                source, checkpoints.manifest(newest[0]), pieces, names, namespace, into
-            )
-    return _pull_from(source, _checkpoint(source), checkpoints.pieces, names, namespace, into)
+            return _pull_from(source, checkpoints.manifest(newest[0]), pieces, request)
+    return _pull_from(source, _checkpoint(source), checkpoints.pieces, request)
 
 
-def _pull_from(
-    source: Source,
-    checkpoint: Checkpoint,
-    pieces: Pieces,
-    names: Sequence[str],
-    namespace: dict[str, Any] | None,
-    into: Path,
-) -> Pulled:
+def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: _Request) -> Pulled:
+    names, namespace, into = request.names, request.namespace, request.into
     job, folder = source.job, source.folder
     pulled = Pulled(notes=list(source.notes))
     is_final = job.state == records.SUCCEEDED or "groups" in checkpoint.details
@@ -168,28 +184,39 @@ def _pull_from(
             f"Job {job.name} is {state}. This is its {which} checkpoint, of step {checkpoint.step}."
         )
 
+    guard = Guard(folder.bundle) if request.is_guarded and checkpoint.packs else None
+
     def load(space: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
         unpacking = Unpacking(
             space,
             Purpose.PULL,
             Secrets(source.secrets),
             definitions=[recorder.active.shell.user_ns] if recorder.active else [],
+            reader=functools.partial(GuardedUnpacker, guard) if guard else None,
             **how,
         )
         if is_final:
             loaded = results.load(checkpoint, pieces, wanted, unpacking)
         elif checkpoint.packs and (names or not folder.bundle.manifest().command):
             found = checkpoint_variables.load(checkpoint, pieces, unpacking)
-            loaded = _chosen_variables(job, folder, found, names, unpacking)
+            refused = set_aside(found.variables, guard)
+            loaded = _chosen_variables(
+                job, folder, found, [n for n in names if n not in refused], unpacking
+            )
+            loaded |= {n: v for n, v in refused.items() if n in names or not names}
             notes += [found.note] if found.note else []
         else:
             _refuse_unknown(job, names, ())
             loaded = {}
+        if guard:
+            report(job, set_aside(loaded, guard) | set_aside(space, None), names, notes)
         return _without_extras(loaded, names, namespace)
 
     try:
         with writing_to(into, _ELSEWHERE):
-            pulled.files += write_artifacts(job, folder, checkpoint, pieces, into, pulled.notes)
+            pulled.files += write_artifacts(
+                job, folder, checkpoint, pieces, into, pulled.notes, request.is_guarded
+            )
     except DiskError as error:
         if not names:  # A note may say where a file of the user's has been moved.
             raise DiskError(" ".join([str(error), *pulled.notes, _BY_NAME])) from None
@@ -318,10 +345,14 @@ def _loading(job: JobRecord, folder: JobFolder) -> Iterator[None]:
 
 
 def pull_into(
-    recording: recorder.Recorder, store: Store, job_id: str, names: Sequence[str]
+    recording: recorder.Recorder,
+    store: Store,
+    job_id: str,
+    names: Sequence[str],
+    trust: bool = False,
 ) -> Pulled:
     """Pull variables into the kernel's namespace, and note that in the kernel's history."""
-    pulled = pull(store, job_id, names, recording.shell.user_ns, Path.cwd())
+    pulled = pull(store, job_id, names, recording.shell.user_ns, Path.cwd(), trust)
     recording.shell.user_ns.update(pulled.variables)
     recording.add(recorder.Cell(recording.number, "", pulled=tuple(pulled.variables)))
     return pulled

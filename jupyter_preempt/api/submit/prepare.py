@@ -36,7 +36,7 @@ from ...store.jobs import Store
 from ...store.lookup import find_job
 from ...supervisor.targets import client_of
 from ..lifecycle.refresh import catch_up
-from ..targets import placement
+from ..targets import placement, trust
 from ..targets.provision import WorkerPreparation
 from . import parents
 from .submission import Submission
@@ -88,6 +88,7 @@ class Preparation:
         self.spec = changed(
             first, secret=list(dict.fromkeys(n for _, s in places for n in s.secret))
         )
+        trust.check_moves([spec for _, spec in places], False, "a checkpoint")
         self.environment = placement.inherited_environment()
         self.notes = placement.check(self.store, self.profile, self.spec, self.environment)
         for name, spec in self.fallbacks:
@@ -113,6 +114,8 @@ class Preparation:
             else None
         )
         self.parent = after or edit_of
+        if self.parent:
+            self._check_trust(self.parent.record)
         unpulled = parents.unpulled(store, kernel, self.parent) if kernel.live else []
         inherited = store.private(self.parent.record.id).secrets if self.parent else {}
         request = Request(
@@ -129,6 +132,14 @@ class Preparation:
             list(self.members[0]) if self.members else (),
         )
         return self.finish(cell_capture.capture_cell(kernel, request))
+
+    def _check_trust(self, parent: JobRecord) -> None:
+        places = [self.spec, *(spec for _, spec in self.fallbacks)]
+        places += [Spec(trust=self.spec.trust)] if self.options.rehearse else []
+        is_doubtful = trust.has_been_with_a_stranger(self.store, parent) or (
+            parent.spec.rents and not parent.spec.trust
+        )
+        trust.check_moves(places, is_doubtful, f"the variables of job {parent.name}")
 
     def command(self, words: list[str]) -> Submission:
         """Prepare a command line."""

@@ -224,7 +224,7 @@ class MachineUse:
             bucket.use(self._secrets.access().variables)
         self._restore(agent, bucket, sent)
         self._secrets.send(transport, agent.link.site)
-        return provider.machines.save(machine, worker=worker, python=python)
+        return provider.machines.save(machine, worker=worker, python=python, is_trusted=spec.trust)
 
     def _restore(
         self, agent: AgentClient, bucket: storage.Storage | None, sent: str | None

@@ -13,7 +13,7 @@ from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ..state.anchor_nodes import ATTRIBUTE, KEY, ObjectPath
 from ..state.inplace_restore import Anchor
-from ..state.unpacking import Unpacker, Unpacking
+from ..state.unpacking import Unpacking
 from ..state.variables import values_in
 
 
@@ -54,7 +54,7 @@ def _unpack(
 ) -> Any:
     if anchored:
         unpacking = dataclasses.replace(unpacking, anchored=anchored)
-    return Unpacker(unpacking, pieces, checkpoint.packs[key]).load()
+    return unpacking.read(pieces, checkpoint.packs[key])
 
 
 def _with_the_trained_model(

@@ -15,7 +15,7 @@ from .fingerprint import fingerprint
 from .memory import Part
 from .packing import Packer, Packing
 from .registry import UnsaveableError, type_name
-from .unpacking import Unpacker, Unpacking
+from .unpacking import Unpacking
 
 
 def pack(
@@ -80,7 +80,7 @@ def load(
     while waiting:
         key = waiting.pop(0)
         if key not in loaded:
-            loaded[key] = Unpacker(unpacking, pieces, final.packs[key]).load()
+            loaded[key] = unpacking.read(pieces, final.packs[key])
             missing = [
                 name for name in final.details["needs"][key] if name not in unpacking.namespace
             ]

@@ -70,7 +70,12 @@ class Unpacking:
     # The address and the owner of the memory that `Packing.home_of` has named, or None.
     home_at: Callable[[Any], Any] = lambda home: None
     disordered: list[Any] = field(default_factory=list)  # Sets that lack the order which they had.
+    reader: Callable[..., PackReading] | None = None  # Takes the place of `Unpacker` in `read`.
     _later: list[Callable[[], object]] = field(default_factory=list)
+
+    def read(self, pieces: Pieces, pack: Sequence[Sequence[str]]) -> Any:
+        """Load the first value of a pack."""
+        return (self.reader or Unpacker)(self, pieces, pack).load()
 
     def later(self, action: Callable[[], object]) -> None:
         """Run `action` in `finish`, when the graph is whole and its variables are bound."""
@@ -83,12 +88,14 @@ class Unpacking:
             self._later.pop(0)()
 
 
-class Unpacker(pickle.Unpickler):
-    """Reads one pack. Each `load` returns the next value that was added to it."""
+class PackReading:
+    """Makes an unpickler read one pack. Each `load` returns the next value that was added to it."""
+
+    memo: Any
 
     def __init__(self, unpacking: Unpacking, pieces: Pieces, pack: Sequence[Sequence[str]]) -> None:
         pieces.expect(digest for part in pack[:3] for digest in part)
-        super().__init__(io.BytesIO(pieces.read(pack[1])))
+        super().__init__(io.BytesIO(pieces.read(pack[1])))  # type: ignore[call-arg]
         self._unpacking = unpacking
         self._pieces = pieces
         self._pack = pack
@@ -99,7 +106,7 @@ class Unpacker(pickle.Unpickler):
         self._members: dict[int, Any] = {}  # Of tables, by their numbers.
         self._with_layouts = iter(self._index.get("layouts", ()))
         homes = self._index.get("homes")
-        self._homes = pickle.loads(self._bytes_at(*homes)) if homes else {}
+        self._homes = self._homes_in(self._bytes_at(*homes)) if homes else {}
         selection = unpacking.selection
         self._hollow = {
             part
@@ -110,8 +117,9 @@ class Unpacker(pickle.Unpickler):
         pieces.expect(digest for part in wanted for digest in part)
 
     def load(self) -> Any:
-        loaded = super().load()
-        for members, layout in super().load() if next(self._with_layouts, False) else ():
+        load_next = super().load  # type: ignore[misc]
+        loaded = load_next()
+        for members, layout in load_next() if next(self._with_layouts, False) else ():
             is_wanted = self._unpacking.purpose is not Purpose.PULL
             if is_wanted and not set_order.lay_out(members, layout):
                 self._unpacking.disordered.append(members)
@@ -125,11 +133,14 @@ class Unpacker(pickle.Unpickler):
             {id(v): v for v in (*self.memo.copy().values(), *self._members.values())}.values()
         )
 
-    def find_class(self, module: str, name: str) -> Any:
-        """Find a class or function, also by the module that an earlier release had it in."""
-        if (module, name) == ("jupyter_preempt.runner.formats", "PreemptError"):
-            return PreemptError
-        return super().find_class(_MOVED.get(module, module), name)
+    def _load_flat(self, data: Any) -> Any:
+        return pickle.loads(data)
+
+    def _homes_in(self, data: Any) -> Any:
+        return pickle.loads(data)
+
+    def _fill(self, container: Any, parts: Any, early: Any) -> Any:
+        return columns.Reader(self._members, early).fill(container, parts)
 
     def persistent_load(self, reference: tuple[str, Any]) -> Any:
         kind, key = reference
@@ -162,7 +173,7 @@ class Unpacker(pickle.Unpickler):
     def _blob(self, number: int) -> Any:
         if number not in self._blobs:
             data = self._bytes_at(*self._index["blobs"][number])
-            self._blobs[number] = self._moved(pickle.loads(data))
+            self._blobs[number] = self._moved(self._load_flat(data))
         return self._blobs[number]
 
     def _span(self, number: int) -> tuple[memory.Region, int]:
@@ -171,8 +182,7 @@ class Unpacker(pickle.Unpickler):
 
     def _of_a_table(self, kind: str, key: Any) -> Any:
         if kind == "table":
-            container, parts, early = key
-            return columns.Reader(self._members, early).fill(container, parts)
+            return self._fill(*key)
         if kind == "batch":
             place, shared = self._index["batches"][key]
             return memoryview(self._bytes_at(*place)), {n: self._span(span) for n, span in shared}
@@ -209,3 +219,13 @@ class Unpacker(pickle.Unpickler):
             else:
                 region.digests = self._pack[part]
         return self._regions[number]
+
+
+class Unpacker(PackReading, pickle.Unpickler):
+    """Reads a pack that is trusted."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Find a class or function, also by the module that an earlier release had it in."""
+        if (module, name) == ("jupyter_preempt.runner.formats", "PreemptError"):
+            return PreemptError
+        return super().find_class(_MOVED.get(module, module), name)

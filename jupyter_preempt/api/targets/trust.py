@@ -1,0 +1,34 @@
+"""Keeps what a rented machine has written from being run on the user's own machines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...formats.errors import PreemptError
+from ...model.machines import Machines
+from ...model.records import JobRecord
+from ...model.spec import Spec
+from ...store.jobs import Store
+
+_WHY = "A checkpoint is code that the machine which wrote it can choose."
+
+
+def _is_a_strangers(spec: Spec) -> bool:
+    return spec.rents and not spec.trust
+
+
+def has_been_with_a_stranger(store: Store, job: JobRecord) -> bool:
+    """Whether the job has run on a machine of `ssh` or `runpod` that the user has not trusted."""
+    machines = Machines(store.folder(job.id).path).all
+    return not job.spec.trust and any(m.worker and not m.is_trusted for m in machines)
+
+
+def check_moves(places: Sequence[Spec], comes_from_a_stranger: bool, whose: str) -> None:
+    """Raise if a job could go from a stranger's machine to one of these, in their order."""
+    for spec in places:
+        if comes_from_a_stranger and not (spec.rents or spec.trust):
+            raise PreemptError(
+                f"This would load {whose} from a rented machine on the {spec.backend} backend. {_WHY} "
+                "If you trust that machine, add --trust."
+            )
+        comes_from_a_stranger = comes_from_a_stranger or _is_a_strangers(spec)
