@@ -26,12 +26,12 @@ rules:
     verbs: [list, watch]
   # Their Job owns them, so they are never read or deleted.
   - apiGroups: [""]
-    resources: [configmaps, secrets]
+    resources: [configmaps]
     verbs: [create]
-  # Only with `storage` in S3: renews the short-lived key of a job's pods.
+  # `update` is only for `storage` in S3. It renews the short-lived key of a job's pods.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [update]
+    verbs: [create, update]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]

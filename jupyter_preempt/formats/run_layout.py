@@ -97,8 +97,8 @@ class RunLayout:
         return self.attempt(number) / "stopped"
 
     def superseded(self, number: int) -> bool:
-        """Whether a later attempt has started."""
-        return self.attempt(number + 1).exists()
+        """Whether a later attempt has started. NFS would remember that its name was not there."""
+        return number + 1 in self.attempt_numbers()
 
     def attempt_numbers(self) -> list[int]:
         try:

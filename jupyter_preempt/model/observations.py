@@ -30,6 +30,7 @@ class Pending:
     reason: str = ""
     queue: Queue | None = None
     findings: tuple[Finding, ...] = ()
+    is_hopeless: bool = False  # The scheduler says that it asks for more than it may ever have.
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ SHORT_STAYS = 3  # Evictions in a row, each within --fallback-after, at which a 
 _EVICTION_EXITS = (None, EVICTED, KILLED)
 ITS_TURN = "Waiting for its turn in the sweep."
 LOST = "lost"  # How a launch ends that its backend has never heard of.
+PUT_OFF = "put off"  # How one ends that its backend has refused for a reason that passes.
+_PUT_OFF_FOR = 20.0
+_RESULTS_APPEAR = 180.0  # NFS remembers for up to a minute that a file was not there.
 LOST_REQUEST = 10.0  # A request that a killed supervisor had under way may still arrive this late.
 
 
@@ -107,6 +110,8 @@ def _by_its_launch(job: JobRecord, facts: Facts, now: float) -> Action:
         return _between_launches(job, facts, now)
     own = [attempt for attempt in facts.attempts if attempt.launch == launch.tag]
     last = own[-1] if own else None
+    if _awaits_its_results(job, facts, last, now):
+        return Show(job.state, "It has finished. Waiting for its results to appear here.")
     match facts.seen:
         case Ended() as ended:
             return _after_end(job, facts, last, ended)
@@ -122,6 +127,20 @@ def _by_its_launch(job: JobRecord, facts: Facts, now: float) -> Action:
             # Silence is not death: a second attempt would race the first.
             return Show(job.state, reason)
     return Show(job.state, job.message)
+
+
+def _awaits_its_results(
+    job: JobRecord, facts: Facts, last: AttemptReport | None, now: float
+) -> bool:
+    """Whether a node has written the results to a shared disk that does not show them yet."""
+    if (
+        job.spec.backend != "slurm"
+        or facts.finished
+        or job.ending
+        or not isinstance(facts.seen, Ended)
+    ):
+        return False
+    return bool(last and last.exit == SUCCEEDED and now - (last.last_seen or 0) < _RESULTS_APPEAR)
 
 
 def _between_launches(job: JobRecord, facts: Facts, now: float) -> Action:
@@ -156,6 +175,9 @@ def _without_parents_results(job: JobRecord, parent_state: str | None) -> Show:
 
 def _start_or_back_off(job: JobRecord, facts: Facts, now: float) -> Action:
     """Start the job, but ever more slowly while its launches end before any attempt begins."""
+    latest = job.launches[-1] if len(job.launches) > job.settled_launches else None
+    if latest and latest.ended == PUT_OFF and now - latest.made < _PUT_OFF_FOR:
+        return Show(job.state, job.message)
     silent = _launches_without_attempt(job, facts)
     if silent >= FRUITLESS_STARTS:
         return Show(records.STOPPED, f"The job was started {silent} times and never began to run.")
@@ -206,7 +228,7 @@ def turns(members: Sequence[JobRecord]) -> set[str]:
 
 def _launches_without_attempt(job: JobRecord, facts: Facts) -> int:
     began = {attempt.launch for attempt in facts.attempts}
-    recent = job.launches[job.settled_launches :]
+    recent = [launch for launch in job.launches[job.settled_launches :] if launch.ended != PUT_OFF]
     return next(
         (n for n, launch in enumerate(reversed(recent)) if launch.tag in began), len(recent)
     )
@@ -229,6 +251,9 @@ def _while_pending(
         return stop
     if stop := _stop_early(job, facts, now):
         return stop
+    if seen.is_hopeless and not job.fallbacks:
+        fixes = [finding.fix for finding in seen.findings]
+        return Stop(records.STOPPED, " ".join([seen.reason, *fixes]), force=False)
     has_run = bool(job.recent(facts.attempts))
     return Show(records.RECOVERING if has_run else records.QUEUED, seen.reason)
 

@@ -11,6 +11,7 @@ from ..formats.attempt_report import AttemptReport
 from ..formats.checkpoints import FINAL, Checkpoint
 from ..formats.event_log import stream_events
 from ..formats.events import Metrics, ScalarSample, Usage
+from ..formats.exits import SUCCEEDED
 from ..formats.pieces import DamagedError
 from .jobs import JobFolder
 
@@ -38,7 +39,11 @@ class Reports:
 
     def final(self) -> Checkpoint | None:
         """The manifest of the job's results, if it has finished."""
-        return self._manifest(FINAL)
+        found, last = self._manifest(FINAL), self._attempts.get(max(self._attempts, default=0))
+        if found is None and last and last.exit == SUCCEEDED:
+            self._folder.checkpoints.names()  # A listing makes NFS forget that it was not there.
+            found = self._manifest(FINAL)
+        return found
 
     def safe(self) -> Checkpoint | None:
         """The newest committed checkpoint. Its pieces were verified when it was committed."""

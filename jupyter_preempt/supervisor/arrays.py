@@ -16,6 +16,7 @@ from ..store.jobs import Store
 from ..store.reports import Reports
 from ..store.sweep_barrier import is_held_back
 from ..transport import NoAnswerError, RefusedError
+from ..transport.base import NotNowError
 from .steps import Steps, unanswered
 from .targets import target_of
 
@@ -50,7 +51,7 @@ def start_together(store: Store, members: Sequence[JobRecord]) -> bool:
         launched = [steps[job.id].with_new_launch(job, mark) for job in ready]
         try:
             jobs = _submit(store, launched)
-        except RefusedError as error:
+        except (RefusedError, NotNowError) as error:  # Fewer jobs may be under a limit.
             jobs = [_alone(job, error) for job in ready]
         for job in jobs:
             store.write(job)
@@ -69,12 +70,14 @@ def _submit(store: Store, jobs: Sequence[JobRecord]) -> list[JobRecord]:
     backend = backend_named(jobs[0].spec.backend)
     try:
         handles = backend.submit_together([target_of(store, job) for job in jobs])
+    except NotNowError:
+        raise
     except NoAnswerError as error:  # The next poll looks for their tags.
         return [unanswered(job.with_launch(made=time.time()), error) for job in jobs]
     return [job.with_launch(handle=handle) for job, handle in zip(jobs, handles, strict=True)]
 
 
-def _alone(job: JobRecord, error: RefusedError) -> JobRecord:
+def _alone(job: JobRecord, error: RefusedError | NotNowError) -> JobRecord:
     assert job.sweep
     note = (
         f"The sweep is not taken as one array. {error} So its members are queued one by one, and "

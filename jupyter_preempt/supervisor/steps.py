@@ -17,6 +17,7 @@ from ..model.records import Ending, JobRecord, Launch, changed
 from ..store.jobs import NoSuchJobError, Store
 from ..store.reports import Reports
 from ..transport import LoginNeededError, NoAnswerError, RefusedError
+from ..transport.base import NotNowError
 from . import fallback, webhook
 from .targets import download_checkpoints, target_of, write_settings
 
@@ -204,6 +205,8 @@ class Steps:
         job = self.with_new_launch(job, uuid.uuid4().hex[:8])
         try:
             handle = backend_named(job.spec.backend).submit(target_of(store, job))
+        except NotNowError as error:
+            return write(put_off(job, error))
         except NoAnswerError as error:
             # It may have been accepted. The next poll looks for its tag.
             return write(unanswered(job.with_launch(made=time.time()), error))
@@ -224,6 +227,14 @@ def backend_failure(store: Store, job: JobRecord, error: Exception) -> str:
         f"{store.root}/supervisors/log. Once that is fixed, end process {os.getpid()}, and the "
         "next command starts a new supervisor."
     )
+
+
+def put_off(job: JobRecord, error: NotNowError) -> JobRecord:
+    """Return the record with its new launch closed. Of several such in a row, only the last is kept."""
+    *earlier, last = job.with_launch(ended=rules.PUT_OFF, made=time.time()).launches
+    if len(earlier) > job.settled_launches and earlier[-1].ended == rules.PUT_OFF:
+        earlier.pop()
+    return changed(job, launches=[*earlier, last], message=f"{error} It is tried again.")
 
 
 def unanswered(job: JobRecord, error: NoAnswerError) -> JobRecord:

@@ -27,6 +27,10 @@ class NoAnswerError(PreemptError):
     """There was no answer. What was asked may or may not have happened."""
 
 
+class NotNowError(NoAnswerError):
+    """The answer was no, for a reason that passes. Nothing has happened."""
+
+
 class LoginNeededError(NoAnswerError):
     """The host asks for a code or a password, and this process cannot ask the user."""
 

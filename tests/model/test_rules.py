@@ -136,3 +136,18 @@ def test_a_sweep_keeps_its_cap_and_an_evicted_member_keeps_its_turn():
         member("d", launches=closed(1)),
     ]
     assert rules.turns(members) == {"b", "d"}
+
+
+@pytest.mark.parametrize(("age", "waits"), [(30, True), (600, False)])
+def test_a_finished_slurm_job_is_not_queued_again_while_nfs_hides_its_results(age, waits):
+    done = [attempt(exit=SUCCEEDED, last_seen=NOW - age)]
+    action = decide(Ended(Cause.EXITED), done, spec=Spec(backend="slurm"))
+    assert isinstance(action, Show) if waits else action == Close(EVICTED)
+
+
+def test_launches_that_were_put_off_are_spaced_out_and_count_towards_no_limit():
+    def after(seconds):
+        launch = Launch(tag="t", made=NOW - seconds, ended=rules.PUT_OFF)
+        return decide(launches=[launch] * 50, message="Later.")
+
+    assert (after(1), after(60)) == (Show("running", "Later."), Start())

@@ -31,6 +31,7 @@ from ...model.status import (
 )
 from ...model.transfers import Transfer
 from ...model.units import format_duration
+from ...model.viewing import note_view
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
@@ -208,6 +209,8 @@ def state_of(job: JobRecord, reports: Reports) -> str:
 
 def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
     """Build a job's status from its record and from what its runner has reported."""
+    if job.state in (records.QUEUED, records.RECOVERING):
+        note_view(folder.path)
     attempts = reports.attempts()
     safe = reports.safe()
     transfer = Transfer.read(folder.path) if job.active else Transfer()

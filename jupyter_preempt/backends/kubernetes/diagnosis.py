@@ -59,7 +59,7 @@ def _missing(missing: list[int], count: int, live: list[Pod]) -> Finding:
 
 
 def _suspended(case: Evidence, job: Job) -> Finding:
-    said, queue, kubectl = case.admission(job), case.spec.queue, f"kubectl -n {case.namespace}"
+    said, queue, kubectl = case.admission(job), job.queue, f"kubectl -n {case.namespace}"
     if not (queue or said):
         return Finding(
             summary="The job's Job is suspended.",

@@ -72,7 +72,8 @@ def is_better_relaunched(spec: Spec, observed: JobObservation) -> bool:
     But a new Job would lose its place with Kueue.
     """
     lost = [pod for pod in observed.pods if not pod.live and pod.phase != "Succeeded"]
-    if spec.queue or not observed.job or observed.job.suspended or len(observed.live) >= spec.nodes:
+    job = observed.job
+    if not job or job.queue or job.suspended or len(observed.live) >= spec.nodes:
         return False
     if any(pod.phase == "Succeeded" or _is_final(pod) for pod in observed.pods):
         return False

@@ -23,13 +23,12 @@ from ...sync.runtime_archive import runtime_archive
 from ...transport.kubernetes.commands import CONTAINER
 from ...transport.kubernetes.helper_pod import PREFIX
 from . import node_selection
-from .objects import NVIDIA, Json, Node
+from .objects import NVIDIA, QUEUE, Json, Node
 from .template import merged
 
 OURS = {"app.kubernetes.io/managed-by": "jupyter-preempt"}
 JOB_ID = "jupyter-preempt/job"
 USER = "jupyter-preempt/user"
-QUEUE = "kueue.x-k8s.io/queue-name"
 _KEPT = 7 * 86400  # With no supervisor to remove it. Its reports outlive it.
 # Those of JupyterHub's images and chart, so that a user's home claim keeps its owner.
 _UID, _GID = 1000, 100
@@ -196,6 +195,11 @@ def job(
         podFailurePolicy={"rules": _failure_rules()},
         ttlSecondsAfterFinished=_KEPT,
     )
+    return _queued(manifest, spec)
+
+
+def _queued(manifest: Json, spec: Spec) -> Json:
+    """With `manageJobsWithoutQueueName`, Kueue never starts a Job that has no queue."""
     if spec.queue:  # On the Job alone: on a pod, the label would make that a workload of its own.
         manifest["metadata"]["labels"][QUEUE] = spec.queue
         manifest["spec"]["suspend"] = True
@@ -242,13 +246,14 @@ def helper(
     }
     pod["spec"]["terminationGracePeriodSeconds"] = 2
     labels = {**OURS, **({JOB_ID: job_id} if job_id else {})}
-    return _job(
+    manifest = _job(
         pod,
         {"labels": labels},
         backoffLimit=0,
         activeDeadlineSeconds=86400,
         ttlSecondsAfterFinished=0,
     )
+    return _queued(manifest, spec)
 
 
 def setup_prefix(spec: Spec) -> list[str]:

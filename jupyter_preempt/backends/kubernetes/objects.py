@@ -13,6 +13,7 @@ from ...transport.kubernetes.commands import CONTAINER
 from ...transport.kubernetes.helper_pod import JOB_NAME
 
 Json = dict[str, Any]
+QUEUE = "kueue.x-k8s.io/queue-name"
 NVIDIA = "nvidia.com/gpu"
 _GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu", "gpu.intel.com/")
 # Where GPU Feature Discovery, GKE and Karpenter name a node's GPUs.
@@ -66,6 +67,7 @@ class Job:
     complete: bool = False
     failed: StatusReason | None = None
     deleted: bool = False
+    queue: str | None = None  # Kueue sets this by itself where a LocalQueue is named `default`.
 
     @classmethod
     def parse(cls, raw: Json) -> Job:
@@ -77,6 +79,7 @@ class Job:
             bool(condition(raw, "Complete", "SuccessCriteriaMet")),
             condition(raw, "Failed", "FailureTarget"),
             "deletionTimestamp" in meta,
+            (meta.get("labels") or {}).get(QUEUE),
         )
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...formats.sweep_ids import number_of, sweep_id_of
+from ...model.findings import Finding
 from ...model.inventory import Inventory
-from ...model.observations import Observation
+from ...model.observations import Cause, Ended, Observation
 from ...model.records import RUNNING, STARTING, JobRecord
 from ...model.spec import Spec
 from ...runner.slurm import commands
@@ -21,6 +22,7 @@ from ...transport.interactive import InteractiveProcess
 from ..base import Backend, Client, ExecTarget, Target, no_worker, until_halted
 from . import fit, inventory, queue, script
 from .calls import call
+from .places import PlacesInLine
 
 
 def _send(target: Target, beside: Mapping[str, str] | None = None) -> Path:
@@ -54,6 +56,23 @@ def _release(transport: Transport, tasks: Sequence[str]) -> None:
     call(transport, ["scontrol", "release", ",".join(tasks)])
 
 
+def _with_a_cause(target: Target, seen: Observation, listing: queue.QueueListing) -> Observation:
+    """Tell a cancel from a failed start, for a job that has no log and that Slurm has forgotten."""
+    is_cancelled = isinstance(seen, Ended) and seen.cause is Cause.CANCELLED
+    if not is_cancelled or target.job.ending or listing.knows(target) or target.output.exists():
+        return seen
+    words = ["sacct", "--allocations", "--noheader", "--parsable2", "--format=State"]
+    state = ""
+    with contextlib.suppress(RefusedError):  # The site keeps no accounts.
+        state = call(target.transport, [*words, f"--jobs={target.launch.handle}"]).out.strip()
+    if state.startswith("FAILED"):
+        return Ended(Cause.EXITED, queue.NO_LOG)
+    doubt = Finding(
+        summary="It was cancelled as it waited, or it failed to start.", fix=queue.NO_LOG
+    )
+    return seen if state else Ended(Cause.CANCELLED, findings=(doubt,))
+
+
 class SlurmBackend(Backend):
     """Runs each launch as a chain of Slurm jobs, each of which queues its own successor."""
 
@@ -72,6 +91,9 @@ class SlurmBackend(Backend):
     )
     has_nodes = has_arrays = True
     poll_seconds = (1.0, 30.0)
+
+    def __init__(self) -> None:
+        self._places = PlacesInLine()
 
     def recovers_alone(self, spec: Spec) -> bool:
         return True
@@ -119,12 +141,10 @@ class SlurmBackend(Backend):
 
     def poll(self, targets: Sequence[Target]) -> list[Observation]:
         transport, link = targets[0].transport, targets[0].link
-        # Other users' jobs are fetched only to tell a waiting job its place.
-        waiting = any(target.job.queue and target.job.queue.reason for target in targets)
-        snapshot = queue.QueueListing.take(transport, everyone=waiting)
+        snapshot = queue.QueueListing.take(transport)
         if link:
             sync.fetch_reports(link, [target.folder for target in targets])
-        seen = [snapshot.observe(target) for target in targets]
+        seen = [_with_a_cause(target, snapshot.observe(target), snapshot) for target in targets]
         if strays := [
             job for pair in zip(targets, seen, strict=True) for job in snapshot.strays(*pair)
         ]:
@@ -133,7 +153,7 @@ class SlurmBackend(Backend):
         if due := snapshot.due(targets, seen):
             with contextlib.suppress(RefusedError):
                 _release(transport, due)
-        return seen
+        return self._places.add_to(targets, seen, snapshot)
 
     def cancel(self, target: Target, force: bool) -> None:
         # Slurm sends SIGTERM, and SIGKILL after its KillWait. The successor goes first.
@@ -143,7 +163,7 @@ class SlurmBackend(Backend):
     def halt(self, target: Target, discarding: bool) -> list[str]:
         told: set[str] = set()
         for _ in until_halted(1):  # A job may queue its successor as it leaves.
-            listing = queue.QueueListing.take(target.transport, everyone=False)
+            listing = queue.QueueListing.take(target.transport)
             if not (live := listing.live(target)):
                 break
             if new := [row.id for row in live if row.id not in told]:

@@ -83,8 +83,8 @@ class Accounting:
             found.append(Qos(qos.name, seconds(qos.wall), limits, qos.name in preemptible))
         return found
 
-    def refuse_above_limits(self, spec: Spec, partition_qos: str | None) -> None:
-        """Raise if the job asks for more than its QOS allows.
+    def notes_on_limits(self, spec: Spec, partition_qos: str | None) -> list[str]:
+        """Warn if the job asks for more than its QOS allows.
 
         Without the flag DenyOnLimit, Slurm accepts such a job and never starts it.
         """
@@ -95,7 +95,7 @@ class Accounting:
             asked |= dict.fromkeys(("gres/gpu", f"gres/gpu:{gpus.type}"), gpus.count)
         both = [self._qos[name] for name in (partition_qos, own) if name in self._qos]
         for resource, amount in asked.items():
-            # Where both set a limit, a flag decides which holds. Above both, the job is sure to wait.
+            # Where both set a limit, a flag decides which holds.
             caps = [(qos.caps()[resource], qos.name) for qos in both if resource in qos.caps()]
             if amount and caps and amount > max(caps)[0]:
                 cap, name = max(caps)
@@ -104,7 +104,8 @@ class Accounting:
                     "cpu": f"--cpus {cap}",
                     "mem": f"--mem {format_size(cap).replace(' ', '')}",
                 }.get(resource, f"--gpus {cap}")
-                raise RefusedError(
-                    f"The job would never start: QOS {name} allows {most} at most. Ask for less, or "
-                    "choose another with --qos. `preempt nodes` lists yours."
-                )
+                return [
+                    f"QOS {name} allows {most} at most. Unless the site gives the job another, it is "
+                    "stopped. Ask for less, or choose one with --qos. `preempt nodes` lists yours."
+                ]
+        return []

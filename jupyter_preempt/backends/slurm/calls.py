@@ -6,9 +6,9 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ...runner.slurm.commands import NO_ANSWER
+from ...runner.slurm.commands import NO_ANSWER, NOT_NOW
 from ...transport import NoAnswerError, RefusedError, Transport
-from ...transport.base import Done
+from ...transport.base import Done, NotNowError
 
 # People set these to change what the commands select and print.
 _PLAIN = "unset ${!SQUEUE_@} ${!SCANCEL_@} ${!SINFO_@} ${!SCONTROL_@}"
@@ -28,5 +28,7 @@ def call(transport: Transport, words: Sequence[str], before: str = ":", send: st
         )
         if NO_ANSWER.search(said) or done.status < 0:
             raise NoAnswerError(f"Slurm does not answer: {said}.")
+        if NOT_NOW.search(said):
+            raise NotNowError(f"Slurm refuses for now: {said}.")
         raise RefusedError(f"Slurm refused: {said}.")
     return done

@@ -1,4 +1,8 @@
-"""Refuses a request that could never run, and says what would."""
+"""Says what would fit when Slurm refuses a request, and warns of one that may never start.
+
+What `sbatch --test-only` accepts is not refused here: a site's filter may give the job another
+partition or QOS, and a QOS may override the partition's limits.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,14 @@ from ...model.suggest import did_you_mean
 from ...model.units import format_duration, format_size
 from ...runner.slurm.commands import seconds
 from ...transport import NoAnswerError, RefusedError, Transport
+from ...transport.base import NotNowError
 from . import inventory, script
 from .accounting import Accounting
 from .calls import call
 
 
 def check(spec: Spec, transport: Transport) -> list[str]:
-    """Raise if the job could never run on this cluster. Returns what the user should know."""
+    """Raise if Slurm refuses the job. Returns what the user should know."""
     trial = script.for_trial(spec)
     try:
         try:
@@ -29,10 +34,13 @@ def check(spec: Spec, transport: Transport) -> list[str]:
             spec.partition.split(",") if spec.partition else re.findall(r"in partition (\S+)", said)
         )
         partitions = inventory.partition_settings(transport)
+        notes = []
         if len(chosen) == 1 and (spec.time or spec.gpus or spec.cpus or spec.mem):
             settings = next((p for p in partitions if p["PartitionName"] == chosen[0]), {})
-            Accounting.read(transport).refuse_above_limits(spec, settings.get("QoS"))
-        return _check_time(spec, chosen, partitions)
+            notes = Accounting.read(transport).notes_on_limits(spec, settings.get("QoS"))
+        return notes + _check_time(spec, chosen, partitions)
+    except NotNowError as error:
+        return [f"{error} The supervisor submits the job once that has passed."]
     except NoAnswerError as error:
         return [f"{error} The job is submitted once it does, by the supervisor."]
 
@@ -48,11 +56,12 @@ def _check_time(spec: Spec, chosen: list[str], partitions: list[dict[str, str]])
         enough = [other for other, limit in limits.items() if not limit or limit >= spec.time]
         if set(enough).isdisjoint(chosen):
             others = f", or use the partition {' or '.join(enough)}" if enough else ""
-            raise RefusedError(
+            return [
                 f"--time {format_duration(spec.time)} is above the limit of partition {name}, "
-                f"{format_duration(limits[name] or 0)}. Leave it out, and the job goes on in a new "
-                f"attempt whenever that is reached{others}. --max-time limits the total."
-            )
+                f"{format_duration(limits[name] or 0)}. Unless the site allows that, the job is "
+                "stopped. Leave it out, and the job goes on in a new attempt whenever that is "
+                f"reached{others}. --max-time limits the total."
+            ]
     elif (default := seconds(own[0].get("DefaultTime", ""))) and default != limits[name]:
         return [
             f"Each attempt gets partition {name}'s default of {format_duration(default)}. "

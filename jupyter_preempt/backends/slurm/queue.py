@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import bisect
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,17 +18,17 @@ from ...runner.slurm.commands import number
 from ...transport import Transport
 from ..base import Target
 from .calls import call
-from .reasons import explain, in_plain_words
+from .reasons import HELD_BY_SLURM, OVER_A_LIMIT, explain, in_plain_words
 
 _WAITING = {
     *("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"),
-    "RESV_DEL_HOLD",
+    *("RESV_DEL_HOLD", "EXPEDITING"),
 }
 _NOT_IN_LINE = re.compile(r"Dependency|JobHeld|BeginTime|Limit|held")
 _CAUSES = {endings.CANCELLED: Cause.CANCELLED, endings.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY}
 # A step that is ended before the runner is up leaves a job that Slurm calls FAILED.
 _SIGNALLED = re.compile(r"srun: .*(: (Killed|Terminated)$|step aborted)|\*\*\* STEP \S+ ON", re.M)
-_NO_LOG = "It wrote no log, so its node may not see the job's folder. Set `workdir` in the profile."
+NO_LOG = "It wrote no log, so its node may not see the job's folder. Set `workdir` in the profile."
 
 
 class Row(NamedTuple):
@@ -58,40 +57,27 @@ class QueueListing:
     """The result of one `squeue`, from which all launches on a cluster are observed."""
 
     @classmethod
-    def take(cls, transport: Transport, everyone: bool) -> QueueListing:
-        """Run `squeue`. With `everyone`, list other users' jobs too, to find places in line."""
+    def take(cls, transport: Transport, waiting_in: Collection[str] = ()) -> QueueListing:
+        """Run `squeue` for the user's jobs, or for everyone's that wait in some partitions."""
         # Hidden partitions need --all.
-        words = [
-            "squeue",
-            "--all",
-            "--array",
-            "--noheader",
-            "--states=all",
-            "--format=%i|%T|%P|%Q|%S|%e|%l|%r|%o",
-        ]
-        lines = call(
-            transport, words if everyone else [*words, "--me"], "export SLURM_TIME_FORMAT=%s"
-        ).out.splitlines()
+        words = ["squeue", "--all", "--array", "--noheader", "--format=%i|%T|%P|%Q|%S|%e|%l|%r|%o"]
+        others = ["--states=PENDING", f"--partition={','.join(sorted(waiting_in))}"]
+        words += others if waiting_in else ["--states=all", "--me"]
+        lines = call(transport, words, "export SLURM_TIME_FORMAT=%s").out.splitlines()
         rows = (line.split("|", len(Row._fields) - 1) for line in lines)
         whole = [
             Row(*row)
             for row in rows
             if len(row) == len(Row._fields) and sweep_throttle.is_job(row[0])
         ]
-        return cls(whole, everyone)
+        return cls(whole)
 
-    def __init__(self, rows: Sequence[Row], everyone: bool) -> None:
+    def __init__(self, rows: Sequence[Row]) -> None:
         self._rows = {row.id: row for row in rows}
         self._of_job: dict[str, list[tuple[str, Row]]] = defaultdict(list)
-        self._lines: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         for row in rows:
             if found := sweep_throttle.launch_of(row.id, row.command):
                 self._of_job[found[0]].append((found[1], row))
-            if everyone and row.state == "PENDING" and not _NOT_IN_LINE.search(row.reason):
-                for partition in row.partitions.split(","):
-                    self._lines[partition].append(_rank(row))
-        for line in self._lines.values():
-            line.sort()
 
     def _own(self, target: Target) -> list[Row]:
         """Oldest first. A site's wrapper may hide the script's path, so the handle counts too."""
@@ -138,6 +124,8 @@ class QueueListing:
         deciding = [follows.get(last)] if live else [follows.get(last), last]
         if why := self._why_over(journal, deciding, log):
             return Ended(_CAUSES.get(why, Cause.UNKNOWN), target.output_tail())
+        if any(HELD_BY_SLURM.fullmatch(row.reason) for row in live):
+            return Ended(Cause.TAKEN_AWAY)  # So it is cancelled as a stray, and submitted anew.
         return self._pending(target, handle, live[0]) if live else self._ended(last, log)
 
     def _why_over(self, journal: Path, jobs: list[str | None], log: str) -> str | None:
@@ -155,13 +143,26 @@ class QueueListing:
     def _pending(self, target: Target, handle: str, row: Row) -> Pending:
         if row.reason == sweep_throttle.HELD and "_" in row.id:
             return Pending(handle, ITS_TURN, Queue(id=row.id, held=True))
-        lines = [self._lines[name] for name in row.partitions.split(",") if self._lines[name]]
-        places = [bisect.bisect_left(line, _rank(row)) + 1 for line in lines]
-        position = min(places) if places and not _NOT_IN_LINE.search(row.reason) else None
-        queue = Queue(
-            id=row.id, reason=row.reason, position=position, expected_start=number(row.start)
+        queue = Queue(id=row.id, reason=row.reason, expected_start=number(row.start))
+        # With several partitions, the reason is that of only one.
+        is_hopeless = "," not in row.partitions and bool(OVER_A_LIMIT.fullmatch(row.reason))
+        findings = explain(target.job, queue)
+        return Pending(handle, in_plain_words(row.reason), queue, findings, is_hopeless)
+
+    def in_line(self, job: str) -> Row | None:
+        """A Slurm job's row, if it waits for its turn and for nothing else."""
+        row = self._rows.get(job)
+        return (
+            row if row and row.state == "PENDING" and not _NOT_IN_LINE.search(row.reason) else None
         )
-        return Pending(handle, in_plain_words(row.reason), queue, explain(target.job, queue))
+
+    def place_of(self, row: Row) -> int:
+        """The place of a job in the shortest of its lines, among the jobs of this listing."""
+        ahead = [r for r in self._rows.values() if self.in_line(r.id) and _rank(r) < _rank(row)]
+        counts = (
+            sum(n in r.partitions.split(",") for r in ahead) for n in row.partitions.split(",")
+        )
+        return min(counts) + 1
 
     def _ended(self, job: str, log: str) -> Ended:
         said = log.rpartition(endings.greeting(job))[2]
@@ -169,7 +170,7 @@ class QueueListing:
         state = self._state(job)
         exited = state in ("COMPLETED", "FAILED") or (not state and said and " DUE TO " not in said)
         if exited and not (_SIGNALLED.search(said) or endings.REPLACED in said):
-            return Ended(Cause.EXITED, said if log else _NO_LOG)
+            return Ended(Cause.EXITED, said if log else NO_LOG)
         return Ended(Cause.TAKEN_AWAY)
 
     def due(self, targets: Sequence[Target], seen: Sequence[Observation]) -> list[str]:

@@ -15,7 +15,6 @@ _REASONS = {
     r"BeginTime": "Slurm holds it back for a moment, or until the start time that it was given",
     r"JobHeldUser": "You have put it on hold. `scontrol release` lets it go",
     r"JobHeldAdmin": "An administrator has put it on hold",
-    r"launch.failed.*": "A node failed to start it. `scontrol release` lets it try again",
     r".*Reserv.*": "The nodes are reserved for a while. A shorter --time may fit before that",
     r"ReqNodeNotAvail.*|NodeDown|Nodes.required.*": "Its nodes are down, drained or taken",
     r"PartitionDown|PartitionInactive": "Its partition takes no jobs at present",
@@ -31,7 +30,7 @@ _REASONS = {
     r"Licenses": "Waiting for a licence",
 }
 _FIXES = {
-    r"JobHeldUser|launch.failed.*": "`scontrol release {queue}`",
+    r"JobHeldUser": "`scontrol release {queue}`",
     r"JobHeldAdmin": "Ask the cluster's administrators why.",
     r"BeginTime|Licenses": "",
     r"PartitionTimeLimit|.*MaxWall.*|.*Reserv.*": "`{move} {profile} --time` with a shorter time.",
@@ -44,6 +43,12 @@ _FIXES = {
     ),
     r".*": "`preempt nodes {profile}` shows what is free. `{move} PROFILE` moves the job.",
 }
+# No wait ends these. PartitionNodeLimit and PartitionConfig can also mean that nodes are down.
+OVER_A_LIMIT = re.compile(
+    r"PartitionTimeLimit|\w*MaxWall\w*|(QOS|Assoc)Max\w*Per(Job|Node)\w*|QOSMin\w*"
+)
+# Slurm itself has put the job on hold, as after its fifth requeue. Only an operator may release some.
+HELD_BY_SLURM = re.compile(r".*requeued.(in.)?held.*|JobHoldMaxRequeue|launch.failed.*")
 
 
 def in_plain_words(reason: str) -> str:

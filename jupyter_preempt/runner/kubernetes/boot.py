@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import MutableMapping
+from pathlib import Path
 
 from ...formats.bundle import checkpoints_in
 from ...formats.checkpoints import FINAL
@@ -70,8 +72,19 @@ def _take_part(
     return -signal.SIGKILL if child.wait() and time.monotonic() - began > 300 else child.wait()
 
 
+def find_the_driver(
+    variables: MutableMapping[str, str], root: Path = Path("/usr/local/nvidia")
+) -> None:
+    """GKE mounts NVIDIA's driver there, and only CUDA's own images have it on their paths."""
+    for name, folder in (("LD_LIBRARY_PATH", root / "lib64"), ("PATH", root / "bin")):
+        entries = [entry for entry in variables.get(name, "").split(":") if entry]
+        if folder.is_dir() and str(folder) not in entries:
+            variables[name] = ":".join([*entries, str(folder)])
+
+
 def main() -> int:
     _be_init()
+    find_the_driver(os.environ)
     config = PodConfig.read()
     try:
         if node := int(os.environ.get("JOB_COMPLETION_INDEX", 0)):

@@ -23,6 +23,8 @@ from ..pod.folder import PodFolder, Role
 from ..remote.programs import module_arguments, module_command
 from .pod_config import READY, ROOT, RUNTIME, SECRETS, PodConfig
 
+_PAUSES = (2, 10, 30, 60, 120, 300)  # Seconds between the tries of an installation.
+
 
 class FetchInterruptedError(Exception):
     """The pod has to leave, or the job was cancelled."""
@@ -81,13 +83,22 @@ class InputFetcher:
             self._tell(f"The pod cannot reach {url}, and tries again: {last}")
             self._pause(pause := min(2 * pause, 60))
 
-    def _interpreter(self, packages: dict[str, str], what: str) -> str:
+    def _interpreter(
+        self, packages: dict[str, str], what: str, is_for_the_bucket: bool = False
+    ) -> str:
         """The image's own, if that has the packages. On a claim, later pods find it built."""
         self._tell(f"Preparing {what}.")
         root = f"{ROOT}/environments/{short_digest(self._config.image)}"
         builder = module_arguments(RUNTIME, "environments.builder")
         command = [sys.executable, "-I", *builder, root]
-        status, said = self._call(command, {**packages, "reuse": "yes"})
+        # What has been installed before can be again. Until the bucket is read, that is not known.
+        may_have_worked = is_for_the_bucket or self._pod.layout.attempt_numbers()
+        for pause in (*(_PAUSES if may_have_worked else ()), None):
+            status, said = self._call(command, {**packages, "reuse": "yes"})
+            if not status or pause is None:
+                break
+            self._tell(f"Preparing {what} has failed, and is tried again: {said[-300:]}")
+            self._pause(pause)
         if status:
             raise PreemptError(
                 f"Cannot prepare {what} in the pod:\n{said[-1200:]}\nList the packages in a file "
@@ -102,7 +113,9 @@ class InputFetcher:
         """
         config = self._config
         if config.storage_packages:
-            self.storage_python = self._interpreter(config.storage_packages, "the storage's client")
+            self.storage_python = self._interpreter(
+                config.storage_packages, "the storage's client", is_for_the_bucket=True
+            )
         if config.storage:
             self._tell(f"Restoring the job from {config.storage}.")
             place: dict[str, Any] = {"folder": str(config.folder), "parcel": config.parcel}

@@ -17,6 +17,12 @@ NO_ANSWER = re.compile(
     r"|backup controller|standby mode",
     re.IGNORECASE,
 )
+# Refusals that pass. The texts are those of Slurm's `slurm_errno.c`, and the names of its limits.
+NOT_NOW = re.compile(
+    r"Rate limit exceeded|try again|submissions disabled|inactive or drain|authentication error"
+    r"|(Max|Grp)Submit\w*Limit",
+    re.IGNORECASE,
+)
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:

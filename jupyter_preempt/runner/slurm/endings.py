@@ -10,7 +10,7 @@ REPLACED = "it has been submitted anew"
 OUT_OF_MEMORY = "it ran out of memory"
 STATES = frozenset(
     {"COMPLETED", "FAILED", "CANCELLED", "DEADLINE", "OUT_OF_MEMORY"}
-    | {"PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL"}
+    | {"PREEMPTED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "REVOKED"}
 )
 
 

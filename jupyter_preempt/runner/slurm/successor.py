@@ -89,6 +89,8 @@ class Successors:
         self._successor: str | None = None
         self._thread: threading.Thread | None = None
         self._leaving = False
+        self._noticed: Callable[[], bool] = lambda: False
+        self._warn: Callable[[str], object] = print
         self.worker = f"{self._id}.{os.environ.get('SLURM_STEP_ID', 'batch')}"
         self.time_limit: tuple[float, float] | None = (
             None  # When, on the monotonic clock; how long.
@@ -181,8 +183,14 @@ class Successors:
             raise _SlurmError("sbatch gave no job id", answered=False)
         self._successor = successor
         self._note(SuccessorQueued(job=successor, after=self._id, chain=self._first))
-        with contextlib.suppress(_SlurmError):
+        try:
             self._call("scontrol", "update", f"JobId={self._id}", "Requeue=0")
+        except _SlurmError as error:
+            if error.answered and not (self._leaving or self._noticed()):
+                self._warn(
+                    f"Requeueing could not be turned off ({error}). Slurm may hold the job after "
+                    "five evictions, and it then goes on once its supervisor runs."
+                )
 
     def _verdict(self) -> str | None:
         return restart_limits.verdict(self._layout, self._settled, self._max_restarts)

@@ -91,7 +91,9 @@ class HelperPod(InPod):
                 self.end()
                 deadline = 0
             elif not pods and waited > 5:
-                refusals = self._api.find("events", fieldSelector=f"involvedObject.name={self.job}")
+                # One that Kueue holds back has events too, but no warning.
+                about = f"involvedObject.name={self.job},type=Warning"
+                refusals = self._api.find("events", fieldSelector=about)
                 trouble = next((event.get("message", "") for event in refusals), "")
             self._wait(0 if reason in _HOPELESS or (trouble and not pods) else deadline, trouble)
             time.sleep(min(0.1 + waited / 10, 5))

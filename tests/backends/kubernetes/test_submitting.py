@@ -53,7 +53,11 @@ def test_the_shipped_role_is_what_the_submit_checks_for():
         for r in role["rules"]
         for name in r["resources"]
     }
-    assert granted == {**fit.NEEDED, "kueue.x-k8s.io/workloads": ("list",)}
+    assert granted == {
+        **fit.NEEDED,
+        "kueue.x-k8s.io/workloads": ("list",),
+        "/secrets": ("create", "update"),
+    }
 
 
 def test_with_no_kubeconfig(monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """Each fault is caused, and the real scheduler and controllers report it."""
 
 import json
+import threading
 
 import pytest
 from rigs import terminal
@@ -149,7 +150,26 @@ def test_more_on_the_pod_s_disk_than_it_asked_for(kube):
     says(job, "wrote more to its pod's disk", "ephemeral local storage", "--disk")
 
 
-def test_kueue_holds_it_back_admits_it_and_takes_it_back(kube, gated):
+@pytest.fixture
+def admitting_helpers(kube):
+    """As Kueue does with `manageJobsWithoutQueueName`: a helper starts only through a queue."""
+    over, admitted = threading.Event(), []
+
+    def admit():
+        while not over.wait(0.2):
+            for job in kube.all("jobs", labelSelector="kueue.x-k8s.io/queue-name=team-a"):
+                if "visit" in (name := job["metadata"]["name"]) and job["spec"]["suspend"]:
+                    kube.call("PATCH", "jobs", name, {"spec": {"suspend": False}}, allow=[404])
+                    admitted.append(name)
+
+    thread = threading.Thread(target=admit)
+    thread.start()
+    yield admitted
+    over.set()
+    thread.join()
+
+
+def test_kueue_holds_it_back_admits_it_and_takes_it_back(kube, gated, admitting_helpers):
     """Kueue does not run here. The test writes what its documentation says that it does."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     spec = {
@@ -162,7 +182,9 @@ def test_kueue_holds_it_back_admits_it_and_takes_it_back(kube, gated):
     kube.plane.call("POST", "customresourcedefinitions", body=definition, allow=[409])
     configure('queue = "team-a"')
     job = gated.queue()
-    (made,) = kube.all("jobs", labelSelector="kueue.x-k8s.io/queue-name=team-a")
+    queued = kube.all("jobs", labelSelector="kueue.x-k8s.io/queue-name=team-a")
+    (made,) = (job for job in queued if "visit" not in job["metadata"]["name"])
+    assert admitting_helpers
     why_not = "couldn't assign flavors to pod set main: insufficient unused quota for cpu"
     workload = {
         "apiVersion": "kueue.x-k8s.io/v1beta1",

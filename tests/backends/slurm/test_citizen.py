@@ -29,6 +29,46 @@ def test_one_call_a_poll_however_many_jobs(cluster, wrap):
     Lease(store).release()
 
 
+def test_other_users_jobs_are_listed_only_for_a_viewer(cluster, wrap):
+    calls, store = wrap("squeue"), Store()
+    store.prepare()
+    assert Lease(store).take()
+    cluster.take_all_nodes(100)
+    job, reconciler = command("true", on="slurm"), Reconciler(store)
+
+    def polled():
+        reconciler.run_once(urgent=True)
+        return store.read(job.id).queue
+
+    until(lambda: (queue := polled()) and queue.reason != "None")
+    assert all("--me" in call for call in calls.read_text().splitlines())
+    job.status()
+    assert [polled().position, polled().position] == [1, 1]
+    assert sum("--me" not in call for call in calls.read_text().splitlines()) == 1
+    Lease(store).release()
+
+
+@pytest.mark.soak
+def test_a_refusal_that_passes_is_waited_out(cluster, wrap, tmp_path):
+    said = "sbatch: error: QOSMaxSubmitJobPerUserLimit"
+    wrap("sbatch", f'[[ -e {tmp_path}/room ]] || {{ echo "{said}" >&2; exit 1; }}')
+    job = command("true", on="slurm")
+    until(lambda: "refuses for now" in job.status()["message"])
+    assert job.state == "queued"
+    (tmp_path / "room").touch()
+    terminal.succeeds(job)
+
+
+def test_a_job_that_slurm_has_requeued_and_held_is_submitted_anew(cluster, gated):
+    job = gated.queue(on="slurm", every=5)
+    terminal.is_safe(job, 5)
+    running = record_of(job).queue.id
+    cluster.run("scontrol", "update", f"JobId={running}", "Requeue=1")
+    cluster.run("scontrol", "requeuehold", running)
+    terminal.reaches(job, attempt=2)
+    assert running not in cluster.queue() and len(gated.assert_exact(job)) == 2
+
+
 def test_a_controller_restart(own_cluster, gated):
     cluster = own_cluster(MessageTimeout=2)
     before = gated.queue(on="slurm", name="before")

@@ -89,7 +89,6 @@ def test_init_writes_working_profiles_and_keeps_what_was_there(cluster):
         ("--mem 1T", "--mem 8000M"),
         ("--disk 1T", "with 0 B of --disk"),
         ("--partition scavanger", "Did you mean `scavenger`?"),
-        ("--partition testpreempt --time 30h", "above the limit of partition testpreempt, 8h"),
     ],
 )
 def test_a_request_that_can_never_run_is_refused_with_what_would_fit(cluster, options, advice):
@@ -97,6 +96,20 @@ def test_a_request_that_can_never_run_is_refused_with_what_would_fit(cluster, op
         "submit", "--on", "slurm", *options.split(), "--", "true", status=1
     )
     assert not cluster.queue() and terminal.preempt("list", "--json").strip() == "[]"
+
+
+def test_a_job_over_a_limit_is_warned_of_and_stopped_once_slurm_says_so(cluster):
+    job = command("true", on="slurm", partition="testpreempt", time="30h")
+    assert "above the limit of partition testpreempt, 8h" in " ".join(job.status()["notes"])
+    assert job.wait(60) == "stopped" and "PartitionTimeLimit" in job.status()["message"]
+    until(lambda: not cluster.queue())
+    job.resume(time="1h")
+    terminal.succeeds(job)
+
+
+def test_a_job_that_the_sites_filter_moves_under_another_limit_runs(cluster, wrap):
+    wrap("sbatch", '[[ $1 == --test-only ]] || set -- --partition=normal "$@"')
+    terminal.succeeds(command("true", on="slurm", partition="testpreempt", time="30h"))
 
 
 def test_a_job_for_a_drained_node_waits_for_it(own_cluster):
@@ -119,12 +132,13 @@ def test_a_cluster_with_accounting(own_cluster, gated):
         "preemptible": True,
     }
     assert "spot, normal" in terminal.preempt("init")
-    for options, advice in (
-        ("--time 5h", "QOS spot allows --time 4h"),
-        ("--cpus 2", "allows --cpus 1"),
-        ("--account x", "Your accounts: lab"),
-    ):
-        assert advice in terminal.preempt("submit", *options.split(), "--", "true", status=1)
+    assert "Your accounts: lab" in terminal.preempt("submit", "--account=x", "--", "true", status=1)
+    too_long = command("true", time="5h")
+    assert "QOS spot allows --time 4h" in " ".join(too_long.status()["notes"])
+    assert too_long.wait(60) == "stopped" and "MaxWall" in too_long.status()["message"]
+    too_wide = command("true", cpus=2)
+    assert "allows --cpus 1" in " ".join(too_wide.status()["notes"])
+    too_wide.cancel()
     job = gated.queue(partition="scavenger", every="1h")
     terminal.reaches(job, 5)
     held = command("true", partition="scavenger")
