@@ -120,7 +120,8 @@ def test_with_no_room_on_the_host_it_streams(cells, monkeypatch):
         """
     )
     assert int(result_in(job.finish())) < 200
-    saves = job.events("checkpoint")
+    # On a slow machine, the comprehension has a checkpoint too, from before the limit was set.
+    saves = [save for save in job.events("checkpoint") if save["step"]]
     assert saves[0]["bytes"] > 380 << 20 and saves[0]["stall"] == saves[0]["seconds"]
 
 
