@@ -19,7 +19,7 @@ from statistics import median
 
 import psutil
 from bench import events, report, workspace
-from rigs import terminal
+from rigs import laptop, terminal
 from rigs.cloud import Cloud
 from rigs.jobs import Gated, configure, queue
 from rigs.ports import free_port
@@ -195,8 +195,9 @@ def memory(cloud: Cloud, root: Path) -> None:
     while job.state not in ("succeeded", "failed"):
         keepers = [
             p
-            for p in psutil.process_iter(["cmdline"])
+            for p in psutil.process_iter(["cmdline", "name"])
             if any(w.endswith("ssh.connection_daemon") for w in p.info["cmdline"] or ())
+            or p.info["name"] == "ssh"
         ]
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(process.memory_info().rss for process in (supervisor, *keepers)))
@@ -215,6 +216,6 @@ if __name__ == "__main__":
     for benchmark in (large, small, checkpoints, dead, memory):
         if benchmark.__name__ in sys.argv or not sys.argv[1:]:
             with workspace() as root, contextlib.closing(Cloud(root)) as cloud:
-                os.environ["HOME"] = str(root / "laptop")
+                os.environ.update(laptop.environment(root))
                 configure('default = "pod"', "[profiles.pod]", *cloud.profile())
                 benchmark(cloud, root)

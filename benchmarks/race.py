@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench import report, workspace
+from rigs import laptop
 from rigs.cloud import Cloud
 from rigs.jobs import configure, queue, record_of
 from rigs.slurm import Cluster
@@ -182,7 +183,7 @@ if __name__ == "__main__":
         (root / "slurm").mkdir()
         shutil.copytree(PEERS, ".", dirs_exist_ok=True)
         sys.path.insert(0, os.getcwd())  # As in a kernel.
-        os.environ.update(HOME=str(root / "laptop"), OMP_NUM_THREADS="1")
+        os.environ.update(laptop.environment(root), OMP_NUM_THREADS="1")
         with Cluster(root / "slurm") as cluster, contextlib.closing(Cloud(root)) as cloud:
             os.environ["SLURM_CONF"] = str(cluster.conf)
             configure(

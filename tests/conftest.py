@@ -20,6 +20,7 @@ from rigs.bundles import Cells  # noqa: E402
 from rigs.cloud import Cloud  # noqa: E402
 from rigs.jobs import Gated, configure  # noqa: E402
 from rigs.kernel import Kernel  # noqa: E402
+from rigs.laptop import environment as laptop_environment  # noqa: E402
 from rigs.login import Login  # noqa: E402
 from rigs.runpod import KEY, RunPod  # noqa: E402
 from rigs.s3 import s3_server  # noqa: E402
@@ -112,7 +113,8 @@ def login(cluster, tmp_path, folder, laptop, monkeypatch):
 
 @pytest.fixture
 def laptop(tmp_path, folder, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
+    for name, value in laptop_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +23,7 @@ from ..runner.remote.transfer_server import REPORT
 from .transfer_client import TransferClient, Upload, read_exactly
 
 _SYNCS_AT_ONCE = 16  # A journalling file system commits those that wait together.
+_WORTH_LANES = 16 << 20  # Bytes. Less arrives in one lane before others could be opened.
 _SENDING: dict[tuple[str, str], threading.Lock] = {}
 NONE_WHOLE = (
     "None of the job's checkpoints is whole any more, so it would start again from the beginning. "
@@ -163,14 +164,21 @@ def fetch_pieces(link: TransferClient, there: str, wanted: Sequence[str], pieces
             link.meter.add(len(block))
             yield block
 
-    with (
-        ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool,
-        link.call("send", folder=there, names=wanted) as (lines, stream),
-    ):
-        syncs = []
-        for _, line in zip(wanted, lines, strict=False):
-            piece = pieces.take(counted(read_exactly(stream, min(line["size"], PIECE_BYTES))))
-            syncs.append(pool.submit(sync_folder, piece))
+    def fetch(names: Sequence[str], at_most: int | None = None) -> bool:
+        with link.call("send", folder=there, names=names, at_most=at_most) as (lines, stream):
+            for _, line in zip(names, lines, strict=False):
+                if at_most and line.get("too_large"):
+                    return False
+                piece = pieces.take(counted(read_exactly(stream, min(line["size"], PIECE_BYTES))))
+                syncs.append(pool.submit(sync_folder, piece))
+        return True
+
+    syncs: list[Future[None]] = []
+    count = min(link.lanes, len(wanted))
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        if not fetch(wanted, _WORTH_LANES if count > 1 else None):
+            with ThreadPoolExecutor(count) as lanes:
+                list(lanes.map(fetch, (wanted[lane::count] for lane in range(count))))
     for done in syncs:
         done.result()
     pieces.sync()

@@ -23,7 +23,7 @@ from ..transport.base import SILENCE, after_setup
 
 _SERVER = ("formats.atomic_files", "formats.disk_usage", "runner.remote.transfer_server")
 _LONGEST_LINE = 64 << 20
-_CHANNELS = 5  # A server's window lets each carry 2 MB in a round trip.
+_CHANNELS = 5  # OpenSSH's window lets each carry 2 MB in a round trip.
 
 # The lines of a reply, and the stream in which the bytes of files follow them.
 Replies = tuple[Iterator[dict[str, Any]], IO[bytes]]
@@ -61,6 +61,11 @@ class TransferClient:
         self.transport = transport
         self.site = site
         self.meter = meter or Meter()
+
+    @property
+    def lanes(self) -> int:
+        """How many calls a large transfer may be spread over."""
+        return 1 if self.transport.is_crowded else _CHANNELS
 
     @contextlib.contextmanager
     def call(
@@ -110,7 +115,7 @@ class TransferClient:
         """Upload files. Each appears whole or not at all, and those of `then` after all others."""
         sizes = {file: file.size for file in files}
         self.meter.begin(sum(sizes.values()))
-        lanes: list[list[Upload]] = [[] for _ in range(min(_CHANNELS, sum(sizes.values()) >> 22))]
+        lanes: list[list[Upload]] = [[] for _ in range(min(self.lanes, sum(sizes.values()) >> 22))]
         if len(lanes) > 1:
             for number, file in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):
                 lanes[number % len(lanes)].append(file)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from .base import LoginNeededError, NoAnswerError, RefusedError, Transport
-from .processes import ControlSocket, LocalTransport
+from .processes import LocalTransport
 from .ssh import PodAccess
 from .ssh.client import DaemonTransport
+from .ssh.sessions import ControlSocket
 
 __all__ = ["LoginNeededError", "NoAnswerError", "PodAccess", "RefusedError", "Transport", "connect"]
 
@@ -27,4 +28,4 @@ def connect(
         return LocalTransport(environment)
     if control_socket:
         return ControlSocket(host, control_socket, environment)
-    return DaemonTransport(host, anchor, pod)
+    return DaemonTransport(host, environment, anchor, pod)

@@ -76,6 +76,11 @@ class Transport(abc.ABC):
     name = "this machine"
     is_login_shell = False
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether scripts are waiting for their turn, so that one which has no end should give way."""
+        return False
+
     @abc.abstractmethod
     def _frames(self, script: str, send: Iterable[bytes], silence: float | None) -> Frames:
         """Raises NoAnswerError when nothing has moved either way for `silence` seconds."""
@@ -121,14 +126,17 @@ class OverSsh(Transport):
     def _frames(self, script: str, send: Iterable[bytes], silence: float | None) -> Frames:
         mark = uuid.uuid4().hex
         # Start-up files may print or read. `exec` keeps ~/.bash_logout from printing too.
+        # `ssh` exits with 255 when it is cut off. A script that does so prints the mark again.
         inner = (
-            f'printf {mark}; printf {mark} >&2; exec <&3 3<&-; ({script}\n); exec sh -c "exit $?"'
+            f"printf {mark}; printf {mark} >&2; exec <&3 3<&-; ({script}\n); status=$?; "
+            f'[ $status != 255 ] || printf {mark} >&2; exec sh -c "exit $status"'
         )
         outer = f"exec bash -lc {shlex.quote(inner)} 3<&0 </dev/null"
         # The account's shell may be tcsh or fish, which quote differently.
         encoded = base64.b64encode(outer.encode(errors="surrogateescape")).decode()
         command = f"""bash -c 'eval "$(echo {encoded} | base64 -d)"'"""
         chatter = {OUT: b"", ERR: b""}
+        chose_255 = False
         with contextlib.closing(self._execute(command, send, silence)) as frames:
             for kind, data in frames:
                 if kind in chatter:
@@ -136,12 +144,16 @@ class OverSsh(Transport):
                     if not found:
                         continue
                     del chatter[kind]
+                elif kind == EXIT and (int(data) < 0 or (data == b"255" and not chose_255)):
+                    raise NoAnswerError(f"The connection to {self.name} was lost.")
                 elif kind == EXIT and OUT in chatter:
                     said = b"".join(chatter.values()).decode(errors="replace").strip()[-500:]
                     raise NoAnswerError(
                         f"The login shell on {self.name} ended before it ran our command. Check that "
                         f"`ssh {self.name} bash -lc true` works. It said: {said or 'nothing'}"
                     )
+                if kind == ERR and mark.encode() in data:
+                    chose_255, data = True, data.replace(mark.encode(), b"")
                 yield kind, data
 
 

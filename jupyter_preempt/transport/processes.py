@@ -1,18 +1,17 @@
-"""Transports that start a process on this machine."""
+"""Starts a process on this machine, and exchanges bytes with it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import selectors
-import shlex
 import signal
 import subprocess
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import IO
 
-from ..formats.run_settings import AUTO
-from .base import ERR, EXIT, OUT, Frames, NoAnswerError, OverSsh, RefusedError, Transport
+from .base import ERR, EXIT, OUT, Frames, NoAnswerError, RefusedError, Transport
 
 
 def _feed(descriptor: int, chunks: Iterable[bytes]) -> None:
@@ -22,9 +21,30 @@ def _feed(descriptor: int, chunks: Iterable[bytes]) -> None:
             pipe.flush()
 
 
-def _exchange(
-    command: list[str], environment: dict[str, str], send: Iterable[bytes], silence: float | None
+def _begin_input(
+    stdin: IO[bytes], chunks: Iterable[bytes], selector: selectors.BaseSelector, may_wait: bool
+) -> None:
+    if may_wait:  # As for a user's keys.
+        threading.Thread(target=_feed, args=(os.dup(stdin.fileno()), chunks), daemon=True).start()
+        stdin.close()
+    else:
+        os.set_blocking(stdin.fileno(), False)
+        selector.register(stdin, selectors.EVENT_WRITE)
+
+
+def exchange(
+    command: list[str],
+    environment: dict[str, str],
+    send: Iterable[bytes],
+    silence: float | None,
+    opening: float | None = None,
+    moved: Callable[[], None] = lambda: None,
 ) -> Frames:
+    """Run a program, feed it `send`, and yield its output and then its status.
+
+    With `opening`, it has so many seconds for its first output, and nothing is taken from `send`
+    before that. `moved` is called whenever it has taken input or given output.
+    """
     try:
         child = subprocess.Popen(
             command,
@@ -38,32 +58,32 @@ def _exchange(
     except FileNotFoundError:
         raise RefusedError(f"`{command[0]}` is not on the PATH. Install it.") from None
     assert child.stdin and child.stdout and child.stderr
-    chunks, unsent = filter(None, send), memoryview(b"")
+    chunks, unsent, stdin = filter(None, send), memoryview(b""), child.stdin
     with child, selectors.DefaultSelector() as selector:
-        if silence is None:  # Then `send` may wait too, as for a user's keys.
-            feeding = os.dup(child.stdin.fileno()), chunks
-            threading.Thread(target=_feed, args=feeding, daemon=True).start()
-            child.stdin.close()
-        else:
-            os.set_blocking(child.stdin.fileno(), False)
-            selector.register(child.stdin, selectors.EVENT_WRITE)
+        if not opening:
+            _begin_input(stdin, chunks, selector, may_wait=silence is None)
         selector.register(child.stdout, selectors.EVENT_READ, OUT)
         selector.register(child.stderr, selectors.EVENT_READ, ERR)
         try:
             while selector.get_map():
-                if not (ready := selector.select(silence)):
-                    raise NoAnswerError(f"There was no answer in {silence:g} s.")
+                if not (ready := selector.select(opening or silence)):
+                    raise NoAnswerError(f"There was no answer in {opening or silence:g} s.")
                 for key, _ in ready:
                     if key.data and (data := os.read(key.fd, 1 << 20)):
+                        if opening and key.data == OUT:
+                            opening = None
+                            _begin_input(stdin, chunks, selector, may_wait=silence is None)
+                        moved()
                         yield key.data, data
                         continue
                     if not key.data and (unsent := unsent or memoryview(next(chunks, b""))):
                         with contextlib.suppress(BrokenPipeError):
                             unsent = unsent[os.write(key.fd, unsent) :]
+                            moved()
                             continue
                     selector.unregister(key.fileobj)
                     if not key.data:
-                        child.stdin.close()
+                        stdin.close()
             yield EXIT, b"%d" % child.wait()
         finally:
             if child.returncode is None:
@@ -78,33 +98,4 @@ class LocalTransport(Transport):
         self._environment = environment
 
     def _frames(self, script: str, send: Iterable[bytes], silence: float | None) -> Frames:
-        return _exchange(["/bin/bash", "--norc", "-c", script], self._environment, send, silence)
-
-
-class ControlSocket(OverSsh):
-    """Uses a connection that the user has opened with OpenSSH, and never opens another."""
-
-    def __init__(self, host: str, path: str, environment: dict[str, str]) -> None:
-        self.name = host
-        self._options = [] if path == AUTO else ["-S", path]
-        self._environment = environment
-
-    def _execute(self, command: str, send: Iterable[bytes], silence: float | None) -> Frames:
-        settings = ("BatchMode=yes", "ControlMaster=no", "ProxyCommand=false", "RemoteCommand=none")
-        words = [
-            "ssh",
-            "-T",
-            *self._options,
-            *(f"-o{s}" for s in settings),
-            "--",
-            self.name,
-            command,
-        ]
-        with contextlib.closing(_exchange(words, self._environment, send, silence)) as frames:
-            for kind, data in frames:
-                if (kind, data) == (EXIT, b"255"):
-                    raise NoAnswerError(
-                        f"There is no open control socket for {self.name}. Open one in a terminal: "
-                        f"{shlex.join(['ssh', '-MNf', *self._options, self.name])}"
-                    )
-                yield kind, data
+        return exchange(["/bin/bash", "--norc", "-c", script], self._environment, send, silence)

@@ -7,7 +7,7 @@ import jupyter_preempt
 
 
 def test_loading_the_extension_imports_nothing_heavy(kernel):
-    heavy = {"torch", "paramiko", "pandas", "numpy", "pydantic", "ipywidgets"}
+    heavy = {"torch", "cryptography", "pandas", "numpy", "pydantic", "ipywidgets"}
     assert not heavy & set(kernel.value("list(__import__('sys').modules)"))
 
 

@@ -53,8 +53,24 @@ class Login:
     def authorize(self, public_key):
         (self._folder / "authorized").write_text(public_key)
 
-    def start(self, codes=False):
-        """With `codes`, a login needs the key and then a one-time code."""
+    def restart(self, **options):
+        self.stop()
+        self.start(**options)
+
+    def certify(self, key, principal, *options):
+        """Sign a public key with the site's authority. Returns the certificate's path."""
+        if not (authority := self._folder / "authority").exists():
+            make_key(authority)
+        words = ["-q", "-s", authority, "-I", "test", "-n", principal, *options, f"{key}.pub"]
+        subprocess.run(["ssh-keygen", *words], check=True)
+        return Path(f"{key}-cert.pub")
+
+    @property
+    def authority(self):
+        return self._folder / "authority.pub"
+
+    def start(self, codes=False, **changes):
+        """With `codes`, a login needs the key and then a one-time code. `changes` are sshd's."""
         folder, name = self._folder, f"sshd-{self.port}"
         settings = {
             "ListenAddress": f"127.0.0.1:{self.port}",
@@ -73,6 +89,7 @@ class Login:
             rules = [f"auth required pam_oath.so usersfile={folder}/codes window=5"]
             rules += [f"{step} required pam_permit.so" for step in ("account", "session")]
             Path("/etc/pam.d", name).write_text("\n".join([*rules, ""]))
+        settings.update(changes)
         (folder / "config").write_text("".join(f"{k} {v}\n" for k, v in settings.items()))
         if not (folder / name).exists():  # PAM goes by the program's name.
             shutil.copy(parts.program("sshd"), folder / name)
@@ -93,6 +110,10 @@ class Login:
     @property
     def logins(self):
         return (self._folder / "log").read_text().count("Accepted ")
+
+    @property
+    def failures(self):
+        return (self._folder / "log").read_text().count("Failed password")
 
     def _sessions(self):
         return psutil.Process(self._server.pid).children(recursive=True)

@@ -50,7 +50,7 @@ class Pod:
         self.address = f"127.0.0.1:{self.proxy.port}"
         self._process = None
 
-    def start(self, new_key=True):
+    def start(self, new_key=True, settings=()):
         folder = self._folder
         if new_key:
             (folder / "key").unlink(missing_ok=True)
@@ -61,6 +61,7 @@ class Pod:
         )
         (folder / "passwd").write_text("".join(users))
         settings = [
+            *settings,
             f"ListenAddress 127.0.0.1:{self.port}",
             "HostKey /tmp/key",
             "AuthorizedKeysFile /tmp/authorized",

@@ -26,6 +26,7 @@ from ..base import Target, until_halted
 
 _SILENCE = 6.0  # The pod speaks every second.
 _BUCKET_SILENCE = 30.0
+_BETWEEN_TURNS = 2.0
 
 
 class UnfetchedResultsError(Exception):
@@ -34,6 +35,10 @@ class UnfetchedResultsError(Exception):
 
 class _EnoughError(Exception):
     """Leaves a call without waiting for the rest of its reply."""
+
+
+class _GiveWayError(Exception):
+    """Leaves the stream of reports for a while, because others are waiting for its session."""
 
 
 class AgentClient:
@@ -150,13 +155,22 @@ class Follower:
 
     def follow(self, silence: float = _SILENCE) -> None:
         """Download reports until the pod's restart loop has ended and all that it left is safe."""
+        self._bucket_moved = time.monotonic()
+        while True:
+            try:
+                return self._await(self._take_reports(silence), silence)
+            except _GiveWayError:
+                time.sleep(_BETWEEN_TURNS)
+
+    def _take_reports(self, silence: float) -> str | None:
+        """Returns the name of the pod's newest checkpoint."""
         folder, incoming, agent, newest = self._folder, self._incoming, self._agent, None
         request = requests.Follow(have=sync.report_sizes(folder))
         with (
             contextlib.suppress(_EnoughError),
             agent.follow(request, silence) as (lines, stream),
         ):
-            self.following, self._bucket_moved = True, time.monotonic()
+            self.following = True
             for line in lines:
                 self._progress.heard = time.monotonic()
                 if "state" not in line:
@@ -176,7 +190,9 @@ class Follower:
                 self.pass_on_stop()
                 if ended_before and incoming.has(newest):
                     raise _EnoughError  # The pod may wait for its bucket for ever.
-        self._await(newest, silence)
+                if state["alive"] and agent.link.transport.is_crowded:
+                    raise _GiveWayError
+        return newest
 
     def _is_kept_there(self, all_safe: bool) -> bool:
         if not self._job.worker.storage:

@@ -104,6 +104,15 @@ def reports(request: Request) -> None:
 
 
 def send(request: Request) -> None:
+    """Send files. If they come to more than `at_most` bytes, say only that."""
+    if request.get("at_most"):
+        paths = [os.path.join(request["folder"], name) for name in request["names"]]
+        if (
+            sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+            > request["at_most"]
+        ):
+            say(too_large=True)
+            return
     for name in request["names"]:
         emit(request["folder"], name)
 

@@ -1,38 +1,29 @@
-"""Runs commands through a host's connection daemon, and puts its questions to the user."""
+"""Borrows a master from a host's connection daemon, and puts its questions to the user."""
 
 from __future__ import annotations
 
 import contextlib
 import getpass
-import hashlib
 import json
 import os
-import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
-from ..base import EXIT, Frames, NoAnswerError, OverSsh, RefusedError
+from ..base import NoAnswerError
 from ..detached import start_module
-from . import ANSWER, ASK, DATA, END, ERRORS, PROGRESS, REQUEST, STARTED, PodAccess
+from . import ANSWER, ASK, ERRORS, FULL, LENT, MOVED, NOTE, REQUEST, PodAccess
+from .sessions import CrowdedError, Loan, Sessions, in_master, private_path
 
-_CONNECTING = 180.0  # Long enough to confirm a login on a phone.
+_CONNECTING = 180.0  # Another process may be asking the user for a code.
 
 
 def socket_path(host: str, anchor: Path, pod: PodAccess | None) -> Path:
-    """Where a host's daemon listens.
-
-    It is not in the home folder: that may be on NFS, and a socket's path must be short.
-    """
-    folder = Path(f"/tmp/jupyter-preempt-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise RefusedError(f"{folder} is not private to you. Remove it, or have it removed.")
-    return folder / hashlib.sha256(os.fsencode(f"{anchor}\0{host}\0{pod}")).hexdigest()[:20]
+    """Where a host's daemon listens."""
+    return private_path(host, str(anchor), pod)
 
 
 def _can_ask() -> bool:
@@ -44,18 +35,43 @@ def _can_ask() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
+def _printable(text: str) -> str:
+    return "".join(letter for letter in text if letter.isprintable() or letter == "\n")
+
+
 def _ask(question: str, echo: bool) -> str:
-    question = "".join(letter for letter in question if letter.isprintable() or letter == "\n")
     # ipykernel puts its own in the place of both, which ask in the notebook.
-    return input(question) if echo else getpass.getpass(question)
+    return input(_printable(question)) if echo else getpass.getpass(_printable(question))
 
 
-class DaemonTransport(OverSsh):
-    """Runs scripts over the SSH connection that a daemon keeps, and starts that if needed."""
+class _Reporter:
+    """Tells the daemon how a session fares, from which it knows a slow link from a dead one."""
 
-    def __init__(self, host: str, anchor: Path, pod: PodAccess | None) -> None:
+    def __init__(self, daemon: Connection) -> None:
+        self._daemon = daemon
+        self._next = 0.0
+
+    def moved(self) -> None:
+        if time.monotonic() >= self._next:
+            self._next = time.monotonic() + 1
+            with contextlib.suppress(OSError):
+                self._daemon.send_bytes(MOVED)
+
+    def refused(self) -> bool:
+        with contextlib.suppress(OSError, EOFError):
+            self._daemon.send_bytes(FULL)
+            self._daemon.recv_bytes()  # It hangs up when it has taken note.
+        return True
+
+
+class DaemonTransport(Sessions):
+    """Runs scripts over the SSH connections that a daemon keeps, and starts that if needed."""
+
+    def __init__(
+        self, host: str, environment: dict[str, str], anchor: Path, pod: PodAccess | None
+    ) -> None:
+        super().__init__(host, environment, str(anchor), pod)
         self._pod = pod
-        self.name = host
         self._anchor = anchor
 
     def _connect(self) -> Connection:
@@ -73,47 +89,38 @@ class DaemonTransport(OverSsh):
                 raise NoAnswerError(f"The connection daemon did not start. See {log}.")
             time.sleep(0.02)
 
-    def _execute(self, command: str, send: Iterable[bytes], silence: float | None) -> Frames:
-        request = {"command": command, "can_ask": _can_ask(), "agent": os.getenv("SSH_AUTH_SOCK")}
-        patience: float | None = _CONNECTING
-        unread: list[OSError] = []
-        with self._connect() as daemon_connection:
-            try:
-                daemon_connection.send_bytes(REQUEST + json.dumps(request).encode())
-                while daemon_connection.poll(patience):
-                    message = daemon_connection.recv_bytes()
-                    kind, data = message[:1], message[1:]
-                    if kind == ASK:
-                        daemon_connection.send_bytes(ANSWER + _ask(**json.loads(data)).encode())
-                    elif kind == STARTED:
-                        patience = silence
-                        # With a descriptor of its own, which nobody closes under it.
-                        arguments = Connection(os.dup(daemon_connection.fileno())), send, unread
-                        threading.Thread(target=_feed, args=arguments, daemon=True).start()
-                    elif kind in ERRORS:
-                        raise ERRORS[kind](data.decode())
-                    elif kind == EXIT and unread:
-                        raise unread[0]
-                    elif kind != PROGRESS:
-                        yield kind, data
-                        if kind == EXIT:
-                            return
-            except (EOFError, ConnectionError):
-                raise NoAnswerError(f"The connection to {self.name} was lost.") from None
-            finally:
-                with (
-                    contextlib.suppress(OSError),
-                    socket.socket(fileno=os.dup(daemon_connection.fileno())) as end,
-                ):
-                    end.shutdown(socket.SHUT_RDWR)
-        raise NoAnswerError(f"{self.name} did not answer in {patience:g} s.")
+    def _request(self) -> bytes:
+        can_ask = _can_ask()
+        environment = {**os.environ, **({} if can_ask else self._environment)}
+        if os.path.exists(agent := os.environ.get("SSH_AUTH_SOCK", "")):
+            environment["SSH_AUTH_SOCK"] = agent
+        return REQUEST + json.dumps({"environment": environment, "can_ask": can_ask}).encode()
 
-
-def _feed(daemon_connection: Connection, send: Iterable[bytes], unread: list[OSError]) -> None:
-    with daemon_connection, contextlib.suppress(ConnectionError):
+    def _await_master(self, daemon: Connection) -> str:
         try:
-            for chunk in send:
-                daemon_connection.send_bytes(DATA + chunk)
-        except OSError as error:
-            unread += [] if isinstance(error, ConnectionError) else [error]
-        daemon_connection.send_bytes(END)
+            daemon.send_bytes(self._request())
+            while daemon.poll(_CONNECTING):
+                message = daemon.recv_bytes()
+                kind, text = message[:1], message[1:].decode(errors="replace")
+                if kind == ASK:
+                    daemon.send_bytes(ANSWER + os.fsencode(_ask(**json.loads(text))))
+                elif kind == NOTE:
+                    print(_printable(text).strip(), file=sys.stderr)
+                elif kind == LENT:
+                    return text
+                else:
+                    raise ERRORS[kind](_printable(text))
+        except (EOFError, ConnectionError):
+            raise self._has_no_master() from None
+        raise NoAnswerError(f"{self.name} did not answer in {_CONNECTING:g} s.")
+
+    @contextlib.contextmanager
+    def _borrow(self) -> Iterator[Loan]:
+        with self._connect() as daemon:
+            if not (path := self._await_master(daemon)):
+                raise CrowdedError
+            reporter = _Reporter(daemon)
+            yield Loan([*in_master(path), "--", "host"], reporter.moved, reporter.refused)
+
+    def _has_no_master(self) -> NoAnswerError:
+        return NoAnswerError(f"The connection to {self.name} was lost.")

@@ -1,177 +1,105 @@
-"""The process that holds one host's connection, and makes it anew when it is lost."""
+"""The process that keeps one host's master connections, and lends them to all our processes."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import json
-import logging
 import os
 import select
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import paramiko
-
-from ..base import ERR, EXIT, OUT, LoginNeededError, NoAnswerError, RefusedError
-from . import ANSWER, ASK, DATA, ERRORS, PROGRESS, STARTED, PodAccess
+from ..base import NoAnswerError, RefusedError
+from . import ANSWER, ASK, ERRORS, FULL, LENT, NOTE, PodAccess, User
 from .client import socket_path
-from .dial import dial
-from .signin import Ask, CannotAskError, Credentials
+from .pool import Lent, Pool
 
 _IDLE = 600.0
 _IDLE_AFTER_QUESTIONS = 12 * 3600.0
-_OPENING = 8.0
-_SENT_PACKET = (32 << 10) - 64
-_TROUBLE = (OSError, EOFError, paramiko.SSHException)
-_Tell = Callable[[bytes, bytes], None]  # Sends the client a message of some kind.
+_SLOW_TO_OPEN = 3.0
+_PROBE = 7.0
+_AGENT = "SSH_AUTH_SOCK"
 
 
 class ConnectionDaemon:
-    """Holds one SSH connection, and runs the commands of all our processes over it."""
+    """Serves the processes that want a session on one host."""
 
-    def __init__(self, host: str, pod: PodAccess | None) -> None:
-        self._host = host
-        self._pod = pod
-        self._moved = 0.0  # When bytes last went either way.
-        self._credentials = Credentials()
-        self._hops: list[paramiko.Transport] = []
-        self._lock = threading.Lock()
-        self._sessions = threading.Semaphore(8)  # sshd allows ten.
-        self._refusal: tuple[str, float, type[NoAnswerError]] | None = None
-        self.idle_limit = _IDLE
-        self.last_used = time.monotonic()
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._users_own: dict[str, str] = {}
+        self._agent = ""
+        self._last_used = time.monotonic()
 
-    def _transport(self, ask: Ask | None, lost: paramiko.Transport | None) -> paramiko.Transport:
-        with self._lock:
-            if self._hops and self._hops[-1] is not lost and self._hops[-1].is_active():
-                return self._hops[-1]
-            for hop in reversed(self._hops):
-                hop.close()
-            self._hops = []
-            # Failed logins get an address banned, so they are not repeated at each poll.
-            if ask is None and self._refusal and time.monotonic() < self._refusal[1]:
-                raise self._refusal[2](self._refusal[0])
-            try:
-                self._hops = dial(self._host, self._credentials, ask, self._pod)
-            except (CannotAskError, RefusedError) as error:
-                wait = _IDLE_AFTER_QUESTIONS if isinstance(error, CannotAskError) else 300
-                wait = 2 if self._pod and self._pod.rented else wait  # Its key may be on its way.
-                is_final = self._pod and isinstance(error, RefusedError)  # No answer would mend it.
-                kind = NoAnswerError if is_final else LoginNeededError
-                self._refusal = str(error), time.monotonic() + wait, kind
-                raise
-            self._refusal = None
-            return self._hops[-1]
-
-    def _channel(self, ask: Ask | None) -> paramiko.Channel:
-        transport = self._transport(ask, lost=None)
-        try:
-            busy = time.monotonic() - self._moved < 1  # A slow link may be full.
-            return transport.open_session(timeout=120 if busy else _OPENING)
-        except paramiko.ChannelException:  # The server is there, and busy.
-            raise
-        except _TROUBLE:  # It died in silence, as when a laptop sleeps. Nothing has been run yet.
-            return self._transport(ask, lost=transport).open_session(timeout=_OPENING)
+    @property
+    def is_idle(self) -> bool:
+        limit = _IDLE_AFTER_QUESTIONS if self._pool.has_asked else _IDLE
+        return time.monotonic() - self._last_used > limit
 
     def serve(self, client: Connection) -> None:
-        """Run the one command that a client asks for, and relay its input and output."""
-        sending = threading.Lock()
-
-        def tell(kind: bytes, data: bytes) -> None:
-            self.last_used = time.monotonic()
-            with sending:
-                client.send_bytes(kind + data)
+        """Lend a client a master, until it hangs up."""
 
         def ask(question: str, echo: bool) -> str:
-            self.idle_limit = _IDLE_AFTER_QUESTIONS
-            tell(ASK, json.dumps({"question": question, "echo": echo}).encode())
-            return client.recv_bytes().removeprefix(ANSWER).decode()
+            client.send_bytes(ASK + json.dumps({"question": question, "echo": echo}).encode())
+            return os.fsdecode(client.recv_bytes().removeprefix(ANSWER))
 
-        with client, self._sessions, contextlib.suppress(OSError, EOFError):
+        with client, contextlib.suppress(OSError, EOFError):
             request = json.loads(client.recv_bytes()[1:])
-            if request["agent"] and os.path.exists(request["agent"]):
-                os.environ["SSH_AUTH_SOCK"] = request["agent"]
-            feeder = None
+            user = User(ask, lambda text: client.send_bytes(NOTE + text.encode(errors="replace")))
+            environment = self._environment(request["environment"], request["can_ask"])
             try:
-                with self._channel(ask if request["can_ask"] else None) as channel:
-                    channel.exec_command(request["command"])
-                    feeder = threading.Thread(
-                        target=self._relay_input, args=(client, channel, tell), daemon=True
-                    )
-                    feeder.start()
-                    tell(STARTED, b"")
-                    self._relay_output(channel, tell)
+                with self._pool.lend(environment, user if request["can_ask"] else None) as lent:
+                    client.send_bytes(LENT + (bytes(lent.master.path) if lent else b""))
+                    if lent:
+                        self._watch(client, lent)
             except (RefusedError, NoAnswerError) as error:
-                tell(*_message_of(error))
-            except _TROUBLE as error:
-                why = getattr(error, "strerror", None) or str(error) or "it was closed"
-                text = f"Cannot reach {self._host}: {why}. Check that `ssh {self._host}` works."
-                tell(*_message_of(NoAnswerError(text)))
+                kind = next(code for code, known in ERRORS.items() if isinstance(error, known))
+                client.send_bytes(kind + str(error).encode(errors="replace"))
             finally:
-                if feeder:
-                    feeder.join()
+                self._last_used = time.monotonic()
 
-    def _relay_input(self, client: Connection, channel: paramiko.Channel, tell: _Tell) -> None:
-        with contextlib.suppress(*_TROUBLE):
-            while (message := client.recv_bytes()).startswith(DATA):
-                with contextlib.suppress(OSError):  # The command has stopped reading.
-                    # In packets: `sendall` copies all that is left after each one.
-                    for start in range(1, len(message), _SENT_PACKET):
-                        channel.sendall(message[start : start + _SENT_PACKET])
-                self._moved = time.monotonic()
-                tell(PROGRESS, b"")
-            channel.shutdown_write()
-            client.recv_bytes()  # Until the client goes.
-        channel.close()
+    def _environment(self, given: dict[str, str], is_the_users: bool) -> dict[str, str]:
+        """What to log in with. The supervisor's agent and tickets may be those of a closed terminal."""
+        if is_the_users:
+            self._users_own = given
+        if os.path.exists(given.get(_AGENT, "")):
+            self._agent = given[_AGENT]
+        return (self._users_own or given) | ({_AGENT: self._agent} if self._agent else {})
 
-    def _relay_output(self, channel: paramiko.Channel, tell: _Tell) -> None:
-        while True:
-            over = channel.eof_received or channel.closed
-            if channel.recv_stderr_ready():
-                tell(ERR, channel.recv_stderr(1 << 16))
-            elif channel.recv_ready():
-                tell(OUT, data := channel.recv(1 << 20))
-                if len(data) > 8192:
-                    self._moved = time.monotonic()
-                    # Let packets gather: a turn of this thread for each costs more.
-                    time.sleep(0.002 if len(data) < 1 << 19 else 0)
-            elif over:
+    def _watch(self, client: Connection, lent: Lent) -> None:
+        master = lent.master
+        while not client.poll(_SLOW_TO_OPEN) and master.is_open:
+            began = time.monotonic()
+            if master.answers(_PROBE):
                 break
-            else:
-                select.select([channel], [], [], 1)
-        if (status := channel.recv_exit_status()) < 0:
-            raise EOFError("it was cut off")
-        tell(EXIT, b"%d" % status)
-
-
-def _message_of(error: Exception) -> tuple[bytes, bytes]:
-    kind = next(code for code, known in ERRORS.items() if isinstance(error, known))
-    return kind, str(error).encode()
+            if master.moved < began:  # It died in silence, as when a laptop sleeps.
+                master.close()
+        while client.recv_bytes() != FULL:
+            master.moved = time.monotonic()
+        self._pool.mark_full(lent)
 
 
 def main(host: str, anchor: Path, pod: PodAccess | None) -> None:
-    logging.getLogger("paramiko").addHandler(logging.NullHandler())
-    path, daemon = socket_path(host, anchor, pod), ConnectionDaemon(host, pod)
+    path = socket_path(host, anchor, pod)
+    daemon = ConnectionDaemon(pool := Pool(host, pod, path))
     anchors = [anchor, *([Path(pod.pins)] if pod and pod.rented else [])]
     with open(path.with_suffix(".lock"), "w") as lock, socket.socket(socket.AF_UNIX) as listener:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return
-        path.unlink(missing_ok=True)
+        for stale in (path, *path.parent.glob(f"{path.name}.[0-9]*")):
+            stale.unlink(missing_ok=True)
         listener.bind(str(path))
         listener.listen(64)
         serving: list[threading.Thread] = []
-        while all(map(Path.exists, anchors)) and (
-            serving or time.monotonic() - daemon.last_used < daemon.idle_limit
-        ):
+        while all(map(Path.exists, anchors)) and (serving or not daemon.is_idle):
             serving = [thread for thread in serving if thread.is_alive()]
+            pool.close_unused()
             if select.select([listener], [], [], 1)[0]:
                 client = Connection(listener.accept()[0].detach())
                 serving.append(threading.Thread(target=daemon.serve, args=(client,), daemon=True))

@@ -62,6 +62,33 @@ def test_a_host_that_restarts_goes_on_from_its_own_disk(listed, gated):
     assert len(Machines(folder_of(job).path).all) == 1
 
 
+@pytest.mark.parametrize(
+    ("jobs", "sessions"), [(3, 2), pytest.param(12, 10, marks=pytest.mark.soak)]
+)
+@pytest.mark.parametrize("one_login", [True, pytest.param(False, marks=pytest.mark.soak)])
+def test_more_jobs_than_a_connection_has_sessions_do_not_starve_each_other(
+    listed, gated, tmp_path_factory, jobs, sessions, one_login
+):
+    (pod,) = listed(1)
+    pod.stop()
+    pod.start(settings=[f"MaxSessions {sessions}"])
+    code = gated.code.replace("0.01", "0.2").replace("% 50", "% 5")
+    with contextlib.ExitStack() as stack:
+        if one_login:
+            path = tmp_path_factory.mktemp("c") / "s"
+            configure(f'control-socket = "{path}"')
+            words = ["ssh", "-qMNS", path, "-oStrictHostKeyChecking=no", f"ssh://{pod.address}"]
+            stack.callback(stack.enter_context(subprocess.Popen(words)).terminate)
+            until(path.exists)
+        first, *others = queued = [queue(code, f"job{n}", every="5s") for n in range(jobs)]
+        for job in queued:
+            terminal.is_safe(job, 1, timeout=250)
+        first.cancel()
+        assert first.state == "cancelled"
+        gated.gate.touch()
+        assert [len(gated.assert_exact(job)) for job in others] == [1] * len(others)
+
+
 def test_a_host_that_has_lost_its_disk_is_set_up_again(listed, gated):
     (pod,) = listed(1)
     job = gated.queue(every=20)
