@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import click
 
-from ..api.access import remote_exec, tunnels
+from ..api.access import loopback, remote_exec, tunnels
 from ..api.job import job as find_job
 from ..api.lifecycle.refresh import read_supervised
 from ..api.status.status_text import tell
@@ -80,7 +80,7 @@ def shell(caller: Caller, job: str, words: tuple[str, ...]) -> None:
 @click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
 @pass_caller
 def forward(caller: Caller, job: str, ports: str, words: tuple[str, ...]) -> None:
-    """Reach a port of a job's worker. COMMAND is started there if nothing listens on it."""
+    """Reach a port of a job's worker. COMMAND is started there unless the job listens on it."""
     given = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", ports.strip())
     local, port = (int(given[1] or given[2]), int(given[2])) if given else (0, 0)
     if not (given and port and max(local, port) < 1 << 16):
@@ -96,7 +96,7 @@ def forward(caller: Caller, job: str, ports: str, words: tuple[str, ...]) -> Non
     if not (record := read_supervised(store_of(found), found.id)).active:
         raise no_worker(record)
     tunnel = tunnels.Tunnel(store_of(found), found.id, port, words, tell)
-    with tunnels.listen(local) as server:
+    with loopback.listen(local) as server:
         say(f"http://127.0.0.1:{server.getsockname()[1]} leads to port {port} of job {found.name}.")
         try:
             tunnel.serve(server)

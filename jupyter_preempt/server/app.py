@@ -21,7 +21,8 @@ ROUTES = [
     (rf"{_JOB}/log", rest.Log),
     (rf"{_JOB}/files/(.+)", rest.File),
     (rf"{_JOB}/(metrics|usage)\.csv", rest.Table),
-    (r"/preempt/forward/([^/]+)/([0-9]{1,5})(/.*)?", forward.Forward),
+    (r"/preempt/forward/([^/]+)/([0-9]{1,5})(/.*)?", forward.Link),
+    (r"/preempt/page/([\w-]+)/([0-9]{1,5})/([0-9a-f]{40})(/.*)", forward.Page),
     (r"/preempt/api/stream", stream.Stream),
 ]
 

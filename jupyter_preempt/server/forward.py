@@ -1,29 +1,40 @@
-"""Proxies HTTP requests to a port of a job's worker, if the user has forwarded that port."""
+"""Proxies HTTP and WebSockets to a port of a job's worker, if the user has forwarded that port.
+
+The worker's pages are sandboxed, so that they have no origin and with it no Jupyter login. Their own
+requests then come without that login too. So the link, which needs it, sends a browser on to an
+address with a key in it, and that key opens this one port and nothing else.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import os
+import hmac
 import re
+import secrets
 import socket
-import tempfile
-import threading
 import time
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any
 
 import httpx
-from jupyter_server.auth.decorator import authorized
-from tornado import iostream, web
+from jupyter_server.auth.decorator import allow_unauthenticated, authorized
+from tornado import httpclient, iostream, netutil, web, websocket
 
-from ..api.access.tunnels import Tunnel
 from ..api.status.status_text import plain_text
-from ..backends.base import no_worker
 from ..formats.errors import PreemptError
-from ..store.jobs import Store
-from ..views.feed import checked_id
 from .base import Handler, off_loop
+from .socket_tunnels import SocketTunnel, tunnel_to
 
-_UNUSED_FOR = 900.0
+_SECRET = secrets.token_bytes(32)
+_POLICY = (
+    "sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads; "
+    "frame-ancestors 'self'"
+)
+_STAND_INS = "/.jupyter-preempt-sandbox.js"
+_DOCTYPE = re.compile(rb"(?:\xef\xbb\xbf)?(?:(?:\s|<!--[^>]*>)*<!doctype[^>]*>)?", re.IGNORECASE)
+_LARGEST_MESSAGE = 256 << 20
+_PATIENCE = 120
 # Lists of what may pass, so that neither the user's login nor a worker's cookie does.
 _REQUEST_HEADERS = (
     "accept",
@@ -35,66 +46,37 @@ _REQUEST_HEADERS = (
 )
 _RESPONSE_HEADERS = (
     *("content-type", "content-encoding", "content-disposition", "content-range", "accept-ranges"),
-    *("cache-control", "etag", "last-modified", "location", "content-security-policy"),
+    *("cache-control", "etag", "last-modified", "location"),
 )
 
 
-class _SocketTunnel:
-    """A tunnel on a socket in a private folder, which the machine's other users cannot reach."""
-
-    def __init__(self, store: Store, job_id: str, port: int, command: list[str]) -> None:
-        self.command = command
-        self.used = time.monotonic()
-        self.trouble = ""
-        self.closed = False
-        self._folder = tempfile.TemporaryDirectory(prefix="preempt-", dir="/tmp")
-        self.path = os.path.join(self._folder.name, "socket")
-        server = socket.socket(socket.AF_UNIX)
-        server.bind(self.path)
-        server.listen(64)
-        tunnel = Tunnel(store, job_id, port, command, lambda text: setattr(self, "trouble", text))
-        threading.Thread(
-            target=self._serve, args=(tunnel, server), name="preempt", daemon=True
-        ).start()
-
-    def _serve(self, tunnel: Tunnel, server: socket.socket) -> None:
-        with self._folder, server, contextlib.suppress(PreemptError):  # The job has been removed.
-            try:
-                tunnel.serve(
-                    server, lambda: self.closed or time.monotonic() - self.used > _UNUSED_FOR
-                )
-            finally:
-                self.closed = True
+def _key(job_id: str, port: str) -> str:
+    return hmac.new(_SECRET, f"{job_id}/{port}".encode(), "sha256").hexdigest()[:40]
 
 
-_tunnels: dict[tuple[str, int], _SocketTunnel] = {}
-_lock = threading.Lock()
+class _Proxy(Handler):
+    """What the link and the keyed address have in common."""
 
+    def set_default_headers(self) -> None:
+        super().set_default_headers()
+        # After the server's own settings, which may have a policy too.
+        self.set_header("Content-Security-Policy", _POLICY)
+        self.set_header("Referrer-Policy", "no-referrer")
 
-def _tunnel_to(store: Store, job_id: str, port: int) -> _SocketTunnel:
-    job = store.read(checked_id(job_id))
-    if (command := job.forwards.get(str(port))) is None:
-        raise PreemptError(f"That port is not forwarded. Run `%preempt forward {job.id} {port}`.")
-    if not job.active:
-        raise no_worker(job)
-    with _lock:
-        found = _tunnels.get((job_id, port))
-        if found and found.command != command:
-            found.closed = True
-        if not found or found.closed:
-            found = _tunnels[job_id, port] = _SocketTunnel(store, job_id, port, command)
-        found.used = time.monotonic()
-        return found
+    def compute_etag(self) -> None:
+        return None
 
+    @property
+    def _wants_a_page(self) -> bool:
+        return self.request.method == "GET" and "text/html" in self.request.headers.get(
+            "Accept", ""
+        )
 
-class Forward(Handler):
-    """Proxies any request under `/preempt/forward/JOB/PORT/`."""
-
-    def check_xsrf_cookie(self) -> None:
-        """Accept a request from this server's own pages: a worker's pages lack Jupyter's token."""
-        headers = self.request.headers
-        if urlsplit(headers.get("Referer", "")).netloc != headers.get("Host"):
-            super().check_xsrf_cookie()
+    def _rest(self, own: str) -> str:
+        """What follows `own` in the address, as it was sent, and without Jupyter's token."""
+        pairs = self.request.query.split("&")
+        query = "&".join(pair for pair in pairs if pair.partition("=")[0] not in ("token", "_xsrf"))
+        return (self.request.path.partition(own)[2] or "/") + (f"?{query}" if query else "")
 
     def _refuse(self, status: int, text: str) -> None:
         self.set_status(status)
@@ -103,22 +85,18 @@ class Forward(Handler):
             self.set_header("Refresh", "5")
         self.finish(plain_text(text))
 
-    @web.authenticated
-    @authorized(action="execute")
-    async def get(self, job_id: str, port: str, path: str | None) -> None:
+    async def _tunnel(self, job_id: str, port: str) -> SocketTunnel | None:
         try:
-            tunnel = await off_loop(_tunnel_to, self.board.store, job_id, int(port))
+            return await off_loop(tunnel_to, self.board.store, job_id, int(port))
         except PreemptError as error:
-            return self._refuse(404, str(error))
-        # Tornado has unquoted `path`, and the worker is to get it as it was sent.
-        before, own, rest = self.request.path.partition(f"/preempt/forward/{job_id}/{port}")
-        if not path:
-            return self.redirect(f"{before}{own}/")
-        target = f"http://localhost:{port}{rest}"
-        if self._query:
-            target += f"?{self._query}"
+            self._refuse(404, str(error))
+            return None
+
+    async def _pass_on(self, tunnel: SocketTunnel, port: str, own: str) -> None:
         try:
-            await self._proxy(tunnel, target, before + own)
+            await self._proxy(
+                tunnel, f"http://localhost:{port}{self._rest(own)}", self.base_url + own
+            )
         except iostream.StreamClosedError:
             return
         except (httpx.HTTPError, httpx.InvalidURL):
@@ -127,22 +105,16 @@ class Forward(Handler):
             else:
                 self._refuse(502, tunnel.trouble or "The job's worker does not answer.")
 
-    post = put = patch = delete = head = get
-
-    @property
-    def _query(self) -> str:
-        pairs = self.request.query.split("&")
-        return "&".join(pair for pair in pairs if pair.partition("=")[0] not in ("token", "_xsrf"))
-
-    async def _proxy(self, tunnel: _SocketTunnel, target: str, base: str) -> None:
+    async def _proxy(self, tunnel: SocketTunnel, target: str, base: str) -> None:
         request = self.request
         headers = {
             name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers
         }
-        headers.setdefault("accept-encoding", "identity")
+        if self._wants_a_page or "accept-encoding" not in headers:
+            headers["accept-encoding"] = "identity"
         transport = httpx.AsyncHTTPTransport(uds=tunnel.path, verify=False)  # No TLS is spoken.
         async with (
-            httpx.AsyncClient(transport=transport, timeout=120, trust_env=False) as client,
+            httpx.AsyncClient(transport=transport, timeout=_PATIENCE, trust_env=False) as client,
             client.stream(
                 str(request.method), target, headers=headers, content=request.body
             ) as reply,
@@ -154,11 +126,143 @@ class Forward(Handler):
                 if name == "location":
                     value = re.sub(r"^(https?://localhost:\d+)?/(?!/)", lambda _: f"{base}/", value)
                 self.add_header(name, value)
+            script = b""
+            if self._wants_a_page and _is_a_page(reply):
+                script = f'<script src="{base}{_STAND_INS}"></script>'.encode()
             async for block in reply.aiter_raw():
+                if script and (start := _DOCTYPE.match(block)):
+                    block, script = start[0] + script + block[start.end() :], b""
                 tunnel.used = time.monotonic()
                 self.write(block)
                 await self.flush()
         self.finish()
 
-    def compute_etag(self) -> None:
+
+def _is_a_page(reply: httpx.Response) -> bool:
+    """Whether this is the whole of an HTML page to be shown, which a script can be put into."""
+    headers = reply.headers
+    return (
+        headers.get("content-type", "").startswith("text/html")
+        and headers.get("content-encoding", "identity") == "identity"
+        and not headers.get("content-disposition", "").startswith("attachment")
+        and "content-range" not in headers
+    )
+
+
+class Link(_Proxy):
+    """`/preempt/forward/JOB/PORT/`, behind the login. It serves programs, and sends browsers on."""
+
+    @web.authenticated
+    @authorized(action="execute")
+    async def get(self, job_id: str, port: str, path: str | None) -> None:
+        if not (tunnel := await self._tunnel(job_id, port)):
+            return
+        own = f"preempt/forward/{job_id}/{port}"
+        if self._wants_a_page:
+            page = f"preempt/page/{job_id}/{port}/{_key(job_id, port)}"
+            self.redirect(self.base_url + page + self._rest(own))
+        elif not path:
+            self.redirect(f"{self.base_url}{own}/")
+        else:
+            await self._pass_on(tunnel, port, own)
+
+    post = put = patch = delete = head = get
+
+
+class _ToSocket(netutil.Resolver):
+    """Leads every host name to one Unix socket."""
+
+    def initialize(self, path: str) -> None:
+        self._path = path
+
+    async def resolve(self, *address: Any, **keywords: Any) -> list[tuple[int, Any]]:
+        return [(socket.AF_UNIX, self._path)]
+
+
+class Page(websocket.WebSocketHandler, _Proxy):
+    """`/preempt/page/JOB/PORT/KEY/`, which the key alone opens."""
+
+    _worker: websocket.WebSocketClientConnection | None = None
+
+    def check_xsrf_cookie(self) -> None:
+        """No cookie counts here."""
+
+    def check_origin(self, origin: str = "") -> bool:
+        return True
+
+    def set_cors_headers(self) -> None:
+        self.set_header("Access-Control-Allow-Origin", "null")
+        self.set_header("Access-Control-Allow-Credentials", "true")
+
+    @property
+    def max_message_size(self) -> int:
+        return _LARGEST_MESSAGE
+
+    @allow_unauthenticated
+    def options(self, *parts: str | None) -> None:
+        for name in ("Headers", "Method"):
+            if asked := self.request.headers.get(f"Access-Control-Request-{name}"):
+                self.set_header(f"Access-Control-Allow-{name.removesuffix('s')}s", asked)
+        self.set_header("Access-Control-Max-Age", "600")
+        self.set_status(204)
+
+    @allow_unauthenticated
+    async def get(self, job_id: str, port: str, key: str, path: str) -> None:  # type: ignore[override]
+        own = f"preempt/page/{job_id}/{port}/{key}"
+        if not hmac.compare_digest(key, _key(job_id, port)):
+            if not self._wants_a_page:
+                return self._refuse(403, "This address has expired. Load the page again.")
+            # The server has been restarted since. The link asks for the login, and gives a new key.
+            return self.redirect(f"{self.base_url}preempt/forward/{job_id}/{port}{self._rest(own)}")
+        if path == _STAND_INS:
+            self.set_header("Content-Type", "text/javascript")
+            return self.write(Path(__file__).with_name("sandbox.js").read_bytes())
+        if not (tunnel := await self._tunnel(job_id, port)):
+            return None
+        if self.request.headers.get("Upgrade", "").lower() != "websocket":
+            return await self._pass_on(tunnel, port, own)
+        return await self._join(tunnel, f"localhost:{port}", self._rest(own))
+
+    post = put = patch = delete = head = get  # type: ignore[assignment]
+
+    async def _join(self, tunnel: SocketTunnel, host: str, rest: str) -> None:
+        offered = self.request.headers.get("Sec-WebSocket-Protocol", "")
+        request = httpclient.HTTPRequest(
+            f"ws://{host}{rest}",
+            headers={"Origin": f"http://{host}"},
+            connect_timeout=_PATIENCE,
+            request_timeout=_PATIENCE,
+        )
+        try:
+            self._worker = await websocket.websocket_connect(
+                request,
+                max_message_size=_LARGEST_MESSAGE,
+                subprotocols=offered.replace(",", " ").split() or None,
+                resolver=_ToSocket(path=tunnel.path),
+            )
+        except (OSError, httpclient.HTTPClientError, websocket.WebSocketError):
+            return self._refuse(502, tunnel.trouble or "The job's worker has no WebSocket there.")
+        self._tunnel_in_use = tunnel
+        with contextlib.closing(self._worker):
+            await super().get()  # Until the socket closes.
         return None
+
+    def select_subprotocol(self, subprotocols: list[str]) -> str | None:
+        return self._worker.selected_subprotocol if self._worker else None
+
+    def open(self, *args: Any, **keywords: Any) -> None:
+        self._relaying = asyncio.ensure_future(self._relay())
+
+    async def _relay(self) -> None:
+        assert self._worker
+        with contextlib.suppress(websocket.WebSocketClosedError):
+            while (message := await self._worker.read_message()) is not None:
+                self._tunnel_in_use.used = time.monotonic()
+                await self.write_message(message, binary=isinstance(message, bytes))
+        self.close(self._worker.close_code, self._worker.close_reason)
+
+    async def on_message(self, message: str | bytes) -> None:
+        assert self._worker
+        self._tunnel_in_use.used = time.monotonic()
+        with contextlib.suppress(websocket.WebSocketClosedError):
+            await self._worker.write_message(message, binary=isinstance(message, bytes))

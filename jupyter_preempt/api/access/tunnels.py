@@ -13,13 +13,18 @@ from ...backends.base import no_worker
 from ...formats.errors import PreemptError
 from ...model.records import changed
 from ...runner.remote.port_relay import DATA, END, HEAD, OPEN, REFUSED
-from ...runner.remote.programs import source_of
+from ...runner.remote.programs import program_source
 from ...store.jobs import Store
 from ...store.reports import Reports
 from ...transport.base import ERR, OUT, source_from_input
+from .loopback import LoginMask, is_from_this_user
 from .remote_exec import exec_target, start_in
 
 _LONGEST_FRAME = 1 << 20
+_RELAY = (
+    *("formats.run_variables", "runner.system.proc", "runner.remote.port_owners"),
+    *("runner.remote.job_server", "runner.remote.port_relay"),
+)
 
 
 def allow(store: Store, job_id: str, port: int, command: Sequence[str]) -> str:
@@ -31,14 +36,9 @@ def allow(store: Store, job_id: str, port: int, command: Sequence[str]) -> str:
     return f"preempt/forward/{job_id}/{port}/"
 
 
-def listen(port: int) -> socket.socket:
-    """Open a listening socket on a port of the loopback interface."""
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise PreemptError(
-            f"Cannot listen on port {port}: {error.strerror}. Choose another, as in 16006:6006."
-        ) from None
+def _is_tcp(connection: socket.socket) -> bool:
+    """Or else it has come through the Jupyter server, on a socket in a private folder."""
+    return connection.family != socket.AF_UNIX
 
 
 class _Relay:
@@ -61,11 +61,12 @@ class _Relay:
 
     def carry(self, connection: socket.socket) -> None:
         number = next(self._numbers)
+        mask = LoginMask(connection.getsockname()[1]) if _is_tcp(connection) else bytes
         self._connections[number] = connection
         self._send(number, OPEN)
         with contextlib.suppress(OSError):
             while not self.over and (data := connection.recv(1 << 16)):
-                self._send(number, DATA, data)
+                self._send(number, DATA, mask(data))
         self._send(number, END)
         if self.over:
             self._drop(number)
@@ -89,7 +90,7 @@ class _Relay:
 
     def _run(self) -> None:
         tunnel = self._tunnel
-        source = source_of("runner.remote.port_relay").encode()
+        source = program_source(*_RELAY).encode()
         received = bytearray()
         try:
             with exec_target(tunnel.store, tunnel.job_id, or_a_copy=False) as target:
@@ -120,7 +121,9 @@ class _Relay:
             del received[: HEAD.size + size]
             if kind == REFUSED:
                 why = f"{data.decode(errors='replace')}. {self._errors}".strip()
-                self._tunnel.tell(f"Nothing listens on port {self._tunnel.port} there: {why}")
+                self._tunnel.tell(
+                    f"Nothing listens on port {self._tunnel.port} for this job: {why}"
+                )
             try:
                 if kind == DATA:
                     self._connections[number].sendall(data)
@@ -133,7 +136,7 @@ class _Relay:
 class Tunnel:
     """Forwards connections to a job's port, across its attempts.
 
-    `command` is started on each worker where nothing listens on the port, and ends with the tunnel.
+    `command` is started on each worker where the job has no server there. It ends with the tunnel.
     """
 
     def __init__(
@@ -167,7 +170,10 @@ class Tunnel:
                 # Its machine may never answer again, or its working directory has been laid out anew.
                 if relay and relay.attempt != attempt:
                     relay.close()
-                if connection:
+                if connection and _is_tcp(connection) and not is_from_this_user(connection):
+                    connection.close()
+                    self.tell("A connection that was not yours has been refused.")
+                elif connection:
                     if not relay or relay.over:
                         relay = self._relay = _Relay(self, attempt)
                     threading.Thread(target=relay.carry, args=(connection,), daemon=True).start()

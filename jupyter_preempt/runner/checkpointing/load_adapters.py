@@ -20,6 +20,7 @@ _INSTALLED = {
         "devices.gpu_use",
         "adapters.torch.data_loader",
         "adapters.torch.process_groups",
+        "adapters.torch.rendezvous",
         "adapters.torch.compiled",
     ),
     "torch.distributed.fsdp": ("adapters.torch.sharded_models",),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import secrets
 import signal
@@ -11,6 +12,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ...formats.bundle import Bundle
@@ -18,8 +20,10 @@ from ...formats.errors import PreemptError
 from ...formats.json_files import read_json, write_json
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
+from ...formats.run_variables import RENDEZVOUS
 from ...formats.secrets import Secrets
 from ..checkpointing import rank_coordinator
+from ..system import proc
 from ..workdir.working_folder import Workdir
 from . import processes
 from .output import Output
@@ -60,6 +64,20 @@ def _free_ports(count: int, host: str) -> list[int]:
         return [port.getsockname()[1] for port in held]
 
 
+def _meeting_place(attempt: Path, nodes: int) -> str:
+    """A private folder for torch's `FileStore`. Empty if it would lack the locks that that needs."""
+    folder = attempt / "scratch" / "rendezvous"
+    if nodes > 1 and not proc.shares_locks_between_hosts(os.path.realpath(attempt)):
+        return ""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(folder / "probe", "w") as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+    except OSError:
+        return ""
+    return str(folder)
+
+
 class RankLauncher:
     """Runs this node's ranks except rank 0. On the first node it also follows the other nodes."""
 
@@ -75,7 +93,11 @@ class RankLauncher:
         self._connections: list[Any] = []
         self._node_statuses: list[int] = []  # Of the other nodes.
         host = "" if settings.nodes > 1 else "127.0.0.1"
-        self._plan = plan or {"ports": _free_ports(3, host), "key": secrets.token_hex()}
+        self._plan = plan or {
+            "ports": _free_ports(3, host),
+            "key": secrets.token_hex(),
+            "meeting_place": _meeting_place(layout.attempt(number), settings.nodes),
+        }
         if settings.nodes > 1 and not plan:
             if not _rendezvous()[1]:
                 raise PreemptError("it needs several nodes, so start it with `sbatch`")
@@ -100,6 +122,7 @@ class RankLauncher:
             "GROUP_RANK": node,
             "TORCHELASTIC_RUN_ID": "preempt",  # Lightning would start processes of its own.
         }
+        found[RENDEZVOUS] = f"{found['RANK']} {found['WORLD_SIZE']} {self._plan['meeting_place']}"
         if tracked and settings.nodes * settings.ranks > 1:
             found[rank_coordinator.ADDRESS] = f"{host} {coordinator_port} {self._plan['key']}"
         if not settings.gpus:  # Or each of Accelerate's ranks would train by itself.

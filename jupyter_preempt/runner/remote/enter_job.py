@@ -17,6 +17,9 @@ if __name__ == "__main__":
         with open(f"{folder}/run.json") as settings:
             first = json.load(settings).get("bin") or first
     os.environ.update(PATH=f"{first}:{os.environ.get('PATH', os.defpath)}", TERM=term)
+    # From this, a forward knows that a server which is started here is the job's.
+    os.environ["JUPYTER_PREEMPT_BESIDE"] = folder
+    os.environ.pop("JUPYTER_PREEMPT_RUN", None)
     words = words or [shutil.which("bash") or shutil.which("sh") or sys.executable]
     try:
         os.execvp(words[0], words)

@@ -1,4 +1,4 @@
-"""The worker's end of a forwarded port. Its source is sent, so it uses nothing else of ours.
+"""The worker's end of a forwarded port. Its source is sent, with that of what it imports.
 
 All connections share its input and output. Each frame has a connection's number, its kind and a size.
 """
@@ -8,23 +8,20 @@ import os
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import threading
-import time
+
+from .job_server import JobServer
 
 HEAD = struct.Struct("!IcI")
 OPEN, DATA, END, REFUSED = b"o", b"d", b"e", b"r"
-_STARTING = 60
 
 
 class Relay:
-    """Connects the frames on its input and output to a local port."""
+    """Connects the frames on its input and output to the job's server."""
 
-    def __init__(self, port: int, command: "list[str]") -> None:
-        self._port = port
-        self._command = command
-        self._server: subprocess.Popen[bytes] | None = None
+    def __init__(self, server: JobServer) -> None:
+        self._server = server
         self._lines: dict[int, socket.socket] = {}
         self._sending = threading.Lock()
 
@@ -32,25 +29,6 @@ class Relay:
         with self._sending:
             sys.stdout.buffer.write(HEAD.pack(number, kind, len(data)) + data)
             sys.stdout.buffer.flush()
-
-    def _connect(self) -> socket.socket:
-        deadline, started = time.monotonic() + _STARTING, False
-        while True:
-            try:
-                return socket.create_connection(("localhost", self._port))
-            except OSError:
-                alive = self._server and self._server.poll() is None
-                if not self._command or time.monotonic() > deadline or (started and not alive):
-                    raise
-                if not alive:
-                    self._server = subprocess.Popen(
-                        self._command,
-                        stdin=subprocess.DEVNULL,
-                        stdout=sys.stderr,
-                        start_new_session=True,
-                    )
-                started = True
-                time.sleep(0.2)
 
     def _outward(self, number: int, line: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -62,7 +40,7 @@ class Relay:
     def _take(self, number: int, kind: bytes, data: bytes) -> None:
         if kind == OPEN:
             try:
-                line = self._lines[number] = self._connect()
+                line = self._lines[number] = self._server.connect()
             except OSError as error:
                 return self._send(number, REFUSED, str(error).encode())
             threading.Thread(target=self._outward, args=(number, line), daemon=True).start()
@@ -79,10 +57,9 @@ class Relay:
                 number, kind, size = HEAD.unpack(head)
                 self._take(number, kind, sys.stdin.buffer.read(size))
         finally:
-            if self._server and self._server.poll() is None:
-                os.killpg(self._server.pid, signal.SIGTERM)
+            self._server.end()
             os._exit(0)
 
 
 if __name__ == "__main__":
-    Relay(int(sys.argv[1]), sys.argv[2:]).run()
+    Relay(JobServer(int(sys.argv[1]), sys.argv[2:])).run()

@@ -151,11 +151,16 @@ def mapped_inodes(pid: int) -> set[int]:
     return set(map(int, re.findall(r"^\S+ .w.s \S+ \S+ (\d+)", _read(f"{pid}/maps"), re.M)))
 
 
+def _mount_of(path: str) -> tuple[str, str]:
+    mounts = [line.split()[1:4] for line in _read("self/mounts").splitlines()]
+    above = [mount for mount in mounts if Path(path).is_relative_to(mount[0])]
+    _, kind, options = max(reversed(above), key=lambda mount: len(mount[0]), default=["", "", ""])
+    return kind, options
+
+
 def file_system_of(path: str) -> str:
     """The type of the file system that holds a path, such as `ext4` or `nfs`."""
-    mounts = [line.split()[1:3] for line in _read("self/mounts").splitlines()]
-    above = [mount for mount in mounts if Path(path).is_relative_to(mount[0])]
-    return max(reversed(above), key=lambda mount: len(mount[0]), default=["", ""])[1]
+    return _mount_of(path)[0]
 
 
 class WrittenFile(NamedTuple):
@@ -237,3 +242,47 @@ def boot_id() -> str:
 def nvidia_driver() -> str:
     """The version line of NVIDIA's kernel module."""
     return _read("driver/nvidia/version")
+
+
+class TcpSocket(NamedTuple):
+    """One end of a TCP connection, or a listener."""
+
+    port: int
+    peer_port: int  # 0 for a listener.
+    address: str  # As the kernel prints it, in hexadecimal.
+    user: int
+    inode: int  # 0 once it has been closed, and then `user` means nothing.
+
+
+def tcp_sockets() -> list[TcpSocket]:
+    """The TCP sockets of all users in this network namespace."""
+    found = []
+    for line in (*_read("net/tcp").splitlines()[1:], *_read("net/tcp6").splitlines()[1:]):
+        words = line.split()
+        (address, port), peer_port = words[1].split(":"), words[2].partition(":")[2]
+        found.append(
+            TcpSocket(int(port, 16), int(peer_port, 16), address, int(words[7]), int(words[9]))
+        )
+    return found
+
+
+def listeners() -> list[TcpSocket]:
+    """The sockets that wait for connections."""
+    return [socket for socket in tcp_sockets() if not socket.peer_port]
+
+
+def holders_of(socket_inode: int) -> list[int]:
+    """Those of this user's processes that have a socket open."""
+    link = f"socket:[{socket_inode}]"
+    return [
+        pid
+        for pid in _numbered("")
+        if any(target_of(pid, descriptor) == link for descriptor in _numbered(f"{pid}/fd"))
+    ]
+
+
+def shares_locks_between_hosts(path: str) -> bool:
+    """False if a path's file system is known to keep a `flock` to the host that takes it."""
+    kind, options = _mount_of(path)
+    local = {"localflock", "nolock", "local_lock=all", "local_lock=flock", "nobrl"}
+    return not (kind.startswith(("fuse", "beegfs", "9p")) or local & set(options.split(",")))

@@ -11,6 +11,7 @@ from rigs.jobs import command, configure, queue
 from rigs.killing import kill_thrice
 
 from jupyter_preempt import PreemptError
+from jupyter_preempt.runner.system import proc
 
 DDP = """
 import time, torch, torch.distributed as dist
@@ -18,6 +19,7 @@ from fate import digest
 from torch.utils.data import DataLoader, DistributedSampler
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+assert isinstance(dist.distributed_c10d._get_default_store()._underlying_non_prefix_store, dist.FileStore)
 torch.manual_seed(0)
 data = torch.randn(48 * dist.get_world_size(), 64)
 layers = [torch.nn.Linear(64, 64), torch.nn.Dropout(), torch.nn.Linear(64, 64)]
@@ -169,3 +171,35 @@ def test_code_that_joins_ranks_only_under_a_launcher_runs_as_a_plain_process(cel
             torch.distributed.init_process_group("nccl")
     """)
     assert "RESULT -1" in job.finish()
+
+
+MEETS = """
+import os, psutil, torch, torch.distributed as dist
+for again in range(2):
+    dist.init_process_group("gloo")
+    dist.all_reduce(total := torch.ones(1))
+    ports = [end.laddr.port for end in psutil.Process().net_connections() if end.status == "LISTEN"]
+    is_open = int(os.environ["MASTER_PORT"]) in ports
+    dist.destroy_process_group()
+print("RESULT", total.item(), is_open)
+"""
+
+
+@pytest.mark.soak
+def test_ranks_meet_without_opening_torchs_port():
+    assert results(queue(MEETS, ranks=2), 2) == ["2.0 False"] * 2
+
+
+@pytest.mark.parametrize(
+    ("mount", "is_shared"),
+    [
+        ("nfs4 rw,local_lock=none", True),
+        ("nfs rw,nolock,local_lock=all", False),
+        ("lustre rw,flock", True),
+        ("lustre rw,localflock", False),
+        ("fuse.gcsfuse rw", False),
+    ],
+)
+def test_nodes_meet_in_a_file_only_where_they_share_its_locks(mount, is_shared, monkeypatch):
+    monkeypatch.setattr(proc, "_read", lambda _: f"disk / ext4 rw 0 0\nfar /home {mount} 0 0")
+    assert proc.shares_locks_between_hosts("/home/me/job") == is_shared
