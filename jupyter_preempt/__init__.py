@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     from .formats.errors import PreemptError
     from .runner.job_process.user_api import artifacts_dir, checkpoint, log, loop
     from .runner.library_loops.tracking import training
+
+if sys.platform == "win32":
+    raise ImportError(
+        "jupyter-preempt does not run on Windows itself, so use it inside WSL: https://aka.ms/wsl"
+    )
 
 __version__ = "0.1.0"
 __all__ = [

@@ -15,6 +15,7 @@ import psutil
 
 from ..formats.attempt_report import AttemptReport
 from ..formats.run_layout import RunLayout
+from ..model.hosts import this_host
 from ..model.inventory import Inventory, Node, Partition
 from ..model.observations import Absent, Cause, Ended, Observation, Running
 from ..model.records import JobRecord
@@ -65,7 +66,7 @@ class LocalBackend(Backend):
         except OSError as error:
             raise RefusedError(f"Cannot start {command[0]}: {error.strerror}.") from None
         self._children[target.launch.tag] = child
-        return f"{socket.gethostname()}:{child.pid}"
+        return f"{this_host(target.client.folder)}:{child.pid}"
 
     def _process(self, target: Target) -> psutil.Process | None:
         """A PID may have been given to another process since, so the tag has to be there too."""
@@ -85,7 +86,7 @@ class LocalBackend(Backend):
         return [self._observe(target) for target in targets]
 
     def _observe(self, target: Target) -> Observation:
-        handle, here = target.launch.handle, socket.gethostname()
+        handle, here = target.launch.handle, this_host(target.client.folder)
         host = handle.rpartition(":")[0] if handle else here
         if host != here:
             return _from_afar(target)
@@ -106,12 +107,14 @@ class LocalBackend(Backend):
 
     def halt(self, target: Target, discarding: bool) -> list[str]:
         host = (target.launch.handle or "").rpartition(":")[0] or target.job.host
-        if host != socket.gethostname():
+        if host != this_host(target.client.folder):
             return _halt_from_afar(target, host)
         return super().halt(target, discarding)
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
-        on_this_host = (target.launch.handle or "").rpartition(":")[0] == socket.gethostname()
+        on_this_host = (target.launch.handle or "").rpartition(":")[0] == this_host(
+            target.client.folder
+        )
         process = self._process(target) if on_this_host else None
         if not on_this_host and (attempt := _own_attempt(target)):
             RunLayout(target.folder).notice(attempt.number).touch()
@@ -124,7 +127,7 @@ class LocalBackend(Backend):
     @contextlib.contextmanager
     def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> Iterator[ExecTarget]:
         host = ((job.launch and job.launch.handle) or "").rpartition(":")[0]
-        if host not in ("", socket.gethostname()):
+        if host not in ("", this_host(client.folder)):
             raise RefusedError(f"Job {job.name} runs on {host}. Log in there first.")
         if not (host or or_a_copy):
             raise no_worker(job)

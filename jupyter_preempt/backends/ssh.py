@@ -16,6 +16,7 @@ from ..model.records import JobRecord, changed
 from ..model.spec import Spec
 from ..transport import NoAnswerError, PodAccess, RefusedError, Transport
 from ..transport.base import Done
+from ..transport.logout import ends_jobs_at_logout
 from .base import Client
 from .pods import POD_OPTIONS, PodBackend
 from .pods.provider import NoMachineError, Provider
@@ -137,15 +138,21 @@ class SshBackend(PodBackend):
             raise RefusedError(
                 "An ssh profile needs either `host`, or both `provision` and `release`."
             )
-        errors = []
+        errors, killing = [], []
         for host in _hosts(spec):
             try:
-                self._reach(host, spec, client).run("true")
+                if ends_jobs_at_logout(self._reach(host, spec, client)):
+                    killing.append(host)
             except (NoAnswerError, RefusedError) as error:
                 errors.append(error)
         if errors and len(errors) == len(_hosts(spec)):
             raise errors[0]
         notes = list(map(str, errors)) + self.check_storage(spec, client)
+        if killing:
+            notes.append(
+                f"{', '.join(killing)} ends your processes when you log out (KillUserProcesses), so "
+                "the job runs only while you are connected. Run `loginctl enable-linger` there."
+            )
         if asked := [f"--{name}" for name in ("cpus", "mem", "disk") if getattr(spec, name)]:
             notes.append(f"The ssh backend does not reserve or limit {', '.join(asked)}.")
         return notes

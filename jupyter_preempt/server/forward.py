@@ -207,7 +207,7 @@ class Page(websocket.WebSocketHandler, _Proxy):
         self.set_status(204)
 
     @allow_unauthenticated
-    async def get(self, job_id: str, port: str, key: str, path: str) -> None:  # type: ignore[override]
+    async def get(self, job_id: str, port: str, key: str, path: str) -> None:
         own = f"preempt/page/{job_id}/{port}/{key}"
         if not hmac.compare_digest(key, _key(job_id, port)):
             if not self._wants_a_page:
@@ -223,7 +223,7 @@ class Page(websocket.WebSocketHandler, _Proxy):
             return await self._pass_on(tunnel, port, own)
         return await self._join(tunnel, f"localhost:{port}", self._rest(own))
 
-    post = put = patch = delete = head = get  # type: ignore[assignment]
+    post = put = patch = delete = head = get
 
     async def _join(self, tunnel: SocketTunnel, host: str, rest: str) -> None:
         offered = self.request.headers.get("Sec-WebSocket-Protocol", "")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import time
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +11,7 @@ from urllib.parse import quote
 import psutil
 
 from ..formats.json_files import read_json, write_json
+from ..model.hosts import this_host
 from .jobs import Store
 from .locks import locked
 
@@ -37,7 +37,8 @@ class Lease:
     """The right to supervise one host's jobs. It expires unless it is renewed."""
 
     def __init__(self, store: Store, host: str | None = None) -> None:
-        self._host = host or socket.gethostname()
+        self._host = host or this_host(store.root)
+        self._is_here = self._host == this_host(store.root)
         self._path = store.root / "supervisors" / f"{quote(self._host, safe='')}.json"
         # While this file exists, somebody is waiting for the supervisor to look at every job.
         self.request = self._path.with_suffix(".request")
@@ -54,7 +55,7 @@ class Lease:
         lease = self._read()
         if lease is None or lease["expires"] < time.time():
             return None
-        dead = self._host == socket.gethostname() and process_mark(lease["pid"]) != lease["process"]
+        dead = self._is_here and process_mark(lease["pid"]) != lease["process"]
         return None if dead else int(lease["pid"])
 
     def take(self) -> bool:

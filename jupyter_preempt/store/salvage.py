@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import socket
 from pathlib import Path
 
 from ..formats.attempt_report import AttemptReport, read_attempts
@@ -17,6 +16,7 @@ from ..formats.run_layout import RunLayout
 from ..formats.run_settings import RunSettings
 from ..formats.sweep_ids import number_of, sweep_id_of
 from ..model import records
+from ..model.hosts import this_host
 from ..model.machines import Machines
 from ..model.records import JobRecord, Launch, Member
 from ..model.spare_copies import spare_of
@@ -57,7 +57,7 @@ def _guess(folder: Path, is_marked_active: bool) -> Guessed:
         id=folder.name,
         name=entry.name if entry else folder.name,
         created=entry.created if entry else 0.0,
-        host=last.host or socket.gethostname(),
+        host=last.host or this_host(folder.parent.parent),
         folder=entry.folder if entry else "",
         profile=UNKNOWN,
         spec=spec,

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import socket
 import threading
 import time
 from collections import defaultdict
@@ -16,6 +15,7 @@ from dataclasses import dataclass, field
 from ..backends import backend_named
 from ..formats.errors import DamagedFileError, PreemptError
 from ..model import rules
+from ..model.hosts import this_host
 from ..model.observations import Absent, Observation, Unreachable
 from ..model.records import JobRecord
 from ..store.cancel_marks import mark_of
@@ -129,7 +129,7 @@ class Reconciler:
                     store.drop_if_orphaned(job_id)
             except (PreemptError, OSError, ValueError) as error:
                 self._complain(job_id, error)
-        hosts = {watched.job.host for watched in self._watched.values()} - {socket.gethostname()}
+        hosts = {watched.job.host for watched in self._watched.values()} - {this_host(store.root)}
         served = {host for host in hosts if Lease(store, host).holder()}
         return [watched for watched in self._watched.values() if watched.job.host not in served]
 

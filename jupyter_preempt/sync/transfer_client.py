@@ -20,6 +20,7 @@ from ..runner.remote.programs import program_source
 from ..runner.remote.transfer_server import BLOCK
 from ..transport import NoAnswerError, RefusedError, Transport
 from ..transport.base import SILENCE, after_setup
+from ..transport.logout import outliving_the_login
 
 _SERVER = ("formats.atomic_files", "formats.disk_usage", "runner.remote.transfer_server")
 _LONGEST_LINE = 64 << 20
@@ -74,15 +75,19 @@ class TransferClient:
         files: Iterable[bytes] = (),
         silence: float | None = SILENCE,
         program: Sequence[str] = (),
+        detaches: bool = False,
         **request: Any,
     ) -> Iterator[Replies]:
         """Send a request, with the bytes of `files` after it, and give the reply as it comes.
 
-        `program` is what follows `python3`, if that is not the transfer server.
+        `program` is what follows `python3`, if that is not the transfer server. With `detaches`,
+        it may leave processes running.
         """
         python = self.site.python or ("python3" if self.site.host else sys.executable)
         program = program or ["-c", program_source(*_SERVER)]
         words = [python, "-I", "-S", *program]
+        if detaches and self.transport.is_login_shell:
+            words = outliving_the_login(words)
         script = f"command -v {shlex.quote(python)} >/dev/null ||"
         script += f" {{ :\n{after_setup(self.site.setup)}}}\nexec {shlex.join(words)}"
         send = itertools.chain([json.dumps({"do": do, **request}).encode() + b"\n"], files)

@@ -21,3 +21,10 @@ def test_the_runner_is_python_3_9():
     root = Path(jupyter_preempt.__file__).parent
     files = [root / "__init__.py", *root.glob("formats/*.py"), *(root / "runner").rglob("*.py")]
     assert len([ast.parse(file.read_text(), feature_version=(3, 9)) for file in files]) > 50
+
+
+def test_on_windows_the_import_points_to_wsl():
+    code = "import sys; sys.platform = 'win32'; import jupyter_preempt.commands"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert said.splitlines()[-1].startswith("ImportError: jupyter-preempt does not run on Windows")
+    assert "WSL" in said.splitlines()[-1]

@@ -50,7 +50,7 @@ class Pod:
         self.address = f"127.0.0.1:{self.proxy.port}"
         self._process = None
 
-    def start(self, new_key=True, settings=()):
+    def start(self, new_key=True, settings=(), first_on_path=None):
         folder = self._folder
         if new_key:
             (folder / "key").unlink(missing_ok=True)
@@ -68,8 +68,9 @@ class Pod:
         ]
         (folder / "config").write_text("\n".join([*settings, "PidFile none", "StrictModes no", ""]))
         library = os.environ.get("PYTHONPATH", "")
+        path = ":".join(filter(None, [first_on_path, os.path.dirname(sys.executable)]))
         (folder / "profile").write_text(
-            f"export PATH={os.path.dirname(sys.executable)}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
+            f"export PATH={path}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
         )
         shared = [
             "/usr",

@@ -135,6 +135,8 @@ def test_jobs_outlive_culling_come_back_on_another_host_and_are_private(browser,
         until(lambda: [a for a in read_attempts(layout)[2:] if a.running])
 
         socket.sethostname("other")
+        for name in store.root.glob("supervisors/*.host"):  # Or it would be the same host, renamed.
+            name.unlink()
         let_two_minutes_pass(store, near)
         hub.start(USER)
         layout = store.folder(near.id).layout

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...formats.checkpoints import FINAL
 from ...formats.errors import PreemptError
 from ...formats.secrets import Secrets
 from ...model import records
+from ...model.hosts import this_host
 from ...model.options import BACKEND_OWN, overlay
 from ...model.records import Announcement, JobRecord, Place, changed
 from ...model.spec import Spec
@@ -111,7 +111,7 @@ def requeue(
                 waiting_since=None,
                 fallbacks=places[1:],
                 announcement=Announcement() if private.webhook else None,
-                host=socket.gethostname(),
+                host=this_host(store.root),
                 settled_attempts=len(folder.layout.attempt_numbers()),
                 settled_launches=len(job.launches),
             )

@@ -29,6 +29,7 @@ from ...capture.notebook import notebook_as_cell
 from ...formats.errors import PreemptError
 from ...formats.secrets import Secrets
 from ...model import sweeps
+from ...model.hosts import this_host
 from ...model.records import Announcement, CellFacts, JobRecord, Place, changed
 from ...model.spec import Spec
 from ...runner.job_process.rehearsal import SWITCH
@@ -205,7 +206,7 @@ class Preparation:
             id=job_id,
             name=self.name,
             created=time.time(),
-            host=socket.gethostname(),
+            host=this_host(self.store.root),
             folder=os.getcwd(),
             notebook=this_notebook(),
             cell_id=_running_cell_id(),

@@ -57,7 +57,7 @@ class AgentClient:
 
     def ask(self, request: AgentRequest) -> list[dict[str, Any]]:
         """Send a request, and return the lines of the reply."""
-        return self.link.ask(**self._envelope(request))
+        return self.link.ask(detaches=True, **self._envelope(request))
 
     def follow(self, request: requests.Follow, silence: float) -> AbstractContextManager[Replies]:
         """Open the stream of the pod's reports. It fails after `silence` seconds with no data."""

@@ -38,10 +38,10 @@ def failure(host: Host, said: str, questions: Questions) -> NoAnswerError | Refu
         fix = "Add its key to your known hosts."
         fix = "You did not accept its key." if questions.has_declined else fix
         return RefusedError(f"{alias} is not a known host. {fix}")
-    if refusal := _first(r"(Permission denied \(.*\)|Too many authentication failures)", said):
+    if refusal := _first(r"(\S* ?Permission denied \(.*\)|Too many authentication failures)", said):
         if questions.lacking:
             return CannotAskError(alias, questions.lacking)
-        return RefusedError(f"{alias} did not let {host.user} in: {refusal}. {check}")
+        return RefusedError(f"{alias} did not let {host.user} in ({refusal.strip()}). {check}")
     # After a proxy's own complaint, `ssh` adds that the connection was closed.
     lines = [line.strip().rstrip(".") for line in said.splitlines() if line.strip()]
     why = "; ".join(line for line in lines[-3:] if "UNKNOWN port" not in line)[-400:]

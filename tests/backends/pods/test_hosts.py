@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rigs import terminal
+from rigs import systemd, terminal
 from rigs.cloud import Service
 from rigs.jobs import command, configure, folder_of, queue
 from rigs.s3 import SECRET
@@ -89,6 +89,18 @@ def test_more_jobs_than_a_connection_has_sessions_do_not_starve_each_other(
         assert [len(gated.assert_exact(job)) for job in others] == [1] * len(others)
 
 
+def test_where_a_logout_ends_processes_a_job_gets_a_scope_and_the_submit_asks_for_lingering(listed):
+    (pod,) = listed(1)
+    (programs := pod.volume / "bin").mkdir()
+    systemd.stand_in(programs)
+    pod.stop()
+    pod.start(first_on_path="/workspace/bin")
+    assert "loginctl enable-linger" in terminal.preempt("submit", "--dry-run", "--", "true")
+    systemd.stand_in(programs, lingers="yes")
+    assert "linger" not in terminal.preempt("submit", "--dry-run", "--", "true")
+    assert terminal.succeeds(command("printenv", "UNIT")).logs() == "scope\n"
+
+
 def test_a_host_that_has_lost_its_disk_is_set_up_again(listed, gated):
     (pod,) = listed(1)
     job = gated.queue(every=20)
@@ -123,8 +135,8 @@ def test_data_goes_once_to_each_disk_and_goes_on_where_it_was_cut_off(listed, fo
     expected = subprocess.run(["cksum", "set"], capture_output=True, text=True).stdout
     assert terminal.succeeds(job).logs() == expected
     assert terminal.succeeds(command("cksum", "set", data="set")).logs() == expected
-    runners = 4 * len(runtime_archive())  # For the pod's agent and for each job, with a second try.
-    assert len(data) < pod.proxy.bytes["up"] < len(data) + runners + (3 << 20)
+    runners = 5 * len(runtime_archive())  # Each job's own and its agent's, which the cut repeats.
+    assert len(data) < pod.proxy.bytes["up"] < len(data) + runners + (2 << 20)
 
 
 @pytest.mark.soak
