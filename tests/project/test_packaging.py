@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def test_an_installed_copy_runs_the_demo_with_no_torch(source, tmp_path, monkeyp
     )
     (widget,) = tmp_path.glob("venv/lib/*/site-packages/jupyter_preempt/static/widget.js")
     assert extension.stat().st_size and widget.stat().st_size
+    assert os.access(widget.parents[1] / "transport/ssh/askpass.sh", os.X_OK)
+    assert (widget.parents[1] / "server/sandbox.js").exists()
     with Server(Path.cwd(), python=python) as server:
         assert server.api.get("jobs").json() == []
     said = run(tmp_path / "venv/bin/preempt", "demo")

@@ -89,6 +89,7 @@ def test_more_jobs_than_a_connection_has_sessions_do_not_starve_each_other(
         assert [len(gated.assert_exact(job)) for job in others] == [1] * len(others)
 
 
+@pytest.mark.soak
 def test_where_a_logout_ends_processes_a_job_gets_a_scope_and_the_submit_asks_for_lingering(listed):
     (pod,) = listed(1)
     (programs := pod.volume / "bin").mkdir()
