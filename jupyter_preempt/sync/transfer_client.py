@@ -20,10 +20,11 @@ from ..runner.remote.programs import program_source
 from ..runner.remote.transfer_server import BLOCK
 from ..transport import NoAnswerError, RefusedError, Transport
 from ..transport.base import SILENCE, after_setup
+from ..transport.logout import outliving_the_login
 
 _SERVER = ("formats.atomic_files", "formats.disk_usage", "runner.remote.transfer_server")
 _LONGEST_LINE = 64 << 20
-_CHANNELS = 5  # A server's window lets each carry 2 MB in a round trip.
+_CHANNELS = 5  # OpenSSH's window lets each carry 2 MB in a round trip.
 
 # The lines of a reply, and the stream in which the bytes of files follow them.
 Replies = tuple[Iterator[dict[str, Any]], IO[bytes]]
@@ -62,6 +63,11 @@ class TransferClient:
         self.site = site
         self.meter = meter or Meter()
 
+    @property
+    def lanes(self) -> int:
+        """How many calls a large transfer may be spread over."""
+        return 1 if self.transport.is_crowded else _CHANNELS
+
     @contextlib.contextmanager
     def call(
         self,
@@ -69,15 +75,19 @@ class TransferClient:
         files: Iterable[bytes] = (),
         silence: float | None = SILENCE,
         program: Sequence[str] = (),
+        detaches: bool = False,
         **request: Any,
     ) -> Iterator[Replies]:
         """Send a request, with the bytes of `files` after it, and give the reply as it comes.
 
-        `program` is what follows `python3`, if that is not the transfer server.
+        `program` is what follows `python3`, if that is not the transfer server. With `detaches`,
+        it may leave processes running.
         """
         python = self.site.python or ("python3" if self.site.host else sys.executable)
         program = program or ["-c", program_source(*_SERVER)]
         words = [python, "-I", "-S", *program]
+        if detaches and self.transport.is_login_shell:
+            words = outliving_the_login(words)
         script = f"command -v {shlex.quote(python)} >/dev/null ||"
         script += f" {{ :\n{after_setup(self.site.setup)}}}\nexec {shlex.join(words)}"
         send = itertools.chain([json.dumps({"do": do, **request}).encode() + b"\n"], files)
@@ -110,7 +120,7 @@ class TransferClient:
         """Upload files. Each appears whole or not at all, and those of `then` after all others."""
         sizes = {file: file.size for file in files}
         self.meter.begin(sum(sizes.values()))
-        lanes: list[list[Upload]] = [[] for _ in range(min(_CHANNELS, sum(sizes.values()) >> 22))]
+        lanes: list[list[Upload]] = [[] for _ in range(min(self.lanes, sum(sizes.values()) >> 22))]
         if len(lanes) > 1:
             for number, file in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):
                 lanes[number % len(lanes)].append(file)

@@ -71,7 +71,7 @@ class Pod:
         path.write_text(f"#!/bin/bash\n{text}\n")
         path.chmod(0o755)
 
-    def start(self, new_key=True):
+    def start(self, new_key=True, settings=(), first_on_path=None):
         folder = self._folder
         if new_key:
             (folder / "key").unlink(missing_ok=True)
@@ -82,6 +82,7 @@ class Pod:
         )
         (folder / "passwd").write_text("".join(users))
         settings = [
+            *settings,
             f"ListenAddress 127.0.0.1:{self.port}",
             "HostKey /tmp/key",
             "AuthorizedKeysFile /tmp/authorized",
@@ -90,8 +91,9 @@ class Pod:
             "\n".join([*settings, "PidFile /tmp/sshd.pid", "StrictModes no", ""])
         )
         library = os.environ.get("PYTHONPATH", "")
+        path = ":".join(filter(None, [first_on_path, _PATH]))
         (folder / "profile").write_text(
-            f"export PATH={_PATH}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
+            f"export PATH={path}:$PATH OMP_NUM_THREADS=1 PYTHONPATH={library}\n"
         )
         shared = [
             "/usr",
