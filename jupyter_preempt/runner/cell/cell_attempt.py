@@ -187,10 +187,15 @@ class CellAttempt(Attempt):
         self.opened.take_back(appended, self.warn)
         self.files.put_back(checkpoint, pieces, trackers.IN_USE.fullmatch, is_own=not self.edited)
 
+    def own_modules(self) -> list[str]:
+        """The names of the user's loaded modules. A cell's are all copied, but a script's are not."""
+        imported = self.manifest.imports if self.manifest.script else ()
+        return variables.modules_under(str(self.workdir.root), imported)
+
     def variables(self, warn: Callable[[str], object] = lambda text: None) -> dict[str, Any]:
         """The variables to save, with the state in modules. `warn` hears of unreadable ones."""
-        local = variables.modules_under(str(self.workdir.root))
         found = variables.globals_of(self.namespace)
+        local = self.own_modules()
         found.update(variables.module_state(self.namespace, self._assigned, local, warn))
         return {
             name: value for name, value in found.items() if name not in self.manifest.of_the_machine

@@ -144,7 +144,7 @@ class _Tracked(Training):
 
     def anchor(self, *roots: Any, leave: Collection[str] = ()) -> None:
         cell = self._cell
-        modules = [vars(sys.modules[n]) for n in variables.modules_under(str(cell.workdir.root))]
+        modules = [vars(sys.modules[n]) for n in cell.own_modules()]
         spaces = {id(space) for space in (cell.namespace, *modules)}
         named = {
             "notebook": cell.namespace,

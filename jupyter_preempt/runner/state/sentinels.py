@@ -10,6 +10,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ..system.target_folders import is_in_a_target_folder
+
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
@@ -20,7 +22,10 @@ class _Plain:
 def is_installed(file: Any) -> bool:
     """Whether a module's `__file__` is a library's or the runner's, and not one of the user's."""
     return not isinstance(file, str) or (
-        "-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")) or ".zip/" in file
+        "-packages" in file
+        or file.startswith((_STANDARD_LIBRARY, "<frozen"))
+        or ".zip/" in file
+        or is_in_a_target_folder(file)
     )
 
 

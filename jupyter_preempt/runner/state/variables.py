@@ -14,6 +14,7 @@ from typing import Any
 from . import library_functions, library_stores, own_modules
 from .definition_state import is_special, put_at, value_at
 from .registry import from_notebook
+from .sentinels import is_installed
 
 # Ours, and what torch's compiler puts into the module of a function that it compiles.
 _NOT_THE_USERS = (
@@ -93,9 +94,12 @@ def _is_not_set_yet(root: ModuleType, path: str, error: Exception) -> bool:
     return not isinstance(getattr(type(owner), attribute, None), property)
 
 
-def modules_under(folder: str) -> list[str]:
-    """The names of the loaded modules whose files are in this folder: the user's own."""
-    prefix = os.path.join(folder, "")
+def modules_under(folder: str, imported: Collection[str] = ()) -> list[str]:
+    """The names of the loaded modules that are the user's own: those whose files are in this folder.
+
+    So are the `imported` packages that lie elsewhere and are no library, as after `pip install -e`.
+    """
+    prefix, tops = os.path.join(folder, ""), set(imported) - {"jupyter_preempt"}
     files = {
         n: vars(m).get("__file__") for n, m in list(sys.modules.items()) if type(m) is ModuleType
     }
@@ -103,7 +107,7 @@ def modules_under(folder: str) -> list[str]:
         name
         for name, file in files.items()
         if isinstance(file, str)
-        and file.startswith(prefix)
+        and (file.startswith(prefix) or (name.partition(".")[0] in tops and not is_installed(file)))
         and "-packages" not in file
         and name not in ("__main__", "__mp_main__")  # multiprocessing gives a script both names.
     ]

@@ -1,5 +1,6 @@
 """Loops in the user's own scripts and modules."""
 
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from rigs.bundles import result_in
 from rigs.jobs import command
 
 import jupyter_preempt as preempt
+from jupyter_preempt.runner.state.sentinels import is_installed
 
 MODULE = """
 import random
@@ -60,6 +62,56 @@ def test_a_script_resumes_like_a_cell(folder, words):
     assert result_in(job.logs()) == result_in(plain)
     assert job.logs().count("Resuming from") == 3
     assert not job.status()["warnings"]
+
+
+ELSEWHERE = """
+import itertools
+TICKETS, SLOPES = itertools.count(), {}
+def primitive(function):
+    def wrapped(x): return function(x) * SLOPES[wrapped]
+    return wrapped
+double = primitive(abs)
+SLOPES[double] = 2
+"""
+USES_IT = """
+from elsewhere import double
+from fate import tick
+import elsewhere
+result = []
+for step in range(5):
+    result.append(%s); tick()
+print("RESULT", result)
+"""
+
+
+@pytest.fixture
+def elsewhere(tmp_path_factory, monkeypatch):
+    """A folder on `PYTHONPATH`, outside the script's, with the module `elsewhere`."""
+    folder = tmp_path_factory.mktemp("modules")
+    (folder / "elsewhere.py").write_text(ELSEWHERE)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return folder
+
+
+def assert_resumes(script, text):
+    script.write_text(text)
+    job = terminal.succeeds(command("python", script.name, every=1, env=["FATE=2n 1n"]))
+    plain = subprocess.check_output([sys.executable, script], text=True)
+    assert result_in(job.logs()) == result_in(plain)
+    assert job.logs().count("Resuming from") == 2 and not job.status()["warnings"]
+
+
+def test_the_state_of_a_module_outside_the_scripts_folder_is_saved(folder, elsewhere):
+    assert_resumes(folder / "train.py", USES_IT % "double(next(elsewhere.TICKETS))")
+
+
+def test_a_package_in_a_target_folder_is_a_library(folder, elsewhere, monkeypatch):
+    (elsewhere / "elsewhere-1.dist-info").mkdir()
+    (elsewhere / "elsewhere-1.dist-info/RECORD").write_text("elsewhere.py,,\n")
+    assert_resumes(folder / "train.py", USES_IT % "double(step)")
+    monkeypatch.syspath_prepend(elsewhere)
+    assert is_installed(str(elsewhere / "elsewhere.py"))
+    assert not is_installed(str(elsewhere / "mine.py"))
 
 
 def test_a_script_keeps_its_exit_status_and_its_own_handling_of_signals(folder):
