@@ -5,10 +5,12 @@ from __future__ import annotations
 import builtins
 import contextlib
 import dataclasses
+import enum
 import functools
 import gc
 import importlib
 import itertools
+import operator
 import os
 import random
 import sys
@@ -91,6 +93,16 @@ def _random(packer: Packer, generator: random.Random) -> Any:
     if generator is random._inst:
         return by_reference(packer, generator, "random", "_inst")
     return (random.SystemRandom, ()) if type(generator) is random.SystemRandom else None
+
+
+@reduces(enum.Enum)
+def _enum_member(packer: Packer, member: enum.Enum) -> Any:
+    """Pickle finds a member by its value, whose copy is not equal if it holds NaN or an object."""
+    kind = type(member)
+    is_named = kind.__members__.get(member._name_) is member  # A union of flags is not.
+    if not is_named or type(member._value_) in (int, str):
+        return None
+    return operator.getitem, (kind, member._name_)
 
 
 @reduces(type(os.environ))

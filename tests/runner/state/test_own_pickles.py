@@ -192,3 +192,19 @@ def test_a_made_class_a_made_function_and_a_subclass_of_a_generator_resume(cells
     """,
         fate="2n",
     )
+
+
+def test_an_enum_member_resumes_whatever_its_value(cells):
+    cells.assert_exact(
+        """
+        import enum, re
+        class Weights(enum.Enum):
+            UNSCORED = {"accuracy": float("nan")}
+            OPAQUE = object()
+        chosen, flags = list(Weights), re.I | re.M
+        for i in range(3):
+            tick()
+        result = [member is Weights[member.name] for member in chosen], int(flags)
+    """,
+        fate="2n",
+    )
