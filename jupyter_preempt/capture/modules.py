@@ -15,6 +15,7 @@ from types import FunctionType
 
 from ..formats.errors import PreemptError
 from ..runner.rewrite.sources import nested_code, signature
+from ..runner.system.target_folders import is_in_a_target_folder
 
 _INTERPRETER = tuple(
     {os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib")}
@@ -51,7 +52,12 @@ def _location(top: str) -> Path | None:
     spec = None if top in ("__main__", "jupyter_preempt") else find(top)
     places = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
     place = next((os.fspath(p) for p in places if p and os.path.exists(p)), None)
-    return None if place is None or _is_installed(place) else Path(os.path.abspath(place))
+    if place is None or _is_installed(place):
+        return None
+    location = Path(os.path.abspath(place))
+    # What pip has put into the notebook's own folder goes with that folder.
+    is_a_library = is_in_a_target_folder(place) and not location.is_relative_to(Path.cwd())
+    return None if is_a_library else location
 
 
 class LocalModules:

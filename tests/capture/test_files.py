@@ -5,6 +5,7 @@ import sys
 
 from rigs import terminal
 from rigs.bundles import result_in
+from rigs.jobs import folder_of
 from rigs.kernel import submitting
 
 
@@ -50,6 +51,14 @@ def test_modules_paths_and_files_travel_in_the_bundle(kernel, folder, tmp_path):
     while by_hand.returncode == 75:
         by_hand = subprocess.run(by_hand.args, capture_output=True, text=True)
     assert result_in(by_hand.stdout) == result_in(job.logs())
+
+
+def test_a_library_in_a_target_folder_is_not_copied(kernel, tmp_path):
+    files = {"mine.py": "A = 1", "tool/__init__.py": "B = 2"}
+    write(tmp_path / "extra", {**files, "tool-1.dist-info/RECORD": "tool/__init__.py,,\n"})
+    kernel.run(f"import sys; sys.path.append('{tmp_path}/extra')\nimport mine, tool")
+    job = kernel.assert_same("result = [mine.A, tool.B]")
+    assert [path.name for path in folder_of(job).bundle.files.rglob("*.py")] == ["mine.py"]
 
 
 def test_a_module_edited_since_its_import_is_refused(kernel, folder):
