@@ -144,6 +144,23 @@ for i in range(12):
     assert job.resumed_at == [6, 9]
 
 
+@pytest.mark.parametrize("made", ["raw.exp()", "(raw * 0.3).clamp(-1, 1).softmax(-1)"])
+def test_a_function_of_a_parameter_that_each_step_leaves_for_the_next_is_saved(cells, made):
+    loop = f"""
+raw = torch.randn(3, requires_grad=True)
+scale = {made}
+for i in range(6):
+    raw.grad = None
+    (scale * torch.randn(3)).sum().backward()
+    raw.data -= raw.grad
+    scale = {made}
+    losses.append(raw.tolist())
+    tick()
+"""
+    job = cells.assert_exact(SETUP + loop + SUMMARY, fate="2n 1n")
+    assert job.resumed_at == [2, 3]
+
+
 def test_tied_weights_views_and_hooks_stay_connected(cells):
     loop = """
 model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))

@@ -1,4 +1,4 @@
-"""An autograd graph cannot be saved, so a checkpoint waits for those that will still be used.
+"""Most autograd graphs cannot be saved, so a checkpoint waits for those that will still be used.
 
 A loop that sums its losses and calls `backward` later has such graphs between iterations. A loss
 that is only kept for printing has one too, and must not hold checkpoints up. The two are told apart
@@ -16,8 +16,21 @@ import torch
 from ....formats.errors import PreemptError
 from ...state.packing import Packer
 from ...state.registry import VETOES, UnsaveableError
+from .graph_chains import Chain, chain_of
 
 _MARK = "_preempt_cut_off"
+
+
+def chain_for(packer: Packer, tensor: Any) -> Chain | None:
+    """How a resume can make a computed tensor's graph again. If it cannot, the graph is noted."""
+    chain = chain_of(tensor) if packer.packing.backpropagates else None
+    taken = packer.found.get("start of a chain", ())
+    # With two chains from one leaf, the order in which their gradients are added could change.
+    if chain and not hasattr(chain.leaf, _MARK) and not any(chain.leaf is one for one in taken):
+        packer.note("start of a chain", chain.leaf)
+        return chain
+    packer.note("graph", tensor)
+    return None
 
 
 def cut_off(tensor: Any) -> Any:

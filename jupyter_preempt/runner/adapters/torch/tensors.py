@@ -206,19 +206,20 @@ def _reduce_tensor(packer: Packer, tensor: Any) -> Any:
         return resolve("bitsandbytes.reduce-paged")(tensor)
     layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     kind = "parameter" if type(tensor) is torch.nn.Parameter else "tensor"
-    grad = None
+    grad = chain = None
     if tensor.grad_fn is None:
         grad = tensor.grad
     elif tensor._base is not None and tensor._base.is_leaf and tensor._base.dtype is tensor.dtype:
         return _revive_view, (tensor._base, *layout)
     else:
-        kind = "computed"
-        packer.note("graph", tensor)
+        kind, chain = "computed", autograd_graphs.chain_for(packer, tensor)
     flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
     hooks = hooks_of(tensor)
     arguments: Any = UNPACKING, tensor.untyped_storage(), tensor.dtype, layout, kind, flags
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         arguments += (type(tensor),)
+    elif chain:
+        arguments += (None, chain)
     state = (grad, hooks, dict(vars(tensor))) if grad is not None or hooks or vars(tensor) else None
     return _revive_tensor, arguments, state, None, None, _set_tensor_state
 
@@ -232,6 +233,7 @@ def _revive_tensor(
     kind: str,
     flags: Any,
     subclass: Any = None,
+    chain: Any = None,
 ) -> Any:
     requires_grad, conjugate, negative = flags
     freed = not storage.nbytes()  # As FSDP leaves its gathered weights. `set_` would allocate.
@@ -249,7 +251,7 @@ def _revive_tensor(
     if unpacking.on_host:
         vars(tensor)[COMPUTED] = True
     elif unpacking.purpose is not Purpose.PULL:
-        tensor = autograd_graphs.cut_off(tensor)
+        tensor = chain.run(tensor) if chain else autograd_graphs.cut_off(tensor)
     return tensor.as_subclass(subclass) if subclass else tensor
 
 
