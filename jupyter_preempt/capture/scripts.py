@@ -72,20 +72,24 @@ def imported_from(name: str, trees: Mapping[Path, ast.Module]) -> list[ast.Modul
     modules = {path: path.with_suffix("").as_posix().removesuffix("/__init__") for path in trees}
     waiting = list(found)
     while waiting:
-        tree = trees[waiting.pop()]
+        file = waiting.pop()
+        tree = trees[file]
         if _LOADS_BY_NAME.search(ast.unparse(tree)):
             return list(trees.values())
-        endings = tuple(_import_paths(tree))
+        endings = tuple(_import_paths(tree, file))
         new = {path for path in trees.keys() - found if modules[path].endswith(endings)}
         found |= new
         waiting += new
     return [tree for path, tree in trees.items() if path in found]
 
 
-def _import_paths(tree: ast.Module) -> Iterator[str]:
-    """`/a` and `/a/b` for `import a.b` and for `from a import b`."""
+def _import_paths(tree: ast.Module, file: Path) -> Iterator[str]:
+    """`/a` and `/a/b` for `import a.b` and for `from a import b`. A relative import's are whole."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
+            above = file.parents[: getattr(node, "level", 0)]
+            start = above[-1].as_posix() if above else ""
             for alias in node.names:
                 parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-                yield from itertools.accumulate(f"/{part}" for part in parts)
+                paths = itertools.accumulate(f"/{part}" for part in parts)
+                yield from (start + path for path in paths)

@@ -76,6 +76,7 @@ def test_a_training_that_is_out_of_reach_is_still_noted(cells):
         ("from game.plain import net", False),
         ("from game.other import net", True),
         ("import game.relay", True),
+        ("import game.plain.wrapper", False),
         ("import game, importlib; importlib.import_module('game.other.net')", True),
     ],
 )
@@ -83,6 +84,7 @@ def test_only_the_modules_that_a_script_imports_are_warned_of(folder, line, is_n
     for kind, code in {"plain": "", "other": "import tensorflow\nmodel.fit()"}.items():
         (folder / "game" / kind).mkdir(parents=True)
         (folder / "game" / kind / "net.py").write_text(code)
+    (folder / "game/plain/wrapper.py").write_text("from .net import *")
     (folder / "game/relay.py").write_text("from .other import net")
     (folder / "train.py").write_text(f"{line}\nfor i in range(3): pass")
     told = terminal.preempt("submit", "--json", "--", "python", "train.py")
