@@ -35,6 +35,7 @@ from ..state.registry import (
     stored,
     type_name,
 )
+from ..state.spare_counters import COUNTERS
 from ..state.temporary_state import TemporaryState
 from ..state.unpacking import Unpacking
 from . import plain_frames
@@ -361,6 +362,9 @@ class _Count(Iterator[Any]):
     def __next__(self) -> Any:
         value, self.value = self.value, self.value + self.step
         return value
+
+
+COUNTERS.add(_Count)
 
 
 @stored("iterator.cycle")

@@ -25,6 +25,7 @@ from .attributes import (
 )
 from .process_bound import Kind
 from .registry import UnsaveableError, stored, type_name
+from .spare_counters import counters_set_aside
 
 _METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 # Their pickles leave out only caches, windows and mapped files, or stand for shared constants.
@@ -114,7 +115,8 @@ def reduce(packer: _Packer, value: Any, reduce_plainly: Callable[[Any], Any]) ->
     if kind in BROKEN:
         return _by_attributes(packer, value)
     try:
-        reduced = reduce_plainly(value)
+        with counters_set_aside(value):
+            reduced = reduce_plainly(value)
     except UnsaveableError:
         if not can_go_by_attributes(value):
             raise
@@ -252,7 +254,8 @@ def _is_read_by_the_pickle(holder: Any, name: str) -> bool:
         if hasattr(kind, "__del__"):
             _spies.append(copy)
         try:
-            copyreg.dispatch_table.get(kind, lambda value: value.__reduce_ex__(4))(copy)
+            with counters_set_aside(copy):
+                copyreg.dispatch_table.get(kind, lambda value: value.__reduce_ex__(4))(copy)
             _is_read[kind, name] = False
         except Exception:  # The class's code has tried to use the spy.
             _is_read[kind, name] = True

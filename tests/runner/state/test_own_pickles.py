@@ -208,3 +208,21 @@ def test_an_enum_member_resumes_whatever_its_value(cells):
     """,
         fate="2n",
     )
+
+
+def test_a_pickle_that_moves_a_counter_to_read_it_changes_nothing(cells):
+    cells.assert_exact(
+        """
+        import itertools
+        class Species:
+            def __init__(self): self.ids, self.kept = itertools.count(1), iter(range(99))
+            def __getstate__(self): return {**vars(self), "ids": next(self.ids)}
+            def __setstate__(self, state): vars(self).update(state, ids=itertools.count(state["ids"]))
+        species, result = Species(), []
+        kept, other = species.kept, Species()
+        other.ids = itertools.count(7)
+        for i in range(5):
+            result.append((next(species.ids), next(species.kept), next(kept), next(other.ids))); tick()
+    """,
+        fate="2n 1n",
+    )
