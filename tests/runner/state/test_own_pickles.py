@@ -192,3 +192,37 @@ def test_a_made_class_a_made_function_and_a_subclass_of_a_generator_resume(cells
     """,
         fate="2n",
     )
+
+
+def test_an_enum_member_resumes_whatever_its_value(cells):
+    cells.assert_exact(
+        """
+        import enum, re
+        class Weights(enum.Enum):
+            UNSCORED = {"accuracy": float("nan")}
+            OPAQUE = object()
+        chosen, flags = list(Weights), re.I | re.M
+        for i in range(3):
+            tick()
+        result = [member is Weights[member.name] for member in chosen], int(flags)
+    """,
+        fate="2n",
+    )
+
+
+def test_a_pickle_that_moves_a_counter_to_read_it_changes_nothing(cells):
+    cells.assert_exact(
+        """
+        import itertools
+        class Species:
+            def __init__(self): self.ids, self.kept = itertools.count(1), iter(range(99))
+            def __getstate__(self): return {**vars(self), "ids": next(self.ids)}
+            def __setstate__(self, state): vars(self).update(state, ids=itertools.count(state["ids"]))
+        species, result = Species(), []
+        kept, other = species.kept, Species()
+        other.ids = itertools.count(7)
+        for i in range(5):
+            result.append((next(species.ids), next(species.kept), next(kept), next(other.ids))); tick()
+    """,
+        fate="2n 1n",
+    )
