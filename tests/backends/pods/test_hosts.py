@@ -96,8 +96,8 @@ def test_data_goes_once_to_each_disk_and_goes_on_where_it_was_cut_off(listed, fo
     expected = subprocess.run(["cksum", "set"], capture_output=True, text=True).stdout
     assert terminal.succeeds(job).logs() == expected
     assert terminal.succeeds(command("cksum", "set", data="set")).logs() == expected
-    runners = 4 * len(runtime_archive())  # For the pod's agent and for each job, with a second try.
-    assert len(data) < pod.proxy.bytes["up"] < len(data) + runners + (3 << 20)
+    runners = 5 * len(runtime_archive())  # Each job's own and its agent's, which the cut repeats.
+    assert len(data) < pod.proxy.bytes["up"] < len(data) + runners + (2 << 20)
 
 
 @pytest.mark.soak
