@@ -32,6 +32,7 @@ from .pod_connection import PodConnection
 from .report_fetcher import ReportFetcher
 
 log = logging.getLogger(__name__)
+_TO_BE_ADMITTED = 10.0  # Seconds for which a helper's wait for Kueue is no news.
 _GLANCE = 0.1
 _DEAF = 20.0  # How long a cancel waits for a pod that cannot be reached, before it deletes it.
 _QUIET = 15.0  # How long a job has no pod before a helper pod fetches its logs.
@@ -52,6 +53,7 @@ class KubernetesDriver:
         self._name = manifests.name_of(target.launch.tag)
         self._access: BucketAccess | None = None
         self._renew_at = 0.0
+        self._helpers_seen: dict[str, float] = {}
         self._verdict = target.output.with_suffix(".end")
         self._progress = TransferProgress(target.folder)
         self._fetcher = ReportFetcher(target, self._progress, behind=not is_new)
@@ -94,7 +96,11 @@ class KubernetesDriver:
         findings: list[Finding] = []
         with contextlib.suppress(PreemptError):  # Of the helper pod.
             if helper := self._fetcher.helper_name():
-                findings = diagnosis.why_waiting(self._case(self._cluster.observe(helper)), 1)
+                observed = self._cluster.observe(helper)
+                since = self._helpers_seen.setdefault(helper, time.monotonic())
+                is_queued = observed.job and observed.job.suspended
+                if not is_queued or time.monotonic() - since > _TO_BE_ADMITTED:
+                    findings = diagnosis.why_waiting(self._case(observed), 1)
         text = " ".join([self._doing, *(finding.summary for finding in findings[:1])])
         known = (*findings, *self._earlier)
         if self._exists:

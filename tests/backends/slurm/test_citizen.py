@@ -34,6 +34,7 @@ def test_other_users_jobs_are_listed_only_for_a_viewer(cluster, wrap):
     store.prepare()
     assert Lease(store).take()
     cluster.take_all_nodes(100)
+    until(lambda: cluster.in_state("RUNNING"))
     job, reconciler = command("true", on="slurm"), Reconciler(store)
 
     def polled():
