@@ -27,7 +27,9 @@ def test_evictions_with_and_without_notice(gated):
     terminal.preempt("evict", job.id)
     terminal.reaches(job, 30, attempt=2)
     terminal.preempt("evict", job.id, "--notice", "20")
-    first, second, third = gated.assert_exact(job)
+    attempts = gated.assert_exact(job)
+    assert len(attempts) == 3, attempts
+    first, second, third = attempts
     assert [attempt["reason"] for attempt in (first, second, third)] == [
         "evicted",
         "evicted",

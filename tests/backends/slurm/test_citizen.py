@@ -30,11 +30,11 @@ def test_one_call_a_poll_however_many_jobs(cluster, wrap):
 
 
 def test_other_users_jobs_are_listed_only_for_a_viewer(cluster, wrap):
+    cluster.take_all_nodes(100)
+    until(lambda: cluster.in_state("RUNNING"))
     calls, store = wrap("squeue"), Store()
     store.prepare()
     assert Lease(store).take()
-    cluster.take_all_nodes(100)
-    until(lambda: cluster.in_state("RUNNING"))
     job, reconciler = command("true", on="slurm"), Reconciler(store)
 
     def polled():
