@@ -7,7 +7,6 @@ import enum
 import os
 import shutil
 import signal
-import socket
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -151,8 +150,11 @@ class PodFolder:
 
 
 def _identity(pid: int) -> str | None:
-    """What tells a live process from any other that has had its number."""
+    """What tells a live process from any other that has had its number.
+
+    The host's name is no part of it: a cloud may set that some time after the boot.
+    """
     process = proc.stat(pid)
     if process is None or process.is_zombie:
         return None
-    return f"{process.started} {proc.boot_id()} {socket.gethostname()}"
+    return f"{process.started} {proc.boot_id()}"
