@@ -14,6 +14,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 _names: dict[Path, str] = {}
@@ -39,14 +40,21 @@ def _boot() -> str | None:
     return None
 
 
+def _write_unless_it_exists(path: Path, text: str) -> None:
+    """A hard link is made whole in one step, also on NFS, and the first to make it wins."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".") as file:
+        file.write(text)
+        file.flush()
+        os.link(file.name, path)
+
+
 def this_host(store: Path) -> str:
     """This machine's name in the records and leases of the store at this path."""
     if store not in _names and (boot := _boot()):
-        # A link is made whole in one step, also on NFS, and the first to make it wins.
-        link = store / "supervisors" / f"{boot}.host"
+        path = store / "supervisors" / f"{boot}.host"
         with contextlib.suppress(OSError):
-            if not link.is_symlink():
-                link.symlink_to(socket.gethostname())
+            if not path.exists():
+                _write_unless_it_exists(path, socket.gethostname())
         with contextlib.suppress(OSError):
-            _names[store] = os.readlink(link)
+            _names[store] = path.read_text(encoding="utf-8")
     return _names.get(store) or socket.gethostname()

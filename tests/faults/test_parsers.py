@@ -130,7 +130,7 @@ def test_what_slurm_prints(job, monkeypatch):
             "read",
             lambda _: SimpleNamespace(preemptible=set(), own_qos=list, accounts=[]),
         )
-        assert squeue.QueueListing.take(None, True).observe(target)
+        assert squeue.QueueListing.take(None).observe(target)
         assert [p.name for p in inventory.read(None).partitions] == ["a"]
         assert endings.ending("7", None, said["squeue"]) in (endings.CANCELLED, None)
         assert (commands.job_id(row[0]) or "0").isascii()

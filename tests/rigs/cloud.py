@@ -95,10 +95,15 @@ class Cloud(Service):
         pod.destroy()
 
     def profile(self):
-        get = f"{sys.executable} -Sc 'import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())'"
+        program = (
+            "import sys, urllib.request as u; "
+            "print(u.urlopen(sys.argv[1] + u.quote(sys.argv[2])).read().decode())"
+        )
+        get = f"{sys.executable} -Sc '{program}'"
+        boot = '?boot= "$PREEMPT_BOOT_SCRIPT"'
         commands = {"provision": "rent", "release": "release", "wake": "wake"}
         lines = [
-            f"{key} = {json.dumps(f'{get} {self.url}/{path}/$PREEMPT_MACHINE?boot=$PREEMPT_BOOT_SCRIPT')}"
+            f"{key} = {json.dumps(f'{get} {self.url}/{path}/$PREEMPT_MACHINE{boot}')}"
             for key, path in commands.items()
         ]
         return 'backend = "ssh"', 'workdir = "/workspace/w"', *lines

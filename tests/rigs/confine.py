@@ -23,9 +23,16 @@ _NAMESPACES = ["--pid", "--fork", "--mount-proc", "--kill-child", "--net", "--ut
 _INSIDE = "--inside"
 
 
+def is_in_the_guest():
+    """Whether this is the QEMU guest of `scripts/test-slurm`, which has no network."""
+    return Path("/proc/1/cmdline").read_text() == "bash\0/given/init\0"
+
+
 def why_not_confined(uid=UID):
     if os.getuid() != uid:
         return f"this is not user {uid}"
+    if is_in_the_guest():
+        return None
     first = Path("/proc/1/cmdline").read_text().split("\0")
     if _INSIDE not in first or not first[1].endswith(Path(__file__).name):
         return "this is not a PID namespace of the tests' own"

@@ -27,7 +27,7 @@ _SAFEGUARDS = {
     ),
     "the attempt fence": (
         "run_layout",
-        {"return self.attempt(number + 1).exists()": "return False"},
+        {"return number + 1 in self.attempt_numbers()": "return False"},
     ),
 }
 _busy = threading.local()

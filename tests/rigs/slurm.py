@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -45,15 +46,37 @@ PartitionName=testpreempt Nodes=ALL PreemptMode=CANCEL Hidden=YES MaxTime=8:00:0
 PartitionName=pausing Nodes=ALL PreemptMode=SUSPEND
 PartitionName=short Nodes=ALL PriorityTier=10 PreemptMode=OFF MaxTime=1
 """
+# What a site has, and only a guest can have here.
+_IN_THE_GUEST = {
+    "SlurmdUser": "root",
+    "ProctrackType": "proctrack/cgroup",
+    "TaskPlugin": "task/cgroup",
+}
+_CGROUP_CONF = """\
+CgroupPlugin=cgroup/v2
+IgnoreSystemd=yes
+EnableControllers=yes
+ConstrainRAMSpace=yes
+SignalChildrenProcesses={to_all}
+"""
 
 
 class Cluster:
-    """`settings` replace the values of keys in the config, or are added to it."""
+    """`settings` replace the values of keys in the config, or are added to it.
 
-    def __init__(self, root, **settings):
-        self._settings = settings
+    With no control groups, a job's signals reach all of its processes. With them, that takes
+    `signals_all`.
+    """
+
+    def __init__(self, root, signals_all=False, **settings):
+        self._has_cgroups = confine.is_in_the_guest()
+        self._signals_all = signals_all
+        self._settings = {**(_IN_THE_GUEST if self._has_cgroups else {}), **settings}
         if reason := confine.why_not_confined():
             parts.missing(f"Slurm is not started, because {reason}")
+        if self._has_cgroups:  # Sockets do not work across NFS.
+            root = Path(tempfile.mkdtemp(dir="/tmp"))
+            root.chmod(0o755)
         self.root = root
         self.conf = root / "slurm.conf"
         self._daemons = {}
@@ -65,6 +88,9 @@ class Cluster:
         self.conf.write_text(
             "\n".join([*(f"{k}={v}" for k, v in self._settings.items()), *lines, ""])
         )
+        if self._has_cgroups:
+            to_all = "yes" if self._signals_all else "no"
+            (root / "cgroup.conf").write_text(_CGROUP_CONF.format(to_all=to_all))
         # Slurm counts and hands out GPUs that are no more than device files.
         for number, device in enumerate(("null", "zero")):
             (root / f"gpu{number}").symlink_to(f"/dev/{device}")
@@ -114,7 +140,11 @@ class Cluster:
             )
 
     def start(self, name):
-        self._start(name, *(["slurmd", "-N", name] if name in NODES else [name]), "-D")
+        words = ["slurmd", "-N", name] if name in NODES else [name]
+        if name in NODES and self._has_cgroups:
+            words = ["setpriv", "--reuid=0", "--regid=0", "--clear-groups", "--inh-caps=-all"]
+            words += ["/usr/local/sbin/start-node", name, "slurmd", "-N", name]
+        self._start(name, *words, "-D")
 
     def stop(self, name):
         daemon = self._daemons.pop(name)
@@ -179,11 +209,11 @@ class ClusterWithAccounting(Cluster):
             AccountingStorageType="accounting_storage/slurmdbd",
             AccountingStorageHost="127.0.0.1",
             AccountingStoragePort=self._ports[0],
-            AccountingStoragePass=root / "munge.socket",
             AccountingStorageEnforce="associations,limits,qos",
             PreemptType="preempt/qos",
             PreemptMode="REQUEUE",
         )
+        self._settings["AccountingStoragePass"] = self.root / "munge.socket"
 
     def _before_controller(self):
         root, (own, database) = self.root, self._ports

@@ -20,7 +20,7 @@ def test_from_slurm_to_a_pod_to_local_with_no_step_lost(cluster, cloud, gated):
     job = gated.queue(on="slurm", partition="scavenger", every="1h")
     for attempt, profile in enumerate(("pod", "local"), 1):
         terminal.reaches(job, 10 + (job.status()["progress"]["step"] or 0), attempt)
-        terminal.preempt("resume", job.id, "--on", profile)
+        terminal.preempt("resume", job.id, "--on", profile, *(["--trust"] if attempt == 2 else []))
     terminal.reaches(job, attempt=3)
     attempts = gated.assert_exact(job)
     assert [a["first_step"] for a in attempts] == [0, *(a["last_step"] for a in attempts[:2])]

@@ -77,7 +77,7 @@ def test_no_ssh_outlives_a_daemon_that_is_killed(login):
     (master,) = [
         process
         for process in psutil.process_iter(["name", "cmdline"])
-        if process.info["name"] == "ssh" and str(own) in " ".join(process.info["cmdline"])
+        if process.info["name"] == "ssh" and str(own) in " ".join(process.info["cmdline"] or [])
     ]
     master.parent().kill()
     until(lambda: not master.is_running())

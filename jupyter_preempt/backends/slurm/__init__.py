@@ -29,14 +29,16 @@ def _send(target: Target, beside: Mapping[str, str] | None = None) -> Path:
     """Put the job and its batch script where the nodes find them. Returns that script's path."""
     target.output.parent.mkdir(exist_ok=True)
     job_id, scripts = target.job.id, []
-    for name, text in {target.launch.tag: script.for_launch(target), **(beside or {})}.items():
-        path = target.output.with_name(f"{name}.sh")
+    tag = target.launch.tag
+    texts = {f"{tag}.sh": script.for_launch(target), tag + script.GUARD_SUFFIX: script.guard()}
+    for name, text in {**texts, **(beside or {})}.items():
+        path = target.output.with_name(name)
         path.write_text(text, encoding="utf-8")
         scripts.append(Upload(f"jobs/{job_id}/launches/{path.name}", path))
     if target.link:
         private = sync.as_json(f"secrets/{job_id}.json", {"secrets": target.secrets})
         sync.send_job(target.link, target.folder, [*scripts, target.settings_file, private])
-    return target.worker_folder / "launches" / f"{target.launch.tag}.sh"
+    return target.worker_folder / "launches" / f"{tag}.sh"
 
 
 def _sbatch(targets: Sequence[Target], words: Sequence[str]) -> str:
@@ -117,7 +119,9 @@ class SlurmBackend(Backend):
         return script.for_launch(target)
 
     def export(self, job: JobRecord, folder: Path) -> list[str]:
-        (folder / script.EXPORTED).write_text(script.for_export(job), encoding="utf-8")
+        path = folder / script.EXPORTED
+        path.write_text(script.for_export(job), encoding="utf-8")
+        path.with_suffix(script.GUARD_SUFFIX).write_text(script.guard(), encoding="utf-8")
         return ["sbatch", script.EXPORTED]
 
     def submit(self, target: Target) -> str:
@@ -129,8 +133,8 @@ class SlurmBackend(Backend):
         for target in targets[1:]:
             _send(target)
         # Beside the first member's own, under the sweep's id. Slurm keeps a copy of it.
-        name = first.launch.tag.replace(first.job.id, sweep_id_of(first.job.id))
-        path = _send(first, {name: text}).with_name(f"{name}.sh")
+        name = first.launch.tag.replace(first.job.id, sweep_id_of(first.job.id)) + ".sh"
+        path = _send(first, {name: text}).with_name(name)
         numbers = [number_of(target.job.id) for target in targets]
         options += [f"--array={','.join(map(str, numbers))}", "--hold"]
         array = _sbatch(targets, [*options, str(path)])

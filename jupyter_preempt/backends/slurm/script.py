@@ -7,6 +7,7 @@ import math
 import re
 import shlex
 from collections.abc import Sequence
+from importlib import resources as package_files
 from pathlib import Path
 
 from ...model.records import JobRecord
@@ -18,6 +19,7 @@ from ...transport import RefusedError
 from ..base import Target
 
 EXPORTED = "job.sbatch"
+GUARD_SUFFIX = ".guard"  # The guard lies beside the batch script, under the same name.
 _FIELD = re.compile(r"\{\{ *(\w+) *\}\}")
 _FIELDS = ("directives", "setup", "command")
 _HAS_AN_OPTION = {
@@ -163,8 +165,38 @@ def _render(
     return _FIELD.sub(lambda found: "\n".join(fields[found[1]]), template)
 
 
+def guard() -> str:
+    """The script that every batch script runs itself under."""
+    return package_files.files(__package__).joinpath("guard.bash").read_text(encoding="utf-8")
+
+
+def _split_head(text: str) -> tuple[list[str], list[str]]:
+    """A script's lines before its first command, in which sbatch reads directives, and the rest."""
+    lines = text.splitlines()
+    head = list(itertools.takewhile(lambda line: line.strip()[:1] in ("#", ""), lines))
+    return head, lines[len(head) :]
+
+
+def _under_guard(text: str, arguments: str) -> str:
+    """Make a script start itself again as a child of the guard, with the shell that it names."""
+    head, body = _split_head(text)
+    while not head[-1].startswith("#SBATCH"):  # These comments are about the first command.
+        body.insert(0, head.pop())
+    start = [
+        "",
+        "# The guard queues this script again if it is preempted before the job is up.",
+        f'[ "${{1-}}" = guarded ] || exec /bin/bash {arguments} {head[0][2:].strip()} "$0" guarded',
+        "shift",
+    ]
+    return "\n".join(["#!/bin/bash", *head[1:], *start, *body, ""])
+
+
 def _for_job(
-    job: JobRecord, places: Sequence[str], variables: Sequence[str], command: Sequence[str]
+    job: JobRecord,
+    places: Sequence[str],
+    variables: Sequence[str],
+    command: Sequence[str],
+    guard_arguments: str,
 ) -> str:
     own = [f"--job-name={job.name}", *places, "--open-mode=append", "--export=ALL", "--requeue"]
     # Since Slurm 22.05, srun does not inherit --cpus-per-task.
@@ -182,7 +214,8 @@ def _for_job(
         "# A preemption's notice reaches job steps only, so the job runs as one.",
         " \\\n  ".join([shlex.join(srun), *command]) + " || exit",
     ]
-    return _render(job.spec, job.worker.template, own, lines, in_array=bool(job.sweep))
+    text = _render(job.spec, job.worker.template, own, lines, in_array=bool(job.sweep))
+    return _under_guard(text, guard_arguments)
 
 
 def environment_file(target: Target) -> Path:
@@ -202,20 +235,20 @@ def for_launch(target: Target) -> str:
         [f"--chdir={target.worker_folder}", f"--output={_literal(str(output))}"],
         [f"{name}={shlex.quote(str(path))}" for name, path in paths.items()],
         [shlex.join(words[n : n + 2]) for n in range(0, len(words), 2)],
+        shlex.join(map(str, [output.with_suffix(GUARD_SUFFIX), *paths.values()])),
     )
 
 
 def for_array(first: Target) -> tuple[str, list[str]]:
     """A script that runs the member of its task's index, and the options that go with it."""
     assert first.job.sweep
-    lines = for_launch(first).splitlines()
-    head = list(itertools.takewhile(lambda line: line.strip()[:1] in ("#", ""), lines))
+    head = _split_head(for_launch(first))[0]
     jobs, sweep = first.worker_folder.parent, first.job.sweep
     mark = first.launch.tag.partition("-")[2]
     body = [
         f'member={sweep.id}$(printf %03d "$SLURM_ARRAY_TASK_ID")',
         f'cd {shlex.quote(str(jobs))}/"$member" || exit',
-        f'exec {lines[0][2:]} "launches/$member-{mark}.sh"',
+        f'exec /bin/bash "launches/$member-{mark}.sh"',
     ]
     if "\\" in str(jobs):
         raise RefusedError("Slurm cannot number the logs of a folder with a backslash in its path.")
@@ -227,8 +260,14 @@ def for_array(first: Target) -> tuple[str, list[str]]:
 def for_export(job: JobRecord) -> str:
     """The batch script of an exported bundle, which is submitted from the bundle's folder."""
     command = f'{shlex.quote(job.python)} "$SLURM_SUBMIT_DIR/job.py"'
-    variable = f'{successor.SCRIPT}="$SLURM_SUBMIT_DIR/{EXPORTED}"'
-    return _for_job(job, [f"--output={Path(EXPORTED).with_suffix('.log')}"], [variable], [command])
+    kept = f'"$SLURM_SUBMIT_DIR/{EXPORTED}"'
+    return _for_job(
+        job,
+        [f"--output={Path(EXPORTED).with_suffix('.log')}"],
+        [f"{successor.SCRIPT}={kept}"],
+        [command],
+        f'"$SLURM_SUBMIT_DIR/{Path(EXPORTED).with_suffix(GUARD_SUFFIX)}" {kept} ""',
+    )
 
 
 def for_trial(spec: Spec) -> str:

@@ -33,6 +33,8 @@ SCRIPT = "JUPYTER_PREEMPT_SCRIPT"
 ENVIRONMENT = "JUPYTER_PREEMPT_ENVIRONMENT"  # A file of what the first `sbatch` was run with.
 # For a successor: the first job, the number of attempts before that one, and its predecessor.
 _LINK = "JUPYTER_PREEMPT_LINK"
+# From the batch script's guard: the jobs since that predecessor, which were preempted as they started.
+_CUT_SHORT = "JUPYTER_PREEMPT_CUT_SHORT"
 _WAIT_FOR_CONTROLLER = 600.0
 
 
@@ -77,8 +79,10 @@ class Successors:
         self._journal = self._script.with_suffix(".jsonl")
         saved = os.environ.pop(ENVIRONMENT, "")
         before = settings.settled if launch else len(layout.attempt_numbers())
-        link = os.environ.pop(_LINK, f"{self._id},{before},")
-        self._first, settled, self._predecessor = link.split(",")
+        cut_short = os.environ.pop(_CUT_SHORT, "").split()
+        link = os.environ.pop(_LINK, "") or f"{[*cut_short, self._id][0]},{before},"
+        self._first, settled, predecessor = link.split(",")
+        self._predecessors = [job for job in (predecessor, *cut_short) if job]
         self._settled = int(settled)
         self._client_environment = commands.clean_environment(os.environ)
         self._sbatch_environment = _read_environment(saved) or {
@@ -100,9 +104,11 @@ class Successors:
         """Why this Slurm job must not become an attempt."""
         if self._replaced:
             return endings.REPLACED
-        if not (self._predecessor or os.environ.get("SLURM_RESTART_COUNT")):
+        if not (self._predecessors or os.environ.get("SLURM_RESTART_COUNT")):
             return None
-        why = self._recorded_end() or (self._predecessor and self._ending(self._predecessor))
+        why = self._recorded_end() or next(
+            filter(None, map(self._ending, self._predecessors)), None
+        )
         return self._end(why or self._verdict())
 
     def keep(self, noticed: Callable[[], bool], warn: Callable[[str], object]) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 from rigs import digits, terminal
-from rigs.jobs import command, queue, record_of
+from rigs.jobs import command, configure, queue, record_of
 from rigs.unwatched import Unwatched
 from rigs.waiting import until
 
@@ -46,6 +46,50 @@ def test_a_notebook_with_loader_workers_is_preempted_and_gives_the_same_bits(clu
     tomorrow = new_kernel()
     tomorrow.run("%preempt pull job model losses")
     assert tomorrow.value(f"({digits.BITS})") == uninterrupted
+
+
+def set_up_slowly(times, tmp_path):
+    """Gives the profile a `setup` that hangs so many times. Returns how often it has begun."""
+    log = tmp_path / "setups"
+    log.touch()
+    lines = ["trap true EXIT", f"echo >> {log}", f"(($(wc -l < {log}) > {times})) || sleep 100"]
+    configure("[profiles.slurm]", f"setup = {lines}")
+    return lambda: len(log.read_text())
+
+
+@pytest.mark.parametrize(
+    "partition", ["testpreempt", pytest.param("scavenger", marks=pytest.mark.soak)]
+)
+def test_preemption_during_setup_twice(cluster, gated, tmp_path, partition):
+    begun = set_up_slowly(2, tmp_path)
+    alone = Unwatched(gated.queue(on="slurm", partition=partition), cluster)
+    for count in (1, 2):
+        until(lambda count=count: begun() == count, 90)
+        cluster.take_all_nodes(1)
+    alone.reaches()
+    assert len(cluster.queue()) == 2
+    assert len(finish(gated, alone)) == 1
+
+
+def test_a_cancel_during_setup_leaves_nothing_in_the_queue(cluster, gated, tmp_path):
+    begun = set_up_slowly(1, tmp_path)
+    alone = Unwatched(gated.queue(on="slurm", partition="testpreempt"), cluster)
+    until(begun)
+    cluster.run("scancel", *cluster.queue())
+    assert (alone.leaves_the_queue(), begun()) == ([], 1)
+    assert alone.job.wait(60) == "cancelled"
+
+
+def test_a_grace_time_that_begins_before_the_runner_is_up(cluster, gated, wrap, tmp_path):
+    wrap(
+        "srun",
+        f"mkdir {tmp_path}/once 2> /dev/null && exec $REAL sh -c '> {tmp_path}/up; exec sleep 100'",
+    )
+    alone = Unwatched(gated.queue(on="slurm", partition="scavenger"), cluster)
+    until((tmp_path / "up").exists)
+    cluster.take_all_nodes(1)
+    alone.reaches()
+    assert len(finish(gated, alone)) == 1
 
 
 def test_preemption_that_kills_before_the_job_can_save(cluster, gated):
@@ -115,18 +159,26 @@ def test_where_nodes_cannot_submit_the_job_is_requeued_and_says_so(cluster, gate
     assert "No successor could be queued (Access denied)" in alone.job.status()["warnings"][0]
 
 
-def test_a_script_under_a_shell_gets_the_time_to_save(cluster, folder):
+def assert_a_slow_save_is_finished(cluster, folder, partition):
     (folder / "train.py").write_text(
         "import os, signal, sys, time\n"
         "def save(*_): time.sleep(1); open('saved', 'w').write('late'); os._exit(1)\n"
         "signal.signal(signal.SIGTERM, save)\n"
         "print('up'); os.path.exists('saved') or time.sleep(100)\n"
     )
-    job = command("bash", "-c", "python train.py; echo done", on="slurm", partition="scavenger")
+    job = command("bash", "-c", "python train.py; echo done", on="slurm", partition=partition)
     until(lambda: "up" in job.logs())
     cluster.take_all_nodes(1)
     terminal.succeeds(job, 60).pull()
     assert (folder / "saved").read_text() == "late"
+
+
+def test_a_script_under_a_shell_gets_the_time_to_save(cluster, folder):
+    assert_a_slow_save_is_finished(cluster, folder, "scavenger")
+
+
+def test_there_is_time_to_save_where_srun_gets_the_signal_too(own_cluster, folder):
+    assert_a_slow_save_is_finished(own_cluster(signals_all=True), folder, "testpreempt")
 
 
 @pytest.mark.parametrize(
