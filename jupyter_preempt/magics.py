@@ -1,4 +1,4 @@
-"""`%%preempt_submit`, `%%preempt_setup` and `%preempt`. Loading them imports almost nothing."""
+"""`%%preempt_submit` and the other magics. Loading them imports almost nothing."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from .capture.kernel import recorder
 from .formats.errors import PreemptError
 
+_CELL_MAGICS = ("%%preempt_submit", "%%preempt_exec")
 _WITH_A_CARD = [("jupyter_preempt.api.job", "Job"), ("jupyter_preempt.api.sweep", "Sweep")]
 
 
@@ -26,14 +27,21 @@ class PreemptMagics(Magics):
         from .commands import tree
         from .commands.options import Caller
 
+        line, cell = magic_line.join_continued(line, cell)
         words = magic_line.split(line, self._recording.shell.user_ns)
         return tree.run(_command(name), words, name, Caller(self._recording, cell))
 
     @no_var_expand
     @cell_magic
     def preempt_submit(self, line: str, cell: str) -> Any:
-        """Run this cell as a job that survives eviction. `%preempt submit --help` lists the options."""
+        """Run this cell as a job that survives eviction. `--help` lists the options."""
         return self._run("%%preempt_submit", line, cell) or None
+
+    @no_var_expand
+    @cell_magic
+    def preempt_exec(self, line: str, cell: str) -> None:
+        """Run this cell inside a running job, between two of its steps."""
+        self._run("%%preempt_exec", line, cell)
 
     @no_var_expand
     @cell_magic
@@ -64,9 +72,22 @@ class PreemptMagics(Magics):
 
 
 def _command(name: str) -> Any:
-    from .commands import submitting, tree
+    from .commands import steering, submitting, tree
 
-    return tree.preempt if name == "%preempt" else submitting.submit_cell
+    of_cells = {"%%preempt_submit": submitting.submit_cell, "%%preempt_exec": steering.exec_cell}
+    return of_cells.get(name, tree.preempt)
+
+
+def _allow_no_body(lines: list[str]) -> list[str]:
+    """IPython refuses a cell magic with an empty body, before the magic can answer `--help`."""
+    is_bare = len(lines) == 1 and lines[0].startswith(_CELL_MAGICS)
+    return [*lines, "\n"] if is_bare else lines
+
+
+def go_on_from(cell_id: str, job_id: str) -> None:
+    """Have the next run of a cell go on from a job's checkpoint. A failed job's card calls this."""
+    if recorder.active:
+        recorder.active.go_on_from = cell_id, job_id
 
 
 def _show_card(job: Any) -> Any:
@@ -80,7 +101,7 @@ def _complete(context: Any) -> Any:
     line, typed = context.text_until_cursor.lstrip(), context.token
     found: list[str] = []
     name, space, rest = line.partition(" ")
-    ours = bool(space) and name in ("%preempt", "%%preempt_submit")
+    ours = bool(space) and name in ("%preempt", *_CELL_MAGICS)
     if ours:
         from .commands.completion import in_a_magic
 
@@ -98,6 +119,7 @@ def load(shell: Any) -> None:
     shell.register_magics(PreemptMagics(shell, recorder.active))
     if _complete not in shell.Completer.custom_matchers:
         shell.Completer.custom_matchers.append(_complete)
+        shell.input_transformers_cleanup.append(_allow_no_body)
     for kind in _WITH_A_CARD if hasattr(shell, "kernel") else ():
         shell.display_formatter.mimebundle_formatter.for_type_by_name(*kind, _show_card)
 
@@ -106,5 +128,6 @@ def unload(shell: Any) -> None:
     """Stop recording and completing."""
     if _complete in shell.Completer.custom_matchers:
         shell.Completer.custom_matchers.remove(_complete)
+        shell.input_transformers_cleanup.remove(_allow_no_body)
     if recorder.active:
         recorder.active.stop()

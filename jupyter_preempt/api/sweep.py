@@ -13,6 +13,7 @@ from ..model.options import parse_options
 from ..model.records import JobRecord, Member
 from ..model.status import MemberStatus
 from ..store.jobs import NoSuchJobError, Store
+from ..store.last_values import LastValues
 from ..store.lookup import look_up
 from ..store.reports import Reports
 from ..store.salvage import Salvaged
@@ -130,7 +131,7 @@ def member_statuses(sweep: Sweep) -> list[MemberStatus]:
         status = describe.describe(job, folder, reports)
         if isinstance(job, Salvaged):
             status["warnings"].append(f"Its record is damaged. See `preempt show {job.id}`.")
-        rows.append({**status, "numbers": comparison.numbers(folder, reports)})
+        rows.append({**status, "numbers": comparison.numbers(LastValues(folder.layout), reports)})
     return rows
 
 

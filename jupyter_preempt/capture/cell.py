@@ -17,6 +17,7 @@ from ..environments.loaded import loaded_libraries
 from ..formats.bundle import BundleManifest
 from ..formats.errors import PreemptError
 from ..formats.secrets import Secrets
+from ..model.recipe import Recipe
 from ..model.records import CellFacts
 from ..model.spec import Spec
 from ..model.suggest import did_you_mean
@@ -38,7 +39,7 @@ from ..runner.state.packing import Packer, Packing
 from ..runner.state.round_trip import RoundTrips
 from ..runner.state.unsaved_parts import UnsavedParts
 from ..runner.system import machine
-from . import checks, device_placement, lineage, origin, progress, scripts, surroundings
+from . import checks, device_placement, lineage, origin, progress, recipe, scripts, surroundings
 from .checks import Code
 from .contents import Contents
 from .dataflow import sweeping
@@ -105,6 +106,7 @@ class Captured:
     draft: Draft
     facts: CellFacts
     checkpoint: str | None = None  # The one that `--from` goes on from.
+    recipe: Recipe = field(default_factory=Recipe)
 
 
 @contextlib.contextmanager
@@ -175,7 +177,9 @@ class _Capture:
         if self._influence:
             reaching = {read.name for found in contents.inspections for _, read in found.reads}
             reaching.update(read.name for setup in self._setups for read in setup.reads)
-            self._influence.refuse_if_unused(self._body, self._source.text, reaching, spec.send)
+            self._notes += self._influence.refuse_if_unused(
+                self._body, self._source.text, reaching, spec.send
+            )
         self._refuse_stale(contents, needs)
         self._refuse_undefined(contents)
         captured = self._assemble(contents, modules)
@@ -205,6 +209,7 @@ class _Capture:
         self._notes += threads_left_behind(contents, self._analysis)
         self._notes += libraries.notes(is_alone, draft.manifest.env)
         draft.notes = list(dict.fromkeys(map(draft.secrets.hide, self._notes)))
+        captured.recipe = recipe.of_a_cell(draft, contents, self._analysis)
         return captured
 
     def _needs(self) -> dict[str, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 from dataclasses import dataclass, field
@@ -41,6 +42,11 @@ class Draft:
         """The text of `job.py`, without secrets."""
         return self.secrets.hide(program.write(self.sections))
 
+    @functools.cached_property
+    def file_digests(self) -> dict[str, str]:
+        """The digest of each file that is copied, by its place in the job's folder."""
+        return {str(place): file_digest(file) for place, file in sorted(self.files.copied.items())}
+
     def identity(self) -> str:
         """A digest that is the same for drafts that compute the same, whatever their cells' numbers."""
         manifest = self.manifest
@@ -48,7 +54,7 @@ class Draft:
             [section.text for section in self.sections if section.label != "<job>"],
             [manifest.command, manifest.env, manifest.fingerprints, manifest.workdir["origin"]],
             [manifest.random] if self.seeded else [],
-            [[str(place), file_digest(file)] for place, file in sorted(self.files.copied.items())],
+            list(self.file_digests.items()),
         ]
         return hashlib.sha256(
             self.secrets.hide(json.dumps(parts, sort_keys=True)).encode()

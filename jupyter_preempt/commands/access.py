@@ -88,7 +88,7 @@ def forward(caller: Caller, job: str, ports: str, words: tuple[str, ...]) -> Non
             f"`{ports}` is not a port. Write 6006, or 16006:6006 for another one here."
         )
     found = find_job(job)
-    if caller.recorder and not given[1] and hasattr(caller.recorder.shell, "kernel"):
+    if caller.has_a_front_end and not given[1]:
         from ..widgets.view import show_link
 
         show_link(found, port, tunnels.allow(store_of(found), found.id, port, words))

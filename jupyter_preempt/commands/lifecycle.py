@@ -1,10 +1,9 @@
-"""`pull`, `export`, `cancel`, `resume`, `evict` and `rm`."""
+"""`pull`, `cancel`, `resume`, `evict`, `rm` and `clean`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,8 @@ import click
 
 from ..api.job import Job
 from ..api.job import job as find_job
-from ..api.lifecycle import control, removal
+from ..api.lifecycle import cleaning, control, removal
 from ..api.lifecycle import resume as resuming
-from ..api.results import export as exporting
 from ..api.results import pull as pulling
 from ..api.status import status_text
 from ..api.status.status_text import tell
@@ -33,8 +31,18 @@ from ..model import records
 from ..model.sweeps import label
 from ..model.units import format_size, parse_duration
 from ..store.jobs import Store
-from .completion import complete_job
-from .options import Caller, Seconds, job_argument, job_options, json_option, parsed, pass_caller
+from .completion import complete_job, complete_profile
+from .following import wait_for_success
+from .options import (
+    Caller,
+    Seconds,
+    TakesSlurmOptions,
+    job_argument,
+    job_options,
+    json_option,
+    parsed,
+    pass_caller,
+)
 from .output import note, say, say_json
 
 
@@ -73,6 +81,7 @@ def pull_for(
 @click.option(
     "--highest", metavar="METRIC", help="Of a sweep, the member with the highest of this."
 )
+@click.option("--wait", is_flag=True, help="First wait until it has ended.")
 @click.option("--trust", is_flag=True, help="Load all that a rented machine has written, code too.")
 @json_option
 @pass_caller
@@ -82,37 +91,28 @@ def pull(
     names: tuple[str, ...],
     lowest: str | None,
     highest: str | None,
+    wait: bool,
     trust: bool,
     as_json: bool,
 ) -> None:
     """Fetch a job's variables (all that it changed, if none is named) and its files."""
     found = job_or_sweep(job)
+    if wait and isinstance(found, Job):
+        wait_for_success(caller, found)
     if isinstance(found, Sweep):
         if bool(lowest) == bool(highest):
             raise PreemptError(
                 f"`{job}` is a sweep. Choose its best member with one of --lowest METRIC and "
                 f"--highest METRIC, or name one, such as {found.jobs[0].name}."
             )
+        if wait:
+            found.wait()
         found = found.best(str(lowest or highest), highest=bool(highest))
         member = records_of(found)[0].sweep
         tell(f"The best is {found.name}, with {label(member.values if member else {})}.")
     elif lowest or highest:
         raise PreemptError(f"--lowest and --highest choose among a sweep, and `{job}` is one job.")
     pull_for(caller, found, names, as_json, trust)
-
-
-@click.command()
-@job_argument
-@click.argument("folder", metavar="DIR", type=Path)
-def export(job: str, folder: Path) -> None:
-    """Copy a job's bundle, which runs without jupyter-preempt."""
-    found = find_job(job)
-    secrets, command = exporting.export(store_of(found), found.id, folder.expanduser())
-    say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(folder / 'job.py'))}")
-    if command:
-        say(f"Or submit it with: cd {shlex.quote(str(folder))} && {shlex.join(command)}")
-    if secrets:
-        tell(f"It needs these secrets in its environment: {', '.join(secrets)}.")
 
 
 @click.command()
@@ -126,9 +126,17 @@ def cancel(jobs: tuple[str, ...]) -> None:
             say(headline_of(found))
 
     control.for_each(list(map(job_or_sweep, jobs)), cancel_one)
+    left = (job for job in Store().active() if job.active and not job.ending)
+    namesakes = {
+        (job.sweep or job).id: (job.sweep or job).name
+        for job in left
+        if (job.sweep or job).name in jobs
+    }
+    for job_id, name in namesakes.items():
+        tell(f"Another `{name}` goes on. `preempt cancel {job_id}` ends that one.")
 
 
-@click.command()
+@click.command(cls=TakesSlurmOptions)
 @job_argument
 @job_options(at_capture=False)
 def resume(job: str, profile: str | None, **given: Any) -> None:
@@ -201,3 +209,32 @@ def rm(
 
         request.carry_out(store, chosen, removed, tell)
         say(f"Freed {format_size(sum(sizes))}.")
+
+
+@click.command()
+@click.argument("profile", required=False, shell_complete=complete_profile)
+@click.option(
+    "--older-than",
+    type=Seconds(),
+    default="1h",
+    metavar="TIME",
+    help="Only those unused for so long (1h).",
+)
+@click.option("--dry-run", is_flag=True, help="Only list them.")
+def clean(profile: str | None, older_than: float, dry_run: bool) -> None:
+    """Delete the environments and the data that no unfinished job uses."""
+    freed = recent = 0
+    for found in cleaning.clean(Store(), profile, older_than, dry_run, tell):
+        if found.is_recent:
+            recent += 1
+        else:
+            freed += found.bytes
+            say(
+                f"{'Would remove' if dry_run else 'Removed'} {found.path} ({format_size(found.bytes)})."
+            )
+    say(f"{'That would free' if dry_run else 'Freed'} {format_size(freed)}.")
+    if recent:
+        tell(
+            f"{recent} more were used lately, perhaps by a submit under way. --older-than 0 "
+            "removes those too."
+        )

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import click
 
 from ..api.submit.prepare import SubmitOptions
+from ..api.targets import placement
 from ..capture.kernel.recorder import Recorder
-from ..model.options import OPTIONS, parse_options
+from ..model.options import OPTIONS, overlay, parse_options
 from ..model.units import parse_duration
 from .completion import complete_job, complete_profile
+from .slurm_habits import Directives, translate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,7 +26,13 @@ class Caller:
     recorder: Recorder | None = None
     cell: str = ""
 
+    @property
+    def has_a_front_end(self) -> bool:
+        """Whether this is a notebook's kernel, which can show more than text."""
+        return self.recorder is not None and hasattr(self.recorder.shell, "kernel")
 
+
+HELP = {"help_option_names": ["-h", "--help"]}
 pass_caller = click.make_pass_decorator(Caller, ensure=True)
 job_argument = click.argument("job", shell_complete=complete_job)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -103,6 +111,8 @@ def submit_options(function: F) -> F:
             click.option(
                 "--wait", is_flag=True, help="Show the job's output until it ends, then pull."
             ),
+            click.option("--replace", is_flag=True, help="Cancel this cell's active job first."),
+            click.option("--beside", is_flag=True, help="Run beside this cell's active job."),
             click.option("--rehearse", is_flag=True, help="First prove the resume on a few steps."),
             click.option(
                 "--dry-run", is_flag=True, help="Explain what would be sent, and queue nothing."
@@ -118,9 +128,27 @@ def parsed(given: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def submit_options_from(given: dict[str, Any]) -> SubmitOptions:
-    """Build the options of a submit from click's arguments."""
+def submit_options_from(given: dict[str, Any], code: str = "") -> SubmitOptions:
+    """Build the options of a submit from click's arguments, and from `#SBATCH` lines in its code."""
     own = {
         key: given.pop(key) for key in ("name", "profile", "after", "edit_of", "rehearse", "sweep")
     }
-    return SubmitOptions(parsed(given), **own)
+    if "#SBATCH" not in code:
+        return SubmitOptions(parsed(given), **own)
+    directives = Directives(code)
+    places = placement.resolve_all(own["profile"], {})
+    is_on_slurm = any(placement.takes(spec, "sbatch") for _, spec in places)
+    own["name"] = directives.name if own["name"] is None else own["name"]
+    options = overlay(directives.options(is_on_slurm), parsed(given))
+    return SubmitOptions(options, **own, notes=directives.notes(is_on_slurm))
+
+
+class TakesSlurmOptions(click.Command):
+    """A command that also takes its options as sbatch spells them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [p for p in self.params if isinstance(p, click.Option) and not p.is_flag]
+        takes_a_value = {name for option in options for name in option.opts}
+        if not ctx.resilient_parsing:  # Tab completes a line that is not whole.
+            args = translate(args, takes_a_value)
+        return super().parse_args(ctx, args)

@@ -10,20 +10,19 @@ import click
 
 from ..api.job import Job
 from ..api.job import job as find_job
-from ..api.lifecycle.refresh import catch_up, read_supervised
-from ..api.lifecycle.waiting import StalenessWarning, has_ended
+from ..api.lifecycle.refresh import catch_up
+from ..api.lifecycle.waiting import StalenessWarning
 from ..api.results import tables
-from ..api.results.logs import LogReader
 from ..api.status import status_text
 from ..api.status import why as explaining
 from ..api.sweep import Sweep, headline, job_or_sweep, member_statuses, records_of, store_of
-from ..formats.errors import PreemptError
 from ..model import records
-from ..model.status import JobStatus
-from ..model.units import format_duration
+from ..model.units import format_duration, format_size
 from ..store.jobs import Store
 from ..views.board import Board
+from ..views.messages import JobRow
 from . import sweeps
+from .following import follow
 from .options import Caller, Seconds, job_argument, json_option, pass_caller
 from .output import say, say_json, table
 
@@ -38,33 +37,37 @@ def _find_and_warn(reference: str) -> Job | Sweep:
     return found
 
 
-def _listing(board: Board) -> list[JobStatus]:
+def _listing(board: Board) -> list[JobRow]:
     store = board.store
     catch_up(store, list(store.active()))
-    found = [row["status"] for row in board.rows().values()]
+    found = list(board.rows().values())
     for text in board.unreadable.values():
         print(text, file=sys.stderr)
-    if any(job["state"] not in records.ENDED for job in found):
+    if any(row["status"]["state"] not in records.ENDED for row in found):
         StalenessWarning(store).check()
     return found
 
 
-def _as_table(found: list[JobStatus]) -> str:
+def _line_of(row: JobRow) -> tuple[str, ...]:
+    job, metric = row["status"], row["metric"]
+    return (
+        job["id"],
+        job["name"],
+        job["state"],
+        job["profile"],
+        status_text.progress_text(job),
+        str(row["evictions"]),
+        format_duration(time.time() - job["created"]),
+        format_size(row["disk"]),
+        f"{' '.join(metric[0].split())[:30]} {metric[1]:.4g}" if metric else "",
+    )
+
+
+def _as_table(found: list[JobRow]) -> str:
     if not found:
         return "No jobs yet. Put %%preempt_submit on a cell, or try `preempt demo`."
-    rows = [
-        (
-            job["id"],
-            job["name"],
-            job["state"],
-            job["profile"],
-            status_text.progress_text(job),
-            str(status_text.evictions(job)),
-            format_duration(time.time() - job["created"]),
-        )
-        for job in found
-    ]
-    return table(("ID", "NAME", "STATE", "PROFILE", "STEP", "EVICTIONS", "AGE"), rows)
+    heading = ("ID", "NAME", "STATE", "PROFILE", "STEP", "EVICTIONS", "AGE", "DISK", "METRIC")
+    return table(heading, map(_line_of, found))
 
 
 @click.command("list")
@@ -74,7 +77,7 @@ def list_jobs(as_json: bool) -> None:
     board = Board(Store())
     found = _listing(board)
     if as_json:
-        say_json(found)
+        say_json([row["status"] for row in found])
     elif found or not board.unreadable:
         say(_as_table(found))
 
@@ -83,7 +86,7 @@ def list_jobs(as_json: bool) -> None:
 @pass_caller
 def panel(caller: Caller) -> None:
     """Show all jobs, live: with logs and charts in a notebook, as a table in a terminal."""
-    if caller.recorder and hasattr(caller.recorder.shell, "kernel"):
+    if caller.has_a_front_end:
         from ..widgets.view import show_panel
 
         show_panel()
@@ -144,33 +147,6 @@ def metrics(job: str, usage: bool) -> None:
     found = _find_and_warn(job)
     for block in tables.export(store_of(found), records_of(found), usage):
         say(block, end="")
-
-
-def follow(
-    job: Job,
-    attempt: int | None = None,
-    until_end: bool = True,
-    rank: int = 0,
-    timestamps: bool = False,
-) -> None:
-    """Print a job's log, and with `until_end` go on until the job or the attempt has ended."""
-    store = store_of(job)
-    layout = store.folder(job.id).layout
-    record = read_supervised(store, job.id, or_salvage=True)
-    spec, staleness = record.spec, StalenessWarning(store)
-    if not 0 <= rank < (count := spec.nodes * (spec.ranks or 1)):
-        raise PreemptError(f"The job has no rank {rank}. Its ranks are 0 to {count - 1}.")
-    reader = LogReader(layout, attempt, rank, timestamps)
-    while True:
-        over = not until_end or has_ended(read_supervised(store, job.id))
-        over = over or (attempt is not None and layout.superseded(attempt))
-        for text in reader.read():
-            print(text, end="", flush=True)  # The reader has made it plain.
-        if record.active:
-            staleness.check()
-        if over:
-            return
-        time.sleep(0.1)
 
 
 @click.command()

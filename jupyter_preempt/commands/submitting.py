@@ -8,24 +8,37 @@ from typing import Any
 import click
 
 from ..api.job import Job
-from ..api.status import status_text
 from ..api.status.status_text import tell
 from ..api.submit import prepare as submitting
+from ..api.submit import twins
 from ..api.submit.rehearsal import rehearse
-from ..api.submit.submission import Submission
+from ..api.submit.submission import Submission, WithATwin
 from ..api.sweep import Sweep, member_statuses
 from ..backends import backend_named
 from ..capture import progress
+from ..capture.notebook import notebook_as_cell
 from ..formats.errors import PreemptError
 from ..model import records
 from ..model.sources import Source
 from ..model.sweeps import label
 from ..model.units import format_size
-from . import sweeps
+from . import sweeps, twin_question
+from .following import wait_and_show
 from .lifecycle import headline_of, pull_for
-from .options import Caller, json_option, pass_caller, submit_options, submit_options_from
+from .options import (
+    HELP,
+    Caller,
+    TakesSlurmOptions,
+    json_option,
+    pass_caller,
+    submit_options,
+    submit_options_from,
+)
 from .output import note, say, say_json, table
-from .status import follow
+
+_AS_SBATCH = (
+    "sbatch's spellings work too, such as -p, -t, -c and --gres=gpu:a100:2, and #SBATCH lines."
+)
 
 
 def _explain(submission: Submission) -> None:
@@ -73,17 +86,20 @@ def _as_a_sweep(sweep: Sweep, is_new: bool, wait: bool) -> Sweep:
 
 
 def _carry_out(
-    caller: Caller, submission: Submission, wait: bool, dry_run: bool
+    caller: Caller, submission: Submission, wait: bool, dry_run: bool, with_a_twin: WithATwin
 ) -> Job | Sweep | None:
     if dry_run:
         _explain(submission)
         return None
+    if with_a_twin is WithATwin.REFUSE:
+        with_a_twin = twin_question.ask(caller, submission)
     note(submission.record.notes)
+    note([] if submission.members else twins.note_on_a_failure(submission.store, submission.record))
     if submission.record.protection and not caller.recorder:  # A notebook has the card.
         tell(f"{submission.record.protection}.")
     if submission.rehearse:
         rehearse(submission, tell)
-    job, is_new = submission.queue(tell)
+    job, is_new = submission.queue(tell, with_a_twin)
     if member := submission.store.read(job.id).sweep:
         return _as_a_sweep(Sweep(submission.store, member), is_new, wait)
     if not is_new:
@@ -92,31 +108,21 @@ def _carry_out(
             "another --name."
         )
     if wait:
-        try:
-            follow(job)
-        except KeyboardInterrupt:
-            tell(
-                f"No longer waiting. Job {job.name} goes on; `preempt cancel {job.id}` would "
-                "end it."
-            )
-            if caller.recorder:
-                # The cells after this one expect its results, so they must not run.
-                raise PreemptError(
-                    f"Interrupted. Fetch the results later with `%preempt pull {job.id}`."
-                ) from None
-            raise click.exceptions.Exit(130) from None
-        status = job.status()
-        if status["state"] != records.SUCCEEDED:
-            raise PreemptError(
-                status_text.plain_text(
-                    f"{status_text.headline(status)}\n{status['message']}".strip()
-                )
-            )
+        wait_and_show(caller, job)
         pull_for(caller, job, ())
     return job
 
 
-@click.command("%%preempt_submit")
+def _rule_for_a_twin(given: dict[str, Any]) -> WithATwin:
+    replace, beside = given.pop("replace"), given.pop("beside")
+    if replace and beside:
+        raise PreemptError("Choose one of --replace and --beside.")
+    if replace or beside:
+        return WithATwin.REPLACE if replace else WithATwin.RUN_BESIDE
+    return WithATwin.REFUSE
+
+
+@click.command("%%preempt_submit", TakesSlurmOptions, context_settings=HELP, epilog=_AS_SBATCH)
 @submit_options
 @pass_caller
 def submit_cell(
@@ -124,16 +130,19 @@ def submit_cell(
 ) -> Job | Sweep | None:
     """Run this cell as a job that survives eviction."""
     assert caller.recorder
-    options = submit_options_from(given)
+    with_a_twin = _rule_for_a_twin(given)
+    if failed_job := caller.recorder.take_job_to_go_on_from():
+        given.update(after=None, edit_of=failed_job)
+    options = submit_options_from(given, caller.cell)
     with progress.shown():
         if shell:
             submission = submitting.prepare_command(options, ["bash", "-c", caller.cell], "job")
         else:
             submission = submitting.prepare_cell(options, caller.cell, caller.recorder)
-        return _carry_out(caller, submission, wait, dry_run)
+        return _carry_out(caller, submission, wait, dry_run, with_a_twin)
 
 
-@click.command()
+@click.command(cls=TakesSlurmOptions, epilog=_AS_SBATCH)
 @click.argument("words", nargs=-1, required=True, metavar="NOTEBOOK.ipynb | -- COMMAND...")
 @submit_options
 @json_option
@@ -149,7 +158,10 @@ def submit(
     **given: Any,
 ) -> None:
     """Submit a notebook, from top to bottom, or a command."""
-    options = submit_options_from(given)
+    with_a_twin = _rule_for_a_twin(given)
+    is_a_notebook = not shell and len(words) == 1 and words[0].endswith(".ipynb")
+    code = notebook_as_cell(Path(words[0])).text if is_a_notebook else ""
+    options = submit_options_from(given, code)
     if as_json and (wait or dry_run):
         raise PreemptError(
             "--json describes the job once it is queued, so it goes with neither --wait nor "
@@ -157,11 +169,11 @@ def submit(
         )
     if shell:
         submission = submitting.prepare_command(options, ["bash", "-c", " ".join(words)], "job")
-    elif len(words) == 1 and words[0].endswith(".ipynb"):
+    elif is_a_notebook:
         submission = submitting.prepare_notebook(options, Path(words[0]))
     else:
         submission = submitting.prepare_command(options, list(words))
-    found = _carry_out(caller, submission, wait, dry_run)
+    found = _carry_out(caller, submission, wait, dry_run, with_a_twin)
     if found and as_json:
         say_json(member_statuses(found) if isinstance(found, Sweep) else found.status())
     elif found:

@@ -14,9 +14,9 @@ from .. import __version__
 from ..formats.errors import PreemptError
 from ..model.suggest import did_you_mean
 from ..store.jobs import Store
-from . import access, clusters, lifecycle, status, submitting
+from . import access, clusters, lifecycle, sharing, status, steering, submitting, tracing
 from .demo import demo
-from .options import Caller
+from .options import HELP, Caller
 
 _COMPLETE = "_PREEMPT_COMPLETE"
 
@@ -28,9 +28,7 @@ class _Tree(click.Group):
         return super().resolve_command(ctx, args)
 
 
-@click.group(
-    cls=_Tree, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]}
-)
+@click.group(cls=_Tree, invoke_without_command=True, context_settings=HELP)
 @click.version_option(__version__)
 @click.pass_context
 def preempt(context: click.Context) -> None:
@@ -43,14 +41,14 @@ for _command in (
     *(demo, submitting.submit, status.list_jobs, status.show, status.logs, status.wait),
     *(
         lifecycle.pull,
-        lifecycle.export,
         lifecycle.cancel,
         lifecycle.resume,
         lifecycle.evict,
         lifecycle.rm,
     ),
     *(clusters.init, clusters.nodes, clusters.doctor, status.panel, status.why),
-    *(status.metrics, access.shell, access.forward),
+    *(status.metrics, access.shell, access.forward, steering.exec_code),
+    *(tracing.diff, tracing.recipe, sharing.export, sharing.import_job, lifecycle.clean),
 ):
     preempt.add_command(_command)
 

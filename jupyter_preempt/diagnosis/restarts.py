@@ -19,6 +19,8 @@ from ..model.units import format_duration
 def _how_it_ended(job: JobRecord, attempt: AttemptReport) -> str:
     if attempt.exit == TIME_LIMIT:
         return "reached its time limit"
+    if attempt.undid_a_cell:
+        return "was started again, to undo a cell from `exec`"
     if attempt.exit == RECHECKED:
         return "was started again, to find out why a repeated step differs"
     if any(drill.attempt == attempt.number for drill in job.drills):

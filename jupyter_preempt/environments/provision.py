@@ -31,6 +31,32 @@ def place_of(source: Source, manifest: BundleManifest) -> str:
     return os.path.normpath(os.path.join(manifest.workdir["cwd"], source.place))
 
 
+def site_of(spec: Spec, transport: Transport, python: str | None = None) -> Site:
+    """Find a profile's `workdir` where the transport leads, and make it if it is not there."""
+    folder = spec.workdir or _DEFAULT_WORKDIR
+    # Variables are expanded, as in `$SCRATCH/jobs`, and nothing else is.
+    script = f"""left={shlex.quote(folder)}; left=${{left/#\\~/$HOME}}; root=
+        while [[ $left =~ ^([^$]*)\\$\\{{?([A-Za-z_][A-Za-z_0-9]*)\\}}?(.*)$ ]]; do
+          name=${{BASH_REMATCH[2]}}; root+=${{BASH_REMATCH[1]}}${{!name}}; left=${{BASH_REMATCH[3]}}
+          [[ ${{!name}} ]] || {{ echo "$name is not set" >&2; exit 1; }}
+        done
+        cd && mkdir -p -m 700 -- "$root$left" && cd -- "$root$left" && test -w . && pwd -P"""
+    done = transport.run(script)
+    if done.status:
+        raise RefusedError(
+            f"Cannot use {folder} on {transport.name}: {done.err or 'it is read-only'}. "
+            "Set the profile's `workdir` to a folder that you can write to and the nodes see."
+        )
+    root = done.out.removesuffix("\n")
+    return Site(
+        host=spec.host,
+        control_socket=spec.control_socket,
+        root=root,
+        setup=spec.setup,
+        python=python if spec.on_pods else None,
+    )
+
+
 class Provision:
     """Prepares one site for one job. Making it only looks, and `carry_out` builds and sends.
 
@@ -55,37 +81,13 @@ class Provision:
         self._transport = transport
         self._packages = packages
         self.python = self._interpreter()
-        site = self._site() if spec.host or spec.workdir else None
+        site = site_of(spec, transport, self.python) if spec.host or spec.workdir else None
         self._link = TransferClient(transport, site or Site(root=str(store_root)), meter)
         self.worker = Worker(site=site)
         self._sources = {
             source: self._locate("--data", source.origin) for source in map(Source.parse, spec.data)
         }
         self._image = spec.image and ("://" in spec.image or self._locate("--image", spec.image))
-
-    def _site(self) -> Site:
-        spec, folder = self._spec, self._spec.workdir or _DEFAULT_WORKDIR
-        # Variables are expanded, as in `$SCRATCH/jobs`, and nothing else is.
-        script = f"""left={shlex.quote(folder)}; left=${{left/#\\~/$HOME}}; root=
-            while [[ $left =~ ^([^$]*)\\$\\{{?([A-Za-z_][A-Za-z_0-9]*)\\}}?(.*)$ ]]; do
-              name=${{BASH_REMATCH[2]}}; root+=${{BASH_REMATCH[1]}}${{!name}}; left=${{BASH_REMATCH[3]}}
-              [[ ${{!name}} ]] || {{ echo "$name is not set" >&2; exit 1; }}
-            done
-            cd && mkdir -p -m 700 -- "$root$left" && cd -- "$root$left" && test -w . && pwd -P"""
-        done = self._transport.run(script)
-        if done.status:
-            raise RefusedError(
-                f"Cannot use {folder} on {self._transport.name}: {done.err or 'it is read-only'}. "
-                "Set the profile's `workdir` to a folder that you can write to and the nodes see."
-            )
-        root = done.out.removesuffix("\n")
-        return Site(
-            host=spec.host,
-            control_socket=spec.control_socket,
-            root=root,
-            setup=spec.setup,
-            python=self.python if spec.on_pods else None,
-        )
 
     def _interpreter(self) -> str:
         """The one that starts the job. Under --image, --python names another, inside the image."""

@@ -53,6 +53,10 @@ class AttemptReport:
     running_since: float | None = None
     rate: float | None = None  # Steps a second.
     logged_before: int = 0
+    displayed_before: int = 0
+    steered_before: int = 0
+    steered: list[tuple[float, events.Steered]] = field(default_factory=list)  # With their times.
+    undid_a_cell: bool = False
     step: int | None = None
     total: int | None = None
     saving: tuple[int, int] | None = None  # The step and size of a checkpoint being written.
@@ -72,6 +76,7 @@ class AttemptReport:
     idle_gpu: IdleGpu | None = None
     checked: events.ResumeChecked | None = None
     error: str | None = None
+    raised: events.Errored | None = None  # The event that `error` is from.
     exit: str | None = None  # None while it runs, and if it was killed along with its monitor.
     code: int | None = None
     _offset: int = 0
@@ -109,7 +114,12 @@ class AttemptReport:
         elif isinstance(event, events.Running):
             self.resumed_at = self.step = event.step
             self.running_since = moment
-            self.logged_before = event.logged
+            self.logged_before, self.displayed_before = event.logged, event.displayed
+            self.steered_before = event.steered
+        elif isinstance(event, events.Steered):
+            self.steered.append((moment, event))
+        elif isinstance(event, events.SteeringUndone):
+            self.undid_a_cell = True
         elif isinstance(event, events.Progress):
             self.step = event.step
             self.total = event.total or self.total
@@ -173,6 +183,7 @@ class AttemptReport:
         elif isinstance(event, events.Warned) and event.text:
             self.warnings.append(event.text)
         elif isinstance(event, events.Errored):
+            self.raised = event
             self.error = f"{event.message} ({event.place})" if event.place else event.message
 
 

@@ -118,6 +118,17 @@ class StopDetails(TypedDict):
     ]  # By path: a digest of each of the user's that runs there, unrewritten.
 
 
+DisplayDetails = TypedDict(
+    "DisplayDetails",
+    {
+        "events": int,  # How many had been written to `displays.jsonl`.
+        "next key": int,
+        "cleared below": int,
+        "named": dict[str, int],  # The keys of outputs with an id of the user's.
+    },
+)
+
+
 class RankDetails(TypedDict):
     """The part of a checkpoint that a rank other than 0 has saved."""
 
@@ -130,6 +141,8 @@ Details = TypedDict(
     {
         # In each checkpoint that the job's own process takes on the way:
         "logged": int,  # How many rows of metrics had been logged.
+        "steered": int,  # How many cells from `preempt exec` had run.
+        "displayed": DisplayDetails,  # Only in a cell's, and only if it has shown something.
         "appended": list[int],  # The attempt, and its count of appends that no tracer has seen.
         "outside": OutsideDetails,
         "machine": dict[str, Any],  # The processor and library versions. Also in the final one.

@@ -33,6 +33,8 @@ class Running(NamedTuple):
 
     step: int | None
     logged: int = 0  # How many rows of metrics the earlier attempts have left.
+    displayed: int = 0  # The same for events in `displays.jsonl`.
+    steered: int = 0  # And for cells from `preempt exec`.
 
 
 @event("progress")
@@ -174,6 +176,22 @@ class ResumeChecked(NamedTuple):
     detail: str
 
 
+@event("steered")
+class Steered(NamedTuple):
+    """A cell from `preempt exec` has run. It counts once a checkpoint has it."""
+
+    number: int  # Counted across attempts.
+    step: int
+    code: str
+
+
+@event("unsteered")
+class SteeringUndone(NamedTuple):
+    """The attempt is about to end, so that the next goes on from before such a cell."""
+
+    why: str
+
+
 @event("silent")
 class Silent(NamedTuple):
     """The job has gone on after doing nothing for so long, which is longer than ever before."""
@@ -194,6 +212,7 @@ class Errored(NamedTuple):
 
     message: str
     place: str | None = None  # The cell and line.
+    line: str | None = None  # That line's code.
 
 
 @event("exit")
@@ -220,8 +239,9 @@ class Metrics(NamedTuple):
 class ScalarSample(NamedTuple):
     """A sample of the numbers that a loop computes, such as `loss`."""
 
-    step: int | None
+    step: int | None  # How many steps were done by then.
     values: dict[str, Any] | None
+    logged_as: int | None = None  # The step of a `preempt.log` in the same iteration, if another.
 
 
 @event("usage")
@@ -229,6 +249,26 @@ class Usage(NamedTuple):
     """A sample of the CPU, memory and GPU that the job's processes use."""
 
     values: dict[str, Any] | None
+
+
+# In displays.jsonl. `number` counts these events across attempts.
+
+
+@event("display")
+class Displayed(NamedTuple):
+    """A rich output, which replaces any with the same key. Its forms are by MIME type."""
+
+    number: int
+    key: int
+    forms: dict[str, Any]
+
+
+@event("clear")
+class Cleared(NamedTuple):
+    """The outputs with keys below this one are gone."""
+
+    number: int
+    below: int
 
 
 # In trail.jsonl. The first after each checkpoint is in events.jsonl too.

@@ -4,6 +4,7 @@
 SUCCEEDED = "succeeded"
 FAILED = "failed"
 EVICTED = "evicted"
+CRASHED = "crashed"  # No attempt reports this. It is how a status names some that were `KILLED`.
 KILLED = "killed"
 TIME_LIMIT = "time-limit"
 MAX_TIME = "max-time"

@@ -65,6 +65,14 @@ class RunLayout:
     def metrics(self, number: int) -> Path:
         return self.attempt(number) / "metrics.jsonl"
 
+    def displays(self, number: int) -> Path:
+        """The attempt's rich outputs."""
+        return self.attempt(number) / "displays.jsonl"
+
+    def exec_requests(self, number: int) -> Path:
+        """The folder in which `preempt exec` hands cells to the attempt."""
+        return self.attempt(number) / "exec"
+
     def trail(self, number: int) -> Path:
         """The numbers of some of the attempt's steps, which a resume compares its own with."""
         return self.attempt(number) / "trail.jsonl"

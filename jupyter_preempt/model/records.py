@@ -189,6 +189,9 @@ class JobRecord(Stored):
     folder: str  # The working directory of the submit.
     notebook: str = ""
     cell_id: str | None = None
+    # The cell begins with the magic. Any other cell may submit several jobs.
+    is_all_of_its_cell: bool = False
+    is_imported: bool = False
     profile: str
     spec: Spec
     python: str

@@ -115,6 +115,22 @@ class Membership(TypedDict):
     values: dict[str, Any]
 
 
+class Failure(TypedDict):
+    """The exception that has ended a job, and the user's own line that it came from."""
+
+    place: str
+    line: str
+    error: str
+
+
+class Steer(TypedDict):
+    """A cell that `preempt exec` has run in the job, after this step."""
+
+    step: int
+    time: float
+    code: str
+
+
 class JobStatus(TypedDict):
     """Everything that is shown about a job. `stale_since` is set while its backend is silent."""
 
@@ -122,6 +138,7 @@ class JobStatus(TypedDict):
     name: str
     state: State
     message: str
+    failure: Failure | None
     backend: str
     profile: str
     dir: str
@@ -129,6 +146,7 @@ class JobStatus(TypedDict):
     attempts: list[AttemptSummary]
     resumes: list[ResumeCheck]
     resume: ResumeCheck | None  # The one of those that tells the most about the result.
+    steered: list[Steer]
     stale_since: float | None
     queue: QueueStatus | None
     progress: Progress
@@ -143,6 +161,17 @@ class JobStatus(TypedDict):
     sweep: Membership | None
     notes: list[str]
     warnings: list[str]
+
+
+class Difference(TypedDict):
+    """One thing in which some jobs differ, with its text in each, or None where a job lacks it.
+
+    For code, each text after the first is a patch against the first job's.
+    """
+
+    kind: str  # code, value, file, option, package or commit
+    name: str
+    texts: list[str | None]
 
 
 class MemberStatus(JobStatus):

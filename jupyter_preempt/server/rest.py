@@ -72,7 +72,7 @@ class Job(_Rest):
 
 
 class Act(_Rest):
-    """Cancels, resumes or evicts a job, or forwards one of its ports."""
+    """Cancels, resumes, evicts or removes a job, or forwards one of its ports."""
 
     @web.authenticated
     @authorized(action="execute")

@@ -22,6 +22,8 @@ from ..views.messages import Hello, Message
 from ..views.nodes import free_nodes
 from .base import Handler, off_loop
 
+_BEAT = 3.0  # A page that hears nothing for some of these says that its data is old.
+
 
 class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
     """Sends a page the news of the topics that it follows, and answers its calls."""
@@ -64,10 +66,13 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
             news = self._feed.news(lane)
             return json.dumps(Message(news=news)) if news else ""
 
+        sent = time.monotonic()
         try:
             while True:
-                if text := await off_loop(message):
+                is_a_beat_due = lane == "quick" and time.monotonic() - sent > _BEAT
+                if text := await off_loop(message) or ("{}" if is_a_beat_due else ""):
                     await self.write_message(text)
+                    sent = time.monotonic()
                 await asyncio.sleep(3 * TICK if lane == "slow" else TICK)
         except websocket.WebSocketClosedError:
             return
@@ -91,8 +96,11 @@ class Stream(WebSocketMixin, websocket.WebSocketHandler, Handler):
             query = requests.parsed(requests.NodesQuery, given)
             beside = requests.folder_of(query.notebook, self.settings["preempt_root"])
             return free_nodes(self.board.store, query.profile, beside)
+        if what in requests.ABOUT_JOBS:
+            jobs = requests.parsed(requests.JobsQuery, given)
+            return requests.ABOUT_JOBS[what](self.board.store, jobs)
         if what != "lines":
-            raise PreemptError("The stream only reads lines and nodes.")
+            raise PreemptError("The stream only reads lines, nodes and facts about jobs.")
         return requests.earlier_lines(self.board.store, requests.parsed(requests.LinesQuery, given))
 
     async def _answer(self, call: Any, what: Any, given: Any) -> None:

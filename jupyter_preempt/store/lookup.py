@@ -11,6 +11,8 @@ from ..model.suggest import did_you_mean
 from . import index
 from .jobs import NoSuchJobError, Store
 
+_SHORTEST_ID = 4  # A shorter start of an id could be meant as a name, such as `b2`.
+
 
 def find_job(store: Store, reference: str) -> JobRecord:
     """Like `look_up`, but raise if the reference is to a sweep."""
@@ -35,9 +37,11 @@ def look_up(store: Store, reference: str) -> JobRecord | Member:
             with contextlib.suppress(NoSuchJobError):
                 job = store.read_or_salvage(entry.id)
                 return job.sweep if job.sweep and job.sweep.name == reference else job
-    if reference and (found := _by_id(store, reference)):
+    if len(reference) >= _SHORTEST_ID and (found := _by_id(store, reference)):
         return found
     hint = did_you_mean(reference, [word for entry in entries for word in (entry.name, entry.id)])
+    if 0 < len(reference) < _SHORTEST_ID and any(e.id.startswith(reference) for e in entries):
+        hint += f" The start of an id needs {_SHORTEST_ID} characters."
     raise NoSuchJobError(f"There is no job `{reference}`.{hint} `preempt list` shows them all.")
 
 

@@ -90,9 +90,9 @@ class Reports:
                     if number is not None and number < first_redone and values is not None:
                         yield number, {"step": step, **values}
                 elif type(event) is ScalarSample:
-                    step, values = event
+                    step, values, logged_as = event
                     if step is not None and step <= last_step and values is not None:
-                        yield None, {**values, "step": step}
+                        yield None, {**values, "step": step if logged_as is None else logged_as}
 
     def _with_cutoffs(self) -> list[tuple[AttemptReport, float, float]]:
         """Each attempt, the first `log` call that a later one repeats, and the last step it keeps."""

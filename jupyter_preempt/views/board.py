@@ -13,18 +13,21 @@ from .. import __version__
 from ..api.status import describe, status_text
 from ..formats.atomic_files import replacing
 from ..formats.attempt_report import AttemptReport
+from ..formats.disk_usage import unshared_bytes
 from ..formats.errors import PreemptError
 from ..model import records
 from ..model.records import JobRecord
 from ..model.status import JobStatus
-from ..store.jobs import NoSuchJobError, Store
+from ..store.jobs import JobFolder, NoSuchJobError, Store
+from ..store.last_values import newest_metric
 from ..store.reports import Reports
 from ..supervisor.daemon import ensure_running
 from .messages import JobRow
 
 _REREAD_AFTER = 0.2
+_RECOUNT_AFTER = 20.0
 _FULL_SCAN = 3.0  # A job that has ended seldom changes without becoming active.
-_CACHE_VERSION = f"{__version__} 4"  # Raise the number when a row's fields change.
+_CACHE_VERSION = f"{__version__} 5"  # Raise the number when a row's fields change.
 
 
 class Board:
@@ -42,6 +45,7 @@ class Board:
         self._unsaved = False
         self._active: dict[str, tuple[float, JobRow]] = {}
         self._reports: dict[str, Reports] = {}
+        self._sizes: dict[str, tuple[float, int]] = {}
         self._scanned = -math.inf
 
     def rows(self) -> dict[str, JobRow]:
@@ -78,7 +82,7 @@ class Board:
                 return self._active[job_id][1]
             job = self.store.read(job_id)
             reports = self.reports(job_id)
-            row = _row(job, describe.describe(job, self.store.folder(job_id), reports), reports)
+            row = _row(job, self.store.folder(job_id), reports, self._disk_use(job))
             if job.active:
                 ended.pop(job_id, None)
                 self._active[job_id] = now, row
@@ -89,6 +93,17 @@ class Board:
                 ended[job_id] = stamp, row
                 self._unsaved = True
             return row
+
+    def _disk_use(self, job: JobRecord) -> int:
+        """Counting takes a walk through the job's folder, so an active job's is not repeated soon."""
+        counted, size = self._sizes.pop(job.id, (-math.inf, 0))
+        if not job.active or time.monotonic() - counted > _RECOUNT_AFTER:
+            counted = time.monotonic()
+            with contextlib.suppress(OSError):  # A running job removes files.
+                size = unshared_bytes(str(self.store.folder(job.id).path))
+        if job.active:
+            self._sizes[job.id] = counted, size
+        return size
 
     def reports(self, job_id: str) -> Reports:
         """A reader of the job's reports. That of an active job is shared."""
@@ -118,8 +133,9 @@ class Board:
         self._unsaved = False
 
 
-def _row(job: JobRecord, status: JobStatus, reports: Reports) -> JobRow:
-    attempts = reports.attempts()
+def _row(job: JobRecord, folder: JobFolder, reports: Reports, disk: int) -> JobRow:
+    status, attempts = describe.describe(job, folder, reports), reports.attempts()
+    metric = newest_metric(folder.layout)
     remaining = None
     if job.state == records.RUNNING:
         remaining = describe.seconds_left(job, status["progress"], attempts)
@@ -128,6 +144,10 @@ def _row(job: JobRecord, status: JobStatus, reports: Reports) -> JobRow:
         "notebook": job.notebook,
         "cell": job.cell_id,
         "evictions": status_text.evictions(status),
+        "crashes": status_text.crashes(status),
+        "metric": (metric[0][:200], metric[1]) if metric and abs(metric[1]) < 1e300 else None,
+        "disk": disk,
+        "ports": sorted(map(int, job.forwards)),
         "remaining": remaining,
         "unsynced_since": _unsynced_since(status, attempts) if job.active else None,
         "summary": summary(status),
@@ -137,7 +157,10 @@ def _row(job: JobRecord, status: JobStatus, reports: Reports) -> JobRow:
 def summary(status: JobStatus) -> str:
     """A few lines of text about a job, which a saved notebook shows in place of the card."""
     count = status_text.evictions(status)
-    lines = [status_text.headline(status), *status["message"][:500].splitlines()[:4]]
+    lines = [
+        status_text.headline(status),
+        *(line[:200] for line in status_text.failure_lines(status)[:4]),
+    ]
     lines += [f"{status['protection']}."] if status["protection"] else []
     if status["attempts"]:
         lines.append(f"Evictions: {count}. Safe checkpoint: {status_text.checkpoint_text(status)}.")

@@ -17,6 +17,7 @@ from ..store.jobs import NoSuchJobError
 from . import files, lines
 from .board import Board
 from .charts import Charts
+from .displays import Displays
 from .messages import JobListUpdate, JobRow, News
 from .sweeps import Table
 
@@ -106,9 +107,11 @@ class Feed:
                 return _Topic(_on_change(lambda: board.row(job)), 0.25)
             case "log" | "tail":
                 count = lines.PAGE if kind == "log" else _CARD_LINES
-                return _Topic(lines.Tail(layout, count).news, 0)
+                return _Topic(lines.Tail(layout, count, heeds_clears=kind == "tail").news, 0)
+            case "outputs":
+                return _Topic(Displays(layout, board.reports(job)).news, 0.3)
             case "charts":
-                return _Topic(Charts(layout, board.reports(job)).news, 1)
+                return _Topic(Charts.of(store, job, board.reports(job)).news, 1)
             case "files":
                 return _Topic(files.FileList(board.reports(job)).news, 1)
         raise PreemptError("This page is from another release of jupyter-preempt. Reload it.")

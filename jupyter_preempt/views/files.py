@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,9 +51,14 @@ class FileList:
         return None if self._told == before else self._told
 
 
+def _by_number(name: str) -> str:
+    """A key that sorts `epoch-9` before `epoch-10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
 def _listing(checkpoint: Checkpoint | None) -> FileListing:
     entries = _files_in(checkpoint)
-    names = sorted(entries, key=lambda name: (not picture_type(name), name))[:_LISTED]
+    names = sorted(entries, key=lambda name: (not picture_type(name), _by_number(name)))[:_LISTED]
     files: list[JobFile] = [
         {
             "name": name,

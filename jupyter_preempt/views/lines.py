@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from typing import IO
 
 from ..api.status.status_text import plain_text
+from ..formats import display_marks
 from ..formats.run_layout import RunLayout
 from .messages import LogLine, LogPosition, LogUpdate
 
@@ -17,6 +18,7 @@ PAGE = 400
 _BLOCK = 1 << 18
 _LONGEST = 2000
 _SEARCH_SECONDS = 0.5
+_CLEAR = display_marks.CLEAR.encode()
 _COLOUR = re.compile(r"(\x1b\[[0-9;]{0,40}m)")
 _COLOUR_BYTES = re.compile(_COLOUR.pattern.encode())
 
@@ -92,10 +94,12 @@ def page(
     find: str = "",
     count: int = PAGE,
     floor: LogPosition = (0, 0),
+    heeds_clears: bool = False,
 ) -> tuple[list[LogLine], LogPosition | None]:
     """Read the last `count` lines from `floor` up to `before` that contain `find`.
 
-    Also returns where to go on for earlier lines, if there may be any.
+    Also returns where to go on for earlier lines, if there may be any. With `heeds_clears`, it stops
+    at the last `clear_output` that something has followed.
     """
     found: list[LogLine] = []
     wanted = find.lower()
@@ -105,7 +109,11 @@ def page(
             for at, raw in _matching(start, data, wanted):
                 if len(found) == count:
                     return found[::-1], found[-1][:2]
-                found.append((number, at, shown(raw)))
+                _, clear, since = raw.rpartition(_CLEAR) if heeds_clears else (b"", b"", raw)
+                if since or not clear:
+                    found.append((number, at, shown(since)))
+                if clear and found:
+                    return found[::-1], (number, at)
             # Before the start of an endless progress bar, there is only more of it.
             endless = not wanted and len(data) >= _BLOCK and b"\n" not in data[:-1]
             if start and (endless or time.monotonic() > deadline):
@@ -116,7 +124,8 @@ def page(
 class Tail:
     """Follows the end of a job's log."""
 
-    def __init__(self, layout: RunLayout, count: int) -> None:
+    def __init__(self, layout: RunLayout, count: int, heeds_clears: bool = False) -> None:
+        self._heeds_clears = heeds_clears
         self._layout = layout
         self._count = count
         self._seen: object = None
@@ -131,7 +140,8 @@ class Tail:
         sizes = [(n, _size(self._layout, n)) for n in numbers[-2:]]
         if sizes == self._seen:
             return None
-        lines, earlier = page(self._layout, count=self._count, floor=self._last or (0, 0))
+        floor = self._last or (0, 0)
+        lines, earlier = page(self._layout, None, "", self._count, floor, self._heeds_clears)
         whole = self._last is None or earlier is not None  # A flood is skipped, not queued.
         self._seen = sizes
         if lines:

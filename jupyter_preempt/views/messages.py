@@ -22,6 +22,10 @@ class JobRow(TypedDict):
     notebook: str
     cell: str | None
     evictions: int
+    crashes: int
+    metric: tuple[str, float] | None  # The newest one, with its name.
+    disk: int  # The bytes on this machine that removing it would free.
+    ports: list[int]  # Those that have been forwarded.
     remaining: int | None  # Estimated seconds left.
     unsynced_since: float | None
     summary: str
@@ -68,6 +72,21 @@ class LogUpdate(LogPage):
     """The new lines of a log. With `whole`, they replace those that were sent before."""
 
     whole: bool
+
+
+class Output(TypedDict):
+    """A rich output. Its forms are by MIME type, and any HTML among them is safe to show."""
+
+    key: int
+    forms: dict[str, str]
+
+
+class OutputsUpdate(TypedDict):
+    """The keys of a job's newest outputs, those that have changed, and how many came before."""
+
+    keys: list[int]
+    changed: list[Output]
+    earlier: int
 
 
 class ChartSeries(TypedDict):
@@ -198,9 +217,10 @@ class _SubjectJob(TypedDict):
 
 
 class Subject(_SubjectJob, total=False):
-    """What a cell's output shows: a job, a sweep or a job's port. With no job, the panel."""
+    """What a cell's output shows: a job, a sweep, a port or a comparison. With no job, the panel."""
 
     home: str
     sweep: bool
     port: int
+    others: list[str]  # The jobs that it is compared with.
     notebook: str

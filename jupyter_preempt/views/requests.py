@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..api.access import tunnels
-from ..api.lifecycle import control
+from ..api.lifecycle import control, removal
 from ..api.lifecycle.resume import resume
-from ..api.results import tables
+from ..api.results import differences, tables
 from ..api.sweep import Sweep, resume_members
 from ..formats.errors import PreemptError
+from ..model.status import Difference
+from ..model.units import format_size
 from ..store.jobs import Store
+from ..store.lookup import look_up
 from . import lines
 from .feed import checked_id
 from .messages import LogPage
@@ -45,12 +48,18 @@ class NodesQuery(BaseModel):
     notebook: str = ""
 
 
+class JobsQuery(BaseModel):
+    """A request about some jobs."""
+
+    jobs: list[str] = Field(min_length=1, max_length=8)
+
+
 class Action(BaseModel):
-    """A request to cancel, resume or evict a job, or to forward one of its ports."""
+    """A request to cancel, resume, evict or remove a job, or to forward one of its ports."""
 
     model_config = ConfigDict(extra="forbid")
     job: str
-    do: Literal["cancel", "resume", "evict", "forward"]
+    do: Literal["cancel", "resume", "evict", "remove", "forward"]
     notice: float = Field(0, ge=0, le=3600)
     port: int = Field(6006, ge=1, le=65535)
     command: str = Field("", max_length=2000)
@@ -73,6 +82,32 @@ def earlier_lines(store: Store, query: LinesQuery) -> LogPage:
     return {"lines": found, "earlier": earlier}
 
 
+def differences_of(store: Store, query: JobsQuery) -> list[Difference]:
+    """Compare the jobs that a query names."""
+    jobs = [store.read(checked_id(job_id)) for job_id in query.jobs]
+    return differences.between([differences.made(store, job) for job in jobs])
+
+
+def word_for(store: Store, query: JobsQuery) -> str:
+    """How a cell should name a job or a sweep, quoted for a magic's line.
+
+    That is its name, so that the cell gives the new result after a new submit, unless the name
+    means another one by now.
+    """
+    wanted = checked_id(query.jobs[0])
+    members = store.members(wanted)
+    name = members[0].sweep.name if members and members[0].sweep else store.read(wanted).name
+    if name.startswith("-") or look_up(store, name).id != wanted:
+        return wanted
+    return shlex.quote(name).replace("{", "{{").replace("}", "}}")
+
+
+ABOUT_JOBS: dict[str, Callable[[Store, JobsQuery], object]] = {
+    "differences": differences_of,
+    "word": word_for,
+}
+
+
 def act(store: Store, action: Action) -> list[str]:
     """Carry out an action on a job or a sweep. Returns notes for the user."""
     job_id = checked_id(action.job)
@@ -91,6 +126,8 @@ def act(store: Store, action: Action) -> list[str]:
             raise PreemptError("A quote in the command is not closed.") from None
     elif action.do == "cancel":
         control.cancel(store, job_id, tell=notes.append)
+    elif action.do == "remove":
+        notes.append(f"Freed {format_size(removal.remove(store, job_id, False, notes.append))}.")
     elif action.do == "evict":
         control.evict(store, job_id, action.notice)
     else:

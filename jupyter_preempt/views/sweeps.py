@@ -7,6 +7,7 @@ from ..api.sweep import headline
 from ..formats.errors import DamagedFileError
 from ..model.status import JobStatus, MemberStatus
 from ..store.jobs import NoSuchJobError
+from ..store.last_values import LastValues
 from .board import Board
 from .messages import SweepMember, SweepTable
 
@@ -23,6 +24,7 @@ class Table:
         self._board = board
         self._id = sweep_id
         self._numbers: dict[str, tuple[object, dict[str, float | None]]] = {}
+        self._readers: dict[str, LastValues] = {}
 
     def read(self) -> SweepTable:
         """The table as it is now."""
@@ -46,8 +48,10 @@ class Table:
         job_id = status["id"]
         stamp = status["state"], status["progress"]
         if job_id not in self._numbers or self._numbers[job_id][0] != stamp:
-            folder = self._board.store.folder(job_id)
-            self._numbers[job_id] = stamp, comparison.numbers(folder, self._board.reports(job_id))
+            if job_id not in self._readers:
+                self._readers[job_id] = LastValues(self._board.store.folder(job_id).layout)
+            found = comparison.numbers(self._readers[job_id], self._board.reports(job_id))
+            self._numbers[job_id] = stamp, found
         return {**status, "numbers": self._numbers[job_id][1]}
 
 

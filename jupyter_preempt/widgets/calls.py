@@ -24,6 +24,8 @@ def answer(store: Store, what: str, given: Any) -> tuple[Any, list[bytes]]:
         return free_nodes(store, requests.parsed(requests.NodesQuery, given).profile, None), []
     if what == "lines":
         return requests.earlier_lines(store, requests.parsed(requests.LinesQuery, given)), []
+    if what in requests.ABOUT_JOBS:
+        return requests.ABOUT_JOBS[what](store, requests.parsed(requests.JobsQuery, given)), []
     if what == "act":
         return {"notes": requests.act(store, requests.parsed(requests.Action, given))}, []
     if what == "table":

@@ -10,6 +10,7 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +43,19 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
     # What to show until the kernel has time to answer.
     first: Any = traitlets.List().tag(sync=True)
 
-    def __init__(self, board: Board, job: str | None, kind: str) -> None:
+    def __init__(self, board: Board, job: str | None, kind: str, others: list[str]) -> None:
         self._board = board
         self._feed = Feed(board)
         topics = {
-            "job": [f"job/{job}", f"tail/{job}"],
+            "job": [f"job/{job}", f"tail/{job}", f"outputs/{job}"],
             "sweep": [f"sweep/{job}"],
+            "comparison": [f"job/{job_id}" for job_id in (job, *others)],
             "panel": ["jobs"],
         }
         self._leases = dict.fromkeys(topics[kind], _LEASE)
         self._feed.follow(self._leases)
         subject: Subject = {
-            **_subject(board.store, job, kind),
+            **_subject(board.store, job, kind, others),
             "notebook": recorder.this_notebook(),
         }
         self._esm = (_STATIC / "widget.js").read_text(encoding="utf-8")
@@ -116,17 +118,24 @@ def _board(store_root: Path) -> Board:
     return Board(Store(store_root))
 
 
-def _subject(store: Store, job: str | None, kind: str) -> Subject:
+def _subject(store: Store, job: str | None, kind: str, others: Sequence[str] = ()) -> Subject:
     subject = Subject(job=job, home=str(store.root))
     if kind == "sweep":
         subject["sweep"] = True
+    if others:
+        subject["others"] = list(others)
     return subject
 
 
-def _mime_bundle(store: Store, job: str | None, kind: str, text: str) -> dict[str, Any]:
-    forms: dict[str, Any] = {MIME: _subject(store, job, kind), "text/plain": text}
+def _mime_bundle(
+    store: Store, job: str | None, kind: str, text: str, others: Sequence[str] = ()
+) -> dict[str, Any]:
+    forms: dict[str, Any] = {MIME: _subject(store, job, kind, others), "text/plain": text}
     if (_STATIC / "widget.js").exists():
-        forms = {**View(_board(store.root), job, kind)._repr_mimebundle_()[0], **forms}
+        forms = {
+            **View(_board(store.root), job, kind, list(others))._repr_mimebundle_()[0],
+            **forms,
+        }
     return forms
 
 
@@ -144,6 +153,12 @@ def show_panel() -> None:
     """Display the panel of all jobs as the running cell's output."""
     text = "The panel of jupyter-preempt. Run this cell to see your jobs, or use %preempt list."
     display(_mime_bundle(Store(), None, "panel", text), raw=True)
+
+
+def show_comparison(jobs: Sequence[Job], text: str) -> None:
+    """Display in what these jobs differ, and their curves. `text` is for a saved notebook."""
+    first, *others = (job.id for job in jobs)
+    display(_mime_bundle(store_of(jobs[0]), first, "comparison", text, others), raw=True)
 
 
 def show_link(job: Job, port: int, path: str) -> None:

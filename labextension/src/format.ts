@@ -28,6 +28,15 @@ export function number(value: number): string {
   return String(Number(value.toPrecision(4)));
 }
 
+/** Labels for an axis, with as many digits as it takes to tell them apart. */
+export function labels(values: number[], show: (value: number) => string): string[] {
+  let texts = values.map(show);
+  for (let digits = 5; new Set(texts).size < texts.length && digits <= 10; digits++) {
+    texts = values.map((value) => String(Number(value.toPrecision(digits))));
+  }
+  return texts;
+}
+
 export function clock(time: number): string {
   return new Date(time * 1000).toLocaleTimeString([], { timeStyle: "medium" });
 }
@@ -40,16 +49,29 @@ export function endText(job: JobStatus): string {
   return `Job ${job.name} ${job.state === "cancelled" ? "was" : "has"} ${job.state}.`;
 }
 
+/** Count jobs by state, as in "2 running, 1 succeeded". */
+export function stateCounts(jobs: Pick<JobStatus, "state">[]): string {
+  const states = [...new Set(jobs.map((job) => job.state))];
+  return states
+    .map((state) => `${jobs.filter((job) => job.state === state).length} ${state}`)
+    .join(", ");
+}
+
 /** Say how far the job is, and how far it has to go. */
-export function progressFacts({ status, remaining, evictions }: JobRow, now: number): string[] {
+export function progressFacts(
+  { status, remaining, evictions, crashes }: JobRow,
+  now: number,
+): string[] {
   const { step, total } = status.progress;
   const { position, expected_start: start } = status.queue ?? {};
   const of = total ? ` of ${total.toLocaleString()}` : "";
+  const isInTrouble = ["failed", "stopped"].includes(status.state);
   return [
     step || total ? `step ${step.toLocaleString()}${of}` : "",
     remaining === null ? "" : `about ${duration(remaining)} left`,
     position ? `number ${position} in line` : "",
     status.queue?.reason && start && start > now ? `starts in about ${duration(start - now)}` : "",
-    evictions ? `${count(evictions, "eviction")} survived` : "",
+    evictions ? count(evictions, "eviction") + (isInTrouble ? "" : " survived") : "",
+    crashes ? `crashed ${crashes === 1 ? "once" : `${crashes} times`}` : "",
   ].filter(Boolean);
 }

@@ -12,11 +12,22 @@ export interface HostActions {
   address: (job: string, port: number) => string;
 }
 
+export interface Ranking {
+  sweep: string;
+  metric: string;
+  highest: boolean;
+}
+
 export interface Host {
   link: Link;
   /** The path of "this notebook" as job records have it, or "". */
   notebook: string;
-  pull?: (job: string) => Promise<string[]>;
+  /** `isFinal` is false for a checkpoint. With `ranking`, the job is the best of its sweep. */
+  pull?: (job: string, isFinal: boolean, ranking?: Ranking) => Promise<string[]>;
+  /** Run the job's cell as it is now, from the job's checkpoint. */
+  goOn?: (row: JobRow) => Promise<void>;
+  /** Keeps the job that the list has open, while the view is hidden and across reloads. */
+  memory?: { get: () => string | undefined; set: (job?: string) => void };
   actions?: HostActions;
   /** A function that scrolls to the job's cell, or null if that cannot be reached from here. */
   goToCell: (row: JobRow) => (() => Promise<void>) | null;
@@ -77,6 +88,13 @@ export interface Task {
 /** Runs an action that the user has asked for, and holds its notes or its error. */
 export function useTask(): Task {
   const [state, set] = useState({ busy: "", said: "", failed: false });
+  const { link } = useHost();
+  // An error from while the other end was away says nothing once it is back.
+  useEffect(
+    () =>
+      link.onReturn(() => set((now) => (now.failed ? { ...now, said: "", failed: false } : now))),
+    [link],
+  );
   const run: Task["run"] = (busy, work) => {
     set({ busy, said: "", failed: false });
     work().then(

@@ -22,6 +22,7 @@ export abstract class Link {
   private known = new Map<string, Known<unknown>>();
   private listeners = new Map<string, Set<Listener>>();
   private calls = new Map<string, (message: Message, buffers: DataView[]) => void>();
+  private returnListeners = new Set<Listener>();
   private afresh = new Set<string>();
   private due = false;
 
@@ -55,6 +56,12 @@ export abstract class Link {
         this.renew([]);
       }
     };
+  }
+
+  /** Call this whenever the other end answers again. Returns a function that ends that. */
+  onReturn(listener: Listener): () => void {
+    this.returnListeners.add(listener);
+    return () => void this.returnListeners.delete(listener);
   }
 
   ask<T>(what: string, given: object): Promise<Reply<T>> {
@@ -107,6 +114,7 @@ export abstract class Link {
   protected setLost(since: number | null): void {
     if ((since === null) === (this.lostSince === null)) return;
     this.lostSince = since;
+    if (since === null) this.returnListeners.forEach((listener) => listener());
     this.listeners.forEach((listeners) => listeners.forEach((listener) => listener()));
   }
 }

@@ -1,5 +1,13 @@
 /** Applies news to what is known of a topic. Most topics are told whole each time. */
-import type { JobListUpdate, JobRow, Jobs, LogPage, LogUpdate } from "./protocol";
+import type {
+  JobListUpdate,
+  JobRow,
+  Jobs,
+  LogPage,
+  LogUpdate,
+  Outputs,
+  OutputsUpdate,
+} from "./protocol";
 
 const KEPT_LINES = { log: 400, tail: 6 };
 
@@ -23,9 +31,15 @@ function mergeLog(known: LogPage | undefined, news: LogUpdate, most: number): Lo
   return { lines, earlier: all.length > most ? [lines[0][0], lines[0][1]] : known.earlier };
 }
 
+function mergeOutputs(known: Outputs | undefined, news: OutputsUpdate): Outputs {
+  const all = new Map([...(known?.outputs ?? []), ...news.changed].map((one) => [one.key, one]));
+  return { outputs: news.keys.flatMap((key) => all.get(key) ?? []), earlier: news.earlier };
+}
+
 export function merge(key: string, known: unknown, news: unknown): unknown {
   const [kind] = key.split("/");
   if (kind === "jobs") return mergeJobs(known as Jobs, news as JobListUpdate);
+  if (kind === "outputs") return mergeOutputs(known as Outputs, news as OutputsUpdate);
   if (kind === "log" || kind === "tail") {
     return mergeLog(known as LogPage, news as LogUpdate, KEPT_LINES[kind]);
   }

@@ -101,12 +101,27 @@ export interface Membership {
   values: Record<string, unknown>;
 }
 
+/** The exception that has ended a job, and the user's own line that it came from. */
+export interface Failure {
+  place: string;
+  line: string;
+  error: string;
+}
+
+/** A cell that `preempt exec` has run in the job, after this step. */
+export interface Steer {
+  step: number;
+  time: number;
+  code: string;
+}
+
 /** Everything that is shown about a job. `stale_since` is set while its backend is silent. */
 export interface JobStatus {
   id: string;
   name: string;
   state: State;
   message: string;
+  failure: Failure | null;
   backend: string;
   profile: string;
   dir: string;
@@ -114,6 +129,7 @@ export interface JobStatus {
   attempts: Array<AttemptSummary>;
   resumes: Array<ResumeCheck>;
   resume: ResumeCheck | null;
+  steered: Array<Steer>;
   stale_since: number | null;
   queue: QueueStatus | null;
   progress: Progress;
@@ -130,12 +146,23 @@ export interface JobStatus {
   warnings: Array<string>;
 }
 
+/** One thing in which some jobs differ, with its text in each, or None where a job lacks it.
+
+    For code, each text after the first is a patch against the first job's.
+     */
+export interface Difference {
+  kind: string;
+  name: string;
+  texts: Array<string | null>;
+}
+
 /** A sweep member's status, with the last value of each metric (None if it is not finite). */
 export interface MemberStatus {
   id: string;
   name: string;
   state: State;
   message: string;
+  failure: Failure | null;
   backend: string;
   profile: string;
   dir: string;
@@ -143,6 +170,7 @@ export interface MemberStatus {
   attempts: Array<AttemptSummary>;
   resumes: Array<ResumeCheck>;
   resume: ResumeCheck | null;
+  steered: Array<Steer>;
   stale_since: number | null;
   queue: QueueStatus | null;
   progress: Progress;
@@ -166,6 +194,10 @@ export interface JobRow {
   notebook: string;
   cell: string | null;
   evictions: number;
+  crashes: number;
+  metric: [string, number] | null;
+  disk: number;
+  ports: Array<number>;
   remaining: number | null;
   unsynced_since: number | null;
   summary: string;
@@ -209,6 +241,19 @@ export interface LogUpdate {
   lines: Array<LogLine>;
   earlier: LogPosition | null;
   whole: boolean;
+}
+
+/** A rich output. Its forms are by MIME type, and any HTML among them is safe to show. */
+export interface Output {
+  key: number;
+  forms: Record<string, string>;
+}
+
+/** The keys of a job's newest outputs, those that have changed, and how many came before. */
+export interface OutputsUpdate {
+  keys: Array<number>;
+  changed: Array<Output>;
+  earlier: number;
 }
 
 /** One metric, thinned out for drawing. `x` counts steps, or calls of `preempt.log`. */
@@ -315,11 +360,12 @@ export interface Message {
   error?: string;
 }
 
-/** What a cell's output shows: a job, a sweep or a job's port. With no job, the panel. */
+/** What a cell's output shows: a job, a sweep, a port or a comparison. With no job, the panel. */
 export interface Subject {
   job: string | null;
   home?: string;
   sweep?: boolean;
   port?: number;
+  others?: Array<string>;
   notebook?: string;
 }

@@ -6,6 +6,7 @@ import type {
   JobRow,
   JobStatus,
   LogPage,
+  Output,
   SweepTable,
 } from "./messages";
 
@@ -14,6 +15,12 @@ export type * from "./messages";
 /** All jobs, as put together from the updates. */
 export type Jobs = Pick<JobListUpdate, "rows" | "unreadable">;
 
+/** A job's newest rich outputs, and how many came before those. */
+export interface Outputs {
+  outputs: Output[];
+  earlier: number;
+}
+
 /** What is known of each kind of topic, once its news has been merged. */
 export interface Topics {
   jobs: Jobs;
@@ -21,11 +28,12 @@ export interface Topics {
   sweep: SweepTable;
   log: LogPage;
   tail: LogPage;
+  outputs: Outputs;
   charts: JobCharts;
   files: FileListing;
 }
 
-export type Action = "cancel" | "resume" | "evict";
+export type Action = "cancel" | "resume" | "evict" | "remove";
 export type Table = "metrics" | "usage";
 
 export function hasEnded(job: Pick<JobStatus, "state">): boolean {

@@ -84,7 +84,7 @@ function announceEnd(link: Link, job: string): () => void {
 
 function render({ model, el }: RenderProps<Traits>): () => void {
   const link = new KernelLink(model);
-  const { job, sweep, notebook } = model.get("subject");
+  const { job, sweep, others, notebook } = model.get("subject");
   const host: Host = {
     link,
     notebook,
@@ -95,8 +95,8 @@ function render({ model, el }: RenderProps<Traits>): () => void {
     },
   };
   el.classList.add("preempt-output");
-  mount(el, host, { job, sweep });
-  const stop = job && !sweep ? announceEnd(link, job) : null;
+  mount(el, host, { job, sweep, others });
+  const stop = job && !sweep && !others ? announceEnd(link, job) : null;
   return () => {
     stop?.();
     unmount(el);

@@ -17,7 +17,7 @@ LOAD = "%load_ext jupyter_preempt\nimport math, os, time, jupyter_preempt as pre
 SWEEP = f"""%%preempt_submit --name search --sweep lr=0.01,0.03,0.1 --sweep 'tag=a,{MARKUP}' --max-parallel 3
 for step in range(60):
     loss = math.exp(-lr * step) + len(tag) / 50
-    preempt.log(loss=loss); time.sleep(0.02)
+    preempt.log(loss=loss, precision=loss, mAP=loss, r2=loss); time.sleep(0.02)
 while lr == 0.1 and not os.path.exists(os.environ["GATE"]): time.sleep(0.1)
 """
 
@@ -30,8 +30,9 @@ def test_a_sweep_is_compared_cancelled_retried_and_pulled(source, browser, gate,
     expect(card.get_by_role("status")).to_have_text("4 succeeded, 2 running")
     rows = card.locator("tbody tr")
     expect(rows.first).to_contain_text("search-4")
-    expect(rows.last).to_contain_text(f"search-10.01{MARKUP}")
+    expect(rows.last).to_contain_text(re.compile(rf"search-1[\d.]+0\.01{re.escape(MARKUP)}"))
     expect(card.get_by_role("img", name="Chart of loss")).to_be_visible()
+    expect(card.get_by_role("button", name="Pull the checkpoint of search-4")).to_be_visible()
     lab.screenshot(page, f"sweep-{source}")
     lab.assert_accessible(page)
     with page.expect_download() as download:
@@ -43,9 +44,16 @@ def test_a_sweep_is_compared_cancelled_retried_and_pulled(source, browser, gate,
     gate.touch()
     press(card, "Retry the rest")
     expect(card.get_by_role("status")).to_have_text("6 succeeded")
-    card.get_by_label("Direction").select_option("highest")
-    press(card, "Pull the best")
+    for metric in ("precision", "mAP", "r2"):
+        card.get_by_label("Metric").select_option(metric)
+        expect(card.get_by_label("Direction")).to_have_value("highest")
+    press(card, "Pull the best, search-1")
     expect(page.locator(".jp-Notebook")).to_contain_text("Pulled from job search-1")
+    if source == "server":
+        expect(page.locator(".jp-Notebook")).to_contain_text("pull search --highest=r2 --wait")
+        told = page.locator(".jp-toast-message")
+        expect(told.last).to_have_text("Sweep search has ended: 6 succeeded.")
+        assert not [text for text in told.all_inner_texts() if "Job" in text]
 
 
 @pytest.mark.soak

@@ -69,9 +69,12 @@ def look_at_the_details(page, view, name):
 
 
 def cancel_resume_and_pull(view, gate):
+    if view.get_by_role("tab", name="Log").count():
+        tab(view, "Log")
     press(view, "Cancel")
     press(view, "Keep it running")
     assert not record_of(preempt.jobs()[0]).ending
+    assert_lines_arrive(view)
     press(view, "Cancel")
     press(view, "Yes, cancel")
     expect(view.get_by_role("status")).to_have_text("cancelled")

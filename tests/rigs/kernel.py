@@ -19,6 +19,21 @@ class Reply:
     text: str = ""
     error: str = ""  # As the notebook shows it.
     shown: list = field(default_factory=list)
+    # What a front end is left with, after clears and updates: texts, and the forms of displays.
+    outputs: list = field(default_factory=list)
+    _ids: dict = field(default_factory=dict)
+
+    def apply(self, kind, content):
+        display_id = content.get("transient", {}).get("display_id")
+        if kind == "clear_output":
+            self.outputs.clear()
+        elif kind == "stream":
+            self.outputs.append(content["text"])
+        elif kind == "display_data":
+            self.outputs.append(self._ids.setdefault(display_id or object(), dict(content["data"])))
+        elif kind == "update_display_data":
+            self._ids[display_id].clear()
+            self._ids[display_id].update(content["data"])
 
 
 class Kernel:
@@ -28,11 +43,11 @@ class Kernel:
         if load:
             self.run("%load_ext jupyter_preempt\nfrom fate import tick")
 
-    def send(self, code, history=True, stdin=False):
+    def send(self, code, history=True, stdin=False, cell_id=None):
         content = {"code": _tidy(code), "silent": False}
         content.update(store_history=history, allow_stdin=stdin, stop_on_error=False)
         message = self.client.session.msg(
-            "execute_request", content, metadata={"cellId": uuid.uuid4().hex}
+            "execute_request", content, metadata={"cellId": cell_id or uuid.uuid4().hex}
         )
         self.client.shell_channel.send(message)
         return message["header"]["msg_id"]
@@ -44,6 +59,7 @@ class Kernel:
             kind, content = message["msg_type"], message["content"]
             if message["parent_header"].get("msg_id") != request:
                 continue
+            reply.apply(kind, content)
             if kind == "stream":
                 reply.text += content["text"]
             elif kind == "error":
@@ -60,9 +76,13 @@ class Kernel:
             assert not reply.error, f"{reply.text}\n{reply.error}"
         return reply
 
-    def answering(self, cell, *answers):
+    def in_cell(self, cell_id, code):
+        """Run a cell that has been run before, perhaps with other code. It may fail."""
+        return self.collect(self.send(code, cell_id=cell_id))
+
+    def answering(self, cell, *answers, cell_id=None):
         """Run a cell that asks for these. Returns its reply, and each question with whether it hid."""
-        request, questions = self.send(cell, stdin=True), []
+        request, questions = self.send(cell, stdin=True, cell_id=cell_id), []
         for answer in answers:
             asked = self.client.get_stdin_msg(timeout=60)["content"]
             questions.append((asked["prompt"], asked["password"]))

@@ -71,6 +71,7 @@ def requeue(
     if trouble := store.trouble():
         raise trouble
     job = waiting.wait_until(store, job_id, lambda job: not job.is_halted, timeout=60)
+    trust.refuse_if_imported(job, "be resumed")
     if job.is_halted:
         raise PreemptError(
             f"The cancel of job {job.name} is not recorded yet. `preempt why {job.id}` says what "

@@ -100,7 +100,7 @@ class _Writer:
         if files:
             more = f" and {len(files) - 5} more" if len(files) > 5 else ""
             self._notes.append(
-                f"Not written, since they are code or settings from a rented machine: "
+                f"Not written, since they are code or settings from a machine that is not yours: "
                 f"{', '.join(map(repr, files[:5]))}{more}. If you trust that machine: "
                 f"`preempt pull {self._job_id} --trust`."
             )

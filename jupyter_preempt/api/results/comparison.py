@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ...formats.errors import PreemptError
-from ...formats.event_log import stream_events
-from ...formats.events import Metrics, ScalarSample
 from ...model import records
 from ...model.status import Membership, MemberStatus
 from ...model.suggest import did_you_mean
-from ...store.jobs import JobFolder
+from ...store.last_values import LastValues
 from ...store.reports import Reports
 
-_TAIL = 1 << 18
-_MOST_NUMBERS = 40
+_MOST_NUMBERS = 200
 
 
-def numbers(folder: JobFolder, reports: Reports) -> dict[str, float | None]:
-    """The last value of each of a job's metrics. A final variable wins over a sample of it."""
-    found: dict[str, dict[str, Any]] = {"metrics": {}, "scalars": {}}
-    for number in folder.layout.attempt_numbers():
-        with contextlib.suppress(OSError):
-            path = folder.layout.metrics(number)
-            for _, event in stream_events(path, max(0, os.path.getsize(path) - _TAIL)):
-                if isinstance(event, Metrics):
-                    found["metrics"].update(event.values or {})
-                elif isinstance(event, ScalarSample):
-                    found["scalars"].update(event.values or {})
+def numbers(last_values: LastValues, reports: Reports) -> dict[str, float | None]:
+    """The last value of each of a job's metrics.
+
+    What it has logged comes first, and wins. A final variable wins over a sample of it.
+    """
+    logged, sampled = last_values.read()
     final = reports.final()
     exact = final.details.get("numbers") if final else None
-    merged = {**found["scalars"], **(exact if isinstance(exact, dict) else {}), **found["metrics"]}
+    merged = {**logged, **sampled, **(exact if isinstance(exact, dict) else {}), **logged}
     usable = [(n[:200], v) for n, v in merged.items() if type(v) in (int, float) and n != "step"]
     return {
         name: v if abs(v) < 1e300 and math.isfinite(v) else None

@@ -13,11 +13,13 @@ from ...formats.checkpoints import FINAL
 from ...formats.errors import PreemptError
 from ...store.jobs import Store
 from ...supervisor.targets import download_checkpoints
+from ..targets import trust
 
 
 def export(store: Store, job_id: str, target: Path) -> tuple[list[str], list[str] | None]:
     """Copy a job's bundle to `target`. Returns the names of its secrets, and its submit command."""
     job = store.read(job_id)
+    trust.refuse_if_imported(job, "be exported to run")
     folder = store.folder(job_id)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise PreemptError(f"{target} exists and is not an empty folder. Choose another place.")

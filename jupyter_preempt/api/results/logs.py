@@ -11,10 +11,14 @@ import re
 import time
 from collections.abc import Iterator
 
+from ...formats import display_marks
 from ...formats.errors import PreemptError
 from ...formats.run_layout import RunLayout
 from ...runner.launcher.output import times_of
 from ..status.status_text import plain_text
+
+_UNFINISHED_CODE = re.compile(r"\x1b(\][^\x07\x1b\n]*|\[[0-9;?]*)?\Z")
+_CLEAR = display_marks.CLEAR.encode()
 
 
 class LogReader:
@@ -35,9 +39,26 @@ class LogReader:
         self._offset = 0
         self._mid_line = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._cut_off = ""
+
+    @property
+    def attempt(self) -> int:
+        """The attempt whose text was yielded last."""
+        return self._number
 
     def read(self) -> Iterator[str]:
-        """Yield the text that has been written since the last call."""
+        """Yield the text that has been written since the last call, with no control codes."""
+        return map(plain_text, self.read_with_codes())
+
+    def _whole_codes(self, text: str) -> str:
+        """Hold back a control code that a block ends in the middle of."""
+        text = self._cut_off + text
+        start = _UNFINISHED_CODE.search(text, max(0, len(text) - 40))
+        self._cut_off = start[0] if start else ""
+        return text[: start.start()] if start else text
+
+    def read_with_codes(self) -> Iterator[str]:
+        """Like `read`, for a caller that needs the marks of rich outputs, and makes it plain itself."""
         while True:
             more = self._only is None and self._layout.superseded(self._number)
             with (
@@ -51,13 +72,14 @@ class LogReader:
                     start = self._offset
                     self._offset = self._offset + len(data)
                     data = self._stamped(data, start, marks) if marks else data
-                    self._mid_line = not data.endswith(b"\n")
-                    yield plain_text(self._decoder.decode(data))
+                    self._mid_line = not data.removesuffix(_CLEAR).endswith(b"\n")
+                    yield self._whole_codes(self._decoder.decode(data))
             if not more:
                 return
             self._number = self._number + 1
             self._offset = 0
             self._decoder.reset()
+            self._cut_off = ""
             newline = "\n" if self._mid_line else ""
             yield f"{newline}--- attempt {self._number} ---\n"
             self._mid_line = False

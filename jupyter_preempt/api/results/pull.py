@@ -26,6 +26,7 @@ from ...model import records
 from ...model.disks import DiskError, writing_to
 from ...model.records import JobRecord, changed
 from ...model.suggest import did_you_mean
+from ...runner.cell.display import is_a_stand_in
 from ...runner.devices.outline import near
 from ...runner.devices.parts import is_a
 from ...runner.resume import checkpoint_variables
@@ -82,7 +83,10 @@ class _Request:
 
 def _needs_a_guard(store: Store, job: JobRecord) -> bool:
     with contextlib.suppress(DamagedFileError):
-        return (job.spec.rents and not job.spec.trust) or has_been_with_a_stranger(store, job)
+        is_a_strangers = job.is_imported or (job.spec.rents and not job.spec.trust)
+        # A record that is guessed may be an imported job's, which has no `job.py`.
+        is_unknown = isinstance(job, Guessed) and not store.folder(job.id).bundle.program.exists()
+        return is_a_strangers or is_unknown or has_been_with_a_stranger(store, job)
     return True
 
 
@@ -184,7 +188,10 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
             f"Job {job.name} is {state}. This is its {which} checkpoint, of step {checkpoint.step}."
         )
 
-    guard = Guard(folder.bundle) if request.is_guarded and checkpoint.packs else None
+    has_own_code = folder.bundle.program.exists()  # An imported job's code is not the user's.
+    guard = None
+    if request.is_guarded and checkpoint.packs:
+        guard = Guard(folder.bundle if has_own_code else None)
 
     def load(space: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
         unpacking = Unpacking(
@@ -221,7 +228,7 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
         if not names:  # A note may say where a file of the user's has been moved.
             raise DiskError(" ".join([str(error), *pulled.notes, _BY_NAME])) from None
         pulled.notes.append(f"Not all of the job's files are pulled. {error}")
-    with _loading(job, folder):
+    with _loading(job, folder, with_its_modules=has_own_code or not request.is_guarded):
         has_torch = "torch" in checkpoint.details.get("machine", {"torch": "perhaps"})
         selection = _tensors_needed(load, namespace) if names and has_torch else None
         pulled.variables = load(namespace, pulled.notes, selection=selection)
@@ -231,11 +238,15 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
 def _without_extras(
     loaded: dict[str, Any], names: Sequence[str], namespace: dict[str, Any]
 ) -> dict[str, Any]:
-    """Drop module attributes, and optimizers that came along unasked and replace nothing."""
+    """Drop module attributes, and optimizers that came along unasked and replace nothing.
+
+    The kernel also keeps its own `tqdm` and `display`.
+    """
     return {
         name: value
         for name, value in loaded.items()
         if ":" not in name
+        if name in names or not (is_a_stand_in(value) and name in namespace)
         if not names or name in names or name in namespace or not _holds_an_optimizer(value)
     }
 
@@ -325,11 +336,11 @@ def _chosen_variables(
 
 
 @contextlib.contextmanager
-def _loading(job: JobRecord, folder: JobFolder) -> Iterator[None]:
+def _loading(job: JobRecord, folder: JobFolder, with_its_modules: bool) -> Iterator[None]:
     search = [
         os.path.join(folder.bundle.files, path) for _, path in folder.bundle.manifest().sys_path
     ]
-    added = [path for path in search if path not in sys.path]
+    added = [path for path in search if path not in sys.path and with_its_modules]
     sys.path += added  # The job's own modules, in case they are not beside this notebook.
     try:
         yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 import time
 from collections.abc import Sequence
 from typing import cast
@@ -12,7 +13,17 @@ from ...formats import resume_outcomes
 from ...formats.attempt_report import AttemptReport, lost_state
 from ...formats.checkpoint_details import stop_time
 from ...formats.checkpoints import Checkpoint
-from ...formats.exits import EVICTED, FAILED, MAX_TIME, RECHECKED, SUCCEEDED, TIME_LIMIT
+from ...formats.exits import (
+    CRASHED,
+    EVICTED,
+    FAILED,
+    KILLED,
+    MAX_TIME,
+    RECHECKED,
+    SUCCEEDED,
+    TIME_LIMIT,
+)
+from ...formats.restart_limits import SAME_STEP_DEATHS, Limit, reached
 from ...model import costs, records
 from ...model.machines import Machines
 from ...model.records import JobRecord, Member
@@ -22,11 +33,13 @@ from ...model.status import (
     CheckpointSummary,
     CostSummary,
     Explanation,
+    Failure,
     JobStatus,
     Membership,
     Progress,
     QueueStatus,
     ResumeCheck,
+    Steer,
     WorkAtRisk,
 )
 from ...model.transfers import Transfer
@@ -35,6 +48,7 @@ from ...model.viewing import note_view
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
+_SENT = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
 _LONGEST_VERDICT = 600
 _WORTH_A_WARNING = 60  # Seconds of work at risk.
 _UNRECORDED = "It can be resumed once the supervisor has been able to record its end."
@@ -49,16 +63,27 @@ def _reason(job: JobRecord, attempt: AttemptReport, last_of_launch: bool) -> str
         return ended
     if last_of_launch and not ended and (job.ending or not attempt.exit):
         return None
-    return EVICTED
+    return CRASHED if _has_crashed(attempt) else EVICTED
+
+
+def _has_crashed(attempt: AttemptReport) -> bool:
+    """Whether its process has died of a signal that no scheduler sends, such as SIGSEGV."""
+    return attempt.exit == KILLED and (attempt.code or 0) < 0 and attempt.code not in _SENT
 
 
 def _attempts(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[AttemptSummary]:
     last_of_launch = {attempt.launch: attempt for attempt in attempts}
+    recent, drilled = job.recent(attempts), [drill.attempt for drill in job.drills]
+    dying = set()  # No scheduler kills a job at one step again and again.
+    if job.state == records.STOPPED and reached(recent, None, drilled) is Limit.SAME_STEP:
+        dying = {*[a.number for a in recent if a.number not in drilled][-SAME_STEP_DEATHS:]}
     return [
         {
             "number": attempt.number,
             "host": attempt.host,
-            "reason": _reason(job, attempt, last_of_launch[attempt.launch] is attempt),
+            "reason": CRASHED
+            if attempt.number in dying
+            else _reason(job, attempt, last_of_launch[attempt.launch] is attempt),
             "first_step": attempt.resumed_at,
             "last_step": attempt.step,
             "seconds": round(attempt.seconds, 1),
@@ -84,6 +109,19 @@ def _resumes(attempts: Sequence[AttemptReport]) -> list[ResumeCheck]:
 def _most_telling(resumes: Sequence[ResumeCheck]) -> ResumeCheck | None:
     """The newest of those with the gravest outcome."""
     return max(reversed(resumes), key=lambda r: resume_outcomes.gravity(r["outcome"]), default=None)
+
+
+def _steered(attempts: Sequence[AttemptReport]) -> list[Steer]:
+    """The cells from `preempt exec`, without those that a resume has taken back."""
+    kept: list[tuple[int, Steer]] = []
+    for attempt in attempts:
+        if attempt.resumed_at is not None:
+            kept = [pair for pair in kept if pair[0] < attempt.steered_before]
+        kept += [
+            (e.number, {"step": e.step, "time": at, "code": e.code[:500]})
+            for at, e in attempt.steered
+        ]
+    return [steer for _, steer in kept]
 
 
 def _queue(job: JobRecord) -> QueueStatus | None:
@@ -184,6 +222,13 @@ def _cost(cost: costs.Cost, left: float | None) -> CostSummary:
     }
 
 
+def _failure(job: JobRecord, attempts: Sequence[AttemptReport]) -> Failure | None:
+    raised = attempts[-1].raised if attempts and job.state == records.FAILED else None
+    if not (raised and raised.place):
+        return None
+    return {"place": raised.place, "line": raised.line or "", "error": raised.message}
+
+
 def _membership(member: Member) -> Membership:
     values = json.loads(json.dumps(member.parsed, default=repr, skipkeys=True))
     return {"id": member.id, "name": member.name, "number": member.number, "values": values}
@@ -227,6 +272,7 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
         "name": job.name,
         "state": cast(records.State, state_of(job, reports)),
         "message": _UNRECORDED if job.is_halted else job.message,
+        "failure": _failure(job, attempts),
         "backend": job.spec.backend,
         "profile": job.profile,
         "dir": str(folder.path),
@@ -234,6 +280,7 @@ def describe(job: JobRecord, folder: JobFolder, reports: Reports) -> JobStatus:
         "attempts": _attempts(job, attempts),
         "resumes": resumes,
         "resume": _most_telling(resumes),
+        "steered": _steered(attempts),
         "stale_since": job.stale_since if job.active else None,
         "queue": _queue(job),
         "progress": progress,

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 
-from ...formats.exits import EVICTED
+from ...formats.exits import CRASHED, EVICTED
 from ...model.status import CostSummary, JobStatus, Usage
 from ...model.units import format_duration, format_size
 
@@ -92,6 +92,24 @@ def evictions(status: JobStatus) -> int:
     return sum(attempt["reason"] == EVICTED for attempt in status["attempts"])
 
 
+def crashes(status: JobStatus) -> int:
+    """Count the job's attempts whose process has died by itself."""
+    return sum(attempt["reason"] == CRASHED for attempt in status["attempts"])
+
+
+def failure_lines(status: JobStatus) -> list[str]:
+    """A job's message. If its code has raised, the user's own line comes first, and the way on last."""
+    if not (failure := status["failure"]):
+        return status["message"].splitlines()
+    lines = [f"{failure['place'].capitalize()}: {failure['line']}", *failure["error"].splitlines()]
+    if safe := status["checkpoint"]["safe"]:
+        lines.append(
+            f"To go on from step {safe['step']} with the mended code, submit it with --from "
+            f"{status['id']}."
+        )
+    return lines
+
+
 def checkpoint_text(status: JobStatus) -> str:
     """The step and size of the job's safe checkpoint."""
     safe = status["checkpoint"]["safe"]
@@ -125,7 +143,7 @@ def _details(status: JobStatus) -> dict[str, str]:
 
 def as_text(status: JobStatus) -> str:
     """The whole status, as `preempt show` prints it."""
-    lines = [headline(status), *status["message"].splitlines()]
+    lines = [headline(status), *failure_lines(status)]
     lines += [f"{status['protection']}."] if status["protection"] else []
     lines += [f"  {label:<16} {text}" for label, text in _details(status).items() if text]
     verdicts = {resume["attempt"]: resume["text"] for resume in status["resumes"]}
@@ -138,6 +156,9 @@ def as_text(status: JobStatus) -> str:
         )
         if verdict := verdicts.get(attempt["number"]):
             lines.append(f"  {'':<16} {verdict}")
+    for steer in status["steered"]:
+        head, *more = steer["code"].splitlines() or [""]
+        lines.append(f"  {'exec':<16} after step {steer['step']}: {head}{' ...' if more else ''}")
     if any(not finding["past"] for finding in status["why"]):
         lines.append(f"`preempt why {status['id']}` has the evidence and the fix.")
     lines += [f"Note: {text}" for text in status["notes"]]

@@ -54,6 +54,7 @@ def _fill(
     else:
         draft.write(folder.bundle.folder)
     job.run_settings(sorted(draft.secrets.values)).write(folder.layout.settings)
+    captured.recipe.write(folder.path)
     if captured.checkpoint and job.parent:
         parent = store.folder(job.parent).checkpoints
         parent.lend(captured.checkpoint, folder.bundle.origin.folder, ORIGIN)

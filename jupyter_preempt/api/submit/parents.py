@@ -10,12 +10,15 @@ from ...capture.lineage import EarlierJob
 from ...formats.errors import PreemptError
 from ...formats.folder_plan import root_in
 from ...model import records
+from ...model.recipe import Recipe
 from ...model.records import JobRecord
 from ...runner.state import results
 from ...store import index
 from ...store.jobs import Store
+from ...store.lookup import find_job
 from ...store.reports import Reports
 from ...supervisor.targets import download_checkpoints
+from ..targets import trust
 
 # For each ended job that `unpulled` has read: its record's stamp, and what was made of it. So a
 # kernel reads its notebook's jobs once, and not at each submit.
@@ -30,6 +33,22 @@ def _earlier(store: Store, record: JobRecord) -> EarlierJob:
     changes = set(final.details.get("changed", ())) if final else set(record.cell.changes)
     variables = set(results.names_in(final)) if final else changes | set(manifest.fingerprints)
     return EarlierJob(record, changes, folder.bundle, manifest, work, variables)
+
+
+def named(store: Store, reference: str, name: str, cell_id: str | None, text: str) -> JobRecord:
+    """The job that `--from` or `--after` means, for a new job of this name, cell and code.
+
+    Once `--name bug --from bug` has been run, `bug` is that cell's own job. While that is active,
+    running the cell again means the same parent as before.
+    """
+    job = find_job(store, reference)
+    trust.refuse_if_imported(job, "be gone on from")
+    if not (job.active and job.parent and reference == name == job.name):
+        return job
+    recipe = Recipe.read(store.folder(job.id).path)
+    has_this_code = recipe is not None and recipe.code.strip() == text.strip()
+    is_its_own = has_this_code or (cell_id is not None and job.cell_id == cell_id)
+    return store.read(job.parent) if is_its_own else job
 
 
 def with_checkpoints(store: Store, record: JobRecord) -> EarlierJob:

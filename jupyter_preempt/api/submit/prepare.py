@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import hashlib
 import os
 import re
@@ -17,6 +18,7 @@ from typing import Any
 
 from ...backends import backend_named
 from ...capture import cell as cell_capture
+from ...capture import recipe
 from ...capture.cell import Captured, Kernel, Request
 from ...capture.command import capture_command, refuse_if_unused
 from ...capture.credentials import Credentials
@@ -34,7 +36,6 @@ from ...model.records import Announcement, CellFacts, JobRecord, Place, changed
 from ...model.spec import Spec
 from ...runner.job_process.rehearsal import SWITCH
 from ...store.jobs import Store
-from ...store.lookup import find_job
 from ...supervisor.targets import client_of
 from ..lifecycle.refresh import catch_up
 from ..targets import placement, trust
@@ -54,10 +55,23 @@ class SubmitOptions:
     edit_of: str | None = None
     rehearse: bool = False
     sweep: Sequence[str] = ()
+    notes: Sequence[str] = ()  # On how the options were read.
+
+
+def checked_name(name: str) -> str:
+    """Return a job's name, or raise if it cannot be one."""
+    if not name.strip() or re.search(r"[\x00-\x1f\x7f]", name) or len(name) > 200:
+        raise PreemptError("--name needs one line of text, of at most 200 characters.")
+    return name
 
 
 def _running_cell_id() -> str | None:
     return recorder.active.running[0].id if recorder.active and recorder.active.running else None
+
+
+def _is_the_running_cell_a_submit() -> bool:
+    running = recorder.active.running if recorder.active else []
+    return bool(running) and running[-1].text.lstrip().startswith("%%preempt_submit")
 
 
 class Preparation:
@@ -66,13 +80,7 @@ class Preparation:
     def __init__(self, options: SubmitOptions, default_name: str) -> None:
         self.options = options
         self.store = Store()
-        self.name = options.name if options.name is not None else default_name
-        if (
-            not self.name.strip()
-            or re.search(r"[\x00-\x1f\x7f]", self.name)
-            or len(self.name) > 200
-        ):
-            raise PreemptError("--name needs one line of text, of at most 200 characters.")
+        self.name = checked_name(options.name if options.name is not None else default_name)
         if options.after and options.edit_of:
             raise PreemptError(
                 "Choose one of --after (a new cell on a job's final variables) and --from (an "
@@ -96,6 +104,7 @@ class Preparation:
             self.notes += [
                 f"On {name}: {t}" for t in placement.check(self.store, name, spec, self.environment)
             ]
+        self.notes += options.notes
         self.members: list[dict[str, str]] = []
         self.parent: EarlierJob | None = None
 
@@ -104,20 +113,20 @@ class Preparation:
         store = self.store
         options = self.options
         self.members = sweeps.members(options.sweep, kernel.namespace) if options.sweep else []
-        if options.after or options.edit_of:
-            catch_up(store, [find_job(store, options.after or options.edit_of or "")])
-        after = (
-            parents.to_wait_for(store, find_job(store, options.after)) if options.after else None
-        )
-        edit_of = (
-            parents.with_checkpoints(store, find_job(store, options.edit_of))
-            if options.edit_of
-            else None
-        )
-        self.parent = after or edit_of
+        if reference := options.after or options.edit_of:
+            found = parents.named(store, reference, self.name, _running_cell_id(), text)
+            catch_up(store, [found])
+            found = store.read_or_salvage(found.id)
+            self.parent = (parents.to_wait_for if options.after else parents.with_checkpoints)(
+                store, found
+            )
+        after, edit_of = (self.parent, None) if options.after else (None, self.parent)
         if self.parent:
             self._check_trust(self.parent.record)
         unpulled = parents.unpulled(store, kernel, self.parent) if kernel.live else []
+        if _is_the_running_cell_a_submit():  # An edited cell starts afresh, in its job's place.
+            own = _running_cell_id() or object()
+            unpulled = [j for j in unpulled if not (j.record.active and j.record.cell_id == own)]
         inherited = store.private(self.parent.record.id).secrets if self.parent else {}
         request = Request(
             text,
@@ -158,7 +167,7 @@ class Preparation:
                 "A command goes on from the files that it left where it ran. So once it has begun, "
                 "it falls back only to a profile with the same folder."
             )
-        return self.finish(Captured(draft, CellFacts()))
+        return self.finish(Captured(draft, CellFacts(), recipe=recipe.of_a_command(draft)))
 
     def _sweep_notes(self) -> list[str]:
         spec = self.spec
@@ -221,6 +230,7 @@ class Preparation:
             folder=os.getcwd(),
             notebook=this_notebook(),
             cell_id=_running_cell_id(),
+            is_all_of_its_cell=_is_the_running_cell_a_submit(),
             profile=self.profile,
             spec=spec,
             python=provision.python,
@@ -294,7 +304,8 @@ def prepare_text(
 
 def prepare_notebook(options: SubmitOptions, path: Path) -> Submission:
     """Prepare a notebook file, from top to bottom, to be queued as one cell."""
-    text = notebook_as_cell(path)
+    text, notes = notebook_as_cell(path)
+    options = dataclasses.replace(options, notes=[*options.notes, *notes])
     before = os.getcwd()
     folder = str(path.resolve().parent)  # Where a kernel would run it, and find modules.
     os.chdir(folder)

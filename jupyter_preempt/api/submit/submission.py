@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import time
 from collections.abc import Callable
@@ -15,13 +16,24 @@ from ...environments.provision import Tell
 from ...formats.sweep_ids import member_id
 from ...model.records import JobRecord, Launch, Member, Worker, changed
 from ...store.jobs import Store
+from ...store.locks import locked
 from ...supervisor.daemon import ensure_running
 from ...supervisor.targets import target_of
 from ..job import Job
-from ..lifecycle import waiting
+from ..lifecycle import control, waiting
 from ..targets import placement
 from ..targets.provision import WorkerPreparation
-from . import creation
+from . import creation, twins
+from .twins import Twin
+
+
+class WithATwin(enum.Enum):
+    """What a submit does if its cell has an active job that differs."""
+
+    REFUSE = enum.auto()
+    KEEP = enum.auto()
+    REPLACE = enum.auto()
+    RUN_BESIDE = enum.auto()
 
 
 @dataclass
@@ -68,22 +80,43 @@ class Submission:
         target = target_of(self.store, record, Launch(tag=f"{record.id}-LAUNCH", made=0))
         return backend_named(record.spec.backend).script(target)
 
-    def queue(self, tell: Tell = print) -> tuple[Job, bool]:
-        """Queue the job, unless an identical one is active.
+    def twins(self) -> list[Twin]:
+        """The active jobs of the same cell. One that this would only repeat comes first."""
+        return twins.of(self.store, self.records, self.captured.recipe)
+
+    def _same_as(self, rule: WithATwin) -> list[JobRecord]:
+        """The active jobs that stand for this one. Raises for a twin that the rule does not allow."""
+        identities = {record.identity for record in self.records}
+        active = (job for job in self.store.active() if job.active and not job.ending)
+        if identical := [job for job in active if job.identity in identities]:
+            return identical
+        for twin in self.twins()[:1]:
+            if not twin.changes or rule is WithATwin.KEEP:
+                return twin.jobs
+            if rule is WithATwin.REFUSE:
+                raise twin.refusal()
+        return []
+
+    def queue(
+        self, tell: Tell = print, with_a_twin: WithATwin = WithATwin.RUN_BESIDE
+    ) -> tuple[Job, bool]:
+        """Queue the job, unless one that is no different is active.
 
         Returns the job or the sweep's first member, and whether it is new.
         """
         store = self.store
-        identities = {record.identity for record in self.records}
-        duplicates = [
-            j for j in store.active() if j.active and not j.ending and j.identity in identities
-        ]
-        if not duplicates:
+        if not (duplicates := self._same_as(with_a_twin)):
             store.require_room()
-            placement.check_room(store, len(identities))
+            replaced = self.twins() if with_a_twin is WithATwin.REPLACE else []
+            placement.check_room(store, len(self.records) - sum(len(t.jobs) for t in replaced))
             self._make_ready(tell)
-            with progress.doing("writing the bundle"):
-                creation.create(store, self.records, self.captured, self.webhook)
+            for twin in replaced:
+                tell(f"Cancelling {twin.title}. It saves first, and can be resumed.")
+                control.cancel_together(store, twin.jobs, tell)
+            with locked(store.root / "submit-lock"):  # Or two submits at once would make two jobs.
+                if not (duplicates := self._same_as(with_a_twin)):
+                    with progress.doing("writing the bundle"):
+                        creation.create(store, self.records, self.captured, self.webhook)
         queued = duplicates or self.records
         if recording := recorder.active:
             for record in queued:

@@ -23,6 +23,15 @@ def has_been_with_a_stranger(store: Store, job: JobRecord) -> bool:
     return not job.spec.trust and any(m.worker and not m.is_trusted for m in machines)
 
 
+def refuse_if_imported(job: JobRecord, what: str) -> None:
+    """An imported job has only its results, and none of its code is ever run as a job."""
+    if job.is_imported:
+        raise PreemptError(
+            f"Job {job.name} was imported, so it cannot {what}. Pull its results, and submit a cell "
+            "that uses them."
+        )
+
+
 def check_moves(places: Sequence[Spec], comes_from_a_stranger: bool, whose: str) -> None:
     """Raise if a job could go from a stranger's machine to one of these, in their order."""
     for spec in places:

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +26,8 @@ Origins = frozenset[str]  # The swept names that something comes from.
 _NONE: Origins = frozenset()
 _GENERATORS = {"random": ["python"], "numpy": ["numpy"], "torch": ["torch", "cuda"]}
 _ALL = [name for found in _GENERATORS.values() for name in found]
-_ONLY_SHOWS = re.compile(r"print|display|log|info|debug|warning|set_(description|postfix)|title")
+_ONLY_SHOWS = re.compile(r"print|display|info|debug|warning|set_(description|postfix)|title")
+_SHOWS_OR_LOGS = re.compile(f"{_ONLY_SHOWS.pattern}|log")
 _SETS_STATE = re.compile(r"(set|use|enable|disable)_\w+|update|putenv|chdir")
 _WRITES = re.compile(r"save\w*|dump|to_(csv|parquet|json|pickle)|write\w*")
 
@@ -195,13 +196,26 @@ class Influence:
         return value is not drawing and bool(binder and binder.is_import)
 
     def refuse_if_unused(
-        self, body: list[ast.stmt], text: str, reaching: Iterable[str], sent: Collection[str]
-    ) -> None:
-        """Raise if nothing that the cell computes depends on a swept name.
+        self, body: list[ast.stmt], text: str, reaching: Collection[str], sent: Collection[str]
+    ) -> list[str]:
+        """Raise if no result of the cell depends on a swept name. Returns notes on those only logged.
 
         `reaching` has the variables that the job's functions and setup cells read.
         """
-        computing = _without_showing(body)
+        for name in self._unused(_without(_ONLY_SHOWS, body), text, reaching, sent):
+            raise PreemptError(
+                f"Nothing that this cell computes depends on `{name}`, so the members would all "
+                f"be the same run. Use `{name}` in the cell, or in the cells that make what it "
+                "trains, and run those again."
+            )
+        return [
+            f"`{name}` is only logged, so the members that differ in it alone do the same work."
+            for name in self._unused(_without(_SHOWS_OR_LOGS, body), text, reaching, sent)
+        ]
+
+    def _unused(
+        self, computing: list[ast.stmt], text: str, reaching: Collection[str], sent: Collection[str]
+    ) -> Iterator[str]:
         used = names.read_names(computing) | set(reaching)
         origins = set().union(*(self.of.get(name, ()) for name in used - set(sent)))
         origins.update(name for _, found in self._chains.values() for name in found)
@@ -217,11 +231,7 @@ class Influence:
                     f"way than by `{name} = ...`. Assign it in a statement of its own."
                 )
             if name not in origins:
-                raise PreemptError(
-                    f"Nothing that this cell computes depends on `{name}`, so the members would all "
-                    f"be the same run. Use `{name}` in the cell, or in the cells that make what it "
-                    "trains, and run those again."
-                )
+                yield name
 
 
 def _origins_of(chains: Mapping[str, tuple[int, Origins]]) -> Origins:
@@ -243,14 +253,17 @@ def _given_by(statement: Statement, swept: Collection[str]) -> Origins:
     return frozenset(found if statement.cell.setup else ())
 
 
-class _Unshown(ast.NodeTransformer):
+class _WithoutCalls(ast.NodeTransformer):
+    def __init__(self, callees: re.Pattern[str]) -> None:
+        self._callees = callees
+
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         call = node.value
-        if isinstance(call, ast.Call) and _ONLY_SHOWS.fullmatch(names.callee_name(call)):
+        if isinstance(call, ast.Call) and self._callees.fullmatch(names.callee_name(call)):
             inner = [n for n in ast.walk(call) if isinstance(n, ast.Call) and n is not call]
             return node if inner else ast.Pass()
         return node
 
 
-def _without_showing(body: list[ast.stmt]) -> list[ast.stmt]:
-    return [_Unshown().visit(copy.deepcopy(node)) for node in body]
+def _without(callees: re.Pattern[str], body: list[ast.stmt]) -> list[ast.stmt]:
+    return [_WithoutCalls(callees).visit(copy.deepcopy(node)) for node in body]

@@ -65,6 +65,7 @@ class Recorder:
     running: list[Cell] = field(default_factory=list)
     analysis: Any = None  # Kept here by `history`.
     torch: TorchWatch = field(default_factory=TorchWatch)
+    go_on_from: tuple[str, str] | None = None  # A cell's id, and the job that its card has chosen.
     _seeding: Seeding | None = None
     _random: dict[str, Any] = field(default_factory=dict)
     _number: int = 0
@@ -165,6 +166,11 @@ class Recorder:
             self.cells.append(dataclasses.replace(current, runs=runs[:-1]))
             current.reported = len(runs) - 1
         self.cells.append(cell)
+
+    def take_job_to_go_on_from(self) -> str | None:
+        """The failed job that the running cell is to go on from, for this one run of it."""
+        asked, self.go_on_from = self.go_on_from, None
+        return asked[1] if asked and self.running and self.running[0].id == asked[0] else None
 
     def catch_up(self) -> None:
         """Record the statements that the running cell has finished so far."""

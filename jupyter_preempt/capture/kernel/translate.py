@@ -81,7 +81,6 @@ def hidden_code(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 def for_job(text: str, label: str, first_line: int) -> str:
     """Translate a cell for a worker. Raises on a syntax error, or a magic that needs IPython."""
-    timed = re.match(r"\s*%%time\b", text)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -104,4 +103,28 @@ def for_job(text: str, label: str, first_line: int) -> str:
             )
     if not body:
         raise PreemptError("The cell has no code. Put the code to run below the magic.")
-    return f"_job.tic(){python}\n_job.toc()" if timed and python.startswith("\n") else python
+    wrappers = re.match(rf"(?:{_TRANSPARENT.pattern})*", text)
+    assert wrappers
+    begins: list[str] = []
+    ends: list[str] = []
+    for name, options in re.findall(r"%%(time|capture)\b(.*)", wrappers[0]):
+        begin, end = ("_job.tic()", "_job.toc()") if name == "time" else capture_calls(options)
+        begins.append(begin)
+        ends.insert(0, end)
+    return "\n".join(["; ".join(begins) + python, *ends])
+
+
+def capture_calls(options: str) -> tuple[str, str]:
+    """The statements that begin and end a `%%capture` with these options."""
+    words = options.partition("#")[0].split()
+    streams = [word.removeprefix("--no-") for word in words if word.startswith("-")]
+    targets = [word for word in words if not word.startswith("-")]
+    if set(streams) - {"stdout", "stderr", "display"} or not re.fullmatch(
+        r"(?!\d)\w*", " ".join(targets)
+    ):
+        raise PreemptError(
+            f"Cannot read `%%capture{options}`. It takes a name, --no-stdout, --no-stderr "
+            "and --no-display."
+        )
+    call = f"_job.capture({', '.join(f'{name}=False' for name in dict.fromkeys(streams))})"
+    return " = ".join([*targets, call]), "_job.end_capture()"

@@ -25,6 +25,7 @@ from ...formats.checkpoint_details import (
     Details,
 )
 from ...formats.checkpoints import Checkpoint
+from ...formats.events import Running
 from ...formats.pieces import Pieces
 from ..adapters import trackers
 from ..background import saving as background
@@ -47,10 +48,12 @@ from ..workdir import scratch
 from ..workdir.library_checkpoints import LibraryCheckpoints
 from ..workdir.working_folder import Workdir
 from . import current_call, display, loop_variables, snapshot
+from .display_log import DisplayLog
 from .landmarks import Landmark
 from .prelude import Prelude
 from .saving_checks import SavingChecks
 from .set_uses import SetUses
+from .steering import Steering
 from .trainings import Trainings
 
 _GLANCE = 0.1
@@ -134,6 +137,8 @@ class CellAttempt(Attempt):
         self.end_tracing: Callable[[], None] = lambda: None
         self.after_training: Callable[[], None] = lambda: None
         self.after_arriving: Callable[[Checkpoint], None] = lambda checkpoint: None
+        self.displays = DisplayLog(self.layout.displays(self.number), self.secrets)
+        self._steering = Steering(self)
         frames.tracker = self
 
     def _leave_if_on_notice(self) -> None:
@@ -227,6 +232,7 @@ class CellAttempt(Attempt):
         assert self.arriving
         name, checkpoint, process = self.arriving
         self.arriving = None
+        self._count_displays_from(checkpoint)
         self.process.resume(process)
         if "clocks" in process:
             self.clocks.go_on_from(process["clocks"], *self.starts)
@@ -250,11 +256,32 @@ class CellAttempt(Attempt):
             if INSIDE not in checkpoint.details:
                 self.trainings.base = None
         if self.edited:
-            self.logged = 0
+            self.logged = self.steered = 0
         self.edited = False
         self._saved_at = self._position() if self.saved_step >= 0 else ()
         self.catch_notice()
         self.run()
+
+    def count_on_from(self, name: str, checkpoint: Checkpoint, is_refitted: bool = False) -> None:
+        super().count_on_from(name, checkpoint, is_refitted)
+        self._count_displays_from(checkpoint)
+
+    def _count_displays_from(self, checkpoint: Checkpoint) -> None:
+        if saved := checkpoint.details.get("displayed"):
+            self.displays.go_on_from(saved, is_another_jobs=self.edited)
+
+    def _running(self) -> Running:
+        self.displays.is_on = not (self.rank or self.manifest.command)
+        return super()._running()._replace(displayed=self.displays.events)
+
+    def _now_and_then(self) -> None:
+        self.displays.write_if_due()
+        self._steering.look()
+
+    def _write(self, content: CheckpointContent, began: float, block: bool) -> None:
+        if (shown := self.displays.for_a_checkpoint())["next key"]:
+            content[1]["displayed"] = shown
+        super()._write(content, began, block)
 
     def log(self, metrics: dict[str, Any]) -> None:
         """Record metrics, unless the code is only repeating what an earlier attempt did."""
@@ -329,6 +356,7 @@ class CellAttempt(Attempt):
             or self.awaits_explicit_loop
             or self.trainings.awaited
             or self.setting_up
+            or self._steering.is_running_a_cell
         ):
             return
         rehearsal = self.rehearsal
@@ -336,9 +364,25 @@ class CellAttempt(Attempt):
             self.is_saving = True
             try:
                 self.end_tracing()
-                self.save(place, take, rehearsal is not None, moment, is_needed)
+                self._save_and_serve(place, take, moment, is_needed)
             finally:
                 self.is_saving = False
+
+    def _save_and_serve(
+        self, place: str, take: Callable[[], CheckpointContent], moment: Moment, is_needed: bool
+    ) -> None:
+        """Take a checkpoint. If that works, run any cell that `preempt exec` has sent."""
+
+        def has_saved(block: bool, is_needed: bool) -> bool:
+            before = self.saves
+            self.save(place, take, block, moment, is_needed)
+            return self.saves > before
+
+        if not has_saved(self.rehearsal is not None, is_needed):
+            if self.obstacle:
+                self._steering.refuse(f"the job cannot take a checkpoint: {self.obstacle}")
+        elif moment is not Moment.BEFORE_A_LIBRARY:
+            self._steering.serve(self.stack, lambda: has_saved(True, False) and self.writer.saved)
 
     def save_a_stop(self, place: str, take: Callable[[], CheckpointContent]) -> None:
         """Take a checkpoint inside a long call. The first one between steps is still to come."""
@@ -493,6 +537,7 @@ class CellAttempt(Attempt):
             return
         self.catch_notice()
         display.show_figures()
+        self.displays.conclude()
         self._save_results(found)
 
     def _save_results(self, found: dict[str, Any]) -> None:

@@ -30,7 +30,7 @@ from ..state.packing import Packing
 from ..state.unpacking import Unpacker, Unpacking
 from ..system import machine
 from ..workdir.working_folder import Workdir
-from . import process_settings, scripts
+from . import capturing, display, process_settings, scripts
 from .shell import Shell
 
 
@@ -241,6 +241,15 @@ class Prelude:
         for probe in set(probes) - self._answers.keys():
             self._answers[probe] = answer(probe, self._namespace) != self._manifest.probes[probe]
         return [probe for probe in probes if self._answers[probe]]
+
+    def capture(self, **streams: bool) -> capturing.CapturedOutput:
+        """Begin a `%%capture`."""
+        return capturing.begin(**streams)
+
+    def end_capture(self) -> None:
+        """End it, after the figures that the cell has left open."""
+        display.show_figures()
+        capturing.end()
 
     def tic(self) -> None:
         """Start the clock of a `%%time`."""

@@ -103,6 +103,7 @@ class Attempt:
         self._metrics = EventLog(metrics, self.secrets)
         self.scalars = Scalars(self._metrics, self.events.emit)
         self.logged = 0  # Rows of metrics, over all attempts.
+        self.steered = 0  # Cells from `preempt exec`, likewise.
 
         self.checkpoints = self.bundle.checkpoints(self.layout)
         self.workdir = run.workdir
@@ -182,7 +183,7 @@ class Attempt:
             self.warn(event.text)
             return
         message = f"Rank {rank}: {event.message}"
-        self.events.emit(Errored(message=message, place=event.place))
+        self.events.emit(event._replace(message=message))
         print(
             f"[preempt] {message}\nIts output: `preempt logs --rank {rank}`.", file=sys.__stderr__
         )
@@ -203,6 +204,7 @@ class Attempt:
         """Take the counts of steps and metrics from a restored checkpoint, and announce the resume."""
         self.step = self.saved_step = checkpoint.step
         self.logged = checkpoint.details["logged"]
+        self.steered = checkpoint.details.get("steered", 0)
         if changes := machine.changes(checkpoint.details["machine"], libraries_only=is_refitted):
             self.warn(f"Since the checkpoint, {changes}. The result may differ in its last bits.")
         print(f"[preempt] Resuming from step {self.step} (checkpoint {name}).", file=sys.__stderr__)
@@ -215,12 +217,18 @@ class Attempt:
             return
         self.is_running = True
         self.step_counter[0] = self.step
-        self.events.emit(Running(step=self.step, logged=self.logged))
+        self.events.emit(self._running())
         self._schedule(stall=0.0)
         self.verifier.start()
         if self.saved_step < 0:  # What cannot be saved should be known long before an eviction.
             self.alarm = min(self.alarm, self.step + 1)
         threading.Thread(target=self._keep_time, name="preempt", daemon=True).start()
+
+    def _running(self) -> Running:
+        return Running(step=self.step, logged=self.logged, steered=self.steered)
+
+    def _now_and_then(self) -> None:
+        """Called a few times a second, from another thread."""
 
     def catch_notice(self) -> None:
         """From here on, answer SIGTERM with a checkpoint and an exit at the end of the step."""
@@ -318,6 +326,7 @@ class Attempt:
             self._postponements.add(place, error, is_needed, time.monotonic() - began)
             return None
         details["logged"] = self.logged
+        details["steered"] = self.steered
         details["numbering"] = self.verifier.numbering
         details["appended"] = appended
         details["machine"] = machine.describe()
@@ -377,6 +386,7 @@ class Attempt:
         next_report = 0.0
         while self.is_running:
             time.sleep(max(0.005, min(0.2, timer.due_at - time.monotonic())))
+            self._now_and_then()
             now = time.monotonic()
             if (now >= timer.due_at or writer.wants_another) and not writer.busy:
                 timer.due_at = math.inf

@@ -56,7 +56,7 @@ class Scalars:
                 values[name] = value
         cost, age = time.monotonic() - now, now - self._began
         if values:
-            self.record(step, values)
+            self.record(step, values, logged_as=step - 1 if innermost else None)
         gap = max(_SHORTEST, age / 1000, min(cost / _SHARE, 10))
         if innermost:
             steps, seconds = step - self._last[0], now - self._last[1]
@@ -66,9 +66,9 @@ class Scalars:
         else:
             self._outer_due[loop] = now + gap / 5
 
-    def record(self, step: int, values: dict[str, float]) -> None:
+    def record(self, step: int, values: dict[str, float], logged_as: int | None = None) -> None:
         """Write one sample."""
-        self._events.emit(ScalarSample(step=step, values=values))
+        self._events.emit(ScalarSample(step=step, values=values, logged_as=logged_as))
         self.check(step, values)
 
     def check(self, step: int, values: Mapping[str, Any]) -> None:

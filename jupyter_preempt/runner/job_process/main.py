@@ -59,6 +59,7 @@ def main() -> None:
         if isinstance(error, SystemExit) and cell.manifest.command:
             raise
         cell.report_progress()
+        cell.displays.conclude()
         _report(error, cell)
         sys.stdout.flush()
         os._exit(1)
@@ -85,4 +86,5 @@ def _report(error: BaseException, cell: CellAttempt) -> None:
     print(
         f"[preempt] {message}" if ours else "".join(report.format()).rstrip(), file=sys.__stderr__
     )
-    cell.events.emit(Errored(message=message, place=place))
+    line = (in_cells[-1].line or "")[:300] if in_cells else None
+    cell.events.emit(Errored(message=message, place=place, line=line))

@@ -51,7 +51,7 @@ def start(cell: CellAttempt, why_untraced: str) -> None:
     library_globals.install()
     load_adapters.install_registered(cell.manifest.adapters, cell.warn)
     if not cell.manifest.command:
-        display.install(cell.workdir.cwd)
+        display.install(cell.workdir.cwd, cell.displays)
         if whole is None:
             cell.opened.take_back([0, 0], cell.warn)
     on_devices = _run_prelude(cell)

@@ -5,6 +5,7 @@ It starts in the job's working directory, with the job's interpreter first on th
 
 import json
 import os
+import shlex
 import shutil
 import sys
 
@@ -20,7 +21,15 @@ if __name__ == "__main__":
     # From this, a forward knows that a server which is started here is the job's.
     os.environ["JUPYTER_PREEMPT_BESIDE"] = folder
     os.environ.pop("JUPYTER_PREEMPT_RUN", None)
-    words = words or [shutil.which("bash") or shutil.which("sh") or sys.executable]
+    if not words and shutil.which("bash"):
+        # pyenv and conda put their own Python first in `.bashrc`, so ours is put there after that.
+        reading, writing = os.pipe()
+        lines = f"[ ! -r ~/.bashrc ] || . ~/.bashrc\nPATH={shlex.quote(first)}:$PATH\n"
+        os.write(writing, os.fsencode(f"{lines}exec {reading}<&-\n"))
+        os.close(writing)
+        os.set_inheritable(reading, True)
+        words = ["bash", "--rcfile", f"/dev/fd/{reading}"]
+    words = words or [shutil.which("sh") or sys.executable]
     try:
         os.execvp(words[0], words)
     except OSError as error:

@@ -4,6 +4,7 @@ A login node's own Python may be 3.6, so this module and those that it imports u
 The request is one line of JSON. A file goes either way as a line of JSON followed by its bytes.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -20,7 +21,7 @@ BLOCK = 1 << 20
 # All that a site may write on the client.
 REPORT = re.compile(
     r"launches/[\w-]+\.(log|jsonl)|checkpoints/(final|\d+-\d+)\.json"
-    r"|attempts/\d{1,9}/(events\.jsonl|metrics\.jsonl|(output|rank-\d+)\.(log|times)|step)",
+    r"|attempts/\d{1,9}/((events|metrics|displays)\.jsonl|(output|rank-\d+)\.(log|times)|step)",
     re.ASCII,
 )
 
@@ -79,7 +80,7 @@ def _send_growth(folder: str, names: List[str], have: Dict[str, Any]) -> None:
 
 def _send_attempt(folder: str, number: int, have: Dict[str, Any]) -> None:
     attempt = f"attempts/{number}"
-    names = ["events.jsonl", "metrics.jsonl", "output.times", "output.log"]
+    names = ["events.jsonl", "metrics.jsonl", "displays.jsonl", "output.times", "output.log"]
     names += [name for name in listing(f"{folder}/{attempt}") if name.startswith("rank-")]
     _send_growth(folder, [f"{attempt}/{name}" for name in names], have)
     counter = Path(folder, attempt, "step")  # It is written in place, and the others only grow.
@@ -139,8 +140,16 @@ def partial(root: str, name: str) -> str:
     return os.path.join(root, "data", hashlib.sha256(os.fsencode(name)).hexdigest()[:32] + ".part")
 
 
+def note_use(folder: str) -> None:
+    """`preempt clean` leaves an input alone whose folder has a recent time."""
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+
+
 def lacking(request: Request) -> None:
     """Name the files that are not here whole. One that has grown here counts as whole."""
+    for entry in {name.split("/")[1] for name in request["sizes"] if name.startswith("data/")}:
+        note_use(os.path.join(request["folder"], "data", entry))
     for name, size in request["sizes"].items():
         path, begun = os.path.join(request["folder"], name), partial(request["folder"], name)
         if not os.path.isfile(path) or os.path.getsize(path) < size or not is_sound(path, name):
@@ -191,6 +200,7 @@ def download(request: Request) -> None:
     import urllib.request
 
     path = request["path"]
+    note_use(os.path.dirname(path))
     if not os.path.exists(path):
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         try:

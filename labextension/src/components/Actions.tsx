@@ -5,17 +5,22 @@ import { useHost, useTask } from "../host";
 import { type Action, hasEnded, type JobRow } from "../protocol";
 import { Outcome } from "./Notice";
 
-const UNDER_WAY = { cancel: "Cancelling…", evict: "Evicting…", resume: "Resuming…" };
+const UNDER_WAY = {
+  cancel: "Cancelling…",
+  evict: "Evicting…",
+  resume: "Resuming…",
+  remove: "Removing…",
+};
 
-export function Actions(props: { row: JobRow; toCell?: boolean; children?: ComponentChildren }) {
-  const { link, pull, goToCell } = useHost();
+export function Actions(props: { row: JobRow; inTheList?: boolean; children?: ComponentChildren }) {
+  const { link, pull, goOn, goToCell } = useHost();
   const job = props.row.status;
   const task = useTask();
-  const [asking, ask] = useState<"cancel" | "evict" | null>(null);
+  const [asking, ask] = useState<"cancel" | "evict" | "remove" | null>(null);
   const bar = useRef<HTMLDivElement>(null);
   const moved = useRef(false);
-  const question = hasEnded(job) ? null : asking;
-  const toCell = props.toCell ? goToCell(props.row) : null;
+  const question = hasEnded(job) === (asking === "remove") ? asking : null;
+  const toCell = props.inTheList ? goToCell(props.row) : null;
 
   // The button that had the focus has just gone.
   useLayoutEffect(() => {
@@ -39,6 +44,13 @@ export function Actions(props: { row: JobRow; toCell?: boolean; children?: Compo
     </button>
   );
   const redone = count(job.sync.at_risk?.steps ?? 0, "step");
+  const questions = {
+    cancel: "Cancel this job? It saves first, and can be resumed.",
+    evict: `Kill its worker now? It recovers, and does ${redone} again.`,
+    remove: "Delete this job, with its checkpoints and results? That cannot be undone.",
+  };
+  const step = job.failure && !job.sweep ? job.checkpoint.safe?.step : undefined;
+  const canGoOn = goOn && step !== undefined && props.row.cell;
   return (
     <>
       <div
@@ -51,12 +63,8 @@ export function Actions(props: { row: JobRow; toCell?: boolean; children?: Compo
       >
         {question ? (
           <>
-            <span role="alert">
-              {question === "cancel"
-                ? "Cancel this job? It saves first, and can be resumed."
-                : `Kill its worker now? It recovers, and does ${redone} again.`}
-            </span>
-            {button("Keep it running", () => confirm(null))}
+            <span role="alert">{questions[question]}</span>
+            {button(question === "remove" ? "Keep it" : "Keep it running", () => confirm(null))}
             {button(`Yes, ${question}`, () => act(question), "preempt-danger")}
           </>
         ) : (
@@ -65,21 +73,36 @@ export function Actions(props: { row: JobRow; toCell?: boolean; children?: Compo
               pull &&
               button(
                 "Pull into this notebook",
-                () => task.run("Pulling…", () => pull(job.id)),
+                () => task.run("Pulling…", () => pull(job.id, true)),
                 "preempt-primary",
               )}
-            {hasEnded(job) && job.state !== "succeeded" && button("Resume", () => act("resume"))}
+            {canGoOn &&
+              button(
+                `Go on from step ${step.toLocaleString()} with the mended cell`,
+                () => task.run("", () => goOn(props.row)),
+                "preempt-primary",
+              )}
+            {hasEnded(job) &&
+              job.state !== "succeeded" &&
+              button(job.failure ? "Resume with the old code" : "Resume", () => act("resume"))}
             {!hasEnded(job) && button("Cancel", () => confirm("cancel"))}
             {job.state === "running" && button("Evict as a drill", () => confirm("evict"))}
             {job.state !== "succeeded" &&
               job.checkpoint.safe &&
               pull &&
-              button("Pull its checkpoint", () => task.run("Pulling…", () => pull(job.id)))}
+              button("Pull its checkpoint", () => task.run("Pulling…", () => pull(job.id, false)))}
             {toCell && button("Go to the cell", () => task.run("", toCell))}
+            {props.inTheList && hasEnded(job) && button("Remove", () => confirm("remove"))}
             {props.children}
           </>
         )}
       </div>
+      {step !== undefined && !canGoOn && (
+        <p class="preempt-dim">
+          To go on from step {step.toLocaleString()} with the mended code, submit it with{" "}
+          <code>--from {job.id}</code>.
+        </p>
+      )}
       <Outcome task={task} />
     </>
   );

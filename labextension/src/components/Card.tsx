@@ -4,6 +4,7 @@ import { Actions } from "./Actions";
 import { Details } from "./Details";
 import { Lines } from "./Lines";
 import { Absent, Lost } from "./Notice";
+import { Outputs } from "./Outputs";
 import { Overview } from "./Overview";
 
 function Tail({ job }: { job: string }) {
@@ -25,13 +26,14 @@ export function Card({ job, saved }: { job: string; saved: string }) {
       {row ? (
         <>
           <Overview row={row} />
+          {!open && <Outputs job={job} />}
           {!open && <Tail job={job} />}
           <Actions row={row}>
             <button class="preempt-button" aria-expanded={open} onClick={() => setOpen(!open)}>
               Details
             </button>
           </Actions>
-          {open && <Details job={row.status} />}
+          {open && <Details row={row} />}
         </>
       ) : (
         <div class="preempt-saved">{saved}</div>

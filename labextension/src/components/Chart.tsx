@@ -1,5 +1,6 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
+import { labels } from "../format";
 import type { ChartSeries } from "../protocol";
 
 interface Props {
@@ -21,6 +22,12 @@ export const PALETTE = [
   "#afa000",
   "#8d6e63",
 ];
+
+const withoutRepeats = (texts: string[]) =>
+  texts.map((text, n) => (text === texts[n - 1] ? "" : text));
+
+const pointsIn = (values: ArrayLike<unknown>) =>
+  Array.from(values).filter((y) => typeof y === "number").length;
 
 export function Chart({ lines, title, show, overTime = false }: Props) {
   const box = useRef<HTMLDivElement>(null);
@@ -47,19 +54,31 @@ export function Chart({ lines, title, show, overTime = false }: Props) {
         legend: { show: false },
         cursor: { y: false, drag: { x: false } },
         scales: {
-          x: { time: overTime },
+          // A single point needs some room on both sides.
+          x: {
+            time: overTime,
+            range: (_, from, to) => (from === to ? [from - 1, to + 1] : [from, to]),
+          },
           y: overTime ? { range: (_, __, most) => [0, most * 1.1 || 1] } : {},
         },
         axes: [
           { ...axis, size: 22, space: 70, values: (_, at) => at.map(overTime ? time : String) },
-          { ...axis, size: 52, space: 24, values: (_, at) => at.map(show) },
+          {
+            ...axis,
+            size: (_, texts) => Math.max(52, ...(texts ?? []).map((text) => 10 + 6 * text.length)),
+            space: 24,
+            values: (_, at) => (overTime ? withoutRepeats(at.map(show)) : labels(at, show)),
+          },
         ],
         series: [
           {},
           ...lines.map((_, n) => ({
             stroke: single ? colour("accentColor") : PALETTE[n],
             width: 1.5,
-            ...(!single && { points: { show: false } }),
+            points: {
+              show: (chart: uPlot, at: number) => pointsIn(chart.data[at]) <= (single ? 30 : 1),
+              fill: single ? colour("accentColor") : PALETTE[n],
+            },
           })),
         ],
         hooks: { setCursor: [({ cursor }) => point(cursor.idx ?? null)] },

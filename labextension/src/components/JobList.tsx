@@ -1,7 +1,8 @@
 import { useState } from "preact/hooks";
-import { duration, progressFacts } from "../format";
+import { duration, number, progressFacts, size } from "../format";
 import { useHost, useNow } from "../host";
 import { hasEnded, type JobRow } from "../protocol";
+import { PALETTE } from "./Chart";
 import { lags, Progress } from "./Overview";
 
 const AT_A_TIME = 50;
@@ -18,6 +19,8 @@ function Entry({ row, now }: { row: JobRow; now: number }) {
   const active = !hasEnded(job);
   const facts = [
     ...progressFacts(row, now),
+    row.metric ? `${row.metric[0]} ${number(row.metric[1])}` : "",
+    size(row.disk),
     job.stale_since ? `last heard ${duration(now - job.stale_since)} ago` : "",
     lags(row, now) ? "sync lags" : "",
     active ? "" : `submitted ${duration(now - job.created).split(" ")[0]} ago`,
@@ -45,7 +48,46 @@ function moveFocus(event: KeyboardEvent) {
   }
 }
 
-export function JobList(props: { rows: JobRow[]; chosen?: string; choose: (job: string) => void }) {
+interface Props {
+  rows: JobRow[];
+  chosen?: string;
+  choose: (job: string) => void;
+  compare: (jobs: string[]) => void;
+}
+
+/** While jobs are being picked, a click on one adds it or takes it out. */
+function Picking(props: {
+  picked: string[] | null;
+  pick: (jobs: string[] | null) => void;
+  compare: Props["compare"];
+}) {
+  const { picked, pick } = props;
+  return (
+    <div class="preempt-tools preempt-picking">
+      {picked && (
+        <button
+          class="preempt-button preempt-primary"
+          disabled={picked.length < 2}
+          onClick={() => props.compare(picked)}
+        >
+          {picked.length < 2 ? "Pick two or more" : `Compare ${picked.length} jobs`}
+        </button>
+      )}
+      <button class="preempt-button" onClick={() => pick(picked ? null : [])}>
+        {picked ? "Done" : "Compare jobs…"}
+      </button>
+    </div>
+  );
+}
+
+export function JobList(props: Props) {
+  const [picked, pick] = useState<string[] | null>(null);
+  const toggle = (jobs: string[], job: string) =>
+    pick(
+      jobs.includes(job)
+        ? jobs.filter((other) => other !== job)
+        : [...jobs, job].slice(-PALETTE.length),
+    );
   const { notebook } = useHost();
   const now = useNow(5);
   const [search, setSearch] = useState("");
@@ -91,8 +133,11 @@ export function JobList(props: { rows: JobRow[]; chosen?: string; choose: (job: 
                     key={row.status.id}
                     data-job={row.status.id}
                     data-state={row.status.state}
-                    aria-current={row.status.id === props.chosen}
-                    onClick={() => props.choose(row.status.id)}
+                    aria-current={!picked && row.status.id === props.chosen}
+                    aria-pressed={picked?.includes(row.status.id)}
+                    onClick={() =>
+                      picked ? toggle(picked, row.status.id) : props.choose(row.status.id)
+                    }
                   >
                     <Entry row={row} now={now} />
                   </button>
@@ -107,6 +152,7 @@ export function JobList(props: { rows: JobRow[]; chosen?: string; choose: (job: 
         )}
         {!found.length && <p class="preempt-dim">No job fits.</p>}
       </div>
+      {props.rows.length > 1 && <Picking picked={picked} pick={pick} compare={props.compare} />}
     </div>
   );
 }

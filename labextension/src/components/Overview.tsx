@@ -2,7 +2,7 @@
 import type { ComponentChildren } from "preact";
 import { count, duration, progressFacts, size } from "../format";
 import { useNow } from "../host";
-import { type CostSummary, hasEnded, type JobRow, type JobStatus } from "../protocol";
+import { type CostSummary, type Failure, hasEnded, type JobRow, type JobStatus } from "../protocol";
 import { Notice } from "./Notice";
 import { Why } from "./Why";
 
@@ -103,6 +103,18 @@ function Verdict({ resume }: { resume: NonNullable<JobStatus["resume"]> }) {
   return <div class="preempt-dim preempt-verdict">{text}</div>;
 }
 
+function Failed({ failure }: { failure: Failure }) {
+  return (
+    <Notice kind="error">
+      <div class="preempt-failure">
+        <span class="preempt-dim">{failure.place}</span>
+        <code>{failure.line}</code>
+        <b>{failure.error}</b>
+      </div>
+    </Notice>
+  );
+}
+
 export function Overview({ row }: { row: JobRow }) {
   const job = row.status;
   const now = useNow();
@@ -118,6 +130,7 @@ export function Overview({ row }: { row: JobRow }) {
           {job.id} on {job.profile}
         </span>
       </div>
+      {job.failure && <Failed failure={job.failure} />}
       <Progress job={job} />
       <div>{progressFacts(row, now).join(" · ")}</div>
       <Sync job={job} />
@@ -135,9 +148,11 @@ export function Overview({ row }: { row: JobRow }) {
           Sync lags: a checkpoint from {duration(now - row.unsynced_since!)} ago is not safe yet.
         </Notice>
       )}
-      {job.message && !job.why.some((finding) => job.message.startsWith(finding.summary)) && (
-        <Notice kind={trouble}>{job.message}</Notice>
-      )}
+      {job.message &&
+        !job.failure &&
+        !job.why.some((finding) => job.message.startsWith(finding.summary)) && (
+          <Notice kind={trouble}>{job.message}</Notice>
+        )}
       <Why findings={job.why} kind={trouble} />
       {job.warnings.slice(-3).map((text) => (
         <Notice kind="warn">{text}</Notice>

@@ -3,6 +3,7 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useHost, useTopic } from "../host";
 import type { JobRow } from "../protocol";
 import { Actions } from "./Actions";
+import { Comparison } from "./Comparison";
 import { Details } from "./Details";
 import { JobList } from "./JobList";
 import { Nodes } from "./Nodes";
@@ -31,18 +32,21 @@ function Chosen({ listed, back }: { listed: JobRow; back: () => void }) {
         ‹ All jobs
       </button>
       <Overview row={row} />
-      <Actions row={row} toCell />
-      <Details job={row.status} />
+      <Actions row={row} inTheList />
+      <Details row={row} />
     </div>
   );
 }
 
 function Jobs({ rows }: { rows: JobRow[] }) {
-  const { notebook } = useHost();
-  const [id, choose] = useState<string>();
+  const { notebook, memory } = useHost();
+  const [own, setOwn] = useState<string>();
+  const id = memory ? memory.get() : own;
+  const choose = memory?.set ?? setOwn;
+  const [compared, compare] = useState<string[] | null>(null);
   const chosen = rows.find((row) => row.status.id === id);
   const box = useRef<HTMLDivElement>(null);
-  const last = useRef<string>();
+  const last = useRef(id);
 
   const [narrow, setNarrow] = useState(true);
 
@@ -55,17 +59,32 @@ function Jobs({ rows }: { rows: JobRow[] }) {
 
   // What had the focus has just been hidden.
   useLayoutEffect(() => {
+    if (id === last.current) return;
+    compare(null);
     const target = id ? ".preempt-back" : `[data-job="${last.current}"]`;
     box.current?.querySelector<HTMLElement>(target)?.focus();
     last.current = id;
   }, [id]);
 
   const first = rows.find((row) => row.notebook === notebook) ?? rows[0];
-  const shown = chosen ?? (narrow ? undefined : first);
+  const shown = compared ? undefined : (chosen ?? (narrow ? undefined : first));
   return (
-    <div class="preempt-jobs" data-open={!!chosen} data-narrow={narrow} ref={box}>
-      <JobList rows={rows} chosen={shown?.status.id} choose={choose} />
+    <div class="preempt-jobs" data-open={!!(chosen ?? compared)} data-narrow={narrow} ref={box}>
+      <JobList
+        rows={rows}
+        chosen={shown?.status.id}
+        choose={(job) => (compare(null), choose(job))}
+        compare={compare}
+      />
       {shown && <Chosen key={shown.status.id} listed={shown} back={() => choose(undefined)} />}
+      {compared && (
+        <div class="preempt-chosen">
+          <button class="preempt-button preempt-back" onClick={() => compare(null)}>
+            ‹ All jobs
+          </button>
+          <Comparison jobs={compared} />
+        </div>
+      )}
     </div>
   );
 }

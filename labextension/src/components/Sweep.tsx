@@ -1,13 +1,17 @@
 /** A sweep's members side by side: one table and one chart. */
 import { useState } from "preact/hooks";
-import { number } from "../format";
+import { number, stateCounts } from "../format";
 import { useHost, useTask, useTopic, useTopics } from "../host";
 import { hasEnded, type SweepMember, type SweepTable } from "../protocol";
 import { Chart, PALETTE } from "./Chart";
 import { Absent, Lost, Notice, Outcome } from "./Notice";
 
 const COLUMNS = 4;
-const HIGHER_IS_BETTER = /acc|score|reward|auc|f1/i;
+const LOWER_IS_BETTER =
+  /loss|err|perplex|regret|dist(ance)?\b|latency|\b(r?ms[el]e?|mae|mape|nll|ppl|[wc]er|fid|kl|ece|bp[bcd]|cost|time|seconds|brier)\b/i;
+
+/** The view says which way it has guessed, and the user can turn it round. */
+const isHigherBetter = (metric: string) => !LOWER_IS_BETTER.test(metric.replace(/_/g, " "));
 
 function ranked(members: SweepMember[], metric: string, highest: boolean): SweepMember[] {
   const key = ({ numbers }: SweepMember) => (numbers[metric] ?? NaN) * (highest ? -1 : 1);
@@ -19,12 +23,17 @@ const shown = (value: unknown) => (typeof value === "string" ? value : JSON.stri
 
 function Table(props: { members: SweepMember[]; metrics: string[]; drawn: string[] }) {
   const swept = Object.keys(props.members[0].sweep.values);
+  // The ranked metric comes first, since a narrow view shows only the first columns.
+  const [ranking, others] = [props.metrics.slice(0, 1), props.metrics.slice(1)];
+  const cell = (value?: number | null) => (
+    <td>{value === undefined ? "" : value === null ? "not finite" : number(value)}</td>
+  );
   return (
     <div class="preempt-table" role="region" aria-label="Members" tabIndex={0}>
       <table>
         <thead>
           <tr>
-            {["Job", ...swept, ...props.metrics, "State"].map((name) => (
+            {["Job", ...ranking, ...swept, ...others, "State"].map((name) => (
               <th scope="col">{name}</th>
             ))}
           </tr>
@@ -32,20 +41,16 @@ function Table(props: { members: SweepMember[]; metrics: string[]; drawn: string
         <tbody>
           {props.members.map(({ id, name, state, message, progress, sweep, numbers }) => (
             <tr key={id} data-state={state}>
-              <th scope="row">
+              <th scope="row" title={name}>
                 <i style={{ background: PALETTE[props.drawn.indexOf(id)] }} />
-                {name}
+                <span class="preempt-wide">{sweep.name}-</span>
+                {sweep.number}
               </th>
+              {ranking.map((key) => cell(numbers[key]))}
               {swept.map((key) => (
                 <td>{shown(sweep.values[key])}</td>
               ))}
-              {props.metrics
-                .map((key) => numbers[key])
-                .map((value) => (
-                  <td>
-                    {value === undefined ? "" : value === null ? "not finite" : number(value)}
-                  </td>
-                ))}
+              {others.map((key) => cell(numbers[key]))}
               <td title={message}>
                 <span class="preempt-state">{state}</span>
                 {state === "running" && `, step ${progress.step.toLocaleString()}`}
@@ -58,7 +63,15 @@ function Table(props: { members: SweepMember[]; metrics: string[]; drawn: string
   );
 }
 
-function Actions({ members, best }: { members: SweepMember[]; best?: SweepMember }) {
+function Actions({
+  members,
+  metric,
+  highest,
+}: {
+  members: SweepMember[];
+  metric: string;
+  highest: boolean;
+}) {
   const { link, pull } = useHost();
   const { id } = members[0].sweep;
   const task = useTask();
@@ -73,13 +86,22 @@ function Actions({ members, best }: { members: SweepMember[]; best?: SweepMember
       {label}
     </button>
   );
+  const best = typeof members[0].numbers[metric] === "number" ? members[0] : null;
+  const isFinal = best?.state === "succeeded";
+  // Once all have ended, the cell chooses again whenever it is run.
+  const ranking = isFinal && !active ? { sweep: id, metric, highest } : undefined;
   const cancel = () => (ask(false), link.act(id, "cancel"));
   return (
     <>
       <div class="preempt-actions" role="group" aria-label="Actions of the sweep">
         {best &&
           pull &&
-          button("Pull the best", "Pulling…", () => pull(best.id), "preempt-primary")}
+          button(
+            isFinal ? `Pull the best, ${best.name}` : `Pull the checkpoint of ${best.name}`,
+            "Pulling…",
+            () => pull(best.id, isFinal, ranking),
+            "preempt-primary",
+          )}
         {members.some((member) => hasEnded(member) && member.state !== "succeeded") &&
           button("Retry the rest", "Resuming…", () => link.act(id, "resume"))}
         {button("Metrics as CSV", "", () => link.downloadTable(id, "metrics"))}
@@ -98,11 +120,8 @@ function Actions({ members, best }: { members: SweepMember[]; best?: SweepMember
 function Comparison({ sweep }: { sweep: SweepTable }) {
   const [choice, choose] = useState<{ metric: string; highest: boolean }>();
   const metric = choice?.metric ?? sweep.metrics[0] ?? "";
-  const highest = choice?.highest ?? HIGHER_IS_BETTER.test(metric);
+  const highest = choice?.highest ?? isHigherBetter(metric);
   const members = ranked(sweep.members, metric, highest);
-  const done = members.filter(
-    (m) => m.state === "succeeded" && typeof m.numbers[metric] === "number",
-  );
   // By id, so that a member keeps its colour when the order changes.
   const drawn = members
     .slice(0, PALETTE.length)
@@ -111,18 +130,13 @@ function Comparison({ sweep }: { sweep: SweepTable }) {
   const lines = useTopics("charts", drawn).map(({ value }) =>
     value?.metrics.find((series) => series.name === metric),
   );
-  const states = [...new Set(sweep.members.map((member) => member.state))];
   const others = sweep.metrics.filter((name) => name !== metric);
   const { id, name } = members[0].sweep;
   return (
     <div class="preempt-sweep">
       <div class="preempt-title">
         <b>{name}</b>
-        <span role="status">
-          {states
-            .map((state) => `${members.filter((m) => m.state === state).length} ${state}`)
-            .join(", ")}
-        </span>
+        <span role="status">{stateCounts(sweep.members)}</span>
         <span class="preempt-dim">sweep {id}</span>
       </div>
       {sweep.warnings.map((text) => (
@@ -145,7 +159,7 @@ function Comparison({ sweep }: { sweep: SweepTable }) {
             aria-label="Metric"
             value={metric}
             onChange={({ currentTarget: { value } }) =>
-              choose({ metric: value, highest: HIGHER_IS_BETTER.test(value) })
+              choose({ metric: value, highest: isHigherBetter(value) })
             }
           >
             {sweep.metrics.map((name) => (
@@ -166,7 +180,7 @@ function Comparison({ sweep }: { sweep: SweepTable }) {
           show={number}
         />
       )}
-      <Actions members={members} best={done[0]} />
+      <Actions members={members} metric={metric} highest={highest} />
     </div>
   );
 }

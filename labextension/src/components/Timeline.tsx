@@ -20,19 +20,32 @@ export function Timeline({ job }: { job: JobStatus }) {
                 <title>Checkpoint at step {step}</title>
               </circle>
             ))}
-            {reason(number) === "evicted" && (
+            {["evicted", "crashed"].includes(reason(number)) && (
               <text x={`${at(to!)}%`} y="10" text-anchor="middle">
                 ▼
               </text>
             )}
           </g>
         ))}
+        {job.steered.map(({ step, time }) => (
+          <text class="preempt-steer" x={`${Math.min(100, at(time))}%`} y="10" text-anchor="middle">
+            ◆<title>A cell ran after step {step}</title>
+          </text>
+        ))}
       </svg>
       <div class="preempt-scale preempt-dim">
         <span>{clock(job.created)}</span>
         <span>{clock(end)}</span>
       </div>
-      <div class="preempt-dim">▼ eviction &ensp; ● checkpoint</div>
+      <div class="preempt-dim">
+        ▼ eviction &ensp; ● checkpoint{job.steered.length > 0 && <> &ensp; ◆ exec</>}
+      </div>
+      {job.steered.map(({ step, code }) => (
+        <figure class="preempt-patch">
+          <figcaption>◆ After step {step.toLocaleString()}</figcaption>
+          <div class="preempt-lines">{code}</div>
+        </figure>
+      ))}
       <ol class="preempt-attempts">
         {[...job.attempts].reverse().map((attempt) => (
           <li data-state={reason(attempt.number)}>

@@ -2,7 +2,7 @@
 import { useState } from "preact/hooks";
 import { size } from "../format";
 import { useHost, useTask, type HostActions } from "../host";
-import { hasEnded, type JobStatus } from "../protocol";
+import { hasEnded, type JobRow } from "../protocol";
 import { Outcome } from "./Notice";
 import { Fact } from "./Overview";
 
@@ -17,20 +17,18 @@ export function PortLink({ job, port }: { job: string; port: number }) {
     <p>
       <a href={useHost().actions?.address(job, port)} target="_blank" rel="noopener">
         Open port {port} of job {job}
-      </a>{" "}
-      <span class="preempt-dim">Its pages run with your Jupyter login.</span>
+      </a>
     </p>
   );
 }
 
-function Forward({ job, actions }: { job: string; actions: HostActions }) {
+function Forward({ job, ports, actions }: { job: string; ports: number[]; actions: HostActions }) {
   const [[port, command], set] = useState(SERVERS.TensorBoard);
-  const [opened, setOpened] = useState<number>();
   const task = useTask();
 
   function onSubmit(event: Event) {
     event.preventDefault();
-    task.run("", () => actions.forward(job, port, command).then(() => setOpened(port)));
+    task.run("", () => actions.forward(job, port, command));
   }
 
   return (
@@ -60,12 +58,15 @@ function Forward({ job, actions }: { job: string; actions: HostActions }) {
         <button class="preempt-button">Forward</button>
       </div>
       <Outcome task={task} />
-      {opened && <PortLink job={job} port={opened} />}
+      {ports.map((opened) => (
+        <PortLink job={job} port={opened} />
+      ))}
     </form>
   );
 }
 
-export function Worker({ job }: { job: JobStatus }) {
+export function Worker({ row }: { row: JobRow }) {
+  const job = row.status;
   const { actions } = useHost();
   const task = useTask();
   const { memory, cpus, gpu_memory: onGpu } = job.usage;
@@ -76,6 +77,7 @@ export function Worker({ job }: { job: JobStatus }) {
         {memory !== null && <Fact name="Peak memory">{size(memory)}</Fact>}
         {cpus !== null && <Fact name="Peak cores">{cpus.toFixed(1)}</Fact>}
         {onGpu !== null && <Fact name="Peak GPU memory">{size(onGpu)}</Fact>}
+        <Fact name="On this disk">{size(row.disk)}</Fact>
         {job.fallbacks.length > 0 && <Fact name="Falls back to">{job.fallbacks.join(", ")}</Fact>}
       </dl>
       {actions ? (
@@ -89,7 +91,7 @@ export function Worker({ job }: { job: JobStatus }) {
             </button>
           </div>
           <Outcome task={task} />
-          {!hasEnded(job) && <Forward job={job.id} actions={actions} />}
+          {!hasEnded(job) && <Forward job={job.id} ports={row.ports} actions={actions} />}
         </>
       ) : (
         <p class="preempt-dim">

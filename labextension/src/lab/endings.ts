@@ -1,6 +1,6 @@
 import { Notification } from "@jupyterlab/apputils";
-import { endText } from "../format";
-import { hasEnded, type Jobs, type State } from "../protocol";
+import { endText, stateCounts } from "../format";
+import { hasEnded, type Jobs, type JobStatus, type State } from "../protocol";
 import type { ServerLink } from "./server";
 
 const KINDS: Partial<Record<State, Notification.TypeOptions>> = {
@@ -9,8 +9,33 @@ const KINDS: Partial<Record<State, Notification.TypeOptions>> = {
   stopped: "warning",
 };
 
+interface Ending {
+  text: string;
+  kind: Notification.TypeOptions;
+  job?: string;
+}
+
+/** One notice for each job, and one for a sweep once its last member has ended. */
+function noticesOf(ended: JobStatus[], all: JobStatus[]): Ending[] {
+  const notices = new Map<string, Ending>();
+  for (const job of ended) {
+    const members = all.filter((other) => job.sweep && other.sweep?.id === job.sweep.id);
+    if (!job.sweep) {
+      notices.set(job.id, { text: endText(job), kind: KINDS[job.state] ?? "info", job: job.id });
+    } else if (members.every(hasEnded)) {
+      const worst =
+        members.find(({ state }) => state === "failed") ??
+        members.find(({ state }) => state !== "succeeded") ??
+        job;
+      const text = `Sweep ${job.sweep.name} has ended: ${stateCounts(members)}.`;
+      notices.set(job.sweep.id, { text, kind: KINDS[worst.state] ?? "info", job: worst.id });
+    }
+  }
+  return [...notices.values()];
+}
+
 /** Show a notification for each job that ends, or that ended while the page was closed. */
-export function announceEndings(link: ServerLink, showJobs: () => void): void {
+export function announceEndings(link: ServerLink, show: (job?: string) => void): void {
   let seen: { active: string[]; until: number } | undefined;
   link.watch("jobs", () => {
     const rows = link.get<Jobs>("jobs").value?.rows;
@@ -22,18 +47,18 @@ export function announceEndings(link: ServerLink, showJobs: () => void): void {
     };
     const { active, until } = seen;
     const jobs = rows.map((row) => row.status);
-    // A member's success is no news while its sweep goes on.
-    const sweeps = new Set(jobs.map((job) => !hasEnded(job) && job.sweep?.id));
-    const ended = jobs
-      .filter((job) => hasEnded(job) && (active.includes(job.id) || job.created > until))
-      .filter((job) => !(job.state === "succeeded" && job.sweep && sweeps.has(job.sweep.id)));
-    const options = { actions: [{ label: "Show jobs", callback: showJobs }], autoClose: 8000 };
-    for (const job of ended.length > 3 ? [] : ended) {
-      Notification.emit(endText(job), KINDS[job.state] ?? "info", options);
-    }
-    if (ended.length > 3) {
-      const failed = ended.filter((job) => job.state === "failed").length;
-      Notification.info(`${ended.length} jobs have ended, and ${failed} of them failed.`, options);
+    const ended = jobs.filter(
+      (job) => hasEnded(job) && (active.includes(job.id) || job.created > until),
+    );
+    const notices = noticesOf(ended, jobs);
+    const failed = notices.filter(({ kind }) => kind === "error").length;
+    const summary: Ending = {
+      text: `${notices.length} jobs have ended, and ${failed} of them failed.`,
+      kind: "info",
+    };
+    for (const { text, kind, job } of notices.length > 3 ? [summary] : notices) {
+      const actions = [{ label: "Show jobs", callback: () => show(job) }];
+      Notification.emit(text, kind, { actions, autoClose: 8000 });
     }
     seen = {
       active: jobs.filter((job) => !hasEnded(job)).map((job) => job.id),

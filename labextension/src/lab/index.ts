@@ -34,7 +34,10 @@ function activate(
   const show = () => app.shell.activateById(sidebar.id);
   app.commands.addCommand(SHOW, { label: "Show Preempt Jobs", execute: show });
   palette?.addItem({ command: SHOW, category: "Jobs" });
-  announceEndings(link, show);
+  announceEndings(link, (job) => {
+    sidebar.reveal(job);
+    show();
+  });
 }
 
 const plugin: JupyterFrontEndPlugin<void> = {

@@ -1,10 +1,11 @@
 /** What the views do with JupyterLab's notebooks. */
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { type INotebookTracker, NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
-import type { Host } from "../host";
+import type { Host, Ranking } from "../host";
 import type { JobRow } from "../protocol";
 import type { ServerLink } from "./server";
 import { hostActions } from "./actions";
+import { MIME } from "./output";
 
 export class Notebooks {
   constructor(
@@ -17,9 +18,11 @@ export class Notebooks {
     return {
       link: this.link,
       notebook: panel ? this.prefix + panel.context.localPath : "",
-      pull: panel ? (job) => pull(panel, job) : undefined,
+      pull: panel ? (...given) => this.pull(panel, ...given) : undefined,
+      goOn: (row) => this.goOn(row, panel),
       actions: hostActions(this.app, this.link),
-      goToCell: (row) => (row.notebook && row.cell ? () => this.goToCell(row) : null),
+      goToCell: (row) =>
+        row.notebook && row.cell ? async () => void (await this.goToCell(row)) : null,
     };
   }
 
@@ -27,43 +30,116 @@ export class Notebooks {
     return `${this.link.places?.root ?? ""}/`.replace(/^\/+/, "/");
   }
 
-  private async goToCell({ notebook, cell }: JobRow): Promise<void> {
-    const indexIn = (panel: NotebookPanel) =>
-      panel.content.widgets.findIndex((widget) => widget.model.id === cell);
-    const recorded = notebook.startsWith(this.prefix)
-      ? notebook.slice(this.prefix.length)
-      : notebook;
-    const holders = this.tracker.filter((panel) => indexIn(panel) >= 0);
-    // It may have been renamed since, or copied.
-    const open = holders.find((panel) => panel.context.path === recorded) ?? holders[0];
-    const path = open?.context.path ?? recorded;
-    await this.app.serviceManager.contents.get(path, { content: false }).catch(() => {
-      throw new Error(`Cannot open ${notebook}. It has been moved, or is outside this server.`);
-    });
+  /** Open the notebook that submitted a job. Copies of a notebook have the same ids for cells. */
+  private async notebookOf({ notebook, status }: JobRow): Promise<NotebookPanel | undefined> {
+    const path = notebook.startsWith(this.prefix) ? notebook.slice(this.prefix.length) : notebook;
     // Notebook 7 has one notebook to a page, and would open this one again in another.
-    const panel: unknown = open ?? (await this.app.commands.execute("docmanager:open", { path }));
-    if (!(panel instanceof NotebookPanel)) return;
+    const open = this.tracker.find((panel) => panel.context.path === path);
+    if (open) return open;
+    try {
+      await this.app.serviceManager.contents.get(path, { content: false });
+    } catch {
+      const renamed = this.tracker.find((panel) => cardIndex(panel, status.id) >= 0);
+      if (renamed) return renamed;
+      throw new Error(`Cannot open ${notebook}. It has been moved, or is outside this server.`);
+    }
+    const panel: unknown = await this.app.commands.execute("docmanager:open", { path });
+    return panel instanceof NotebookPanel ? panel : undefined;
+  }
+
+  private async goToCell(row: JobRow, within?: NotebookPanel): Promise<NotebookPanel | undefined> {
+    const panel = within ?? (await this.notebookOf(row));
+    if (!panel) return;
     this.app.shell.activateById(panel.id);
     await panel.context.ready;
-    const index = indexIn(panel);
-    if (index < 0) throw new Error(`The cell is no longer in ${path}.`);
+    await panel.revealed;
+    const index = panel.content.widgets.findIndex((widget) => widget.model.id === row.cell);
+    if (index < 0) throw new Error(`The cell is no longer in ${panel.context.path}.`);
     panel.content.activeCellIndex = index;
-    await panel.content.scrollToItem(index, "start");
+    panel.content.deselectAll();
+    // A notebook that has just been opened only estimates the heights of its cells.
+    for (let tries = 0; tries < 10; tries++) {
+      void panel.content.scrollToItem(index, "start").catch(() => undefined);
+      await new Promise((resolve) => setTimeout(resolve, 200));
+      if (tries && isInView(panel, index)) break;
+    }
+    return panel;
+  }
+
+  private async goOn(row: JobRow, here: NotebookPanel | null): Promise<void> {
+    const hasTheCard = here && cardIndex(here, row.status.id) >= 0;
+    const panel = await this.goToCell(row, hasTheCard ? here : undefined);
+    if (!panel) return;
+    await panel.sessionContext.ready;
+    if (!panel.content.activeCell?.model.sharedModel.getSource().includes("%%preempt_submit")) {
+      throw new Error(`The cell has no %%preempt_submit. Submit it with --from ${row.status.id}.`);
+    }
+    const given = [row.cell, row.status.id].map((text) => JSON.stringify(text)).join(", ");
+    prepare(
+      panel,
+      `__import__("importlib").import_module("jupyter_preempt.magics").go_on_from(${given})`,
+    );
+    await NotebookActions.run(panel.content, panel.sessionContext);
+  }
+
+  /**
+   * Pull in a new cell, so that the notebook shows where its variables came from. The cell names the
+   * job and waits for it, so that Run All gives the result of the job that it has just submitted.
+   */
+  private async pull(
+    panel: NotebookPanel,
+    job: string,
+    isFinal: boolean,
+    ranking?: Ranking,
+  ): Promise<string[]> {
+    const { content, sessionContext } = panel;
+    const subject = ranking?.sweep ?? job;
+    const { value: word } = await this.link.ask<string>("word", { jobs: [subject] });
+    const choice = ranking
+      ? ` --${ranking.highest ? "highest" : "lowest"}=${quoted(ranking.metric)}`
+      : "";
+    prepare(panel);
+    const card = cardIndex(panel, subject);
+    if (card >= 0) content.activeCellIndex = card;
+    NotebookActions.insertBelow(content);
+    NotebookActions.changeCellType(content, "code");
+    content.activeCell!.model.sharedModel.setSource(
+      `%preempt pull ${word}${choice}${isFinal ? " --wait" : ""}`,
+    );
+    if (!(await NotebookActions.run(content, sessionContext))) {
+      throw new Error("The pull has failed. Its cell says why.");
+    }
+    return [];
   }
 }
 
-/** Pull a job's results in a new cell, so that the notebook shows where its variables came from. */
-async function pull(panel: NotebookPanel, job: string): Promise<string[]> {
-  const { content, sessionContext } = panel;
-  const kernel = sessionContext.session?.kernel;
-  if (!kernel) throw new Error("This notebook has no kernel. Start one, then pull.");
-  const code = "get_ipython().extension_manager.load_extension('jupyter_preempt')";
-  kernel.requestExecute({ code, silent: true });
-  NotebookActions.insertBelow(content);
-  NotebookActions.changeCellType(content, "code");
-  content.activeCell!.model.sharedModel.setSource(`%preempt pull ${job}`);
-  if (!(await NotebookActions.run(content, sessionContext))) {
-    throw new Error("The pull has failed. Its cell says why.");
-  }
-  return [];
+/** Load the extension in the notebook's kernel, and run `code` there unseen. */
+function prepare(panel: NotebookPanel, code = ""): void {
+  const kernel = panel.sessionContext.session?.kernel;
+  if (!kernel) throw new Error("This notebook has no kernel. Start one, then try again.");
+  const load = "get_ipython().extension_manager.load_extension('jupyter_preempt')";
+  kernel.requestExecute({ code: `${load}\n${code}`, silent: true });
+}
+
+/** The place of the cell that has the card of a job or a sweep, or -1. */
+function cardIndex(panel: NotebookPanel, id: string): number {
+  return panel.content.widgets.findIndex(({ model }) => {
+    const cell = model.sharedModel as { outputs?: { data?: Record<string, { job?: string }> }[] };
+    return cell.outputs?.some(({ data }) => data?.[MIME]?.job === id);
+  });
+}
+
+function isInView(panel: NotebookPanel, index: number): boolean {
+  const cell = panel.content.widgets[index].node.getBoundingClientRect();
+  const view = panel.content.node.getBoundingClientRect();
+  return cell.height > 0 && cell.top >= view.top - 20 && cell.top < view.bottom - 20;
+}
+
+/** A worker chooses the names of metrics, so one must stay a single word on a magic's line. */
+function quoted(text: string): string {
+  if (/^[\w./@-]+$/.test(text)) return text;
+  return `'${text
+    .replace(/[\r\n]/g, " ")
+    .replace(/'/g, `'"'"'`)
+    .replace(/[{}]/g, "$&$&")}'`;
 }

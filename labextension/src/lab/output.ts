@@ -44,9 +44,11 @@ export class Output extends Panel implements IRenderMime.IRenderer {
     const job = typeof subject?.job === "string" ? subject.job : null;
     const sweep = subject?.sweep === true;
     const port = Number.isInteger(subject?.port) ? (subject!.port as number) : undefined;
+    const others = Array.isArray(subject?.others) ? subject.others.map(String) : undefined;
     const { link } = this.notebooks;
     const key = `${sweep ? "sweep" : "job"}/${job}`;
-    if (job && !port && link.places) this.stop ??= link.watch(key, () => this.keepSummary(key));
+    if (job && !port && !others && link.places)
+      this.stop ??= link.watch(key, () => this.keepSummary(key));
     // Until JupyterLab has drawn a cell, its outputs cannot tell which notebook they are in.
     if (!notebook && !this.isAttached) return;
     this.shown = true;
@@ -74,7 +76,7 @@ export class Output extends Panel implements IRenderMime.IRenderer {
       );
       return;
     }
-    mount(this.node, this.notebooks.hostFor(notebook), { job, sweep, port }, saved);
+    mount(this.node, this.notebooks.hostFor(notebook), { job, sweep, port, others }, saved);
   }
 
   /** Keep the widget out of the saved output: with a later kernel, it would only show an error. */

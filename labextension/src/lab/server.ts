@@ -10,6 +10,9 @@ export interface Places {
   command: string;
 }
 
+const SILENCE = 10; // Seconds.
+const AWAY = "The Jupyter server does not answer. Try again when it is back.";
+
 export class ServerLink extends Link {
   readonly peer = "Jupyter server";
   /** Null while the server has never answered. It may lack the extension. */
@@ -18,10 +21,22 @@ export class ServerLink extends Link {
   readonly tried: Promise<void>;
   private socket!: WebSocket;
   private failures = 0;
+  private heard = 0;
+  /** Counted, and not timed, since this page may have been asleep itself. */
+  private silentChecks = 0;
 
   constructor(private settings: ServerConnection.ISettings) {
     super();
     this.tried = new Promise((settle) => this.connect(settle));
+    setInterval(() => this.listen(), 1000);
+  }
+
+  /** A server that is frozen or cut off keeps its socket open, but stops sending its beats. */
+  private listen(): void {
+    if (this.places && ++this.silentChecks > SILENCE) {
+      this.setLost(this.heard);
+      this.dropCalls();
+    }
   }
 
   private connect(settle: () => void): void {
@@ -37,6 +52,8 @@ export class ServerLink extends Link {
         settle();
       }
       this.receive(message);
+      this.heard = this.now();
+      this.silentChecks = 0;
     };
     this.socket.onclose = () => {
       this.setLost(this.now());
@@ -49,7 +66,7 @@ export class ServerLink extends Link {
 
   protected send(message: object): void {
     if (this.socket.readyState !== WebSocket.OPEN) {
-      throw new Error("The Jupyter server does not answer. Try again when it is back.");
+      throw new Error(AWAY);
     }
     this.socket.send(JSON.stringify(message));
   }
@@ -59,7 +76,10 @@ export class ServerLink extends Link {
   }
 
   private async request(url: string, init: RequestInit): Promise<Response> {
-    const response = await ServerConnection.makeRequest(url, init, this.settings);
+    if (this.lostSince !== null) throw new Error(AWAY);
+    const response = await ServerConnection.makeRequest(url, init, this.settings).catch(() => {
+      throw new Error(AWAY);
+    });
     if (!response.ok) throw await ServerConnection.ResponseError.create(response);
     return response;
   }

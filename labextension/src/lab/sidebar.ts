@@ -10,6 +10,8 @@ export const icon = new LabIcon({
       l-2.64 2.64A8.97 8.97 0 0 0 12 3zM10 8.5v7l5.5-3.5z"/></svg>`,
 });
 
+const CHOSEN = "jupyter-preempt:chosen";
+
 /** The sidebar with the list of jobs. It follows no topic while it is hidden. */
 export class Sidebar extends Widget {
   constructor(private notebooks: Notebooks) {
@@ -23,9 +25,26 @@ export class Sidebar extends Widget {
     void notebooks.link.tried.then(() => this.update());
   }
 
+  /** Open a job, or with none, the list. */
+  choose(job?: string): void {
+    if (job) sessionStorage.setItem(CHOSEN, job);
+    else sessionStorage.removeItem(CHOSEN);
+    this.update();
+  }
+
+  /** Like `choose`, whichever tab is open. */
+  reveal(job?: string): void {
+    unmount(this.node);
+    this.choose(job);
+  }
+
   protected onUpdateRequest(): void {
     const { notebooks, node } = this;
-    const host = notebooks.hostFor(notebooks.tracker.currentWidget);
+    const memory = {
+      get: () => sessionStorage.getItem(CHOSEN) ?? undefined,
+      set: (job?: string) => this.choose(job),
+    };
+    const host = { ...notebooks.hostFor(notebooks.tracker.currentWidget), memory };
     if (this.isVisible) mount(node, host, { job: null });
     else unmount(node);
   }

@@ -36,7 +36,9 @@ def main(words):
         # Emulated, the guest's clock follows its instructions, so that the tests' time limits hold.
         emulated = [("-accel", "tcg"), ("-icount", "shift=0")]
         native = [("-accel", "kvm"), ("-smp", "2")]
-        kernel_line = "root=/dev/vda init=/init console=ttyS0 mitigations=off quiet noresume panic=-1"
+        kernel_line = (
+            "root=/dev/vda init=/init console=ttyS0 mitigations=off quiet noresume panic=-1"
+        )
         options = [
             *(native if os.environ.get("QEMU_ACCEL") == "kvm" else emulated),
             ("-cpu", "Nehalem"),

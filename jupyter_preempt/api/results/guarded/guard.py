@@ -69,7 +69,7 @@ def _name_of(value: Any) -> str:
 class Guard:
     """The rules for one pull. A refusal raises `RefusalError`."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle | None) -> None:
         self.own = OwnCode(bundle)
         self.refusals = Refusals()
         self._shared: dict[int, Any] = {}

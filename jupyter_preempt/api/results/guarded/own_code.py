@@ -40,7 +40,15 @@ def _imports_in(nodes: list[ast.AST]) -> Iterator[tuple[str, tuple[str, str | No
 class OwnCode:
     """Says which definitions and modules are the user's, and what the job's imports bind."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle | None) -> None:
+        """With no bundle, only what this kernel has defined is the user's."""
+        self._definitions: set[str] = set()
+        self._imports: dict[str, tuple[str, str | None]] = {}
+        self.modules: set[str] = set()
+        if bundle:
+            self._read(bundle)
+
+    def _read(self, bundle: Bundle) -> None:
         manifest = bundle.manifest()
         program = _nodes_in(bundle.program)
         files = [bundle.files / name for name in manifest.modules]

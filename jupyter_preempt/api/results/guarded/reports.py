@@ -33,7 +33,8 @@ def report(
         return
     listed = ", ".join(f"`{name}` ({value.what})" for name, value in (shown or named).items())
     text = (
-        f"Not loaded, since a rented machine could run code here through what they hold: {listed}. "
+        f"Not loaded, since the machine that wrote them could run code here through what they "
+        f"hold: {listed}. "
         f"If you trust that machine: `preempt pull {job.id} --trust`."
     )
     if named:
