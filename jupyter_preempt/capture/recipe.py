@@ -43,7 +43,11 @@ def of_a_cell(draft: Draft, contents: Contents, analysis: Analysis) -> Recipe:
     hide = secrets.hide
     definitions = {s.path: hide(s.text) for s in contents.sources if "." not in s.path}
     variables = contents.values.variables
-    earlier = dict.fromkeys(s.text for s in draft.sections if s.role is Role.EARLIER)
+    earlier = dict.fromkeys(
+        s.text
+        for s in draft.sections
+        if s.role is Role.EARLIER and hide(s.text) not in definitions.values()
+    )
     own = {
         "code": hide(contents.cell.text),
         "earlier_code": hide("\n".join(earlier)),

@@ -84,4 +84,6 @@ def test_a_notebook_file_may_have_what_jupyter_runs(folder):
     job = terminal.succeeds(preempt.job("all"))
     assert job.pull("result")["result"] == (4, "it's here\n", "hidden\n")
     assert "pip " in job.logs() and "hidden" not in job.logs() and record_of(job).spec.cpus == 2
-    assert "without the options of its magic: --name other --every 5" in job.status()["notes"][0]
+    assert "without the options of its magic: --name other --every 5" in " ".join(
+        job.status()["notes"]
+    )

@@ -96,7 +96,7 @@ class Steering:
         errors = self._all_ranks("exec ran", outcome["error"])
         self._current, self.is_running_a_cell = None, False
         self._answered.add(name)
-        others = (f"Rank {rank}: {error}" for rank, error in enumerate(errors) if error)
+        others = (f"On rank {rank}:\n{error}" for rank, error in enumerate(errors) if error)
         outcome["error"] = errors[0] or next(others, None)
         job.verifier.renumber()
         job.events.emit(Steered(number=job.steered, step=job.step, code=request["summary"]))
@@ -188,7 +188,11 @@ def _run(code: str, stack: Sequence[Frame]) -> dict[str, Any]:
             display.show_figures(but=figures)
     except BaseException as raised:  # Not even `sys.exit` ends the job.
         frames = raised.__traceback__ and raised.__traceback__.tb_next
-        error = "".join(traceback.format_exception(type(raised), raised, frames)).rstrip()
+        lines = [
+            *traceback.format_tb(frames),
+            *traceback.format_exception_only(type(raised), raised),
+        ]
+        error = "".join(lines).rstrip()
     finally:
         sys.stdout, sys.stderr = streams
         display.close_figures(but=figures)

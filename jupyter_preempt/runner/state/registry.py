@@ -32,6 +32,7 @@ _MODULES = {
     "frame": ("flow.frames", "builtins"),
     "plain": ("flow.plain_frames", None),
     "block": ("flow.blocks", "builtins"),
+    "capture": ("cell.capturing", None),
     "channel": ("background.channels", "builtins"),
     "thread": ("background.threads", "builtins"),
     "pool": ("background.pools", None),

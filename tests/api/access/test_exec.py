@@ -84,7 +84,7 @@ def test_every_rank_runs_it():
     job = queue(code, ranks=2)
     terminal.reaches(job, 3)
     said = terminal.preempt("exec", job.id, "assert os.environ['RANK'] == '0'", status=1)
-    assert "Rank 1" in said and "AssertionError" in said
+    assert "On rank 1" in said and "AssertionError" in said
     terminal.preempt("exec", job.id, "mine = os.environ['RANK']")
     terminal.succeeds(job)
     assert "mine 0" in job.logs() and "mine 1" in terminal.preempt("logs", job.id, "--rank", 1)
@@ -93,7 +93,7 @@ def test_every_rank_runs_it():
 @pytest.mark.parametrize(
     "code",
     [
-        "import tinylib\ntinylib.Model().fit(range(10**6), lambda *_: step())",
+        "import tinylib\ntinylib.Model().fit(10**6, lambda *_: step())",
         "import sched\nplan = sched.scheduler()\n"
         "def turn(): step(); plan.enter(0, 0, turn)\nturn(); plan.run()",
     ],

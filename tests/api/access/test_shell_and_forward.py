@@ -52,13 +52,13 @@ def test_shell_and_forward_follow_the_job_to_its_next_worker(backend):
     assert "has no worker" in terminal.preempt("forward", job.id, "0:80", status=1)
 
 
-def test_a_shell_has_the_jobs_python_whatever_bashrc_puts_first(tmp_path):
+def test_a_shell_has_the_jobs_python_whatever_bashrc_puts_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "shims").mkdir()
     (tmp_path / "shims/python").symlink_to("/bin/false")
     (tmp_path / ".bashrc").write_text(f"PATH={tmp_path}/shims:$PATH; export FROM_BASHRC=7\n")
     job = terminal.succeeds(queue("x = 1"))
     ours, theirs = os.openpty()
-    env = {**os.environ, "HOME": str(tmp_path)}
-    with subprocess.Popen([*PREEMPT, "shell", job.id], stdin=theirs, stdout=theirs, env=env) as shell:
+    with subprocess.Popen([*PREEMPT, "shell", job.id], stdin=theirs, stdout=theirs) as shell:
         os.write(ours, b"python -c pass && exit $FROM_BASHRC; exit 1\n")
         assert shell.wait(100) == 7

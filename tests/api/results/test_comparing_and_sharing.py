@@ -80,6 +80,7 @@ def test_a_variable_and_what_is_logged_of_it_have_one_step():
 def test_an_imported_job_gives_its_data_and_runs_nothing(folder, tmp_path, monkeypatch):
     mark = tmp_path / "ran"
     (folder / "theirs.py").write_text(f"open({str(mark)!r}, 'w')\nclass Net: pass")
+    monkeypatch.syspath_prepend(folder)
     monkeypatch.setenv("KEY", "very-secret-value")
     code = "import os, theirs, jupyter_preempt as preempt\nnet, scores = theirs.Net(), [1, 2]\n"
     code += "key = os.environ['KEY']; print('done', key); preempt.log(loss=0.5)\n"
@@ -113,27 +114,28 @@ def test_an_imported_job_gives_its_data_and_runs_nothing(folder, tmp_path, monke
 
 
 def test_clean_frees_only_what_no_unfinished_job_uses(folder):
-    jobs = []
-    for name, code in {"done": "x = 1", "failed": "1 / 0"}.items():
-        (folder / f"{name}.txt").write_text(f"# {name}\n")
-        jobs.append(queue(code, name=name, requirements=f"{name}.txt"))
+    (folder / "none.txt").write_text("")
+    jobs = [queue(code, requirements="none.txt") for code in ("x = 1", "1 / 0")]
     assert [job.wait(100) for job in jobs] == ["succeeded", "failed"]
-    unused, needed = (Path(record_of(job).python) for job in jobs)
+    needed = Path(record_of(jobs[0]).python)
     data = Store().root / "data"
     for key in ("a" * 16, "b" * 16):
         (data / key).mkdir(parents=True)
-    foreign = folder_of(jobs[0]).path.with_name("0000")  # Another store's job in the same folder.
+    foreign = folder_of(jobs[0]).path.with_name("0000")  # Only its own files name what it uses.
     foreign.mkdir()
     (foreign / "run.json").write_text(json.dumps({"inputs": {"x": f"{data}/{'b' * 16}/x"}}))
     assert "nothing is freed" in terminal.preempt("clean", status=1)
+    record = json.loads(Store().record_file(jobs[0].id).read_text())
     (foreign / "job.json").write_text(
-        record_of(jobs[0]).model_copy(update={"id": "0000"}).model_dump_json()
+        json.dumps({**record, "id": "0000", "python": "", "worker": {}})
     )
     assert "Freed 0 B" in terminal.preempt("clean")
     assert "Would remove" in terminal.preempt("clean", "--older-than", 0, "--dry-run")
     terminal.preempt("clean", "--older-than", 0)
     assert needed.exists() and [path.name for path in data.iterdir()] == ["b" * 16]
-    assert not unused.exists()
+    terminal.preempt("rm", jobs[1].id)
+    terminal.preempt("clean", "--older-than", 0)
+    assert list((Store().root / "environments").iterdir()) == []
 
 
 def test_crashes_are_not_counted_as_evictions():
