@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import os
+import shlex
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -128,6 +131,18 @@ class Target:
         program = str(self.worker_folder / "bundle" / "job.py")
         options = ["--run", str(self.worker_folder), "--secrets", str(self.worker_secrets)]
         return [self.job.python, program, *options, "--launch", self.launch.tag]
+
+    @property
+    def setup(self) -> list[str]:
+        """The profile's lines, for a login shell.
+
+        That may set the PATH anew, so the folder of the submit's own `python3` is put back first.
+        """
+        spec = self.job.spec
+        python = shutil.which("python3", path=self.client.environment.get("PATH", ""))
+        if not (spec.setup and python) or spec.host:
+            return spec.setup
+        return [f"PATH={shlex.quote(os.path.dirname(python))}:$PATH", *spec.setup]
 
     @property
     def output(self) -> Path:

@@ -50,7 +50,7 @@ class LocalBackend(Backend):
 
     def submit(self, target: Target) -> str:
         command = target.command
-        if setup := target.job.spec.setup:
+        if setup := target.setup:
             command = ["bash", "-lc", "\n".join(["set -e", *setup, f"exec {shlex.join(command)}"])]
         try:
             with open(target.output, "ab") as output:

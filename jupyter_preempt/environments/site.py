@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 from ..runner.remote.programs import program_source
-from ..transport import RefusedError, Transport
-from ..transport.base import after_setup
+from ..transport import NoAnswerError, RefusedError, Transport
+from ..transport.base import SILENCE, after_setup
 from .builder import BUILDING, NOTE
 
 _TELL_PATH = "import sys; assert sys.version_info >= (3, 9); print(sys.executable)"
@@ -36,7 +36,17 @@ def find_python(transport: Transport, setup: Sequence[str], named: str | None) -
     ]
     words = " ".join(map(shlex.quote, [named] if named else names))
     script = f'for p in {words}; do "${{p/#\\~/$HOME}}" -c {shlex.quote(_TELL_PATH)} && exit; done'
-    done = transport.run(_with_setup(transport, setup, script))
+    try:
+        done = transport.run(_with_setup(transport, setup, script))
+    except NoAnswerError:
+        if not setup:
+            raise
+        transport.run("true")  # This raises if it is the host that does not answer.
+        raise RefusedError(
+            f"The profile's `setup` does not end within {SILENCE:g} s on {transport.name}, where it is "
+            'run to find Python. Put its slow lines under `if [ -n "$SLURM_JOB_ID" ]; then`, so that '
+            "only a job runs them."
+        ) from None
     if done.status:
         what = f"--python {named} is not a" if named else "There is no"
         raise RefusedError(

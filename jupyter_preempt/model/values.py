@@ -71,7 +71,21 @@ def shell_lines(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError('write a list of shell lines, such as ["module load cuda"]')
-    return [row for item in items for row in item.replace("\r\n", "\n").split("\n") if row.strip()]
+    rows = [row for item in items for row in item.replace("\r\n", "\n").split("\n") if row.strip()]
+    if any("<<" in row or row.rstrip().endswith(("\\", "&&", "||")) for row in rows):
+        return rows  # A row may be text, or a part of a command.
+    return [f"{row} || (exit $?)" if _is_a_chain(row) else row for row in rows]
+
+
+def _is_a_chain(row: str) -> bool:
+    """Whether it is like `source x && conda activate y`, whose failure `set -e` would pass over.
+
+    One that begins with a test, as in `[ -f x ] && source x`, may fail by design.
+    """
+    asks = r"\s*(\[|\(\(|!|(test|command|which|type|hash|grep|if|elif|while|until)\b)"
+    is_whole = not re.search(r"[;#{(]\s|[;#]|\|\||[&|({]\s*$", row)
+    has_its_quotes = all(row.count(quote) % 2 == 0 for quote in "'\"")
+    return "&&" in row and is_whole and has_its_quotes and not re.match(asks, row)
 
 
 def switch_or_path(value: Any) -> str | None:

@@ -39,8 +39,9 @@ _TELLS_ITS_HEIGHT = (
     "document.documentElement.offsetHeight, '*')).observe(document.documentElement), {once: true})"
 )
 _TAKES_ITS_HEIGHT = (
-    "addEventListener('message', e => e.source === this.contentWindow && typeof e.data === 'number' "
-    "&& (this.height = Math.min(e.data, 1000))); this.contentWindow.postMessage(0, '*')"
+    "window.addEventListener('message', e => e.source === this.contentWindow && "
+    "typeof e.data === 'number' && (this.height = Math.min(e.data, 1000))); "
+    "this.contentWindow.postMessage(0, '*')"
 )
 
 

@@ -106,7 +106,7 @@ def test_a_frozen_server_is_noticed_and_a_cell_in_the_job_is_on_the_timeline(
     sidebar.locator("[data-job]").click()
     terminal.preempt("exec", job.id, "loss = 0")
     tab(sidebar, "Timeline")
-    expect(sidebar).to_contain_text(re.compile(r"After step \d+loss = 0"))
+    expect(sidebar).to_contain_text(re.compile(r"After step [\d,]+loss = 0"))
     lab.screenshot(page, "sidebar-exec")
     server.process.send_signal(signal.SIGSTOP)
     try:

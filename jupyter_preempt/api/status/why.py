@@ -30,6 +30,7 @@ def answers(status: JobStatus) -> list[Explanation]:
         fix = f"`preempt logs {job_id}` has its output, and `preempt resume {job_id}` goes on."
     if status["state"] == records.FAILED:
         evidence.append("It fits none of the causes that are known here.")
+    if status["failure"]:
         fix += f" After mending the cell, submit it with --from {job_id}."
     evidence += status["warnings"]
     return [Explanation(summary=summary, evidence=evidence, fix=fix, past=False), *found]

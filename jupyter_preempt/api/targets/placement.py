@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
+import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -134,6 +136,7 @@ def check(store: Store, profile: str, spec: Spec, environment: dict[str, str]) -
     """Raise if the job could not run there. Returns what the user should know."""
     _refuse_other_backends_options(profile, spec)
     _refuse_contradictions(profile, spec)
+    _refuse_broken_setup(profile, spec)
     notes = backend_named(spec.backend).check(spec, client_of(store, environment))
     return notes + _hub_culling_notes(spec) + _supervisor_notes(spec)
 
@@ -147,6 +150,23 @@ def _refuse_other_backends_options(profile: str, spec: Spec) -> None:
             raise PreemptError(
                 f"{shown} means nothing to profile `{profile}`, whose backend is "
                 f"{spec.backend}. Leave it out, or choose another profile with --on."
+            )
+
+
+def _refuse_broken_setup(profile: str, spec: Spec) -> None:
+    """An open quote would swallow the lines of our script that follow."""
+    if spec.setup and shutil.which("bash"):
+        done = subprocess.run(
+            ["bash", "-O", "extglob", "-n"],
+            input="\n".join(spec.setup),
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            said = done.stderr.splitlines()[0].removeprefix("bash: ")
+            raise PreemptError(
+                f"Bash cannot read the `setup` of profile `{profile}`: {said}. Mend it."
             )
 
 

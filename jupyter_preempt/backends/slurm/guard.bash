@@ -1,6 +1,6 @@
 # Runs a batch script, and queues it again if Slurm preempts it before the runner has queued a
 # successor: during the `setup` lines, or as Python starts. It is a shell script because the job's
-# Python may not work before those lines.
+# Python may not work before those lines. It also keeps a sweep going whose member ends in them.
 #
 # Arguments: the script's kept copy, the file of the first sbatch's environment, and the command.
 script=$1
@@ -11,9 +11,10 @@ job=$SLURM_JOB_ID
 
 # A shell runs no trap while a command is in its foreground.
 "$@" &
+was_signalled=0
 inner=$!
 for signal in TERM HUP USR1 USR2; do
-  trap "kill -$signal $inner 2> /dev/null" $signal
+  trap "was_signalled=1; kill -$signal $inner 2> /dev/null" $signal
 done
 while kill -0 $inner 2> /dev/null; do wait $inner; done
 wait $inner
@@ -39,8 +40,23 @@ queue_a_successor() {
     sbatch --quiet --begin=now --kill-on-invalid-dep=yes --dependency="afternotok:$job" "$script"
 }
 
-# With status 75, the runner has left at a notice, and has seen to its successor.
-if ((status != 0 && status != 75)) && was_preempted && ! has_a_successor; then
-  queue_a_successor
+# A member of a sweep that ends lets the next one go. See `sweep_throttle`.
+pass_the_turn_on() {
+  local name=${script##*/} next
+  local member=${name%%-*}
+  grep -qs '"event": "end"' "${script%.*}.jsonl" && return  # The runner has done it.
+  next=$(squeue --all --array --noheader --me --format='%i|%r|%o' |
+    grep -E "^[0-9]+_[0-9]+\|JobHeldUser\|.*/launches/${member%???}-" | sort -t_ -k2n | head -n 1)
+  [[ -z $next ]] || scontrol release "${next%%|*}"
+}
+
+# With status 75, the runner has left at a notice, and has seen to its successor. A template's trap
+# may exit with 0.
+if (((status != 0 || was_signalled) && status != 75)) && ! has_a_successor; then
+  if was_preempted; then
+    queue_a_successor
+    exit 75
+  fi
+  [[ $environment ]] && pass_the_turn_on
 fi
 exit $status

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import resources as package_files
 from pathlib import Path
 
-from ...model.records import JobRecord
+from ...model.records import JobRecord, changed
 from ...model.spec import Spec
 from ...model.suggest import did_you_mean
 from ...model.user_files import read_text
@@ -231,7 +231,7 @@ def for_launch(target: Target) -> str:
     }
     words = target.command
     return _for_job(
-        target.job,
+        changed(target.job, spec=changed(target.job.spec, setup=target.setup)),
         [f"--chdir={target.worker_folder}", f"--output={_literal(str(output))}"],
         [f"{name}={shlex.quote(str(path))}" for name, path in paths.items()],
         [shlex.join(words[n : n + 2]) for n in range(0, len(words), 2)],

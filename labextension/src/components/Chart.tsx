@@ -62,7 +62,12 @@ export function Chart({ lines, title, show, overTime = false }: Props) {
           y: overTime ? { range: (_, __, most) => [0, most * 1.1 || 1] } : {},
         },
         axes: [
-          { ...axis, size: 22, space: 70, values: (_, at) => at.map(overTime ? time : String) },
+          {
+            ...axis,
+            size: 22,
+            space: 70,
+            values: (_, at) => withoutRepeats(at.map(overTime ? time : String)),
+          },
           {
             ...axis,
             size: (_, texts) => Math.max(52, ...(texts ?? []).map((text) => 10 + 6 * text.length)),

@@ -57,11 +57,15 @@ export class Notebooks {
     if (index < 0) throw new Error(`The cell is no longer in ${panel.context.path}.`);
     panel.content.activeCellIndex = index;
     panel.content.deselectAll();
-    // A notebook that has just been opened only estimates the heights of its cells.
-    for (let tries = 0; tries < 10; tries++) {
-      void panel.content.scrollToItem(index, "start").catch(() => undefined);
+    // A notebook that has just been opened only estimates the heights of its cells, and goes on
+    // laying them out for a while.
+    for (let tries = 0, steady = 0; tries < 50 && steady < 5; tries++) {
+      steady = isInView(panel, index) ? steady + 1 : 0;
+      if (!steady) {
+        void panel.content.scrollToItem(index, "start").catch(() => undefined);
+        panel.content.widgets[index].node.scrollIntoView({ block: "start" });
+      }
       await new Promise((resolve) => setTimeout(resolve, 200));
-      if (tries && isInView(panel, index)) break;
     }
     return panel;
   }
@@ -132,7 +136,7 @@ function cardIndex(panel: NotebookPanel, id: string): number {
 function isInView(panel: NotebookPanel, index: number): boolean {
   const cell = panel.content.widgets[index].node.getBoundingClientRect();
   const view = panel.content.node.getBoundingClientRect();
-  return cell.height > 0 && cell.top >= view.top - 20 && cell.top < view.bottom - 20;
+  return cell.height > 0 && cell.bottom > view.top + 20 && cell.top < view.bottom - 20;
 }
 
 /** A worker chooses the names of metrics, so one must stay a single word on a magic's line. */

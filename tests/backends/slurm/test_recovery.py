@@ -3,6 +3,7 @@
 import pytest
 from rigs import digits, terminal
 from rigs.jobs import command, configure, queue, record_of
+from rigs.sweeps import queue_sweep
 from rigs.unwatched import Unwatched
 from rigs.waiting import until
 
@@ -52,7 +53,11 @@ def set_up_slowly(times, tmp_path):
     """Gives the profile a `setup` that hangs so many times. Returns how often it has begun."""
     log = tmp_path / "setups"
     log.touch()
-    lines = ["trap true EXIT", f"echo >> {log}", f"(($(wc -l < {log}) > {times})) || sleep 100"]
+    lines = [
+        "trap true EXIT; trap exit TERM",
+        f"echo >> {log}",
+        f"(($(wc -l < {log}) > {times})) || {{ sleep 100 & wait; }}",
+    ]
     configure("[profiles.slurm]", f"setup = {lines}")
     return lambda: len(log.read_text())
 
@@ -78,6 +83,16 @@ def test_a_cancel_during_setup_leaves_nothing_in_the_queue(cluster, gated, tmp_p
     cluster.run("scancel", *cluster.queue())
     assert (alone.leaves_the_queue(), begun()) == ([], 1)
     assert alone.job.wait(60) == "cancelled"
+
+
+def test_a_sweep_whose_setup_fails_leaves_nothing_in_the_queue(cluster):
+    configure(
+        "[profiles.slurm]", 'setup = ["sleep 2", "source /none/conda.sh && conda activate ml"]'
+    )
+    sweep = queue_sweep("y = x", "x=1,2,3", on="slurm", max_parallel=1)
+    Unwatched(sweep.jobs[0], cluster).leaves_the_queue()
+    assert sweep.wait(60) == ["failed"] * 3
+    assert "/none/conda.sh" in sweep.jobs[2].status()["message"]
 
 
 def test_a_grace_time_that_begins_before_the_runner_is_up(cluster, gated, wrap, tmp_path):
