@@ -17,7 +17,8 @@ _JOB = r"/preempt/api/jobs/([^/]+)"
 ROUTES = [
     (r"/preempt/api/jobs", rest.Jobs),
     (_JOB, rest.Job),
-    (rf"{_JOB}/(cancel|resume|evict|remove|forward)", rest.Act),
+    (rf"{_JOB}/(cancel|resume|evict|forward)", rest.Act),
+    (rf"{_JOB}/(remove)", rest.Act),
     (rf"{_JOB}/log", rest.Log),
     (rf"{_JOB}/files/(.+)", rest.File),
     (rf"{_JOB}/(metrics|usage)\.csv", rest.Table),

@@ -12,6 +12,7 @@ from rigs import terminal
 from rigs.jobs import configure
 
 import jupyter_preempt as preempt
+from jupyter_preempt.commands.steering import exec_cell
 from jupyter_preempt.commands.submitting import submit_cell
 from jupyter_preempt.commands.tree import preempt as tree
 from jupyter_preempt.model import records
