@@ -155,6 +155,27 @@ def s3(running_s3, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def running_skypilot(tmp_path_factory):
+    from rigs.skypilot import SkyPilot
+
+    with SkyPilot(tmp_path_factory.mktemp("sky")) as server:
+        yield server
+
+
+@pytest.fixture
+def skypilot(running_skypilot, s3, tmp_path, laptop, monkeypatch):
+    """The default profile runs on a team's API server, with `sky` in an environment of its own."""
+    for name, value in running_skypilot.as_a_teams.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "laptop/bin/sky").symlink_to(parts.tool("sky"))
+    configure('default = "sky"', "[profiles.sky]", 'backend = "skypilot"', "cpus = 1", 'mem = "1G"')
+    configure(f'storage = "s3://jobs/{tmp_path.name}"')
+    yield running_skypilot
+    _end_jobs(Store())
+    print(running_skypilot.logs())
+
+
+@pytest.fixture(scope="session")
 def control_plane(tmp_path_factory):
     """One for all of pytest's workers. It ends with the namespaces that they run in."""
     from rigs.kube import plane
@@ -186,7 +207,7 @@ def kube(request, tmp_path, folder, gated, monkeypatch):
         *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "ssh", "kubernetes")),
         *(
             pytest.param(n, marks=[pytest.mark.confined, pytest.mark.soak])
-            for n in ("far", "runpod")
+            for n in ("far", "runpod", "skypilot")
         ),
     ]
 )
@@ -196,7 +217,7 @@ def backend(request, folder):
         request.getfixturevalue("login")
         configure(f'python = "{sys.executable}"')
         return "slurm"
-    if request.param in ("ssh", "runpod", "kubernetes"):
+    if request.param in ("ssh", "runpod", "kubernetes", "skypilot"):
         request.getfixturevalue(
             {"ssh": "cloud", "kubernetes": "kube"}.get(request.param, request.param)
         )

@@ -19,7 +19,7 @@ from ..model.records import JobRecord, Launch, Site, Worker, changed
 from ..model.rules import CANCEL_GRACE
 from ..model.spec import Spec
 from ..runner.slurm.commands import clean_environment
-from ..sync.bucket_access import ADVICE, OF_THE_MACHINE, BucketAccess, access_for
+from ..sync.bucket_access import ADVICE, OF_THE_MACHINE, RENEWED, BucketAccess, access_for
 from ..sync.jobs import fetch_reports, settings_file
 from ..sync.storage import Storage, modules_for
 from ..sync.transfer_client import TransferClient, Upload
@@ -27,6 +27,10 @@ from ..transport import NoAnswerError, PodAccess, RefusedError, Transport, conne
 from ..transport.base import Frames
 
 _KILL_WAIT = 35.0
+
+
+class NotSetUpError(RefusedError):
+    """The backend has nowhere to run a job yet. A dry run can still show what it would ask for."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,11 @@ class Client:
         """A client for buckets, with the user's own credentials."""
         return Storage(self.connect(None))
 
-    def bucket_access(self, spec: Spec, url: str | None) -> BucketAccess:
-        """What a pod is given to reach the job's folder at `url`, and its data."""
-        return access_for(spec, url, self.connect(None), self.environment)
+    def bucket_access(self, spec: Spec, url: str | None, shared: str | None = None) -> BucketAccess:
+        """What a pod is given to reach the job's folder at `url`, and to read `shared` and its data."""
+        return access_for(spec, url, self.connect(None), self.environment, shared)
 
-    def check_buckets(self, spec: Spec) -> list[str]:
+    def check_buckets(self, spec: Spec, note: str = RENEWED) -> list[str]:
         """Try a job's buckets as its pod would. Returns how long the pod's access lasts."""
         url = spec.storage and f"{spec.storage}/trial-{uuid.uuid4().hex[:8]}"
         if url:
@@ -72,7 +76,7 @@ class Client:
                 Storage(bare.connect(None), access.variables).ask("probe", url)
             except RefusedError as error:
                 raise RefusedError(f"{error} A pod never gets your own. {ADVICE}") from None
-        return access.note() if url else []
+        return access.note(note) if url else []
 
     def link(self, site: Site) -> TransferClient:
         """A client for transfers to a job's site: a host's folder or a volume claim."""

@@ -12,7 +12,7 @@ from ..api.clusters import inventory
 from ..api.clusters.doctor import examine
 from ..api.status.status_text import tell
 from ..formats.errors import PreemptError
-from ..model.inventory import Partition
+from ..model.inventory import GpuPrice, Partition
 from ..model.units import format_duration, format_size
 from .completion import complete_profile
 from .options import Seconds, json_option
@@ -49,6 +49,11 @@ def _row(partition: Partition) -> tuple[str, ...]:
     )
 
 
+def _price_row(gpu: GpuPrice) -> tuple[str, ...]:
+    prices = (f"${price:.2f}" if price else "-" for price in (gpu.spot, gpu.on_demand))
+    return gpu.type, gpu.cloud, ", ".join(map(str, gpu.counts)), *prices
+
+
 @click.command()
 @click.argument("profile", required=False, shell_complete=complete_profile)
 @json_option
@@ -57,6 +62,12 @@ def nodes(profile: str | None, as_json: bool) -> None:
     name, found = inventory.inventory(profile)
     if as_json:
         say_json({"profile": name, **dataclasses.asdict(found)})
+        return
+    if found.prices:
+        say(table(("GPU", "CLOUD", "COUNTS", "SPOT", "ON DEMAND"), map(_price_row, found.prices)))
+        note(
+            ["A price is for an hour of the machine with the fewest GPUs, in its cheapest region."]
+        )
         return
     heading = (
         "PARTITION",
@@ -78,13 +89,31 @@ def nodes(profile: str | None, as_json: bool) -> None:
         say(f"\nYour accounts: {', '.join(found.accounts)}")
 
 
+def _init_cloud(storage: str | None) -> None:
+    keys = inventory.cloud_profile(storage)
+    path, (name,) = inventory.add_profiles({"spot": keys}, as_default=False)
+    say(f"{path} has the profile {name}, for {', '.join(keys['infra'])}.")
+    if not storage:
+        say('Its jobs need a bucket. Add one there, as in storage = "s3://bucket/jobs".')
+    say(f"Check it with: preempt doctor {name}")
+
+
 @click.command()
 @click.option(
     "--host", help="The login node, as you would give it to ssh. Leave it out on the cluster."
 )
 @click.option("--control-socket", is_flag=True, help="Use OpenSSH's open connection to it.")
-def init(host: str | None, control_socket: bool) -> None:
+@click.option("--cloud", is_flag=True, help="Write one for SkyPilot's enabled clouds instead.")
+@click.option("--storage", metavar="URL", help="With --cloud, the bucket for its jobs.")
+def init(host: str | None, control_socket: bool, cloud: bool, storage: str | None) -> None:
     """Write a profile for each preemptible partition of a Slurm cluster, and for its default one."""
+    if (host or control_socket) if cloud else storage:
+        raise PreemptError(
+            "--host and --control-socket are for Slurm, and --storage goes with --cloud. Give "
+            "those of one kind."
+        )
+    if cloud:
+        return _init_cloud(storage)
     path, names = inventory.add_profiles(inventory.working_profiles(host, control_socket))
     say(f"{path} has these profiles for the cluster: {', '.join(names)}.")
     say(f"Try one with: preempt submit --on {names[0]} --wait -- hostname")

@@ -118,9 +118,9 @@ def parsed(given: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def submit_options_from(given: dict[str, Any]) -> SubmitOptions:
+def submit_options_from(given: dict[str, Any], dry_run: bool) -> SubmitOptions:
     """Build the options of a submit from click's arguments."""
     own = {
         key: given.pop(key) for key in ("name", "profile", "after", "edit_of", "rehearse", "sweep")
     }
-    return SubmitOptions(parsed(given), **own)
+    return SubmitOptions(parsed(given), dry_run=dry_run, **own)

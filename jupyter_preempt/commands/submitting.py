@@ -124,7 +124,7 @@ def submit_cell(
 ) -> Job | Sweep | None:
     """Run this cell as a job that survives eviction."""
     assert caller.recorder
-    options = submit_options_from(given)
+    options = submit_options_from(given, dry_run)
     with progress.shown():
         if shell:
             submission = submitting.prepare_command(options, ["bash", "-c", caller.cell], "job")
@@ -149,7 +149,7 @@ def submit(
     **given: Any,
 ) -> None:
     """Submit a notebook, from top to bottom, or a command."""
-    options = submit_options_from(given)
+    options = submit_options_from(given, dry_run)
     if as_json and (wait or dry_run):
         raise PreemptError(
             "--json describes the job once it is queued, so it goes with neither --wait nor "

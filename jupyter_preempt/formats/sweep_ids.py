@@ -11,6 +11,11 @@ def sweep_id_of(member_id: str) -> str:
     return member_id[:-3]
 
 
+def shared_by(member_url: str) -> str:
+    """The folder that a sweep's members share in a bucket, from the address of a member's own."""
+    return f"{member_url[:-3]}-bundle"
+
+
 def number_of(member_id: str) -> int:
     """A member's number within its sweep."""
     return int(member_id[-3:])

@@ -81,7 +81,7 @@ def cost_of(
         pairs = zip(bills, wasted, strict=True)
         saved = sum((b.on_demand or b.price) * (b.hours() - hours) for b, hours in pairs) - spent
     price = (job.spec.price or 0) * job.spec.nodes
-    if job.spec.backend == "runpod" and bills:
+    if job.spec.has_market_prices and bills:
         price = bills[-1].price
     return Cost(spent, lost, saved, price)
 

@@ -54,6 +54,17 @@ class Qos:
 
 
 @dataclass(frozen=True)
+class GpuPrice:
+    """A type of GPU on one cloud. The prices are for an hour of its smallest machine."""
+
+    type: str
+    cloud: str
+    counts: list[int]  # That a machine can have.
+    spot: float | None
+    on_demand: float | None
+
+
+@dataclass(frozen=True)
 class Inventory:
     """All that a cluster offers the user, as `preempt nodes` shows it."""
 
@@ -61,3 +72,4 @@ class Inventory:
     qos: list[Qos] = field(default_factory=list)  # Those that the user may ask for.
     accounts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    prices: list[GpuPrice] = field(default_factory=list)

@@ -135,6 +135,7 @@ PROFILE_ONLY = (
     Option("notice-url", "", values.address, ""),
     Option("storage", "", values.address, ""),
     Option("storage-role", "", values.line, ""),
+    Option("infra", "", values.words, ""),
     Option("spot", "", values.switch, ""),
     Option("volume", "", values.identifier, ""),
     Option("context", "", values.line, ""),
@@ -163,7 +164,7 @@ BACKEND_OWN = (
     *("host", "hosts", "control_socket", "workdir", "provision", "release", "cloud", "notice_url"),
     *("storage", "spot", "volume", "max_price", "max_mem", "context", "namespace"),
     *("node_selector", "tolerations", "priority_class", "shm", "pull_secrets", "queue"),
-    *("wake", "power_off", "storage_role"),
+    *("wake", "power_off", "storage_role", "infra"),
 )
 
 

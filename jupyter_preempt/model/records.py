@@ -81,16 +81,21 @@ class Claim(Stored):
     visit: dict[str, Any]  # The Job of a pod that mounts it.
 
 
-class OnCluster(Stored):
+class Delivery(Stored):
+    """How a job's large inputs reach pods that start with no help from the client."""
+
+    delivery: str = ""  # Names this set of inputs, which is sent once.
+    uploads: dict[str, str] = {}  # Paths here, by the input's name.
+    downloads: dict[str, str] = {}  # Addresses, likewise.
+
+
+class OnCluster(Delivery):
     """A Kubernetes job's context, namespace and inputs, fixed at the submit."""
 
     context: str | None = None  # None for the service account of the pod that submitted it.
     namespace: str
     user: str
     template: dict[str, Any] = {}
-    delivery: str = ""  # Names this set of inputs, which is sent once.
-    uploads: dict[str, str] = {}  # Paths here, by the input's name.
-    downloads: dict[str, str] = {}  # Addresses, likewise.
 
 
 class Site(Stored):
@@ -131,7 +136,9 @@ class Worker(Stored):
     packages: dict[str, Any] | None = None
     storage: str | None = None
     storage_packages: dict[str, Any] | None = None
+    sweep_storage: str | None = None  # Beside `storage`: what a sweep's members share.
     cluster: OnCluster | None = None
+    delivery: Delivery | None = None  # With SkyPilot.
     inputs: dict[str, str] = {}
     fingerprints: dict[str, str | None] = {}
 

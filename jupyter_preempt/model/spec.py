@@ -50,6 +50,7 @@ class Spec(Stored):
     storage: str | None = None
     storage_role: str | None = None
     spot: bool = False
+    infra: list[str] = []
     volume: str | None = None
     context: str | None = None
     namespace: str | None = None
@@ -116,17 +117,22 @@ class Spec(Stored):
     @property
     def on_pods(self) -> bool:
         """Whether the job's machines come and go, so that each is prepared when it appears."""
-        return self.backend in ("ssh", "runpod", "kubernetes")
+        return self.backend in ("ssh", "runpod", "kubernetes", "skypilot")
 
     @property
     def rents(self) -> bool:
         """Whether machines are billed for as long as they are held, and not only for attempts."""
-        return self.backend in ("ssh", "runpod")
+        return self.backend in ("ssh", "runpod", "skypilot")
+
+    @property
+    def has_market_prices(self) -> bool:
+        """Whether the backend knows each machine's price, so that the profile gives none."""
+        return self.backend in ("runpod", "skypilot")
 
     @property
     def has_a_price(self) -> bool:
         """Whether the job's cost can be computed."""
-        return bool(self.price) or self.backend == "runpod"
+        return bool(self.price) or self.has_market_prices
 
     @property
     def costs_money(self) -> bool:

@@ -93,7 +93,8 @@ def _guess_spec(folder: Path) -> Spec:
     scripts = list(folder.glob("launches/*.sh"))
     try:
         if machines := Machines(folder).all:
-            if scripts:  # It has moved, one way or the other.
+            # It has moved, one way or the other, or it is with SkyPilot.
+            if scripts or any(folder.glob("launches/*.sky.json")):
                 return Spec(backend=UNKNOWN)
             if any(machine.kind for machine in machines):
                 return Spec(backend="runpod")

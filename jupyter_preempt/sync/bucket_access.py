@@ -23,6 +23,10 @@ _SETTINGS = (
     *("AWS_EC2_METADATA_DISABLED", "AZURE_STORAGE_ACCOUNT_NAME"),
     *("FSSPEC_S3_ENDPOINT_URL", "FSSPEC_S3_ANON"),
 )
+RENEWED = (
+    "The pod gets a key for the job's folder in the bucket alone. It is renewed while this "
+    "machine is awake, and lasts for {lasts}. After that no checkpoint becomes safe."
+)
 ADVICE = (
     f"Set a key aside for pods in variables that begin with {SET_ASIDE}, such as "
     f"{SET_ASIDE}AWS_ACCESS_KEY_ID, or give the profile a `storage-role`."
@@ -43,21 +47,24 @@ class BucketAccess:
         lasts = (self.expires or 0) - self.issued
         return self.expires is not None and time.time() > self.issued + min(lasts / 10, 3600)
 
-    def note(self) -> list[str]:
-        """Say how long it lasts."""
+    def note(self, text: str = RENEWED) -> list[str]:
+        """Say how long it lasts, in the place of `{lasts}`."""
         if self.expires is None:
             return []
-        lasts = format_duration(round((self.expires - self.issued) / 600) * 600)
-        return [
-            f"The pod gets a key for the job's folder in the bucket alone. It is renewed while this "
-            f"machine is awake, and lasts for {lasts}. After that no checkpoint becomes safe."
-        ]
+        return [text.format(lasts=format_duration(round((self.expires - self.issued) / 600) * 600))]
 
 
 def access_for(
-    spec: Spec, url: str | None, here: Transport, environment: Mapping[str, str]
+    spec: Spec,
+    url: str | None,
+    here: Transport,
+    environment: Mapping[str, str],
+    shared: str | None = None,
 ) -> BucketAccess:
-    """The access to `url`, which is the job's folder in its bucket, and to the job's `--data`."""
+    """The access to `url`, which is the job's folder in its bucket, and to the job's `--data`.
+
+    `shared` is another folder that it may read.
+    """
     sources = [origin for text in spec.data if is_bucket(origin := Source.parse(text).origin)]
     if not (url or sources):
         return BucketAccess()
@@ -67,7 +74,7 @@ def access_for(
         for name, value in environment.items()
         if name.startswith(SET_ASIDE)
     }
-    write, read = ([u for u in urls if u and _is_s3(u)] for urls in ([url], sources))
+    write, read = ([u for u in urls if u and _is_s3(u)] for urls in ([url], [*sources, shared]))
     needs_none = spec.storage_role == OF_THE_MACHINE or "FSSPEC_S3_ANON" in settings
     if set_aside or needs_none or not (write or read):
         return BucketAccess({**settings, **set_aside})

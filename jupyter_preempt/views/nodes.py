@@ -27,7 +27,7 @@ def free_nodes(store: Store, profile: str | None, beside: Path | None) -> FreeNo
     """
     name, spec = inventory.chosen(profile, beside)
     place = spec.model_dump_json(
-        include={"backend", "host", "hosts", "gpus", "spot", "context", "namespace"}
+        include={"backend", "host", "hosts", "gpus", "spot", "infra", "context", "namespace"}
     )
     path = store.root / "nodes" / f"{hashlib.sha256(place.encode()).hexdigest()[:16]}.json"
     store.prepare()

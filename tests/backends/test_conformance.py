@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("backend")
 # Long enough for a job to start, which under emulation takes a while.
 SHORT = "30s" if GIVEN in os.environ else "2s"
 # For what the runner decides by itself, which is the same in a Kubernetes pod.
-mostly_the_runners = on_backends("local", "slurm", "ssh", soak=("kubernetes", "far", "runpod"))
+mostly_the_runners = on_backends(
+    "local", "slurm", "ssh", soak=("kubernetes", "far", "runpod", "skypilot")
+)
 
 
 def test_evictions_with_and_without_notice(gated):
@@ -107,7 +109,7 @@ def test_a_killed_supervisor_neither_loses_nor_doubles_a_job(gated):
     assert len(gated.assert_exact(job)) == 2
 
 
-@on_backends("ssh", soak=("slurm", "kubernetes", "far", "runpod"))
+@on_backends("ssh", soak=("slurm", "kubernetes", "far", "runpod", "skypilot"))
 def test_a_job_finds_the_notebooks_files_and_harms_none(backend, folder):
     make_tree(folder)
     (folder / "big/many").mkdir()

@@ -76,6 +76,8 @@ def _first_process(home, command):
     Path(home, "small").mkdir()
     limits = f"size=48m,nr_inodes=10000,uid={UID}"
     _run("mount", "-t", "tmpfs", "-o", limits, "small", Path(home, "small"))
+    # A job that SkyPilot starts on Slurm has its folder there.
+    _run("mount", "-t", "tmpfs", "-o", "mode=1777", "own", "/var/tmp")
     _make_readable({Path(path).resolve() for path in (sys.prefix, sys.base_prefix, ".")})
     uid = 0 if as_root else UID
     os.chown(home, uid, uid)

@@ -91,8 +91,29 @@ def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[s
     return profiles
 
 
-def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
-    """Append profiles to the user's config file. Returns its path, and their names in it."""
+def cloud_profile(storage: str | None) -> dict[str, Any]:
+    """Work out a profile for the clouds that SkyPilot has enabled, and try it if it has a bucket."""
+    from ...backends.skypilot import shopping
+    from ...backends.skypilot.sdk import SkyPilot
+
+    client = _client()
+    clouds = shopping.infra_of(Spec(), SkyPilot(client).enabled())
+    keys: dict[str, Any] = {"backend": "skypilot", "infra": clouds}
+    if not set(clouds) <= set(shopping.NOT_RENTED):
+        keys["spot"] = True
+    if storage:
+        keys["storage"] = storage
+        backend_named("skypilot").check(Spec(**parse_options(keys, "`init`")), client)
+    return keys
+
+
+def add_profiles(
+    profiles: dict[str, dict[str, Any]], as_default: bool = True
+) -> tuple[Path, list[str]]:
+    """Append profiles to the user's config file. Returns its path, and their names in it.
+
+    With `as_default`, the first becomes the default, unless the user has chosen one.
+    """
     import tomlkit
 
     known = load_profiles()
@@ -107,7 +128,7 @@ def add_profiles(profiles: dict[str, dict[str, Any]]) -> tuple[Path, list[str]]:
         names.append(name)
         if name not in known.options:
             added += "\n" + tomlkit.dumps({"profiles": {name: keys}})
-    if "default" not in document and known.default == "local":
+    if as_default and "default" not in document and known.default == "local":
         document["default"] = names[0]
     text = tomlkit.dumps(document).rstrip("\n") + f"\n{added}"
     try:

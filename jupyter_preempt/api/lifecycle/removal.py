@@ -13,6 +13,7 @@ from ...backends.base import Client
 from ...environments.provision import Tell
 from ...formats.disk_usage import unshared_bytes
 from ...formats.errors import DamagedFileError, PreemptError
+from ...formats.sweep_ids import shared_by
 from ...model.disks import DiskError
 from ...model.machines import Machines
 from ...model.records import JobRecord
@@ -198,7 +199,10 @@ def _remove_elsewhere(store: Store, job: JobRecord, force: bool, tell: Tell) -> 
     for site in filter(None, [job.worker.site, *job.earlier_sites]):
         with trying(f"files in {site.folder(job.id)}"):
             freed += sync.remove_job(client.link(site), job.id, sweep)
-    for url in filter(None, {job.worker.storage, *job.earlier_storage}):
+    urls = set(filter(None, {job.worker.storage, *job.earlier_storage}))
+    if job.sweep and store.member_ids(job.sweep.id) == [job.id]:
+        urls |= {shared_by(url) for url in urls if url.endswith(job.id[-3:])}
+    for url in urls:
         with trying(f"files in {url}"):
             Storage(client.connect(None)).ask("erase", url)
     return freed

@@ -57,6 +57,10 @@ def wait_until_delivered(store: Store, job_id: str, tell: Tell) -> None:
     job = store.read(job_id)
     if job.worker.cluster and not job.awaits_parent:
         _wait_for_kubernetes(store, job_id, tell)
+    elif job.worker.delivery and not job.awaits_parent:
+        members = store.member_ids(job.sweep.id) if job.sweep else [job_id]
+        for member in members[: job.spec.max_parallel] if job_id == members[0] else [job_id]:
+            _wait_for_skypilot(store, member, tell)
     elif job.sweep and backend_named(job.spec.backend).has_arrays:
         notes_before = len(job.notes)
         job = wait_until(store, job_id, _has_an_answer, timeout=None)
@@ -83,6 +87,25 @@ def _has_an_answer(job: JobRecord) -> bool:
     )
     has_news = job.message and not is_held_back
     return not job.active or bool(has_news or (job.launch and job.launch.handle))
+
+
+def _wait_for_skypilot(store: Store, job_id: str, tell: Tell) -> None:
+    told = [""]
+
+    def settled(job: JobRecord) -> bool:
+        is_held = job.message == rules.ITS_TURN and time.time() - job.created > 30
+        if not job.active or job.queue or job.stale_since or is_held:
+            return True
+        if job.message not in told and not (job.sweep and job.sweep.number):
+            told.append(job.message)
+            tell(job.message)
+        return False
+
+    job = wait_until(store, job_id, settled, timeout=None)
+    if job.active and not job.queue:
+        tell(
+            f"Job {job.name} has not reached SkyPilot yet, so leave this machine on. {job.message}"
+        )
 
 
 def _wait_for_kubernetes(store: Store, job_id: str, tell: Tell) -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...backends import backend_named
+from ...backends.base import NotSetUpError
 from ...capture import cell as cell_capture
 from ...capture.cell import Captured, Kernel, Request
 from ...capture.command import capture_command, refuse_if_unused
@@ -54,6 +55,7 @@ class SubmitOptions:
     edit_of: str | None = None
     rehearse: bool = False
     sweep: Sequence[str] = ()
+    dry_run: bool = False
 
 
 def _running_cell_id() -> str | None:
@@ -91,13 +93,19 @@ class Preparation:
         )
         trust.check_moves([spec for _, spec in places], False, "a checkpoint")
         self.environment = placement.inherited_environment()
-        self.notes = placement.check(self.store, self.profile, self.spec, self.environment)
+        self.notes = self._check(self.profile, self.spec)
         for name, spec in self.fallbacks:
-            self.notes += [
-                f"On {name}: {t}" for t in placement.check(self.store, name, spec, self.environment)
-            ]
+            self.notes += [f"On {name}: {t}" for t in self._check(name, spec)]
         self.members: list[dict[str, str]] = []
         self.parent: EarlierJob | None = None
+
+    def _check(self, profile: str, spec: Spec) -> list[str]:
+        try:
+            return placement.check(self.store, profile, spec, self.environment)
+        except NotSetUpError as error:
+            if self.options.dry_run:
+                return [f"The job cannot be submitted yet. {error}"]
+            raise
 
     def cell(self, kernel: Kernel, text: str, label: str, first_line: int) -> Submission:
         """Prepare the code of a cell, with what it needs from this kernel."""

@@ -12,7 +12,7 @@ from ...capture import progress
 from ...capture.cell import Captured
 from ...capture.kernel import recorder
 from ...environments.provision import Tell
-from ...formats.sweep_ids import member_id
+from ...formats.sweep_ids import member_id, shared_by
 from ...model.records import JobRecord, Launch, Member, Worker, changed
 from ...store.jobs import Store
 from ...supervisor.daemon import ensure_running
@@ -108,4 +108,5 @@ class Submission:
 
 def _for_member(worker: Worker, number: int) -> Worker:
     """Give a member its own folder in the bucket, whose name ends in the member's id."""
-    return changed(worker, storage=worker.storage and member_id(worker.storage, number))
+    own = worker.storage and member_id(worker.storage, number)
+    return changed(worker, storage=own, sweep_storage=own and shared_by(own))

@@ -163,9 +163,10 @@ def _refuse_contradictions(profile: str, spec: Spec) -> None:
             f"{'--max-cost' if spec.max_cost else '`on-demand-price`'} means nothing to profile "
             f"`{profile}`, which has no price. Give it one in dollars an hour, as in price = 1.20."
         )
-    if spec.backend == "runpod" and (spec.price or spec.on_demand_price):
+    if spec.has_market_prices and (spec.price or spec.on_demand_price):
+        seller = "RunPod" if spec.backend == "runpod" else "Each cloud"
         raise PreemptError(
-            f"RunPod sets the prices of profile `{profile}`. Limit them with `max-price`."
+            f"{seller} sets the prices of profile `{profile}`. Limit them with `max-price`."
         )
     if spec.max_mem and not spec.mem:
         raise PreemptError(

@@ -18,7 +18,7 @@ def _is_a_strangers(spec: Spec) -> bool:
 
 
 def has_been_with_a_stranger(store: Store, job: JobRecord) -> bool:
-    """Whether the job has run on a machine of `ssh` or `runpod` that the user has not trusted."""
+    """Whether the job has run on a rented machine that the user has not trusted."""
     machines = Machines(store.folder(job.id).path).all
     return not job.spec.trust and any(m.worker and not m.is_trusted for m in machines)
 

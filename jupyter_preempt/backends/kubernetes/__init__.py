@@ -14,7 +14,7 @@ from ...model.observations import Observation
 from ...model.records import JobRecord, OnCluster, Worker
 from ...model.spec import Spec
 from ...model.units import format_duration
-from ...runner.kubernetes.pod_config import ROOT
+from ...runner.kubernetes.paths import ROOT
 from ...sync.bucket_access import BucketAccess
 from ...sync.checkpoint_download import fetch_newest_stored
 from ...transport import NoAnswerError, RefusedError
@@ -22,6 +22,7 @@ from ...transport.kubernetes.api import Api, locate
 from ...transport.kubernetes.commands import Command
 from ...transport.kubernetes.helper_pod import JOB_NAME, HelperPod
 from ..base import Backend, Client, ExecTarget, Target, until_halted
+from ..unattended import after_setup
 from . import fit, inventory, launch, manifests, storage_plan, template
 from .cluster import Cluster, JobObservation
 from .driver import KubernetesDriver
@@ -165,7 +166,7 @@ class KubernetesBackend(Backend):
         folder = f"{ROOT}/jobs/{job.id}"
 
         def entrance(pod: str, name: str) -> ExecTarget:
-            setup = manifests.setup_prefix(job.spec)
+            setup = after_setup(job.spec)
             return ExecTarget(
                 name, python, folder, lambda w, tty: Command(api, pod, setup + w, tty)
             )

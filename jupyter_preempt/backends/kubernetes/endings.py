@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...model.findings import Finding
 from ...model.observations import Cause, Ended
 from ...model.spec import Spec
-from ...runner.kubernetes.pod_config import NO_CLIENT, OVER
+from ...runner.unattended.pod_config import NO_CLIENT, OVER
 from . import diagnosis
 from .cluster import JobObservation
 from .manifests import RESTARTED

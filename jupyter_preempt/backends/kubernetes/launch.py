@@ -36,7 +36,7 @@ def bucket_access(target: Target) -> BucketAccess:
     job = target.job
     assert job.worker.cluster
     spec = with_its_role(job.spec, job.worker.cluster.template, target.client)
-    return target.client.bucket_access(spec, job.worker.storage)
+    return target.client.bucket_access(spec, job.worker.storage, job.worker.sweep_storage)
 
 
 def renew_secret(api: Api, target: Target, access: BucketAccess) -> None:

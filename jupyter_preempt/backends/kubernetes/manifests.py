@@ -15,13 +15,14 @@ from ...formats.attempt_report import AttemptReport
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import FORMAT
 from ...model.spec import Spec
-from ...runner.kubernetes import pod_config as there
-from ...runner.kubernetes.pod_config import PodConfig
+from ...runner.kubernetes import paths as there
 from ...runner.pod.folder import ELSEWHERE
 from ...runner.remote.programs import module_arguments, program_source
+from ...runner.unattended.pod_config import POD_ADDRESS, PodConfig
 from ...sync.runtime_archive import runtime_archive
 from ...transport.kubernetes.commands import CONTAINER
 from ...transport.kubernetes.helper_pod import PREFIX
+from ..unattended import after_setup
 from . import node_selection
 from .objects import NVIDIA, QUEUE, Json, Node
 from .template import merged
@@ -160,10 +161,10 @@ def job(
     spec: Spec, template: Json, job_id: str, tag: str, user: str, nodes: Sequence[Node], grace: int
 ) -> Json:
     boot = [python_of(spec), *module_arguments(there.RUNTIME, "runner.kubernetes.boot")]
-    fields = {there.POD_NAME: "metadata.name", there.POD_ADDRESS: "status.podIP"}
+    fields = {there.POD_NAME: "metadata.name", POD_ADDRESS: "status.podIP"}
     container = {
         "name": CONTAINER,
-        "command": _literal([*setup_prefix(spec), *boot]),
+        "command": _literal([*after_setup(spec), *boot]),
         "resources": _resources(spec),
         "env": [
             *([{"name": ELSEWHERE, "value": f"{there.OWN}/pod"}] if spec.volume else []),
@@ -254,20 +255,6 @@ def helper(
         ttlSecondsAfterFinished=0,
     )
     return _queued(manifest, spec)
-
-
-def setup_prefix(spec: Spec) -> list[str]:
-    """The words before a command that make it run after the profile's `setup` lines.
-
-    Not a login shell: that would drop the image's own PATH.
-    """
-    return ["bash", "-c", _setup_script(spec), "setup"] if spec.setup else []
-
-
-def _setup_script(spec: Spec) -> str:
-    return "\n".join(
-        ['preempt_job=("$@"); set --; set -e', *spec.setup, 'exec "${preempt_job[@]}"\n']
-    )
 
 
 def _versioned(content: Json) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from ...formats import agent_requests as requests
 from ...formats.errors import PreemptError
 from ...model.records import Site
-from ...runner.kubernetes.pod_config import READY, ROOT, RUNTIME
+from ...runner.kubernetes.paths import ROOT, RUNTIME
+from ...runner.unattended.pod_config import READY
 from ...sync.checkpoint_download import local_trouble
 from ...sync.progress import TransferProgress
 from ...sync.transfer_client import TransferClient

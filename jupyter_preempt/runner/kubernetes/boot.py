@@ -14,9 +14,11 @@ from pathlib import Path
 from ...formats.bundle import checkpoints_in
 from ...formats.checkpoints import FINAL
 from ...formats.exits import LEFT_ON_NOTICE
-from .leader import Leader
-from .pod_config import ROOT, SECRETS, PodConfig
-from .rendezvous import Rendezvous
+from ...formats.json_files import read_json
+from ..unattended.leader import Leader
+from ..unattended.pod_config import PodConfig
+from ..unattended.rendezvous import Rendezvous
+from .paths import GIVEN, POD_NAME, ROOT, SECRETS
 
 
 def _be_init() -> None:
@@ -85,11 +87,11 @@ def find_the_driver(
 def main() -> int:
     _be_init()
     find_the_driver(os.environ)
-    config = PodConfig.read()
+    config = PodConfig(**read_json(Path(GIVEN, "order.json")))
     try:
         if node := int(os.environ.get("JOB_COMPLETION_INDEX", 0)):
             return _serve_other_node(config, node)
-        return Leader(config).serve()
+        return Leader(config, os.environ[POD_NAME]).serve()
     except OSError as error:
         print(
             f"The pod cannot go on: {error}. Check that user {os.getuid()} can write to {ROOT}, "

@@ -35,6 +35,8 @@ from ..remote.transfer_server import REPORT
 # How the errors begin that trying again does not mend.
 PERMANENT_ERRORS = ("FileNotFound", "Permission", "NoCredentials", "Import", "Module", "Damaged")
 PART = 8 << 20  # A longer report goes on in `NAME.1`, `NAME.2`, since an object cannot be added to.
+ANY_MEMBER = "member/"  # In the archive that a sweep shares, this stands for the job's folder.
+_PLAIN = re.compile(r"[\w-]+\.json", re.ASCII)
 _MARK = re.compile(r"\d+/(launch|attempt)-(\d+)")
 
 
@@ -48,6 +50,12 @@ class Bucket:
             url, use_listings_cache=False, skip_instance_cache=True
         )
         self.root = root.rstrip("/")
+
+    def path(self, name: str) -> str:
+        """The store's own name for a file. With `../`, that is one in a folder beside the job's."""
+        if name.startswith("../"):
+            return f"{os.path.dirname(self.root)}/{name[3:]}"
+        return f"{self.root}/{name}"
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
         base = f"{self.root}/{prefix}".rstrip("/")
@@ -152,8 +160,13 @@ def _download_reports(
         path, (size, number) = Path(folder, name), best[name]
         if name.endswith("step") or not path.exists() or path.stat().st_size < size:
             path.parent.mkdir(parents=True, exist_ok=True)
+            keys = parts(f"{number}/{name}")
+            whole = min(path.stat().st_size // PART, len(keys) - 1) if path.exists() else 0
             with replacing(path) as file:
-                file.writelines(map(bucket.get, parts(f"{number}/{name}")))
+                if whole:  # A report only grows, so the parts that are here stay as they are.
+                    with open(path, "rb") as here:
+                        file.writelines(here.read(PART) for _ in range(whole))
+                file.writelines(map(bucket.get, keys[whole:]))
 
     in_parallel(one, best)
 
@@ -178,16 +191,38 @@ def catch_up(
     return [newest[1], bucket.get(f"{newest[0]}/checkpoints/{newest[1]}.json").decode()]
 
 
+def small_files(bucket: Bucket, prefix: str, but: list[str]) -> dict[str, str]:
+    """The texts in a folder, by their names."""
+    sizes = bucket.sizes(prefix)
+    names = [n for n in sizes if n not in but and _PLAIN.fullmatch(n) and sizes[n] < 1 << 16]
+    return {name: bucket.get(f"{prefix}/{name}").decode(errors="replace") for name in names}
+
+
+def overview(
+    bucket: Bucket, prefix: str, but: list[str], folder: str | None
+) -> tuple[dict[str, str], list[str] | None]:
+    """`small_files`, and then with a `folder` what `catch_up` returns, which is thus no older."""
+    texts = small_files(bucket, prefix, but)
+    return texts, catch_up(bucket, folder, None) if folder else None
+
+
+def put_text(bucket: Bucket, name: str, text: str) -> None:
+    bucket.put(name, text.encode())
+
+
 def _pack(files: dict[str, str], stream: IO[bytes]) -> None:
     with stream, tarfile.open(fileobj=stream, mode="w|", dereference=True) as archive:
         for name, source in files.items():
             archive.add(source, name)
 
 
-def _unpack(stream: IO[bytes], root: Path) -> None:
+def _unpack(stream: IO[bytes], folder: Path) -> None:
     with stream, tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
-            path = root / member.name
+            is_shared = member.name.startswith(ANY_MEMBER)
+            path = (folder if is_shared else folder.parents[1]) / member.name.removeprefix(
+                ANY_MEMBER
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             with open(path, "wb") as file:
                 shutil.copyfileobj(archive.extractfile(member) or io.BytesIO(), file)
@@ -198,10 +233,9 @@ def _unpack(stream: IO[bytes], root: Path) -> None:
 def seed(bucket: Bucket, folder: str, parcel: str, files: dict[str, str]) -> None:
     """Store what a machine needs to start while the client is off. `files` go into one archive."""
     sizes, root = bucket.sizes(), Path(folder)
-    if parcel not in sizes:
-        path = f"{bucket.root}/{parcel}"
+    if not bucket.fs.exists(path := bucket.path(parcel)):
         if "file" in bucket.fs.protocol:
-            bucket.fs.makedirs(bucket.root, exist_ok=True)
+            bucket.fs.makedirs(os.path.dirname(path), exist_ok=True)
         with bucket.fs.transaction:  # It appears whole or not at all.
             _pack(files, bucket.fs.open(path, "wb"))
         bucket.remove(key for key in sizes if key.endswith(".tar"))
@@ -234,7 +268,7 @@ def restore(bucket: Bucket, folder: str, parcel: str, launch: int, tag: str) -> 
         return None
     own = max(_numbers(sizes), default=0) + 1
     bucket.put(f"{own}/launch-{launch}", b"")
-    _unpack(bucket.fs.open(f"{bucket.root}/{parcel}", "rb"), layout.root.parents[1])
+    _unpack(bucket.fs.open(bucket.path(parcel), "rb"), layout.root)
     _download_reports(bucket, sizes, folder, lambda _, n: n.endswith(("/events.jsonl", "/step")))
     if (there := bucket.manifests()) and not fetch(bucket, folder, there[0][1], or_another=True):
         raise DamagedError("none of the job's checkpoints is whole, so it would start afresh")

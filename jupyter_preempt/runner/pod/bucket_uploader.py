@@ -15,10 +15,12 @@ from ...formats.launch_events import UploadFailed, Uploading
 from ...formats.pieces import DamagedError, file_digest
 from ...formats.run_settings import RunSettings
 from ..remote.transfer_server import REPORT
-from .bucket import Bucket, in_parallel
+from .bucket import PART, Bucket, in_parallel
 from .folder import PodFolder
 
 _REPORTS_EVERY = 60.0
+ONLY_WAY_HOME = "only-way-home"  # A file in `pod/`: the client hears of the job by no other way.
+_REPORT_RATE = 50e3  # Bytes a second that prompt reports may take, since clouds charge for them.
 
 
 class BucketUploader:
@@ -30,7 +32,9 @@ class BucketUploader:
         self._own = str(self._plan.number)
         self._steps: dict[str, bytes] = {}
         self._sizes: dict[str, int] = {}
-        self._reported = 0.0
+        self._reported = self._news_at = 0.0
+        self._report_bytes = 0
+        self._attempts: list[int] = []
         self._bucket: Bucket | None = None
         self._variables: dict[str, str] = {}
 
@@ -50,7 +54,7 @@ class BucketUploader:
             try:
                 if newest and newest != stored:
                     stored = newest if self._deliver(self._connect(), newest) else stored
-                elif ended or time.monotonic() - self._reported > _REPORTS_EVERY:
+                elif ended or time.monotonic() - self._reported > self._between_reports():
                     self._send_reports(self._connect())
                     if ended:
                         return pod.delivered.touch()
@@ -59,6 +63,15 @@ class BucketUploader:
                 pod.note(UploadFailed(text=f"{type(error).__name__}: {error}"))
                 time.sleep(pause := min(2 * pause, 60))
             time.sleep(0.05)
+
+    def _between_reports(self) -> float:
+        """Where a user is waiting for them, they come soon after an attempt has begun."""
+        if not (self._pod.path / ONLY_WAY_HOME).exists():
+            return _REPORTS_EVERY
+        if (attempts := self._pod.layout.attempt_numbers()) != self._attempts:
+            self._attempts, self._news_at = attempts, time.monotonic()
+        prompt = min(15.0, 1 + (time.monotonic() - self._news_at) / 20)
+        return min(_REPORTS_EVERY, max(prompt, self._report_bytes / _REPORT_RATE))
 
     def _deliver(self, bucket: Bucket, name: str) -> bool:
         try:
@@ -98,7 +111,7 @@ class BucketUploader:
         return True
 
     def _send_reports(self, bucket: Bucket) -> None:
-        root = self._pod.layout.root
+        root, self._report_bytes = self._pod.layout.root, 0
         for path in (*root.glob("attempts/*/*"), *root.glob("launches/*")):
             name = str(path.relative_to(root))
             if not REPORT.fullmatch(name):
@@ -110,6 +123,7 @@ class BucketUploader:
             elif self._sizes.get(name) != path.stat().st_size:
                 stored = self._sizes.get(name, 0)
                 self._sizes[name] = bucket.put_growing(f"{self._own}/{name}", path, stored)
+                self._report_bytes += self._sizes[name] - stored + stored % PART
         self._reported = time.monotonic()
 
     def _prune(self, bucket: Bucket) -> None:

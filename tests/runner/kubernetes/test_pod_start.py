@@ -5,8 +5,9 @@ import types
 import pytest
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.runner.kubernetes import boot, fetch_inputs
+from jupyter_preempt.runner.kubernetes import boot
 from jupyter_preempt.runner.pod.folder import PodFolder
+from jupyter_preempt.runner.unattended import fetch_inputs
 
 
 def test_the_driver_that_gke_mounts_is_put_on_the_paths_once(tmp_path):
@@ -25,7 +26,9 @@ def test_a_failed_install_is_tried_again_if_the_job_has_run(tmp_path, monkeypatc
     pod = PodFolder(tmp_path)
     if has_run:
         pod.layout.attempt(1).mkdir(parents=True)
-    fetcher = fetch_inputs.InputFetcher(pod, types.SimpleNamespace(image="i"), lambda: False)
+    fetcher = fetch_inputs.InputFetcher(
+        pod, types.SimpleNamespace(image="i", root="/r"), lambda: False
+    )
     answers = [(0, '"/env/python"'), (1, "Connection reset")]
     monkeypatch.setattr(fetcher, "_call", lambda *_: answers.pop())
     if has_run:

@@ -20,7 +20,7 @@ from ...formats.launch_events import LaunchEnded, Ready
 from ..pod.folder import DOOMED, REPLACED, UNSTARTABLE, PodFolder, PodPlan, Role
 from ..pod.restart_loop import RestartLoop
 from .fetch_inputs import FetchInterruptedError, InputFetcher, NoClientError
-from .pod_config import NO_CLIENT, OVER, POD_NAME, SECRETS, PodConfig
+from .pod_config import NO_CLIENT, OVER, PodConfig
 from .rendezvous import Rendezvous
 
 _NOT_SENT = "nobody has sent the job"
@@ -34,20 +34,21 @@ _FOR_THE_CLIENT = 5.0  # How long a pod whose work is safe waits for a listener 
 
 
 class Leader(RestartLoop):
-    """Fetches the job, runs its attempts, and exits with a status that tells the Job what to do."""
+    """Fetches the job, runs its attempts, and exits with a status that says whether to go on."""
 
-    def __init__(self, config: PodConfig) -> None:
-        pod, name = PodFolder(config.folder), os.environ[POD_NAME]
+    def __init__(self, config: PodConfig, name: str) -> None:
+        pod = PodFolder(config.folder)
         pod.log_folder.mkdir(parents=True, exist_ok=True)
         pod.path.mkdir(exist_ok=True)
         pod.owner.write_text(name)
-        super().__init__(pod, PodPlan(name, 0, secrets=SECRETS, storage=config.storage))
+        super().__init__(pod, PodPlan(name, 0, secrets=config.secrets, storage=config.storage))
         self._config = config
         self._holder = config.folder / "holder"
         self._inputs = InputFetcher(pod, config, lambda: self._doomed or pod.stop.exists())
         self._rendezvous = Rendezvous(config) if config.settings["nodes"] > 1 else None
         self._python = sys.executable
         self._claimed = 0
+        self.why: str | None = None  # Why it has ended.
         self._set_plan(lasting=config.on_claim)
         pod.register(Role.RESTART_LOOP, os.getpid())
 
@@ -67,6 +68,7 @@ class Leader(RestartLoop):
             why = self.run()
         if why == UNSTARTABLE:  # The end of a pod's output goes into its status.
             sys.stderr.write(pod.log.read_text(errors="replace")[-2000:])
+        self.why = why
         return _STATUS.get(str(why), OVER)
 
     def _prepare(self) -> str | None:
@@ -86,7 +88,7 @@ class Leader(RestartLoop):
         program = [self._python, str(config.folder / "bundle/job.py"), "--run", str(config.folder)]
         self._set_plan(
             number=number,
-            command=[*program, "--secrets", SECRETS, "--launch", config.tag],
+            command=[*program, "--secrets", config.secrets, "--launch", config.tag],
             storage_python=self._inputs.storage_python,
         )
         self._claimed = self._next_attempt()
@@ -156,7 +158,7 @@ class Leader(RestartLoop):
             time.sleep(0.02)
 
     def _echo(self, number: int) -> None:
-        """For `kubectl logs`, and whatever collects the cluster's logs."""
+        """For `kubectl logs` or `sky jobs logs`, and whatever collects the cluster's logs."""
         layout, offset = self._pod.layout, 0
         while True:
             last = layout.superseded(number)

@@ -20,8 +20,8 @@ from ...formats.launch_events import Preparing
 from ...formats.run_settings import RunSettings
 from ..pod.bucket import PERMANENT_ERRORS
 from ..pod.folder import PodFolder, Role
-from ..remote.programs import module_arguments, module_command
-from .pod_config import READY, ROOT, RUNTIME, SECRETS, PodConfig
+from ..remote.programs import THIS_RUNTIME, module_arguments, module_command
+from .pod_config import READY, PodConfig
 
 _PAUSES = (2, 10, 30, 60, 120, 300)  # Seconds between the tries of an installation.
 
@@ -65,7 +65,7 @@ class InputFetcher:
             return child.returncode, said.read().decode(errors="replace").strip()
 
     def from_bucket(self, do: str, url: str, patient: bool = True, **request: Any) -> Any:
-        request.update(do=do, url=url, environment=read_json(Path(SECRETS))["storage"])
+        request.update(do=do, url=url, environment=read_json(Path(self._config.secrets))["storage"])
         pause = 1.0
         while True:
             status, said = self._call(
@@ -88,8 +88,8 @@ class InputFetcher:
     ) -> str:
         """The image's own, if that has the packages. On a claim, later pods find it built."""
         self._tell(f"Preparing {what}.")
-        root = f"{ROOT}/environments/{short_digest(self._config.image)}"
-        builder = module_arguments(RUNTIME, "environments.builder")
+        root = f"{self._config.root}/environments/{short_digest(self._config.image)}"
+        builder = module_arguments(THIS_RUNTIME, "environments.builder")
         command = [sys.executable, "-I", *builder, root]
         # What has been installed before can be again. Until the bucket is read, that is not known.
         may_have_worked = is_for_the_bucket or self._pod.layout.attempt_numbers()
@@ -150,7 +150,7 @@ class InputFetcher:
         for name, url in config.downloads.items():
             self._tell(f"Fetching {url}.")
             if name not in inputs:
-                inputs[name] = self.from_bucket("bring", url, root=ROOT)
+                inputs[name] = self.from_bucket("bring", url, root=config.root)
                 continue
             command = module_command(None, "runner.remote.transfer_server")
             status, said = self._call(command, {"do": "download", "url": url, "path": inputs[name]})
