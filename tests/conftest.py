@@ -175,6 +175,19 @@ def skypilot(running_skypilot, s3, tmp_path, laptop, monkeypatch):
     print(running_skypilot.logs())
 
 
+@pytest.fixture
+def sky_cloud(tmp_path, s3, laptop):
+    """The default profile rents spot machines from a stand-in for SkyPilot."""
+    from rigs.sky_stand_in import StandIn
+
+    with contextlib.closing(StandIn(tmp_path)) as cloud:
+        configure('default = "spot"', "[profiles.spot]", 'backend = "skypilot"', "spot = true")
+        configure(f'storage = "s3://jobs/{tmp_path.name}"', f'notice-url = "{cloud.url}"')
+        yield cloud
+        _end_jobs(Store())
+        print(*(job.output for job in cloud.jobs))
+
+
 @pytest.fixture(scope="session")
 def control_plane(tmp_path_factory):
     """One for all of pytest's workers. It ends with the namespaces that they run in."""
@@ -207,7 +220,7 @@ def kube(request, tmp_path, folder, gated, monkeypatch):
         *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "ssh", "kubernetes")),
         *(
             pytest.param(n, marks=[pytest.mark.confined, pytest.mark.soak])
-            for n in ("far", "runpod", "skypilot")
+            for n in ("far", "runpod", "skypilot", "sky_cloud")
         ),
     ]
 )
@@ -217,7 +230,7 @@ def backend(request, folder):
         request.getfixturevalue("login")
         configure(f'python = "{sys.executable}"')
         return "slurm"
-    if request.param in ("ssh", "runpod", "kubernetes", "skypilot"):
+    if request.param in ("ssh", "runpod", "kubernetes", "skypilot", "sky_cloud"):
         request.getfixturevalue(
             {"ssh": "cloud", "kubernetes": "kube"}.get(request.param, request.param)
         )

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 SHORT = "30s" if GIVEN in os.environ else "2s"
 # For what the runner decides by itself, which is the same in a Kubernetes pod.
 mostly_the_runners = on_backends(
-    "local", "slurm", "ssh", soak=("kubernetes", "far", "runpod", "skypilot")
+    "local", "slurm", "ssh", soak=("kubernetes", "far", "runpod", "skypilot", "sky_cloud")
 )
 
 
@@ -109,7 +109,7 @@ def test_a_killed_supervisor_neither_loses_nor_doubles_a_job(gated):
     assert len(gated.assert_exact(job)) == 2
 
 
-@on_backends("ssh", soak=("slurm", "kubernetes", "far", "runpod", "skypilot"))
+@on_backends("ssh", soak=("slurm", "kubernetes", "far", "runpod", "skypilot", "sky_cloud"))
 def test_a_job_finds_the_notebooks_files_and_harms_none(backend, folder):
     make_tree(folder)
     (folder / "big/many").mkdir()

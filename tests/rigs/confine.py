@@ -64,7 +64,7 @@ def _first_process(home, command):
     for name, line in {
         "passwd": "\n".join(f"{n}:x:{uid}:{uid}::{homes[n]}:/bin/bash" for n, uid in USERS.items()),
         "group": "\n".join(f"{name}:x:{uid}:" for name, uid in USERS.items()),
-        "hosts": "127.0.0.1 login other",
+        "hosts": "127.0.0.1 login other node1 node2",
     }.items():
         copy = Path(home, f".{name}")
         copy.write_text(f"{Path('/etc', name).read_text()}\n{line}\n")

@@ -19,7 +19,6 @@ from rigs.ports import free_port
 from rigs.slurm import Cluster
 from rigs.waiting import until
 
-CPU_PRICE = 0.5  # Dollars an hour.
 # Nothing may report usage, or look for credentials at a cloud's metadata address.
 QUIET = {
     "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
@@ -37,6 +36,23 @@ ln -sf {runtime}/bin/uv $home/.local/bin/uv
 basename "$(dirname {server}/.sky/wheels/*/*.whl)" > $home/.sky/wheels/current_sky_wheel_hash
 ln -sf {python}/python {python}/pip $home/sky-user-env/bin
 echo 'export PATH={python}:$PATH OMP_NUM_THREADS=1' > $home/sky-user-env/bin/activate
+"""
+# The controller does nothing until two public addresses answer. Here it asks its own server instead.
+_SITECUSTOMIZE = """
+import importlib.machinery, sys
+
+class OwnServerForTheInternet:
+    def find_spec(self, name, path, target=None):
+        if name == "sky.backends.backend_utils":
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            load = spec.loader.exec_module
+            def exec_module(module):
+                load(module)
+                module._TEST_IP_LIST[:] = ["http://127.0.0.1:{port}/openapi.json"]
+            spec.loader.exec_module = exec_module
+            return spec
+
+sys.meta_path.insert(0, OwnServerForTheInternet())
 """
 
 
@@ -78,13 +94,14 @@ class SkyPilot:
             (login.home / name).write_text("".join(f"export {n}={v}\n" for n, v in QUIET.items()))
 
     def _start_server(self, stack):
-        for folder in (".sky", ".slurm"):
+        for folder in (".sky", ".slurm", "site"):
             (self.home / folder).mkdir(parents=True)
+        (self.home / "site/sitecustomize.py").write_text(_SITECUSTOMIZE.format(port=self.port))
         (self.home / ".slurm/config").write_text(
             f"Host test\n  HostName 127.0.0.1\n  Port {self._login.port}\n  User {confine.USER}\n"
             f"  IdentityFile {self._login.ssh}/id_ed25519\n"
         )
-        own = {"tmpdir": str(self.root / "disks"), "pricing": {"cpu": CPU_PRICE}}
+        own = {"tmpdir": str(self.root / "disks")}
         config = {
             "allowed_clouds": ["slurm"],
             "jobs": {"controller": {"consolidation_mode": True}},
@@ -116,6 +133,7 @@ class SkyPilot:
         return {
             **self.on_its_machine,
             "PATH": f"{self._runtime}/bin:/usr/bin:/bin",
+            "PYTHONPATH": str(self.home / "site"),
             "USER": confine.USER,
             "LANG": "C.UTF-8",
             "TMPDIR": os.environ["TMPDIR"],
@@ -175,5 +193,5 @@ class SkyPilot:
         subprocess.run("rm -rf /var/tmp/jupyter-preempt-*", shell=True, check=True)
 
     def logs(self):
-        paths = [self.root / "server.log", *self.home.glob("sky_logs/jobs_controller/[0-9]*.log")]
+        paths = [self.root / "server.log", *sorted(self.home.glob("sky_logs/jobs_controller/[0-9]*.log"), key=os.path.getmtime)[-1:]]
         return "\n".join(f"{path}:\n{path.read_text()[-3000:]}" for path in paths)

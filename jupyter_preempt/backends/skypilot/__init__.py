@@ -91,7 +91,7 @@ class SkyPilotBackend(Backend):
         spec = target.job.spec
         try:
             choice = shopping.choose(SkyPilot(target.client), spec)
-            choices = choice.resources(spec)
+            choices = choice.resources
         except NotSetUpError:
             choice, wanted = shopping.Choice([], []), shopping.resources(spec)
             choices = [{**wanted, "infra": infra} for infra in spec.infra] or [wanted]

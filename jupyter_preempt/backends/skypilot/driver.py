@@ -35,6 +35,7 @@ _LONGEST_PAUSE = 20.0  # Between two looks at the bucket.
 _ASK_ANYWAY = 300.0  # Between two questions to SkyPilot about a machine that reports.
 _TO_LEAVE = 90.0  # For SkyPilot to see that a machine has finished.
 _TO_DELIVER = 900.0  # For a machine that is told to stop, while it reports.
+_CONTROLLER_STARTS = 5
 _LONGEST_MARGIN = 900.0  # Before a key expires.
 
 
@@ -74,6 +75,8 @@ class SkyPilotDriver:
         self._ordered: bool | None = None
         self._managed: ManagedJob | None = None
         self._has_cancelled = False
+        self._controller_starts = 0
+        self._trouble = ""
         self._asked = -math.inf
         self._changed = self._stop_at = time.monotonic()
         self._over_since: float | None = None
@@ -118,7 +121,8 @@ class SkyPilotDriver:
                     bills.close_account(self.target)
                 self._show(seen)
             except PreemptError as error:
-                self._show(Unreachable(str(error)))
+                self._trouble = str(error)
+                self._show(Unreachable(self._trouble))
             except OSError as error:
                 self._progress.show(trouble=local_trouble(error, self.target.folder))
             except Exception:  # The job is running, and must not be left alone for this.
@@ -156,7 +160,7 @@ class SkyPilotDriver:
         choice = shopping.choose(self._sky, job.spec)
         if self._stop is not None:
             return Ended(Cause.UNKNOWN)
-        choices = choice.resources(job.spec)
+        choices = choice.resources
         self._show(Pending(self._name, "Starting SkyPilot's controller."))
         if not (controller := self._start_the_controller(task.for_the_controller(tag, choices))):
             return Ended(Cause.UNKNOWN)
@@ -176,7 +180,10 @@ class SkyPilotDriver:
 
     def _start_the_controller(self, empty: dict[str, object]) -> Outcome | None:
         """None if the job is cancelled meanwhile."""
+        if self._controller_starts == _CONTROLLER_STARTS:  # Each keeps it running for a while.
+            raise RefusedError(f"The job could not be handed to SkyPilot. {self._trouble}")
         request = self._sky.launch(empty, None)
+        self._controller_starts += 1
         while (outcome := self._sky.outcome(request)) is None:
             if self._stop is not None:
                 return None

@@ -9,7 +9,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,9 @@ class Offer:
     """The cheapest kind of machine that suits a job on one cloud. Prices are by zone."""
 
     resources: dict[str, Any]
-    machine: str
     prices: dict[str, float]
-    on_demand: dict[str, float]
+    machine: str = ""  # None is named on a cluster.
+    on_demand: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

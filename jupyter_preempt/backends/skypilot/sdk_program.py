@@ -22,6 +22,7 @@ _REFUSALS = (
     *("InvalidSkyPilotConfigError", "ApiServerAuthenticationError", "PermissionDeniedError"),
     *("APIVersionMismatchError", "UserRequestRejectedByPolicy", "ImportError"),
 )
+_UNDER_WAY = ("PENDING", "WAITING", "RUNNING")
 _WAIT = 15.0
 
 
@@ -69,34 +70,41 @@ def enabled() -> dict[str, Any]:
     return {"clouds": clouds, "copied": copied, "controller_is_here": is_local and bool(is_merged)}
 
 
-def _offer(resources: dict[str, Any], infra: str) -> dict[str, Any]:
+def _room_on_a_cluster(wanted: dict[str, Any]) -> dict[str, Any]:
+    """Only the server knows a cluster's nodes. It raises if none fits, and tells no price."""
     import sky
 
-    wanted = {**resources, "infra": infra}
-    if _cloud(infra) in _NOT_RENTED:
-        wanted["use_spot"] = False
+    wanted = {**wanted, "use_spot": False}
     with sky.Dag() as dag:
         sky.Task.from_yaml_config({"resources": dict(wanted), "run": "true"})
-    best = sky.get(sky.optimize(dag)).tasks[0].best_resources
-    (asked,) = dag.tasks[0].resources
-    anywhere = best.copy(region=asked.region, zone=asked.zone)
-    # Only the server knows a cluster's partitions, and they have no catalog.
-    regions = [] if _cloud(infra) in _NOT_RENTED else anywhere.get_valid_regions_for_launchable()
-    places = [(r.name, z and z.name) for r in regions for z in r.zones or [None]]
+    sky.get(sky.optimize(dag))
+    return {"resources": wanted, "prices": {_cloud(wanted["infra"]): 0.0}}
+
+
+def _machine_for_rent(wanted: dict[str, Any]) -> dict[str, Any]:
+    """The machine that SkyPilot's optimizer takes on this cloud, with its price in each place."""
+    import sky
+    from sky.utils.resources_utils import make_launchables_for_valid_region_zones
+
+    (asked,) = sky.Resources.from_yaml_config(dict(wanted))
+    asked.validate()
+    feasible = asked.cloud.get_feasible_launchable_resources(asked, 1)
+    if not feasible.resources_list:
+        near = ", ".join(sorted(feasible.fuzzy_candidate_list)[:8])
+        raise ValueError(feasible.hint or (f"It has only {near}." if near else "Nothing fits."))
+    cheapest = feasible.resources_list[0]
     prices: dict[str, float] = {}
     on_demand: dict[str, float] = {}
-    for region, zone in places or [(best.region, best.zone)]:
-        name = "/".join(filter(None, [_cloud(infra), region, zone]))
-        there = best.copy(region=region, zone=zone)
-        with contextlib.suppress(ValueError):  # The catalog has no price for that zone.
-            if (price := float(there.get_cost(3600))) <= resources.get("max_hourly_cost", price):
-                prices[name] = price
-                if best.use_spot:
-                    on_demand[name] = float(there.copy(use_spot=False).get_cost(3600))
+    for there in make_launchables_for_valid_region_zones(cheapest):
+        name = "/".join(filter(None, [_cloud(wanted["infra"]), there.region, there.zone]))
+        with contextlib.suppress(ValueError):  # The catalog has no price for that place.
+            prices[name] = float(there.get_cost(3600))
+            if there.use_spot:
+                on_demand[name] = float(there.copy(use_spot=False).get_cost(3600))
     return {
         "resources": wanted,
-        "machine": best.instance_type,
-        "prices": prices,
+        "machine": cheapest.instance_type,
+        "prices": {name: price for name, price in prices.items() if price > 0},
         "on_demand": {name: price for name, price in on_demand.items() if price > 0},
     }
 
@@ -108,7 +116,8 @@ def offers(resources: dict[str, Any], infra: list[str]) -> dict[str, Any]:
     found, lacking = [], {}
     for name in infra:
         try:
-            found.append(_offer(resources, name))
+            find = _room_on_a_cluster if _cloud(name) in _NOT_RENTED else _machine_for_rent
+            found.append(find({**resources, "infra": name}))
         except (sky.exceptions.ResourcesUnavailableError, ValueError) as error:
             lacking[name] = str(error)
     return {"offers": found, "lacking": lacking}
@@ -148,7 +157,7 @@ def outcome(request: str) -> dict[str, Any] | None:
     import sky
 
     deadline = time.monotonic() + _WAIT
-    while (known := sky.api_status([request])) and known[0].status in ("PENDING", "RUNNING"):
+    while (known := sky.api_status([request])) and known[0].status in _UNDER_WAY:
         if time.monotonic() > deadline:
             return None
         time.sleep(0.5)
@@ -161,7 +170,8 @@ def outcome(request: str) -> dict[str, Any] | None:
     except Exception as error:  # Whatever the server has raised.
         return {"failure": str(error) or type(error).__name__}
     price = 0.0
-    with contextlib.suppress(AssertionError, AttributeError, ValueError):  # It is not rented.
+    # One that is part of the API server has a dummy for its cloud.
+    with contextlib.suppress(AssertionError, NotImplementedError, ValueError):
         price = float(controller.launched_resources.get_cost(3600))
     return {"number": numbers[0], "controller_price": price}
 
@@ -195,7 +205,7 @@ def status(name: str) -> dict[str, Any] | None:
 def cancel(name: str, request: str | None) -> None:
     import sky
 
-    if request and [r for r in sky.api_status([request]) if r.status in ("PENDING", "RUNNING")]:
+    if request and [r for r in sky.api_status([request]) if r.status in _UNDER_WAY]:
         sky.get(sky.api_cancel([request], silent=True))
     if numbers := [job.job_id for job in _jobs(name) if not job.status.is_terminal()]:
         sky.get(sky.jobs.cancel(job_ids=numbers))

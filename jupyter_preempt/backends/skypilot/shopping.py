@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...environments import cards
@@ -40,11 +40,9 @@ class Choice:
     def on_demand(self) -> dict[str, float]:
         return {place: price for offer in self.offers for place, price in offer.on_demand.items()}
 
-    def resources(self, spec: Spec) -> list[dict[str, Any]]:
-        """One entry for each cloud. Under --max-cost, nothing dearer than these is rented."""
-        highest = max(self.prices.values(), default=0.0)
-        ceiling = {"max_hourly_cost": round(highest + 1e-4, 4)} if spec.max_cost and highest else {}
-        return [{**ceiling, **offer.resources} for offer in self.offers]
+    @property
+    def resources(self) -> list[dict[str, Any]]:
+        return [offer.resources for offer in self.offers]
 
 
 def cloud_of(infra: str) -> str:
@@ -115,12 +113,23 @@ def _credentials(spec: Spec, enabled: Enabled) -> list[str]:
     )
 
 
-def _price_note(offer: Offer) -> str:
-    wanted, prices = offer.resources, sorted(offer.prices.values())
-    kind = f"{'spot ' if wanted['use_spot'] else ''}{offer.machine}"
-    ends = dict.fromkeys(f"${price:.3g}" for price in (*prices[:1], *prices[-1:]))
-    price = f", at {' to '.join(ends)} an hour" if any(prices) else ""
-    return f"On {wanted['infra']} it gets a machine of the type {kind}{price}."
+def _price_note(offer: Offer, most: float | None) -> str:
+    wanted = offer.resources
+    prices = sorted(price for price in offer.prices.values() if price <= (most or price))
+    ends = " to ".join(dict.fromkeys(f"${price:.3g}" for price in (prices[0], prices[-1])))
+    kind = "a spot machine" if wanted["use_spot"] else "a machine on demand"
+    return f"On {wanted['infra']} this rents {kind}, {offer.machine}, at {ends} an hour."
+
+
+def _within(offer: Offer, most: float | None) -> list[Offer]:
+    """SkyPilot's own limit goes by a machine's cheapest region, so the others are ruled out here."""
+    places = {place: price for place, price in offer.prices.items() if price <= (most or price)}
+    if places == offer.prices:
+        return [offer]
+    return [
+        replace(offer, resources={**offer.resources, "infra": place}, prices={place: price})
+        for place, price in places.items()
+    ]
 
 
 def choose(sky: SkyPilot, spec: Spec) -> Choice:
@@ -131,7 +140,7 @@ def choose(sky: SkyPilot, spec: Spec) -> Choice:
         gpu_type = _cheapest_type(spec, sky.gpus(sorted(set(map(cloud_of, infra)))))
         notes.append(f"--gpus names no type, so the job gets the cheapest recent one: {gpu_type}.")
     offers, lacking = sky.offers(resources(spec, gpu_type), infra)
-    for offer in [offer for offer in offers if not offer.prices]:
+    for offer in [offer for offer in offers if not (offer.prices and _within(offer, spec.max_price))]:
         offers.remove(offer)
         lacking[offer.resources["infra"]] = "It lists no price that the job may pay."
     reasons = [f"{name}: {' '.join(why.split())[:400]}" for name, why in lacking.items()]
@@ -141,14 +150,14 @@ def choose(sky: SkyPilot, spec: Spec) -> Choice:
             "\n".join(["SkyPilot has no machine for this job.", *reasons, advice])
             + " `preempt nodes` lists the GPUs and their prices."
         )
-    notes += map(_price_note, offers)
+    notes += [_price_note(offer, spec.max_price) for offer in offers if offer.machine]
     notes += [f"There is no such machine on {', '.join(lacking)}."] if lacking else []
     if enabled.controller_is_here:
         notes.append(
             "SkyPilot's config has `consolidation_mode`, and its server is on this machine. So a "
             "lost machine is replaced, and a finished one given back, only while this one is awake."
         )
-    return Choice(offers, notes)
+    return Choice([part for offer in offers for part in _within(offer, spec.max_price)], notes)
 
 
 def inventory(sky: SkyPilot, spec: Spec) -> Inventory:
