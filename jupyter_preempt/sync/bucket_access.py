@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..model.sources import Source, is_bucket
 from ..model.spec import Spec
@@ -22,7 +23,16 @@ _SETTINGS = (
     *("AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"),
     *("AWS_EC2_METADATA_DISABLED", "AZURE_STORAGE_ACCOUNT_NAME"),
     *("FSSPEC_S3_ENDPOINT_URL", "FSSPEC_S3_ANON"),
+    *("STORAGE_EMULATOR_HOST", "NO_GCE_CHECK", "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"),
 )
+_GOOGLE_KEY = "GOOGLE_APPLICATION_CREDENTIALS"
+_GOOGLE = (
+    "Make a service account that may use only that bucket, and name its key file in "
+    f"{SET_ASIDE}{_GOOGLE_KEY}."
+)
+_AZURE = f"Make a SAS token for that container, and put it in {SET_ASIDE}AZURE_STORAGE_SAS_TOKEN."
+# Where no key for one job's folder can be made that lasts for long enough.
+_KEYS_TO_SET_ASIDE = {"gs": _GOOGLE, "gcs": _GOOGLE, "az": _AZURE, "abfs": _AZURE, "abfss": _AZURE}
 RENEWED = (
     "The pod gets a key for the job's folder in the bucket alone. It is renewed while this "
     "machine is awake, and lasts for {lasts}. After that no checkpoint becomes safe."
@@ -74,6 +84,14 @@ def access_for(
         for name, value in environment.items()
         if name.startswith(SET_ASIDE)
     }
+    if _GOOGLE_KEY in set_aside:
+        set_aside["FSSPEC_GS"] = _google_key(set_aside.pop(_GOOGLE_KEY))
+    advice = _KEYS_TO_SET_ASIDE.get((url or "").partition("://")[0])
+    if advice and not (set_aside or spec.storage_role == OF_THE_MACHINE):
+        raise RefusedError(
+            f"A pod never gets your own credentials for {spec.storage}. {advice} Or give the "
+            f'profile storage-role = "{OF_THE_MACHINE}", if its machines have access of their own.'
+        )
     write, read = ([u for u in urls if u and _is_s3(u)] for urls in ([url], [*sources, shared]))
     needs_none = spec.storage_role == OF_THE_MACHINE or "FSSPEC_S3_ANON" in settings
     if set_aside or needs_none or not (write or read):
@@ -94,6 +112,18 @@ def access_for(
         )
     answer = json.loads(done.out)
     return BucketAccess({**settings, **answer["variables"]}, issued, answer["expires"])
+
+
+def _google_key(path: str) -> str:
+    """A key file is of no use to a pod, so its content goes as gcsfs's own setting."""
+    start = f"{SET_ASIDE}{_GOOGLE_KEY} names {path}"
+    try:
+        key = json.loads(Path(path).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"{start}, which cannot be read: {error}. {_GOOGLE}") from None
+    if not isinstance(key, dict) or key.get("type") != "service_account":
+        raise RefusedError(f"{start}, which is not a service account's key. {_GOOGLE}")
+    return json.dumps({"token": key})
 
 
 def _is_s3(url: str) -> bool:

@@ -24,8 +24,8 @@ def modules_for(url: str) -> list[str]:
         ]
     except (ImportError, ValueError) as error:
         raise RefusedError(
-            f"Cannot use {url}: {error}. For S3, install jupyter-preempt[s3]. For other storage, "
-            "install fsspec and its package."
+            f"Cannot use {url}: {error}. For S3, install jupyter-preempt[s3]. There are the "
+            "extras `gcs` and `azure` too. For other storage, install fsspec and its package."
         ) from None
 
 

@@ -69,6 +69,14 @@ def test_the_kubernetes_notebook(kube, folder):
     assert "The resume was exact" in output and "The same weights: True" in output
 
 
+@pytest.mark.confined
+@pytest.mark.soak
+def test_the_cloud_notebook(sky_cloud, folder):
+    output = output_of("07_cloud.ipynb", folder)
+    assert "recover_on_exit_codes" in output and "evicted on" in output
+    assert "The same weights: True" in output and not sky_cloud.machines()
+
+
 @pytest.mark.soak
 def test_the_sweep_notebook(folder):
     output = output_of("06_sweep.ipynb", folder)

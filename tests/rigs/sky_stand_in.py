@@ -94,7 +94,12 @@ class StandIn:
         return {"offers": list(map(offer, infra)), "lacking": {}}
 
     def _gpus(self, clouds):
-        kinds = [("K80", 1, 0.9, 0.1), ("L4", 1, 0.8, 0.3), ("L4", 4, 4.6, 1.5), ("A100", 8, 32.0, None)]
+        kinds = [
+            ("K80", 1, 0.9, 0.1),
+            ("L4", 1, 0.8, 0.3),
+            ("L4", 4, 4.6, 1.5),
+            ("A100", 8, 32.0, None),
+        ]
         names = ("type", "count", "price", "spot_price")
         return [dict(zip(names, kind, strict=True), cloud=c) for kind in kinds for c in clouds]
 
@@ -146,7 +151,15 @@ class StandIn:
         variables = {**job.task["secrets"], "SKYPILOT_CLUSTER_INFO": json.dumps(PLACE)}
         exports = "".join(f"export {n}={shlex.quote(v)}\n" for n, v in variables.items())
         options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
-        ssh = [parts.program("/usr/bin/ssh"), "-F", "/dev/null", "-i", self._key, "-p", str(pod.port)]
+        ssh = [
+            parts.program("/usr/bin/ssh"),
+            "-F",
+            "/dev/null",
+            "-i",
+            self._key,
+            "-p",
+            str(pod.port),
+        ]
         try:
             if job.is_cancelled:
                 return None

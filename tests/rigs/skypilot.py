@@ -193,5 +193,10 @@ class SkyPilot:
         subprocess.run("rm -rf /var/tmp/jupyter-preempt-*", shell=True, check=True)
 
     def logs(self):
-        paths = [self.root / "server.log", *sorted(self.home.glob("sky_logs/jobs_controller/[0-9]*.log"), key=os.path.getmtime)[-1:]]
+        paths = [
+            self.root / "server.log",
+            *sorted(self.home.glob("sky_logs/jobs_controller/[0-9]*.log"), key=os.path.getmtime)[
+                -1:
+            ],
+        ]
         return "\n".join(f"{path}:\n{path.read_text()[-3000:]}" for path in paths)

@@ -140,7 +140,9 @@ def choose(sky: SkyPilot, spec: Spec) -> Choice:
         gpu_type = _cheapest_type(spec, sky.gpus(sorted(set(map(cloud_of, infra)))))
         notes.append(f"--gpus names no type, so the job gets the cheapest recent one: {gpu_type}.")
     offers, lacking = sky.offers(resources(spec, gpu_type), infra)
-    for offer in [offer for offer in offers if not (offer.prices and _within(offer, spec.max_price))]:
+    for offer in [
+        offer for offer in offers if not (offer.prices and _within(offer, spec.max_price))
+    ]:
         offers.remove(offer)
         lacking[offer.resources["infra"]] = "It lists no price that the job may pay."
     reasons = [f"{name}: {' '.join(why.split())[:400]}" for name, why in lacking.items()]

@@ -33,7 +33,10 @@ from ...formats.run_layout import RunLayout
 from ..remote.transfer_server import REPORT
 
 # How the errors begin that trying again does not mend.
-PERMANENT_ERRORS = ("FileNotFound", "Permission", "NoCredentials", "Import", "Module", "Damaged")
+PERMANENT_ERRORS = (
+    *("FileNotFound", "Permission", "NoCredentials", "Import", "Module", "Damaged"),
+    *("OSError: Forbidden", "RefreshError", "ClientAuthenticationError"),  # Of gcsfs and adlfs.
+)
 PART = 8 << 20  # A longer report goes on in `NAME.1`, `NAME.2`, since an object cannot be added to.
 ANY_MEMBER = "member/"  # In the archive that a sweep shares, this stands for the job's folder.
 _PLAIN = re.compile(r"[\w-]+\.json", re.ASCII)
