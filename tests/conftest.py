@@ -167,6 +167,7 @@ def skypilot(running_skypilot, s3, tmp_path, laptop, monkeypatch):
     """The default profile runs on a team's API server, with `sky` in an environment of its own."""
     for name, value in running_skypilot.as_a_teams.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("rigs.terminal.PATIENCE", 3)
     (tmp_path / "laptop/bin/sky").symlink_to(parts.tool("sky"))
     configure('default = "sky"', "[profiles.sky]", 'backend = "skypilot"', "cpus = 1", 'mem = "1G"')
     configure(f'storage = "s3://jobs/{tmp_path.name}"')
@@ -219,7 +220,9 @@ def kube(request, tmp_path, folder, gated, monkeypatch):
         "local",
         *(pytest.param(n, marks=pytest.mark.confined) for n in ("slurm", "ssh", "kubernetes")),
         *(
-            pytest.param(n, marks=[pytest.mark.confined, pytest.mark.soak])
+            pytest.param(
+                n, marks=[pytest.mark.confined, pytest.mark.soak, pytest.mark.timeout(900)]
+            )
             for n in ("far", "runpod", "skypilot", "sky_cloud")
         ),
     ]

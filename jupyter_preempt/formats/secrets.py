@@ -11,7 +11,7 @@ from .errors import PreemptError
 SHORTEST = 4  # A shorter value would match all over ordinary text.
 _PLACEHOLDER = re.compile(r"<secret:(\w+)>")
 _NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY|PRIVATE_KEY)($|_(?!(FILE|PATH|DIR|URL|IDS?|LIMIT)$))",
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY|ACCOUNT_KEY|CONNECTION_STRING|PRIVATE_KEY)($|_(?!(FILE|PATH|DIR|URL|IDS?|LIMIT)$))",
     re.IGNORECASE,
 )
 # Each with the variable that its service's library looks in.

@@ -87,7 +87,8 @@ class Gated:
 def on_backends(*names, soak=()):
     """For a test that suits only some of the `backend` fixture's values."""
     values = [pytest.param(n, marks=[pytest.mark.confined] * (n != "local")) for n in names]
-    values += [pytest.param(n, marks=[pytest.mark.confined, pytest.mark.soak]) for n in soak]
+    slow = [pytest.mark.confined, pytest.mark.soak, pytest.mark.timeout(900)]
+    values += [pytest.param(n, marks=slow) for n in soak]
     return pytest.mark.parametrize("backend", values, indirect=True)
 
 

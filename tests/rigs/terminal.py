@@ -8,6 +8,8 @@ from rigs.waiting import until
 
 from jupyter_preempt.api.status import why
 
+PATIENCE = 1  # A factor on the waits for a job, for a backend whose machines are slow to come.
+
 
 def preempt(*words, status=0, **options):
     command = [sys.executable, "-m", "jupyter_preempt", *map(str, words)]
@@ -30,11 +32,11 @@ def reaches(job, step=1, attempt=1, timeout=90):
         last = now["attempts"][attempt - 1 :][-1:]
         return now["state"] == "running" and last and (last[0]["last_step"] or 0) >= step
 
-    until(there, timeout, lambda: f"{job.status()}\n{job.logs()}")
+    until(there, timeout * PATIENCE, lambda: f"{job.status()}\n{job.logs()}")
 
 
 def succeeds(job, timeout=200):
-    assert job.wait(timeout) == "succeeded", f"{job.status()}\n{job.logs()}"
+    assert job.wait(timeout * PATIENCE) == "succeeded", f"{job.status()}\n{job.logs()}"
     return job
 
 

@@ -23,3 +23,21 @@ def test_a_long_log_that_is_one_object_still_comes_home(tmp_path):
     bucket.put(f"1/{LOG}", text)
     catch_up(bucket, str(tmp_path / "home"), 1)
     assert (tmp_path / "home" / LOG).read_bytes() == text
+
+
+def test_an_attempts_end_comes_home_after_its_other_reports_and_before_the_next(
+    tmp_path, monkeypatch
+):
+    bucket, home, arrived, replace = (
+        Bucket(f"file://{tmp_path}/b"),
+        tmp_path / "home",
+        [],
+        os.replace,
+    )
+    names = [f"attempts/{n}/{name}" for n in (2, 10) for name in ("step", "events.jsonl")]
+    for name in names:
+        bucket.put(f"1/{name}", b"12345678")
+    monkeypatch.setattr(os, "replace", lambda old, new: (arrived.append(new), replace(old, new)))
+    catch_up(bucket, str(home), None)
+    assert [path for path in arrived if "attempts" in path.parts] == [home / name for name in names]
+    assert os.listdir(home) == ["attempts"]

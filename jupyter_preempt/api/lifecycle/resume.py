@@ -99,6 +99,8 @@ def requeue(
             raise PreemptError(f"Job {job.name} has been resumed meanwhile.")
         _refuse_if_finished(store, job)
         _refuse_if_not_portable(job, folder, places[0])
+        is_doubtful = trust.has_been_with_a_stranger(store, job)  # It may have begun meanwhile.
+        trust.check_moves([place.spec for place in places], is_doubtful, "a checkpoint")
         job, notes = fallback.moved(store, job, places[0])
         for text in notes:
             tell(text)

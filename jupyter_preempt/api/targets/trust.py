@@ -19,8 +19,12 @@ def _is_a_strangers(spec: Spec) -> bool:
 
 def has_been_with_a_stranger(store: Store, job: JobRecord) -> bool:
     """Whether the job has run on a rented machine that the user has not trusted."""
-    machines = Machines(store.folder(job.id).path).all
-    return not job.spec.trust and any(m.worker and not m.is_trusted for m in machines)
+    folder = store.folder(job.id)
+    machines = Machines(folder.path).all
+    if job.spec.trust or not any(m.worker and not m.is_trusted for m in machines):
+        return False
+    # SkyPilot's are entered before there is one.
+    return bool(folder.layout.attempt_numbers() or any(folder.layout.checkpoints.glob("*.json")))
 
 
 def check_moves(places: Sequence[Spec], comes_from_a_stranger: bool, whose: str) -> None:

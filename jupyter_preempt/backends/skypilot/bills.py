@@ -6,9 +6,6 @@ import time
 from collections.abc import Mapping
 
 from ...formats.bucket_mail import MachineReport, price_at
-from ...formats.bundle import checkpoints_in
-from ...formats.checkpoints import FINAL
-from ...formats.run_layout import RunLayout
 from ...model.machines import RELEASED, Machine, Machines
 from ..base import Target
 from .launch_file import LaunchFile
@@ -26,13 +23,15 @@ def _controller(target: Target) -> str:
 
 
 def open_account(target: Target) -> None:
-    """From here on the job counts as having been with a stranger, whatever its machines report."""
+    """What the job receives from here on is a stranger's, whatever its machines report."""
     job, now = target.job, time.time()
     fields = {"worker": job.worker, "is_trusted": job.spec.trust, "since": now, "until": now}
     _enter(Machines(target.folder), _controller(target), **fields)
 
 
-def update(target: Target, launch: LaunchFile, reports: Mapping[str, MachineReport]) -> None:
+def update(
+    target: Target, launch: LaunchFile, reports: Mapping[str, MachineReport], is_waiting: bool
+) -> None:
     """The prices are those of the launch. Of a machine's word, only its place and times count."""
     machines, now, began = Machines(target.folder), time.time(), launch.asked or time.time()
     until = began
@@ -49,12 +48,6 @@ def update(target: Target, launch: LaunchFile, reports: Mapping[str, MachineRepo
             until=until,
         )
     if launch.controller_price:
+        entered = [m.until or 0 for m in machines.all if m.name == _controller(target)]
+        until = max(now if is_waiting else until, *entered, began)
         _enter(machines, _controller(target), price=launch.controller_price, until=until)
-
-
-def close_account(target: Target) -> None:
-    """A job that has received nothing from any machine may go anywhere."""
-    checkpoints = checkpoints_in(target.folder)
-    has_saved = checkpoints.names() or checkpoints.path(FINAL).exists()
-    if not (has_saved or RunLayout(target.folder).attempt_numbers()):
-        _enter(Machines(target.folder), _controller(target), worker=None)

@@ -116,10 +116,7 @@ class SkyPilotDriver:
     def _run(self) -> None:
         while not isinstance(self.seen, Ended) and self.target.folder.exists():
             try:
-                seen = self._step()
-                if isinstance(seen, Ended):
-                    bills.close_account(self.target)
-                self._show(seen)
+                self._show(self._step())
             except PreemptError as error:
                 self._trouble = str(error)
                 self._show(Unreachable(self._trouble))
@@ -226,10 +223,16 @@ class SkyPilotDriver:
         reports = list(link.reports.values())
         return verdicts.while_open(self._name, self._managed, reports, link.is_alive)
 
-    def _listen(self, launch: LaunchFile) -> None:
+    def _listen(self, launch: LaunchFile, is_last: bool = False) -> None:
         link = self._link
-        link.listen()
-        bills.update(self.target, launch, link.reports)
+        # The rules take the attempts of a launch that waits for ended, so none may arrive meanwhile.
+        if isinstance(self.seen, Pending) and not is_last:
+            link.listen(download=False)
+            self._show(self._describe())
+        if is_last or not isinstance(self.seen, Pending):
+            link.listen()
+        is_waiting = bool(self._managed and self._managed.is_waiting) and not link.is_alive
+        bills.update(self.target, launch, link.reports, is_waiting)
         if report := link.newest:
             said = report.trouble and f"The machine cannot write to its bucket ({report.trouble})."
             unsent = report.unsent if link.is_alive else 0
@@ -258,7 +261,7 @@ class SkyPilotDriver:
         elif not managed:
             self._abandon(launch)
         if self._stop is None or is_heard:
-            self._listen(launch)
+            self._listen(launch, is_last=True)
         reports, output = list(link.reports.values()), ""
         if managed and verdicts.needs_its_output(managed, link.newest):
             with contextlib.suppress(PreemptError):

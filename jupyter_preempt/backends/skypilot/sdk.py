@@ -72,6 +72,10 @@ class ManagedJob:
     recoveries: int = 0
 
     @property
+    def is_waiting(self) -> bool:
+        return self.state in ("PENDING", "STARTING", "RECOVERING")
+
+    @property
     def has_ended(self) -> bool:
         return self.state in ("SUCCEEDED", "CANCELLED") or self.state.startswith("FAILED")
 

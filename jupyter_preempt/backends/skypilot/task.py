@@ -17,6 +17,16 @@ from .. import unattended
 from ..base import Target
 
 SECRETS = "JUPYTER_PREEMPT_SECRETS"
+# A submit makes these secrets of the job's if the kernel has set them, as it may for our sake alone.
+CLOUD_KEYS = (
+    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AZURE_CLIENT_SECRET"),
+    *(
+        "AZURE_STORAGE_ACCOUNT_KEY",
+        "AZURE_STORAGE_CLIENT_SECRET",
+        "AZURE_STORAGE_CONNECTION_STRING",
+    ),
+    *("RUNPOD_API_KEY", "SKYPILOT_SERVICE_ACCOUNT_TOKEN"),
+)
 _GIVEN = "$preempt_given"
 _LEFT_OUT = "(left out here)"
 
@@ -82,7 +92,12 @@ def for_the_job(
     runtime = secrets = _LEFT_OUT
     if storage is not None:
         runtime = _encoded(runtime_archive(with_bytecode=False))
-        content = {"format": FORMAT, "secrets": target.secrets, "storage": storage}
+        withheld = (target.secrets.keys() & CLOUD_KEYS) - set(target.job.spec.secret)
+        content = {
+            "format": FORMAT,
+            "secrets": {**target.secrets, **dict.fromkeys(withheld, "")},
+            "storage": storage,
+        }
         secrets = _encoded(json.dumps(content).encode())
     task = _task(name_of(target.launch.tag), choices)
     return {**task, "secrets": {SECRETS: secrets}, "run": _run(target, terms, runtime)}

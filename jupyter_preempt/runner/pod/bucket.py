@@ -16,6 +16,7 @@ import re
 import shutil
 import sys
 import tarfile
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -76,12 +77,12 @@ class Bucket:
         if self.fs.size(path) != len(data):
             raise OSError(f"{name} has another size than was sent")
 
-    def put_growing(self, name: str, path: Path, stored: int) -> int:
-        """Store the parts of a file that are new since it had `stored` bytes. Returns its size."""
+    def put_growing(self, name: str, path: Path, stored: int, size: int = sys.maxsize) -> int:
+        """Store what a file has gained from `stored` bytes up to `size`. Returns how far that went."""
         with open(path, "rb") as file:
             file.seek(stored - stored % PART)
             while True:
-                number, data = file.tell() // PART, file.read(PART)
+                number, data = file.tell() // PART, file.read(max(0, min(PART, size - file.tell())))
                 self.put(f"{name}.{number}" if number else name, data)
                 if len(data) < PART:
                     return file.tell()
@@ -142,6 +143,12 @@ def _numbers(keys: Iterable[str]) -> list[int]:
     return sorted({int(first) for key in keys if (first := key.split("/")[0]).isdecimal()})
 
 
+def order_of_reports(name: str) -> tuple[float, bool]:
+    """Whoever sees an attempt's end, or a later attempt, takes its other reports to be whole."""
+    attempt = re.match(r"attempts/(\d+)/", name)
+    return int(attempt[1]) if attempt else float("inf"), name.endswith("events.jsonl")
+
+
 def _download_reports(
     bucket: Bucket, sizes: dict[str, int], folder: str, wanted: Callable[[int, str], object]
 ) -> None:
@@ -159,19 +166,28 @@ def _download_reports(
             size = sum(sizes[part] for part in parts(key))
             best[name] = max(best.get(name, (0, 0)), (size, int(number)))
 
-    def one(name: str) -> None:
-        path, (size, number) = Path(folder, name), best[name]
-        if name.endswith("step") or not path.exists() or path.stat().st_size < size:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            keys = parts(f"{number}/{name}")
-            whole = min(path.stat().st_size // PART, len(keys) - 1) if path.exists() else 0
-            with replacing(path) as file:
-                if whole:  # A report only grows, so the parts that are here stay as they are.
-                    with open(path, "rb") as here:
-                        file.writelines(here.read(PART) for _ in range(whole))
-                file.writelines(map(bucket.get, keys[whole:]))
+    def is_new(name: str) -> bool:
+        path = Path(folder, name)
+        return name.endswith("step") or not path.exists() or path.stat().st_size < best[name][0]
 
-    in_parallel(one, best)
+    def one(place: int) -> None:
+        path, (size, number) = Path(folder, names[place]), best[names[place]]
+        keys = parts(f"{number}/{names[place]}")
+        whole = min(path.stat().st_size // PART, len(keys) - 1) if path.exists() else 0
+        with replacing(Path(staging, str(place))) as file:
+            if whole:  # A report only grows, so the parts that are here stay as they are.
+                with open(path, "rb") as here:
+                    file.writelines(here.read(PART) for _ in range(whole))
+            file.writelines(map(bucket.get, keys[whole:]))
+            file.truncate(min(size, file.tell()))  # What came after the listing would be ahead.
+
+    names = sorted(filter(is_new, best), key=order_of_reports)
+    os.makedirs(folder, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".incoming-", dir=folder) as staging:
+        in_parallel(one, range(len(names)))
+        for place, name in enumerate(names):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(Path(staging, str(place)), Path(folder, name))
 
 
 def catch_up(

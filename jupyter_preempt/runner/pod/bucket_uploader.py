@@ -15,7 +15,7 @@ from ...formats.launch_events import UploadFailed, Uploading
 from ...formats.pieces import DamagedError, file_digest
 from ...formats.run_settings import RunSettings
 from ..remote.transfer_server import REPORT
-from .bucket import PART, Bucket, in_parallel
+from .bucket import PART, Bucket, in_parallel, order_of_reports
 from .folder import PodFolder
 
 _REPORTS_EVERY = 60.0
@@ -112,17 +112,19 @@ class BucketUploader:
 
     def _send_reports(self, bucket: Bucket) -> None:
         root, self._report_bytes = self._pod.layout.root, 0
-        for path in (*root.glob("attempts/*/*"), *root.glob("launches/*")):
-            name = str(path.relative_to(root))
-            if not REPORT.fullmatch(name):
-                continue
+        paths = (*root.glob("attempts/*/*"), *root.glob("launches/*"))
+        names = filter(REPORT.fullmatch, (str(path.relative_to(root)) for path in paths))
+        # Measured last to first and sent first to last, so that no report is ahead of an earlier one.
+        backwards = sorted(names, key=order_of_reports, reverse=True)
+        for name, size in reversed([(n, (root / n).stat().st_size) for n in backwards]):
+            path = root / name
             if path.name == "step":  # It is written in place, and the others only grow.
                 if self._steps.get(name) != (step := path.read_bytes()):
                     bucket.put(f"{self._own}/{name}", step)
                     self._steps[name] = step
-            elif self._sizes.get(name) != path.stat().st_size:
+            elif self._sizes.get(name) != size:
                 stored = self._sizes.get(name, 0)
-                self._sizes[name] = bucket.put_growing(f"{self._own}/{name}", path, stored)
+                self._sizes[name] = bucket.put_growing(f"{self._own}/{name}", path, stored, size)
                 self._report_bytes += self._sizes[name] - stored + stored % PART
         self._reported = time.monotonic()
 

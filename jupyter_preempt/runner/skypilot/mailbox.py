@@ -62,7 +62,8 @@ class Mailbox:
         elif orders.stop is not None and orders != self._orders:
             stop(self._pod, CANCELLED, at_once=orders.stop)
         self._orders = orders
-        with contextlib.suppress(FileNotFoundError):
+        # To a key that may not list the whole bucket, S3 may show a missing file as forbidden.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             drill = Drill(**mail.fields_of(Drill, self._bucket.get(mail.DRILL).decode()))
             if drill != self._drill and self._report.first_attempt:
                 self._evict(drill)

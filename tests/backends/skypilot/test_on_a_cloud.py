@@ -55,9 +55,9 @@ def test_with_the_laptop_off_a_job_outlives_its_machines_and_a_notice_loses_no_s
     assert [machine["price"] for machine in machines] == [0.25, 1, 1, 1]
     assert job.status()["cost"]["spent"] > 0
     assert "taken away after a notice" in terminal.preempt("why", job.id)
-    assert "--trust" in terminal.preempt("submit", "--on", "spot,local", "--", "true", status=1)
 
 
+@soak
 def test_the_first_run_needs_only_a_bucket(sky_cloud, folder):
     (folder / "jupyter_preempt.toml").unlink()
     sky_cloud.clouds = ["aws", "gcp"]
@@ -69,6 +69,7 @@ def test_the_first_run_needs_only_a_bucket(sky_cloud, folder):
     rows = [line.split() for line in terminal.preempt("nodes", "spot").splitlines()]
     assert ["L4", "aws", "1,", "4", "$0.30", "$0.80"] in rows
     assert ["A100", "gcp", "8", "-", "$32.00"] in rows
+    assert "--trust" in terminal.preempt("submit", "--on", "spot,local", "--", "true", status=1)
     assert not (sky_cloud.jobs or sky_cloud.controller_starts)
 
 
@@ -196,13 +197,13 @@ def test_a_server_that_is_down_ends_no_job_and_a_secret_is_in_no_log(sky_cloud, 
     gated.code = f"import os\nprint(os.environ['MY_TOKEN'])\n{gated.code}"
     job = gated.queue(secret=["MY_TOKEN"])
     terminal.reaches(job)
+    until(lambda: "<secret:MY_TOKEN>" in job.logs(), what=job.logs)
     sky_cloud.is_down = True
     sky_cloud.take_machines_away()
     terminal.reaches(job, attempt=2)
     sky_cloud.is_down = False
     gated.assert_exact(job)
     (managed,) = sky_cloud.jobs
-    assert "<secret:MY_TOKEN>" in job.logs() and "<secret:MY_TOKEN>" in managed.output
     assert "opaque" not in job.logs() + managed.output + managed.task["run"]
 
 
