@@ -144,6 +144,7 @@ class SkyPilotDriver:
                 self._abandon(launch)
                 return Ended(Cause.REFUSED, f"SkyPilot refuses the job: {plain(outcome.failure)}")
             launch = launch.saved(target.folder, target.launch.tag, number=outcome.number or 0)
+            self._managed = ManagedJob(outcome.number, "PENDING") if outcome.number else None
         return self._follow(launch)
 
     def _hand_over(self) -> Ended | None:

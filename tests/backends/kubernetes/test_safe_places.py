@@ -9,6 +9,7 @@ from rigs import terminal
 from rigs.jobs import command, configure, queue, shut_the_laptop
 from rigs.waiting import until
 
+import jupyter_preempt as preempt
 from jupyter_preempt.store.jobs import Store
 
 pytestmark = pytest.mark.confined
@@ -164,3 +165,14 @@ def test_packages_are_installed_in_the_pod_and_a_failure_is_told(kube, folder):
     job.resume(requirements="needs.txt")
     assert "Python 3" in terminal.succeeds(job, 600).logs()
     assert Store().read(job.id).worker.packages
+
+
+@pytest.mark.soak
+def test_a_sweeps_bundle_goes_to_the_bucket_once(kube, s3, folder):
+    instead_of_the_claim(f'storage = "s3://jobs/{kube.namespace}"')
+    (folder / "say.sh").write_text("echo said $n")
+    terminal.preempt("submit", "--sweep", "n=1,2", "--wait", "--", "sh", "say.sh")
+    assert sorted(job.logs().split()[-1] for job in preempt.jobs()) == ["1", "2"]
+    assert len(s3.glob(f"jobs/{kube.namespace}/**/*.tar")) == 1
+    terminal.preempt("rm", *(job.id for job in preempt.jobs()))
+    assert not s3.find(f"jobs/{kube.namespace}")
