@@ -60,6 +60,15 @@ def runtime():
     return Path(parts.tool("sky")).parents[1]
 
 
+def end_the_server_on(port):
+    """Its processes leave its session, but keep its variables."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_its = process.environ().get("SKYPILOT_API_SERVER_LOCAL_PORT") == str(port)
+            if is_its and process.pid != os.getpid():
+                process.kill()
+
+
 class SkyPilot:
     def __init__(self, root):
         if reason := confine.why_not_confined():
@@ -153,12 +162,7 @@ class SkyPilot:
         return {**QUIET, "SKYPILOT_API_SERVER_ENDPOINT": f"http://127.0.0.1:{self.port}"}
 
     def _end(self, server):
-        """The controller's processes leave the server's session, but keep its variables."""
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                port = process.environ().get("SKYPILOT_API_SERVER_LOCAL_PORT")
-                if port == str(self.port) and process.pid != os.getpid():
-                    process.kill()
+        end_the_server_on(self.port)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, 9)
         server.wait()

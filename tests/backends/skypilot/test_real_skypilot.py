@@ -6,8 +6,10 @@ import os
 
 import pytest
 import yaml
-from rigs import terminal
+from rigs import confine, parts, terminal
 from rigs.jobs import configure, queue, shut_the_laptop
+from rigs.ports import free_port
+from rigs.skypilot import QUIET, end_the_server_on
 from rigs.waiting import until
 
 from jupyter_preempt import PreemptError
@@ -126,3 +128,21 @@ def test_prices_come_from_its_catalog_by_zone(skypilot, tmp_path):
     assert offer.on_demand == {"runpod/CA/CA-MTL-1": 0.5, "runpod/NL/EU-NL-1": 0.6}
     offers, lacking = sky.offers({"accelerators": "l4:8", "use_spot": True}, ["runpod"])
     assert not offers and list(lacking) == ["runpod"]
+
+
+def test_the_first_command_starts_your_own_server_and_says_what_is_missing(
+    laptop, tmp_path, monkeypatch
+):
+    if reason := confine.why_not_confined():
+        parts.missing(f"SkyPilot is not started, because {reason}")
+    home, port = tmp_path / "laptop", free_port()
+    (home / "bin/sky").symlink_to(parts.tool("sky"))
+    (home / ".sky").mkdir()
+    (home / ".sky/config.yaml").write_text("allowed_clouds: [slurm]\n")
+    own = {"SKYPILOT_API_SERVER_LOCAL_PORT": str(port), "SKYPILOT_POD_MEMORY_GB_LIMIT": "2"}
+    for name, value in (QUIET | own).items():
+        monkeypatch.setenv(name, value)
+    try:
+        assert "no cloud enabled" in terminal.preempt("init", "--cloud", status=1)
+    finally:
+        end_the_server_on(port)
