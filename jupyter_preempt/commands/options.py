@@ -128,11 +128,12 @@ def parsed(given: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def submit_options_from(given: dict[str, Any], code: str = "") -> SubmitOptions:
+def submit_options_from(given: dict[str, Any], dry_run: bool, code: str = "") -> SubmitOptions:
     """Build the options of a submit from click's arguments, and from `#SBATCH` lines in its code."""
     own = {
         key: given.pop(key) for key in ("name", "profile", "after", "edit_of", "rehearse", "sweep")
     }
+    own["dry_run"] = dry_run
     if "#SBATCH" not in code:
         return SubmitOptions(parsed(given), **own)
     directives = Directives(code)

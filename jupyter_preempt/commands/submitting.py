@@ -133,7 +133,7 @@ def submit_cell(
     with_a_twin = _rule_for_a_twin(given)
     if failed_job := caller.recorder.take_job_to_go_on_from():
         given.update(after=None, edit_of=failed_job)
-    options = submit_options_from(given, caller.cell)
+    options = submit_options_from(given, dry_run, caller.cell)
     with progress.shown():
         if shell:
             submission = submitting.prepare_command(options, ["bash", "-c", caller.cell], "job")
@@ -161,7 +161,7 @@ def submit(
     with_a_twin = _rule_for_a_twin(given)
     is_a_notebook = not shell and len(words) == 1 and words[0].endswith(".ipynb")
     code = notebook_as_cell(Path(words[0])).text if is_a_notebook else ""
-    options = submit_options_from(given, code)
+    options = submit_options_from(given, dry_run, code)
     if as_json and (wait or dry_run):
         raise PreemptError(
             "--json describes the job once it is queued, so it goes with neither --wait nor "

@@ -48,7 +48,8 @@ def python():
 
 
 def commands():
-    for name, command in {**tree.commands, "%%preempt_submit": submit_cell}.items():
+    magics = {"%%preempt_submit": submit_cell, "%%preempt_exec": exec_cell}
+    for name, command in {**tree.commands, **magics}.items():
         yield name
         for parameter in command.params:
             takes = "flag" if getattr(parameter, "is_flag", False) else "value"

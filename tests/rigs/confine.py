@@ -71,7 +71,7 @@ def _first_process(home, command):
     for name, line in {
         "passwd": "\n".join(f"{n}:x:{uid}:{uid}::{homes[n]}:/bin/bash" for n, uid in USERS.items()),
         "group": "\n".join(f"{name}:x:{uid}:" for name, uid in USERS.items()),
-        "hosts": "127.0.0.1 login other",
+        "hosts": "127.0.0.1 login other node1 node2",
     }.items():
         copy = Path(home, f".{name}")
         copy.write_text(f"{Path('/etc', name).read_text()}\n{line}\n")
@@ -83,6 +83,8 @@ def _first_process(home, command):
     Path(home, "small").mkdir()
     limits = f"size=48m,nr_inodes=10000,uid={UID}"
     _run("mount", "-t", "tmpfs", "-o", limits, "small", Path(home, "small"))
+    # A job that SkyPilot starts on Slurm has its folder there.
+    _run("mount", "-t", "tmpfs", "-o", "mode=1777", "own", "/var/tmp")
     _make_readable({Path(path).resolve() for path in (sys.prefix, sys.base_prefix, ".")})
     uid = 0 if as_root else UID
     os.chown(home, uid, uid)

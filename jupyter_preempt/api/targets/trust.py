@@ -18,9 +18,13 @@ def _is_a_strangers(spec: Spec) -> bool:
 
 
 def has_been_with_a_stranger(store: Store, job: JobRecord) -> bool:
-    """Whether the job has run on a machine of `ssh` or `runpod` that the user has not trusted."""
-    machines = Machines(store.folder(job.id).path).all
-    return not job.spec.trust and any(m.worker and not m.is_trusted for m in machines)
+    """Whether the job has run on a rented machine that the user has not trusted."""
+    folder = store.folder(job.id)
+    machines = Machines(folder.path).all
+    if job.spec.trust or not any(m.worker and not m.is_trusted for m in machines):
+        return False
+    # SkyPilot's are entered before there is one.
+    return bool(folder.layout.attempt_numbers() or any(folder.layout.checkpoints.glob("*.json")))
 
 
 def refuse_if_imported(job: JobRecord, what: str) -> None:
