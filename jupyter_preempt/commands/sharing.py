@@ -21,20 +21,20 @@ from .output import note, say
 
 @click.command()
 @job_argument
-@click.argument("target", metavar="DIR | FILE", type=Path)
+@click.argument("folder", metavar="DIR | FILE", type=Path)
 @click.option("--results", is_flag=True, help="Write a finished job as a zip file, for `import`.")
-def export(job: str, target: Path, results: bool) -> None:
+def export(job: str, folder: Path, results: bool) -> None:
     """Copy a job's bundle, which runs without jupyter-preempt, or hand its results on."""
     found = find_job(job)
     if results:
-        sharing.export_results(store_of(found), found.id, target.expanduser())
-        say(f"Exported job {found.name}. Add it with: preempt import {shlex.quote(str(target))}")
+        sharing.export_results(store_of(found), found.id, folder.expanduser())
+        say(f"Exported job {found.name}. Add it with: preempt import {shlex.quote(str(folder))}")
         tell("It has the job's code, variables, files and log, and none of its secrets.")
         return
-    secrets, command = exporting.export(store_of(found), found.id, target.expanduser())
-    say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(target / 'job.py'))}")
+    secrets, command = exporting.export(store_of(found), found.id, folder.expanduser())
+    say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(folder / 'job.py'))}")
     if command:
-        say(f"Or submit it with: cd {shlex.quote(str(target))} && {shlex.join(command)}")
+        say(f"Or submit it with: cd {shlex.quote(str(folder))} && {shlex.join(command)}")
     if secrets:
         tell(f"It needs these secrets in its environment: {', '.join(secrets)}.")
 

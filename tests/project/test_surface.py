@@ -90,6 +90,7 @@ def test_the_public_surface_is_that_of_the_snapshot():
     }
     now = {f"{kind}: {line}" for kind, lines in parts.items() for line in lines}
     promised = set(SNAPSHOT.read_text().splitlines())
-    assert not promised - now, "Programs that use these would break. See CONTRIBUTING.md."
+    gone = "\n".join(sorted(promised - now))
+    assert not gone, f"Programs that use these would break. See CONTRIBUTING.md:\n{gone}"
     added = "\n".join(sorted(now - promised))
     assert not added, f"Document these, and add them to {SNAPSHOT.name}:\n{added}"
