@@ -1,7 +1,7 @@
 """With no kernel and no supervisor, a job outlives each way that Slurm has of taking it away."""
 
 import pytest
-from rigs import digits, terminal
+from rigs import confine, digits, terminal
 from rigs.jobs import command, configure, queue, record_of
 from rigs.sweeps import queue_sweep
 from rigs.unwatched import Unwatched
@@ -214,12 +214,13 @@ def test_what_should_not_go_on_does_not(cluster, code, options, exits, state, me
 
 
 def test_running_out_of_memory_is_not_an_eviction(own_cluster):
-    cluster = own_cluster(
-        SelectTypeParameters="CR_Core_Memory",
-        JobAcctGatherType="jobacct_gather/linux",
-        JobAcctGatherParams="OverMemoryKill",
-        JobAcctGatherFrequency=1,
-    )
+    by_polling = {
+        "JobAcctGatherType": "jobacct_gather/linux",
+        "JobAcctGatherParams": "OverMemoryKill",
+        "JobAcctGatherFrequency": 1,
+    }
+    limit = {} if confine.is_in_the_guest() else by_polling  # There, a control group holds it.
+    cluster = own_cluster(SelectTypeParameters="CR_Core_Memory", **limit)
     code = "import time\nbig = b'x' * (400 << 20)\ntime.sleep(40)"
     alone = Unwatched(queue(code, on="slurm", mem="200M"), cluster)
     assert len(alone.leaves_the_queue()) == 1
