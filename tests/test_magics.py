@@ -16,7 +16,8 @@ def test_running_a_cell_again_shows_its_job_and_queues_no_duplicate(kernel, gate
     assert job.id in again.shown[0]["text/plain"]
     assert preempt.jobs() == [job]
     kernel.run("rate = 2")
-    kernel.submit(cell)
+    assert "`rate` is 2, and was 1" in kernel.refuses(submitting(cell))
+    kernel.submit(cell, "--beside")
     assert len(preempt.jobs()) == 2
 
 

@@ -97,6 +97,7 @@ class Request:
     edit_of: EarlierJob | None = None
     inherited_secrets: dict[str, str] = field(default_factory=dict)  # The parent's state has them.
     swept: Sequence[str] = ()
+    may_be_rented: bool = False  # One of its profiles has machines that the user does not trust.
 
 
 @dataclass
@@ -327,7 +328,9 @@ class _Capture:
         prelude = PreludeText(self._history, self._analysis, self._values, transfer)
         first = [*map(sweeping.assignment, self._request.swept)]
         prelude.write(files.root, kernel.at_submit, first, contents.extra_modules)
-        credentials, env = surroundings.environment(contents, spec, self._request.inherited_secrets)
+        credentials, env = surroundings.environment(
+            contents, spec, self._request.inherited_secrets, self._request.may_be_rented
+        )
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(transfer.replayed))
         mirror = Mirror(files, spec, self._request.store)

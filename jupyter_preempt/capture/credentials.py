@@ -30,6 +30,7 @@ class Credentials:
     def __init__(self, asked: Iterable[str]) -> None:
         self.values: dict[str, str] = {}
         self.recognised: list[str] = []
+        self.withheld: list[str] = []  # Cloud keys that the job would have got, were it not rented.
         for name in asked:
             if name not in os.environ:
                 raise PreemptError(
@@ -97,13 +98,19 @@ class Credentials:
                 self._add(str(name).upper(), value)
 
     def note(self) -> list[str]:
-        """Tell the user which secrets were recognised, if any."""
-        if not self.recognised:
-            return []
-        return [
-            "Treated as secret, and kept out of the bundle and the log: "
-            f"{', '.join(self.recognised)}."
-        ]
+        """Tell the user which secrets were recognised, and which stay here."""
+        notes = []
+        if self.recognised:
+            notes.append(
+                "Treated as secret, and kept out of the bundle and the log: "
+                f"{', '.join(self.recognised)}."
+            )
+        if self.withheld:
+            notes.append(
+                f"Not sent to a rented machine: {', '.join(self.withheld)}. If the job needs one, "
+                "give it with --secret."
+            )
+        return notes
 
 
 def _login_arguments(call: ast.Call) -> list[tuple[str, ast.expr]]:

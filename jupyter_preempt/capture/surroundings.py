@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from ..model.cloud_keys import CLOUD_KEYS
 from ..model.spec import Spec
 from .contents import Contents
 from .credentials import Credentials
@@ -38,9 +39,12 @@ def gather_files(
 
 
 def environment(
-    contents: Contents, spec: Spec, inherited: Mapping[str, str]
+    contents: Contents, spec: Spec, inherited: Mapping[str, str], may_be_rented: bool
 ) -> tuple[Credentials, dict[str, str | None]]:
-    """Find the job's secrets, and the other environment variables that the user has set."""
+    """Find the job's secrets, and the other environment variables that the user has set.
+
+    A rented machine gets the user's cloud keys only if the job's code or options name them.
+    """
     credentials = Credentials(spec.secret)
     statements = contents.history.statements
     credentials.values = {**inherited, **credentials.values}
@@ -51,8 +55,12 @@ def environment(
         for n in sorted({*current, *original})
         if current.get(n) != original.get(n)
     }
-    env = credentials.sift({**changed, **spec.env})
     typed = set(re.findall(r"\w+", "\n".join(s.text for s in statements if "env" in s.text)))
+    if may_be_rented:
+        own = set(CLOUD_KEYS) - {*named_in(contents.trees), *spec.secret, *spec.env}
+        credentials.withheld = sorted(own & (changed.keys() | typed) & current.keys())
+        changed, typed = {n: value for n, value in changed.items() if n not in own}, typed - own
+    env = credentials.sift({**changed, **spec.env})
     credentials.sift(
         {n: current[n] for n in sorted((named_in(contents.trees) | typed) & current.keys())}
     )

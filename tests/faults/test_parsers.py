@@ -24,6 +24,7 @@ from jupyter_preempt.model.options import OPTIONS, PROFILE_ONLY, parse_options
 from jupyter_preempt.model.records import changed
 from jupyter_preempt.model.spec import Spec
 from jupyter_preempt.runner.slurm import commands, endings
+from jupyter_preempt.store.last_values import LastValues
 from jupyter_preempt.store.reports import Reports
 from jupyter_preempt.supervisor.targets import target_of
 from jupyter_preempt.views import board, files
@@ -156,8 +157,13 @@ def shown_everywhere(job, record):
         why.as_text(now),
         *("".join(tables.export(store_of(job), [record], usage)) for usage in (0, 1)),
     ]
-    views = [board._row(record, now, reports), Charts(folder_of(job).layout, reports).news()]
-    json.dumps([*views, comparison.numbers(folder_of(job), reports)], allow_nan=False)
+    views = [
+        board._row(record, folder_of(job), reports, disk=0),
+        Charts(folder_of(job).layout, reports).news(),
+    ]
+    json.dumps(
+        [*views, comparison.numbers(LastValues(folder_of(job).layout), reports)], allow_nan=False
+    )
     assert "\0" not in "\n".join(texts[:2]).encode().decode()
 
 

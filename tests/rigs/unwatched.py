@@ -1,7 +1,9 @@
 """A job whose supervisor is dead. Only its files are read, since any command would start another."""
 
+import time
 from pathlib import Path
 
+from rigs import confine
 from rigs.jobs import folder_of, shut_the_laptop
 from rigs.waiting import until
 
@@ -41,5 +43,7 @@ class Unwatched:
     def leaves_the_queue(self):
         """Returns how its attempts ended."""
         until(lambda: not self._cluster.queue(), 120, self._story)
+        if confine.is_in_the_guest():
+            time.sleep(6)  # Until NFS has forgotten what it has seen of the job's folder.
         assert not Lease(self._store).holder()
         return [attempt.exit for attempt in self.attempts]

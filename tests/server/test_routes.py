@@ -36,6 +36,7 @@ def requests_for(job):
     found = [("GET", path) for path in ("jobs", f"jobs/{job}", f"jobs/{job}/log")]
     found += [("GET", f"jobs/{job}/files/page.html"), ("POST", f"jobs/{job}/cancel")]
     found += [("GET", f"jobs/{job}/usage.csv"), ("GET", f"../forward/{job}/80/")]
+    found += [("POST", f"jobs/{job}/remove")]
     assert len(found) + 2 == len(ROUTES)  # And the stream, and a forwarded page with its key.
     return found
 

@@ -65,7 +65,7 @@ def test_a_reference_is_the_newest_name_and_only_then_an_id(store):
     add("bbbb1111", "aaaa1111")
     add_sweep("cccc1111", "run 3", created=100)
     meant = {"same": "aaaa2222", "aaaa1111": "bbbb1111", "aaaa1": "aaaa1111", "run 3": "cccc1111"}
-    meant |= {"cc": "cccc1111", "cccc1111001": "cccc1111001", "run 3-0": "cccc1111000"}
+    meant |= {"cccc": "cccc1111", "cccc1111001": "cccc1111001", "run 3-0": "cccc1111000"}
     assert {reference: look_up(store, reference).id for reference in meant} == meant
     for reference, error in {"aaaa": "several", "cccc11110": "several", "run 3": "a sweep"}.items():
         with pytest.raises(PreemptError, match=error):

@@ -37,7 +37,7 @@ def test_a_loops_own_numbers_are_charted_and_none_twice_after_a_resume():
     metrics = by_name(charts["metrics"])
     assert set(metrics) == {"twice", "wild", "loss", "history"}
     assert metrics["twice"] == [(n - 1, 2 * n) for n in range(1, 41)]
-    steps = [step for step, loss in metrics["loss"] if step == loss]
+    steps = [step for step, loss in metrics["loss"] if step == loss - 1]  # As for `twice`.
     assert steps == sorted(set(steps)) and len(steps) == len(metrics["loss"]) > 10
     assert metrics["history"] == [(10, 0), (20, 0.5), (30, 1), (40, 1.5)]
     assert len(charts["timeline"]) == 3 and charts["timeline"][0]["checkpoints"]

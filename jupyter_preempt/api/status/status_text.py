@@ -101,7 +101,7 @@ def failure_lines(status: JobStatus) -> list[str]:
     """A job's message. If its code has raised, the user's own line comes first, and the way on last."""
     if not (failure := status["failure"]):
         return status["message"].splitlines()
-    lines = [f"{failure['place'].capitalize()}: {failure['line']}", *failure["error"].splitlines()]
+    lines = [f"> {failure['line']}", *status["message"].splitlines()]
     if safe := status["checkpoint"]["safe"]:
         lines.append(
             f"To go on from step {safe['step']} with the mended code, submit it with --from "

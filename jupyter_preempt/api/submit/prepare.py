@@ -148,6 +148,7 @@ class Preparation:
             edit_of,
             inherited,
             list(self.members[0]) if self.members else (),
+            any(s.rents and not s.trust for s in (self.spec, *(s for _, s in self.fallbacks))),
         )
         return self.finish(cell_capture.capture_cell(kernel, request))
 

@@ -11,6 +11,7 @@ import yaml
 
 from ...formats.bundle import BundleManifest
 from ...formats.errors import PreemptError
+from ...model.cloud_keys import CLOUD_KEYS
 from ...model.inventory import Inventory
 from ...model.observations import Observation
 from ...model.records import JobRecord, Worker, changed
@@ -74,7 +75,7 @@ class SkyPilotBackend(Backend):
         notes = [*choice.notes, *client.check_buckets(spec, _KEY)]
         if with_roles := [cloud for cloud in choice.clouds if cloud in ("aws", "azure", "gcp")]:
             notes.append(_OWN_ROLE.format(clouds=" and ".join(with_roles)))
-        if own := [n for n in task.CLOUD_KEYS if n in client.environment and n not in spec.secret]:
+        if own := [n for n in CLOUD_KEYS if n in client.environment and n not in spec.secret]:
             notes.append(f"The job's code does not get {', '.join(own)}. --secret passes one on.")
         return notes
 

@@ -11,22 +11,13 @@ from typing import Any
 from ...formats.bucket_mail import Terms, as_text
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import FORMAT
+from ...model.cloud_keys import CLOUD_KEYS
 from ...runner.remote.programs import module_arguments
 from ...sync.runtime_archive import runtime_archive
 from .. import unattended
 from ..base import Target
 
 SECRETS = "JUPYTER_PREEMPT_SECRETS"
-# A submit makes these secrets of the job's if the kernel has set them, as it may for our sake alone.
-CLOUD_KEYS = (
-    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AZURE_CLIENT_SECRET"),
-    *(
-        "AZURE_STORAGE_ACCOUNT_KEY",
-        "AZURE_STORAGE_CLIENT_SECRET",
-        "AZURE_STORAGE_CONNECTION_STRING",
-    ),
-    *("RUNPOD_API_KEY", "SKYPILOT_SERVICE_ACCOUNT_TOKEN"),
-)
 _GIVEN = "$preempt_given"
 _LEFT_OUT = "(left out here)"
 

@@ -73,7 +73,7 @@ def test_a_failed_job_leads_to_its_line_and_on_from_its_checkpoint(new_kernel):
     kernel.run("import time\ntotal = 0")
     said = kernel.refuses(cell("--name bug --every 10 --wait", body))
     failed = preempt.job("bug")
-    assert ", line 3: total += 1 / (step - 25)\nZeroDivisionError" in said
+    assert "\n> total += 1 / (step - 25)\nZeroDivisionError" in said
     assert f"from step 20 with the mended code, submit it with --from {failed.id}" in said
 
     mended = body.replace("25", "25.5")
