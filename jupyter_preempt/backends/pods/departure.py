@@ -9,6 +9,7 @@ from ...formats.attempt_report import read_attempts
 from ...formats.run_layout import RunLayout
 from ...model.machines import Machine
 from ...model.observations import Cause
+from ...model.records import CANCELLED
 from ...transport import NoAnswerError, RefusedError
 from .launch_state import LaunchOverError, LaunchState
 from .machine_use import MachineUse
@@ -19,6 +20,7 @@ from .supply import MachineSupply
 SILENT = 12.0  # Seconds after which a machine counts as lost, once there is another that answers.
 _SILENT_YET_RUNNING = 300.0  # The same, while its provider says that it runs.
 _LATELY = 120.0
+_TO_WAKE = 300.0  # How long the end of a job waits for a machine that is started again.
 _MOST_WAKES = 3
 
 
@@ -53,7 +55,9 @@ class Departure:
             self.part(machine, lost=True)
         elif observed is MachineObservation.STOPPED:
             return self._when_stopped(machine)
-        elif self._state.is_cancelled and silent > 2 * SILENT:
+        elif self._state.is_cancelled:
+            if self._may_yet_deliver(machine, silent):
+                return False
             self._use.close()
             with contextlib.suppress(NoAnswerError, RefusedError):
                 self._use.catch_up(machine)
@@ -67,6 +71,23 @@ class Departure:
         else:
             self.part(machine, lost=True)
         return True
+
+    def _may_yet_deliver(self, machine: Machine, silent: float) -> bool:
+        """Whether a job that is ending waits for its silent machine. One that may be off is woken."""
+        patience = min(self._state.patience, _TO_WAKE)
+        if self._is_waking():
+            return silent <= patience
+        if silent <= SILENT or self._state.has_results() or not self._provider.may_be_off(machine):
+            return silent <= 2 * SILENT
+        # It is not to run the job, nor to power off at --max-cost while its work is fetched.
+        self._tries_to_wake(self._machines.save(machine, only_deliver=True))
+        ending = self._state.target.job.ending
+        is_waited_for = not ending or ending.state == CANCELLED  # By the user.
+        return not self._cannot_wake or silent <= (2 * SILENT if is_waited_for else patience)
+
+    def _is_waking(self) -> bool:
+        """Whether the machine has been started, and has not been heard since."""
+        return self._woken_at > (self._state.in_touch or 0)
 
     def _may_have_the_only_copy(self, machine: Machine) -> bool:
         """Whether a silent machine may only be off, with work that nobody has seen."""
@@ -100,7 +121,7 @@ class Departure:
         if not machine.contacted:
             return silent >= self._state.patience
         patience = _SILENT_YET_RUNNING if observed is MachineObservation.RUNNING else SILENT
-        is_waking = self._wakes and self._woken_at > (self._state.in_touch or 0)
+        is_waking = self._is_waking()
         if silent <= (self._state.patience if is_waking else patience) or self._state.needs_login:
             return False
         with contextlib.suppress(NoAnswerError, RefusedError):

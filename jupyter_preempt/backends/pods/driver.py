@@ -77,8 +77,8 @@ class PodDriver:
         if self._state.needs_login and not self.target.job.ending:
             return Unreachable(self._state.silence, needs_login=True, heard=self._state.in_touch)
         if use and use.following and use.began:
+            self._note_contact(use)
             if self._state.silent_for() < SILENT:
-                self._state.in_touch = time.time() - self._state.silent_for()
                 return Running(handle)
             said = self._state.silence or "The machine has stopped answering."
             paused = f"{said} {self._state.activity}".strip()
@@ -90,6 +90,9 @@ class PodDriver:
             return Unreachable("")
         paused, silent = text or "Looking for a machine.", bool(use and self._state.silence)
         return Running(handle, paused, vacant=not use, silent=silent, heard=self._state.in_touch)
+
+    def _note_contact(self, use: MachineUse) -> None:
+        self._state.in_touch = use.heard_at or self._state.in_touch
 
     def _run(self) -> None:
         while not self._ended and self.target.folder.exists():
@@ -236,6 +239,7 @@ class PodDriver:
                 self._state.needs_login = (
                     isinstance(error, LoginNeededError) and not self._provider.rents
                 )
+                self._note_contact(use)
                 if departure.has_gone(machine):
                     return None
                 time.sleep(0.5 if self._state.silent_for() < 60 else 5)

@@ -139,6 +139,7 @@ class Follower:
             agent.pin,
         )
         self.following = False
+        self.heard_at: float | None = None  # By the wall clock, which runs while a laptop sleeps.
         self.heard_all = False  # What the machine had reported when the following began.
         self.doing = ""  # Before its first attempt.
         self.first_attempt: int | None = None
@@ -172,7 +173,7 @@ class Follower:
         ):
             self.following = True
             for line in lines:
-                self._progress.heard = time.monotonic()
+                self._progress.heard, self.heard_at = time.monotonic(), time.time()
                 if "state" not in line:
                     if line["name"].startswith("checkpoints"):
                         raise ValueError("it sent a manifest with no pieces")
@@ -218,7 +219,7 @@ class Follower:
                 return
             if time.monotonic() - self._progress.heard > 3:
                 self._agent.link.ask("exists", silence=silence, path="/")
-                self._progress.heard = time.monotonic()
+                self._progress.heard, self.heard_at = time.monotonic(), time.time()
             time.sleep(0.02)
 
     def read_journal(self) -> None:

@@ -78,6 +78,10 @@ class MachineUse:
         return bool(self._follower and self._follower.following)
 
     @property
+    def heard_at(self) -> float | None:
+        return self._follower.heard_at if self._follower else None
+
+    @property
     def why(self) -> str | None:
         return self._follower.why if self._follower else None
 

@@ -91,7 +91,8 @@ class Provider(abc.ABC):
         left = None
         if self.spec.max_cost and machine.price and not machine.only_deliver:
             left = (self.spec.max_cost - self.machines.spent()) / machine.price * 3600
-            left -= min(120, left / 10)  # Saving and fetching cost money too.
+            # Saving and fetching cost money too. One that is woken past the limit needs time for it.
+            left = max(0.0, left - min(120, left / 10))
         return WatchdogSettings(
             linger=self.spec.linger,
             max_unused=self.spec.max_unused,

@@ -2,8 +2,11 @@
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, configure, queue, shut_the_laptop
+from rigs.jobs import command, configure, folder_of, queue, shut_the_laptop
 from rigs.waiting import until
+
+from jupyter_preempt.model.machines import Machines
+from jupyter_preempt.runner.pod.folder import MAX_COST, PodFolder
 
 pytestmark = pytest.mark.confined
 
@@ -63,6 +66,38 @@ def test_a_provisioned_machine_powers_off_and_is_woken_for_its_results(cloud, ga
     until(lambda: not cloud.pod(1).running)
     assert len(gated.assert_exact(job)) == 1
     assert cloud.released == cloud.pods and len(cloud.pods) == 1
+
+
+COUNTER = """
+[ -e n ] && exec cat n
+echo 1 > n; until [ -e "$0" ]; do sleep 0.1; done; echo 11 > n; touch "$0.seen"; sleep 600
+"""
+
+
+@pytest.mark.parametrize("end", ["max-cost", pytest.param("cancel", marks=pytest.mark.soak)])
+def test_a_machine_that_is_off_is_woken_for_its_work_when_the_job_is_ended(
+    cloud, folder, tmp_path, end
+):
+    configure("price = 3600.0", 'linger = "4s"')
+    job = command("bash", "-c", COUNTER, str(tmp_path / "gate"), max_cost=1000)
+    until(lambda: job.status()["checkpoint"]["safe"], what=job.status)
+    shut_the_laptop()
+    (tmp_path / "gate").touch()
+    until((tmp_path / "gate.seen").exists)
+    pod = cloud.pod(1)
+    on_the_pod = PodFolder(pod.job_folder(job))
+    on_the_pod.stop.write_text(MAX_COST)  # As the watchdog does.
+    on_the_pod.layout.notice(1).touch()
+    until(lambda: not pod.running)
+    if end == "cancel":
+        job.cancel()
+    else:  # An hour goes by.
+        machines = Machines(folder_of(job).path)
+        machines.save(machines.all[0], since=machines.all[0].since - 3600)
+    assert job.wait(120) == ("cancelled" if end == "cancel" else "stopped")
+    job.pull()
+    assert (folder / "n").read_text() == "11\n"
+    assert cloud.released == cloud.pods == [pod]
 
 
 def test_a_provisioned_machine_that_nobody_logs_in_to_powers_off(cloud):
