@@ -15,15 +15,6 @@ from ..runner.rewrite import names
 _LOGIN = {"huggingface_hub": "HF_TOKEN", "wandb": "WANDB_API_KEY"}
 
 
-def holds_a_credential(content: bytes) -> bool:
-    """Whether a file has a token of a known form in it, or a private key."""
-    has_a_start = any(
-        start in content for start in (b"hf_", b"gh", b"github_pat_", b"AKIA", b"sk-")
-    )
-    text = content.decode(errors="replace") if has_a_start and b"\0" not in content else ""
-    return b"PRIVATE KEY-----" in content or bool(TOKEN_SHAPE.search(text))
-
-
 class Credentials:
     """Collects a job's secrets: those named by `--secret`, and those that it recognises."""
 

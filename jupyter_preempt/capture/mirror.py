@@ -49,7 +49,7 @@ class Mirror:
         is_home = Path.home().is_relative_to(files.cwd)
         own = {f for f in self._folders if f.is_relative_to(files.cwd) and not is_home}
         unnamed = set(entries) - set(self._large)
-        self._rest = RestOfFolder(root, store, spec.away).share_out(unnamed, own)
+        self._rest = RestOfFolder(root, store, spec.away, spec.secret).share_out(unnamed, own)
 
     def _with_links_kept(self, copied: Iterable[tuple[Path, Path]]) -> Iterable[tuple[Path, Path]]:
         """A file that is named through a link inside the folder is sent under its real name."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from .credentials import holds_a_credential
+from .private_content import holds_a_credential, own_credentials
 
 
 class Limit(NamedTuple):
@@ -24,7 +24,6 @@ class Limit(NamedTuple):
 
 HERE, AWAY = Limit(32 << 20, 5000), Limit(128 << 20, 10_000)
 _MOST_LOOKED_AT = 50_000
-_LARGEST_SEARCHED = 1 << 20
 _PRIVATE = re.compile(
     r"\.(git|hg|svn|ssh|aws|gnupg|kube|docker|netrc|pypirc|npmrc|ipynb_checkpoints|env(\..*|rc)?)|"
     r".*\.(ipynb|pem|key|p12|pfx|env|kdbx)|id_(rsa|dsa|ecdsa|ed25519).*|jupyter_preempt\.toml|"
@@ -61,9 +60,13 @@ class _TooLargeError(Exception):
 
 
 class RestOfFolder:
-    """Shares out the entries of some folders. `root` is the folder that the job's own mirrors."""
+    """Shares out the entries of some folders.
 
-    def __init__(self, root: Path, store: Path, away: bool) -> None:
+    `root` is the folder that the job's own mirrors, and `secrets` are the names from `--secret`.
+    """
+
+    def __init__(self, root: Path, store: Path, away: bool, secrets: Iterable[str]) -> None:
+        self._credentials = own_credentials(secrets)
         self._root = root
         self._store = store
         self._limit = AWAY if away else HERE
@@ -92,7 +95,7 @@ class RestOfFolder:
                 copied += part.count
             else:
                 whole.too_large.append(path)
-        secret = set(filter(_has_a_credential, whole.copied))
+        secret = {path for path in whole.copied if holds_a_credential(path, self._credentials)}
         whole.copied = [path for path in whole.copied if path not in secret]
         whole.withheld += sorted(secret)
         return whole
@@ -144,7 +147,3 @@ def entries_of(folder: Path) -> Iterator[Path]:
     if os.access(f"{folder}/.", os.R_OK):
         with os.scandir(folder) as entries:
             yield from (folder / entry.name for entry in entries if entry.name != "__pycache__")
-
-
-def _has_a_credential(file: Path) -> bool:
-    return file.stat().st_size <= _LARGEST_SEARCHED and holds_a_credential(file.read_bytes())

@@ -82,6 +82,33 @@ def test_private_files_are_not_sent_unless_they_are_named(away, folder, tmp_path
     assert sent == {"conf/model.yaml", ".named"}
 
 
+def test_a_file_with_a_credential_in_it_is_private(away, folder, tmp_path, monkeypatch):
+    key = "wJalrXUtnFEMI/K7MDENG/bPxRfiCYzzsecretzz"
+    (tmp_path / "aws").write_text("[default]\naws_secret_access_key = from-the-keys-file\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws"))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "from-the-environment")
+    private = {
+        "env.sh": f"export AWS_SECRET_ACCESS_KEY={key}\n",
+        "rclone.conf": f"[r2]\ntype = s3\nsecret_access_key = {key}\n",
+        "role.json": f'{{"SecretAccessKey": "{key}"}}',
+        "db.yaml": "password: hunter2hunter2\n",
+        "login.py": "os.environ['WANDB_API_KEY'] = '0123456789abcdef'",
+        "new user.csv": f"Access key ID,Secret access key\nme,{key}\n",
+        "creds.csv": "me,from-the-environment\n",
+        "dump.bin": "\0" * (2 << 20) + "from-the-keys-file",
+    }
+    ordinary = {
+        "helpers.py": "token = last_token2\napi_key = os.environ['API_KEY']\npassword=args.pw1234567",
+        "tokenizer.json": '{"eos_token": "<|endoftext|>", "secret": 35951234, "unk_token": "[UNK]"}',
+        "scenes.json": '{"sample_token": "ca9a282c9e77460f8360f564131a8af5"}',
+        "run.sh": "export HF_TOKEN=$TOKEN_1234\nAPI_KEY=YOUR_API_KEY\nprivate_key=/home/me/key1\n",
+    }
+    for name, text in (private | ordinary).items():
+        (folder / name).write_text(text)
+    files = away("result = 1").run.parent / "files"
+    assert {path.name for path in files.iterdir()} == set(ordinary)
+
+
 ABOVE = """
 import os, pathlib
 above = pathlib.Path.cwd().parent
