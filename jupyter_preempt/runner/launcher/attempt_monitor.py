@@ -180,6 +180,8 @@ class AttemptMonitor:
     def _give_notice(self, reason: str) -> None:
         self._notice = self._notice or reason
         if self._child and self._child.returncode is None:
+            if self._watcher:
+                self._watcher.note_notice()
             processes.give_notice(self._child.pid)
         if self._ranks:
             self._ranks.give_notice()
@@ -196,7 +198,8 @@ class AttemptMonitor:
         if self._ranks:
             self._ranks.end()
         if self._watcher:
-            self._watcher.finish(cut_off=code != 0 or bool(self._notice))
+            killed = (code < 0 or code > 128) and abs(code) % 128 != signal.SIGTERM
+            self._watcher.finish(cut_off=code != 0 or bool(self._notice), killed=killed)
         reason = self._conclude(code) if self._leave_scratch(code) else self._notice
         shutil.rmtree(self._layout.attempt(self._number) / "scratch", ignore_errors=True)
         if reason in (SUCCEEDED, FAILED):

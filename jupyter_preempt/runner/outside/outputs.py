@@ -19,7 +19,7 @@ from ...formats.run_settings import RunSettings
 from ...formats.run_variables import TRACER
 from ..system import completeness, tracer_requests
 from ..system.tracer_requests import untraced
-from ..workdir.library_checkpoints import LOOKS_LIKE_A_CHECKPOINT
+from ..workdir.file_kinds import LOOKS_LIKE_A_CHECKPOINT
 from ..workdir.saved_files import Entry, SavedFiles, write_back
 from . import places, reads, segments
 from .rollback import Rollback, free_name

@@ -8,9 +8,14 @@ import os
 from ...formats.bundle import Bundle
 from ...formats.checkpoint_details import WATCHED
 from ...formats.checkpoints import FINAL, Checkpoint
+from ...formats.event_log import EventLog
+from ...formats.events import Warned
+from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ..system.completeness import is_whole
+from ..workdir.cut_off_files import CutOffFiles, mend_after_a_kill
+from ..workdir.outside_files import OutsideFiles
 from ..workdir.saved_files import store
 from ..workdir.working_folder import Workdir
 
@@ -20,6 +25,18 @@ def _watched_folders(workdir: Workdir, patterns: list[str]) -> tuple[str, ...]:
     cwd = glob.escape(str(workdir.cwd))
     matches = [m for pattern in patterns for m in glob.glob(f"{cwd}/{pattern}", recursive=True)]
     return tuple(f"{os.path.relpath(match, workdir.root)}/" for match in matches)
+
+
+def _gather(layout: RunLayout, workdir: Workdir, last: Checkpoint, pieces: Pieces) -> None:
+    """Mend the working folder, and bring into it what the command has left elsewhere."""
+    number = layout.attempt_numbers()[-1]
+
+    def warn(text: str) -> None:
+        EventLog(layout.events(number)).emit(Warned(text=text))
+
+    mend_after_a_kill(layout, workdir, last.files, pieces, warn)
+    CutOffFiles(layout, number, workdir).hand_over()
+    OutsideFiles(layout).copy_into(workdir, warn)
 
 
 def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
@@ -32,6 +49,7 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     settings = RunSettings.read(layout.settings)
     workdir = Workdir.of(layout, manifest, settings, None)
     if WATCHED in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
+        _gather(layout, workdir, last, checkpoints.pieces)
         files = workdir.snapshot(checkpoints.pieces, spool=None)
         store(files, checkpoints.pieces)
         for name in files.keys() & last.files.keys():  # A torn file does not replace a whole one.
@@ -42,6 +60,9 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
         files = {n: e for n, e in files.items() if not f"{n}/".startswith(items)}
         whole = tuple(f"{item}/" for item in last.details[WATCHED])
         files.update({n: e for n, e in last.files.items() if f"{n}/".startswith(whole)})
+        files.update(
+            {n: e for n, e in last.files.items() if e["kind"] == "link" and f"{n}/" in items}
+        )
         size = sum(entry.get("bytes", 0) for entry in files.values())
         checkpoints.commit(
             f"{numbers[-1]:04}-999999",

@@ -135,6 +135,17 @@ def open_for_writing() -> set[int]:
     return found
 
 
+def overwritten_by(pid: int) -> dict[str, int]:
+    """The paths that a process has open to write, but not only to append, each with its flags."""
+    found = {}
+    for descriptor in _numbered(f"{pid}/fd"):
+        link = f"/proc/{pid}/fd/{descriptor}"
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & modes.S_IWUSR:
+                found[os.readlink(link)] = position_and_flags(pid, descriptor)[1]
+    return {path: flags for path, flags in found.items() if not flags & os.O_APPEND}
+
+
 def locked_inodes() -> set[int]:
     """The inodes on which this process holds a POSIX lock."""
     return set(map(int, re.findall(rf" {os.getpid()} \w+:\w+:(\d+) ", _read("locks"))))

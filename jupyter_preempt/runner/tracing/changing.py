@@ -23,6 +23,7 @@ from .paths import Paths, Where, file_of
 from .ptrace import Afterwards, Call, Handler
 from .syscalls import AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW
 from .two_names import TwoNames
+from .witness import Witness
 
 _FIRST, _SECOND, _AT = Where(None, 0), Where(None, 1), Where(0, 1)
 _RENAME_EXCHANGE = 2
@@ -48,6 +49,7 @@ class Changing:
         self._warn = warn
         self.journal: Journal | None = None
         self.reads: Reads | None = None
+        self.witness: Witness | None = None
         by_names: dict[str, Handler] = {
             "write writev pwrite64 pwritev pwritev2 sendfile splice copy_file_range": self._write,
             "ftruncate fallocate ioctl": self._resize_open_file,
@@ -99,6 +101,8 @@ class Changing:
             return None
         if self.reads:
             self.reads.written(path)
+        if self.witness:
+            self.witness.written_outside(path)
         try:
             return note(self.journal) if self.journal else None
         except FileNotFoundError:  # Another process has just removed it.
@@ -125,6 +129,8 @@ class Changing:
             return None
         path = self._reach(call, named, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
         self._make_real(path, with_content=not flags & os.O_TRUNC)
+        if self.witness:
+            self.witness.written_again(path, flags)
         self._redirect_if_by_descriptor(call, named, path)
         if flags & os.O_TRUNC:
             return self._noting(path, lambda journal: journal.cut(path, 0))
@@ -222,6 +228,10 @@ class Changing:
                 for link in list(links.links_to_files(moved)):
                     links.copy_up(link)
         self._make_way(target)
+        if self.witness:
+            self.witness.written_again(target)
+            for name in _names_under(source) if self._is_an_output(target) else ():
+                self.witness.written_outside(target + name)
         if self._is_an_output(source) and self._is_an_output(target) and not exchanges:
             self._noting(source, lambda journal: None)
             if self.reads and os.path.isdir(source):

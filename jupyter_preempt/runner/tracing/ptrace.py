@@ -19,7 +19,9 @@ _GET_REGISTERS, _SET_REGISTERS = 0x4204, 0x4205
 _GENERAL_REGISTERS, _ARM_CALL_NUMBER = 1, 0x404
 # Mark the stops at a call's end; follow fork, vfork, clone and seccomp; die with the tracer.
 _OPTIONS = 0x1 | 0x2 | 0x4 | 0x8 | 0x80 | 0x100000
-_SECCOMP_EVENT, _STOP_EVENT = 7, 128
+_STOP_AT_THE_EXIT, _GET_EVENT_MESSAGE = 0x40, 0x4201
+_EXIT_EVENT, _SECCOMP_EVENT, _STOP_EVENT = 6, 7, 128
+_ASK_TO_END = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 _AT_THE_CALLS_END = signal.SIGTRAP | 0x80
 _ALL_THREADS = 0x40000000
 _PAGE = 4096
@@ -148,13 +150,27 @@ Afterwards = Callable[[int], Optional[int]]
 Handler = Callable[[Call], Optional[Afterwards]]
 
 
-def seize(pid: int) -> None:
+def seize(pid: int, with_exits: bool = False) -> None:
     """Become the tracer of a process that has one thread. Raises `UnseenError` if that is refused."""
-    _request(_SEIZE, pid, 0, _OPTIONS)
+    _request(_SEIZE, pid, 0, _OPTIONS | (_STOP_AT_THE_EXIT if with_exits else 0))
 
 
-def follow(handle: Handler, ended: Callable[[int], object]) -> None:
-    """Serve the traced threads until all have gone. `ended` gets the id of each that goes."""
+def _dies_of_a_signal(thread: int) -> bool:
+    status = ctypes.c_ulong()
+    _request(_GET_EVENT_MESSAGE, thread, 0, ctypes.byref(status))
+    return os.WIFSIGNALED(status.value)
+
+
+def follow(
+    handle: Handler,
+    ended: Callable[[int], object],
+    interrupted: Callable[[int, bool], object] = lambda thread, dies: None,
+) -> None:
+    """Serve the traced threads until all have gone. `ended` gets the id of each that goes.
+
+    `interrupted` gets that of one that a signal asks to end, and if it was seized `with_exits`, of one
+    that dies of a signal. Its files are still open then.
+    """
     under_way: dict[int, tuple[Call, Afterwards | None]] = {}
     while True:
         try:
@@ -181,6 +197,10 @@ def follow(handle: Handler, ended: Callable[[int], object]) -> None:
                 call.end(afterwards)
             elif event == _STOP_EVENT and number != signal.SIGTRAP:
                 how = _LISTEN  # Stopped, as by Slurm's suspend. It stays so until SIGCONT.
+            elif event == _EXIT_EVENT and _dies_of_a_signal(thread):
+                interrupted(thread, True)
             elif not event:
                 passed_on = number
+                if number in _ASK_TO_END:
+                    interrupted(thread, False)
         _ptrace(how, thread, None, passed_on)

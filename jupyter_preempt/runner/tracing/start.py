@@ -79,7 +79,7 @@ def _be_the_tracer(run: Run, name: str, pid: int, answer: int, permits: int) -> 
     tracer = Tracer(run, name, pid)
     os.write(answer, b"%d\n" % os.getpid())
     os.read(permits, 1)
-    ptrace.seize(pid)
+    ptrace.seize(pid, with_exits=bool(tracer.witness))
     os.write(answer, b"\n")
     tracer.serve()
 

@@ -27,6 +27,7 @@ from .ptrace import Afterwards, Call, ClosedError
 from .reports import Reports
 from .run import Run
 from .two_names import TwoNames
+from .witness import Witness
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 
@@ -45,6 +46,7 @@ class Tracer:
         two_names = TwoNames(run.workdir, warn)
         self._looking = Looking(self._paths, places, two_names, run, warn)
         self._changing = Changing(self._paths, places, two_names, run.layout, warn)
+        self.witness = self._changing.witness = Witness.of(run)
         self._programs = programs = Programs(self._paths, run.layout, self._copy_inputs, warn)
         self._handlers = {**self._looking.handlers, **self._changing.handlers, **programs.handlers}
         self._handlers.update(dict.fromkeys(("open", "creat", "openat"), self._open))
@@ -53,7 +55,7 @@ class Tracer:
     def serve(self) -> None:
         """Return once all the traced processes have ended."""
         try:
-            ptrace.follow(self._handle, self._ended)
+            ptrace.follow(self._handle, self._ended, self._interrupted)
             if self._changing.journal:
                 with contextlib.suppress(OSError):
                     self._changing.journal.close()
@@ -65,6 +67,10 @@ class Tracer:
                 f"The job's file tracer has failed: {error!r}. Please report that. To go on without "
                 f"it, resume the job with --env {TRACE}=0"
             )
+
+    def _interrupted(self, thread: int, dies: bool) -> None:
+        if self.witness:
+            self.witness.interrupted(thread, dies)
 
     def _ended(self, thread: int) -> None:
         self._looking_away.pop(thread, None)

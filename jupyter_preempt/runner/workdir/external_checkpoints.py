@@ -14,6 +14,7 @@ import shutil
 import stat
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from ...formats.checkpoint_details import WATCHED
@@ -23,7 +24,9 @@ from ...formats.inputs import files_under
 from ...formats.pieces import DamagedError
 from ..system import completeness, proc
 from .checkpoint_context import CheckpointContext
+from .cut_off_files import CutOffFiles
 from .links import Stamp, stamp_of
+from .restless_files import RestlessFiles
 from .saved_files import Entry
 
 NEWEST = "PREEMPT_CHECKPOINT"
@@ -33,6 +36,7 @@ _GLANCE = 0.2
 _QUIET = 1.0
 _QUIET_FIRST_FOLDER = 10.0
 _QUIET_SMALLER_FOLDER = 60.0
+_NEVER_QUIET = 300.0
 
 Shape = dict[str, Stamp]  # The stamp of each of an item's files.
 
@@ -50,6 +54,11 @@ class ExternalCheckpoints:
         self._items: dict[str, dict[str, Entry]] = {}  # The files of each item that is saved.
         self._taken: dict[str, Shape] = {}  # What each item was like when it was saved.
         self._seen: dict[str, tuple[Shape, float]] = {}  # What each is like, and since when.
+        self._cut_off = CutOffFiles(context.layout, context.attempt, context.workdir)
+        self._restless = RestlessFiles(context.workdir.root, context.checkpoints.pieces)
+        self._unsaved_since: dict[str, float] = {}
+        self._held: set[str] = set()  # The items that were open or cut off at the last look.
+        self._has_warned = False
         self._count = self.step = 0
         self._restored = Checkpoint(0, details={WATCHED: []})
         self._stopping = threading.Event()
@@ -97,12 +106,26 @@ class ExternalCheckpoints:
         if self._context.settings.watch:
             self._thread.start()
 
-    def finish(self, cut_off: bool) -> None:
-        """Stop, and look once more. If the trainer was `cut_off`, it may have been writing."""
+    def note_notice(self) -> None:
+        """The trainer is about to be signalled. If it has a tracer, that sees what it is writing."""
+        if self._thread.is_alive() and not self._cut_off.has_a_record():
+            self._cut_off.note_open_in(proc.family(os.getpid()))
+
+    def finish(self, cut_off: bool, killed: bool = False) -> None:
+        """Stop, and look once more.
+
+        If the trainer was `cut_off`, it may have been writing. `killed`: it had no time to react.
+        """
         self._stopping.set()
-        if self._thread.is_alive():
+        if self._thread.ident:
             self._thread.join()
-            self._try_to_look(ended=True, cut_off=cut_off)
+            if cut_off:  # A shell's children outlive it.
+                group = os.getpgrp()
+                self._cut_off.note_open_in(p.pid for p in proc.all_processes() if p.group == group)
+            self._look_at_the_end(cut_off, killed)
+
+    def _look_at_the_end(self, cut_off: bool, killed: bool) -> None:
+        self._try_to_look(ended=True, cut_off=cut_off)
 
     def _follow(self) -> None:
         pause = self.shortest_pause
@@ -154,24 +177,75 @@ class ExternalCheckpoints:
         matches = self._matches()
         new = self._new_items(matches, now)
         busy = proc.open_for_writing() if new and not ended else set()
+        torn = self._cut_off.names() if new and (cut_off or not ended) else set()
         newest_of_kind = {kind_of(item): item for item in new}
-        stored = {}
+        stored, closed = {}, []
         for item in new:
             shape, since = self._seen[item]
-            if not ended and not busy.isdisjoint(stamp[0] for stamp in shape.values()):
+            if not (busy.isdisjoint(s[0] for s in shape.values()) and torn.isdisjoint(shape)):
                 self._seen[item] = shape, now  # Quiet counts from when it is closed.
                 continue
+            closed.append(item)
             sure = (ended and not cut_off) or newest_of_kind[kind_of(item)] != item
             if self._is_whole(item, shape, now - since, sure):
-                stored[item] = {name: self._store(name, stamp) for name, stamp in shape.items()}
+                with contextlib.suppress(FileNotFoundError):
+                    stored[item] = {name: self._store(name, stamp) for name, stamp in shape.items()}
+        self._held = set(new).difference(closed)
         after = self._matches() if stored else {}  # One may have been written again meanwhile.
-        taken = {item: matches[item] for item in stored if after.get(item) == matches[item]}
-        if taken:
-            items = {item: entries for item, entries in self._items.items() if item not in taken}
-            items.update({item: stored[item] for item in taken})
-            # What the trainer has removed goes only now that there is something newer.
-            self._commit({item: entries for item, entries in items.items() if item in matches})
-            self._taken.update(taken)
+        stored = {item: files for item, files in stored.items() if after.get(item) == matches[item]}
+        taken = {item: matches[item] for item in stored}
+        if not ended:
+            restless = self._store_restless(
+                {i: matches[i] for i in new if i not in stored}, closed, torn
+            )
+            stored.update({name: {name: entry} for name, entry in restless.items()})
+            taken.update(
+                {n: matches[n] for n, e in restless.items() if e["mtime"] == matches[n][n][2]}
+            )
+        self._conclude_look(stored, matches)
+        self._taken.update(taken)
+        self._warn_of_the_never_quiet([item for item in new if item not in stored], closed, now)
+
+    def _store_restless(
+        self, unsaved: dict[str, Shape], closed: list[str], torn: set[str]
+    ) -> dict[str, Entry]:
+        files = {item for item, shape in unsaved.items() if item in shape}
+        self._restless.note(
+            {name: unsaved[name][name] for name in files.intersection(closed)}, files
+        )
+        sizes = {n: e["bytes"] for item in files for n, e in self._items.get(item, {}).items()}
+        stored = self._restless.store(files, torn, sizes)
+        for name in stored:
+            self._restless.forget(name)
+        return stored
+
+    def _conclude_look(
+        self, stored: dict[str, dict[str, Entry]], matches: dict[str, Shape]
+    ) -> None:
+        if stored:
+            self._commit(self._with(stored, matches))
+
+    def _with(
+        self, stored: dict[str, dict[str, Entry]], present: Collection[str]
+    ) -> dict[str, dict[str, Entry]]:
+        """The saved items and these. What the trainer has removed goes now that there is more."""
+        return {
+            **{i: e for i, e in self._items.items() if i in present and i not in stored},
+            **stored,
+        }
+
+    def _warn_of_the_never_quiet(self, unsaved: list[str], closed: list[str], now: float) -> None:
+        self._unsaved_since = {item: self._unsaved_since.get(item, now) for item in unsaved}
+        for item in self._unsaved_since.keys() & closed:
+            is_changing = (
+                self._seen[item][1] == now and now - self._unsaved_since[item] > _NEVER_QUIET
+            )
+            if is_changing and not self._has_warned:
+                self._has_warned = True
+                self._context.warn(
+                    f"{item} keeps changing, so no whole version of it could be saved for "
+                    f"{_NEVER_QUIET / 60:g} minutes. Give each save a new name."
+                )
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         """Whether an item that has been `quiet` so long is complete. `sure`: its writer is done."""
@@ -200,13 +274,16 @@ class ExternalCheckpoints:
     def _watched_of(self, items: dict[str, dict[str, Entry]]) -> list[str]:
         return list(items)
 
+    def _files_of(self, items: dict[str, dict[str, Entry]]) -> dict[str, Entry]:
+        return {name: entry for entries in items.values() for name, entry in entries.items()}
+
     def _commit(self, items: dict[str, dict[str, Entry]]) -> None:
-        files = {name: entry for entries in items.values() for name, entry in entries.items()}
+        files = self._files_of(items)
         watched, step = self._watched_of(items), self.step
         if watched and items[watched[-1]] is not self._items.get(watched[-1]):
             numbers = re.findall(r"\d{1,15}", Path(watched[-1]).name)
             step = int(numbers[-1]) if numbers else self.step + 1
-        size = sum(entry["bytes"] for entry in files.values())
+        size = sum(entry.get("bytes", 0) for entry in files.values())
         name = self._context.checkpoint_name(self._count + 1)
         self._checkpoints.commit(
             name, Checkpoint(step, size, {}, files, {WATCHED: watched}), self._fence

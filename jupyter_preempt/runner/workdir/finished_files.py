@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 import stat
 
 from ...formats.checkpoint_details import WATCHED
+from ...formats.pieces import DamagedError
 from .checkpoint_context import CheckpointContext
+from .cut_off_files import CutOffFiles, mend_after_a_kill
 from .external_checkpoints import ExternalCheckpoints, Shape
+from .file_kinds import A_LOG, PASSING, item_of
 from .links import stamp_of
+from .outside_files import OutsideFiles
 from .saved_files import Entry
+from .saved_links import leads_to, links_to_save
 
-# A trainer writes such a folder file by file, and can only go on from a whole one.
-_ONE_SAVE = re.compile(
-    r"(.*?/)??([^/]*(checkpoint|ckpt|step|epoch|iter|snapshot|model)[^/]*\d[^/]*|\d{1,9})(?=/)",
-    re.IGNORECASE,
-)
-_PASSING = re.compile(r"(^|/)(\.cache|__pycache__)/|\.(te?mp|part|lock)$")
-_A_LOG = re.compile(r"\.(log|out|err|txt|csv|tsv|jsonl)$|tfevents")
 _FOR_NEIGHBOURS = 60.0  # Seconds for which a file waits for those beside it.
-
-
-def _item_of(name: str) -> str:
-    folder = _ONE_SAVE.match(name)
-    return folder[0] if folder else name
 
 
 class FinishedFiles(ExternalCheckpoints):
@@ -36,21 +29,54 @@ class FinishedFiles(ExternalCheckpoints):
         super().__init__(context)
         self._others: set[str] = set()
         self._busy_folders: set[str] = set()
+        self._overdue: set[str] = set()
+        self._links: dict[str, Entry] = {}  # Those that are saved.
+        self._links_found: list[str] = []
+        self._outside = OutsideFiles(context.layout)
 
     def put_back(self, fresh: bool) -> str | None:
         newest = super().put_back(fresh)
+        self._links = {n: e for n, e in self._restored.files.items() if e["kind"] == "link"}
+        if self._has_no_checkpoints_of_its_own():
+            self._mend_what_was_left(fresh)
         watched = self._watched_prefixes(self._items)
         for name, entry in self._restored.files.items():
             if entry["kind"] == "file" and not f"{name}/".startswith(watched):
-                self._items.setdefault(_item_of(name), {})[name] = entry
-                self._others.add(_item_of(name))
+                self._items.setdefault(item_of(name), {})[name] = entry
+                self._others.add(item_of(name))
         for item in self._others & self._taken.keys():
             if not self._is_saved(item, self._taken[item]):
                 del self._taken[item]
         return newest
 
+    def _mend_what_was_left(self, fresh: bool) -> None:
+        layout, workdir, pieces = self._context.layout, self._workdir, self._checkpoints.pieces
+        for number in layout.attempt_numbers() if fresh else ():
+            CutOffFiles(layout, number, workdir).set_unchecked(False)
+        mend_after_a_kill(layout, workdir, self._restored.files, pieces, self._context.warn)
+        paths = {name: workdir.root / name for name in self._links}
+        dangling = [name for name, path in paths.items() if path.is_symlink() and not path.exists()]
+        workdir.restore({name: self._links[name] for name in dangling}, pieces, exactly=False)
+
     def start(self) -> None:
+        self._cut_off.set_unchecked(True)
         self._thread.start()
+
+    def _look_at_the_end(self, cut_off: bool, killed: bool) -> None:
+        warn = self._context.warn
+        if self._context.layout.superseded(self._context.attempt):  # The folder is another's now.
+            return
+        try:
+            if cut_off and self._has_no_checkpoints_of_its_own():
+                safe = self._files_of(self._items)
+                self._cut_off.mend(safe, self._checkpoints.pieces, killed, warn)
+            self._cut_off.set_unchecked(False)
+        except (OSError, DamagedError) as error:
+            warn(f"The command's last files could not be checked, and are not saved: {error}.")
+            return
+        super()._look_at_the_end(cut_off, killed)
+        if not cut_off and self._has_no_checkpoints_of_its_own():
+            self._outside.copy_into(self._workdir, warn)
 
     @staticmethod
     def _watched_prefixes(items: dict[str, Shape] | dict[str, dict[str, Entry]]) -> tuple[str, ...]:
@@ -61,12 +87,16 @@ class FinishedFiles(ExternalCheckpoints):
         if patterns is not None:
             return found
         watched, others = self._watched_prefixes(found), dict[str, Shape]()
-        for name, status in self._workdir.changes()[0].items():
-            is_wanted = stat.S_ISREG(status.st_mode) and not _PASSING.search(name)
+        written = self._workdir.changes().written
+        self._links_found = [
+            n for n, s in written.items() if stat.S_ISLNK(s.st_mode) and not PASSING.search(n)
+        ]
+        for name, status in written.items():
+            is_wanted = stat.S_ISREG(status.st_mode) and not PASSING.search(name)
             if is_wanted and not f"{name}/".startswith(watched):
-                item = _item_of(name)
+                item = item_of(name)
                 # A log that stays open must not hold back its folder, nor may a watched item be in one.
-                is_apart = _A_LOG.search(name) and name.count("/") > item.count("/") + 1
+                is_apart = A_LOG.search(name) and name.count("/") > item.count("/") + 1
                 is_apart = is_apart or any(prefix.startswith(f"{item}/") for prefix in watched)
                 others.setdefault(name if is_apart else item, {})[name] = stamp_of(status)
         self._others = (self._others | others.keys()) - found.keys()
@@ -74,18 +104,21 @@ class FinishedFiles(ExternalCheckpoints):
 
     def _new_items(self, matches: dict[str, Shape], now: float) -> list[str]:
         new = super()._new_items(matches, now)
+        being_replaced = self._held & self._items.keys()
         self._busy_folders = {
             os.path.dirname(item)
             for item in new
-            if now - self._seen[item][1] < self.shortest_pause and not _A_LOG.search(item)
+            if now - self._seen[item][1] < self.shortest_pause or item in being_replaced
+            if not A_LOG.search(item)
         }
+        self._overdue = {i for i, at in self._unsaved_since.items() if now - at >= _FOR_NEIGHBOURS}
         return new
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         # Weights and an optimizer's state, side by side, are only of use as a pair.
         waits = item in shape and os.path.dirname(item) in self._busy_folders
         is_ending = self._stopping.is_set()
-        if item in self._others and waits and quiet < _FOR_NEIGHBOURS and not is_ending:
+        if item in self._others and waits and item not in self._overdue and not is_ending:
             return False
         if item in self._others and is_ending:  # Nothing is going to change any more.
             quiet = max(quiet, 10.0)
@@ -94,8 +127,44 @@ class FinishedFiles(ExternalCheckpoints):
     def _watched_of(self, items: dict[str, dict[str, Entry]]) -> list[str]:
         return [item for item in items if item not in self._others]
 
-    def _look(self, ended: bool, cut_off: bool) -> None:
+    def _files_of(self, items: dict[str, dict[str, Entry]]) -> dict[str, Entry]:
+        return {**super()._files_of(items), **self._links}
+
+    def _conclude_look(
+        self, stored: dict[str, dict[str, Entry]], matches: dict[str, Shape]
+    ) -> None:
+        """Commit the new items, and the links that lead to what is saved."""
+        root, before, links = self._workdir.root, self._links, dict[str, Entry]()
+        items = self._with(stored, matches)
+        if self._links_found:
+            unsaved = [name for item in matches.keys() - items.keys() for name in matches[item]]
+            links = links_to_save(
+                root, self._links_found, before, super()._files_of(items), unsaved
+            )
+        if not stored and links.items() <= before.items():
+            return
+        # What the trainer has removed stays while a link leads to it, or while nothing is newer.
+        targets = {leads_to(root, name, entry) for name, entry in links.items()}
+        for item, files in self._items.items():
+            is_needed = not stored or item in targets or not targets.isdisjoint(files)
+            is_replaced = any(f"{item}/".startswith(f"{name}/") for name in links)
+            if is_needed and not is_replaced and item not in items:
+                items = {item: files, **items}
+        self._links = links
+        try:
+            self._commit(items)
+        except BaseException:
+            self._links = before
+            raise
+
+    def _has_no_checkpoints_of_its_own(self) -> bool:
+        """A program that calls `preempt.loop` has such, with all its files."""
         names = self._checkpoints.names()
-        # A program that calls `preempt.loop` has checkpoints of its own, with all its files.
-        if not names or WATCHED in self._checkpoints.manifest(names[0]).details:
+        with contextlib.suppress(DamagedError):
+            return not names or WATCHED in self._checkpoints.manifest(names[0]).details
+        return not any(WATCHED not in c.details for _, c in self._checkpoints.whole(lambda _: None))
+
+    def _look(self, ended: bool, cut_off: bool) -> None:
+        if self._has_no_checkpoints_of_its_own():
+            self._outside.warn_once(self._context.warn)
             super()._look(ended, cut_off)

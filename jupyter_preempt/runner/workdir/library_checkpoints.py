@@ -20,13 +20,10 @@ from ...formats.json_files import read_json, write_json
 from ..system import completeness
 from .checkpoint_context import CheckpointContext
 from .external_checkpoints import ExternalCheckpoints, Shape, age_of, kind_of
+from .file_kinds import LOOKS_LIKE_A_CHECKPOINT
 from .links import stamp_of
 from .saved_files import Entry
 
-LOOKS_LIKE_A_CHECKPOINT = re.compile(
-    r".*(check_?point|ckpt).*|.*\.(pt|pth|safetensors|keras|h5|zip|msgpack|joblib|pkl|npz|bin)",
-    re.I,
-)
 _NOT_WHOLE = re.compile(r"(.*/)?(\.|te?mp[-_]).*|.*[._-](te?mp|part)\b.*", re.I)
 _CALL = "call.json"  # In an attempt's folder, while such a call goes on.
 

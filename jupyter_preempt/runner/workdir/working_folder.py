@@ -203,6 +203,11 @@ class Workdir:
             elif name not in needed:
                 self.remove(name)
 
+    def take_back(self, name: str) -> None:
+        """Put back what the job was given under this name, if anything."""
+        if self._survey.original(name):
+            self._bring_back([name])
+
     def _bring_back(self, names: Iterable[str]) -> None:
         for name in names:
             original = self._survey.original(name)

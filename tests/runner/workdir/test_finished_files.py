@@ -1,0 +1,184 @@
+"""What is saved of a command whose folder would go with its pod. Its bundle is run by hand."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from rigs.waiting import until
+
+from jupyter_preempt.api.submit import prepare
+from jupyter_preempt.formats.bundle import Bundle
+from jupyter_preempt.formats.event_log import events_of_kind
+from jupyter_preempt.formats.events import Warned
+from jupyter_preempt.formats.run_layout import RunLayout
+from jupyter_preempt.model.options import parse_options
+from jupyter_preempt.runner.pod.leftovers import keep_everything
+
+GATE = 'gate() { until [ -e "$JUPYTER_PREEMPT_RUN/gate" ]; do sleep 0.05; done; }\n'
+
+
+class Command:
+    def __init__(self, root, stack):
+        self._root, self._stack = root, stack
+        self.bundle, self.layout = Bundle(root), RunLayout(root / "run")
+
+    def start(self, script=None):
+        if script:
+            options = prepare.SubmitOptions(parse_options({}))
+            submission = prepare.prepare_command(options, ["bash", "-c", GATE + script])
+            submission.captured.draft.write(self._root)
+            settings = submission.record.run_settings([])
+            dataclasses.replace(settings, may_lose_its_folder=True).write(self._root / "run.json")
+            self.layout.root.mkdir()
+            shutil.copy(self._root / "run.json", self.layout.settings)
+        words = [sys.executable, str(self._root / "job.py"), "--launch", "test"]
+        self.process = self._stack.enter_context(subprocess.Popen(words, start_new_session=True))
+        self._stack.callback(self.power_off, self.process)
+
+    @staticmethod
+    def power_off(process):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def open_the_gate(self):
+        (self.layout.root / "gate").touch()
+
+    def log(self, attempt=1):
+        return self.layout.log(attempt).read_text() if self.layout.log(attempt).exists() else ""
+
+    def warnings(self):
+        return " ".join(event.text for event in events_of_kind(self.layout.events(1), Warned))
+
+    def saved(self, name=None):
+        """The content of each file in a checkpoint, by default the newest, and each link's target."""
+        checkpoints = self.bundle.checkpoints(self.layout)
+        found = (c for _, c in checkpoints.whole(lambda text: None))
+        checkpoint = checkpoints.verified(name) if name else next(found, None)
+        return {
+            name: entry.get("target") or bytes(checkpoints.pieces.read(entry["pieces"])).decode()
+            for name, entry in (checkpoint.files if checkpoint else {}).items()
+            if entry["kind"] in ("file", "link")
+        }
+
+
+@pytest.fixture
+def job(folder, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Command(tmp_path / "bundle", stack)
+
+
+SAVER = """
+[ -e last.pt ] && exec cat last.pt optimizer.pt
+printf whole > last.pt; printf old > optimizer.pt; gate
+printf new > optimizer.pt
+(%s; exec 3> last.pt; printf ha >&3; echo "saving $BASHPID"; while :; do sleep 0.05 3>&-; done)
+%s
+"""
+BEFORE = {"last.pt": "whole", "optimizer.pt": "old"}
+
+
+def start_saving(job, handler=":", then="exit $?"):
+    """Returns the id of the process that is half way through a save."""
+    job.start(SAVER % (handler, then))
+    until(lambda: job.saved() == BEFORE, what=job.log)
+    job.open_the_gate()
+    return int(until(lambda: job.log().partition("saving ")[2]).split()[0])
+
+
+@pytest.mark.parametrize(
+    "handler", [":", pytest.param("trap 'exec 3>&-; exit 0' TERM", marks=pytest.mark.soak)]
+)
+def test_a_save_that_a_notice_cuts_off_does_not_replace_the_safe_one(job, handler):
+    start_saving(job, handler)
+    job.process.terminate()
+    job.process.wait()
+    assert job.saved() == BEFORE and "last.pt" in job.warnings()
+    keep_everything(job.layout, job.bundle)
+    assert job.saved().items() >= {**BEFORE, "preempt-unfinished/last.pt.part": "ha"}.items()
+    job.start()
+    assert job.process.wait() == 0 and job.log(2).endswith("wholeold")
+
+
+@pytest.mark.soak
+def test_nor_does_one_that_a_power_off_cuts_off(job):
+    start_saving(job)
+    job.power_off(job.process)
+    keep_everything(job.layout, job.bundle)
+    assert job.saved().items() >= BEFORE.items() and "last.pt" in job.warnings()
+
+
+@pytest.mark.soak
+def test_nor_one_whose_writer_is_killed_while_its_shell_goes_on(job):
+    os.kill(start_saving(job, then="sleep 1; mkdir b; echo > b/later; sleep 99"), signal.SIGKILL)
+    until(lambda: "b/later" in job.saved())
+    assert job.saved() == {**BEFORE, "b/later": "\n"}
+
+
+@pytest.mark.soak
+def test_a_save_that_is_made_again_after_the_notice_counts(job):
+    start_saving(job, "trap 'exec 3>&-; printf again > last.pt; exit' TERM")
+    job.process.terminate()
+    job.process.wait()
+    assert job.saved() == {"last.pt": "again", "optimizer.pt": "new"} and not job.warnings()
+
+
+@pytest.mark.soak
+def test_a_file_that_is_updated_in_place_and_closed_at_the_notice_counts(job):
+    job.start(
+        "printf 00 > store; gate; exec 3<> store; trap 'printf 1 >&3; exec 3>&-; exit' TERM\n"
+        "printf 1 >&3; echo open; while :; do sleep 0.05 3>&-; done"
+    )
+    until(job.saved)
+    job.open_the_gate()
+    until(lambda: "open" in job.log())
+    job.process.terminate()
+    job.process.wait()
+    assert job.saved() == {"store": "11"}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "echo $i > last.tmp; mv last.tmp last.pt",
+        pytest.param("echo $i > last.pt", marks=pytest.mark.soak),
+    ],
+)
+def test_a_file_is_saved_however_often_it_is_replaced(job, save):
+    job.start(f"for i in $(seq 1000 9999); do {save}; sleep 0.2; done")
+    assert int(until(job.saved, 20)["last.pt"]) > 1000
+
+
+def test_a_link_is_saved_with_what_it_leads_to(job):
+    job.start(
+        "[ $JUPYTER_PREEMPT_ATTEMPT = 1 ] || exec cat last.pt latest/model\n"
+        "mkdir run; printf 3 | tee ckpt-3.pt > run/model; ln -s ckpt-3.pt last.pt; ln -s run latest\n"
+        "gate; exec 3> ckpt-4.pt; ln -sfn ckpt-4.pt last.pt; rm ckpt-3.pt; echo > run/later; sleep 99"
+    )
+    until(lambda: {"last.pt", "latest"} <= job.saved().keys(), 20)
+    job.open_the_gate()
+    until(lambda: "run/later" in job.saved())
+    job.power_off(job.process)
+    shutil.rmtree(job.layout.root / "mirror")  # As on a new pod.
+    job.start()
+    assert job.process.wait() == 0 and job.log(2).endswith("33")
+
+
+def test_outputs_at_absolute_paths_are_named_at_once_and_kept_at_the_end(
+    job, tmp_path, monkeypatch
+):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setenv("OUT", str(out := tmp_path / "outputs"))
+    job.start(
+        'mkdir "$OUT.new"; echo w | tee "$TMPDIR/x" > "$OUT.new/model.pt"; mv "$OUT"{.new,}; gate'
+    )
+    until(lambda: "model.pt outside the job's folder" in job.warnings(), 20)
+    job.open_the_gate()
+    assert job.process.wait() == 0
+    assert job.saved("final") == {f"preempt-outside{out}/model.pt": "w\n"}
