@@ -63,7 +63,7 @@ ORDINARY = """
 import collections, dataclasses, datetime, enum, math, pathlib
 import numpy as np, pandas as pd, torch
 import torch.nn.functional as F
-from sklearn import ensemble, pipeline, preprocessing
+from sklearn import calibration, ensemble, linear_model, pipeline, preprocessing
 from torch import nn
 
 @dataclasses.dataclass
@@ -85,6 +85,8 @@ schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 0.9**step)
 net(x).sum().backward(); opt.step(); schedule.step()
 forest = pipeline.make_pipeline(preprocessing.StandardScaler(), ensemble.RandomForestRegressor(2))
 forest.fit(x.numpy(), np.arange(4))
+calibrated = calibration.CalibratedClassifierCV(linear_model.RidgeClassifier(), method="isotonic", cv=2)
+calibrated.fit(np.arange(12.0)[:, None], np.arange(12) % 6 > 2)
 table = pd.DataFrame({"n": [1, 2], "s": ["a", "b"], "t": pd.date_range("2020", periods=2)})
 Row = collections.namedtuple("Row", "state reward")
 buffer = collections.deque(Row(np.full(2, n), float(n)) for n in range(3000))
@@ -126,6 +128,7 @@ def test_ordinary_results_load_as_they_do_with_trust(capsys):
             found["net"](found["x"]).tolist(),
             found["schedule"].get_last_lr(),
             found["forest"].predict(found["x"].numpy()).tolist(),
+            found["calibrated"].predict_proba([[4.0]]).tolist(),
             *(repr(found[name]) for name in ("table", "buffer", "others")),
         )
 

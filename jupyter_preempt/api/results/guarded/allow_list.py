@@ -42,6 +42,8 @@ _CLASSES = _any_of(
     r"pandas\.(\w*(DataFrame|Series|Index|Categorical|Dtype)|arrays\.\w+|_libs\.[\w.]+)",
     r"pandas\.core\.(frame|series|flags|(indexes|internals|arrays|dtypes)\.[\w.]+)\.\w+",
     r"scipy\.(sparse\.[\w.]+|optimize\._optimize\.OptimizeResult)|PIL\.Image\.Image",
+    # SciPy's distributions stay out: their `__setstate__` runs a text from their state as code.
+    r"scipy\.interpolate\._interpolate\.interp1d",
     r"sklearn\.(?!externals|datasets|utils\.(?!_bunch))[\w.]+",
     r"(xgboost\.(core|sklearn)|lightgbm\.(basic|sklearn))\.\w+",
     r"torch\.(Tensor|(nn\.(modules|parameter|utils)|ao\.nn|optim|distributions|amp)\.[\w.]+)",
@@ -63,6 +65,7 @@ _CLASSES = _any_of(
 _FUNCTIONS = _any_of(
     r"(math|_operator)\.(?!attrgetter|methodcaller|call$)[a-z]\w*|builtins\.(abs|len|max|min|sum|round)",
     r"numpy\.(mean|sum|max|min|median|std|var|argmax|argmin)",
+    r"scipy\.interpolate\._interpolate\.interp1d\._call_linear(_np)?",
     r"torch\.(nn\.(functional|init)|_C\._nn)\.[a-z]\w*",
     r"torch\.(optim|utils\.data\._utils\.collate|amp\.grad_scaler|nn\.modules\.\w+)\.[\w.]+",
     r"transformers\.(optimization|activations|loss\.\w+|models\.\w+\.modeling_\w+)\.[\w.]+",
