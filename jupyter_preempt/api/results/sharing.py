@@ -69,7 +69,7 @@ def _about(store: Store, job: JobRecord) -> _About:
     manifest, spec = store.folder(job.id).bundle.manifest(), job.spec
     recipe = differences.made(store, job).recipe
     return _About(
-        name=job.name,
+        name=job.name[:200],  # A member of a sweep has its number too.
         is_a_cell=bool(job.cell.code),
         gpus=spec.gpus,
         cpus=spec.cpus,

@@ -13,6 +13,7 @@ import json
 import linecache
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +49,9 @@ class Steering:
         self._touched: dict[str, tuple[int, float]] = {}  # Its file's time, and since when.
         self._answered: set[str] = set()
         self._current: str | None = None
+        self._deciding = (
+            threading.Lock()
+        )  # A cell that is being undone must not be saved meanwhile.
 
     def look(self) -> None:
         """From another thread: ask for a checkpoint if a request waits, and watch one that runs."""
@@ -55,8 +59,9 @@ class Steering:
         if job.rank or now < self._look_at:
             return
         self._look_at = now + _LOOK_EVERY
-        if (name := self._current) and (job.notice or self._is_abandoned(name)):
-            self._undo(name, "the job was evicted" if job.notice else "it was interrupted")
+        with self._deciding:
+            if (name := self._current) and (job.notice or self._is_abandoned(name)):
+                self._undo(name, "the job was evicted" if job.notice else "it was interrupted")
         with contextlib.suppress(OSError):
             names = {n for n in os.listdir(self._folder) if n.endswith(".request")} - self._answered
             live = [name for name in sorted(names) if not self._is_abandoned(name)]
@@ -94,7 +99,8 @@ class Steering:
         self._current, self.is_running_a_cell = name, True
         outcome = _run(request["code"], stack)
         errors = self._all_ranks("exec ran", outcome["error"])
-        self._current, self.is_running_a_cell = None, False
+        with self._deciding:
+            self._current, self.is_running_a_cell = None, False
         self._answered.add(name)
         others = (f"On rank {rank}:\n{error}" for rank, error in enumerate(errors) if error)
         outcome["error"] = errors[0] or next(others, None)
