@@ -12,6 +12,8 @@ from ..formats.errors import PreemptError
 from ..formats.secrets import TOKEN_SHAPE, is_credential
 from ..runner.rewrite import names
 
+# The user and password in an address, unless they are a template's blanks.
+_IN_A_URL = re.compile(r"\w://([^\s:/@{}$<>]*:(?!%[s(])[^\s/@{}$<>]+)@")
 _LOGIN = {"huggingface_hub": "HF_TOKEN", "wandb": "WANDB_API_KEY"}
 
 
@@ -43,14 +45,16 @@ class Credentials:
     def sift(self, environment: Mapping[str, str | None]) -> dict[str, str | None]:
         """Take the credentials out of some environment variables, and return the others."""
         for name, value in environment.items():
-            if value and is_credential(name, value):
+            if value and (is_credential(name, value) or _IN_A_URL.search(value)):
                 self._add(name, value, is_variable=True)
         return {n: v for n, v in environment.items() if n not in self.values or v != self.values[n]}
 
     def scan_text(self, text: str) -> None:
-        """Find tokens of known forms in text, and assignments such as `API_KEY=...`."""
+        """Find tokens of known forms, passwords in URLs, and assignments such as `API_KEY=...`."""
         for found in TOKEN_SHAPE.finditer(text):
             self._add(found.lastgroup or "SECRET", found[0])
+        for login in _IN_A_URL.findall(text):
+            self._add("URL_LOGIN", login)
         for name, value in re.findall(r"(\w+)=['\"]?([^\s'\"{}$()\[\]]+)", text):
             if name.isupper() and is_credential(name, value, shortest=12):
                 self._add(name, value)

@@ -42,9 +42,11 @@ def notebook_as_cell(path: Path) -> NotebookCode:
     parts: list[str] = []
     notes: list[str] = []
     for number, text in enumerate(texts, 1):
+        if parts:  # In Jupyter, a figure ends with its cell.
+            parts.append("_job.end_cell()" if text.strip() else "")
         code = _as_python(text, f"Code cell {number} of {path}", "\n".join(parts), notes)
         parts.append(f"# Code cell {number}\n{code.strip(chr(10))}")
-    return NotebookCode("\n\n".join(parts), notes)
+    return NotebookCode("\n".join(parts), notes)
 
 
 def _as_python(text: str, place: str, earlier: str, notes: list[str]) -> str:

@@ -15,6 +15,7 @@ _LIKELY = re.compile(
     r"(?i)fit|train|learn|optimi[sz]e|minimi[sz]e|map|apply|encode|predict|run|main|solve|sampl"
     r"|search|cross_val|generat|eval|Parallel|comprehension"
 )
+_OUR_OWN = ("end_cell", "capture", "end_capture", "tic", "toc", "run_line_magic")
 _MOST = 3
 
 
@@ -30,7 +31,7 @@ def _calls_in(plan: BodyOutline) -> dict[str, int]:
         if point.inside or isinstance(point.statement, (*names.LOOPS, *names.DEFINITIONS)):
             continue
         called = {names.callee_name(n) for n in ast.walk(point.node) if isinstance(n, ast.Call)}
-        called -= set(dir(builtins)) - {"map"}
+        called -= {*dir(builtins), *_OUR_OWN} - {"map"}
         likely = set(filter(_LIKELY.search, called))
         work = statement_points.work_in(point.node, likely or called)
         if work and (called or not work.startswith("`")):

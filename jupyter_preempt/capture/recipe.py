@@ -11,11 +11,17 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats.secrets import Secrets
 from ..model.recipe import Input, Recipe, Value
 from ..runner.rewrite.program import Role
+from ..runner.state import caches
+from ..runner.state.definition_state import Search
+from ..runner.state.definitions import is_code
+from ..runner.state.fingerprint import fingerprint
+from ..runner.state.registry import from_notebook
 from .contents import Contents
 from .credentials import Credentials
 from .dataflow.effects import Analysis
@@ -56,6 +62,11 @@ def of_a_cell(draft: Draft, contents: Contents, analysis: Analysis) -> Recipe:
             name: _value(variables[name], digest, secrets)
             for name, digest in draft.manifest.fingerprints.items()
             if name not in definitions
+        }
+        | {
+            path: _value(part, fingerprint(part, contents.values.packing), secrets)
+            for name in definitions
+            for path, part in _values_within(variables.get(name), name)
         },
         "inputs": [
             Input(cell=number, text=hide("\n".join(statement.text for statement in group)))
@@ -63,6 +74,14 @@ def of_a_cell(draft: Draft, contents: Contents, analysis: Analysis) -> Recipe:
         ],
     }
     return _with_surroundings(draft, secrets).model_copy(update=own)
+
+
+def _values_within(definition: object, name: str) -> Iterator[tuple[str, object]]:
+    """What its source does not tell: a class's data, and a function's defaults and closure."""
+    search = Search(from_notebook, lambda owner, attribute, value: not is_code(value))
+    for path, part in search.within(definition, name):
+        if not isinstance(part, caches.Content):
+            yield path, part
 
 
 def _statements_that_made(contents: Contents, analysis: Analysis) -> list[Statement]:

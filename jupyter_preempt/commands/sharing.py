@@ -29,7 +29,7 @@ def export(job: str, folder: Path, results: bool) -> None:
     if results:
         sharing.export_results(store_of(found), found.id, folder.expanduser())
         say(f"Exported job {found.name}. Add it with: preempt import {shlex.quote(str(folder))}")
-        tell("It has the job's code, variables, files and log, and none of its secrets.")
+        tell("It has the job's code, variables, files and log, and no secret that was recognised.")
         return
     secrets, command = exporting.export(store_of(found), found.id, folder.expanduser())
     say(f"Exported job {found.name}. Run it with: python {shlex.quote(str(folder / 'job.py'))}")

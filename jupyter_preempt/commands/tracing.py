@@ -20,6 +20,15 @@ from .options import Caller, job_argument, json_option, pass_caller
 from .output import say, say_json, table
 
 _MOST_JOBS = 8
+_WIDEST = 60
+
+
+def _where_they_part(texts: list[str | None]) -> list[str]:
+    """Cut long texts so that their first difference shows."""
+    columns = enumerate(itertools.zip_longest(*(text or "" for text in texts)))
+    same = next((place for place, letters in columns if len(set(letters)) > 1), 0)
+    start = same - _WIDEST // 3 if same > _WIDEST * 2 // 3 else 0
+    return [("…" * bool(start) + text[start:])[:_WIDEST] if text else "-" for text in texts]
 
 
 def _as_text(titles: list[str], found: list[Difference]) -> str:
@@ -32,7 +41,7 @@ def _as_text(titles: list[str], found: list[Difference]) -> str:
         if patch
     ]
     rows = [
-        (d["kind"], d["name"].replace("`", ""), *((text or "-")[:60] for text in d["texts"]))
+        (d["kind"], d["name"].replace("`", ""), *_where_they_part(d["texts"]))
         for d in found
         if d["kind"] != differences.CODE
     ]

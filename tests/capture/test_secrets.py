@@ -1,3 +1,4 @@
+import re
 import stat
 
 from rigs import terminal
@@ -39,3 +40,20 @@ def test_a_secret_that_is_not_set_is_refused_without_showing_a_value(kernel):
     error = kernel.refuses(submitting("x = 1", f"--secret DB={PLAIN}"))
     assert "--secret DB: no environment variable" in error
     assert PLAIN not in error
+
+
+def test_a_password_in_a_url_is_a_secret(new_kernel):
+    kernel = new_kernel()
+    kernel.run("url = 'postgresql://bob:hunter22@db/x'", "%env DB=mysql://al:sesame99@db/y")
+    cell = """
+        import os
+        for i in range(2):
+            tick()
+            print(url, os.environ["DB"])
+            result = url[::-1], os.environ["DB"][::-1]
+    """
+    job = kernel.assert_same(cell, fate="1n")
+    store = Store()
+    files = (path for path in store.root.rglob("*") if path.is_file())
+    holders = [p for p in files if re.search(b"hunter22|sesame99", p.read_bytes())]
+    assert holders == [store.private_file(job.id)]

@@ -87,3 +87,13 @@ def test_a_notebook_file_may_have_what_jupyter_runs(folder):
     assert "without the options of its magic: --name other --every 5" in " ".join(
         job.status()["notes"]
     )
+
+
+def test_a_figure_of_a_notebook_file_ends_with_its_cell(folder):
+    lab.write_notebook(
+        folder / "plots.ipynb",
+        "import matplotlib.pyplot as plt\nplt.plot([1, 2]);",
+        "plt.plot([2, 1])\nlines = len(plt.gca().lines)",
+    )
+    assert "end_cell" not in terminal.preempt("submit", "plots.ipynb")
+    assert terminal.succeeds(preempt.job("plots")).pull("lines")["lines"] == 1

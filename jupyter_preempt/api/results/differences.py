@@ -69,7 +69,7 @@ def in_a_line(difference: Difference) -> str:
     """Say how the second of two jobs differs from the first."""
     kind, name = difference["kind"], difference["name"]
     before, now = (text or "none" for text in difference["texts"])
-    if kind in (CODE, FILE):
+    if kind in (CODE, FILE) or before == now:
         return f"{name} has changed"
     return f"{name} is {now}, and was {before}"
 

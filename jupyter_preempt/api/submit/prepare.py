@@ -206,6 +206,7 @@ class Preparation:
         parent = self.parent.record.id if self.parent else None
         identity = [draft.identity(), self.name, self.profile, spec.model_dump_json(), parent]
         identity += [name for name, _ in self.fallbacks] + list(map(str, self.members))
+        identity += [value.digest for name, value in captured.recipe.values.items() if "." in name]
         job_id = uuid.uuid4().hex[:8]
         client = client_of(self.store, self.environment)
         provision, *fallback_provisions = (

@@ -251,6 +251,10 @@ class Prelude:
         display.show_figures()
         capturing.end()
 
+    def end_cell(self) -> None:
+        """Between two cells of a notebook file."""
+        display.show_figures()
+
     def tic(self) -> None:
         """Start the clock of a `%%time`."""
         self._timers.append(time.monotonic())

@@ -14,7 +14,17 @@ from typing import Any
 from ...formats.errors import PreemptError
 
 # These are about the notebook's display or its tools, and mean nothing in a job.
-IGNORED = {"matplotlib", "config", "load_ext", "reload_ext", "autoreload", "precision", "xmode"}
+IGNORED = {
+    "pinfo",
+    "pinfo2",
+    "matplotlib",
+    "config",
+    "load_ext",
+    "reload_ext",
+    "autoreload",
+    "precision",
+    "xmode",
+}
 SUPPORTED = {
     "time",
     "env",

@@ -28,13 +28,13 @@ from ..flow.frames import Frame
 from ..state import rng
 from ..state.variables import values_in
 from . import capturing, display
+from .patches import Patches
 
 _LABEL = "<the cell>"
 _LOOK_EVERY = 0.4
 _ABANDONED_AFTER = 8.0  # The sender touches its request twice a second.
 _MOST_TEXT = 1 << 20
 _PATIENCE = 15.0  # How long a request waits for a job that cannot take a checkpoint.
-_ABSENT = object()
 
 
 class Steering:
@@ -97,8 +97,15 @@ class Steering:
             return
         job.verifier.conclude()  # Steps that are repeated after a change no longer have to agree.
         self._current, self.is_running_a_cell = name, True
-        outcome = _run(request["code"], stack)
+        patches = Patches(stack[0].namespace, job.is_the_users_module)
+        outcome = _run(request["code"], stack, patches)
         errors = self._all_ranks("exec ran", outcome["error"])
+        if patched := next(filter(None, self._all_ranks("exec set", outcome.pop("patched"))), None):
+            self._undo(
+                name,
+                f"it changes `{patched}`, and a checkpoint holds no patch to a library or to the "
+                "code of a module or class. Submit that change with --from",
+            )
         with self._deciding:
             self._current, self.is_running_a_cell = None, False
         self._answered.add(name)
@@ -155,10 +162,11 @@ def _without_secrets(value: Any, hide: Callable[[str], str]) -> Any:
 
 
 @contextlib.contextmanager
-def _variables_of(stack: Sequence[Frame]) -> Iterator[dict[str, Any]]:
+def _variables_of(stack: Sequence[Frame], passing: set[str]) -> Iterator[dict[str, Any]]:
     """The job's variables, and the locals of its functions that are under way.
 
-    What is assigned to one of those names is put back. New names are not, so they cost no checkpoint.
+    What is assigned to one of those names is put back. New names are not, so they cost no checkpoint,
+    nor are those in `passing`.
     """
     namespace = stack[0].namespace
     cells: dict[str, CellType] = {n: cell for frame in stack for n, cell in frame.cells.items()}
@@ -168,24 +176,37 @@ def _variables_of(stack: Sequence[Frame]) -> Iterator[dict[str, Any]]:
         yield variables
     finally:
         for name, old in before.items():
-            if (new := variables.get(name, _ABSENT)) is not old and new is not _ABSENT:
+            new = variables.get(name, old)
+            if new is not old and name not in passing:
                 if name in cells:
                     cells[name].cell_contents = new
                 else:
                     namespace[name] = new
 
 
-def _run(code: str, stack: Sequence[Frame]) -> dict[str, Any]:
+def _passing_names(cell: ast.AST) -> set[str]:
+    """The names that only a `for` or a `with` binds. A look at a list must not set the job's `i`."""
+    nodes = list(ast.walk(cell))
+    targets = [node.target for node in nodes if isinstance(node, (ast.For, ast.comprehension))]
+    targets += [n.optional_vars for n in nodes if isinstance(n, ast.withitem) and n.optional_vars]
+    within = {id(part) for target in targets for part in ast.walk(target)}
+    stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    assigned = {node.id for node in stores if id(node) not in within}
+    return {node.id for node in stores} - assigned
+
+
+def _run(code: str, stack: Sequence[Frame], patches: Patches) -> dict[str, Any]:
     """Run a cell, and return what it shows. The job's random states and figures are left alone."""
     states, streams, figures = rng.capture(), (sys.stdout, sys.stderr), display.open_figures()
     text: Any = io.StringIO()
     text.captured = captured = capturing.CapturedOutput(keeps_displays=True)
     sys.stdout = sys.stderr = text
     linecache.cache[_LABEL] = len(code), None, code.splitlines(keepends=True), _LABEL
-    error = None
+    error, tree, variables = None, ast.Module([], []), dict[str, Any]()
     try:
-        with _variables_of(stack) as variables:
-            body = ast.parse(code, _LABEL).body
+        tree = ast.parse(code, _LABEL)
+        with _variables_of(stack, _passing_names(tree)) as variables:
+            body = list(tree.body)
             last: Any = body.pop() if body and isinstance(body[-1], ast.Expr) else None
             exec(compile(ast.Module(body, []), _LABEL, "exec", dont_inherit=True), variables)
             value = last and eval(compile(ast.Expression(last.value), _LABEL, "eval"), variables)
@@ -203,4 +224,9 @@ def _run(code: str, stack: Sequence[Frame]) -> dict[str, Any]:
         sys.stdout, sys.stderr = streams
         display.close_figures(but=figures)
         rng.restore(states)
-    return {"text": text.getvalue()[-_MOST_TEXT:], "outputs": captured.outputs, "error": error}
+    return {
+        "text": text.getvalue()[-_MOST_TEXT:],
+        "outputs": captured.outputs,
+        "error": error,
+        "patched": patches.first(tree, variables),
+    }

@@ -150,9 +150,12 @@ class Attempt:
 
     def is_the_users(self, kind: type) -> bool:
         """Whether a class is from the notebook or from one of the user's modules."""
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        return self.is_the_users_module(kind.__module__)
+
+    def is_the_users_module(self, name: str) -> bool:
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
         is_beside = file.startswith(str(self.workdir.root)) and "-packages" not in file
-        return is_beside or kind.__module__ == "__main__"
+        return is_beside or name == "__main__"
 
     @property
     def in_tracked_loop(self) -> bool:

@@ -14,7 +14,7 @@ from .resumable_body import BodyOutline, ResumePoint
 from .sources import where
 
 _PURE_CALLS = {"len", "int", "float", "min", "max", "round", "abs", "dict", "list", "str", "ceil"}
-_ONLY_SHOWS = {"print", "display", "tic", "toc"}
+_ONLY_SHOWS = {"print", "display", "tic", "toc", "end_cell"}
 _RANGE_WRAPPERS = {"tqdm", "enumerate", "loop"}
 _GROWS = {"append", "extend", "update", "add", "pop", "insert", "setdefault", "remove", "clear"}
 REDEFINITIONS = (*names.DEFINITIONS, ast.Import, ast.ImportFrom)

@@ -1,5 +1,6 @@
 """`preempt exec` runs a cell inside a job, and its change is saved or has never been."""
 
+import math
 import random
 import signal
 import subprocess
@@ -114,3 +115,27 @@ def test_a_command_with_no_steps_is_refused():
     command("sleep", "100")
     assert "no steps to stop between" in terminal.preempt("exec", "job", "1", status=1)
     assert preempt.job("job").state != "failed"
+
+
+def test_a_patch_that_no_checkpoint_holds_is_undone_and_a_loops_name_is_its_own(
+    folder, monkeypatch
+):
+    (folder / "util.py").write_text("K = 1\ndef u(): return 1\n")
+    monkeypatch.syspath_prepend(folder)
+    job = queue(
+        "import math, time, util\nclass M:\n    k = 1\n    def f(self): return 1\n"
+        "m, i, is_over = M(), 1, False\n"
+        "while not is_over:\n    seen = util.u(), m.f(), math.pi, i, util.K, M.k; time.sleep(0.02)",
+        every="1h",
+    )
+    terminal.reaches(job, 2)
+    patches = ["util.u = lambda: 2", "type(m).f = lambda self: 2", "math.pi = 3"]
+    for attempt, patch in enumerate([*patches, "import importlib; importlib.reload(util)"], 2):
+        assert "is undone" in terminal.preempt("exec", job.id, patch, status=1)
+        terminal.reaches(job, attempt=attempt)
+    terminal.preempt("exec", job.id, "for i in [7]: print(i)\nutil.K = M.k = 2")
+    terminal.preempt("evict", job.id)
+    terminal.reaches(job, attempt=6)
+    terminal.preempt("exec", job.id, "1")
+    terminal.preempt("exec", job.id, "is_over = True")
+    assert terminal.succeeds(job).pull("seen")["seen"] == (1, 1, math.pi, 1, 2, 2)

@@ -58,6 +58,15 @@ def test_two_runs_are_compared_traced_and_continued(new_kernel, folder):
     assert terminal.preempt("list").splitlines()[2].endswith("B  loss 40")
 
 
+def test_a_difference_at_the_end_of_a_long_value_is_shown(new_kernel):
+    kernel = new_kernel()
+    for name, rate in ("a", 0.1), ("b", 0.5):
+        kernel.run(f"config = {{'about': 'x' * 100, 'lr': {rate}}}")
+        kernel.submit("print(config)", f"--name {name}")
+    said = terminal.preempt("diff", "a", "b")
+    assert "'lr': 0.1}" in said and "'lr': 0.5}" in said
+
+
 def test_the_best_of_a_sweep_goes_by_a_value_that_was_logged_long_before_the_end():
     code = "import jupyter_preempt as preempt\npreempt.log(val_accuracy=score, trial=trial)\n"
     code += "for n in range(20000 if score > 0.9 else 1): preempt.log(loss=1 / (n + 1))"

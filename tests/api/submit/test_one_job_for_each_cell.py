@@ -58,6 +58,21 @@ def test_a_rerun_shows_the_job_and_a_difference_is_refused_or_asked_about(new_ke
     assert len(active()) == 1 and second.state == "cancelled"
 
 
+def test_a_value_inside_a_class_or_a_function_is_a_difference(new_kernel):
+    kernel = new_kernel()
+    set_up = (
+        "import time\nA, B, C = {}\nclass CFG:\n    lr = A\ndef f(x=B, *, y=C): return x + y"
+    ).format
+    body = "for step in range(10**6):\n    total = CFG.lr * f(); time.sleep(0.05)"
+    for said in ("", "This is job"):
+        kernel.run(set_up("1, 1, 1"))
+        reply = kernel.in_cell("c", cell(body=body))
+        assert said in reply.text and not reply.error
+    for values, name in [("2, 1, 1", "CFG.lr"), ("1, 2, 1", "s__.0"), ("1, 1, 2", "s__.y")]:
+        kernel.run(set_up(values))
+        assert f"{name}` is 2, and was 1" in kernel.in_cell("c", cell(body=body)).error
+
+
 def test_two_submits_at_once_make_one_job(folder):
     lab.write_notebook(folder / "train.ipynb", SET_UP, LOOP)
     words = [sys.executable, "-m", "jupyter_preempt", "submit", "train.ipynb"]
