@@ -108,6 +108,7 @@ def test_with_no_room_on_the_host_it_streams(cells, monkeypatch):
     job = cells.bundle(
         """
         import os, psutil, re, torch
+        os.environ["SLURM_MEM_PER_NODE"] = "1"  # So that no earlier checkpoint leaves a copy.
         state = [torch.empty(1 << 23, device="cuda").fill_(n) for n in range(12)]
         torch.stack([part.add_(1).sum() for part in state]).cpu()
         before = psutil.Process().memory_info().rss
@@ -120,7 +121,7 @@ def test_with_no_room_on_the_host_it_streams(cells, monkeypatch):
         """
     )
     assert int(result_in(job.finish())) < 200
-    # On a slow machine, the comprehension has a checkpoint too, from before the limit was set.
+    # On a slow machine, the comprehension has a checkpoint too.
     saves = [save for save in job.events("checkpoint") if save["step"]]
     assert saves[0]["bytes"] > 380 << 20 and saves[0]["stall"] == saves[0]["seconds"]
 

@@ -64,12 +64,14 @@ def test_from_a_failure_to_a_second_run_and_their_comparison(browser, gate, new_
 
     set_source(page, 0, "0.1", "0.2")
     set_source(page, 3, "pass", "print(f'now {loss:.5f}')")
+    notice = page.get_by_role("button", name="Show jobs")
+    expect(notice).to_have_count(0)  # Those of the first two jobs have closed.
     lab.menu(page, "Run", "Restart Kernel and Run All Cells…")
     press(page, "Confirm Kernel Restart")
     expect(notebook).to_contain_text("now 0.00041")
 
     third, second, first = preempt.jobs()
-    page.get_by_role("button", name="Show jobs").last.click()
+    notice.click()
     sidebar = page.locator("#preempt-sidebar")
     expect(sidebar.locator(".preempt-chosen")).to_contain_text(third.id)
     page.get_by_role("tab", name="File Browser").click()
