@@ -22,14 +22,13 @@ from ...transport.kubernetes.api import Api, locate
 from ...transport.kubernetes.commands import Command
 from ...transport.kubernetes.helper_pod import JOB_NAME, HelperPod
 from ..base import Backend, Client, ExecTarget, Target, until_halted
+from ..drivers import Drivers
 from ..unattended import after_setup
 from . import fit, inventory, launch, manifests, storage_plan, template
 from .cluster import Cluster, JobObservation
 from .driver import KubernetesDriver
 from .objects import Pod
 from .pod_connection import agent_in
-
-_FIRST_LOOK = 12.0
 
 
 def _place(spec: Spec, client: Client) -> OnCluster:
@@ -51,6 +50,11 @@ def _first_pod(api: Api, tag: str) -> Pod | None:
     return JobObservation(None, sorted(map(Pod.parse, pods), key=lambda pod: pod.created)).first
 
 
+def _driver(target: Target, is_new: bool) -> KubernetesDriver:
+    cluster = Cluster.of(_api(target.job.worker.cluster, target.client))
+    return KubernetesDriver(target, cluster, is_new)
+
+
 class KubernetesBackend(Backend):
     """Runs each launch as one Kubernetes Job, which a `KubernetesDriver` follows."""
 
@@ -63,7 +67,7 @@ class KubernetesBackend(Backend):
     script_name = "manifests"
 
     def __init__(self) -> None:
-        self._drivers: dict[str, KubernetesDriver] = {}
+        self._drivers = Drivers(_driver)
 
     def recovers_alone(self, spec: Spec) -> bool:
         return bool(spec.volume or spec.storage)
@@ -97,26 +101,15 @@ class KubernetesBackend(Backend):
         secret["stringData"] = dict.fromkeys(secret["stringData"], "(left out here)")
         return template.as_yaml([job, given, secret])
 
-    def _driver(self, target: Target, is_new: bool = False) -> KubernetesDriver:
-        tag = target.launch.tag
-        if tag not in self._drivers:
-            cluster = Cluster.of(_api(target.job.worker.cluster, target.client))
-            self._drivers[tag] = KubernetesDriver(target, cluster, is_new)
-            self._drivers[tag].informed.wait(0 if is_new else _FIRST_LOOK)
-        self._drivers[tag].update(target)
-        return self._drivers[tag]
-
     def submit(self, target: Target) -> str:
-        for earlier in target.job.launches[:-1]:
-            self._drivers.pop(earlier.tag, None)
-        self._driver(target, is_new=True)
+        self._drivers.start(target)
         return manifests.name_of(target.launch.tag)
 
     def poll(self, targets: Sequence[Target]) -> list[Observation]:
-        return [self._driver(target).observe() for target in targets]
+        return [self._drivers.of(target).observe() for target in targets]
 
     def cancel(self, target: Target, force: bool) -> None:
-        self._driver(target).cancel(force)
+        self._drivers.of(target).cancel(force)
 
     def halt(self, target: Target, discarding: bool) -> list[str]:
         job, tag = target.job, target.launch.tag
@@ -143,8 +136,8 @@ class KubernetesBackend(Backend):
             super().fetch_newest(target, folder)
 
     def release(self, target: Target) -> None:
-        self._driver(target).release()
-        del self._drivers[target.launch.tag]
+        self._drivers.of(target).release()
+        self._drivers.forget(target)
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         api = _api(target.job.worker.cluster, target.client)

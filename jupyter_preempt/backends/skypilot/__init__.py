@@ -20,6 +20,7 @@ from ...sync.bucket_access import BucketAccess
 from ...sync.checkpoint_download import fetch_newest_stored
 from ...transport import RefusedError
 from ..base import Backend, Client, NotSetUpError, Target, until_halted
+from ..drivers import Drivers
 from ..unattended import plan_inputs
 from . import shopping, task
 from .bucket_link import BucketLink
@@ -27,7 +28,6 @@ from .driver import SkyPilotDriver, terms_for
 from .launch_file import LaunchFile
 from .sdk import SkyPilot
 
-_FIRST_LOOK = 12.0
 _KEY = (
     "The machine gets a key for the job's folder in the bucket alone, which lasts for {lasts}. "
     "Before it expires the job saves and gives its machine back, and it goes on when this one is "
@@ -51,7 +51,7 @@ class SkyPilotBackend(Backend):
     script_name = "SkyPilot task"
 
     def __init__(self) -> None:
-        self._drivers: dict[str, SkyPilotDriver] = {}
+        self._drivers = Drivers(SkyPilotDriver)
         self._drilled: dict[str, object] = {}
 
     def recovers_alone(self, spec: Spec) -> bool:
@@ -102,25 +102,15 @@ class SkyPilotBackend(Backend):
         shown = task.for_the_job(target, choices, terms, storage=None)
         return yaml.dump(shown, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
-    def _driver(self, target: Target, is_new: bool = False) -> SkyPilotDriver:
-        tag = target.launch.tag
-        if tag not in self._drivers:
-            self._drivers[tag] = SkyPilotDriver(target, is_new)
-            self._drivers[tag].informed.wait(0 if is_new else _FIRST_LOOK)
-        self._drivers[tag].update(target)
-        return self._drivers[tag]
-
     def submit(self, target: Target) -> str:
-        for earlier in target.job.launches[:-1]:
-            self._drivers.pop(earlier.tag, None)
-        self._driver(target, is_new=True)
+        self._drivers.start(target)
         return task.name_of(target.launch.tag)
 
     def poll(self, targets: Sequence[Target]) -> list[Observation]:
-        return [self._driver(target).seen for target in targets]
+        return [self._drivers.of(target).seen for target in targets]
 
     def cancel(self, target: Target, force: bool) -> None:
-        self._driver(target).cancel(force)
+        self._drivers.of(target).cancel(force)
 
     def evict(self, target: Target, worker: str | None, notice: bool) -> None:
         # The supervisor asks again until the bucket shows that the attempt has gone.
@@ -130,7 +120,7 @@ class SkyPilotBackend(Backend):
             self._drilled[target.job.id] = drill
 
     def release(self, target: Target) -> None:
-        self._drivers.pop(target.launch.tag, None)
+        self._drivers.forget(target)
         self._drilled.pop(target.job.id, None)
 
     def halt(self, target: Target, discarding: bool) -> list[str]:
