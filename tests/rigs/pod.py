@@ -156,9 +156,10 @@ class Pod:
     def stop(self):
         """Its processes go, and all of its disk but the volume."""
         if self.running:
-            for first in psutil.Process(self._process.pid).children():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    first.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # Another thread may stop it too.
+                for first in psutil.Process(self._process.pid).children():
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        first.kill()
             self._process.wait()
 
     def destroy(self):
