@@ -2,6 +2,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -25,6 +26,9 @@ from rigs.login import Login  # noqa: E402
 from rigs.runpod import KEY, RunPod  # noqa: E402
 from rigs.s3 import s3_server  # noqa: E402
 from rigs.slurm import Cluster  # noqa: E402
+
+# A shell's `&` makes a program ignore Ctrl-C, and all that it starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

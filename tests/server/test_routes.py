@@ -91,7 +91,8 @@ def test_results_are_served_as_bytes_and_never_unpickled(server, tmp_path):
     stream = server.stream("jobs")
     stream.wait_for("jobs")
     terminal.preempt("rm", job.id)
-    assert stream.wait_for("jobs")["gone"] == [job.id]
+    # Another change of its row, such as the space that it uses, may come first.
+    assert stream.wait_for("jobs", lambda news: news["gone"])["gone"] == [job.id]
 
 
 def test_a_disk_that_hangs_holds_up_nothing_else(server):
