@@ -125,6 +125,11 @@ class Spec(Stored):
         return self.backend in ("ssh", "runpod", "skypilot")
 
     @property
+    def is_a_strangers(self) -> bool:
+        """Whether its machines are rented, and the user has not trusted them."""
+        return self.rents and not self.trust
+
+    @property
     def has_market_prices(self) -> bool:
         """Whether the backend knows each machine's price, so that the profile gives none."""
         return self.backend in ("runpod", "skypilot")

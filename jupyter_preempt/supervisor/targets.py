@@ -10,7 +10,6 @@ from ..model.records import CANCELLED, JobRecord, Launch
 from ..store.jobs import JobFolder, Store
 from ..store.private import Private
 from ..sync import jobs as sync
-from ..sync.storage import Storage
 from ..sync.transfer_client import TransferClient
 
 
@@ -77,7 +76,7 @@ def download_checkpoints(
         elif job.worker.storage and folder.checkpoints.path(name).exists():
             with contextlib.suppress(DamagedError):
                 if folder.checkpoints.pieces.missing(folder.checkpoints.manifest(name).digests()):
-                    bucket = Storage(_client_for(store, job).connect(None))
+                    bucket = _client_for(store, job).storage()
                     bucket.ask(
                         "fetch", job.worker.storage, folder=str(folder.path), name=name, only=only
                     )

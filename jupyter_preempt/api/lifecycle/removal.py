@@ -24,7 +24,6 @@ from ...store.reports import Reports
 from ...store.salvage import UNKNOWN, Guessed
 from ...supervisor.targets import client_of
 from ...sync import jobs as sync
-from ...sync.storage import Storage
 from ..status import status_text
 from . import control, halting
 
@@ -204,5 +203,5 @@ def _remove_elsewhere(store: Store, job: JobRecord, force: bool, tell: Tell) -> 
         urls |= {shared_by(url) for url in urls if url.endswith(job.id[-3:])}
     for url in urls:
         with trying(f"files in {url}"):
-            Storage(client.connect(None)).ask("erase", url)
+            client.storage().ask("erase", url)
     return freed

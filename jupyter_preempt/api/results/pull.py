@@ -83,7 +83,7 @@ class _Request:
 
 def _needs_a_guard(store: Store, job: JobRecord) -> bool:
     with contextlib.suppress(DamagedFileError):
-        is_a_strangers = job.is_imported or (job.spec.rents and not job.spec.trust)
+        is_a_strangers = job.is_imported or job.spec.is_a_strangers
         # A record that is guessed may be an imported job's, which has no `job.py`.
         is_unknown = isinstance(job, Guessed) and not store.folder(job.id).bundle.program.exists()
         return is_a_strangers or is_unknown or has_been_with_a_stranger(store, job)

@@ -148,7 +148,7 @@ class Preparation:
             edit_of,
             inherited,
             list(self.members[0]) if self.members else (),
-            any(s.rents and not s.trust for s in (self.spec, *(s for _, s in self.fallbacks))),
+            any(s.is_a_strangers for s in (self.spec, *(s for _, s in self.fallbacks))),
         )
         return self.finish(cell_capture.capture_cell(kernel, request))
 
@@ -156,7 +156,7 @@ class Preparation:
         places = [self.spec, *(spec for _, spec in self.fallbacks)]
         places += [Spec(trust=self.spec.trust)] if self.options.rehearse else []
         is_doubtful = trust.has_been_with_a_stranger(self.store, parent) or (
-            parent.spec.rents and not parent.spec.trust
+            parent.spec.is_a_strangers
         )
         trust.check_moves(places, is_doubtful, f"the variables of job {parent.name}")
 

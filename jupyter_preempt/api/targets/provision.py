@@ -96,6 +96,6 @@ class WorkerPreparation:
 
     def _fingerprint(self, origin: str) -> str | None:
         if is_bucket(origin):
-            return str(storage.Storage(self._client.connect(None)).ask("describe", origin))
+            return str(self._client.storage().ask("describe", origin))
         path = Path(origin).expanduser()
         return fingerprint(path) if not is_url(origin) and path.exists() else None

@@ -13,10 +13,6 @@ from ...store.jobs import Store
 _WHY = "A checkpoint is code that the machine which wrote it can choose."
 
 
-def _is_a_strangers(spec: Spec) -> bool:
-    return spec.rents and not spec.trust
-
-
 def has_been_with_a_stranger(store: Store, job: JobRecord) -> bool:
     """Whether the job has run on a rented machine that the user has not trusted."""
     folder = store.folder(job.id)
@@ -44,4 +40,4 @@ def check_moves(places: Sequence[Spec], comes_from_a_stranger: bool, whose: str)
                 f"This would load {whose} from a rented machine on the {spec.backend} backend. {_WHY} "
                 "If you trust that machine, add --trust."
             )
-        comes_from_a_stranger = comes_from_a_stranger or _is_a_strangers(spec)
+        comes_from_a_stranger = comes_from_a_stranger or spec.is_a_strangers

@@ -12,7 +12,6 @@ from ...formats.run_layout import RunLayout
 from ...sync import jobs as sync
 from ...sync.checkpoint_download import note_stored
 from ...sync.progress import TransferProgress
-from ...sync.storage import Storage
 from ...sync.transfer_client import TransferClient
 from ...transport.kubernetes.helper_pod import HelperPod
 from ..base import Target
@@ -72,7 +71,7 @@ class ReportFetcher:
             finally:
                 self.leave()
         elif url := target.job.worker.storage:
-            here = Storage(target.client.connect(None))
+            here = target.client.storage()
             if newest := here.ask("catch_up", url, folder=str(target.folder), number=None):
                 with contextlib.suppress(DamagedError):
                     note_stored(target.folder, target.job.spec.keep, *newest)

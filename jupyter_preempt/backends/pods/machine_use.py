@@ -43,7 +43,7 @@ def job_on(job: JobRecord, machine: Machine) -> JobRecord:
 def catch_up(target: Target, machine: Machine) -> None:
     """Download a machine's reports from the job's bucket, and note its newest checkpoint as safe."""
     if url := target.job.worker.storage:
-        here = storage.Storage(target.client.connect(None))
+        here = target.client.storage()
         if newest := here.ask("catch_up", url, folder=str(target.folder), number=machine.number):
             with contextlib.suppress(DamagedError):
                 note_stored(target.folder, target.job.spec.keep, *newest)
@@ -243,7 +243,7 @@ class MachineUse:
             )
             if sent and sent != names[0]:  # Its log and metrics may be ahead of those here.
                 here, last = (
-                    storage.Storage(self.target.client.connect(None)),
+                    self.target.client.storage(),
                     int(sent.split("-")[0]),
                 )
                 for machine in filter(lambda m: m.worker, self._provider.machines.all[-3:]):

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..rewrite import names
 from ..state.definitions import is_code
-from ..state.own_modules import named
+from ..state.own_modules import attributes_set_in, named
 
 
 class Patches:
@@ -26,11 +25,11 @@ class Patches:
 
     def first(self, cell: ast.AST, variables: dict[str, Any]) -> str | None:
         """The name of something that the cell has changed only for this attempt."""
-        for text, name in _attributes_set_in(cell):
+        for text, name in attributes_set_in(cell, uses=(ast.Store, ast.Del), unknown="…"):
             owner = named(variables, text)
             if owner is None:
                 continue
-            if not self._is_own(owner) or is_code(vars(owner).get(name)):
+            if not self._is_own(owner) or is_code(vars(owner).get(str(name))):
                 return f"{text}.{name}"
         now = dict(self._users_code())
         return next((n for n, code in self._before.items() if now.get(n, code) is not code), None)
@@ -45,22 +44,15 @@ class Patches:
         spaces = [vars(m) for m in modules if "__name__" in vars(m) and self._is_own(m)]
         for space in [*spaces, self._namespace]:
             for name, value in list(space.items()):
-                kind = type(value)
+                kind, path = type(value), f"{space['__name__']}.{name}"
                 is_a_class = issubclass(kind, type)
                 if space is not self._namespace and (is_a_class or kind is FunctionType):
-                    yield f"{space['__name__']}.{name}", value
+                    yield path, value
                 if is_a_class and self._is_own(value):
-                    for part, method in list(vars(value).items()):
-                        if hasattr(type(method), "__get__"):
-                            yield (
-                                f"{space['__name__']}.{name}.{part}".removeprefix("__main__."),
-                                method,
-                            )
+                    yield from _methods_of(value, path.removeprefix("__main__."))
 
 
-def _attributes_set_in(cell: ast.AST) -> Iterator[tuple[str, str]]:
-    for node in ast.walk(cell):
-        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            yield ast.unparse(node.value), node.attr
-        elif isinstance(node, ast.Call) and names.callee_name(node) == "setattr" and node.args[1:]:
-            yield ast.unparse(node.args[0]), str(getattr(node.args[1], "value", "…"))
+def _methods_of(cls: type, path: str) -> Iterator[tuple[str, Any]]:
+    for name, value in list(vars(cls).items()):
+        if hasattr(type(value), "__get__"):
+            yield f"{path}.{name}", value

@@ -51,7 +51,7 @@ def _writes(file: str | None, imported: int = 0) -> _Writes:
     return _Writes(
         frozenset(n for node in nodes if isinstance(node, ast.Global) for n in node.names),
         frozenset(n for node in nodes if isinstance(node, ast.Nonlocal) for n in node.names),
-        frozenset(pair for function in functions for pair in _attributes_set_in(function)),
+        frozenset(pair for function in functions for pair in attributes_set_in(function)),
         frozenset(place.name for place in clock_flow.ClockFlow([tree]).readings),
         dict(_literals_in(tree)),
     )
@@ -81,12 +81,15 @@ def _constants_set_by(node: Any) -> Iterator[tuple[str, Any]]:
                     yield part.id, value.value
 
 
-def _attributes_set_in(function: ast.AST) -> Iterator[tuple[str, str]]:
-    for node in ast.walk(function):
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+def attributes_set_in(
+    code: ast.AST, uses: tuple[type, ...] = (ast.Store,), unknown: str = _ANY
+) -> Iterator[tuple[str, str]]:
+    """The text of each owner, and the name. A name that `setattr` computes is given as `unknown`."""
+    for node in ast.walk(code):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, uses):
             yield ast.unparse(node.value), node.attr
         elif isinstance(node, ast.Call) and names.callee_name(node) == "setattr" and node.args[1:]:
-            yield ast.unparse(node.args[0]), getattr(node.args[1], "value", _ANY)
+            yield ast.unparse(node.args[0]), getattr(node.args[1], "value", unknown)
 
 
 def _import_of(owner: Any) -> int:
