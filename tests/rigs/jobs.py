@@ -10,6 +10,7 @@ from rigs import terminal
 from jupyter_preempt.api.lifecycle.refresh import read_supervised
 from jupyter_preempt.api.submit import prepare
 from jupyter_preempt.api.sweep import store_of
+from jupyter_preempt.formats.checkpoints import parse_manifest
 from jupyter_preempt.model.options import parse_options
 from jupyter_preempt.store.jobs import Store
 from jupyter_preempt.store.reports import Reports
@@ -20,7 +21,7 @@ import os, random, time
 import jupyter_preempt as preempt
 random.seed(3)
 draws = []
-while len(draws) % 50 or not os.path.exists({gate}):
+while not draws or len(draws) % 50 or not os.path.exists({gate}):
     draws.append(random.random()); preempt.log(count=len(draws)); time.sleep(0.01)
 """
 
@@ -82,6 +83,16 @@ class Gated:
         assert draws and draws == [generator.random() for _ in draws]
         assert [row["count"] for row in job.metrics()] == list(range(1, len(draws) + 1))
         return job.status()["attempts"]
+
+
+def newest_stored_step(s3, job, machine):
+    """The step of the newest checkpoint that one of a job's machines has put in its bucket."""
+    folder = f"{Store().read(job.id).worker.storage}/{machine}/checkpoints"
+    names = s3.glob(f"{folder}/{machine:04}-*.json")
+    try:
+        return parse_manifest(s3.cat_file(max(names))).step if names else 0
+    except FileNotFoundError:  # A newer one has taken its place.
+        return 0
 
 
 def on_backends(*names, soak=()):

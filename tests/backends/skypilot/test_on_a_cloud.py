@@ -9,7 +9,7 @@ import time
 import pytest
 import s3fs
 from rigs import other_stores, terminal
-from rigs.jobs import configure, queue, record_of, shut_the_laptop
+from rigs.jobs import configure, newest_stored_step, queue, record_of, shut_the_laptop
 from rigs.s3 import SECRET
 from rigs.waiting import until
 
@@ -39,9 +39,9 @@ def test_with_the_laptop_off_a_job_outlives_its_machines_and_a_notice_loses_no_s
     job = gated.queue(every=50)
     shut_the_laptop()
     (managed,) = sky_cloud.jobs
-    until(lambda: stored(s3, job, "1/checkpoints/*"), what=lambda: managed.output)
+    until(lambda: newest_stored_step(s3, job, 1) >= 50, what=lambda: managed.output)
     sky_cloud.take_machines_away()
-    until(lambda: stored(s3, job, "2/checkpoints/0002-*"), what=lambda: managed.output)
+    until(lambda: newest_stored_step(s3, job, 2), what=lambda: managed.output)
     sky_cloud.has_notice = True
     until(lambda: managed.state == "SUCCEEDED", 120, lambda: managed.output)
     assert not sky_cloud.machines() and Store().read(job.id).active

@@ -7,7 +7,7 @@ import os
 import pytest
 import yaml
 from rigs import confine, parts, terminal
-from rigs.jobs import configure, queue, shut_the_laptop
+from rigs.jobs import configure, newest_stored_step, queue, shut_the_laptop
 from rigs.ports import free_port
 from rigs.skypilot import QUIET, end_the_server_on
 from rigs.waiting import until
@@ -48,7 +48,7 @@ def test_with_the_laptop_off_the_controller_replaces_a_lost_machine(skypilot, s3
     job = gated.queue(every=100)
     shut_the_laptop()
     url = Store().read(job.id).worker.storage
-    until(lambda: s3.glob(f"{url}/1/checkpoints/*"), 300, skypilot.logs)
+    until(lambda: newest_stored_step(s3, job, 1) >= 100, 300, skypilot.logs)
     assert len(skypilot.machines()) == 1
     skypilot.take_machines_away()
     until(lambda: s3.glob(f"{url}/2/checkpoints/final.json"), 400, skypilot.logs)

@@ -2,7 +2,7 @@
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, folder_of, record_of
+from rigs.jobs import command, folder_of, record_of, shut_the_laptop
 from rigs.waiting import until
 
 from jupyter_preempt.store.jobs import Store
@@ -105,6 +105,7 @@ def test_an_sbatch_that_arrives_after_it_was_given_up_starts_no_attempt(
     job = gated.queue(on="slurm")
     terminal.reaches(job)
     lost = folder_of(job).path / "launches" / record_of(job).launches[0].tag
+    shut_the_laptop()  # Or the supervisor may cancel the late job while it waits.
     cluster.run("sbatch", "--wait", f"{lost}.sh")
     assert "submitted anew" in lost.with_suffix(".log").read_text()
     assert len(gated.assert_exact(job)) == 1
