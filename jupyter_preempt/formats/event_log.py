@@ -90,7 +90,8 @@ class EventLog:
     def emit(self, event: Event) -> None:
         """Append one event. A full disk loses it, and does not end the job."""
         head = {"format": FORMAT, "event": _NAMES[type(event)], "time": time.time()}
-        line = json.dumps({**head, **self._hide(event._asdict())}).encode() + b"\n"
+        fields = {name: self._secrets.hide_within(v) for name, v in event._asdict().items()}
+        line = json.dumps({**head, **fields}).encode() + b"\n"
         if self._torn:
             line = b"\n" + line
         try:
@@ -100,11 +101,6 @@ class EventLog:
 
     def close(self) -> None:
         os.close(self._descriptor)
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._hide(item) for key, item in value.items()}
-        return self._secrets.hide(value) if isinstance(value, str) else value
 
 
 def read_events(path: Path, offset: int = 0, about: int = -1) -> tuple[list[Logged], int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .errors import PreemptError
 
@@ -61,6 +62,16 @@ class Secrets:
         if not self._names:
             return text
         return self._pattern.sub(lambda found: f"<secret:{self._names[found[0]]}>", text)
+
+    def hide_within(self, value: Any) -> Any:
+        """A value for JSON, with the secrets hidden in all of its keys and strings."""
+        if not self._names:
+            return value
+        if isinstance(value, dict):
+            return {self.hide_within(key): self.hide_within(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self.hide_within(item) for item in value]
+        return self.hide(value) if isinstance(value, str) else value
 
     def reveal(self, text: str) -> str:
         return _PLACEHOLDER.sub(lambda found: self.values.get(found[1], found[0]), text)

@@ -29,6 +29,13 @@ def test_a_torn_line_is_skipped_and_one_that_is_being_written_waits(tmp_path):
     assert path.read_text()[offset:] == whole[:30]
 
 
+def test_a_secret_is_hidden_at_any_depth(tmp_path):
+    log = EventLog(tmp_path / "log", Secrets({"KEY": "hunter2"}))
+    log.emit(Metrics(0, 0, {"config": [{"hunter2": ("a", "is hunter2")}]}))
+    (event,) = events_in(tmp_path / "log")
+    assert event.values == {"config": [{"<secret:KEY>": ["a", "is <secret:KEY>"]}]}
+
+
 def test_a_field_of_the_wrong_type_counts_as_absent_and_its_neighbours_stay(tmp_path):
     steps = [1, "2", 10**30, None, 2.5, 3]
     records = [{"event": "checkpoint", "time": 1.0, "step": s, "bytes": s} for s in steps]

@@ -132,7 +132,7 @@ class Steering:
     def _answer(self, name: str, **reply: Any) -> None:
         self._answered.add(name)
         if not self._job.rank:
-            text = json.dumps(_without_secrets(reply, self._job.secrets.hide))
+            text = json.dumps({n: self._job.secrets.hide_within(v) for n, v in reply.items()})
             path = (self._folder / name).with_suffix(".reply")
             with contextlib.suppress(OSError), replacing(path, 0o600) as file:
                 file.write(text.encode())
@@ -151,14 +151,6 @@ class Steering:
             with contextlib.suppress(OSError):
                 job.layout.again(job.number).touch()
         os._exit(LEFT_ON_NOTICE)
-
-
-def _without_secrets(value: Any, hide: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(item, hide) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item, hide) for item in value]
-    return hide(value) if isinstance(value, str) else value
 
 
 @contextlib.contextmanager

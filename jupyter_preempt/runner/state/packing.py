@@ -81,6 +81,17 @@ def is_flat(items: Any) -> bool:
     return kinds <= ATOMS
 
 
+def _has_rows(flat: Any) -> bool:
+    return type(flat[0]) is tuple
+
+
+def _shared_rows(flat: Any, is_copied: bool) -> list[int]:
+    """The indexes of a blob's tuples that something else refers to. Those have to stay one object."""
+    if not _has_rows(flat):
+        return []
+    return tables.held_elsewhere(flat, holders=2 if is_copied and type(flat) is list else 1)
+
+
 class Packer(pickle.Pickler):
     """Makes one pack: `add` values, then take its `parts`. `found` has what reducers noted."""
 
@@ -146,7 +157,7 @@ class Packer(pickle.Pickler):
         go_back = self._mark()
         self.dump(value)
         unknown = self.addresses - self._by_id.keys()
-        objects = self.objects() if unknown else {}
+        objects = {**self.objects(), **self._rows_of_blobs()} if unknown else {}
         found = {key: objects[key] for key in unknown if key in objects}
         # An id comes with its object, which cannot be had if it takes that id to make it.
         for by_id in ({**self._by_id, **found}, self._by_id) if found else ():
@@ -156,6 +167,10 @@ class Packer(pickle.Pickler):
                 return self.dump(value)
             self.note("warning", object_ids.NOT_CARRIED)
         return None
+
+    def _rows_of_blobs(self) -> dict[int, Any]:
+        flats = (value for _, value, _ in self.flat.values() if _has_rows(value))
+        return {id(row): row for flat in flats for row in flat}
 
     def _mark(self) -> Callable[[], None]:
         """A function that takes back all that is pickled from here on."""
@@ -270,29 +285,41 @@ class Packer(pickle.Pickler):
 
     def _blob(self, value: Any) -> Any:
         """Refer to a long string or flat sequence, which is pickled apart, and only when it changes."""
-        if id(value) not in self.flat:
-            earlier, blob = self.packing.blobs.get(id(value), (None, None))
-            is_list = type(value) is list
-            same = earlier is value or (
-                is_list
-                and type(earlier) is list
-                and len(earlier) == len(value)
-                and all(map(operator.is_, earlier, value))
-            )
-            if blob is None or not same:
-                if not (isinstance(value, (str, bytes)) or is_flat(value)):
-                    return None
-                blob = Blob(pickle.dumps(value, 4))
-                if any(secret in blob.data for secret in self.packing.secrets.encoded):
-                    return None
-                if len(blob.data) >= OWN_PART:
-                    self.packing.blobs[id(value)] = value[:], blob
-            numbers = object_ids.among(value, blob.data)
-            self.addresses |= numbers
-            if any(number in self._by_id or number in self.packing.anchored for number in numbers):
+        if id(value) in self.flat:
+            return "blob", self.flat[id(value)][0]
+        blob = self._unchanged_blob(value)
+        if blob is None and not (isinstance(value, (str, bytes)) or is_flat(value)):
+            return None
+        shared = _shared_rows(value, is_copied=blob is not None)
+        if shared and (type(value) is tuple or len(shared) * 4 > len(value)):
+            return None
+        if blob is None:
+            blob = Blob(pickle.dumps(value, 4))
+            if any(secret in blob.data for secret in self.packing.secrets.encoded):
                 return None
-            self.flat[id(value)] = len(self.flat), value, blob
-        return "blob", self.flat[id(value)][0]
+            if len(blob.data) >= OWN_PART:
+                self.packing.blobs[id(value)] = value[:], blob
+        numbers = object_ids.among(value, blob.data)
+        self.addresses |= numbers
+        if any(number in self._by_id or number in self.packing.anchored for number in numbers):
+            return None
+        number = len(self.flat)
+        self.flat[id(value)] = number, value, blob
+        if shared:
+            return "blob with rows", (number, [(index, value[index]) for index in shared])
+        return "blob", number
+
+    def _unchanged_blob(self, value: Any) -> Blob | None:
+        """An earlier pack's blob of this value. One that is out of date is forgotten."""
+        earlier, blob = self.packing.blobs.get(id(value), (None, None))
+        if earlier is value or (
+            type(earlier) is type(value) is list
+            and len(earlier) == len(value)
+            and all(map(operator.is_, earlier, value))
+        ):
+            return blob
+        self.packing.blobs.pop(id(value), None)
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         try:

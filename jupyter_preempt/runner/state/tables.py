@@ -158,7 +158,7 @@ class Table:
             for index in others:
                 numbers[index] = note(id(values[index]) >> SPARE_BITS, first + index)
             return numbers, [values[index] for index in others if numbers[index] == first + index]
-        if holders and len(shared := _held_elsewhere(values, holders)) * 4 < len(values):
+        if holders and len(shared := held_elsewhere(values, holders)) * 4 < len(values):
             # Nothing else leads to the other tuples.
             found = [note(id(values[index]) >> SPARE_BITS, first + index) for index in shared]
             if len(self._numbers) - known == len(shared):
@@ -227,7 +227,7 @@ class Table:
         return columns.ragged_rows, lengths, self._column(flat)
 
 
-def _held_elsewhere(values: list[Any], holders: int) -> list[int]:
+def held_elsewhere(values: list[Any], holders: int) -> list[int]:
     """The indexes of the objects that have more than so many references."""
     most = min(map(sys.getrefcount, [object()] * holders))
     return _indexes(map(most.__lt__, map(sys.getrefcount, values)))

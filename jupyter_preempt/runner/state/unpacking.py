@@ -151,8 +151,8 @@ class PackReading:
             return self._span(key)
         if kind in ("table", "member", "same", "batch"):
             return self._of_a_table(kind, key)
-        if kind == "blob":
-            return self._blob(key)
+        if kind in ("blob", "blob with rows"):
+            return self._blob(key) if kind == "blob" else self._blob_with_rows(*key)
         if kind == "secret":
             text = unpacking.secrets.reveal(os.fsdecode(key))
             return text if isinstance(key, str) else os.fsencode(text)
@@ -175,6 +175,13 @@ class PackReading:
             data = self._bytes_at(*self._index["blobs"][number])
             self._blobs[number] = self._moved(self._load_flat(data))
         return self._blobs[number]
+
+    def _blob_with_rows(self, number: int, rows: list[tuple[int, Any]]) -> Any:
+        """A list of tuples. `rows` are those that other objects refer to as well, by index."""
+        flat = self._blob(number)
+        for index, row in rows:
+            flat[index] = row
+        return flat
 
     def _span(self, number: int) -> tuple[memory.Region, int]:
         region, offset = self._index["spans"][number]

@@ -63,7 +63,8 @@ ORDINARY = """
 import collections, dataclasses, datetime, enum, math, pathlib
 import numpy as np, pandas as pd, torch
 import torch.nn.functional as F
-from sklearn import calibration, ensemble, linear_model, pipeline, preprocessing
+from sklearn import calibration, ensemble, linear_model, model_selection, pipeline, preprocessing
+from scipy import stats
 from torch import nn
 
 @dataclasses.dataclass
@@ -87,6 +88,13 @@ forest = pipeline.make_pipeline(preprocessing.StandardScaler(), ensemble.RandomF
 forest.fit(x.numpy(), np.arange(4))
 calibrated = calibration.CalibratedClassifierCV(linear_model.RidgeClassifier(), method="isotonic", cv=2)
 calibrated.fit(np.arange(12.0)[:, None], np.arange(12) % 6 > 2)
+averaged = torch.optim.swa_utils.AveragedModel(net, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn())
+averaged.update_parameters(net)
+search = model_selection.RandomizedSearchCV(linear_model.Ridge(), {"alpha": stats.loguniform(0.1, 9)}, n_iter=2, cv=2)
+search.fit(np.arange(12.0)[:, None], np.arange(12))
+noise = stats.poisson(3, loc=1)
+noise.random_state = 7
+noise.rvs()
 table = pd.DataFrame({"n": [1, 2], "s": ["a", "b"], "t": pd.date_range("2020", periods=2)})
 Row = collections.namedtuple("Row", "state reward")
 buffer = collections.deque(Row(np.full(2, n), float(n)) for n in range(3000))
@@ -123,12 +131,16 @@ def test_ordinary_results_load_as_they_do_with_trust(capsys):
         found = job.pull(trust=trust)
         found["opt"].step()
         found["schedule"].step()
+        found["averaged"].update_parameters(found["net"])
         return (
             sorted(found),
             found["net"](found["x"]).tolist(),
             found["schedule"].get_last_lr(),
             found["forest"].predict(found["x"].numpy()).tolist(),
             found["calibrated"].predict_proba([[4.0]]).tolist(),
+            found["averaged"](found["x"]).tolist(),
+            found["search"].param_distributions["alpha"].mean(),
+            found["noise"].rvs(5).tolist(),
             *(repr(found[name]) for name in ("table", "buffer", "others")),
         )
 

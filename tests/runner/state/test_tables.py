@@ -59,8 +59,7 @@ def outline(root):
         elif id(value) in numbers:
             words.append(numbers[id(value)][0])
         else:
-            if kind is not tuple or not ATOMS.issuperset(map(type, value)):
-                numbers[id(value)] = len(numbers), value
+            numbers[id(value)] = len(numbers), value
             parts = [*items_of(value), *(p for pair in attributes_of(value).items() for p in pair)]
             words.append((kind, len(parts), getattr(value, "maxlen", None)))
             if kind is np.ndarray:
@@ -147,6 +146,26 @@ def test_shared_objects_and_cycles_come_back_as_they_were(monkeypatch, seeds):
     for seed in seeds:
         graph = random_graph(random.Random(seed))
         assert outline(restored(graph)) == outline(graph), seed
+
+
+@pytest.mark.parametrize("container", [list, tuple, collections.deque])
+@pytest.mark.parametrize("size", [70, 300, 20_000])
+def test_a_tuple_of_numbers_stays_one_object_with_one_id(container, size):
+    rows = container((n, n / 7) for n in range(size))
+    packing = Packing({})
+    for _ in range(2):  # The second pack finds the first one's blob.
+        before, back, after = restored((rows[3], rows, [rows[9]]), packing)
+        assert back == rows and back[3] is before and back[9] is after[0]
+    back, half = restored((rows, list(rows)[::2]), packing)
+    assert all(back[2 * n] is row for n, row in enumerate(half))
+    back, priorities = restored((rows, {id(rows[5]): 0.5}), packing)
+    assert priorities == {id(back[5]): 0.5}
+
+
+def test_an_unchanged_list_of_tuples_is_not_pickled_again():
+    rows, packing = [(n, f"row {n}") for n in range(20_000)], Packing({})
+    packs = [Packer(packing).add((rows, rows[7])) for _ in range(2)]
+    assert packs[0].flat[id(rows)][2] is packs[1].flat[id(rows)][2]
 
 
 def test_arrays_that_share_memory_share_it_again():

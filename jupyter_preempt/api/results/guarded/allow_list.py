@@ -42,12 +42,13 @@ _CLASSES = _any_of(
     r"pandas\.(\w*(DataFrame|Series|Index|Categorical|Dtype)|arrays\.\w+|_libs\.[\w.]+)",
     r"pandas\.core\.(frame|series|flags|(indexes|internals|arrays|dtypes)\.[\w.]+)\.\w+",
     r"scipy\.(sparse\.[\w.]+|optimize\._optimize\.OptimizeResult)|PIL\.Image\.Image",
-    # SciPy's distributions stay out: their `__setstate__` runs a text from their state as code.
+    # SciPy's distributions stay out, as `adapters.scipy_distributions` explains.
     r"scipy\.interpolate\._interpolate\.interp1d",
     r"sklearn\.(?!externals|datasets|utils\.(?!_bunch))[\w.]+",
     r"(xgboost\.(core|sklearn)|lightgbm\.(basic|sklearn))\.\w+",
     r"torch\.(Tensor|(nn\.(modules|parameter|utils)|ao\.nn|optim|distributions|amp)\.[\w.]+)",
     r"torch\.(nn\.parallel\.\w+|utils\.(hooks|data\.(dataset|dataloader|sampler|distributed)))\.\w+",
+    r"torch\.autograd\.grad_mode\.(no_grad|enable_grad)",
     r"torch\.(cuda\.amp\.grad_scaler\.\w+|_dynamo\.eval_frame\.OptimizedModule)",
     r"(torchvision\.(models|transforms|ops)|timm\.(models|layers)|peft|optax|flax\.(core|linen))\.[\w.]+",
     r"transformers\.(models\.\w+\.(modeling|configuration|tokenization)_\w+|activations)\.\w+",
@@ -68,6 +69,7 @@ _FUNCTIONS = _any_of(
     r"scipy\.interpolate\._interpolate\.interp1d\._call_linear(_np)?",
     r"torch\.(nn\.(functional|init)|_C\._nn)\.[a-z]\w*",
     r"torch\.(optim|utils\.data\._utils\.collate|amp\.grad_scaler|nn\.modules\.\w+)\.[\w.]+",
+    r"torch\.utils\._contextlib\.[\w.]+",  # A function under `@torch.no_grad()`.
     r"transformers\.(optimization|activations|loss\.\w+|models\.\w+\.modeling_\w+)\.[\w.]+",
     r"(sklearn\.(metrics|feature_selection)|torchmetrics\.utilities\.data|jax\._src\.nn|optax)\.[\w.]+",
     r"(torch\.nn\.utils\.parametriz\w+|jax\._src\.random\.threefry\w+)\.[\w.]+",

@@ -28,7 +28,7 @@ _MAKERS = {
     *("code.cell", "numpy.generator", "xgboost.matrix", "jax.array", "jax.device", "jax.mesh"),
     *("torch.device", "torch.typed-storage", "torch.storage", "torch.tensor", "torch.view"),
     *("torch.generator", "distributed.group", "distributed.blank", "loader.blank"),
-    *("class.new", "cache.content-again", "keras.blank", "keras.key"),
+    *("class.new", "cache.content-again", "keras.blank", "keras.key", "scipy.distribution"),
 }
 _SETTERS = {
     *("builtin.attributes", "pickle.attributes", "code.fill", "torch.tensor-state", "cache.refill"),

@@ -19,7 +19,10 @@ from .guard import COLUMNS, TAKE_REFUSED, Guard, Stored
 from .refusals import RefusalError, Refused
 
 _ALLOCATORS = ("", "torch.allocate", "torch.allocate-shared", "values.allocate")
-_DATA = ("span", "table", "member", "same", "batch", "blob", "secret", "path", "id of")
+_DATA = (
+    *("span", "table", "member", "same", "batch", "blob", "blob with rows"),
+    *("secret", "path", "id of"),
+)
 _PLAIN: dict[int, Any] = pickle._Unpickler.dispatch
 # The methods that these opcodes look up on an object.
 _METHODS = {
