@@ -23,7 +23,7 @@ from ...formats.pieces import PIECE_BYTES, DamagedError
 from ..outside.outputs import Outputs
 from ..state.memory import Part, size_of
 from ..workdir.checkpoint_context import CheckpointContext
-from ..workdir.saved_files import store
+from ..workdir.saved_files import Entry, store
 from .forecast import Forecast
 from .rank_coordinator import RankCoordinator
 from .staging import Staged, Staging, all_chunks, store_all
@@ -70,6 +70,7 @@ class CheckpointWriter:
         self._committing = threading.Lock()  # Held to begin a write, or to amend a manifest.
         self._overtaken = False
         self._count = 0
+        self.files_elsewhere: Callable[[], dict[str, Entry]] = dict  # Of a command on a pod.
         self.forecast = Forecast(context.settings, context.layout.root, context.warn)
         self.wants_another = False  # The forecast needs the next checkpoint at once.
         self.writing: Checkpoint | None = None  # This rank's part of the newest that was begun.
@@ -172,6 +173,7 @@ class CheckpointWriter:
             pieces = self._checkpoints.pieces
             try:
                 checkpoint.files = self._context.workdir.snapshot(pieces, spool)
+                checkpoint.files.update(self.files_elsewhere())
                 if self._outputs and OUTSIDE in checkpoint.details:
                     checkpoint.files.update(self._outputs.carried(pieces, spool))
             except OSError as error:

@@ -418,9 +418,12 @@ class AttemptMonitor:
     def _save_files(self) -> None:
         from ..checkpointing.writer import CheckpointWriter
 
+        step, watcher = self._step(), self._watcher
         writer = CheckpointWriter(self._checkpoint_context(self._workdir))
+        if watcher:
+            writer.files_elsewhere = watcher.files_elsewhere
         writer.finish(
-            Checkpoint(max(self._step(), self._watcher.step if self._watcher else 0)),
+            Checkpoint(max(step, watcher.step if watcher else 0)),
             {},
             give_up=lambda: bool(self._notice),
         )

@@ -17,11 +17,11 @@ from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ...formats.run_variables import TRACER
-from ..system import completeness, tracer_requests
+from ..system import completeness, proc, tracer_requests
 from ..system.tracer_requests import untraced
 from ..workdir.file_kinds import LOOKS_LIKE_A_CHECKPOINT
 from ..workdir.saved_files import Entry, SavedFiles, write_back
-from . import places, reads, segments
+from . import reads, segments
 from .rollback import Rollback, free_name
 from .segments import ABSENT, FOLDER, Change, Mark, State, Status, state_of
 
@@ -101,7 +101,7 @@ class Outputs:
         """Manifest entries for the outputs that another machine would not find."""
         found, room = {}, MOST_CARRIED
         folders = {os.path.dirname(path) for path in self._files} if self._may_move else set()
-        local = set(filter(places.is_on_this_machine, folders))
+        local = set(filter(proc.is_on_this_machine, folders))
         with untraced():
             for path, (size, *_) in sorted(self._files.items(), key=lambda item: item[1][0]):
                 if os.path.dirname(path) in local and os.access(path, os.R_OK):

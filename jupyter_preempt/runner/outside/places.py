@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable
 
 from ...formats.run_variables import IGNORED_FILES
-from ..system import proc
 
 _OF_THE_SYSTEM = "/proc /sys /dev /var/cache /var/lib/dpkg /var/lib/apt /var/spool /var/log"
 _OF_AN_INSTALLATION = "bin sbin lib lib64 libexec include share etc conda-meta pkgs pyvenv.cfg"
@@ -21,7 +20,6 @@ _NAMES = (
     r"(torchinductor_|pymp-|pip-|joblib_memmapping_|openmpi-|krb5cc_|x509up_|ompi\.|(models|datasets)--).*"
 )
 _ELSEWHERE = re.compile(rf"^(/var)?/run/(?!media/)|/({_NAMES.replace('.*', '[^/]*')})(/|$)")
-_NETWORKED = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|virtiofs|9p|fuse.*")
 
 
 class Places:
@@ -52,8 +50,3 @@ def named_by_the_user() -> list[str]:
     """The files and folders that the user has told the job to ignore."""
     names = os.environ.get(IGNORED_FILES, "").split(os.pathsep)
     return [os.path.normpath(os.path.expanduser(name.strip())) for name in names if name.strip()]
-
-
-def is_on_this_machine(path: str) -> bool:
-    """Whether a path is on a disk that other machines do not see."""
-    return not _NETWORKED.fullmatch(proc.file_system_of(path))

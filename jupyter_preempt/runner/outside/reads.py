@@ -19,6 +19,7 @@ from pathlib import Path
 from ...formats.atomic_files import replacing
 from ...formats.run_layout import RunLayout
 from ...formats.run_variables import IGNORED_FILES
+from ..system import proc
 from . import places
 from .segments import Mark
 
@@ -99,7 +100,7 @@ class Reads:
             ):
                 real = os.path.realpath(name)
                 is_its_own = _digest(real) in self._free or self._is_in_a_moved_folder(real)
-                if not (is_its_own or (self._has_moved and places.is_on_this_machine(name))):
+                if not (is_its_own or (self._has_moved and proc.is_on_this_machine(name))):
                     self._warn(
                         "gone", f"{name}, which the job has read, has gone. The result may differ."
                     )
@@ -205,7 +206,7 @@ class Reads:
     def _changed(self, name: str, path: str) -> None:
         if self._is_in_a_moved_folder(path):
             return
-        is_another_machines = self._has_moved and places.is_on_this_machine(path)
+        is_another_machines = self._has_moved and proc.is_on_this_machine(path)
         if not self.stops or is_another_machines:
             self._warn(
                 "changed",

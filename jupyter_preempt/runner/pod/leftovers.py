@@ -14,9 +14,10 @@ from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ...formats.run_settings import RunSettings
 from ..system.completeness import is_whole
-from ..workdir.cut_off_files import CutOffFiles, mend_after_a_kill
+from ..workdir.cut_off_files import CutOffFiles, mend_after_a_kill, unfinished_name
+from ..workdir.file_names import FileNames
 from ..workdir.outside_files import OutsideFiles
-from ..workdir.saved_files import store
+from ..workdir.saved_files import Entry, store
 from ..workdir.working_folder import Workdir
 
 
@@ -27,16 +28,23 @@ def _watched_folders(workdir: Workdir, patterns: list[str]) -> tuple[str, ...]:
     return tuple(f"{os.path.relpath(match, workdir.root)}/" for match in matches)
 
 
-def _gather(layout: RunLayout, workdir: Workdir, last: Checkpoint, pieces: Pieces) -> None:
-    """Mend the working folder, and bring into it what the command has left elsewhere."""
-    number = layout.attempt_numbers()[-1]
+def _gather(
+    layout: RunLayout, workdir: Workdir, last: Checkpoint, pieces: Pieces
+) -> dict[str, Entry]:
+    """Mend the working folder, and return entries for it and for what is left elsewhere."""
+    number, names = layout.attempt_numbers()[-1], FileNames(workdir)
 
     def warn(text: str) -> None:
         EventLog(layout.events(number)).emit(Warned(text=text))
 
     mend_after_a_kill(layout, workdir, last.files, pieces, warn)
     CutOffFiles(layout, number, workdir).hand_over()
-    OutsideFiles(layout).copy_into(workdir, warn)
+    files = workdir.snapshot(pieces, spool=None)
+    safe = {name: entry for name, entry in last.files.items() if names.is_outside(name)}
+    for name, entry in OutsideFiles(layout, workdir).entries(pieces, warn).items():
+        if entry["kind"] == "file" and entry["mtime"] != safe.get(name, {}).get("mtime"):
+            files[unfinished_name(workdir, name)] = entry
+    return {**files, **safe}
 
 
 def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
@@ -49,11 +57,11 @@ def keep_everything(layout: RunLayout, bundle: Bundle) -> None:
     settings = RunSettings.read(layout.settings)
     workdir = Workdir.of(layout, manifest, settings, None)
     if WATCHED in last.details and not checkpoints.path(FINAL).exists() and workdir.take_over():
-        _gather(layout, workdir, last, checkpoints.pieces)
-        files = workdir.snapshot(checkpoints.pieces, spool=None)
+        files = _gather(layout, workdir, last, checkpoints.pieces)
         store(files, checkpoints.pieces)
         for name in files.keys() & last.files.keys():  # A torn file does not replace a whole one.
-            if files[name]["kind"] == "file" and is_whole(workdir.root / name) is False:
+            is_new = files[name]["kind"] == "file" and files[name] is not last.files[name]
+            if is_new and is_whole(workdir.root / name) is False:
                 files[name] = last.files[name]
         # Of what is watched, only whole items may be put back.
         items = _watched_folders(workdir, settings.watch)

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+_NETWORKED = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|virtiofs|9p|fuse.*")
+
 
 class ProcessStat(NamedTuple):
     """The fields of `/proc/PID/stat` that the runner uses."""
@@ -297,3 +299,8 @@ def shares_locks_between_hosts(path: str) -> bool:
     kind, options = _mount_of(path)
     local = {"localflock", "nolock", "local_lock=all", "local_lock=flock", "nobrl"}
     return not (kind.startswith(("fuse", "beegfs", "9p")) or local & set(options.split(",")))
+
+
+def is_on_this_machine(path: str) -> bool:
+    """Whether a path is on a disk that other machines do not see."""
+    return not _NETWORKED.fullmatch(file_system_of(path))

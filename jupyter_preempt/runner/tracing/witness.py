@@ -23,7 +23,9 @@ class Witness:
         self._cut_off = CutOffFiles(run.layout, run.attempt, run.workdir)
         self._cut_off.begin_record()
         self._emptied: set[str] = set()
-        self._outside = OutsideFiles(run.layout) if run.settings.may_lose_its_folder else None
+        self._outside = (
+            OutsideFiles(run.layout, run.workdir) if run.settings.may_lose_its_folder else None
+        )
 
     def interrupted(self, thread: int, dies: bool) -> None:
         """A thread gets a signal to end, or `dies` of one.

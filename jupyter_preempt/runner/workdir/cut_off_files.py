@@ -15,6 +15,8 @@ from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ..system import completeness, proc
 from .file_kinds import A_LOG, LOOKS_LIKE_A_CHECKPOINT, PASSING, item_of
+from .file_names import FileNames
+from .outside_files import OutsideFiles
 from .saved_files import Entry
 from .working_folder import Workdir
 
@@ -33,13 +35,15 @@ def _may_be_torn(path: Path) -> bool:
 
 
 class CutOffFiles:
-    """One attempt's record of such files, by their names in the working folder."""
+    """One attempt's record of such files, by their `FileNames`."""
 
     def __init__(self, layout: RunLayout, attempt: int, workdir: Workdir) -> None:
         self._record = layout.attempt(attempt) / "cut-off.jsonl"
         self._unchecked = layout.attempt(attempt) / "unchecked"
         self._aside = layout.attempt(attempt) / "cut-off"
         self._workdir = workdir
+        self._names = FileNames(workdir)
+        self._outside = OutsideFiles(layout, workdir)
         self._noted: set[str] = set()  # By this process.
 
     def _append(self, names: Iterable[str], is_cut_off: bool) -> None:
@@ -58,15 +62,17 @@ class CutOffFiles:
         self.note(path for pid in pids for path in proc.overwritten_by(pid))
 
     def note(self, paths: Iterable[str]) -> None:
-        """Note those of these paths that are in the working folder."""
-        start = f"{self._workdir.root}/"
-        if names := {path[len(start) :] for path in paths if path.startswith(start)}:
+        """Note those of these paths that are in the working folder, or are outputs elsewhere."""
+        start, paths = f"{self._workdir.root}/", set(paths)
+        inside = {path for path in paths if path.startswith(start)}
+        outside = paths & self._outside.paths().keys() if paths - inside else set()
+        if names := set(map(self._names.name_of, inside | outside)):
             self._noted |= names
             self._append(names, True)
 
     def note_written_again(self, path: str) -> None:
         """The job opens a path for writing, or gives another file its name."""
-        if (name := path[len(str(self._workdir.root)) + 1 :]) in self._noted:
+        if self._noted and (name := self._names.name_of(path)) in self._noted:
             self._noted.remove(name)
             self._append([name], False)
 
@@ -76,7 +82,7 @@ class CutOffFiles:
         with contextlib.suppress(OSError, ValueError):  # A line may be cut off too.
             for line in self._record.read_bytes().splitlines():
                 name, last[name] = json.loads(line)
-        return {n for n, is_cut in last.items() if is_cut and _may_be_torn(self._workdir.root / n)}
+        return {n for n, is_cut in last.items() if is_cut and _may_be_torn(self._names.path_of(n))}
 
     @property
     def is_unchecked(self) -> bool:
@@ -92,7 +98,7 @@ class CutOffFiles:
     def mend(
         self, safe: dict[str, Entry], pieces: Pieces, killed: bool, warn: Callable[[str], object]
     ) -> None:
-        """Move them aside, and put the `safe` versions back.
+        """Move those in the working folder aside, and put the `safe` versions back.
 
         If the command was `killed` with no warning, any file that is not safe may be one of them.
         """
@@ -127,15 +133,19 @@ class CutOffFiles:
                 "That save is set aside, and the last safe one counts. A file that is written under "
                 "a name with `.tmp` at its end, and then renamed, is never half written."
             )
-        self._append(self.names(), False)
+        self._append([name for name in self.names() if not self._names.is_outside(name)], False)
         self.set_unchecked(False)
 
     def hand_over(self) -> None:
         """Move what was set aside into the working folder, under names that no trainer loads."""
         for path in [path for path in self._aside.rglob("*") if path.is_file()]:
-            place = self._workdir.cwd / UNFINISHED / f"{path.relative_to(self._aside)}.part"
-            name = str(place.relative_to(self._workdir.root))
+            name = unfinished_name(self._workdir, str(path.relative_to(self._aside)))
             shutil.move(str(path), self._workdir.make_room(name, "file"))
+
+
+def unfinished_name(workdir: Workdir, name: str) -> str:
+    """The name under which `pull` gives a file that may be half written."""
+    return str((workdir.cwd / UNFINISHED / f"{name}.part").relative_to(workdir.root))
 
 
 def _is_a_save(name: str) -> bool:

@@ -25,6 +25,7 @@ from ...formats.pieces import DamagedError
 from ..system import completeness, proc
 from .checkpoint_context import CheckpointContext
 from .cut_off_files import CutOffFiles
+from .file_names import FileNames
 from .links import Stamp, stamp_of
 from .restless_files import RestlessFiles
 from .saved_files import Entry
@@ -50,12 +51,13 @@ class ExternalCheckpoints:
         self._context = context
         self._checkpoints = context.checkpoints
         self._workdir = context.workdir
+        self._names = FileNames(context.workdir)
         self._fence = fence_of(context.layout, context.attempt)
         self._items: dict[str, dict[str, Entry]] = {}  # The files of each item that is saved.
         self._taken: dict[str, Shape] = {}  # What each item was like when it was saved.
         self._seen: dict[str, tuple[Shape, float]] = {}  # What each is like, and since when.
         self._cut_off = CutOffFiles(context.layout, context.attempt, context.workdir)
-        self._restless = RestlessFiles(context.workdir.root, context.checkpoints.pieces)
+        self._restless = RestlessFiles(self._names, context.checkpoints.pieces)
         self._unsaved_since: dict[str, float] = {}
         self._held: set[str] = set()  # The items that were open or cut off at the last look.
         self._has_warned = False
@@ -81,11 +83,14 @@ class ExternalCheckpoints:
                 for n, e in entries.items()
                 if not (root / n).exists()
             }
-        self._workdir.restore(files, self._checkpoints.pieces, exactly=False)
+        self._restore(files)
         self._taken = self._matches()
         of_first_pattern = self._matches(self._context.settings.watch[:1])
         main = [item for item in self._items if item in of_first_pattern]
         return os.path.relpath(root / main[-1], self._workdir.cwd) if main else None
+
+    def _restore(self, files: dict[str, Entry]) -> None:
+        self._workdir.restore(files, self._checkpoints.pieces, exactly=False)
 
     def _move_unsaved_items_aside(self) -> None:
         """Hide from the trainer each item that differs from its saved copy: it may be half written."""
@@ -127,6 +132,10 @@ class ExternalCheckpoints:
     def _look_at_the_end(self, cut_off: bool, killed: bool) -> None:
         self._try_to_look(ended=True, cut_off=cut_off)
 
+    def files_elsewhere(self) -> dict[str, Entry]:
+        """What the command's results have beside the working folder."""
+        return {}
+
     def _follow(self) -> None:
         pause = self.shortest_pause
         while not self._stopping.wait(pause):
@@ -155,11 +164,10 @@ class ExternalCheckpoints:
                 with contextlib.suppress(FileNotFoundError):
                     own = [p for p in files_under(match) if self._workdir.contains(str(p))]
                     shape = {str(path.relative_to(root)): stamp_of(path.stat()) for path in own}
-                    if (
-                        not all(map(self._workdir.is_original, shape, shape.values()))
-                        and not match.is_symlink()
-                    ):
-                        found[str(match.relative_to(root))] = shape
+                    item = str(match.relative_to(root))
+                    is_original = all(map(self._workdir.is_original, shape, shape.values()))
+                    if not (is_original or match.is_symlink() or self._names.is_outside(item)):
+                        found[item] = shape
         return found
 
     def _new_items(self, matches: dict[str, Shape], now: float) -> list[str]:
@@ -249,7 +257,7 @@ class ExternalCheckpoints:
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         """Whether an item that has been `quiet` so long is complete. `sure`: its writer is done."""
-        told = [completeness.is_whole(self._workdir.root / name) for name in shape]
+        told = [completeness.is_whole(self._names.path_of(name)) for name in shape]
         if False in told or sure:
             return False not in told
         if item in shape:  # One file.
@@ -261,7 +269,7 @@ class ExternalCheckpoints:
         return quiet >= (_QUIET if as_full else _QUIET_SMALLER_FOLDER)
 
     def _store(self, name: str, stamp: Stamp) -> Entry:
-        path = self._workdir.root / name
+        path = self._names.path_of(name)
         mode, pieces = stat.S_IMODE(path.stat().st_mode), self._checkpoints.pieces.put_file(path)
         return {
             "kind": "file",

@@ -32,7 +32,8 @@ class FinishedFiles(ExternalCheckpoints):
         self._overdue: set[str] = set()
         self._links: dict[str, Entry] = {}  # Those that are saved.
         self._links_found: list[str] = []
-        self._outside = OutsideFiles(context.layout)
+        self._outside = OutsideFiles(context.layout, context.workdir)
+        self._doubts_outside = False  # Whether a cut may have left half a save there.
 
     def put_back(self, fresh: bool) -> str | None:
         newest = super().put_back(fresh)
@@ -45,9 +46,14 @@ class FinishedFiles(ExternalCheckpoints):
                 self._items.setdefault(item_of(name), {})[name] = entry
                 self._others.add(item_of(name))
         for item in self._others & self._taken.keys():
-            if not self._is_saved(item, self._taken[item]):
+            # Nothing outside the folder is mended, so there an unsaved item has to change first.
+            if not (self._is_saved(item, self._taken[item]) or self._names.is_outside(item)):
                 del self._taken[item]
         return newest
+
+    def _restore(self, files: dict[str, Entry]) -> None:
+        super()._restore({n: e for n, e in files.items() if not self._names.is_outside(n)})
+        self._outside.put_back(files, self._checkpoints.pieces, self._context.warn)
 
     def _mend_what_was_left(self, fresh: bool) -> None:
         layout, workdir, pieces = self._context.layout, self._workdir, self._checkpoints.pieces
@@ -74,9 +80,11 @@ class FinishedFiles(ExternalCheckpoints):
         except (OSError, DamagedError) as error:
             warn(f"The command's last files could not be checked, and are not saved: {error}.")
             return
+        self._doubts_outside = cut_off and (killed or bool(self._cut_off.names()))
         super()._look_at_the_end(cut_off, killed)
-        if not cut_off and self._has_no_checkpoints_of_its_own():
-            self._outside.copy_into(self._workdir, warn)
+
+    def files_elsewhere(self) -> dict[str, Entry]:
+        return self._outside.entries(self._checkpoints.pieces, self._context.warn)
 
     @staticmethod
     def _watched_prefixes(items: dict[str, Shape] | dict[str, dict[str, Entry]]) -> tuple[str, ...]:
@@ -87,7 +95,9 @@ class FinishedFiles(ExternalCheckpoints):
         if patterns is not None:
             return found
         watched, others = self._watched_prefixes(found), dict[str, Shape]()
-        written = self._workdir.changes().written
+        inside = self._workdir.changes().written.items()
+        written = {name: status for name, status in inside if not self._names.is_outside(name)}
+        written.update(self._outside.written(self._context.warn))
         self._links_found = [
             n for n, s in written.items() if stat.S_ISLNK(s.st_mode) and not PASSING.search(n)
         ]
@@ -112,7 +122,7 @@ class FinishedFiles(ExternalCheckpoints):
             if not A_LOG.search(item)
         }
         self._overdue = {i for i, at in self._unsaved_since.items() if now - at >= _FOR_NEIGHBOURS}
-        return new
+        return [i for i in new if not (self._doubts_outside and self._names.is_outside(i))]
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
         # Weights and an optimizer's state, side by side, are only of use as a pair.
@@ -134,17 +144,17 @@ class FinishedFiles(ExternalCheckpoints):
         self, stored: dict[str, dict[str, Entry]], matches: dict[str, Shape]
     ) -> None:
         """Commit the new items, and the links that lead to what is saved."""
-        root, before, links = self._workdir.root, self._links, dict[str, Entry]()
+        before, links = self._links, dict[str, Entry]()
         items = self._with(stored, matches)
         if self._links_found:
             unsaved = [name for item in matches.keys() - items.keys() for name in matches[item]]
             links = links_to_save(
-                root, self._links_found, before, super()._files_of(items), unsaved
+                self._names, self._links_found, before, super()._files_of(items), unsaved
             )
         if not stored and links.items() <= before.items():
             return
         # What the trainer has removed stays while a link leads to it, or while nothing is newer.
-        targets = {leads_to(root, name, entry) for name, entry in links.items()}
+        targets = {leads_to(self._names, name, entry) for name, entry in links.items()}
         for item, files in self._items.items():
             is_needed = not stored or item in targets or not targets.isdisjoint(files)
             is_replaced = any(f"{item}/".startswith(f"{name}/") for name in links)
@@ -166,5 +176,4 @@ class FinishedFiles(ExternalCheckpoints):
 
     def _look(self, ended: bool, cut_off: bool) -> None:
         if self._has_no_checkpoints_of_its_own():
-            self._outside.warn_once(self._context.warn)
             super()._look(ended, cut_off)

@@ -13,6 +13,7 @@ from typing import IO
 from ...formats.pieces import PIECE_BYTES, Pieces
 from ..system import completeness, proc
 from .file_kinds import A_LOG
+from .file_names import FileNames
 from .links import Stamp, stamp_of
 from .saved_files import Entry
 
@@ -24,8 +25,8 @@ _CALM_NS = 100_000_000  # A shorter pause may be the one between two files of on
 class RestlessFiles:
     """Counts each file's closed versions, and reads one through a descriptor, which outlasts it."""
 
-    def __init__(self, root: Path, pieces: Pieces) -> None:
-        self._root = root
+    def __init__(self, names: FileNames, pieces: Pieces) -> None:
+        self._names = names
         self._pieces = pieces
         self._versions: dict[str, collections.deque[Stamp]] = {}
 
@@ -58,7 +59,7 @@ class RestlessFiles:
     ) -> dict[str, Entry]:
         with contextlib.ExitStack() as stack:
             recent = sorted(names, key=lambda name: -len(self._versions.get(name, ())))[:256]
-            files = {n: stack.enter_context(open(self._root / n, "rb")) for n in recent}
+            files = {n: stack.enter_context(open(self._names.path_of(n), "rb")) for n in recent}
             found = {name: os.fstat(file.fileno()) for name, file in files.items()}
             pause = time.time_ns() - max(status.st_mtime_ns for status in found.values())
             busy = proc.open_for_writing()

@@ -169,16 +169,50 @@ def test_a_link_is_saved_with_what_it_leads_to(job):
     assert job.process.wait() == 0 and job.log(2).endswith("33")
 
 
-def test_outputs_at_absolute_paths_are_named_at_once_and_kept_at_the_end(
-    job, tmp_path, monkeypatch
-):
+@pytest.fixture
+def out(tmp_path, monkeypatch):
+    """A folder outside the job's, which its script has as $OUT."""
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
-    monkeypatch.setenv("OUT", str(out := tmp_path / "outputs"))
+    monkeypatch.setenv("OUT", str(tmp_path / "outputs"))
+    return tmp_path / "outputs"
+
+
+def test_outputs_at_absolute_paths_come_back_there_on_a_new_pod(job, out):
+    (data := out.with_name("data.npy")).write_text("only opened")
     job.start(
-        'mkdir "$OUT.new"; echo w | tee "$TMPDIR/x" > "$OUT.new/model.pt"; mv "$OUT"{.new,}; gate'
+        '[ $JUPYTER_PREEMPT_ATTEMPT = 1 ] || { cat "$OUT/last.pt" | tee "$OUT/result"; exit; }\n'
+        f'mkdir "$OUT.new"; echo w | tee "$TMPDIR/x" > "$OUT.new/1.pt"; : <> {data}\n'
+        'mv "$OUT"{.new,}; ln -s 1.pt "$OUT/last.pt"; gate'
     )
-    until(lambda: "model.pt outside the job's folder" in job.warnings(), 20)
+    saved = {f"preempt-outside{out}/1.pt": "w\n", f"preempt-outside{out}/last.pt": "1.pt"}
+    until(lambda: job.saved() == saved, 20, job.saved)
+    job.power_off(job.process)
+    for folder in (job.layout.root / "mirror", out):
+        shutil.rmtree(folder)
+    (job.layout.root / "outside.jsonl").unlink()
+    job.start()
+    assert job.process.wait() == 0 and not job.warnings()
+    assert job.saved("final") == {**saved, f"preempt-outside{out}/result": "w\n"}
+
+
+@pytest.mark.parametrize("end", ["notice", pytest.param("kill", marks=pytest.mark.soak)])
+def test_a_save_that_is_cut_off_there_does_not_replace_the_safe_one(job, out, end):
+    out.mkdir()
+    safe = {f"preempt-outside{out}/{name}": text for name, text in BEFORE.items()}
+    job.start('cd "$OUT"' + SAVER % (":", "exit $?"))
+    until(lambda: job.saved() == safe, what=job.saved)
     job.open_the_gate()
-    assert job.process.wait() == 0
-    assert job.saved("final") == {f"preempt-outside{out}/model.pt": "w\n"}
+    writer = int(until(lambda: job.log().partition("saving ")[2]).split()[0])
+    os.kill(*((job.process.pid, signal.SIGTERM) if end == "notice" else (writer, signal.SIGKILL)))
+    job.process.wait()
+    assert job.saved() == safe
+    keep_everything(job.layout, job.bundle)
+    half = f"preempt-unfinished/preempt-outside{out}/last.pt.part"
+    assert job.saved().items() >= {**safe, half: "ha"}.items()
+
+
+def test_a_large_data_set_there_is_named_and_not_synced(job, out):
+    job.start('mkdir "$OUT"; truncate -s 3G "$OUT/corpus.txt"; echo 1 > "$OUT/scores.json"')
+    assert job.process.wait() == 0 and "corpus.txt is not synced" in job.warnings()
+    assert job.saved("final") == {f"preempt-outside{out}/scores.json": "1\n"}
