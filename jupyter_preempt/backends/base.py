@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import os
 import shlex
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,13 +22,14 @@ from ..model.observations import Absent, Ended, Observation, Pending, Running
 from ..model.records import JobRecord, Launch, Site, Worker, changed
 from ..model.rules import CANCEL_GRACE
 from ..model.spec import Spec
+from ..runner.remote.programs import source_of
 from ..runner.slurm.commands import clean_environment
 from ..sync.bucket_access import ADVICE, OF_THE_MACHINE, RENEWED, BucketAccess, access_for
 from ..sync.jobs import fetch_reports, settings_file
 from ..sync.storage import Storage, modules_for
 from ..sync.transfer_client import TransferClient, Upload
 from ..transport import NoAnswerError, PodAccess, RefusedError, Transport, connect
-from ..transport.base import Frames
+from ..transport.base import OUT, Frames
 
 _KILL_WAIT = 35.0
 
@@ -300,6 +302,20 @@ class Backend(abc.ABC):
         With `or_a_copy`, a stand-in with the same files will do where the job has no worker.
         """
         raise RefusedError(f"The {job.spec.backend} backend has no way into a job's worker.")
+
+    def send_cell(
+        self, job: JobRecord, client: Client, attempt: int, request: bytes
+    ) -> Generator[bytes, None, None]:
+        """Hand a cell from `preempt exec` to an attempt, and yield the parts of its reply.
+
+        Until that comes, it yields blanks. Closing the generator withdraws the cell.
+        """
+        with self.enter(job, client, or_a_copy=False) as target:
+            program = [target.python, "-I", "-c", source_of("runner.remote.send_exec")]
+            process = target.start([*program, f"{target.folder}/attempts/{attempt}/exec"], False)
+            with contextlib.closing(process.frames([request], None)) as frames:
+                for kind, data in frames:
+                    yield data if kind == OUT else b""
 
     def fence_launch(self, target: Target) -> None:
         """Tell the worker's folder that this launch, which never arrived, is to start nothing."""

@@ -23,6 +23,7 @@ from pathlib import Path
 
 from . import cuda
 from .cuda import Build
+from .installers import installs_with_uv, pip_install
 from .torch_install import (
     TorchFetcher,
     UnfitError,
@@ -30,7 +31,6 @@ from .torch_install import (
     chooses_torch,
     hardware_for,
     no_torch,
-    pip_install,
 )
 
 BUILDING = "building"
@@ -65,7 +65,9 @@ def install(folder: Path, request: dict[str, str], options: list[str]) -> None:
     for name in ("requirements", "constraints"):
         (folder / f"{name}.txt").write_text(request[name], encoding="utf-8")
     files = ["-r", folder / "requirements.txt", "-c", folder / "constraints.txt"]
-    run(*pip_install(folder / "made/bin/python", *files, *options))
+    # pip also takes what uv does not, and its errors are the ones that the docs explain.
+    if not installs_with_uv(folder / "made/bin/python", *files, *options):
+        run(*pip_install(folder / "made/bin/python", *files, *options))
 
 
 def add_optional(folder: Path, request: dict[str, str], options: list[str]) -> None:

@@ -15,7 +15,9 @@ from .builder import BUILDING, NOTE
 
 _TELL_PATH = "import sys; assert sys.version_info >= (3, 9); print(sys.executable)"
 
-BUILDER = ("environments.cuda", "environments.torch_install", "environments.builder")
+BUILDER = tuple(
+    f"environments.{name}" for name in ("cuda", "installers", "torch_install", "builder")
+)
 
 
 def _with_setup(transport: Transport, setup: Sequence[str], script: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import cuda
 from .cuda import Build, Hardware
+from .installers import pip_config, pip_install
 
 
 class UnfitError(Exception):
@@ -52,20 +53,15 @@ def no_torch(request: dict[str, str], reasons: dict[str, list[str]]) -> str:
     )
 
 
-def pip_install(python: Path, *words: object) -> list[str]:
-    options = ["install", "-q", "--disable-pip-version-check", *map(str, words)]
-    return [str(python), "-Im", "pip", *options]
-
-
 def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
 
 
-def names_own_index(pip_config: str) -> bool:
+def names_own_index(config: str) -> bool:
     """Whether the output of `pip config list` rules out PyPI. Then it rules out PyTorch's too."""
-    settings = dict(re.findall(r"^[^.=]+\.(index-url|no-index)='(.*)'$", pip_config, re.MULTILINE))
+    settings = dict(re.findall(r"^[^.=]+\.(index-url|no-index)='(.*)'$", config, re.MULTILINE))
     if settings.get("no-index", "0").lower() not in ("0", "false", "no", "off"):
         return True
     return not settings.get("index-url", "https://pypi.org/").startswith("https://pypi.org/")
@@ -77,7 +73,7 @@ class TorchFetcher:
     def __init__(self, python: Path) -> None:
         self._python = python
         self._closed: str | None = None  # Why PyTorch's own index is not asked.
-        if names_own_index(_ask([str(python), "-Im", "pip", "config", "list"]).stdout):
+        if names_own_index(pip_config(python)):
             self._closed = "pip's settings here name their own index, which does not have it"
 
     def fetch(self, build: Build, requirements: str) -> list[str]:

@@ -14,6 +14,7 @@ from .json_files import FORMAT, parse_json
 
 ORDERS = "orders.json"
 DRILL = "drill.json"
+CELL = "cell.json"
 
 # Why a machine has ended a launch, besides the reasons of `runner.pod.folder`.
 KEY_EXPIRES = "its key for the bucket is about to expire"
@@ -30,7 +31,7 @@ class Terms:
     """What is fixed at a launch: the prices, and the limits that its machines keep by themselves."""
 
     max_unused: float
-    prices: dict[str, float] = field(default_factory=dict)  # An hour, by `cloud/region/zone`.
+    prices: dict[str, float] = field(default_factory=dict)  # All nodes' for an hour, by place.
     on_demand: dict[str, float] = field(default_factory=dict)
     max_cost: float | None = None
     spent: float = 0.0  # Until `began`.
@@ -66,6 +67,21 @@ class Drill:
     attempt: int
     notice: bool
     drilled: list[int]
+
+
+@dataclass(frozen=True)
+class SentCell:
+    """`cell.json`: the last cell from `preempt exec`. One with no `request` is withdrawn."""
+
+    name: str
+    attempt: int
+    request: str
+    count: int = 0  # It rises for as long as the client waits.
+
+
+def reply_to(cell: str) -> str:
+    """Where the machine puts the reply to the `SentCell` of this name."""
+    return f"replies/{cell}.json"
 
 
 @dataclass(frozen=True)

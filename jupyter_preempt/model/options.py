@@ -37,7 +37,7 @@ OPTIONS = (
     Option("cpus", "N", values.whole_number(1), "CPU cores."),
     Option("mem", "SIZE", values.size, "Memory, such as 16G."),
     Option("disk", "SIZE", values.size, "Scratch disk, such as 100G."),
-    Option("nodes", "N", values.whole_number(1), "Nodes, on Slurm and Kubernetes."),
+    Option("nodes", "N", values.whole_number(1), "Nodes, on Slurm, Kubernetes and SkyPilot."),
     Option(
         "ranks", "N", values.whole_number(1), "Processes on each node. For DDP, one for each GPU."
     ),

@@ -20,7 +20,8 @@ _PARTS = (
     "formats/*.py",
     "runner/**/*.py",
     # A Kubernetes pod builds its environment by itself.
-    *(f"environments/{name}.py" for name in ("__init__", "builder", "cuda", "torch_install")),
+    *(f"environments/{name}.py" for name in ("__init__", "builder", "cuda", "installers")),
+    "environments/torch_install.py",
 )
 # The flags of a `.pyc` that is used as it is (PEP 552).
 _UNCHECKED_HASH = (1).to_bytes(4, "little")

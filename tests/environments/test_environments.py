@@ -9,7 +9,7 @@ from rigs.jobs import queue
 from rigs.torches import add_torch
 from rigs.wheels import add_wheel, install
 
-from jupyter_preempt.environments import wanted
+from jupyter_preempt.environments import installers, wanted
 from jupyter_preempt.store.jobs import Store
 
 
@@ -58,6 +58,31 @@ def test_two_jobs_build_one_environment_at_once(index, folder):
     with ThreadPoolExecutor() as pool:
         assert ["tiny 1.0" in said for said in pool.map(run, "ab")] == [True, True]
     assert len(built(Store().root)) == 1
+
+
+def test_uv_builds_it_from_pips_sources_where_it_is_installed(index, folder, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/uv").symlink_to(parts.tool("uv"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    monkeypatch.delenv("PIP_CERT", raising=False)
+    add_wheel(index, "tiny", "1.0")
+    (folder / "r.txt").write_text("tiny")
+    code = (
+        "import importlib.metadata as m; print('by', m.distribution('tiny').read_text('INSTALLER'))"
+    )
+    said = terminal.preempt(
+        "submit", "--requirements", "r.txt", "--wait", "--", "python", "-c", code
+    )
+    assert "by uv" in said
+
+
+def test_uv_gets_the_settings_that_hold_for_pip_or_is_not_used():
+    config = ":env:.index-url='https://b'\nglobal.index-url='https://a'\nglobal.timeout='9'\n"
+    config += "install.find-links='\\n/c\\n/d'\ndownload.no-index='1'\n"
+    assert installers.uv_options(config)[2:] == [
+        *("--index-url=https://b", "--find-links=/c", "--find-links=/d")
+    ]
+    assert installers.uv_options(f"{config}global.no-binary='mpi4py'") is None
 
 
 def test_a_build_that_fails_queues_nothing_and_leaves_nothing(index, folder):

@@ -118,9 +118,10 @@ def test_the_card_follows_its_job_through_every_restart(browser, gate, new_serve
 
     page.reload()
     lab.wait_for_kernel(page)
+    notices = lab.record_notices(page)
     cancel_resume_and_pull(card, gate)
     expect(page.locator(".jp-Notebook")).to_contain_text("Variables: ")
-    expect(page.locator(".jp-toast-message").last).to_have_text(f"Job {MARKUP} has succeeded.")
+    until(lambda: notices()[-1:] == [f"Job {MARKUP} has succeeded."], what=notices)
     until(lambda: f"%preempt pull {preempt.jobs()[0].id}" in saved()["text/plain"])
     assert len(str(saved())) < 1000
 

@@ -120,3 +120,16 @@ def screenshot(page, name):
     """Kept in the folder that SCREENSHOTS names, for a person to look at."""
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+def record_notices(page):
+    """Returns a function that lists the notifications from here on. Each shows for only 8 s."""
+    page.evaluate(
+        """() => {
+          window.notices = new Map();
+          const look = () => document.querySelectorAll(".jp-toast-message").forEach(
+            (toast) => window.notices.set(toast, toast.textContent));
+          new MutationObserver(look).observe(document.body, {childList: true, subtree: true});
+        }"""
+    )
+    return lambda: page.evaluate("[...window.notices.values()]")

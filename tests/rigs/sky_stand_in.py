@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from rigs import parts
@@ -24,7 +25,7 @@ sys.stdout.buffer.write(urllib.request.urlopen({url!r}, sys.stdin.buffer.read())
 class ManagedJob:
     def __init__(self, number, task, clouds):
         self.number, self.task, self.clouds = number, task, clouds
-        self.state, self.recoveries, self.output, self.pod = "PENDING", 0, "", None
+        self.state, self.recoveries, self.output, self.pods = "PENDING", 0, "", []
         self.is_cancelled = False
 
 
@@ -125,7 +126,7 @@ class StandIn:
         for job in self.jobs:
             if job.task["name"] == name:
                 job.is_cancelled = True
-                if pod := job.pod:
+                for pod in job.pods:
                     pod.stop()
 
     def _output(self, number):
@@ -137,48 +138,54 @@ class StandIn:
         while not job.is_cancelled:
             if not self.has_room.wait(0.1):
                 continue
-            status = self._run_on_a_new_pod(job)
-            if status not in (None, *again):
-                job.state = "FAILED" if status else "SUCCEEDED"
+            statuses = self._run_on_new_pods(job)
+            if not set(statuses) & {None, *again}:
+                job.state = "FAILED" if any(statuses) else "SUCCEEDED"
                 return
             job.state, job.recoveries = "RECOVERING", job.recoveries + 1
         job.state = "CANCELLED"
 
-    def _run_on_a_new_pod(self, job):
-        """Returns the command's exit status, or None if the pod has gone."""
+    def _run_on_new_pods(self, job):
+        """Returns each node's exit status, or None if its pod has gone."""
         self.has_notice = False
-        pod = job.pod = Pod(self._tmp, f"sky{job.number}-", self._public_key).start()
-        variables = {**job.task["secrets"], "SKYPILOT_CLUSTER_INFO": json.dumps(PLACE)}
-        exports = "".join(f"export {n}={shlex.quote(v)}\n" for n, v in variables.items())
-        options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
-        ssh = [
-            parts.program("/usr/bin/ssh"),
-            "-F",
-            "/dev/null",
-            "-i",
-            self._key,
-            "-p",
-            str(pod.port),
+        pods = job.pods = [
+            Pod(self._tmp, f"sky{job.number}-", self._public_key).start()
+            for _ in range(job.task.get("num_nodes", 1))
         ]
         try:
             if job.is_cancelled:
-                return None
+                return [None]
             job.state = "RUNNING"
-            done = subprocess.run(
-                [*ssh, *(f"-o{o}" for o in options), "127.0.0.1", "cat > task; bash -l task"],
-                input=exports + job.task["run"],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
+            with ThreadPoolExecutor(len(pods)) as pool:
+                ends = list(pool.map(lambda node: self._run(job, node), range(len(pods))))
         finally:
-            job.pod = None
-            pod.destroy()
-        job.output = done.stdout
-        return None if done.returncode == 255 else done.returncode
+            job.pods = []
+            for pod in pods:
+                pod.destroy()
+        job.output = "".join(done.stdout for done in ends)
+        return [None if done.returncode == 255 else done.returncode for done in ends]
+
+    def _run(self, job, node):
+        variables = {
+            **job.task["secrets"],
+            "SKYPILOT_CLUSTER_INFO": json.dumps(PLACE),
+            "SKYPILOT_NODE_RANK": str(node),
+            "SKYPILOT_NODE_IPS": "\n".join("127.0.0.1" for _ in job.pods),
+        }
+        exports = "".join(f"export {n}={shlex.quote(v)}\n" for n, v in variables.items())
+        options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
+        ssh = [parts.program("/usr/bin/ssh"), "-F", "/dev/null", "-i", self._key]
+        ssh += ["-p", str(job.pods[node].port), *(f"-o{option}" for option in options)]
+        return subprocess.run(
+            [*ssh, "127.0.0.1", "cat > task; bash -l task"],
+            input=exports + job.task["run"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
 
     def machines(self):
-        return [job.pod for job in self.jobs if job.pod]
+        return [pod for job in self.jobs for pod in job.pods]
 
     def take_machines_away(self):
         for pod in self.machines():

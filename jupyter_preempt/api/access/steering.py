@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
 import time
 from collections.abc import Callable
 
 from pydantic import BaseModel, ValidationError
 
+from ...backends import backend_named
 from ...capture.credentials import Credentials
 from ...capture.kernel import translate
 from ...environments.provision import Tell
@@ -17,13 +19,12 @@ from ...formats.secrets import Secrets
 from ...model import records
 from ...model.recipe import Recipe
 from ...model.records import JobRecord
-from ...runner.remote.programs import source_of
 from ...store.jobs import Store
+from ...store.locks import locked
 from ...store.reports import Reports
+from ...supervisor.targets import client_of
 from ...transport import NoAnswerError
-from ...transport.base import OUT
 from ..lifecycle import waiting
-from .remote_exec import exec_target
 
 _SAY_AFTER = 5.0
 _LARGEST_REPLY = 64 << 20
@@ -82,13 +83,12 @@ def _send(
     """Returns the attempt that was asked, and its reply unless it has ended first."""
     number = _running_attempt(store, job, reports, tell)
     said, began, ended_at = bytearray(), time.monotonic(), None
-    with exec_target(store, job.id, or_a_copy=False) as target:
-        program = [target.python, "-I", "-c", source_of("runner.remote.send_exec")]
-        process = target.start([*program, f"{target.folder}/attempts/{number}/exec"], False)
-        frames = process.frames([request], None)
+    client = client_of(store, store.private(job.id).environment)
+    parts = backend_named(job.spec.backend).send_cell(job, client, number, request)
+    with locked(store.folder(job.id).path / "exec.lock"), contextlib.closing(parts):
         try:
-            for kind, data in frames:
-                if kind == OUT and (said or data.strip()) and len(said) < _LARGEST_REPLY:
+            for data in parts:
+                if (said or data.strip()) and len(said) < _LARGEST_REPLY:
                     said += data
                 elif time.monotonic() - began > _SAY_AFTER:
                     began = float("inf")
@@ -103,8 +103,6 @@ def _send(
                         break
         except NoAnswerError:
             return number, None
-        finally:
-            frames.close()
     try:
         return number, Reply.model_validate_json(said)
     except ValidationError:

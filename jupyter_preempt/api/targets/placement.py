@@ -176,7 +176,8 @@ def _refuse_contradictions(profile: str, spec: Spec) -> None:
     if spec.nodes > 1 and not backend_named(spec.backend).has_nodes:
         raise PreemptError(
             f"Profile `{profile}` has one machine for each job. Leave out --nodes, or choose a "
-            "Slurm or Kubernetes profile with --on. For several processes on one machine, give --ranks."
+            "Slurm, Kubernetes or SkyPilot profile with --on. For several processes on one machine, "
+            "give --ranks."
         )
     if (spec.max_cost or spec.on_demand_price) and not spec.has_a_price:
         raise PreemptError(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import shlex
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from ...environments import wanted
 from ...environments.provision import Provision
@@ -18,13 +20,14 @@ from ...formats.run_layout import RunLayout
 from ...model.machines import Machine
 from ...model.records import JobRecord, Site, changed
 from ...runner.pod.folder import DOOMED, PodPlan
+from ...runner.remote.programs import source_of
 from ...sync import jobs as sync
 from ...sync import storage
 from ...sync.checkpoint_download import note_stored
 from ...sync.progress import TransferProgress
 from ...sync.runtime_archive import runtime_archive
 from ...sync.transfer_client import TransferClient, Upload
-from ...transport import NoAnswerError, RefusedError
+from ...transport import NoAnswerError, RefusedError, Transport
 from ..base import Target
 from . import pod_secrets
 from .follower import AgentClient, Follower
@@ -47,6 +50,14 @@ def catch_up(target: Target, machine: Machine) -> None:
         if newest := here.ask("catch_up", url, folder=str(target.folder), number=machine.number):
             with contextlib.suppress(DamagedError):
                 note_stored(target.folder, target.job.spec.keep, *newest)
+
+
+def _import_ahead(transport: Transport, python: str, packages: wanted.PackageRequest) -> None:
+    program, requirements = (
+        source_of("runner.remote.import_ahead"),
+        packages.request()["requirements"],
+    )
+    transport.run(f"{shlex.join([python, '-I', '-c', program, requirements])} <&- &>/dev/null &")
 
 
 class MachineUse:
@@ -207,7 +218,14 @@ class MachineUse:
             bucket = storage.Storage(
                 transport, self._secrets.access().variables, storage_python, agent.runtime
             )
-        python, worker = provision.carry_out(self._tell, job.worker.fingerprints, bucket)
+        self._tell(f"Sending the job to {transport.name}.")
+        with ThreadPoolExecutor(1) as meanwhile:
+            sending = meanwhile.submit(self._send_the_job, agent, bucket)
+            python, worker = provision.carry_out(self._tell, job.worker.fingerprints, bucket)
+            if packages and not sending.done():
+                _import_ahead(transport, python, packages)
+                self._tell(f"Sending the job to {transport.name}.")
+            sending.result()
         there = dataclasses.replace(target, job=changed(job, python=python, worker=worker))
         plan = PodPlan(
             machine.name,
@@ -220,15 +238,16 @@ class MachineUse:
             job.worker.storage,
             storage_python,
         )
-        last = [there.settings_file]
-        last.append(sync.as_json(f"jobs/{job.id}/pod/plan.json", dataclasses.asdict(plan)))
-        self._tell(f"Sending the job to {transport.name}.")
-        sent = sync.send_job(agent.link, target.folder, last)
-        if bucket:  # The data may have taken as long as the first key lasts.
-            bucket.use(self._secrets.access().variables)
-        self._restore(agent, bucket, sent)
+        plan_file = sync.as_json(f"jobs/{job.id}/pod/plan.json", dataclasses.asdict(plan))
+        agent.link.upload([there.settings_file, plan_file])
         self._secrets.send(transport, agent.link.site)
         return provider.machines.save(machine, worker=worker, python=python, is_trusted=spec.trust)
+
+    def _send_the_job(self, agent: AgentClient, bucket: storage.Storage | None) -> None:
+        sent = sync.send_job(agent.link, self.target.folder, then=())
+        if bucket:  # That may have taken as long as the first key lasts.
+            bucket.use(self._secrets.access().variables)
+        self._restore(agent, bucket, sent)
 
     def _restore(
         self, agent: AgentClient, bucket: storage.Storage | None, sent: str | None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +22,7 @@ from ...transport import RefusedError
 from ..base import Backend, Client, NotSetUpError, Target, until_halted
 from ..drivers import Drivers
 from ..unattended import plan_inputs
-from . import shopping, task
+from . import cells, shopping, task
 from .bucket_link import BucketLink
 from .driver import SkyPilotDriver, terms_for
 from .launch_file import LaunchFile
@@ -47,7 +47,11 @@ class _Dumper(yaml.SafeDumper):
 class SkyPilotBackend(Backend):
     """Runs each launch as one managed job, which a `SkyPilotDriver` follows."""
 
-    options = ("infra", "spot", "storage", "storage_role", "image", "max_price", "notice_url")
+    options = (
+        *("infra", "spot", "storage", "storage_role", "image", "max_price", "notice_url"),
+        "workdir",
+    )
+    has_nodes = True
     script_name = "SkyPilot task"
 
     def __init__(self) -> None:
@@ -66,6 +70,16 @@ class SkyPilotBackend(Backend):
         if spec.scratch:
             raise RefusedError(
                 "A SkyPilot job runs on its machine's own disk, so leave `scratch` out."
+            )
+        if spec.nodes > 1 and not spec.workdir:
+            raise RefusedError(
+                "The machines of a job with --nodes share its folder. Mount a network disk in the "
+                'profile\'s `setup`, and name it there, as in workdir = "/mnt/shared".'
+            )
+        if spec.workdir and (not spec.workdir.startswith("/") or "$" in spec.workdir):
+            raise RefusedError(
+                "On SkyPilot, `workdir` has to be the same on every machine. Give an absolute path, "
+                "with no `~` and no variable."
             )
         if spec.image and Path(spec.image).is_absolute():
             raise RefusedError(
@@ -139,8 +153,13 @@ class SkyPilotBackend(Backend):
     def fetch_newest(self, target: Target, folder: Path) -> None:
         fetch_newest_stored(target.client.storage(), str(target.job.worker.storage), folder, None)
 
+    def send_cell(
+        self, job: JobRecord, client: Client, attempt: int, request: bytes
+    ) -> Generator[bytes, None, None]:
+        return cells.send(job, client, attempt, request)
+
     def enter(self, job: JobRecord, client: Client, or_a_copy: bool) -> NoReturn:
         raise RefusedError(
             "SkyPilot has no way into the machine of a managed job, so there is no shell and no "
-            f"forwarded port. `preempt logs {job.id}` and `preempt pull {job.id}` work while it runs."
+            f"forwarded port. `preempt exec {job.id}`, `logs` and `pull` work while it runs."
         )

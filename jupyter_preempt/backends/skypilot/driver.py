@@ -49,8 +49,8 @@ def terms_for(
     ends = access.expires
     return Terms(
         max_unused=spec.max_unused,
-        prices=choice.prices,
-        on_demand=choice.on_demand,
+        prices={place: spec.nodes * price for place, price in choice.prices.items()},
+        on_demand={place: spec.nodes * price for place, price in choice.on_demand.items()},
         max_cost=spec.max_cost,
         spent=cost.spent if cost else 0.0,
         began=now,
@@ -153,7 +153,7 @@ class SkyPilotDriver:
         self._show(Pending(self._name, f"Sending the job to {job.worker.storage}."))
         if self._stop is not None:
             return Ended(Cause.UNKNOWN)
-        unattended.send_to_bucket(target, task.root_of(job.id))
+        unattended.send_to_bucket(target, task.root_of(job))
         self._link.order(stop=None)
         choice = shopping.choose(self._sky, job.spec)
         if self._stop is not None:

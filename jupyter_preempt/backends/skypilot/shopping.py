@@ -113,12 +113,13 @@ def _credentials(spec: Spec, enabled: Enabled) -> list[str]:
     )
 
 
-def _price_note(offer: Offer, most: float | None) -> str:
-    wanted = offer.resources
+def _price_note(offer: Offer, spec: Spec) -> str:
+    wanted, most = offer.resources, spec.max_price
     prices = sorted(price for price in offer.prices.values() if price <= (most or price))
     ends = " to ".join(dict.fromkeys(f"${price:.3g}" for price in (prices[0], prices[-1])))
     kind = "a spot machine" if wanted["use_spot"] else "a machine on demand"
-    return f"On {wanted['infra']} this rents {kind}, {offer.machine}, at {ends} an hour."
+    each = f", for each of {spec.nodes} nodes" if spec.nodes > 1 else ""
+    return f"On {wanted['infra']} this rents {kind}, {offer.machine}, at {ends} an hour{each}."
 
 
 def _within(offer: Offer, most: float | None) -> list[Offer]:
@@ -152,7 +153,7 @@ def choose(sky: SkyPilot, spec: Spec) -> Choice:
             "\n".join(["SkyPilot has no machine for this job.", *reasons, advice])
             + " `preempt nodes` lists the GPUs and their prices."
         )
-    notes += [_price_note(offer, spec.max_price) for offer in offers if offer.machine]
+    notes += [_price_note(offer, spec) for offer in offers if offer.machine]
     notes += [f"There is no such machine on {', '.join(lacking)}."] if lacking else []
     if enabled.controller_is_here:
         notes.append(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import posixpath
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ...formats.bucket_mail import Terms, as_text
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import FORMAT
 from ...model.cloud_keys import CLOUD_KEYS
+from ...model.records import JobRecord
 from ...runner.remote.programs import module_arguments
 from ...sync.runtime_archive import runtime_archive
 from .. import unattended
@@ -20,15 +22,16 @@ from ..base import Target
 SECRETS = "JUPYTER_PREEMPT_SECRETS"
 _GIVEN = "$preempt_given"
 _LEFT_OUT = "(left out here)"
+_LONGEST_WAIT = 3 * 86400.0
 
 
 def name_of(tag: str) -> str:
     return f"preempt-{tag}"
 
 
-def root_of(job_id: str) -> str:
+def root_of(job: JobRecord) -> str:
     """It is the same on every cloud, as a home is not, so the paths in a job's variables stay good."""
-    return f"/var/tmp/jupyter-preempt-{job_id}"
+    return posixpath.join(job.spec.workdir or "/var/tmp", f"jupyter-preempt-{job.id}")
 
 
 def _encoded(data: bytes) -> str:
@@ -38,7 +41,7 @@ def _encoded(data: bytes) -> str:
 def _run(target: Target, terms: Terms, runtime: str) -> str:
     """The runner is in the script itself: for a file, SkyPilot would make a bucket of its own."""
     job, spec = target.job, target.job.spec
-    config = unattended.pod_config(target, root_of(job.id), "", spec.image or "")
+    config = unattended.pod_config(target, root_of(job), "", spec.image or "")
     flag, loader, _, module = module_arguments("", "runner.skypilot.boot")
     start = shlex.join([*unattended.after_setup(spec), spec.python or "python3", flag, loader])
     lines = [
@@ -73,6 +76,18 @@ def for_the_controller(tag: str, choices: Sequence[Mapping[str, Any]]) -> dict[s
     return _task(f"start-controller-{tag}", choices)
 
 
+def longest_wait(terms: Terms) -> int | None:
+    """The seconds for which a rented controller may look for the launch's first machine."""
+    if not terms.controller_price:
+        return None
+    limits = [_LONGEST_WAIT]
+    if terms.leave_at:
+        limits.append(terms.leave_at - terms.began)
+    if terms.max_cost:
+        limits.append(3600 * (terms.max_cost - terms.spent) / terms.controller_price)
+    return max(1, int(min(limits)))
+
+
 def for_the_job(
     target: Target,
     choices: Sequence[Mapping[str, Any]],
@@ -91,4 +106,8 @@ def for_the_job(
         }
         secrets = _encoded(json.dumps(content).encode())
     task = _task(name_of(target.launch.tag), choices)
+    if (nodes := target.job.spec.nodes) > 1:
+        task["num_nodes"] = nodes
+    if wait := longest_wait(terms):
+        task["job"] = {"wait_for_scheduling_timeout": wait}
     return {**task, "secrets": {SECRETS: secrets}, "run": _run(target, terms, runtime)}

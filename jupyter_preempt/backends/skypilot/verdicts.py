@@ -21,6 +21,12 @@ KEY_HAS_AGED = Ended(
         Finding(summary="It needed a new key for its bucket, and so a new machine.", past=True),
     ),
 )
+FOUND_NO_MACHINE = Ended(
+    Cause.TAKEN_AWAY,
+    findings=(
+        Finding(summary="SkyPilot found no machine in time, and is asked again.", past=True),
+    ),
+)
 
 
 def _losses(reports: Sequence[MachineReport], is_alive: bool) -> tuple[Finding, ...]:
@@ -98,6 +104,8 @@ def ending(
         return Ended(
             Cause.REFUSED, f"The job could not be started:\n{said or 'it printed nothing'}"
         )
+    if managed and state == "CANCELLED" and "wait_for_scheduling_timeout" in managed.detail:
+        return FOUND_NO_MACHINE
     if state == "CANCELLED" and why in (None, DOOMED):
         return Ended(Cause.CANCELLED)
     return Ended(Cause.UNKNOWN, findings=_losses(reports, False))

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
-import subprocess
 import sys
-import time
+import threading
 from collections.abc import MutableMapping
 from pathlib import Path
 
-from ...formats.bundle import checkpoints_in
-from ...formats.checkpoints import FINAL
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import read_json
+from ..unattended import other_nodes
 from ..unattended.leader import Leader
 from ..unattended.pod_config import PodConfig
-from ..unattended.rendezvous import Rendezvous
-from .paths import GIVEN, POD_NAME, ROOT, SECRETS
+from .paths import GIVEN, POD_NAME, ROOT
 
 
 def _be_init() -> None:
@@ -37,43 +33,6 @@ def _be_init() -> None:
             os._exit(code if code >= 0 else 128 - code)
 
 
-def _serve_other_node(config: PodConfig, node: int) -> int:
-    rendezvous, final, doomed = Rendezvous(config), checkpoints_in(config.folder).path(FINAL), []
-    signal.signal(signal.SIGTERM, lambda *_: doomed.append(True))
-    status = 0
-    while not (final.exists() or doomed or status > 0):
-        rendezvous.call(node, afresh=status < 0)
-        python, status = None, 0
-        while not (final.exists() or doomed or (python := rendezvous.answer())):
-            if rendezvous.was_passed_over():
-                break
-            time.sleep(0.1)
-        if python:
-            status = _take_part(config, rendezvous, node, python, doomed)
-    return 0 if final.exists() else LEFT_ON_NOTICE if doomed else status
-
-
-def _take_part(
-    config: PodConfig, rendezvous: Rendezvous, node: int, python: str, doomed: list[bool]
-) -> int:
-    command = [python, str(config.folder / "bundle/job.py"), "--run", str(config.folder)]
-    child = subprocess.Popen(
-        [*command, "--secrets", SECRETS],
-        env={**os.environ, **rendezvous.variables(node)},
-        start_new_session=True,
-    )
-    told, began = False, time.monotonic()
-    while child.poll() is None and not rendezvous.is_over():
-        if doomed and not told:
-            told = True
-            child.terminate()
-        time.sleep(0.1)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    # One that fails this late has waited in vain for a first pod that was taken away.
-    return -signal.SIGKILL if child.wait() and time.monotonic() - began > 300 else child.wait()
-
-
 def find_the_driver(
     variables: MutableMapping[str, str], root: Path = Path("/usr/local/nvidia")
 ) -> None:
@@ -90,7 +49,9 @@ def main() -> int:
     config = PodConfig(**read_json(Path(GIVEN, "order.json")))
     try:
         if node := int(os.environ.get("JOB_COMPLETION_INDEX", 0)):
-            return _serve_other_node(config, node)
+            doomed = threading.Event()
+            signal.signal(signal.SIGTERM, lambda *_: doomed.set())
+            return other_nodes.serve(config, node, doomed)
         return Leader(config, os.environ[POD_NAME]).serve()
     except OSError as error:
         print(

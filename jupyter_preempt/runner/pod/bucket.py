@@ -17,6 +17,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,7 @@ PERMANENT_ERRORS = (
 )
 PART = 8 << 20  # A longer report goes on in `NAME.1`, `NAME.2`, since an object cannot be added to.
 ANY_MEMBER = "member/"  # In the archive that a sweep shares, this stands for the job's folder.
+_LARGEST_ANSWER = 64 << 20
 _PLAIN = re.compile(r"[\w-]+\.json", re.ASCII)
 _MARK = re.compile(r"\d+/(launch|attempt)-(\d+)")
 
@@ -229,6 +231,18 @@ def put_text(bucket: Bucket, name: str, text: str) -> None:
     bucket.put(name, text.encode())
 
 
+def exchange(bucket: Bucket, name: str, text: str, answer: str) -> str | None:
+    """Store a text, and wait a few seconds for the file `answer`. Takes that, if it comes."""
+    put_text(bucket, name, text)
+    for _ in range(6):
+        if bucket.fs.exists(bucket.path(answer)):
+            found = bucket.fs.cat_file(bucket.path(answer), end=_LARGEST_ANSWER)
+            bucket.remove([answer])
+            return bytes(found).decode(errors="replace")
+        time.sleep(0.5)
+    return None
+
+
 def _pack(files: dict[str, str], stream: IO[bytes]) -> None:
     with stream, tarfile.open(fileobj=stream, mode="w|", dereference=True) as archive:
         for name, source in files.items():
@@ -340,7 +354,7 @@ def bring(bucket: Bucket, root: str) -> str:
     target = Path(root, "data", mark[:16], os.path.basename(bucket.root))
 
     def one(name: str) -> None:
-        path, (size, time) = target / name, listing[name]
+        path, (size, moment) = target / name, listing[name]
         if not path.is_file():
             partial = Path(root, "data", f"{mark[:16]}-{inputs.short_digest(name)}.part")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -351,7 +365,7 @@ def bring(bucket: Bucket, root: str) -> str:
             if partial.stat().st_size != size:
                 partial.unlink()
                 raise OSError(f"{name} changed while it was being fetched")
-            os.utime(partial, (time, time))
+            os.utime(partial, (moment, moment))
             partial.rename(path)
 
     in_parallel(one, listing)

@@ -21,13 +21,14 @@ from pathlib import Path
 from ...formats import bucket_mail as mail
 from ...formats.atomic_files import replacing
 from ...formats.bucket_mail import MachineReport, Terms
+from ...formats.errors import PreemptError
 from ...formats.json_files import read_json
 from ..pod.bucket_uploader import ONLY_WAY_HOME
-from ..pod.folder import PodFolder, Role
+from ..pod.folder import UNSTARTABLE, PodFolder, Role
 from ..remote.programs import module_command
 from ..unattended.leader import Leader
-from ..unattended.pod_config import OVER, PodConfig
-from . import limits
+from ..unattended.pod_config import OVER, POD_ADDRESS, PodConfig
+from . import limits, nodes
 from .machine import MachineFiles, stop
 
 _OUT_OF_TOUCH = 60.0
@@ -48,13 +49,15 @@ def _clear(config: PodConfig) -> None:
     for role in (Role.RESTART_LOOP, Role.ATTEMPT, Role.UPLOADER):
         if PodFolder(config.folder).pid(role) != os.getpid():
             PodFolder(config.folder).signal(role, signal.SIGKILL)
-    shutil.rmtree(root, ignore_errors=True)
+    if root.exists():  # On a shared disk, a machine that was given up may still be writing there.
+        shutil.rmtree(root.rename(f"{root}-{uuid.uuid4().hex[:8]}"), ignore_errors=True)
 
 
 class RentedLeader(Leader):
     """A restart loop that takes its orders from the bucket, and keeps the job's limits itself."""
 
-    def __init__(self, config: PodConfig, given: Path) -> None:
+    def __init__(self, config: PodConfig, given: Path, others: nodes.OtherNodes | None) -> None:
+        self._others = others
         self._given, self._terms = given, Terms(**read_json(given / "terms.json"))
         self._first = MachineReport(_place(), since=time.time(), until=time.time())
         cloud = self._first.place.split("/")[0]
@@ -72,6 +75,9 @@ class RentedLeader(Leader):
             return OVER
         for watch in (self._keep_the_mailbox_open, self._keep_the_limits):
             threading.Thread(target=watch, daemon=True).start()
+        if self._others:
+            reactions = self._doom, lambda: stop(self._pod, UNSTARTABLE, at_once=True)
+            threading.Thread(target=self._others.follow, args=reactions, daemon=True).start()
         status = super().serve()
         self._say_goodbye(str(self.why))
         return status
@@ -109,7 +115,7 @@ class RentedLeader(Leader):
             if why := limits.reason_to_give_up(terms, used, now):
                 print(f"The machine gives up: {why}.", file=sys.stderr)
                 self._say_goodbye(why)
-                _leave(self._config, self._given, OVER)
+                _leave(self._config, self._given, self._others, OVER)
             time.sleep(0.25)
 
     def _say_goodbye(self, why: str) -> None:
@@ -122,30 +128,50 @@ class RentedLeader(Leader):
             time.sleep(0.05)
 
 
-def _leave(config: PodConfig, given: Path, status: int) -> None:
+def _leave(config: PodConfig, given: Path, others: nodes.OtherNodes | None, status: int) -> None:
     with contextlib.suppress(OSError):
-        _clear(config)
+        if not _node() and (not others or others.has_the_folder()):
+            _clear(config)
     shutil.rmtree(given, ignore_errors=True)
     sys.stderr.flush()
     os._exit(status)  # The thread that echoes the log may hold the lock of the output.
 
 
+def _node() -> int:
+    return int(os.environ.get("SKYPILOT_NODE_RANK", 0))
+
+
+def _serve(config: PodConfig, given: Path, others: nodes.OtherNodes | None) -> int:
+    if node := _node():
+        terms = Terms(**read_json(given / "terms.json"))
+        nodes.serve_other_node(config, node, terms, cloud=_place().split("/")[0])
+        return 0
+    _clear(config)
+    Path(config.root).parent.mkdir(parents=True, exist_ok=True)
+    os.mkdir(config.root, 0o700)
+    if others:
+        os.environ[POD_ADDRESS] = nodes.first_address()
+        others.gather()
+    return RentedLeader(config, given, others).serve()
+
+
 def main(given: Path) -> None:
     order = {**read_json(given / "order.json"), "secrets": str(given / "secrets.json")}
     config, status = PodConfig(**order), 1
+    others = nodes.OtherNodes(config) if config.settings["nodes"] > 1 else None
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         del os.environ[name]  # Where SkyPilot runs on Slurm, the allocation is not the runner's.
     try:
-        _clear(config)
-        os.mkdir(config.root, 0o700)
-        status = RentedLeader(config, given).serve()
+        status = _serve(config, given, others)
+    except PreemptError as error:
+        print(error, file=sys.stderr)
     except OSError as error:
         print(
             f"The machine cannot go on: {error}. Check that user {os.getuid()} can write to "
             f"{config.root}, and that there is room.",
             file=sys.stderr,
         )
-    _leave(config, given, status)
+    _leave(config, given, others, status)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from ...formats.launch_events import Preparing, Ready, SpotNotice, UploadFailed,
 from ...formats.run_settings import RunSettings
 from ..pod.bucket import Bucket, small_files
 from ..pod.folder import CANCELLED, REPLACED, PodFolder, Role
+from .cell_relay import CellRelay
 from .machine import MachineFiles, stop
 
 _ORDERS_EVERY = 1.0
@@ -42,10 +43,11 @@ class Mailbox:
         self._spent: float | None = None  # By the launch's earlier machines.
         self._orders: Orders | None = None
         self._drill: Drill | None = None
+        self._cells = CellRelay(pod, self._bucket)
 
     def run(self, parent: int) -> None:
         while os.getppid() == parent and not self._sent.over:
-            for step in (self._obey, self._send_report):
+            for step in (self._obey, self._send_report, self._relay_cells):
                 try:
                     step()
                 except Exception as error:  # Each kind of storage has errors of its own.
@@ -68,6 +70,10 @@ class Mailbox:
             if drill != self._drill and self._report.first_attempt:
                 self._evict(drill)
                 self._drill = drill
+
+    def _relay_cells(self) -> None:
+        if self._report.first_attempt:
+            self._cells.look(self._report.first_attempt)
 
     def _evict(self, drill: Drill) -> None:
         layout = self._pod.layout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ...formats.run_settings import RunSettings
 from ..pod.bucket import PERMANENT_ERRORS
 from ..pod.folder import PodFolder, Role
 from ..remote.programs import THIS_RUNTIME, module_arguments, module_command
+from .head_start import HeadStart
 from .pod_config import READY, PodConfig
 
 _PAUSES = (2, 10, 30, 60, 120, 300)  # Seconds between the tries of an installation.
@@ -83,18 +85,27 @@ class InputFetcher:
             self._tell(f"The pod cannot reach {url}, and tries again: {last}")
             self._pause(pause := min(2 * pause, 60))
 
+    def _builder(self) -> list[str]:
+        root = f"{self._config.root}/environments/{short_digest(self._config.image)}"
+        return [sys.executable, "-I", *module_arguments(THIS_RUNTIME, "environments.builder"), root]
+
+    @contextlib.contextmanager
+    def building_meanwhile(self) -> Iterator[None]:
+        """Build the job's environment while the rest is fetched."""
+        with contextlib.ExitStack() as stack:
+            if packages := self._config.packages:
+                stack.callback(HeadStart(self._builder(), {**packages, "reuse": "yes"}).end)
+            yield
+
     def _interpreter(
         self, packages: dict[str, str], what: str, is_for_the_bucket: bool = False
     ) -> str:
         """The image's own, if that has the packages. On a claim, later pods find it built."""
         self._tell(f"Preparing {what}.")
-        root = f"{self._config.root}/environments/{short_digest(self._config.image)}"
-        builder = module_arguments(THIS_RUNTIME, "environments.builder")
-        command = [sys.executable, "-I", *builder, root]
         # What has been installed before can be again. Until the bucket is read, that is not known.
         may_have_worked = is_for_the_bucket or self._pod.layout.attempt_numbers()
         for pause in (*(_PAUSES if may_have_worked else ()), None):
-            status, said = self._call(command, {**packages, "reuse": "yes"})
+            status, said = self._call(self._builder(), {**packages, "reuse": "yes"})
             if not status or pause is None:
                 break
             self._tell(f"Preparing {what} has failed, and is tried again: {said[-300:]}")
@@ -141,11 +152,9 @@ class InputFetcher:
             self._pause(0.1)
 
     def packages_and_data(self) -> str:
-        """Build the environment, fetch the data and write `run.json`. Returns the interpreter."""
+        """Fetch the data, build the environment and write `run.json`. Returns the interpreter."""
         config, python = self._config, sys.executable
         settings = RunSettings(**config.settings)
-        if config.packages:
-            python = self._interpreter(config.packages, "the job's environment")
         inputs = dict(settings.inputs)
         for name, url in config.downloads.items():
             self._tell(f"Fetching {url}.")
@@ -156,6 +165,8 @@ class InputFetcher:
             status, said = self._call(command, {"do": "download", "url": url, "path": inputs[name]})
             if status:
                 raise PreemptError(f"Cannot fetch --data {url}: {said}. Check the address.")
+        if config.packages:
+            python = self._interpreter(config.packages, "the job's environment")
         built, folder = python != sys.executable, os.path.dirname(python)
         settings = dataclasses.replace(settings, inputs=inputs, isolated=built, bin=folder)
         settings.write(self._pod.layout.settings)

@@ -75,9 +75,10 @@ class Leader(RestartLoop):
         """Returns why the job cannot run here, if so."""
         pod, config = self._pod, self._config
         try:
-            if (number := self._inputs.job_folder()) is None or not self._take_over():
-                return REPLACED
-            self._python = self._inputs.packages_and_data()
+            with self._inputs.building_meanwhile():
+                if (number := self._inputs.job_folder()) is None or not self._take_over():
+                    return REPLACED
+                self._python = self._inputs.packages_and_data()
         except FetchInterruptedError:
             return pod.stop.read_text() if pod.stop.exists() else DOOMED
         except NoClientError:

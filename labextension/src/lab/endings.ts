@@ -34,22 +34,27 @@ function noticesOf(ended: JobStatus[], all: JobStatus[]): Ending[] {
   return [...notices.values()];
 }
 
+/** It changes also when a job is resumed, and ends again, between two looks. */
+function markOf(job: JobStatus): string {
+  return `${job.state} ${job.attempts.length}`;
+}
+
 /** Show a notification for each job that ends, or that ended while the page was closed. */
 export function announceEndings(link: ServerLink, show: (job?: string) => void): void {
-  let seen: { active: string[]; until: number } | undefined;
+  let seen: { unfinished: Record<string, string>; until: number } | undefined;
   link.watch("jobs", () => {
     const rows = link.get<Jobs>("jobs").value?.rows;
     if (!rows || !link.places) return;
-    const key = `jupyter-preempt:${link.places.home}`;
+    const key = `jupyter-preempt:endings:${link.places.home}`;
     seen ??= (JSON.parse(localStorage.getItem(key) ?? "null") as typeof seen) ?? {
-      active: [],
+      unfinished: {},
       until: link.now(),
     };
-    const { active, until } = seen;
+    const { unfinished, until } = seen;
     const jobs = rows.map((row) => row.status);
-    const ended = jobs.filter(
-      (job) => hasEnded(job) && (active.includes(job.id) || job.created > until),
-    );
+    const isNews = (job: JobStatus) =>
+      job.id in unfinished ? unfinished[job.id] !== markOf(job) : job.created > until;
+    const ended = jobs.filter((job) => hasEnded(job) && isNews(job));
     const notices = noticesOf(ended, jobs);
     const failed = notices.filter(({ kind }) => kind === "error").length;
     const summary: Ending = {
@@ -61,7 +66,9 @@ export function announceEndings(link: ServerLink, show: (job?: string) => void):
       Notification.emit(text, kind, { actions, autoClose: 8000 });
     }
     seen = {
-      active: jobs.filter((job) => !hasEnded(job)).map((job) => job.id),
+      unfinished: Object.fromEntries(
+        jobs.filter((job) => job.state !== "succeeded").map((job) => [job.id, markOf(job)]),
+      ),
       until: Math.max(until, jobs[0]?.created ?? 0),
     };
     localStorage.setItem(key, JSON.stringify(seen));

@@ -8,7 +8,7 @@ from rigs import terminal
 from rigs.jobs import configure
 
 from jupyter_preempt import PreemptError
-from jupyter_preempt.backends.skypilot import bucket_link, shopping, verdicts
+from jupyter_preempt.backends.skypilot import bucket_link, shopping, task, verdicts
 from jupyter_preempt.backends.skypilot.sdk import Enabled, GpuOffer, ManagedJob, Offer
 from jupyter_preempt.formats.bucket_mail import KEY_EXPIRES, UNUSED, MachineReport, Terms, price_at
 from jupyter_preempt.model.observations import Cause
@@ -88,6 +88,18 @@ def test_a_machine_counts_earlier_launches_and_the_controller_towards_max_cost()
     terms = Terms(max_unused=60, max_cost=10, spent=4, began=0, controller_price=1)
     assert limits.reason_to_stop(terms, spent=3.8, price=2, now=7200) is None
     assert limits.reason_to_stop(terms, spent=3.95, price=2, now=7200) == MAX_COST
+
+
+def test_a_rented_controller_waits_no_longer_than_the_key_and_the_money_last():
+    def wait(**terms):
+        return task.longest_wait(Terms(**{"max_unused": 1, "controller_price": 0.25, **terms}))
+
+    assert wait(max_cost=3, spent=1) == 8 * 3600 and wait(began=100, leave_at=700) == 600
+    assert wait() == 3 * 86400 and wait(controller_price=0) is None
+    detail = "Cancelled: task did not start within job.wait_for_scheduling_timeout=8h"
+    assert (
+        verdicts.ending(None, ManagedJob(1, "CANCELLED", detail), [], "").cause is Cause.TAKEN_AWAY
+    )
 
 
 def test_a_machine_saves_before_its_key_expires_and_then_goes_whatever_it_has():

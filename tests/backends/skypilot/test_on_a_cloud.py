@@ -57,6 +57,23 @@ def test_with_the_laptop_off_a_job_outlives_its_machines_and_a_notice_loses_no_s
     assert "taken away after a notice" in terminal.preempt("why", job.id)
 
 
+def test_two_nodes_are_steered_and_go_on_when_one_is_lost(sky_cloud, s3, gated, tmp_path):
+    assert "workdir = " in terminal.preempt("submit", "--nodes", "2", "--", "true", status=1)
+    configure(f'workdir = "{tmp_path / "shared"}"')
+    gated.code = f"rate = 1\n{gated.code}print('rank', os.environ['RANK'], 'has', rate)"
+    job = gated.queue(nodes=2, ranks=1, every=50)
+    terminal.reaches(job, 10)
+    assert "42" in terminal.preempt("exec", job.id, "rate = 7; rate * 6")
+    sky_cloud.machines()[1].stop()
+    terminal.reaches(job, attempt=2)
+    assert gated.assert_exact(job)[-1]["first_step"] >= 10
+    assert "rank 1 has 7" in terminal.preempt("logs", job.id, "--rank", 1)
+    machines = json.loads((Store().folder(job.id).path / "machines.json").read_text())["machines"]
+    assert [machine["price"] for machine in machines] == [0.25, 2, 2]
+    until(lambda: sky_cloud.jobs[0].state == "SUCCEEDED")
+    assert not os.listdir(tmp_path / "shared")
+
+
 @soak
 def test_the_first_run_needs_only_a_bucket(sky_cloud, folder):
     (folder / "jupyter_preempt.toml").unlink()

@@ -72,6 +72,20 @@ for step in range(30):
     assert len(Store().read(job.id).launches) == 1
 
 
+def test_two_nodes_go_on_after_a_notice_to_the_second(skypilot, tmp_path):
+    configure(f'workdir = "{tmp_path / "shared"}"')
+    code = """
+import os, psutil, time
+for step in range(30):
+    if (step, os.environ["JUPYTER_PREEMPT_ATTEMPT"], os.environ["RANK"]) == (20, "1", "1"):
+        next(p for p in psutil.Process().parents() if "runner.skypilot.boot" in " ".join(p.cmdline())).terminate()
+    time.sleep(0.2)
+"""
+    job = terminal.succeeds(queue(code, every="1h", nodes=2, ranks=1), 600)
+    first, second = job.status()["attempts"]
+    assert second["first_step"] == first["last_step"] >= 20
+
+
 def test_a_machine_gets_no_credentials_that_can_be_kept_from_it(skypilot, monkeypatch):
     as_its_owner(skypilot, monkeypatch)
     withheld, copied = ".config/vastai/vast_api_key", ".lambda_cloud/lambda_keys"
