@@ -82,7 +82,7 @@ def _dedented(text: str) -> str:
 
 def _cell_magic(name: str, words: list[str], body: str, place: str) -> str:
     if name in ("bash", "sh") and not words:
-        return f"__import__('subprocess').run([{name!r}, '-c', {body!r}], check=True)"
+        return f"__import__('subprocess').run([{name!r}, '-c', {body!r}], check=True);"
     if name == "writefile" and words and words[:-1] in ([], ["-a"], ["--append"]):
         mode, content = "a" if words[:-1] else "w", body.removesuffix("\n") + "\n"
         opening = f"open({words[-1]!r}, {mode!r}, encoding='utf-8')"

@@ -10,6 +10,7 @@ from ..api.access import steering
 from ..api.job import job as find_job
 from ..api.status.status_text import plain_text, tell
 from ..api.sweep import records_of, store_of
+from ..capture.kernel.history import History
 from ..formats.errors import PreemptError
 from ..views.rich_output import safe_forms
 from .options import HELP, Caller, job_argument, pass_caller
@@ -28,8 +29,9 @@ def _run(caller: Caller, reference: str, code: str) -> None:
                 say(forms["text/plain"])
 
     job = find_job(reference)
+    history = History.of(caller.recorder) if caller.recorder else None
     try:
-        reply = steering.run_in(store_of(job), records_of(job)[0], code, show, tell)
+        reply = steering.run_in(store_of(job), records_of(job)[0], code, history, show, tell)
     except KeyboardInterrupt:
         raise PreemptError(
             f"Interrupted. A cell that was still running is undone. `preempt show {job.id}` lists "

@@ -13,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from ...backends import backend_named
 from ...capture.credentials import Credentials
 from ...capture.kernel import translate
+from ...capture.kernel.history import History
+from ...capture.loans import loans_for
 from ...environments.provision import Tell
 from ...formats.errors import PreemptError
 from ...formats.secrets import Secrets
@@ -41,12 +43,13 @@ class Reply(BaseModel):
     number: int = 0  # How many cells it had run before this one.
 
 
-def _request(code: str) -> bytes:
+def _request(code: str, history: History | None) -> bytes:
     python = translate.for_job(code, "<the cell>", first_line=1)
     found = Credentials(())
-    found.scan_code(ast.parse(python).body)
+    found.scan_code(body := ast.parse(python).body)
     summary = Secrets(found.values).hide(code.strip())[:500]
-    return json.dumps({"code": python, "summary": summary}).encode() + b"\n"
+    loans = loans_for(body, history) if history else {}
+    return json.dumps({"code": python, "summary": summary, "loans": loans}).encode() + b"\n"
 
 
 def _running_attempt(store: Store, job: JobRecord, reports: Reports, tell: Tell) -> int:
@@ -110,11 +113,19 @@ def _send(
 
 
 def run_in(
-    store: Store, job: JobRecord, code: str, show: Callable[[Reply], object], tell: Tell
+    store: Store,
+    job: JobRecord,
+    code: str,
+    history: History | None,
+    show: Callable[[Reply], object],
+    tell: Tell,
 ) -> Reply:
-    """Run code in the job, and call `show` with its output. Returns once its changes are safe."""
+    """Run code in the job, and call `show` with its output. Returns once its changes are safe.
+
+    `history` is that of the notebook that the code comes from, if any.
+    """
     reports = Reports(store.folder(job.id))
-    attempt, reply = _send(store, job, reports, _request(code), tell)
+    attempt, reply = _send(store, job, reports, _request(code, history), tell)
     if reply is None:
         raise PreemptError(
             f"Job {job.name} has ended or lost its worker before it answered. If the cell took effect, "

@@ -21,6 +21,7 @@ from ..background import activities
 from ..devices.rebuild import Rebuild
 from ..flow import runtime
 from ..rewrite import compiler, instrument_calls, names, program, syntax
+from ..rewrite.edits import only_shows
 from ..rewrite.program import Role, Section
 from ..rewrite.sources import SOURCES, Source, where
 from ..state import rng, variables
@@ -88,11 +89,7 @@ class Prelude:
                 continue
             source, body = self._parse(section)
             if section.role is Role.CELL:
-                if isinstance(body[-1], ast.Expr) and not section.text.endswith(";"):
-                    body[-1:] = syntax.statements(
-                        f"{syntax.RESULT} = value", body[-1], value=body[-1].value
-                    )
-                self.cell_source, self.cell = source, body
+                self.cell_source, self.cell = source, _keeping_last_values(body, section)
                 continue
             execute = functools.partial(self.execute, compiler.compile_top_level(body, source))
             if section.role is Role.REBUILD and section.label != "<job>":
@@ -251,8 +248,14 @@ class Prelude:
         display.show_figures()
         capturing.end()
 
+    def show_last_value(self) -> None:
+        """Show the value of the last line of the cell that has just run, if it has one."""
+        if (value := self._namespace.pop(syntax.RESULT, None)) is not None:
+            display.display(value)
+
     def end_cell(self) -> None:
         """Between two cells of a notebook file."""
+        self.show_last_value()
         display.show_figures()
 
     def tic(self) -> None:
@@ -263,6 +266,25 @@ class Prelude:
         """Print the time since the matching `tic`."""
         if self._timers:  # Not when the job has resumed in between.
             print(f"Wall time: {time.monotonic() - self._timers.pop():.3g} s")
+
+
+def _keeping_last_values(body: list[ast.stmt], section: Section) -> list[ast.stmt]:
+    """Assign the value of the last line to `RESULT`, also in each cell of a notebook file."""
+    rows, changed = section.text.split("\n"), list(body)
+    for index, node in enumerate(body):
+        if not isinstance(node, ast.Expr):
+            continue
+        if index + 1 < len(body):
+            is_last = ast.unparse(body[index + 1]) == "_job.end_cell()" and not only_shows(node)
+            row = rows[(node.end_lineno or node.lineno) - section.line].encode()
+            is_shown = is_last and not row[node.end_col_offset :].lstrip().startswith(b";")
+        else:
+            is_shown = not section.text.endswith(";")
+        if is_shown:
+            (changed[index],) = syntax.statements(
+                f"{syntax.RESULT} = value", node, value=node.value
+            )
+    return changed
 
 
 def answer(probe: str, namespace: dict[str, Any]) -> str:

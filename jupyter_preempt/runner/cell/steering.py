@@ -25,12 +25,13 @@ from ...formats.events import Steered, SteeringUndone
 from ...formats.exits import LEFT_ON_NOTICE
 from ..checkpointing.attempt import Attempt
 from ..flow.frames import Frame
+from ..rewrite import names
 from ..state import rng
 from ..state.variables import values_in
 from . import capturing, display
 from .patches import Patches
 
-_LABEL = "<the cell>"
+_LABEL, _LENT = "<the cell>", "<the notebook>"
 _LOOK_EVERY = 0.4
 _ABANDONED_AFTER = 8.0  # The sender touches its request twice a second.
 _MOST_TEXT = 1 << 20
@@ -63,8 +64,8 @@ class Steering:
             if (name := self._current) and (job.notice or self._is_abandoned(name)):
                 self._undo(name, "the job was evicted" if job.notice else "it was interrupted")
         with contextlib.suppress(OSError):
-            names = {n for n in os.listdir(self._folder) if n.endswith(".request")} - self._answered
-            live = [name for name in sorted(names) if not self._is_abandoned(name)]
+            asked = {n for n in os.listdir(self._folder) if n.endswith(".request")} - self._answered
+            live = [name for name in sorted(asked) if not self._is_abandoned(name)]
             self._waiting = {name: self._waiting.get(name, now) for name in live}
         if self._waiting and job.explicit_loops:
             self.refuse("it saves only what it gives to `preempt.loop`", after=0)
@@ -98,7 +99,7 @@ class Steering:
         job.verifier.conclude()  # Steps that are repeated after a change no longer have to agree.
         self._current, self.is_running_a_cell = name, True
         patches = Patches(stack[0].namespace, job.is_the_users_module)
-        outcome = _run(request["code"], stack, patches)
+        outcome = _run(request["code"], request["loans"], stack, patches)
         errors = self._all_ranks("exec ran", outcome["error"])
         if patched := next(filter(None, self._all_ranks("exec set", outcome.pop("patched"))), None):
             self._undo(
@@ -123,7 +124,7 @@ class Steering:
     def _all_ranks(self, topic: str, value: Any) -> list[Any]:
         return self._job.coordinator.gather(topic, value) if self._job.coordinator else [value]
 
-    def _next_request(self) -> tuple[str, dict[str, str]] | None:
+    def _next_request(self) -> tuple[str, dict[str, Any]] | None:
         for name in [name for name in self._waiting if name not in self._answered]:
             with contextlib.suppress(OSError, ValueError):
                 return name, json.loads((self._folder / name).read_bytes())
@@ -187,7 +188,20 @@ def _passing_names(cell: ast.AST) -> set[str]:
     return {node.id for node in stores} - assigned
 
 
-def _run(code: str, stack: Sequence[Frame], patches: Patches) -> dict[str, Any]:
+def _borrow(code: ast.Module, loans: dict[str, str], variables: dict[str, Any]) -> None:
+    """Run the notebook's statements for the names that `code` reads and the job lacks."""
+    for name in sorted(names.read_names(code.body)):
+        if name in loans and name not in variables:
+            statement = ast.parse(loans.pop(name), _LENT)
+            _borrow(statement, loans, variables)
+            own = dict(variables)  # The statement may bind the job's names too.
+            exec(compile(statement, _LENT, "exec", dont_inherit=True), variables)
+            variables.update(own)
+
+
+def _run(
+    code: str, loans: dict[str, str], stack: Sequence[Frame], patches: Patches
+) -> dict[str, Any]:
     """Run a cell, and return what it shows. The job's random states and figures are left alone."""
     states, streams, figures = rng.capture(), (sys.stdout, sys.stderr), display.open_figures()
     text: Any = io.StringIO()
@@ -198,6 +212,10 @@ def _run(code: str, stack: Sequence[Frame], patches: Patches) -> dict[str, Any]:
     try:
         tree = ast.parse(code, _LABEL)
         with _variables_of(stack, _passing_names(tree)) as variables:
+            own = set(variables)
+            _borrow(tree, dict(loans), variables)
+            if borrowed := sorted(names.read_names(tree.body) & variables.keys() - own):
+                print(f"[preempt] From the notebook, since the job lacks it: {', '.join(borrowed)}")
             body = list(tree.body)
             last: Any = body.pop() if body and isinstance(body[-1], ast.Expr) else None
             exec(compile(ast.Module(body, []), _LABEL, "exec", dont_inherit=True), variables)

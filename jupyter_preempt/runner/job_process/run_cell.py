@@ -29,7 +29,7 @@ from ..flow import iterators
 from ..long_calls import stops
 from ..resume import stopped_calls
 from ..resume.restoring import restore
-from ..rewrite import names, syntax
+from ..rewrite import names
 from ..state import library_globals, results, rng, variables
 from ..state.clocks import CLOCKS
 from ..state.fingerprint import fingerprint
@@ -58,8 +58,7 @@ def start(cell: CellAttempt, why_untraced: str) -> None:
     code = _code_to_run(cell, name, whole, on_devices)
     stops.install(cell)
     cell.prelude.execute(code)
-    if (result := cell.namespace.pop(syntax.RESULT, None)) is not None:
-        display.display(result)
+    cell.prelude.show_last_value()
 
 
 def _run_prelude(cell: CellAttempt) -> list[str]:

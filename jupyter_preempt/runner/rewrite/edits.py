@@ -64,11 +64,16 @@ def _is_changed_in_place(name: str, plan: BodyOutline) -> bool:
     )
 
 
+def only_shows(node: ast.Expr) -> bool:
+    """Whether a statement is a constant, or a call such as `print`."""
+    shows = isinstance(node.value, ast.Call) and names.callee_name(node.value) in _ONLY_SHOWS
+    return shows or isinstance(node.value, ast.Constant)
+
+
 def _is_harmless(node: ast.stmt, plan: BodyOutline) -> bool:
     """Whether a statement before the resume point may be added, edited or removed."""
     if isinstance(node, ast.Expr):
-        shows = isinstance(node.value, ast.Call) and names.callee_name(node.value) in _ONLY_SHOWS
-        return shows or isinstance(node.value, ast.Constant)
+        return only_shows(node)
     return isinstance(node, (*REDEFINITIONS, ast.Pass)) or is_setting(node, plan)
 
 

@@ -80,6 +80,19 @@ def test_a_cell_shows_plots_and_tables_and_no_secret(new_kernel, monkeypatch):
     assert "plt" not in job.pull()
 
 
+def test_a_cell_borrows_what_only_the_notebook_has_and_no_credential(new_kernel):
+    job, kernel = queue(TRAINING), new_kernel()
+    kernel.run(
+        "from math import floor\nwidth, lr = 10, 99\napi_key = 'opaque-0123456789abcdef'",
+        "class Box:\n    size = width\ndef sample(): return floor(lr * Box.size)",
+    )
+    said = kernel.run("%%preempt_exec job\nprint('gives', sample(), lr)").text
+    assert "gives 10 1.0" in said and "the job lacks it: sample\n" in said
+    assert "NameError" in kernel.fails("%%preempt_exec job\napi_key")
+    finish(job)
+    assert "sample" not in job.pull()
+
+
 def test_every_rank_runs_it():
     code = "import os, time\nmine = None\nwhile mine is None: time.sleep(0.02)\nprint('mine', mine)"
     job = queue(code, ranks=2)
