@@ -148,7 +148,8 @@ def checkpoints(cloud: Cloud, root: Path) -> None:
     proxy.delay = 0.025
     for step in range(1, 6):
         terminal.is_safe(job, step)
-        waits.append(time.time() - events(job, "checkpoint")[step - 1]["time"])
+        saved = next(event for event in events(job, "checkpoint") if event["step"] == step)
+        waits.append(time.time() - saved["time"])
         received.append(proxy.bytes["down"])
     job.cancel()
     wait, share = median(waits[1:]), (received[2] - received[1]) / received[1]

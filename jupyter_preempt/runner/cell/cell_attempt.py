@@ -57,6 +57,7 @@ from .steering import Steering
 from .trainings import Trainings
 
 _GLANCE = 0.1
+_GLANCE_AT_QUICK_STEPS = 0.6  # Each glance takes the interpreter's lock from the job for a moment.
 _LONG_LOOP = 10.0  # Seconds. The end of such a loop is always worth a checkpoint.
 
 
@@ -297,12 +298,14 @@ class CellAttempt(Attempt):
             ).start()
 
     def _keep_library_checkpoints(self) -> None:
+        step = self.step
         with untraced():
             while self.is_running:
                 is_tracked = self.trainings.is_inside_one_that_resumes or self.is_in_a_saved_call
                 call = None if is_tracked else current_call.under_way()
                 self.library_checkpoints.look((self.step, call) if call else None)
-                time.sleep(_GLANCE)
+                is_quick, step = self.step > step + 1, self.step
+                time.sleep(_GLANCE_AT_QUICK_STEPS if is_quick else _GLANCE)
 
     def optimizer_stepped(self) -> None:
         if not (self.has_trained or self.trainings.current):

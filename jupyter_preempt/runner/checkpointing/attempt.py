@@ -397,12 +397,17 @@ class Attempt:
                 writer.wants_another = False
             if now >= next_report and self.step != reported_step and self.is_running:
                 reported_step = self.step
-                next_report = now + min(5.0, (now - timer.began) / 100)
+                next_report = now + _between_reports(age=now - timer.began)
                 self.report_progress()
 
     def stop_reporting(self) -> None:
         """End the thread that reports progress and asks for checkpoints."""
         self.is_running = False
+
+
+def _between_reports(age: float) -> float:
+    """Seconds to the next report of progress. Each takes the interpreter's lock from the job."""
+    return min(1.0, age / 8) if age < 100 else min(5.0, age / 100)
 
 
 def _forget_notice() -> None:

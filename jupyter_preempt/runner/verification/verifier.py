@@ -124,7 +124,7 @@ class Verifier:
 
     def sample(self, variables: Iterable[tuple[str, Any]]) -> None:
         """Record the numbers in these variables, and compare them if the step is a repeated one."""
-        began, step = time.thread_time(), self._job.step
+        began, began_by_the_wall, step = time.thread_time(), time.monotonic(), self._job.step
         logged, self._logged = self._logged, {}
         numbers = itertools.chain(
             ((f"logged({k})", v) for k, v in logged.items() if type(v) in (int, float)),
@@ -135,7 +135,9 @@ class Verifier:
         with contextlib.suppress(RuntimeError, IndexError):  # Another thread has changed a value.
             values.update(itertools.islice(numbers, _MOST_VALUES))
         self._trail.add(step, values, self.numbering)
-        following = self._pace.after_a_sample(step, time.thread_time() - began)
+        # The tracer's stop for that write takes as long again. Waiting for a busy core is no cost.
+        cost = min(time.monotonic() - began_by_the_wall, 2 * (time.thread_time() - began))
+        following = self._pace.after_a_sample(step, cost)
         if repeat := self._repeat:
             if (
                 repeat.add(step, values)
