@@ -112,7 +112,8 @@ class Runners:
     def _start(self) -> None:
         Path("rent.py").write_text(
             "import os, urllib.request as u\n"
-            f"said = u.urlopen('{self._cloud.url}/rent/scp-' + str(os.getpid())).read()\n"
+            f"url = '{self._cloud.url}/rent/scp-%d?boot=/dev/null' % os.getpid()\n"
+            "said = u.urlopen(url).read()\n"
             "print(said.decode().split(':')[1])"
         )
         os.mkdir("home")

@@ -50,11 +50,13 @@ def test_with_the_laptop_off_the_controller_replaces_a_lost_machine(skypilot, s3
     url = Store().read(job.id).worker.storage
     until(lambda: newest_stored_step(s3, job, 1) >= 100, 300, skypilot.logs)
     assert len(skypilot.machines()) == 1
+    # SkyPilot takes five minutes to miss a machine that goes before it has seen the job run.
+    until(lambda: "RUNNING" in skypilot.run("jobs", "queue"), 120, skypilot.logs)
     skypilot.take_machines_away()
     until(lambda: s3.glob(f"{url}/2/checkpoints/final.json"), 400, skypilot.logs)
     until(lambda: not skypilot.machines(), 200, skypilot.logs)
     assert Store().read(job.id).active and not os.listdir("/var/tmp")
-    assert gated.assert_exact(job)[1]["first_step"] >= 100
+    assert gated.assert_exact(job)[-1]["first_step"] >= 100
     assert len(Store().read(job.id).launches) == 1
 
 
@@ -123,6 +125,11 @@ def test_its_parser_takes_the_task_for_other_clouds(skypilot):
             TASK=json.dumps(shown),
         )
     )
+    bounded = {**shown, "job": {"wait_for_scheduling_timeout": 60}, "num_nodes": 2}
+    check = (
+        "import json, os, sky; print(sky.Task.from_yaml_config(json.loads(os.environ['TASK'])).job)"
+    )
+    assert "'wait_for_scheduling_timeout': 60" in skypilot.python(check, TASK=json.dumps(bounded))
     assert read[0] == shown["run"] and list(shown["secrets"]) == [task.SECRETS]
     assert sorted(read[1]) == [
         [cloud, True, 150, 2, "python:3.12", [75]] for cloud in ("AWS", "GCP", "Kubernetes")
