@@ -39,6 +39,12 @@ def _calls_in(plan: BodyOutline) -> dict[str, int]:
     return found
 
 
+def has_a_likely_call(plan: BodyOutline) -> bool:
+    """Whether a call is named like long work. One that starts another program does not count."""
+    calls = (work for work in _calls_in(plan) if not re.match(r"`(subprocess|os)\.", work))
+    return any(_LIKELY.search(work.rpartition(".")[2]) for work in calls)
+
+
 def protection(plan: BodyOutline, stops_in_calls: bool) -> str:
     """Such as "Resumes at each step of `study.optimize` (line 3)". Empty if nothing resumes."""
     found: list[Any] = [point.statement for point in plan.points.values()]

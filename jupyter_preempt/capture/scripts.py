@@ -16,6 +16,7 @@ from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source, Sources
 from .libraries import LibraryNotes
+from .protection import has_a_likely_call
 from .resume_notes import NO_LOOP, resume_notes
 
 _LOADS_BY_NAME = re.compile(r"importlib|__import__|runpy|pkgutil|hydra|\bexec\(|'\S+\.py'")
@@ -55,9 +56,9 @@ def notes_for(
     body = [prepare(node, source) for node in without_futures(ast.parse(source.text).body)[0]]
     reach = Reach(list(trees.values()))
     functions = functions_in({os.path.relpath(file): file for file in trees})
-    notes = resume_notes(
-        rewrite(body, source, reach), functions, reach, {}, libraries.train, is_alone
-    )
+    plan = rewrite(body, source, reach)
+    is_covered = libraries.train or (is_alone and has_a_likely_call(plan))
+    notes = resume_notes(plan, functions, reach, {}, is_covered, is_alone)
     return None if NO_LOOP in notes else notes
 
 

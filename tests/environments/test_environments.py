@@ -9,8 +9,10 @@ from rigs.jobs import queue
 from rigs.torches import add_torch
 from rigs.wheels import add_wheel, install
 
-from jupyter_preempt.environments import installers, wanted
+from jupyter_preempt.environments import installers, site, wanted
 from jupyter_preempt.store.jobs import Store
+from jupyter_preempt.transport import RefusedError
+from jupyter_preempt.transport.processes import LocalTransport
 
 
 def built(root):
@@ -90,6 +92,15 @@ def test_a_build_that_fails_queues_nothing_and_leaves_nothing(index, folder):
     said = terminal.preempt("submit", "--requirements", "r.txt", "--", "true", status=1)
     assert "absent==9" in said and "--python" in said
     assert not built(Store().root) and not Store().all()
+
+
+def test_a_slow_setup_on_a_login_node_is_named():
+    class Impatient(LocalTransport):
+        def run(self, script):
+            return super().run(script, silence=0.2 if "sleep" in script else 60)
+
+    with pytest.raises(RefusedError, match=r"`setup` does not end.*SLURM_JOB_ID"):
+        site.find_python(Impatient(dict(os.environ)), ["sleep 60"], None)
 
 
 def test_a_conda_file(folder):

@@ -292,7 +292,7 @@ class CellAttempt(Attempt):
     def run(self) -> None:
         is_first = not self.is_running
         super().run()
-        if is_first and not (self.rank or self.manifest.command):
+        if is_first and not self.rank:
             threading.Thread(
                 target=self._keep_library_checkpoints, name="preempt", daemon=True
             ).start()
@@ -302,10 +302,15 @@ class CellAttempt(Attempt):
         with untraced():
             while self.is_running:
                 is_tracked = self.trainings.is_inside_one_that_resumes or self.is_in_a_saved_call
-                call = None if is_tracked else current_call.under_way()
+                # A script with no checkpoint keeps all of its files anyway.
+                is_needless = self.manifest.command and not self._has_a_checkpoint()
+                call = None if is_tracked or is_needless else current_call.under_way()
                 self.library_checkpoints.look((self.step, call) if call else None)
                 is_quick, step = self.step > step + 1, self.step
                 time.sleep(_GLANCE_AT_QUICK_STEPS if is_quick else _GLANCE)
+
+    def _has_a_checkpoint(self) -> bool:
+        return self.saved_step >= 0 or self.writer.last is not None
 
     def optimizer_stepped(self) -> None:
         if not (self.has_trained or self.trainings.current):

@@ -49,6 +49,8 @@ from .writer import CheckpointWriter
 CheckpointContent = tuple[dict[str, list[Any]], Details]
 
 _NEVER = sys.maxsize
+# The monitor numbers the checkpoints of a command's finished files from 1. These have to be newer.
+_AFTER_THE_MONITORS = 500_001
 _LAST_RANKS_SECONDS = 60.0  # How long ranks may outlast the first that ends, before a warning.
 _current: Attempt | None = None
 
@@ -119,7 +121,9 @@ class Attempt:
             self.events,
             self.warn,
         )
-        self.writer = CheckpointWriter(self.context, self.coordinator, self.outputs)
+        follows_the_monitor = self.manifest.command and self.settings.may_lose_its_folder
+        first_number = _AFTER_THE_MONITORS if follows_the_monitor else 1
+        self.writer = CheckpointWriter(self.context, self.coordinator, self.outputs, first_number)
         self._timer = CheckpointTimer(self.layout, self.number, self.settings)
         self._postponements = Postponements(self.warn)
         self._alone_since = math.inf  # When this rank first found that another had ended.

@@ -57,6 +57,7 @@ class CheckpointWriter:
         context: CheckpointContext,
         coordinator: RankCoordinator | None = None,
         outputs: Outputs | None = None,
+        first_number: int = 1,
     ) -> None:
         self._context = context
         self._outputs = outputs
@@ -69,7 +70,7 @@ class CheckpointWriter:
         self._thread: threading.Thread | None = None
         self._committing = threading.Lock()  # Held to begin a write, or to amend a manifest.
         self._overtaken = False
-        self._count = 0
+        self._count = first_number - 1
         self.files_elsewhere: Callable[[], dict[str, Entry]] = dict  # Of a command on a pod.
         self.forecast = Forecast(context.settings, context.layout.root, context.warn)
         self.wants_another = False  # The forecast needs the next checkpoint at once.

@@ -17,6 +17,7 @@ from ...formats.checkpoint_details import (
     LIBRARY_FILES,
     ONLY_A_BASE,
     STOP,
+    WATCHED,
 )
 from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
@@ -161,16 +162,18 @@ def _own_part(cell: CellAttempt, whole: Checkpoint) -> Checkpoint:
 def _lay_out(cell: CellAttempt, why_untraced: str) -> tuple[str, Checkpoint | None]:
     """Lay out the working folder, and agree among the ranks on the checkpoint to resume from."""
     found: tuple[str, Checkpoint | None] = "", None
-    if not (cell.rank or cell.manifest.command):
-        cell.library_checkpoints.take_those_left_behind()
     if not cell.rank:
+        cell.library_checkpoints.take_those_left_behind()
         whole = cell.checkpoints.whole(cell.warn)
-        unwanted = {ONLY_A_BASE, STOP} if os.environ.get(LONG_CALLS) == RESTART else {ONLY_A_BASE}
+        # On a pod, the monitor saves a script's finished files until it has a checkpoint of its own.
+        unwanted = {ONLY_A_BASE, WATCHED} | (
+            {STOP} if os.environ.get(LONG_CALLS) == RESTART else set()
+        )
         found = next((pair for pair in whole if unwanted.isdisjoint(pair[1].details)), found)
     if not (cell.rank or cell.manifest.command):
         cell.workdir.lay_out(cell.bundle)
-        found = _with_library_checkpoints(cell, *found)
     if not cell.rank:
+        found = _with_library_checkpoints(cell, *found)
         _ready_the_files(cell, found[1], why_untraced)
     name, checkpoint = cell.coordinator.gather("start", found)[0] if cell.coordinator else found
     cell.workdir.take_over()

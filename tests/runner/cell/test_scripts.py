@@ -7,7 +7,7 @@ import sys
 import pytest
 from rigs import terminal
 from rigs.bundles import result_in
-from rigs.jobs import command
+from rigs.jobs import command, record_of
 
 import jupyter_preempt as preempt
 from jupyter_preempt.runner.state.sentinels import is_installed
@@ -112,6 +112,19 @@ def test_a_package_in_a_target_folder_is_a_library(folder, elsewhere, monkeypatc
     monkeypatch.syspath_prepend(elsewhere)
     assert is_installed(str(elsewhere / "elsewhere.py"))
     assert not is_installed(str(elsewhere / "mine.py"))
+
+
+def test_a_script_that_is_one_long_call_resumes_inside_it(folder):
+    (folder / "tune.py").write_text(
+        "import random\nfrom slow_library import until as optimize, work\n"
+        "random.seed(1)\nprint('RESULT', optimize(work, 40))"
+    )
+    job = terminal.succeeds(command("python", "tune.py", every="1s", env=["FATE=2n"]))
+    plain = subprocess.check_output([sys.executable, "tune.py"], text=True)
+    assert result_in(job.logs()) == result_in(plain) and job.logs().count("WORK") == 40
+    assert len(job.status()["attempts"]) == 2
+    (folder / "launch.py").write_text("import subprocess\nsubprocess.run(['true'])")
+    assert "runs again from its start" in record_of(command("python", "launch.py")).notes[0]
 
 
 def test_a_script_keeps_its_exit_status_and_its_own_handling_of_signals(folder):

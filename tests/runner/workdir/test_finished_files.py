@@ -27,10 +27,10 @@ class Command:
         self._root, self._stack = root, stack
         self.bundle, self.layout = Bundle(root), RunLayout(root / "run")
 
-    def start(self, script=None):
-        if script:
+    def start(self, script=None, words=None):
+        if words := words or (script and ["bash", "-c", GATE + script]):
             options = prepare.SubmitOptions(parse_options({}))
-            submission = prepare.prepare_command(options, ["bash", "-c", GATE + script])
+            submission = prepare.prepare_command(options, words)
             submission.captured.draft.write(self._root)
             settings = submission.record.run_settings([])
             dataclasses.replace(settings, may_lose_its_folder=True).write(self._root / "run.json")
@@ -216,3 +216,36 @@ def test_a_large_data_set_there_is_named_and_not_synced(job, out):
     job.start('mkdir "$OUT"; truncate -s 3G "$OUT/corpus.txt"; echo 1 > "$OUT/scores.json"')
     assert job.process.wait() == 0 and "corpus.txt is not synced" in job.warnings()
     assert job.saved("final") == {f"preempt-outside{out}/scores.json": "1\n"}
+
+
+SLOW_TO_BEGIN = f"""
+import os, subprocess, time
+subprocess.run(["bash", "-c", {GATE!r} + "ls; echo 1 > a; sleep 3; echo 2 > b; gate"])
+for step in range(99_999):
+    time.sleep(0.01)
+    if os.environ["JUPYTER_PREEMPT_ATTEMPT"] == "3":
+        break
+print("ends at", step)
+"""
+
+
+def test_a_tracked_scripts_own_checkpoints_follow_those_of_its_first_files(job, folder):
+    (folder / "train.py").write_text(SLOW_TO_BEGIN)
+    checkpoints = job.bundle.checkpoints(job.layout)
+    job.start(words=["python", "train.py"])
+    until(lambda: "b" in job.saved(), what=job.log)
+    job.power_off(job.process)
+    shutil.rmtree(job.layout.root / "mirror")
+    job.start()
+    until(
+        lambda: len([n for n in checkpoints.names() if n.startswith("0002")]) > 1,
+        20,
+        lambda: job.log(2),
+    )
+    job.open_the_gate()
+    until(lambda: next(checkpoints.whole(print))[1].step > 50, 20, lambda: job.log(2))
+    job.power_off(job.process)
+    job.start()
+    assert job.process.wait() == 0 and int(job.log(3).partition("ends at")[2].split()[0]) > 50, (
+        job.log(3)
+    )

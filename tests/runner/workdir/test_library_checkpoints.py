@@ -1,7 +1,9 @@
 """A library with no adapter keeps its own checkpoints when its cell is evicted."""
 
 import pytest
+from rigs import terminal
 from rigs.bundles import result_in
+from rigs.jobs import command
 
 LIBRARY = """
 import json, os, time
@@ -34,6 +36,16 @@ def test_the_library_goes_on_from_its_last(cells, site_packages, name, before, o
     job = cells.bundle(f"import by_itself\n{before}\nresult = by_itself.train({name!r})", **options)
     assert job.attempt("4") != 0
     assert result_in(job.finish()) == "4"
+
+
+def test_so_it_does_in_a_script_that_has_a_checkpoint_from_before(folder, site_packages):
+    (site_packages / "by_itself.py").write_text(LIBRARY)
+    (folder / "train.py").write_text(
+        "import by_itself\nfor warm_up in range(2): pass\n"
+        "print('RESULT', by_itself.train('checkpoint-{}/state.json'))"
+    )
+    job = command("python", "train.py", env=["FATE=4", "JUPYTER_PREEMPT_LONG_CALLS=restart"])
+    assert result_in(terminal.succeeds(job).logs()) == "4" and "Resuming from" in job.logs()
 
 
 def test_files_that_a_resumed_loop_writes_again_are_not_kept(cells):
