@@ -15,7 +15,6 @@ import os
 import random
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import threading
@@ -52,6 +51,7 @@ COMMANDS = {
 }
 # Seconds after the evictions on Slurm, so that not all contestants start again at once.
 LATER = {"pod": 30, "scp": 30, "skypilot": 70}
+SECONDS_A_STEP = 0.5
 GOALS = {"slurm": 0.985, "pod": 0.98}
 
 
@@ -68,19 +68,22 @@ class Course:
             if a[1] == "ends" and not any(a[0] - 12 < at < b[0] for at in evictions)
         ]
 
-    def least_waste(self, evictions: list[float], kills: int) -> float:
-        """What stalls and lost steps cost on average at the best interval, by Young and Daly."""
-        each = statistics.median(stall for stall in self.stalls(evictions) if stall > 0.02)
-        return math.sqrt(2 * each * self.held * kills)
+    @property
+    def steps_lost(self) -> int:
+        ended = [step for _, kind, step in self.events if kind == "ends"]
+        return len(ended) - len(set(ended))
+
+    def least_waste(self, evictions: list[float]) -> float:
+        """Stalls and lost steps at the best interval. It trades them, and keeps their product."""
+        return 2 * math.sqrt(sum(self.stalls(evictions)) * self.steps_lost * SECONDS_A_STEP)
 
     def figures(self, evictions: list[float]) -> str:
-        ended = [step for _, kind, step in self.events if kind == "ends"]
         stalls = self.stalls(evictions)
         # The gap in which it was away is the longest one near each eviction.
         gaps = [(b[0] - a[0], b[0]) for a, b in itertools.pairwise(self.events)]
         back = [max(gap for gap in gaps if at < gap[1] < at + 200)[1] - at for at in evictions]
         return (
-            f"{len(ended) - len(set(ended))} steps lost; stalls of {sum(stalls):.1f} s, at most "
+            f"{self.steps_lost} steps lost; stalls of {sum(stalls):.1f} s, at most "
             f"{max(stalls):.2f} s; back in {' and '.join(f'{s:.1f}' for s in back)} s"
         )
 
@@ -165,7 +168,11 @@ def race(cluster: Cluster, cloud: Cloud, sky: SkyPilot, minutes: float, between:
     line.bind(("127.0.0.1", 0))
     threading.Thread(target=listen, args=(line, courses), daemon=True).start()
     subprocess.run([sys.executable, "-c", "import torch"], check=True)  # Into the page cache.
-    given = {"STEPS": int(minutes * 120), "PORT": line.getsockname()[1], "CALM": 60 * between}
+    given = {
+        "STEPS": int(minutes * 60 / SECONDS_A_STEP),
+        "PORT": line.getsockname()[1],
+        "CALM": 60 * between,
+    }
     runners = Runners(
         cloud, sky, {f"RACE_{name}": str(value) for name, value in given.items()}, courses
     )
@@ -211,9 +218,7 @@ def judge(courses: dict[str, Course], evictions: dict[str, list[float]]) -> None
             min(courses[n].held for n in names) - plain.held for names in ([ours], peers)
         )
         goodput = plain.held / courses[ours].held
-        goal, count = GOALS[ours], len(evictions[ours])
-        kills = count if ours == "pod" else math.ceil(count / 2)
-        least = courses[ours].least_waste(evictions[ours], kills)
+        goal, least = GOALS[ours], courses[ours].least_waste(evictions[ours])
         limit = f"{plain.held / (plain.held + least):.1%} at best, with restarts that take no time"
         report(f"goodput on {ours}", f"{goodput:.1%}", limit, f"{goal:.1%}", goodput >= goal)
         report(f"wasted on {ours}", f"{wasted:.1f} s", f"{best:.1f} s", "half", wasted < best / 2)
