@@ -49,7 +49,7 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     tracking = None
     is_alone = spec.nodes == 1 and (spec.ranks or (spec.gpus.count if spec.gpus else 1)) <= 1
     if not (uses_loop or spec.watch):
-        tracking = scripts.notes_for(script, trees, libraries, is_alone)
+        tracking = scripts.tracking_of(script, trees, libraries, is_alone)
     files.leave_to_data(data_places(spec))
     items = file_items(files)
     refuse_if_too_large(sum(item.bytes or 0 for item in items), spec.max_bundle, items)
@@ -74,7 +74,8 @@ def capture_command(command: list[str], spec: Spec, store: Path) -> Draft:
     else:
         used = scripts.imported_from(script, trees)
         packages = {name.partition(".")[0] for name in imported_by(used)}.intersection(imports)
-        draft.notes = notes + tracking + LibraryNotes(used, packages).notes(is_alone, env)
+        draft.protection = tracking.protection
+        draft.notes = notes + tracking.notes + LibraryNotes(used, packages).notes(is_alone, env)
         draft.ranks = libraries.settle_ranks(spec, manifest)
         manifest.script = start
         manifest.modules = [

@@ -40,9 +40,8 @@ def _calls_in(plan: BodyOutline) -> dict[str, int]:
 
 
 def has_a_likely_call(plan: BodyOutline) -> bool:
-    """Whether a call is named like long work. One that starts another program does not count."""
-    calls = (work for work in _calls_in(plan) if not re.match(r"`(subprocess|os)\.", work))
-    return any(_LIKELY.search(work.rpartition(".")[2]) for work in calls)
+    """Whether a call outside the loops is named like long work."""
+    return any(_LIKELY.search(work.rpartition(".")[2]) for work in _calls_in(plan))
 
 
 def protection(plan: BodyOutline, stops_in_calls: bool) -> str:

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from ..runner.cell.scripts import without_futures
 from ..runner.rewrite.instrument_calls import prepare
@@ -16,9 +17,10 @@ from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source, Sources
 from .libraries import LibraryNotes
-from .protection import has_a_likely_call
+from .protection import has_a_likely_call, protection
 from .resume_notes import NO_LOOP, resume_notes
 
+_STARTS_A_PROGRAM = re.compile(r"\bsubprocess\b|\bos\.(system|popen|exec|spawn)")
 _LOADS_BY_NAME = re.compile(r"importlib|__import__|runpy|pkgutil|hydra|\bexec\(|'\S+\.py'")
 
 
@@ -45,10 +47,17 @@ def functions_in(files: Mapping[str, Path]) -> list[Source]:
     return [source for source in found if not source.is_class]
 
 
-def notes_for(
+class Tracking(NamedTuple):
+    """Where a script resumes, and warnings of what will not resume well."""
+
+    protection: str
+    notes: list[str]
+
+
+def tracking_of(
     name: str, trees: Mapping[Path, ast.Module], libraries: LibraryNotes, is_alone: bool
-) -> list[str] | None:
-    """Warn of what will not resume well in a script. None if it is better run without rewriting."""
+) -> Tracking | None:
+    """None if the script is better run without rewriting."""
     path = Path(os.path.abspath(name))
     if path not in trees or any("SIGTERM" in ast.unparse(tree) for tree in trees.values()):
         return None
@@ -57,9 +66,11 @@ def notes_for(
     reach = Reach(list(trees.values()))
     functions = functions_in({os.path.relpath(file): file for file in trees})
     plan = rewrite(body, source, reach)
-    is_covered = libraries.train or (is_alone and has_a_likely_call(plan))
+    # A program that it starts may keep its progress in any file, which a resume would take back.
+    starts_programs = bool(_STARTS_A_PROGRAM.search(ast.unparse(trees[path])))
+    is_covered = libraries.train or (is_alone and has_a_likely_call(plan) and not starts_programs)
     notes = resume_notes(plan, functions, reach, {}, is_covered, is_alone)
-    return None if NO_LOOP in notes else notes
+    return None if NO_LOOP in notes else Tracking(protection(plan, is_alone), notes)
 
 
 def imported_from(name: str, trees: Mapping[Path, ast.Module]) -> list[ast.Module]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 import click
@@ -10,11 +11,20 @@ from ..api.access import steering
 from ..api.job import job as find_job
 from ..api.status.status_text import plain_text, tell
 from ..api.sweep import records_of, store_of
-from ..capture.kernel.history import History
 from ..formats.errors import PreemptError
 from ..views.rich_output import safe_forms
 from .options import HELP, Caller, job_argument, pass_caller
 from .output import say
+
+
+def _why_not_lent(caller: Caller, error: str) -> str:
+    missing = re.search(r"NameError: name '(\w+)'", error)
+    if not (missing and caller.recorder and missing[1] in caller.recorder.shell.user_ns):
+        return ""
+    return (
+        f"\nOnly the notebook has `{missing[1]}`. It lends imports, definitions and unchanged "
+        "literals, and no credentials. Make it in this cell."
+    )
 
 
 def _run(caller: Caller, reference: str, code: str) -> None:
@@ -29,9 +39,10 @@ def _run(caller: Caller, reference: str, code: str) -> None:
                 say(forms["text/plain"])
 
     job = find_job(reference)
-    history = History.of(caller.recorder) if caller.recorder else None
     try:
-        reply = steering.run_in(store_of(job), records_of(job)[0], code, history, show, tell)
+        reply = steering.run_in(
+            store_of(job), records_of(job)[0], code, caller.recorder, show, tell
+        )
     except KeyboardInterrupt:
         raise PreemptError(
             f"Interrupted. A cell that was still running is undone. `preempt show {job.id}` lists "
@@ -39,7 +50,8 @@ def _run(caller: Caller, reference: str, code: str) -> None:
         ) from None
     if reply.error:
         raise PreemptError(
-            f"{plain_text(reply.error)}\nJob {job.name} goes on, with any changes made by then."
+            f"{plain_text(reply.error)}{_why_not_lent(caller, reply.error)}\n"
+            f"Job {job.name} goes on, with any changes made by then."
         )
     tell(f"Ran in job {job.name} after step {reply.step}. What it changed is in a safe checkpoint.")
 

@@ -94,9 +94,10 @@ def test_each_cell_of_a_notebook_file_ends_its_figures_and_shows_its_last_line(f
         folder / "plots.ipynb",
         "import matplotlib.pyplot as plt\nplt.plot([1, 2]);",
         "7 * 5\n7 * 6  # Shown.",
+        "class Shy:\n    def __repr__(self): return 1 / 0\nShy()",
         "plt.plot([2, 1])\nlines = len(plt.gca().lines)",
     )
     assert "end_cell" not in terminal.preempt("submit", "plots.ipynb")
     assert terminal.succeeds(preempt.job("plots")).pull("lines")["lines"] == 1
     shown = preempt.job("plots").logs().split()
-    assert "42" in shown and "35" not in shown and "Line2D" not in str(shown)
+    assert "42" in shown and "35" not in shown and "Line2D" not in str(shown) and "Shy" in shown

@@ -26,7 +26,7 @@ class ManagedJob:
     def __init__(self, number, task, clouds):
         self.number, self.task, self.clouds = number, task, clouds
         self.state, self.recoveries, self.output, self.pods = "PENDING", 0, "", []
-        self.is_cancelled = False
+        self.is_cancelled = self.has_failed = False
 
 
 class StandIn:
@@ -147,7 +147,7 @@ class StandIn:
 
     def _run_on_new_pods(self, job):
         """Returns each node's exit status, or None if its pod has gone."""
-        self.has_notice = False
+        self.has_notice = job.has_failed = False
         pods = job.pods = [
             Pod(self._tmp, f"sky{job.number}-", self._public_key).start()
             for _ in range(job.task.get("num_nodes", 1))
@@ -176,13 +176,20 @@ class StandIn:
         options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
         ssh = [parts.program("/usr/bin/ssh"), "-F", "/dev/null", "-i", self._key]
         ssh += ["-p", str(job.pods[node].port), *(f"-o{option}" for option in options)]
-        return subprocess.run(
+        done = subprocess.run(
             [*ssh, "127.0.0.1", "cat > task; bash -l task"],
             input=exports + job.task["run"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
+        if job.has_failed and done.returncode == 255:
+            done.returncode = 137
+        elif done.returncode:  # SkyPilot ends the other nodes, and gives them that status.
+            job.has_failed = True
+            for pod in job.pods:
+                pod.stop()
+        return done
 
     def machines(self):
         return [pod for job in self.jobs for pod in job.pods]

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from ...backends import backend_named
 from ...capture.credentials import Credentials
 from ...capture.kernel import translate
-from ...capture.kernel.history import History
+from ...capture.kernel.recorder import Recorder
 from ...capture.loans import loans_for
 from ...environments.provision import Tell
 from ...formats.errors import PreemptError
@@ -43,12 +43,12 @@ class Reply(BaseModel):
     number: int = 0  # How many cells it had run before this one.
 
 
-def _request(code: str, history: History | None) -> bytes:
+def _request(code: str, notebook: Recorder | None) -> bytes:
     python = translate.for_job(code, "<the cell>", first_line=1)
     found = Credentials(())
     found.scan_code(body := ast.parse(python).body)
     summary = Secrets(found.values).hide(code.strip())[:500]
-    loans = loans_for(body, history) if history else {}
+    loans = loans_for(body, notebook) if notebook else {}
     return json.dumps({"code": python, "summary": summary, "loans": loans}).encode() + b"\n"
 
 
@@ -116,20 +116,20 @@ def run_in(
     store: Store,
     job: JobRecord,
     code: str,
-    history: History | None,
+    notebook: Recorder | None,
     show: Callable[[Reply], object],
     tell: Tell,
 ) -> Reply:
     """Run code in the job, and call `show` with its output. Returns once its changes are safe.
 
-    `history` is that of the notebook that the code comes from, if any.
+    `notebook` is the kernel that the code comes from, if any.
     """
     reports = Reports(store.folder(job.id))
-    attempt, reply = _send(store, job, reports, _request(code, history), tell)
+    attempt, reply = _send(store, job, reports, _request(code, notebook), tell)
     if reply is None:
         raise PreemptError(
             f"Job {job.name} has ended or lost its worker before it answered. If the cell took effect, "
-            f"`preempt show {job.id}` lists it."
+            f"`preempt show {job.id}` lists it. Otherwise, run it again."
         )
     if reply.refusal:
         raise PreemptError(reply.refusal)

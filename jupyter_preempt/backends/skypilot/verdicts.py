@@ -51,7 +51,7 @@ def while_open(
         findings = _losses(reports, True)
         return Running(name, "", queue, last.doing, first_attempt=first, findings=findings)
     if state == "RUNNING" and len(reports) <= (managed.recoveries if managed else 0):
-        note, findings = "The machine is preparing the storage's client.", _losses(reports, False)
+        note, findings = "The machine is setting itself up.", _losses(reports, False)
         return Running(name, "", queue, note, first_attempt=sys.maxsize, findings=findings)
     if state == "RUNNING" and last:
         text = "The machine has gone. SkyPilot is about to replace it."

@@ -68,7 +68,10 @@ def _forms_of(value: Any, is_raw: bool) -> dict[str, str]:
 
 def _prepared(value: Any, is_raw: bool) -> dict[str, str] | None:
     """A value's forms. None if `%%capture` or `preempt exec` has taken them."""
-    forms = _forms_of(value, is_raw)
+    try:
+        forms = _forms_of(value, is_raw)
+    except Exception as error:  # As in IPython, that does not end the cell.
+        forms = {PLAIN: f"[A {type(value).__name__} cannot be shown: {error!r}]"}
     if (captured := capturing.under_way()) and captured.keeps_displays:
         captured.outputs.append(forms)
         return None

@@ -93,8 +93,9 @@ class Outputs:
         if path := next(files, None):
             self._is_on_a_pod = False  # Once is enough.
             self._warn(
-                f"{path} is outside the job's folder, so `pull` does not fetch it, and it goes with "
-                "the pod unless it is on a volume. Write what you want to keep by a relative path."
+                f"{path} is outside the job's folder. Only {MOST_CARRIED >> 20} MB of such files "
+                "outlive a lost pod, unless they are on a volume, and `pull` fetches them only from a "
+                "script that has finished. Write what you want to keep by a relative path."
             )
 
     def carried(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ..system import completeness, proc
-from .file_kinds import A_LOG, LOOKS_LIKE_A_CHECKPOINT, PASSING, item_of
+from .file_kinds import A_LOG, LOOKS_LIKE_A_CHECKPOINT, ONLY_A_LOG, PASSING, item_of
 from .file_names import FileNames
 from .outside_files import OutsideFiles
 from .saved_files import Entry
@@ -22,7 +22,7 @@ from .working_folder import Workdir
 
 UNFINISHED = "preempt-unfinished"
 # A log is of use wherever it ends, and SQLite mends its own files.
-_BEARS_A_CUT = re.compile(r"\.(log|out|err)$|tfevents|-(wal|shm|journal)$")
+_BEARS_A_CUT = re.compile(rf"{ONLY_A_LOG.pattern}|-(wal|shm|journal)$")
 
 
 def _may_be_torn(path: Path) -> bool:

@@ -10,6 +10,7 @@ LOOKS_LIKE_A_CHECKPOINT = re.compile(
 )
 PASSING = re.compile(r"(^|/)(\.cache|__pycache__)/|\.(te?mp|part|lock)$")
 A_LOG = re.compile(r"\.(log|out|err|txt|csv|tsv|jsonl)$|tfevents")
+ONLY_A_LOG = re.compile(r"\.(log|out|err)$|tfevents")  # No program takes half of one for a result.
 # A trainer writes such a folder file by file, and can only go on from a whole one.
 _ONE_SAVE = re.compile(
     r"(.*?/)??([^/]*(checkpoint|ckpt|step|epoch|iter|snapshot|model)[^/]*\d[^/]*|\d{1,9})(?=/)",

@@ -11,7 +11,7 @@ from ...formats.pieces import DamagedError
 from .checkpoint_context import CheckpointContext
 from .cut_off_files import CutOffFiles, mend_after_a_kill
 from .external_checkpoints import ExternalCheckpoints, Shape
-from .file_kinds import A_LOG, PASSING, item_of
+from .file_kinds import A_LOG, ONLY_A_LOG, PASSING, item_of
 from .links import stamp_of
 from .outside_files import OutsideFiles
 from .saved_files import Entry
@@ -40,6 +40,10 @@ class FinishedFiles(ExternalCheckpoints):
         self._links = {n: e for n, e in self._restored.files.items() if e["kind"] == "link"}
         if self._has_no_checkpoints_of_its_own():
             self._mend_what_was_left(fresh)
+        elif fresh:
+            with contextlib.suppress(DamagedError):
+                newest_own = self._checkpoints.manifest(self._checkpoints.names()[0])
+                self._outside.note_carried(newest_own.files)
         watched = self._watched_prefixes(self._items)
         for name, entry in self._restored.files.items():
             if entry["kind"] == "file" and not f"{name}/".startswith(watched):
@@ -145,6 +149,8 @@ class FinishedFiles(ExternalCheckpoints):
     ) -> None:
         """Commit the new items, and the links that lead to what is saved."""
         before, links = self._links, dict[str, Entry]()
+        if stored:
+            stored = {**self._open_logs(), **stored}
         items = self._with(stored, matches)
         if self._links_found:
             unsaved = [name for item in matches.keys() - items.keys() for name in matches[item]]
@@ -166,6 +172,12 @@ class FinishedFiles(ExternalCheckpoints):
         except BaseException:
             self._links = before
             raise
+
+    def _open_logs(self) -> dict[str, dict[str, Entry]]:
+        """They are of use wherever they end, so they go along whenever something else is saved."""
+        logs = (item for item in self._held & self._others if ONLY_A_LOG.search(item))
+        entries = {name: self._restless.as_it_is(name) for name in logs}
+        return {name: {name: entry} for name, entry in entries.items() if entry}
 
     def _has_no_checkpoints_of_its_own(self) -> bool:
         """A program that calls `preempt.loop` has such, with all its files."""

@@ -9,6 +9,7 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 
+from ...formats.folder_plan import CARRIED_OUTPUTS
 from ...formats.pieces import Pieces
 from ...formats.run_layout import RunLayout
 from ..system import proc
@@ -55,6 +56,12 @@ class OutsideFiles:
     def _append(self, path: str, before: list[int] | None) -> None:
         with contextlib.suppress(OSError), open(self._record, "a") as record:
             record.write(json.dumps([path, before]) + "\n")
+
+    def note_carried(self, files: Iterable[str]) -> None:
+        """Note the outputs among the files of a script's own checkpoint, which its resume puts back."""
+        for name in files:
+            if name.startswith(f"{CARRIED_OUTPUTS}/"):
+                self._append(name[len(CARRIED_OUTPUTS) :], None)
 
     def paths(self) -> dict[str, list[int] | None]:
         """All that have been noted, each with the size and time that it had before."""

@@ -88,6 +88,12 @@ class RestlessFiles:
         largest = max(sizes) if is_overdue else max(safe_size, *sizes)
         return sizes[-1] >= 0.9 * largest and (is_overdue or not only_grows)
 
+    def as_it_is(self, name: str) -> Entry | None:
+        """Store a file that may be open. None if it has gone, or has been written meanwhile."""
+        with contextlib.suppress(OSError), open(self._names.path_of(name), "rb") as file:
+            return self._read(file, os.fstat(file.fileno()))
+        return None
+
     def _read(self, file: IO[bytes], before: os.stat_result) -> Entry | None:
         """None if it has been written meanwhile. Losing its name changes only its `ctime`."""
         file.seek(0)

@@ -83,12 +83,14 @@ def test_a_cell_shows_plots_and_tables_and_no_secret(new_kernel, monkeypatch):
 def test_a_cell_borrows_what_only_the_notebook_has_and_no_credential(new_kernel):
     job, kernel = queue(TRAINING), new_kernel()
     kernel.run(
-        "from math import floor\nwidth, lr = 10, 99\napi_key = 'opaque-0123456789abcdef'",
-        "class Box:\n    size = width\ndef sample(): return floor(lr * Box.size)",
+        "from math import floor\nsizes, lr = [10], 99\napi_key = 'opaque-0123456789abcdef'",
+        "class Box:\n    size = sizes[0]\ndef sample(): return floor(lr * Box.size)",
     )
     said = kernel.run("%%preempt_exec job\nprint('gives', sample(), lr)").text
     assert "gives 10 1.0" in said and "the job lacks it: sample\n" in said
-    assert "NameError" in kernel.fails("%%preempt_exec job\napi_key")
+    assert "Only the notebook has `api_key`" in kernel.refuses("%%preempt_exec job\napi_key")
+    kernel.run("sizes.append(1)")
+    assert "NameError" in kernel.refuses("%%preempt_exec job\nsizes")
     finish(job)
     assert "sample" not in job.pull()
 

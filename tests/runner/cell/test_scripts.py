@@ -122,8 +122,10 @@ def test_a_script_that_is_one_long_call_resumes_inside_it(folder):
     job = terminal.succeeds(command("python", "tune.py", every="1s", env=["FATE=2n"]))
     plain = subprocess.check_output([sys.executable, "tune.py"], text=True)
     assert result_in(job.logs()) == result_in(plain) and job.logs().count("WORK") == 40
-    assert len(job.status()["attempts"]) == 2
-    (folder / "launch.py").write_text("import subprocess\nsubprocess.run(['true'])")
+    assert len(job.status()["attempts"]) == 2 and "optimize" in record_of(job).protection
+    (folder / "launch.py").write_text(
+        "import subprocess\ndef main(): subprocess.run(['true'])\nmain()"
+    )
     assert "runs again from its start" in record_of(command("python", "launch.py")).notes[0]
 
 

@@ -27,13 +27,14 @@ class Command:
         self._root, self._stack = root, stack
         self.bundle, self.layout = Bundle(root), RunLayout(root / "run")
 
-    def start(self, script=None, words=None):
+    def start(self, script=None, words=None, **settings):
         if words := words or (script and ["bash", "-c", GATE + script]):
             options = prepare.SubmitOptions(parse_options({}))
             submission = prepare.prepare_command(options, words)
             submission.captured.draft.write(self._root)
-            settings = submission.record.run_settings([])
-            dataclasses.replace(settings, may_lose_its_folder=True).write(self._root / "run.json")
+            given = submission.record.run_settings([])
+            given = dataclasses.replace(given, may_lose_its_folder=True, **settings)
+            given.write(self._root / "run.json")
             self.layout.root.mkdir()
             shutil.copy(self._root / "run.json", self.layout.settings)
         words = [sys.executable, str(self._root / "job.py"), "--launch", "test"]
@@ -154,6 +155,11 @@ def test_a_file_is_saved_however_often_it_is_replaced(job, save):
     assert int(until(job.saved, 20)["last.pt"]) > 1000
 
 
+def test_an_open_log_goes_with_a_save_and_an_open_table_does_not(job):
+    job.start("exec 3> train.log 4> rows.csv; echo 1 >&3; echo 1 >&4; echo w > model.pt; gate")
+    assert until(job.saved, 20) == {"train.log": "1\n", "model.pt": "w\n"}
+
+
 def test_a_link_is_saved_with_what_it_leads_to(job):
     job.start(
         "[ $JUPYTER_PREEMPT_ATTEMPT = 1 ] || exec cat last.pt latest/model\n"
@@ -249,3 +255,21 @@ def test_a_tracked_scripts_own_checkpoints_follow_those_of_its_first_files(job, 
     assert job.process.wait() == 0 and int(job.log(3).partition("ends at")[2].split()[0]) > 50, (
         job.log(3)
     )
+
+
+def test_a_tracked_scripts_results_have_the_outputs_from_before_its_pod_was_lost(job, folder, out):
+    out.mkdir()
+    (folder / "train.py").write_text(
+        "import os, time\nfor n in range(2):\n"
+        "    with open(f\"{os.environ['OUT']}/part-{n}\", 'w') as file: file.write('x')\n"
+        "    time.sleep(0 if os.environ['JUPYTER_PREEMPT_ATTEMPT'] == '2' else 99 * n)"
+    )
+    job.start(words=["python", "train.py"], away=True)
+    until(lambda: job.bundle.checkpoints(job.layout).names() and (out / "part-1").exists())
+    job.power_off(job.process)
+    for gone in (job.layout.root / "mirror", job.layout.undo, out):
+        shutil.rmtree(gone)
+    (job.layout.root / "outside.jsonl").unlink()
+    job.start()
+    assert job.process.wait() == 0
+    assert job.saved("final") == {f"preempt-outside{out}/part-{n}": "x" for n in (0, 1)}
