@@ -44,6 +44,14 @@ def test_a_change_outlives_a_kill_just_after_it_was_acknowledged(backend):
     assert [steer["step"] for steer in job.status()["steered"]] == [step, len(rates)]
 
 
+def test_a_cell_whose_attempt_dies_goes_to_the_next_once():
+    job = queue(TRAINING, every="1h")
+    code = "import os\nlr /= 2\nif os.environ['JUPYTER_PREEMPT_ATTEMPT'] in %r: os.kill(os.getpid(), 9)"
+    terminal.preempt("exec", job.id, code % "1")
+    assert "before it answered" in terminal.preempt("exec", job.id, code % "234", status=1)
+    assert finish(job)[-1] == 0.5 and len(job.status()["attempts"]) == 4
+
+
 def test_an_error_an_interrupt_and_what_cannot_be_saved_leave_the_job_whole():
     job = queue(TRAINING, every="1h")
     said = terminal.preempt("exec", job.id, "print('before'); import sys; sys.exit(3)", status=1)
