@@ -66,7 +66,9 @@ def test_uv_builds_it_from_pips_sources_where_it_is_installed(index, folder, tmp
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/uv").symlink_to(parts.tool("uv"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
-    monkeypatch.delenv("PIP_CERT", raising=False)
+    for name in os.environ.keys() - {"PIP_CONFIG_FILE", "PIP_NO_INDEX", "PIP_FIND_LINKS"}:
+        if name.startswith("PIP_"):
+            monkeypatch.delenv(name)
     add_wheel(index, "tiny", "1.0")
     (folder / "r.txt").write_text("tiny")
     code = (

@@ -93,8 +93,8 @@ def test_cost_a_shell_and_tensorboard_from_the_sidebar(browser, gate, new_server
 
     press(sidebar, "Open a shell")
     page.locator(".jp-Terminal").click()
-    page.keyboard.type("touch ../../from-$(basename $PWD)\n")
-    until(lambda: list(folder_of(job).path.parent.glob("from-work")))
+    page.keyboard.type("touch from-the-shell\n")
+    until((folder_of(job).path / "work/from-the-shell").exists)
     lab.screenshot(page, "sidebar-worker")
     lab.assert_accessible(page)
     page.get_by_role("tab", name="train.ipynb").click()
