@@ -53,11 +53,8 @@ def catch_up(target: Target, machine: Machine) -> None:
 
 
 def _import_ahead(transport: Transport, python: str, packages: wanted.PackageRequest) -> None:
-    program, requirements = (
-        source_of("runner.remote.import_ahead"),
-        packages.request()["requirements"],
-    )
-    transport.run(f"{shlex.join([python, '-I', '-c', program, requirements])} <&- &>/dev/null &")
+    command = [python, "-I", "-c", source_of("runner.remote.import_ahead"), packages.requirements]
+    transport.run(f"{shlex.join(command)} </dev/null &>/dev/null &")
 
 
 class MachineUse:

@@ -166,9 +166,9 @@ def _lay_out(cell: CellAttempt, why_untraced: str) -> tuple[str, Checkpoint | No
         cell.library_checkpoints.take_those_left_behind()
         whole = cell.checkpoints.whole(cell.warn)
         # On a pod, the monitor saves a script's finished files until it has a checkpoint of its own.
-        unwanted = {ONLY_A_BASE, WATCHED} | (
-            {STOP} if os.environ.get(LONG_CALLS) == RESTART else set()
-        )
+        unwanted = {ONLY_A_BASE, WATCHED}
+        if os.environ.get(LONG_CALLS) == RESTART:
+            unwanted.add(STOP)
         found = next((pair for pair in whole if unwanted.isdisjoint(pair[1].details)), found)
     if not (cell.rank or cell.manifest.command):
         cell.workdir.lay_out(cell.bundle)
