@@ -109,7 +109,8 @@ class Attempt:
 
         self.checkpoints = self.bundle.checkpoints(self.layout)
         self.workdir = run.workdir
-        self.outputs = Outputs(self.layout, self.number, self.settings, self.warn)
+        is_a_script = self.manifest.script is not None
+        self.outputs = Outputs(self.layout, self.number, self.settings, self.warn, is_a_script)
         self.opened = OpenedFiles(self.layout, self.number, self.workdir, self.rank)
         self.files = JobFiles(self.workdir, self.outputs, self.layout, self.coordinator)
         self.context = CheckpointContext(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import socket
@@ -19,6 +20,7 @@ from ...formats.run_settings import RunSettings
 from ...formats.run_variables import TRACER
 from ..system import completeness, proc, tracer_requests
 from ..system.tracer_requests import untraced
+from ..workdir import outside_files
 from ..workdir.file_kinds import LOOKS_LIKE_A_CHECKPOINT
 from ..workdir.saved_files import Entry, SavedFiles, write_back
 from . import reads, segments
@@ -36,12 +38,21 @@ class Outputs:
     """Sets the marks in the undo journal, and returns the outputs to a checkpoint's state."""
 
     def __init__(
-        self, layout: RunLayout, attempt: int, settings: RunSettings, warn: Callable[[str], object]
+        self,
+        layout: RunLayout,
+        attempt: int,
+        settings: RunSettings,
+        warn: Callable[[str], object],
+        is_a_script: bool = False,
     ) -> None:
         self._layout = layout
         self._attempt = attempt
         self._may_move = settings.away or "SLURM_JOB_ID" in os.environ  # To another machine.
-        self._is_on_a_pod = settings.away and "SLURM_JOB_ID" not in os.environ
+        # On a pod, a script's outputs are kept as those of any other command are.
+        self._keeps_all = is_a_script and settings.may_lose_its_folder
+        self._is_on_a_pod = (
+            settings.away and "SLURM_JOB_ID" not in os.environ and not self._keeps_all
+        )
         self._warn = warn
         # An earlier program of the same command may have set marks.
         own = layout.undo.glob(f"{attempt}-*-{os.environ.get(TRACER)}")
@@ -85,17 +96,28 @@ class Outputs:
         mark = [self._attempt, self.count]
         return {"mark": mark, "host": socket.gethostname(), "files": self._files.copy()}
 
-    def _warn_if_left_on_the_pod(self) -> None:
+    def _lasting(self) -> dict[str, int]:
+        """The sizes of the outputs that are neither empty nor temporary."""
         temporary = f"{os.environ.get('TMPDIR', '/tmp').rstrip('/')}/"
-        files = (
-            p for p, (size, *_) in self._files.items() if size > 0 and not p.startswith(temporary)
-        )
-        if path := next(files, None):
+        sizes = {path: size for path, (size, *_) in self._files.items()}
+        return {p: size for p, size in sizes.items() if size > 0 and not p.startswith(temporary)}
+
+    def _kept_whatever_their_size(self) -> set[str]:
+        if not self._keeps_all:
+            return set()
+        sizes = self._lasting()
+        left = outside_files.past_the_limit(sizes, functools.cache(proc.is_on_this_machine))
+        if left and not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            self._warn(outside_files.not_synced(left))
+        return sizes.keys() - left
+
+    def _warn_if_left_on_the_pod(self) -> None:
+        if path := next(iter(self._lasting()), None):
             self._is_on_a_pod = False  # Once is enough.
             self._warn(
-                f"{path} is outside the job's folder. Only {MOST_CARRIED >> 20} MB of such files "
-                "outlive a lost pod, unless they are on a volume, and `pull` fetches them only from a "
-                "script that has finished. Write what you want to keep by a relative path."
+                f"{path} is outside the job's folder, so `pull` does not fetch it, and it goes with "
+                "the pod unless it is on a volume. Write what you want to keep by a relative path."
             )
 
     def carried(self, pieces: Pieces, spool: Path | None) -> dict[str, Entry]:
@@ -103,11 +125,12 @@ class Outputs:
         found, room = {}, MOST_CARRIED
         folders = {os.path.dirname(path) for path in self._files} if self._may_move else set()
         local = set(filter(proc.is_on_this_machine, folders))
+        kept = self._kept_whatever_their_size()
         with untraced():
             for path, (size, *_) in sorted(self._files.items(), key=lambda item: item[1][0]):
                 if os.path.dirname(path) in local and os.access(path, os.R_OK):
-                    room -= max(size, 0)
-                    if room >= 0:
+                    room -= 0 if path in kept else max(size, 0)
+                    if room >= 0 or path in kept:
                         found[Path(path)] = os.stat(path)
                     elif os.stat(path).st_dev != self._layout.root.stat().st_dev:
                         self._warn_of_size(path)

@@ -35,6 +35,28 @@ def _size_and_time(path: str) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns]
 
 
+def past_the_limit(sizes: dict[str, int], is_on_this_machine: Callable[[str], bool]) -> set[str]:
+    """The files that are not synced: the largest of those that are no checkpoints on a local disk."""
+    room, left = _MOST_BYTES, set()
+    for path in sorted(sizes, key=sizes.__getitem__):
+        is_a_save = LOOKS_LIKE_A_CHECKPOINT.fullmatch(path) or item_of(path) != path
+        if not (is_a_save and is_on_this_machine(os.path.dirname(path))):
+            room -= sizes[path]
+            if room < 0:
+                left.add(path)
+    return left
+
+
+def not_synced(paths: Iterable[str]) -> str:
+    """The warning for such files."""
+    return (
+        f"{_listed(paths) or 'Some of what the command writes'} is not synced, and goes with the pod "
+        f"unless it is on a volume. Outside the job's folder, {_MOST_NOTED:,} files are, and "
+        f"{_MOST_BYTES >> 30} GB of those that are no checkpoints. Write what you want to keep by a "
+        "relative path."
+    )
+
+
 class OutsideFiles:
     """The record of those files, which the tracer writes and the attempt's monitor reads."""
 
@@ -81,26 +103,11 @@ class OutsideFiles:
                 if is_kept and [status.st_size, status.st_mtime_ns] != before:
                     changed[path] = status
         changed = {path: status for path, status in changed.items() if not PASSING.search(path)}
-        left = self._past_the_limit(changed)
+        left = past_the_limit({p: s.st_size for p, s in changed.items()}, self._is_on_this_machine)
         if (left or len(noted) > _MOST_NOTED) and not self._has_warned:
             self._has_warned = True
-            warn(
-                f"{_listed(left) or 'Some of what the command writes'} is not synced, and goes with "
-                f"the pod unless it is on a volume. Outside the job's folder, {_MOST_NOTED:,} files "
-                f"are, and {_MOST_BYTES >> 30} GB of those that are no checkpoints. Write what you "
-                "want to keep by a relative path."
-            )
+            warn(not_synced(left))
         return {self._names.name_of(p): status for p, status in changed.items() if p not in left}
-
-    def _past_the_limit(self, changed: dict[str, os.stat_result]) -> set[str]:
-        room, left = _MOST_BYTES, set()
-        for path in sorted(changed, key=lambda path: changed[path].st_size):
-            is_a_save = LOOKS_LIKE_A_CHECKPOINT.fullmatch(path) or item_of(path) != path
-            if not (is_a_save and self._is_on_this_machine(os.path.dirname(path))):
-                room -= changed[path].st_size
-                if room < 0:
-                    left.add(path)
-        return left
 
     def entries(self, pieces: Pieces, warn: Callable[[str], object]) -> dict[str, Entry]:
         """Manifest entries for them as they are now, whose content `saved_files.store` stores."""

@@ -161,7 +161,7 @@ def test_a_job_on_a_pod_says_that_its_outputs_elsewhere_are_not_pulled(cells, ou
     dataclasses.replace(RunSettings.read(settings), away=True).write(settings)
     job.finish()
     (warning,) = job.warnings
-    assert warning.startswith(f"{out}/results.csv is outside the job's folder. Only 64 MB of such")
+    assert warning.startswith(f"{out}/results.csv is outside the job's folder, so `pull` does not")
 
 
 def test_a_mapped_input_that_someone_else_rewrites_is_not_put_back(cells, out):

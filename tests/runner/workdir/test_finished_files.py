@@ -261,15 +261,17 @@ def test_a_tracked_scripts_results_have_the_outputs_from_before_its_pod_was_lost
     out.mkdir()
     (folder / "train.py").write_text(
         "import os, time\nfor n in range(2):\n"
-        "    with open(f\"{os.environ['OUT']}/part-{n}\", 'w') as file: file.write('x')\n"
+        "    with open(f\"{os.environ['OUT']}/{n}.pt\", 'w') as file: file.write('x' * (1 if n else 65 << 20))\n"
         "    time.sleep(0 if os.environ['JUPYTER_PREEMPT_ATTEMPT'] == '2' else 99 * n)"
     )
     job.start(words=["python", "train.py"], away=True)
-    until(lambda: job.bundle.checkpoints(job.layout).names() and (out / "part-1").exists())
+    until(lambda: job.bundle.checkpoints(job.layout).names() and (out / "1.pt").exists())
     job.power_off(job.process)
     for gone in (job.layout.root / "mirror", job.layout.undo, out):
         shutil.rmtree(gone)
     (job.layout.root / "outside.jsonl").unlink()
     job.start()
     assert job.process.wait() == 0
-    assert job.saved("final") == {f"preempt-outside{out}/part-{n}": "x" for n in (0, 1)}
+    sizes = {name: len(text) for name, text in job.saved("final").items()}
+    assert sizes == {f"preempt-outside{out}/0.pt": 65 << 20, f"preempt-outside{out}/1.pt": 1}
+    assert not job.warnings()
