@@ -26,6 +26,7 @@ def test_the_place_in_slurms_queue_and_a_shell_in_the_allocation(
     browser, cluster, gated, new_server, tmp_path
 ):
     urgent = cluster.take_all_nodes(600)
+    until(lambda: cluster.in_state("RUNNING"))
     cluster.take_all_nodes(1)
     gated.queue(on="slurm")
     page, sidebar = open_the_job(browser, new_server)

@@ -176,7 +176,7 @@ class FinishedFiles(ExternalCheckpoints):
     def _open_logs(self) -> dict[str, dict[str, Entry]]:
         """They are of use wherever they end, so they go along whenever something else is saved."""
         logs = (item for item in self._held & self._others if ONLY_A_LOG.search(item))
-        entries = {name: self._restless.as_it_is(name) for name in logs}
+        entries = {name: self._restless.store_so_far(name) for name in logs}
         return {name: {name: entry} for name, entry in entries.items() if entry}
 
     def _has_no_checkpoints_of_its_own(self) -> bool:

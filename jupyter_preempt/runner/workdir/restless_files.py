@@ -88,10 +88,15 @@ class RestlessFiles:
         largest = max(sizes) if is_overdue else max(safe_size, *sizes)
         return sizes[-1] >= 0.9 * largest and (is_overdue or not only_grows)
 
-    def as_it_is(self, name: str) -> Entry | None:
-        """Store a file that may be open. None if it has gone, or has been written meanwhile."""
+    def store_so_far(self, name: str) -> Entry | None:
+        """Store what a file that is being added to has now. None if it has gone."""
         with contextlib.suppress(OSError), open(self._names.path_of(name), "rb") as file:
-            return self._read(file, os.fstat(file.fileno()))
+            status = os.fstat(file.fileno())
+            starts = range(0, status.st_size, PIECE_BYTES)
+            sizes = (min(PIECE_BYTES, status.st_size - start) for start in starts)
+            pieces = [self._pieces.put(file.read(size)) for size in sizes]
+            if file.tell() == status.st_size:  # Or it has been emptied meanwhile.
+                return _entry(status, pieces)
         return None
 
     def _read(self, file: IO[bytes], before: os.stat_result) -> Entry | None:
@@ -100,10 +105,14 @@ class RestlessFiles:
         pieces = [self._pieces.put(data) for data in iter(lambda: file.read(PIECE_BYTES), b"")]
         if stamp_of(os.fstat(file.fileno()))[:3] != stamp_of(before)[:3]:
             return None
-        return {
-            "kind": "file",
-            "mode": stat.S_IMODE(before.st_mode),
-            "bytes": before.st_size,
-            "mtime": before.st_mtime_ns,
-            "pieces": pieces,
-        }
+        return _entry(before, pieces)
+
+
+def _entry(status: os.stat_result, pieces: list[str]) -> Entry:
+    return {
+        "kind": "file",
+        "mode": stat.S_IMODE(status.st_mode),
+        "bytes": status.st_size,
+        "mtime": status.st_mtime_ns,
+        "pieces": pieces,
+    }

@@ -34,7 +34,8 @@ def test_finished_files_come_back_on_a_new_pod_and_half_a_save_does_not(cloud, f
     job = start(cloud, folder)
     cloud.pod(1).destroy()
     assert terminal.succeeds(job).logs().split("---")[-1].split() == [
-        *("out/checkpoint-1/model", "out/checkpoint-1/optimizer", "out/last.bin", "1")
+        *("out/checkpoint-1/model", "out/checkpoint-1/optimizer", "out/last.bin"),
+        *("out/train.log", "1"),
     ]
 
 

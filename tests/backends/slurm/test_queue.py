@@ -20,6 +20,7 @@ def nodes():
 
 def test_a_waiting_job_says_why_where_and_until_when(cluster, gated):
     cluster.run("sbatch", "--nodes=2", "--exclusive", "--time=30", "--wrap=sleep 100")
+    until(lambda: cluster.in_state("RUNNING"))
     cluster.take_all_nodes(1)
     job = gated.queue(on="slurm", time="1h")
     until(lambda: (job.status()["queue"] or {}).get("position"))
