@@ -98,7 +98,7 @@ class Outputs:
 
     def _lasting(self) -> dict[str, int]:
         """The sizes of the outputs that are neither empty nor temporary."""
-        temporary = f"{os.environ.get('TMPDIR', '/tmp').rstrip('/')}/"
+        temporary = outside_files.temporary_prefix()
         sizes = {path: size for path, (size, *_) in self._files.items()}
         return {p: size for p, size in sizes.items() if size > 0 and not p.startswith(temporary)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable
 
 Get = Callable[..., str]
@@ -52,3 +53,9 @@ def has_come(cloud: str, address: str | None) -> bool:
         return {"aws": _aws, "azure": _azure, "gcp": _gcp}[cloud](get)
     except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
         return False
+
+
+def wait_for(cloud: str, address: str | None) -> None:
+    """Return once the cloud has given this machine notice."""
+    while not has_come(cloud, address):
+        time.sleep(1)

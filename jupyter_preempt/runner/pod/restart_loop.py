@@ -43,8 +43,7 @@ class RestartLoop:
         self._pod.signal(Role.ATTEMPT, signal.SIGTERM)
 
     def _listen(self, cloud: str) -> None:
-        while not notices.has_come(cloud, self._plan.notice_url):
-            time.sleep(1)
+        notices.wait_for(cloud, self._plan.notice_url)
         self._pod.note(SpotNotice(cloud=cloud))
         self._doom()
 

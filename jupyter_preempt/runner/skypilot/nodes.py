@@ -113,8 +113,7 @@ def serve_other_node(config: PodConfig, node: int, terms: Terms, cloud: str) -> 
             line.send_bytes(word)
 
     def listen_for_a_notice() -> None:
-        while not notices.has_come(cloud, terms.notice_url):
-            time.sleep(1)
+        notices.wait_for(cloud, terms.notice_url)
         tell(_NOTICE)
 
     def wait_for_the_first() -> None:

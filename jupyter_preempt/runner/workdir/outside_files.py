@@ -35,6 +35,11 @@ def _size_and_time(path: str) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns]
 
 
+def temporary_prefix() -> str:
+    """How the paths of temporary files begin. Those are no outputs to keep."""
+    return f"{os.environ.get('TMPDIR', '/tmp').rstrip('/')}/"
+
+
 def past_the_limit(sizes: dict[str, int], is_on_this_machine: Callable[[str], bool]) -> set[str]:
     """The files that are not synced: the largest of those that are no checkpoints on a local disk."""
     room, left = _MOST_BYTES, set()
@@ -64,7 +69,7 @@ class OutsideFiles:
         self._record = layout.root / "outside.jsonl"
         self._names = FileNames(workdir)
         self._noted: set[str] = set()
-        self._temporary = f"{os.environ.get('TMPDIR', '/tmp').rstrip('/')}/"
+        self._temporary = temporary_prefix()
         self._is_on_this_machine = functools.cache(proc.is_on_this_machine)
         self._has_warned = False
 
@@ -97,12 +102,13 @@ class OutsideFiles:
         """The files and links that are to be saved, by name. `warn` hears of those that are not."""
         noted, changed = self.paths(), {}
         for path, before in noted.items():
+            if PASSING.search(path):
+                continue
             with contextlib.suppress(OSError):
                 status = os.lstat(path)
                 is_kept = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
                 if is_kept and [status.st_size, status.st_mtime_ns] != before:
                     changed[path] = status
-        changed = {path: status for path, status in changed.items() if not PASSING.search(path)}
         left = past_the_limit({p: s.st_size for p, s in changed.items()}, self._is_on_this_machine)
         if (left or len(noted) > _MOST_NOTED) and not self._has_warned:
             self._has_warned = True
