@@ -89,10 +89,12 @@ def nodes(profile: str | None, as_json: bool) -> None:
         say(f"\nYour accounts: {', '.join(found.accounts)}")
 
 
-def _init_cloud(storage: str | None) -> None:
-    keys = inventory.cloud_profile(storage)
+def _init_cloud(storage: str | None, allowed: tuple[str, ...]) -> None:
+    keys, notes = inventory.cloud_profile(storage, allowed)
     path, (name,) = inventory.add_profiles({"spot": keys}, as_default=False)
     say(f"{path} has the profile {name}, for {', '.join(keys['infra'])}.")
+    for text in notes:
+        say(text)
     if not storage:
         say('Its jobs need a bucket. Add one there, as in storage = "s3://bucket/jobs".')
     say(f"Check it with: preempt doctor {name}")
@@ -105,15 +107,28 @@ def _init_cloud(storage: str | None) -> None:
 @click.option("--control-socket", is_flag=True, help="Use OpenSSH's open connection to it.")
 @click.option("--cloud", is_flag=True, help="Write one for SkyPilot's enabled clouds instead.")
 @click.option("--storage", metavar="URL", help="With --cloud, the bucket for its jobs.")
-def init(host: str | None, control_socket: bool, cloud: bool, storage: str | None) -> None:
+@click.option(
+    "--machine-credentials",
+    "allowed",
+    metavar="CLOUD",
+    multiple=True,
+    help="With --cloud, a cloud whose credentials its machines may have.",
+)
+def init(
+    host: str | None,
+    control_socket: bool,
+    cloud: bool,
+    storage: str | None,
+    allowed: tuple[str, ...],
+) -> None:
     """Write a profile for each preemptible partition of a Slurm cluster, and for its default one."""
-    if (host or control_socket) if cloud else storage:
+    if (host or control_socket) if cloud else (storage or allowed):
         raise PreemptError(
-            "--host and --control-socket are for Slurm, and --storage goes with --cloud. Give "
-            "those of one kind."
+            "--host and --control-socket are for Slurm, and --storage and --machine-credentials go "
+            "with --cloud. Give those of one kind."
         )
     if cloud:
-        return _init_cloud(storage)
+        return _init_cloud(storage, allowed)
     path, names = inventory.add_profiles(inventory.working_profiles(host, control_socket))
     say(f"{path} has these profiles for the cluster: {', '.join(names)}.")
     say(f"Try one with: preempt submit --on {names[0]} --wait -- hostname")

@@ -41,6 +41,8 @@ class Terms:
     expires: float | None = None
     notices: dict[str, float] = field(default_factory=dict)  # Their seconds, by the cloud.
     notice_url: str | None = None
+    allowed_keys: list[str] = field(default_factory=list)  # As `key_files.owner_of` names them.
+    aws_profile: str | None = None  # Empty for no role. With None, any.
 
 
 def price_at(prices: dict[str, float], place: str) -> float:

@@ -136,6 +136,7 @@ PROFILE_ONLY = (
     Option("storage", "", values.address, ""),
     Option("storage-role", "", values.line, ""),
     Option("infra", "", values.words, ""),
+    Option("machine-credentials", "", values.machine_credentials, ""),
     Option("spot", "", values.switch, ""),
     Option("volume", "", values.identifier, ""),
     Option("context", "", values.line, ""),
@@ -164,7 +165,7 @@ BACKEND_OWN = (
     *("host", "hosts", "control_socket", "workdir", "provision", "release", "cloud", "notice_url"),
     *("storage", "spot", "volume", "max_price", "max_mem", "context", "namespace"),
     *("node_selector", "tolerations", "priority_class", "shm", "pull_secrets", "queue"),
-    *("wake", "power_off", "storage_role", "infra"),
+    *("wake", "power_off", "storage_role", "infra", "machine_credentials"),
 )
 
 

@@ -51,6 +51,7 @@ class Spec(Stored):
     storage_role: str | None = None
     spot: bool = False
     infra: list[str] = []
+    machine_credentials: list[str] = []
     volume: str | None = None
     context: str | None = None
     namespace: str | None = None

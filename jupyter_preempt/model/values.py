@@ -133,6 +133,26 @@ def cloud(value: Any) -> str:
     return _SERVICES.get(name, name)
 
 
+def machine_credentials(value: Any) -> list[str]:
+    """Parse clouds' names, each of which may have a role of the user's own after a colon."""
+    parsed = []
+    for item in words(value):
+        name, colon, role = (part.strip() for part in item.partition(":"))
+        name = {"k8s": "kubernetes"}.get(name.lower(), name.lower())
+        if name in ("true", "false") or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            raise ValueError('name the clouds, as in ["gcp", "runpod"]')
+        if colon and name not in ("aws", "azure", "kubernetes"):
+            raise ValueError(f'SkyPilot takes no role of your own for {name}, so write "{name}"')
+        role = role.rpartition("/")[2] if ":instance-profile/" in role else role
+        if colon and not re.fullmatch(r"[\w+=.@/()-]+", role, re.ASCII):
+            raise ValueError(
+                "after the colon, write the name of an instance profile on AWS, the id of an "
+                "identity on Azure, or the name of a service account on Kubernetes"
+            )
+        parsed.append(f"{name}{colon}{role}")
+    return parsed
+
+
 def selector(value: Any) -> dict[str, str]:
     """Parse a Kubernetes node selector."""
 

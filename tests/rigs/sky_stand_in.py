@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import yaml
 from rigs import parts
 from rigs.login import make_key
 from rigs.pod import Pod
@@ -22,9 +23,26 @@ sys.stdout.buffer.write(urllib.request.urlopen({url!r}, sys.stdin.buffer.read())
 """
 
 
+def cluster_file(key_files, aws_profile):
+    """The parts of ~/.sky/sky_ray.yml that say what a machine was given."""
+    own = [
+        "~/.sky/sky_ray.yml",
+        "~/.sky/wheels/0f",
+        *(["~/.ssh/sky-cluster-key"] if key_files else []),
+    ]
+    machine = {} if aws_profile is None else {"IamInstanceProfile": {"Name": aws_profile}}
+    description = {
+        "available_node_types": {"ray.head.default": {"node_config": machine}},
+        "file_mounts": dict.fromkeys(own + key_files, "/home/server/file"),
+        "rsync_exclude": [],
+    }
+    return yaml.safe_dump(description, sort_keys=False)
+
+
 class ManagedJob:
-    def __init__(self, number, task, clouds):
-        self.number, self.task, self.clouds = number, task, clouds
+    def __init__(self, number, task, withhold, aws_profile):
+        self.number, self.task = number, task
+        self.withhold, self.aws_profile = withhold, aws_profile
         self.state, self.recoveries, self.output, self.pods = "PENDING", 0, "", []
         self.is_cancelled = self.has_failed = False
 
@@ -33,7 +51,14 @@ class StandIn:
     def __init__(self, tmp_path):
         self._tmp, self._key = tmp_path, tmp_path / "sky-key"
         self._public_key = make_key(self._key)
-        self.clouds, self.copied = ["aws"], []
+        self.clouds, self.key_files = ["aws"], []
+        self.kept_by_the_controller = []  # Key files that the client cannot see.
+        self.sudo_log = tmp_path / "sky-sudo/log"
+        self.sudo_log.parent.mkdir()
+        self.sudo_log.with_name("sudo").write_text(
+            f'#!/bin/sh\necho sudo "$@" >> {self.sudo_log}\n'
+        )
+        self.sudo_log.with_name("sudo").chmod(0o755)
         self.price, self.controller_price = 1.0, 0.25
         self.has_room = threading.Event()
         self.has_room.set()
@@ -77,7 +102,7 @@ class StandIn:
         return Handler
 
     def _enabled(self):
-        return {"clouds": self.clouds, "copied": self.copied, "controller_is_here": False}
+        return {"clouds": self.clouds, "key_files": self.key_files}
 
     def _offers(self, resources, infra):
         def offer(name):
@@ -104,11 +129,11 @@ class StandIn:
         names = ("type", "count", "price", "spot_price")
         return [dict(zip(names, kind, strict=True), cloud=c) for kind in kinds for c in clouds]
 
-    def _launch(self, task, clouds):
+    def _launch(self, task, withhold, aws_profile):
         if "run" not in task:
-            self.controller_starts.append(clouds)
+            self.controller_starts.append(withhold)
             return "0"
-        self.jobs.append(job := ManagedJob(len(self.jobs) + 1, task, clouds))
+        self.jobs.append(job := ManagedJob(len(self.jobs) + 1, task, withhold, aws_profile))
         self._threads.append(threading.Thread(target=self._control, args=(job,), daemon=True))
         self._threads[-1].start()
         return str(job.number)
@@ -173,12 +198,15 @@ class StandIn:
             "SKYPILOT_NODE_IPS": "\n".join("127.0.0.1" for _ in job.pods),
         }
         exports = "".join(f"export {n}={shlex.quote(v)}\n" for n, v in variables.items())
+        exports += f'export PATH="{self.sudo_log.parent}:$PATH"\n'
+        description = cluster_file(self.key_files + self.kept_by_the_controller, job.aws_profile)
+        describe = f"mkdir -p ~/.sky; printf %s {shlex.quote(description)} > ~/.sky/sky_ray.yml\n"
         options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
         ssh = [parts.program("/usr/bin/ssh"), "-F", "/dev/null", "-i", self._key]
         ssh += ["-p", str(job.pods[node].port), *(f"-o{option}" for option in options)]
         done = subprocess.run(
             [*ssh, "127.0.0.1", "cat > task; bash -l task"],
-            input=exports + job.task["run"],
+            input=exports + describe + job.task["run"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -70,6 +70,8 @@ def end_the_server_on(port):
 
 
 class SkyPilot:
+    cloud = "Slurm"
+
     def __init__(self, root):
         if reason := confine.why_not_confined():
             parts.missing(f"SkyPilot is not started, because {reason}")
@@ -79,15 +81,15 @@ class SkyPilot:
 
     def __enter__(self):
         with self._stack as stack:
-            self._start_slurm(stack)
-            self._start_server(stack)
+            self._start_server(stack, self._start_cloud(stack))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error):
         self._stack.close()
 
-    def _start_slurm(self, stack):
+    def _start_cloud(self, stack):
+        """Returns its part of SkyPilot's config."""
         root, prolog = self.root, self.root / "prolog"
         places = {"home": root / "far", "disks": root / "disks", "server": self.home}
         python = os.path.dirname(sys.executable)
@@ -101,20 +103,21 @@ class SkyPilot:
         self._login = stack.enter_context(login)
         for name in (".bashrc", ".bash_profile", ".bash_logout"):  # rsync needs a quiet shell.
             (login.home / name).write_text("".join(f"export {n}={v}\n" for n, v in QUIET.items()))
-
-    def _start_server(self, stack):
-        for folder in (".sky", ".slurm", "site"):
-            (self.home / folder).mkdir(parents=True)
-        (self.home / "site/sitecustomize.py").write_text(_SITECUSTOMIZE.format(port=self.port))
+        (self.home / ".slurm").mkdir(parents=True)
         (self.home / ".slurm/config").write_text(
             f"Host test\n  HostName 127.0.0.1\n  Port {self._login.port}\n  User {confine.USER}\n"
             f"  IdentityFile {self._login.ssh}/id_ed25519\n"
         )
-        own = {"tmpdir": str(self.root / "disks")}
+        return {"slurm": {"cluster_configs": {"test": {"tmpdir": str(self.root / "disks")}}}}
+
+    def _start_server(self, stack, of_the_cloud):
+        for folder in (".sky", "site"):
+            (self.home / folder).mkdir(parents=True, exist_ok=True)
+        (self.home / "site/sitecustomize.py").write_text(_SITECUSTOMIZE.format(port=self.port))
         config = {
-            "allowed_clouds": ["slurm"],
+            "allowed_clouds": [self.cloud.lower()],
             "jobs": {"controller": {"consolidation_mode": True}},
-            "slurm": {"cluster_configs": {"test": own}},
+            **of_the_cloud,
         }
         (self.home / ".sky/config.yaml").write_text(json.dumps(config))
         with open(self.root / "server.log", "w") as log:
@@ -135,7 +138,8 @@ class SkyPilot:
                 return urllib.request.urlopen(f"http://127.0.0.1:{self.port}/api/health", timeout=5)
 
         until(answers, 180, self.logs)
-        assert "Slurm" in self.run("check", "slurm").partition("Enabled infra")[2], self.logs()
+        said = self.run("check", self.cloud)
+        assert self.cloud in said.partition("Enabled infra")[2], said + self.logs()
 
     @property
     def _environment(self):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,20 +92,33 @@ def working_profiles(host: str | None, control_socket: bool) -> dict[str, dict[s
     return profiles
 
 
-def cloud_profile(storage: str | None) -> dict[str, Any]:
-    """Work out a profile for the clouds that SkyPilot has enabled, and try it if it has a bucket."""
-    from ...backends.skypilot import shopping
+def cloud_profile(storage: str | None, allowed: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Work out a profile for the clouds that SkyPilot has enabled, and try it if it has a bucket.
+
+    Returns its keys, and a note on each cloud that is left out.
+    """
+    from ...backends.skypilot import credentials, shopping
     from ...backends.skypilot.sdk import SkyPilot
 
     client = _client()
-    clouds = shopping.infra_of(Spec(), SkyPilot(client).enabled())
-    keys: dict[str, Any] = {"backend": "skypilot", "infra": clouds}
-    if not set(clouds) <= set(shopping.NOT_RENTED):
+    keys: dict[str, Any] = {"backend": "skypilot"}
+    if allowed:
+        keys["machine-credentials"] = list(allowed)
+    spec, enabled = Spec(**parse_options(keys, "`init`")), SkyPilot(client).enabled()
+    keys["infra"], notes = credentials.usable(spec, shopping.infra_of(spec, enabled))
+    try:
+        credentials.check(spec, enabled, keys["infra"])
+    except credentials.NotAllowedError as error:
+        raise PreemptError(
+            f"{error.cause}\n{credentials.IF_THEY_MAY}, add --machine-credentials "
+            f"{','.join(error.names)}. Nothing was written."
+        ) from None
+    if not set(keys["infra"]) <= set(shopping.NOT_RENTED):
         keys["spot"] = True
     if storage:
         keys["storage"] = storage
         backend_named("skypilot").check(Spec(**parse_options(keys, "`init`")), client)
-    return keys
+    return keys, notes
 
 
 def add_profiles(

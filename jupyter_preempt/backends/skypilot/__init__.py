@@ -33,10 +33,6 @@ _KEY = (
     "Before it expires the job saves and gives its machine back, and it goes on when this one is "
     "awake. A key that you set aside has no such limit."
 )
-_OWN_ROLE = (
-    "On {clouds}, SkyPilot gives each machine a role in your account, which the job's code can use. "
-    "`remote_identity` in SkyPilot's config names a narrower one."
-)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -49,7 +45,7 @@ class SkyPilotBackend(Backend):
 
     options = (
         *("infra", "spot", "storage", "storage_role", "image", "max_price", "notice_url"),
-        "workdir",
+        *("workdir", "machine_credentials"),
     )
     has_nodes = True
     script_name = "SkyPilot task"
@@ -87,8 +83,6 @@ class SkyPilotBackend(Backend):
             )
         choice = shopping.choose(SkyPilot(client), spec)
         notes = [*choice.notes, *client.check_buckets(spec, _KEY)]
-        if with_roles := [cloud for cloud in choice.clouds if cloud in ("aws", "azure", "gcp")]:
-            notes.append(_OWN_ROLE.format(clouds=" and ".join(with_roles)))
         if own := [n for n in CLOUD_KEYS if n in client.environment and n not in spec.secret]:
             notes.append(f"The job's code does not get {', '.join(own)}. --secret passes one on.")
         return notes

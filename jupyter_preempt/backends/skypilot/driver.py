@@ -25,7 +25,7 @@ from ...sync.progress import TransferProgress
 from ...transport import NoAnswerError, RefusedError
 from .. import unattended
 from ..base import Target
-from . import bills, shopping, task, verdicts
+from . import bills, credentials, shopping, task, verdicts
 from .bucket_link import BucketLink
 from .launch_file import LaunchFile
 from .sdk import ManagedJob, Outcome, SkyPilot, plain
@@ -46,7 +46,7 @@ def terms_for(
     job, spec, now = target.job, target.job.spec, time.time()
     attempts = read_attempts(RunLayout(target.folder))
     cost = costs.cost_of(job, attempts, Machines(target.folder).all, now)
-    ends = access.expires
+    ends, grant = access.expires, credentials.grant_for(spec, choice.clouds)
     return Terms(
         max_unused=spec.max_unused,
         prices={place: spec.nodes * price for place, price in choice.prices.items()},
@@ -59,6 +59,8 @@ def terms_for(
         expires=ends,
         notices=dict(NOTICE_SECONDS) if spec.spot else {},
         notice_url=spec.notice_url,
+        allowed_keys=grant.keys,
+        aws_profile=grant.aws_profile,
     )
 
 
@@ -173,14 +175,14 @@ class SkyPilotDriver:
             leave_at=terms.leave_at,
         ).saved(target.folder, tag, asked=terms.began)
         wanted = task.for_the_job(target, choices, terms, access.variables)
-        launch.saved(target.folder, tag, request=self._sky.launch(wanted, choice.clouds))
+        launch.saved(target.folder, tag, request=self._sky.launch(wanted, terms.aws_profile))
         return None
 
     def _start_the_controller(self, empty: dict[str, object]) -> Outcome | None:
         """None if the job is cancelled meanwhile."""
         if self._controller_starts == _CONTROLLER_STARTS:  # Each keeps it running for a while.
             raise RefusedError(f"The job could not be handed to SkyPilot. {self._trouble}")
-        request = self._sky.launch(empty, None)
+        request = self._sky.start_controller(empty)
         self._controller_starts += 1
         while (outcome := self._sky.outcome(request)) is None:
             if self._stop is not None:

@@ -28,8 +28,12 @@ class Enabled:
     """What the user has set up in SkyPilot."""
 
     clouds: list[str]
-    copied: list[str]  # The credentials that it copies to every machine, whatever it is told.
-    controller_is_here: bool
+    # The clouds whose keys it copies to every machine, whatever it is told.
+    never_withheld: list[str] = field(default_factory=list)
+    key_files: list[str] = field(default_factory=list)  # Such keys, if its server is here.
+    # The clouds whose `remote_identity` the workspace sets.
+    set_by_workspace: list[str] = field(default_factory=list)
+    controller_is_here: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,12 +143,13 @@ class SkyPilot:
     def gpus(self, clouds: Sequence[str]) -> list[GpuOffer]:
         return [GpuOffer(**kind) for kind in self._ask("gpus", clouds=list(clouds))]
 
-    def launch(self, task: dict[str, Any], clouds: Sequence[str] | None) -> str:
-        """Ask for a managed job, and return the request's id.
+    def start_controller(self, task: dict[str, Any]) -> str:
+        """Ask for a managed job with the user's own settings, and return the request's id."""
+        return str(self._ask("launch", task=task, withhold=False, aws_profile=None))
 
-        With the `clouds` that it may run on, SkyPilot is told to copy no credentials.
-        """
-        return str(self._ask("launch", task=task, clouds=clouds))
+    def launch(self, task: dict[str, Any], aws_profile: str | None) -> str:
+        """The same for a job whose machines are sent no key that SkyPilot can keep back."""
+        return str(self._ask("launch", task=task, withhold=True, aws_profile=aws_profile))
 
     def outcome(self, request: str) -> Outcome | None:
         """None while the request is under way."""

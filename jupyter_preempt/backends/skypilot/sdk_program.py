@@ -40,34 +40,39 @@ def _can_withhold() -> list[str]:
     return [c for c in ALL_CLOUDS if "remote_identity" in known.get(c, {}).get("properties", {})]
 
 
-def _withholding(clouds: set[str]) -> dict[str, Any]:
-    """The config under which no credentials are copied. A role of the user's choice stays."""
-    from sky import skypilot_config
-
-    def has_a_role(cloud: str) -> bool:
-        chosen = skypilot_config.get_nested((cloud, "remote_identity"), "LOCAL_CREDENTIALS")
-        return clouds == {cloud} and isinstance(chosen, str) and chosen != "LOCAL_CREDENTIALS"
-
-    return {c: {"remote_identity": "NO_UPLOAD"} for c in _can_withhold() if not has_a_role(c)}
+def _withholding(aws_profile: str | None) -> dict[str, Any]:
+    """The config under which no keys are copied, and a machine on AWS has this instance profile."""
+    identities: dict[str, Any] = dict.fromkeys(_can_withhold(), "NO_UPLOAD")
+    if aws_profile is not None:
+        # SkyPilot pastes the name into YAML, hence the quotes. To EC2 an empty name means no role.
+        # A controller that matched it would delete its own key.
+        controller = {"sky-jobs-controller-*": "NO_UPLOAD"}
+        identities["aws"] = [controller, {"*": json.dumps(aws_profile)}]
+    return {cloud: {"remote_identity": identity} for cloud, identity in identities.items()}
 
 
 def enabled() -> dict[str, Any]:
-    """The enabled clouds, and the credentials that SkyPilot copies whatever it is told."""
+    """The enabled clouds, and the credentials that SkyPilot hands out whatever it is told."""
     import sky
     from sky.server.common import is_api_server_local
     from sky.utils.registry import CLOUD_REGISTRY
 
-    clouds = [name.lower() for name in sky.get(sky.client.sdk.enabled_clouds())]
-    withheld, is_local = _can_withhold(), is_api_server_local()
-    copied = [f"the key for {name}" for name in clouds if name not in withheld]
+    asked = sky.client.sdk.enabled_clouds(), sky.client.sdk.workspaces()
+    clouds = [name.lower() for name in sky.get(asked[0])]
+    workspace = sky.get(asked[1]).get(sky.skypilot_config.get_active_workspace(), {})
+    withheld, is_local, key_files = _can_withhold(), is_api_server_local(), {}
     if is_local:
-        check = importlib.import_module("sky.check")
-        others = check.get_cloud_credential_file_mounts(
+        key_files = importlib.import_module("sky.check").get_cloud_credential_file_mounts(
             list(map(CLOUD_REGISTRY.from_str, withheld))
         )
-        copied = sorted(others.values()) or copied
     is_merged = sky.skypilot_config.get_nested(("jobs", "controller", "consolidation_mode"), False)
-    return {"clouds": clouds, "copied": copied, "controller_is_here": is_local and bool(is_merged)}
+    return {
+        "clouds": clouds,
+        "never_withheld": [cloud for cloud in clouds if cloud not in withheld],
+        "key_files": sorted(key_files),
+        "set_by_workspace": [c for c in clouds if "remote_identity" in workspace.get(c, {})],
+        "controller_is_here": is_local and bool(is_merged),
+    }
 
 
 def _room_on_a_cluster(wanted: dict[str, Any]) -> dict[str, Any]:
@@ -143,11 +148,11 @@ def gpus(clouds: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def launch(task: dict[str, Any], clouds: list[str] | None) -> str:
-    """Returns the request's id. With `clouds`, the machines there get no credentials."""
+def launch(task: dict[str, Any], withhold: bool, aws_profile: str | None) -> str:
+    """Returns the request's id."""
     import sky
 
-    config = None if clouds is None else _withholding(set(clouds))
+    config = _withholding(aws_profile) if withhold else None
     with sky.skypilot_config.override_skypilot_config(config):
         return str(sky.jobs.launch(sky.Task.from_yaml_config(task), job_group=None))
 

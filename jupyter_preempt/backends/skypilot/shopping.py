@@ -13,6 +13,7 @@ from ...model.spec import Spec
 from ...model.suggest import did_you_mean
 from ...transport import RefusedError
 from ..base import NotSetUpError
+from . import credentials
 from .sdk import Enabled, GpuOffer, Offer, SkyPilot
 
 _GB = 1 << 30
@@ -98,21 +99,6 @@ def _cheapest_type(spec: Spec, found: Sequence[GpuOffer]) -> str:
     return min(prices)[1]
 
 
-def _credentials(spec: Spec, enabled: Enabled) -> list[str]:
-    if not enabled.copied:
-        return []
-    text = (
-        f"SkyPilot copies {', '.join(enabled.copied)} to every machine that it starts, and has no "
-        "setting against that."
-    )
-    if spec.trust:
-        return [text]
-    raise RefusedError(
-        f"{text} Move those credentials out of its sight, and run `sky check`. RunPod has a "
-        "backend of its own, which keeps its key here. If you trust the machines, add --trust."
-    )
-
-
 def _price_note(offer: Offer, spec: Spec) -> str:
     wanted, most = offer.resources, spec.max_price
     prices = sorted(price for price in offer.prices.values() if price <= (most or price))
@@ -136,7 +122,9 @@ def _within(offer: Offer, most: float | None) -> list[Offer]:
 def choose(sky: SkyPilot, spec: Spec) -> Choice:
     """Ask SkyPilot what would suit the job. Raises if nothing does, or if that would leak a key."""
     enabled = sky.enabled()
-    infra, notes, gpu_type = infra_of(spec, enabled), _credentials(spec, enabled), None
+    infra, notes = credentials.usable(spec, infra_of(spec, enabled))
+    notes += credentials.check(spec, enabled, set(map(cloud_of, infra)))
+    gpu_type = None
     if spec.gpus and not spec.gpus.type:
         gpu_type = _cheapest_type(spec, sky.gpus(sorted(set(map(cloud_of, infra)))))
         notes.append(f"--gpus names no type, so the job gets the cheapest recent one: {gpu_type}.")

@@ -18,6 +18,8 @@ from ...runner.remote.programs import module_arguments
 from ...sync.runtime_archive import runtime_archive
 from .. import unattended
 from ..base import Target
+from .credentials import grant_for
+from .shopping import cloud_of
 
 SECRETS = "JUPYTER_PREEMPT_SECRETS"
 _GIVEN = "$preempt_given"
@@ -62,8 +64,6 @@ def _task(name: str, choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     recovery = {"job_recovery": {"recover_on_exit_codes": [LEFT_ON_NOTICE]}}
     either = [{**choice, **recovery} for choice in choices]
     task["resources"] = either[0] if len(either) == 1 else {"any_of": either}
-    if any(str(choice.get("infra")).startswith(("k8s", "kubernetes")) for choice in choices):
-        task["config"] = {"kubernetes": {"remote_identity": "NONE"}}
     return task
 
 
@@ -106,6 +106,9 @@ def for_the_job(
         }
         secrets = _encoded(json.dumps(content).encode())
     task = _task(name_of(target.launch.tag), choices)
+    clouds = {cloud_of(choice.get("infra", "")) for choice in choices}
+    if config := grant_for(target.job.spec, clouds).task_config:
+        task["config"] = config
     if (nodes := target.job.spec.nodes) > 1:
         task["num_nodes"] = nodes
     if wait := longest_wait(terms):

@@ -28,11 +28,13 @@ from ..pod.folder import UNSTARTABLE, PodFolder, Role
 from ..remote.programs import module_command
 from ..unattended.leader import Leader
 from ..unattended.pod_config import OVER, POD_ADDRESS, PodConfig
-from . import limits, nodes
+from . import credentials, limits, nodes
 from .machine import MachineFiles, stop
 
 _OUT_OF_TOUCH = 60.0
 _LAST_REPORT = 15.0
+# If the controller has died, SkyPilot has an idle machine delete itself, which takes SkyPilot's role.
+_POWER_OFF_LATER = ("sudo", "-n", "shutdown", "-h", "+15")
 
 
 def _place() -> str:
@@ -132,6 +134,9 @@ def _leave(config: PodConfig, given: Path, others: nodes.OtherNodes | None, stat
     with contextlib.suppress(OSError):
         if not _node() and (not others or others.has_the_folder()):
             _clear(config)
+    with contextlib.suppress(OSError):
+        if Terms(**read_json(given / "terms.json")).aws_profile is not None:
+            subprocess.run(_POWER_OFF_LATER, stdin=subprocess.DEVNULL, capture_output=True)
     shutil.rmtree(given, ignore_errors=True)
     sys.stderr.flush()
     os._exit(status)  # The thread that echoes the log may hold the lock of the output.
@@ -142,8 +147,9 @@ def _node() -> int:
 
 
 def _serve(config: PodConfig, given: Path, others: nodes.OtherNodes | None) -> int:
+    terms = Terms(**read_json(given / "terms.json"))
+    credentials.check(terms)
     if node := _node():
-        terms = Terms(**read_json(given / "terms.json"))
         nodes.serve_other_node(config, node, terms, cloud=_place().split("/")[0])
         return 0
     _clear(config)

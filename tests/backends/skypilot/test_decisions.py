@@ -20,14 +20,14 @@ from jupyter_preempt.sync.bucket_access import access_for
 PRICES = {"aws/east/a": 1.0, "aws/east/b": 2.0, "aws/west/a": 3.0, "gcp/north/a": 4.0}
 
 
-def sky(clouds=("aws",), copied=()):
+def sky():
     def offers(resources, infra):
         prices = {place: price for place, price in PRICES.items() if place.startswith("aws")}
         return [Offer({**resources, "infra": "aws"}, prices, "g6")], {}
 
     kinds = [("K80", 1, 0.1), ("L4", 1, 0.3), ("T4", 4, 0.2), ("A10G", 1, 0.4)]
     return types.SimpleNamespace(
-        enabled=lambda: Enabled(list(clouds), list(copied), False),
+        enabled=lambda: Enabled(["aws"]),
         offers=offers,
         gpus=lambda clouds: [GpuOffer(name, "aws", n, 9.0, spot) for name, n, spot in kinds],
     )
@@ -46,13 +46,6 @@ def test_gpus_of_no_type_are_the_cheapest_recent_ones():
     assert wanted["accelerators"] == "L4:1"
 
 
-def test_a_key_that_skypilot_would_copy_needs_trust():
-    leaky = sky(copied=["the key for runpod"])
-    with pytest.raises(PreemptError, match=r"copies the key for runpod .* --trust"):
-        shopping.choose(leaky, Spec())
-    assert "copies the key for runpod" in shopping.choose(leaky, Spec(trust=True)).notes[0]
-
-
 def test_a_cloud_that_is_not_enabled_is_refused():
     with pytest.raises(PreemptError, match=r"`infra` names awz.*`sky check`"):
         shopping.choose(sky(), Spec(infra=["awz/east"]))
@@ -61,7 +54,7 @@ def test_a_cloud_that_is_not_enabled_is_refused():
 def test_a_dry_run_shows_the_task_before_skypilot_is_set_up_and_a_submit_is_refused(
     tmp_path, monkeypatch
 ):
-    answer = {"result": {"clouds": [], "copied": [], "controller_is_here": False}}
+    answer = {"result": {"clouds": []}}
     (tmp_path / "python").write_text(f"#!/bin/sh\necho '{json.dumps(answer)}'\n")
     (tmp_path / "sky").write_text(f"#!{tmp_path}/python\n")
     for name in ("python", "sky"):

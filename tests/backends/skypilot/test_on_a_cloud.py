@@ -49,7 +49,10 @@ def test_with_the_laptop_off_a_job_outlives_its_machines_and_a_notice_loses_no_s
     _, second, third = gated.assert_exact(job)
     assert second["first_step"] >= 50 and third["first_step"] == second["last_step"]
     # The controller has started with the user's credentials, and the job without them.
-    assert (sky_cloud.controller_starts, managed.clouds) == ([None], ["aws"])
+    assert (sky_cloud.controller_starts, managed.withhold) == ([False], True)
+    # With no role, the two machines that left by themselves could not have deleted themselves.
+    assert managed.aws_profile == ""
+    assert sky_cloud.sudo_log.read_text().splitlines() == ["sudo -n shutdown -h +15"] * 2
     assert SECRET not in str([managed.task, given_to(managed)])
     machines = json.loads((Store().folder(job.id).path / "machines.json").read_text())["machines"]
     assert [machine["price"] for machine in machines] == [0.25, 1, 1, 1]
@@ -74,11 +77,24 @@ def test_two_nodes_are_steered_and_go_on_when_one_is_lost(sky_cloud, s3, gated, 
     assert not os.listdir(tmp_path / "shared")
 
 
+def test_a_job_does_not_start_beside_a_key_that_the_submit_could_not_see(sky_cloud, tmp_path):
+    sky_cloud.kept_by_the_controller = ["~/.lambda_cloud/lambda_keys"]
+    code = f"open({str(tmp_path / 'ran')!r}, 'w').close()"
+    job = queue(code)
+    assert job.wait(60) != "succeeded" and not (tmp_path / "ran").exists()
+    assert "given this machine ~/.lambda_cloud/lambda_keys" in job.status()["message"]
+    configure('machine-credentials = ["lambda"]')
+    terminal.preempt("resume", job.id, "--on", "spot")
+    terminal.succeeds(job)
+    assert (tmp_path / "ran").exists()
+
+
 @soak
 def test_the_first_run_needs_only_a_bucket(sky_cloud, folder):
     (folder / "jupyter_preempt.toml").unlink()
     sky_cloud.clouds = ["aws", "gcp"]
-    said = terminal.preempt("init", "--cloud", "--storage", "s3://jobs/first")
+    words = ["init", "--cloud", "--storage", "s3://jobs/first"]
+    said = terminal.preempt(*words, "--machine-credentials", "aws,gcp")
     assert "has the profile spot, for aws, gcp" in said
     said = terminal.preempt("doctor", "spot")
     assert "spot: works" in said and "--spend" in said

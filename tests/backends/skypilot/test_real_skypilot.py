@@ -16,6 +16,7 @@ from jupyter_preempt import PreemptError
 from jupyter_preempt.backends.base import Client
 from jupyter_preempt.backends.skypilot import task
 from jupyter_preempt.backends.skypilot.sdk import SkyPilot
+from jupyter_preempt.formats.key_files import owner_of
 from jupyter_preempt.store.jobs import Store
 
 pytestmark = [pytest.mark.confined, pytest.mark.soak, pytest.mark.timeout(900)]
@@ -95,9 +96,30 @@ def test_a_machine_gets_no_credentials_that_can_be_kept_from_it(skypilot, monkey
     with credential(skypilot, withheld), credential(skypilot, copied):
         with pytest.raises(PreemptError, match=r"copies \S+lambda_keys to every machine"):
             queue(code)
-        job = terminal.succeeds(queue(code, trust=True), 400)
+        configure('machine-credentials = ["lambda"]')
+        job = terminal.succeeds(queue(code), 400)
     assert job.pull("has")["has"] == [False, True]
     assert "consolidation_mode" in " ".join(job.status()["notes"])
+
+
+def test_a_job_does_not_start_beside_a_key_from_a_teams_server(skypilot):
+    with credential(skypilot, ".runpod/config.toml"):
+        job = queue("x = 1")
+        assert job.wait(400) != "succeeded" and not job.status()["attempts"]
+    assert "given this machine ~/.runpod/config.toml" in job.status()["message"]
+    until(lambda: not skypilot.machines(), 200, skypilot.logs)
+
+
+def test_each_clouds_key_files_go_by_its_name(skypilot):
+    code = (
+        "import json, sky\n"
+        "clouds = sky.utils.registry.CLOUD_REGISTRY.items()\n"
+        "print(json.dumps({name: list(c.get_credential_file_mounts()) for name, c in clouds}))"
+    )
+    files = json.loads(skypilot.python(code).splitlines()[-1])
+    del files["ssh"]  # A pool has the kubeconfig.
+    owners = {name: set(map(owner_of, paths)) for name, paths in files.items() if paths}
+    assert len(owners) > 10 and owners == {name: {name} for name in owners}
 
 
 def test_init_nodes_and_refusals(skypilot):
@@ -110,7 +132,8 @@ def test_init_nodes_and_refusals(skypilot):
 
 
 def test_its_parser_takes_the_task_for_other_clouds(skypilot):
-    configure('infra = ["aws/us-east-1", "gcp", "k8s"]', "spot = true", "max-price = 2")
+    configure('infra = ["aws/us-east-1", "gcp", "k8s", "azure"]', "spot = true", "max-price = 2")
+    configure('machine-credentials = ["azure:/subscriptions/1/none"]')
     options = ["--gpus", "l4:2", "--disk", "100G", "--image", "python:3.12", "--env", "A='$B"]
     said = terminal.preempt("submit", "--dry-run", *options, "--", "true")
     shown = yaml.safe_load(
@@ -132,8 +155,13 @@ def test_its_parser_takes_the_task_for_other_clouds(skypilot):
     assert "'wait_for_scheduling_timeout': 60" in skypilot.python(check, TASK=json.dumps(bounded))
     assert read[0] == shown["run"] and list(shown["secrets"]) == [task.SECRETS]
     assert sorted(read[1]) == [
-        [cloud, True, 150, 2, "python:3.12", [75]] for cloud in ("AWS", "GCP", "Kubernetes")
+        [cloud, True, 150, 2, "python:3.12", [75]]
+        for cloud in ("AWS", "Azure", "GCP", "Kubernetes")
     ]
+    assert shown["config"] == {
+        "kubernetes": {"remote_identity": "NONE"},
+        "azure": {"remote_identity": "/subscriptions/1/none"},
+    }
 
 
 def test_prices_come_from_its_catalog_by_zone(skypilot, tmp_path):
