@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from ..model.cloud_keys import CLOUD_KEYS
+from ..model.cloud_keys import cloud_keys_among
 from ..model.spec import Spec
 from .contents import Contents
 from .credentials import Credentials
@@ -57,7 +57,11 @@ def environment(
     }
     typed = set(re.findall(r"\w+", "\n".join(s.text for s in statements if "env" in s.text)))
     if may_be_rented:
-        own = set(CLOUD_KEYS) - {*named_in(contents.trees), *spec.secret, *spec.env}
+        own = cloud_keys_among([*current, *changed]) - {
+            *named_in(contents.trees),
+            *spec.secret,
+            *spec.env,
+        }
         credentials.withheld = sorted(own & (changed.keys() | typed) & current.keys())
         changed, typed = {n: value for n, value in changed.items() if n not in own}, typed - own
     env = credentials.sift({**changed, **spec.env})

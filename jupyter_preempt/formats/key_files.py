@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from pathlib import PurePosixPath
+import re
 
-_SHARED_FOLDERS = ("~", "/", ".config", ".cache")
-# The clouds whose folder has another name than they have in SkyPilot.
-_CLOUD_BY_FOLDER = {
+_OTHER = "other"  # Such as the key of a logging agent.
+# SkyPilot's clouds and stores that have keys, as `machine-credentials` names them.
+OWNERS = (
+    *("aws", "azure", "cloudflare", "coreweave", "cudo", "do", "fluidstack", "gcp", "huggingface"),
+    *("hyperbolic", "ibm", "kubernetes", "lambda", "mithril", "nebius", "oci", "paperspace"),
+    *("primeintellect", "runpod", "scp", "seeweb", "shadeform", "vast", "vastdata", "verda"),
+    *("vsphere", "yotta", _OTHER),
+)
+_OWNER_BY_FOLDER = {
+    **{name: name for name in OWNERS},
     "doctl": "do",
     "gcloud": "gcp",
     "kube": "kubernetes",
@@ -15,10 +22,10 @@ _CLOUD_BY_FOLDER = {
     "seeweb_cloud": "seeweb",
     "vastai": "vast",
 }
+_A_PROGRAMS_FOLDER = re.compile(r"/\.(?:config/|cache/)?(\w+)(?=/)")
 
 
 def owner_of(path: str) -> str:
     """The name by which `machine-credentials` allows a file: `runpod` for ~/.runpod/config.toml."""
-    own = [part for part in PurePosixPath(path).parts if part not in _SHARED_FOLDERS]
-    folder = own[0].lstrip(".").lower() if own else path
-    return _CLOUD_BY_FOLDER.get(folder, folder)
+    known = [name for name in _A_PROGRAMS_FOLDER.findall(path) if name in _OWNER_BY_FOLDER]
+    return _OWNER_BY_FOLDER[known[-1]] if known else _OTHER

@@ -1,14 +1,20 @@
 """The environment variables that hold a user's own keys for a cloud."""
 
-# A kernel may have set them only so that we can reach a bucket or rent a machine.
-CLOUD_KEYS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AZURE_CLIENT_SECRET",
-    "AZURE_STORAGE_ACCOUNT_KEY",
-    "AZURE_STORAGE_CLIENT_SECRET",
-    "AZURE_STORAGE_CONNECTION_STRING",
-    "RUNPOD_API_KEY",
-    "SKYPILOT_SERVICE_ACCOUNT_TOKEN",
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_CLOUDS = (
+    "AWS|AZURE(?!_OPENAI)|ARM|GCP|GCLOUD|CLOUDSDK|GOOGLE_OAUTH|OCI|IBMCLOUD|NEBIUS|DIGITALOCEAN"
+    "|RUNPOD|LAMBDA|VAST|VASTAI|CUDO|FLUIDSTACK|PAPERSPACE|PRIME|HYPERBOLIC|SEEWEB|SHADEFORM|YOTTA"
+    "|MITHRIL|VERDA|SCP|VSPHERE|CLOUDFLARE|R2|COREWEAVE|SKYPILOT"
 )
+_KEY = re.compile(
+    rf"({_CLOUDS})_(\w+_)?((API)?KEY(_ID)?|TOKEN(_BEDROCK)?|SECRET|PASSWORD|CONNECTION_STRING)"
+)
+
+
+def cloud_keys_among(names: Iterable[str]) -> set[str]:
+    """A kernel may have set these only so that we can reach a bucket or rent a machine."""
+    return set(filter(_KEY.fullmatch, names))

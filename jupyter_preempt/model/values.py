@@ -8,12 +8,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..formats.key_files import OWNERS
 from ..formats.run_settings import AUTO
 from .sources import Source
 from .spec import CLOUDS, Every, Gpus
 from .units import parse_duration, parse_size
 
 _SERVICES = {"gke": "gcp", "eks": "aws", "aks": "azure"}
+_NO_ROLES = ("LOCAL_CREDENTIALS", "SERVICE_ACCOUNT", "NO_UPLOAD", "NONE")  # SkyPilot's own words.
 
 
 def line(value: Any) -> str:
@@ -135,22 +137,28 @@ def cloud(value: Any) -> str:
 
 def machine_credentials(value: Any) -> list[str]:
     """Parse clouds' names, each of which may have a role of the user's own after a colon."""
-    parsed = []
-    for item in words(value):
-        name, colon, role = (part.strip() for part in item.partition(":"))
-        name = {"k8s": "kubernetes"}.get(name.lower(), name.lower())
-        if name in ("true", "false") or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-            raise ValueError('name the clouds, as in ["gcp", "runpod"]')
+    if isinstance(value, bool | dict):
+        raise ValueError('list the clouds, as in ["gcp", "runpod"]')
+    entries: dict[str, str] = {}
+    for item in (word for text in words(value) for word in re.sub(r"\s*:\s*", ":", text).split()):
+        name, colon, role = re.sub(
+            r"^(\w+:)?arn:.*:instance-profile/(.*/)?", "aws:", item
+        ).partition(":")
+        name = {"k8s": "kubernetes", "ssh": "kubernetes"}.get(name.lower(), name.lower())
+        if name not in OWNERS:
+            raise ValueError(f"`{name}` is none of {', '.join(OWNERS)}")
         if colon and name not in ("aws", "azure", "kubernetes"):
             raise ValueError(f'SkyPilot takes no role of your own for {name}, so write "{name}"')
-        role = role.rpartition("/")[2] if ":instance-profile/" in role else role
-        if colon and not re.fullmatch(r"[\w+=.@/()-]+", role, re.ASCII):
+        if colon and (
+            role.upper() in _NO_ROLES or not re.fullmatch(r"[\w+=.@/()-]+", role, re.ASCII)
+        ):
             raise ValueError(
                 "after the colon, write the name of an instance profile on AWS, the id of an "
                 "identity on Azure, or the name of a service account on Kubernetes"
             )
-        parsed.append(f"{name}{colon}{role}")
-    return parsed
+        if entries.setdefault(name, colon + role) != colon + role:
+            raise ValueError(f"name {name} only once")
+    return [name + role for name, role in entries.items()]
 
 
 def selector(value: Any) -> dict[str, str]:

@@ -40,9 +40,8 @@ def cluster_file(key_files, aws_profile):
 
 
 class ManagedJob:
-    def __init__(self, number, task, withhold, aws_profile):
-        self.number, self.task = number, task
-        self.withhold, self.aws_profile = withhold, aws_profile
+    def __init__(self, number, task, roles):
+        self.number, self.task, self.roles = number, task, roles
         self.state, self.recoveries, self.output, self.pods = "PENDING", 0, "", []
         self.is_cancelled = self.has_failed = False
 
@@ -129,11 +128,11 @@ class StandIn:
         names = ("type", "count", "price", "spot_price")
         return [dict(zip(names, kind, strict=True), cloud=c) for kind in kinds for c in clouds]
 
-    def _launch(self, task, withhold, aws_profile):
+    def _launch(self, task, roles):
         if "run" not in task:
-            self.controller_starts.append(withhold)
+            self.controller_starts.append(roles)
             return "0"
-        self.jobs.append(job := ManagedJob(len(self.jobs) + 1, task, withhold, aws_profile))
+        self.jobs.append(job := ManagedJob(len(self.jobs) + 1, task, roles))
         self._threads.append(threading.Thread(target=self._control, args=(job,), daemon=True))
         self._threads[-1].start()
         return str(job.number)
@@ -199,7 +198,7 @@ class StandIn:
         }
         exports = "".join(f"export {n}={shlex.quote(v)}\n" for n, v in variables.items())
         exports += f'export PATH="{self.sudo_log.parent}:$PATH"\n'
-        description = cluster_file(self.key_files + self.kept_by_the_controller, job.aws_profile)
+        description = cluster_file(self.key_files + self.kept_by_the_controller, job.roles["aws"])
         describe = f"mkdir -p ~/.sky; printf %s {shlex.quote(description)} > ~/.sky/sky_ray.yml\n"
         options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
         ssh = [parts.program("/usr/bin/ssh"), "-F", "/dev/null", "-i", self._key]

@@ -14,6 +14,7 @@ from ...formats.secrets import Secrets
 from ...model import records
 from ...model.hosts import this_host
 from ...model.options import BACKEND_OWN, overlay
+from ...model.profiles import load_profiles
 from ...model.records import Announcement, JobRecord, Place, changed
 from ...model.spec import Spec
 from ...model.units import format_duration
@@ -181,13 +182,20 @@ def _wanted_places(
 ) -> tuple[list[tuple[Place, str, Spec]], Private]:
     """For each profile to run on: the place that it replaces, its name, and the job's spec there."""
     if not on:
-        places = [(p, p.profile, p.spec) for p in (job.place, *job.fallbacks)]
+        places = [(p, p.profile, _with_todays_allowance(p)) for p in (job.place, *job.fallbacks)]
         return places, Private(private.secrets, _with_fresh_keys(private), private.webhook)
     found = placement.resolve_all(on, {})
     wanted = [(job.place, name, _spec_on(job.spec, there)) for name, there in found]
     # Another backend needs this shell's variables, such as where Slurm's commands are.
     environment = {**_with_fresh_keys(private), **placement.inherited_environment()}
     return wanted, Private(private.secrets, environment, found[0][1].webhook or private.webhook)
+
+
+def _with_todays_allowance(place: Place) -> Spec:
+    """The job keeps its options, but its machines get only the credentials that are allowed now."""
+    if place.spec.backend != "skypilot" or not (now := load_profiles().options.get(place.profile)):
+        return place.spec
+    return changed(place.spec, machine_credentials=now.get("machine_credentials", []))
 
 
 def _with_fresh_keys(private: Private) -> dict[str, str]:

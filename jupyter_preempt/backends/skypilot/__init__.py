@@ -11,7 +11,7 @@ import yaml
 
 from ...formats.bundle import BundleManifest
 from ...formats.errors import PreemptError
-from ...model.cloud_keys import CLOUD_KEYS
+from ...model.cloud_keys import cloud_keys_among
 from ...model.inventory import Inventory
 from ...model.observations import Observation
 from ...model.records import JobRecord, Worker, changed
@@ -83,7 +83,7 @@ class SkyPilotBackend(Backend):
             )
         choice = shopping.choose(SkyPilot(client), spec)
         notes = [*choice.notes, *client.check_buckets(spec, _KEY)]
-        if own := [n for n in CLOUD_KEYS if n in client.environment and n not in spec.secret]:
+        if own := sorted(cloud_keys_among(client.environment) - set(spec.secret)):
             notes.append(f"The job's code does not get {', '.join(own)}. --secret passes one on.")
         return notes
 

@@ -46,7 +46,7 @@ def terms_for(
     job, spec, now = target.job, target.job.spec, time.time()
     attempts = read_attempts(RunLayout(target.folder))
     cost = costs.cost_of(job, attempts, Machines(target.folder).all, now)
-    ends, grant = access.expires, credentials.grant_for(spec, choice.clouds)
+    ends = access.expires
     return Terms(
         max_unused=spec.max_unused,
         prices={place: spec.nodes * price for place, price in choice.prices.items()},
@@ -59,8 +59,8 @@ def terms_for(
         expires=ends,
         notices=dict(NOTICE_SECONDS) if spec.spot else {},
         notice_url=spec.notice_url,
-        allowed_keys=grant.keys,
-        aws_profile=grant.aws_profile,
+        allowed_keys=credentials.allowed_whole(spec),
+        aws_profile=credentials.roles_for(spec, choice.clouds).aws,
     )
 
 
@@ -175,7 +175,8 @@ class SkyPilotDriver:
             leave_at=terms.leave_at,
         ).saved(target.folder, tag, asked=terms.began)
         wanted = task.for_the_job(target, choices, terms, access.variables)
-        launch.saved(target.folder, tag, request=self._sky.launch(wanted, terms.aws_profile))
+        request = self._sky.launch(wanted, credentials.roles_for(job.spec, choice.clouds))
+        launch.saved(target.folder, tag, request=request)
         return None
 
     def _start_the_controller(self, empty: dict[str, object]) -> Outcome | None:

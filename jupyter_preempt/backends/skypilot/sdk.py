@@ -9,7 +9,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ...runner.remote.programs import source_of
 from ...transport import NoAnswerError, RefusedError
 from ..base import Client
 
+NO_ACCOUNT = "NONE"  # In SkyPilot's words, for a Kubernetes pod with no token.
 _PATIENCE = 300.0  # The first call may start the API server, and download the clouds' catalogs.
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # The first lines of a console script. pip writes the second form for a long path.
@@ -34,6 +35,15 @@ class Enabled:
     # The clouds whose `remote_identity` the workspace sets.
     set_by_workspace: list[str] = field(default_factory=list)
     controller_is_here: bool = False
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a job's machines act as on each cloud. With None, SkyPilot chooses."""
+
+    aws: str | None  # An instance profile, or empty for none.
+    azure: str | None
+    kubernetes: str | None
 
 
 @dataclass(frozen=True)
@@ -145,11 +155,11 @@ class SkyPilot:
 
     def start_controller(self, task: dict[str, Any]) -> str:
         """Ask for a managed job with the user's own settings, and return the request's id."""
-        return str(self._ask("launch", task=task, withhold=False, aws_profile=None))
+        return str(self._ask("launch", task=task, roles=None))
 
-    def launch(self, task: dict[str, Any], aws_profile: str | None) -> str:
+    def launch(self, task: dict[str, Any], roles: Roles) -> str:
         """The same for a job whose machines are sent no key that SkyPilot can keep back."""
-        return str(self._ask("launch", task=task, withhold=True, aws_profile=aws_profile))
+        return str(self._ask("launch", task=task, roles=asdict(roles)))
 
     def outcome(self, request: str) -> Outcome | None:
         """None while the request is under way."""

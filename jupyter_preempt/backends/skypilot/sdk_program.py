@@ -40,15 +40,22 @@ def _can_withhold() -> list[str]:
     return [c for c in ALL_CLOUDS if "remote_identity" in known.get(c, {}).get("properties", {})]
 
 
-def _withholding(aws_profile: str | None) -> dict[str, Any]:
-    """The config under which no keys are copied, and a machine on AWS has this instance profile."""
-    identities: dict[str, Any] = dict.fromkeys(_can_withhold(), "NO_UPLOAD")
-    if aws_profile is not None:
+def _withholding(roles: dict[str, str | None], places: list[str]) -> dict[str, Any]:
+    """The config under which no keys are copied, and the machines have these roles."""
+    config: dict[str, Any] = {cloud: {"remote_identity": "NO_UPLOAD"} for cloud in _can_withhold()}
+    if roles["aws"] is not None:
         # SkyPilot pastes the name into YAML, hence the quotes. To EC2 an empty name means no role.
         # A controller that matched it would delete its own key.
         controller = {"sky-jobs-controller-*": "NO_UPLOAD"}
-        identities["aws"] = [controller, {"*": json.dumps(aws_profile)}]
-    return {cloud: {"remote_identity": identity} for cloud, identity in identities.items()}
+        config["aws"]["remote_identity"] = [controller, {"*": json.dumps(roles["aws"])}]
+    if roles["kubernetes"]:
+        # A context's setting beats the task's, and a server that has NONE refuses NO_UPLOAD there.
+        contexts = [p.removeprefix("kubernetes/") for p in places if p.startswith("kubernetes/")]
+        contexts += [p.replace("/", "-", 1) for p in places if p.startswith("ssh/")]
+        config["kubernetes"]["context_configs"] = {
+            context: {"remote_identity": roles["kubernetes"]} for context in contexts
+        }
+    return config
 
 
 def enabled() -> dict[str, Any]:
@@ -70,7 +77,7 @@ def enabled() -> dict[str, Any]:
         "clouds": clouds,
         "never_withheld": [cloud for cloud in clouds if cloud not in withheld],
         "key_files": sorted(key_files),
-        "set_by_workspace": [c for c in clouds if "remote_identity" in workspace.get(c, {})],
+        "set_by_workspace": [c for c in clouds if "remote_identity" in str(workspace.get(c))],
         "controller_is_here": is_local and bool(is_merged),
     }
 
@@ -148,11 +155,13 @@ def gpus(clouds: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def launch(task: dict[str, Any], withhold: bool, aws_profile: str | None) -> str:
-    """Returns the request's id."""
+def launch(task: dict[str, Any], roles: dict[str, str | None] | None) -> str:
+    """Returns the request's id. With no `roles`, the user's own settings hold."""
     import sky
 
-    config = _withholding(aws_profile) if withhold else None
+    config = None
+    if roles:
+        config = _withholding(roles, sky.get(sky.client.sdk.enabled_clouds(expand=True)))
     with sky.skypilot_config.override_skypilot_config(config):
         return str(sky.jobs.launch(sky.Task.from_yaml_config(task), job_group=None))
 

@@ -12,13 +12,13 @@ from typing import Any
 from ...formats.bucket_mail import Terms, as_text
 from ...formats.exits import LEFT_ON_NOTICE
 from ...formats.json_files import FORMAT
-from ...model.cloud_keys import CLOUD_KEYS
+from ...model.cloud_keys import cloud_keys_among
 from ...model.records import JobRecord
 from ...runner.remote.programs import module_arguments
 from ...sync.runtime_archive import runtime_archive
 from .. import unattended
 from ..base import Target
-from .credentials import grant_for
+from .credentials import task_config
 from .shopping import cloud_of
 
 SECRETS = "JUPYTER_PREEMPT_SECRETS"
@@ -98,7 +98,7 @@ def for_the_job(
     runtime = secrets = _LEFT_OUT
     if storage is not None:
         runtime = _encoded(runtime_archive(with_bytecode=False))
-        withheld = (target.secrets.keys() & CLOUD_KEYS) - set(target.job.spec.secret)
+        withheld = cloud_keys_among(target.secrets) - set(target.job.spec.secret)
         content = {
             "format": FORMAT,
             "secrets": {**target.secrets, **dict.fromkeys(withheld, "")},
@@ -107,7 +107,7 @@ def for_the_job(
         secrets = _encoded(json.dumps(content).encode())
     task = _task(name_of(target.launch.tag), choices)
     clouds = {cloud_of(choice.get("infra", "")) for choice in choices}
-    if config := grant_for(target.job.spec, clouds).task_config:
+    if config := task_config(target.job.spec, clouds):
         task["config"] = config
     if (nodes := target.job.spec.nodes) > 1:
         task["num_nodes"] = nodes

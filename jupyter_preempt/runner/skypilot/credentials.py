@@ -36,13 +36,13 @@ def check(terms: Terms) -> None:
     """Raises if the machine has a key or a role that the job's profile does not allow."""
     file = Path(_CLUSTER_FILE).expanduser()
     description = file.read_text() if file.exists() else ""
-    found = {owner_of(path): path for path in _copied(description)}
+    found = [(owner_of(path), path) for path in _copied(description)]
     profile = _AWS_PROFILE.search(description)
     if terms.aws_profile not in (None, profile and profile[1]):
-        found["aws"] = f"the role {profile[1]}" if profile else "its default role"
-    if extra := {name: what for name, what in found.items() if name not in terms.allowed_keys}:
+        found.append(("aws", f"the role {profile[1]}" if profile else "its default role"))
+    if extra := {what: name for name, what in found if name not in terms.allowed_keys}:
         raise PreemptError(
-            f"SkyPilot has given this machine {' and '.join(extra.values())}, so the job does not "
+            f"SkyPilot has given this machine {' and '.join(extra)}, so the job does not "
             "start. That comes from its server or its controller. Take it away there, or add "
-            f"{', '.join(extra)} to the profile's `machine-credentials`."
+            f"{', '.join(sorted(set(extra.values())))} to the profile's `machine-credentials`."
         )

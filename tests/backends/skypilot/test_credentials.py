@@ -25,11 +25,12 @@ def allowing(*names, **keys):
         ("kubernetes nebius oci slurm ssh", {}, "", ""),
         ("aws nebius", {}, "", "aws"),
         ("aws nebius", {}, "aws:narrow", "aws"),
-        ("aws gcp azure vast", {}, "gcp", "aws azure vast"),
-        ("azure nebius", {}, "azure:none", ""),
+        ("aws gcp azure vast", {}, "gcp", "aws azure gcp vast"),
+        ("azure nebius", {}, "azure:empty", ""),
         ("aws", {"never_withheld": ["runpod"]}, "", "runpod"),
-        ("aws", {"key_files": ["~/.cache/huggingface/token"]}, "runpod", "huggingface"),
+        ("aws", {"key_files": ["~/.cache/huggingface/token"]}, "runpod", "huggingface runpod"),
         ("aws", {"key_files": ["~/.lambda_cloud/lambda_keys"]}, "Lambda", ""),
+        ("aws", {"key_files": ["/home/.do/.verda/c", "/keys/log.json"]}, "", "other verda"),
         ("aws", {"set_by_workspace": ["aws", "kubernetes"]}, "aws:narrow", "aws kubernetes"),
         ("kubernetes", {"set_by_workspace": ["kubernetes"]}, "", ""),
     ],
@@ -40,10 +41,17 @@ def test_what_skypilot_would_hand_out_has_to_be_allowed_by_name(clouds, found, a
     if needed:
         with pytest.raises(credentials.NotAllowedError) as refusal:
             credentials.check(spec, enabled, clouds)
-        assert set(refusal.value.names) == {*spec.machine_credentials, *needed.split()}
+        assert set(refusal.value.names) == set(needed.split())
         spec = allowing(*refusal.value.names)
-    notes = credentials.check(spec, enabled, clouds)
-    assert len(notes) >= len(needed.split())
+    assert bool(credentials.check(spec, enabled, clouds)) == bool(spec.machine_credentials)
+
+
+def test_a_refusal_names_all_that_its_advice_would_allow():
+    enabled = Enabled(["gcp"], key_files=["~/.ibm/a", "~/.ibm/b"], set_by_workspace=["gcp"])
+    with pytest.raises(
+        PreemptError, match=r"(?s)ibm/a and .*ibm/b .*SSH key.*own key for gcp.*account"
+    ):
+        credentials.check(allowing(), enabled, ["gcp"])
 
 
 @pytest.mark.parametrize(
@@ -53,6 +61,7 @@ def test_what_skypilot_would_hand_out_has_to_be_allowed_by_name(clouds, found, a
         ("aws gcp kubernetes", "", "kubernetes"),
         ("aws gcp kubernetes", "aws", "aws kubernetes"),
         ("aws gcp", "aws gcp", "aws gcp"),
+        ("aws kubernetes", "aws:narrow", "aws"),
     ],
 )
 def test_with_no_infra_a_cloud_whose_machines_would_get_credentials_is_left_out(
@@ -70,26 +79,42 @@ def test_with_no_infra_a_cloud_whose_machines_would_get_credentials_is_left_out(
     [
         ("aws", "", "", {}),
         ("aws", "AWS:arn:aws:iam::1:instance-profile/team/narrow", "narrow", {}),
+        ("aws", "arn:aws:iam::1:instance-profile/narrow", "narrow", {}),
         ("aws", "aws", None, {}),
-        ("aws ssh", "aws aws:narrow", None, {"kubernetes": "NONE"}),
-        ("kubernetes azure", "k8s:jobs azure:none", None, {"kubernetes": "jobs", "azure": "none"}),
+        ("aws ssh", "aws", None, {"kubernetes": "NONE"}),
+        ("kubernetes azure", "k8s:jobs azure:a", None, {"kubernetes": "jobs", "azure": "a"}),
         ("kubernetes", "kubernetes", None, {}),
     ],
 )
 def test_the_roles_that_skypilot_is_told_to_give(clouds, allowed, aws_profile, identities):
-    grant = credentials.grant_for(allowing(*allowed.split()), clouds.split())
-    assert grant.aws_profile == aws_profile
-    assert {c: told["remote_identity"] for c, told in grant.task_config.items()} == identities
-
-
-def test_a_bucket_is_not_left_to_a_role_that_the_machine_lacks():
-    with pytest.raises(PreemptError, match="needs a role"):
-        credentials.check(allowing(storage_role="machine"), Enabled(["aws"]), ["aws"])
-    assert not credentials.check(allowing("aws:a", storage_role="machine"), Enabled([]), ["aws"])
+    spec, clouds = allowing(allowed) if allowed else allowing(), clouds.split()
+    assert credentials.roles_for(spec, clouds).aws == aws_profile
+    config = credentials.task_config(spec, clouds)
+    assert {cloud: told["remote_identity"] for cloud, told in config.items()} == identities
 
 
 @pytest.mark.parametrize(
-    "value", [True, "true", "*", "gcp:mine", "aws:", "aws:a\nb: c", "aws:{{x}}"]
+    "keys", [{"storage_role": "machine"}, {"image": "1.dkr.ecr.us-east-1.amazonaws.com/train"}]
+)
+def test_nothing_is_left_to_a_role_that_the_machine_lacks(keys):
+    with pytest.raises(PreemptError, match="takes a machine with a role"):
+        credentials.check(allowing(**keys), Enabled(["aws"]), ["aws"])
+    assert "acts as a." in credentials.check(allowing("aws:a", **keys), Enabled([]), ["aws"])[0]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        True,
+        "all",
+        "gpc",
+        "gcp:mine",
+        "aws:",
+        "aws:a\nb: c",
+        "aws:{{x}}",
+        "aws,aws:a",
+        "azure:NO_UPLOAD",
+    ],
 )
 def test_a_value_that_names_no_cloud_or_no_role_is_refused(value):
     with pytest.raises(PreemptError, match="machine-credentials"):
@@ -102,7 +127,7 @@ def test_a_value_that_names_no_cloud_or_no_role_is_refused(value):
         ([], "", {"aws_profile": ""}, None),
         (["~/.runpod/config.toml"], "12", {"allowed_keys": ["runpod"], "aws_profile": "12"}, None),
         (["~/.config/gcloud/credentials.db"], None, {"allowed_keys": ["runpod"]}, "add gcp to"),
-        ([f"/keys/{'long ' * 40}.json"], None, {}, "add keys to"),
+        ([f"/keys/{'long ' * 40}.json"], None, {}, "add other to"),
         ([], None, {"aws_profile": ""}, "its default role"),
         ([], "broad", {"aws_profile": "narrow"}, "the role broad"),
         (None, None, {}, "does not say which credentials"),

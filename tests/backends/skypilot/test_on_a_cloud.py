@@ -49,9 +49,8 @@ def test_with_the_laptop_off_a_job_outlives_its_machines_and_a_notice_loses_no_s
     _, second, third = gated.assert_exact(job)
     assert second["first_step"] >= 50 and third["first_step"] == second["last_step"]
     # The controller has started with the user's credentials, and the job without them.
-    assert (sky_cloud.controller_starts, managed.withhold) == ([False], True)
+    assert (sky_cloud.controller_starts, managed.roles["aws"]) == ([None], "")
     # With no role, the two machines that left by themselves could not have deleted themselves.
-    assert managed.aws_profile == ""
     assert sky_cloud.sudo_log.read_text().splitlines() == ["sudo -n shutdown -h +15"] * 2
     assert SECRET not in str([managed.task, given_to(managed)])
     machines = json.loads((Store().folder(job.id).path / "machines.json").read_text())["machines"]
@@ -84,9 +83,20 @@ def test_a_job_does_not_start_beside_a_key_that_the_submit_could_not_see(sky_clo
     assert job.wait(60) != "succeeded" and not (tmp_path / "ran").exists()
     assert "given this machine ~/.lambda_cloud/lambda_keys" in job.status()["message"]
     configure('machine-credentials = ["lambda"]')
-    terminal.preempt("resume", job.id, "--on", "spot")
+    terminal.preempt("resume", job.id)
     terminal.succeeds(job)
     assert (tmp_path / "ran").exists()
+
+
+def test_a_role_that_the_profile_no_longer_allows_is_not_given_on_a_resume(sky_cloud, folder):
+    sky_cloud.has_room.clear()
+    before = (folder / "jupyter_preempt.toml").read_text()
+    configure('machine-credentials = ["aws"]')
+    job = queue("x = 1")
+    terminal.preempt("cancel", job.id)
+    (folder / "jupyter_preempt.toml").write_text(before)
+    terminal.preempt("resume", job.id)
+    assert [managed.roles["aws"] for managed in sky_cloud.jobs] == [None, ""]
 
 
 @soak

@@ -14,9 +14,9 @@ from rigs.waiting import until
 
 from jupyter_preempt import PreemptError
 from jupyter_preempt.backends.base import Client
-from jupyter_preempt.backends.skypilot import task
+from jupyter_preempt.backends.skypilot import sdk_program, task
 from jupyter_preempt.backends.skypilot.sdk import SkyPilot
-from jupyter_preempt.formats.key_files import owner_of
+from jupyter_preempt.formats.key_files import OWNERS, owner_of
 from jupyter_preempt.store.jobs import Store
 
 pytestmark = [pytest.mark.confined, pytest.mark.soak, pytest.mark.timeout(900)]
@@ -116,10 +116,32 @@ def test_each_clouds_key_files_go_by_its_name(skypilot):
         "clouds = sky.utils.registry.CLOUD_REGISTRY.items()\n"
         "print(json.dumps({name: list(c.get_credential_file_mounts()) for name, c in clouds}))"
     )
-    files = json.loads(skypilot.python(code).splitlines()[-1])
-    del files["ssh"]  # A pool has the kubeconfig.
+    with credential(skypilot, ".verda/config.json"), credential(skypilot, ".hyperbolic/api_key"):
+        files = json.loads(skypilot.python(code).splitlines()[-1])
+    del files["ssh"], files["slurm"]  # A pool has the kubeconfig, and Slurm has no key.
+    assert files.keys() <= set(OWNERS) and files["verda"] and files["hyperbolic"]
     owners = {name: set(map(owner_of, paths)) for name, paths in files.items() if paths}
     assert len(owners) > 10 and owners == {name: {name} for name in owners}
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("NONE", "NONE"), ("admin", "jobs")])
+def test_a_pods_account_is_the_jobs_whatever_its_context_has(skypilot, tmp_path, theirs, ours):
+    own = {"remote_identity": theirs}
+    config = {"kubernetes": {**own, "context_configs": {"lab": own}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    code = f"""
+import runpy, sky
+from sky import skypilot_config
+withholding = runpy.run_path({sdk_program.__file__!r})["_withholding"]
+sky.clouds.Kubernetes.existing_allowed_contexts = lambda: ["lab"]  # There is no cluster here.
+told = withholding({{"aws": None, "kubernetes": {ours!r}}}, ["aws", "kubernetes/lab"])
+with skypilot_config.override_skypilot_config(told):
+    sky.clouds.Kubernetes.check_request_keeps_server_none()
+    for region in "lab", "us-east-1":
+        print(skypilot_config.get_effective_region_config("kubernetes", ("remote_identity",), region))
+"""
+    said = skypilot.python(code, SKYPILOT_CONFIG=str(tmp_path / "config.yaml"))
+    assert said.split()[-2:] == [ours, "NO_UPLOAD"]
 
 
 def test_init_nodes_and_refusals(skypilot):
@@ -133,7 +155,7 @@ def test_init_nodes_and_refusals(skypilot):
 
 def test_its_parser_takes_the_task_for_other_clouds(skypilot):
     configure('infra = ["aws/us-east-1", "gcp", "k8s", "azure"]', "spot = true", "max-price = 2")
-    configure('machine-credentials = ["azure:/subscriptions/1/none"]')
+    configure('machine-credentials = ["azure:/subscriptions/1/empty"]')
     options = ["--gpus", "l4:2", "--disk", "100G", "--image", "python:3.12", "--env", "A='$B"]
     said = terminal.preempt("submit", "--dry-run", *options, "--", "true")
     shown = yaml.safe_load(
@@ -160,7 +182,7 @@ def test_its_parser_takes_the_task_for_other_clouds(skypilot):
     ]
     assert shown["config"] == {
         "kubernetes": {"remote_identity": "NONE"},
-        "azure": {"remote_identity": "/subscriptions/1/none"},
+        "azure": {"remote_identity": "/subscriptions/1/empty"},
     }
 
 
