@@ -113,9 +113,9 @@ class StopDetails(TypedDict):
     python: str  # The magic number of that bytecode.
     version: str  # The same for the user, such as "3.12.4".
     time: float  # When it was taken, in seconds since the epoch. The step does not tell it from others.
-    functions: dict[
-        str, int
-    ]  # By path: a digest of each of the user's that runs there, unrewritten.
+    is_in_a_call: bool  # False if it was taken as the call's statement had ended.
+    # By path: a digest of each of the user's that runs there, unrewritten.
+    functions: dict[str, int]
 
 
 DisplayDetails = TypedDict(

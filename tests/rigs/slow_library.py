@@ -1,6 +1,7 @@
 """A library with long calls of many shapes, of which the runner knows nothing."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import random
@@ -14,6 +15,8 @@ CONFIG = {"scale": 1}
 _local = threading.local()
 _session = None
 REGISTRY = {}
+HANDLERS = []
+DEPTH = contextvars.ContextVar("depth", default=0)
 
 
 def work(value=0):
@@ -140,6 +143,42 @@ def in_blocks(function, count):
             results.append(function(value))
             print(value, file=file)
     return results, function(1)
+
+
+class Handler:
+    def __enter__(self):
+        HANDLERS.append(self)
+
+    def __exit__(self, *error):
+        assert HANDLERS.pop() is self
+
+
+@contextlib.contextmanager
+def deeper():
+    token = DEPTH.set(DEPTH.get() + 1)
+    CONFIG["scale"] *= 2
+    yield
+    CONFIG["scale"] //= 2
+    DEPTH.reset(token)
+
+
+def in_blocks_that_add_up(function, count):
+    results = []
+    with Handler(), deeper(), deeper():
+        for value in range(count):
+            results.append((function(value), len(HANDLERS), DEPTH.get()))
+    return results, function(1), HANDLERS
+
+
+def keeping_each(function, count):
+    """It must not find a file from after the checkpoint that it goes on from."""
+    found = []
+    for value in range(count):
+        found.append(len([name for name in os.listdir() if name.endswith(".ckpt")]))
+        with open(f"{value}.ckpt", "w") as file:
+            file.write("x")
+        function(value)
+    return found
 
 
 def catching(function, count):

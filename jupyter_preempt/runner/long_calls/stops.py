@@ -61,14 +61,16 @@ class Stops:
         self._watch = Watch(self)
         cell.end_tracing = self._watch.end_tracing
         cell.after_training = self._stop_for_a_base
-        cell.after_arriving = self._follow_again
+        cell.after_arriving = self._arrive
         self._never = self._obstacle = self._why_never()
         cell.can_stop = self._never is None
-        self._statement: tuple[int, int] = 0, 0  # The id of the rewritten frame, and its line.
+        # The id of the rewritten frame, and its line. None for the one that a resume has come into.
+        self._statement: tuple[int, int] | None = 0, 0
         self._unwanted_at = time.monotonic()  # When no checkpoint was last wanted.
         self._stepped = time.monotonic()  # When the step was last seen to have changed.
         self._saved = 0, 0.0  # The count of checkpoints, and the same for that.
         self._stall = 0.0
+        self._step_of_the_resume = -1
         self._told = _NO_CALL
         self._left_out: set[plain_frames.Variable] = set()
         self._budget = Budget()
@@ -93,7 +95,8 @@ class Stops:
             is_stepping, step = self._cell.step != step, self._cell.step
             self._watch.look(is_stepping)
             if is_stepping:
-                self._stepped, self._cell.is_in_a_saved_call = time.monotonic(), False
+                self._stepped = time.monotonic()
+                self._cell.is_in_a_saved_call &= step == self._step_of_the_resume
                 self._tell(_NO_CALL)
 
     def _is_the_jobs_turn(self) -> bool:
@@ -182,6 +185,7 @@ class Stops:
             "python": plain_frames.PYTHON,
             "version": sys.version.split()[0],
             "time": time.time(),
+            "is_in_a_call": len(chain) > 1,
             "functions": _own_functions(chain[1:]),
         }
         stopped.left_out = self._left_out
@@ -213,6 +217,13 @@ class Stops:
         self._budget.spend((time.monotonic() - since - _TO_TURN) / 2)
         self._cell.events.emit(TurnSample(stop, numbers))
 
+    def _arrive(self, checkpoint: Checkpoint) -> None:
+        """After a resume. The call that it has come into counts as one that can be saved."""
+        if STOP in checkpoint.details:
+            self._statement, self._step_of_the_resume = None, self._cell.step
+            self._cell.is_in_a_saved_call = checkpoint.details[STOP].get("is_in_a_call", False)
+        self._follow_again(checkpoint)
+
     def _follow_again(self, checkpoint: Checkpoint) -> None:
         """After a resume from a stop: compare the loop's next turn with its first run, if any."""
         cell, stop = self._cell, checkpoint.details.get(STOP)
@@ -238,9 +249,9 @@ class Stops:
         if not stack:
             return
         statement = id(stack[-1]), frames[0].f_lineno
-        if statement != self._statement:
-            self._statement, self._obstacle = statement, self._never
-            self._cell.is_in_a_saved_call = False
+        if self._statement not in (statement, None):
+            self._obstacle, self._cell.is_in_a_saved_call = self._never, False
+        self._statement = statement
         if self._watch.age is None:
             self._unwanted_at = now
         elif min(now - self._unwanted_at, seconds) > _OVERDUE and not self._obstacle:

@@ -21,6 +21,7 @@ from ...formats.run_variables import TRACER
 from ..system import completeness, proc, tracer_requests
 from ..system.tracer_requests import untraced
 from ..workdir import outside_files
+from ..workdir.call_marker import CallMarker
 from ..workdir.file_kinds import LOOKS_LIKE_A_CHECKPOINT
 from ..workdir.saved_files import Entry, SavedFiles, write_back
 from . import reads, segments
@@ -165,9 +166,10 @@ class Outputs:
         mark = _mark_in(checkpoint)
         written = [path for outside in _of_each_rank(checkpoint) for path in outside["files"]]
         spared: list[str] = []
+        goes_on = CallMarker(self._layout.attempt(self._attempt - 1)).goes_on_inside(checkpoint)
 
         def spare(change: Change) -> bool:
-            if is_spared := self._is_a_librarys_checkpoint(change):
+            if is_spared := not goes_on and self._is_a_librarys_checkpoint(change):
                 spared.append(change.moved_to or change.path)
             return is_spared
 

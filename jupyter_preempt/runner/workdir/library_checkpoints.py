@@ -16,8 +16,8 @@ from pathlib import Path
 
 from ...formats.checkpoint_details import FROM_THE_START, LIBRARY_FILES, ONLY_A_BASE, Details
 from ...formats.checkpoints import Checkpoint
-from ...formats.json_files import read_json, write_json
 from ..system import completeness
+from .call_marker import CallMarker
 from .checkpoint_context import CheckpointContext
 from .external_checkpoints import ExternalCheckpoints, Shape, age_of, kind_of
 from .file_kinds import LOOKS_LIKE_A_CHECKPOINT
@@ -25,7 +25,6 @@ from .links import stamp_of
 from .saved_files import Entry
 
 _NOT_WHOLE = re.compile(r"(.*/)?(\.|te?mp[-_]).*|.*[._-](te?mp|part)\b.*", re.I)
-_CALL = "call.json"  # In an attempt's folder, while such a call goes on.
 
 
 class LibraryCheckpoints(ExternalCheckpoints):
@@ -50,18 +49,18 @@ class LibraryCheckpoints(ExternalCheckpoints):
         `call` identifies the call that a resume would start again, or is None outside any.
         """
         now = time.time()
-        marker = self._context.attempt_folder / _CALL
+        marker = CallMarker(self._context.attempt_folder)
         with contextlib.suppress(OSError):
             if call is None or call != self._call:
                 was_marked = self._since is not None
                 self._call, self._called_at = call, now
                 self._since = None
                 if was_marked:
-                    marker.unlink()
+                    marker.remove()
             elif now >= self._next_look:
                 if self._since is None:
-                    write_json(marker, {"age": now - self._called_at})
-                    self._since = _start_of(marker)
+                    marker.write(self._called_at)
+                    self._since = marker.start()
                 began = time.thread_time()
                 self._try_to_look()
                 self._next_look = time.time() + 20 * (time.thread_time() - began)
@@ -69,12 +68,16 @@ class LibraryCheckpoints(ExternalCheckpoints):
     def take_those_left_behind(self) -> None:
         """Save the items of a call that was cut off in the last attempt. Call before `lay_out`."""
         with contextlib.suppress(OSError, ValueError):
-            self._since = _start_of(self._context.layout.attempt(self._context.attempt - 1) / _CALL)
-            self._has_ended = True
-            if self._workdir.take_over():
+            marker = CallMarker(self._context.layout.attempt(self._context.attempt - 1))
+            self._since, self._has_ended = marker.start(), True
+            if not marker.goes_on_inside(self._last_checkpoint()) and self._workdir.take_over():
                 self._try_to_look(ended=True, cut_off=True)
         self._since = None
         self._has_ended = False
+
+    def _last_checkpoint(self) -> Checkpoint | None:
+        whole = (checkpoint for _, checkpoint in self._checkpoints.whole(self._context.warn))
+        return next((one for one in whole if ONLY_A_BASE not in one.details), None)
 
     def _matches(self, patterns: list[str] | None = None) -> dict[str, Shape]:
         found = super()._matches()
@@ -109,12 +112,7 @@ class LibraryCheckpoints(ExternalCheckpoints):
 
     def _amended(self, items: dict[str, dict[str, Entry]]) -> Checkpoint:
         """The job's last checkpoint with these items added, less those that the library has deleted."""
-        whole = (
-            c
-            for _, c in self._checkpoints.whole(self._context.warn)
-            if ONLY_A_BASE not in c.details
-        )
-        last = next(whole, None) or Checkpoint(0, details={FROM_THE_START: True})
+        last = self._last_checkpoint() or Checkpoint(0, details={FROM_THE_START: True})
         earlier = [item for item in last.details.get(LIBRARY_FILES, ()) if item not in items]
         gone = [item for item in earlier if not (self._workdir.root / item).exists()]
         kept = [item for item in earlier if item not in gone]
@@ -138,10 +136,6 @@ def _with_items(
 
 def _size_of(files: dict[str, Entry]) -> int:
     return sum(entry.get("bytes", 0) for entry in files.values())
-
-
-def _start_of(marker: Path) -> float:
-    return float(marker.stat().st_mtime - read_json(marker)["age"])
 
 
 def _item_of(name: str) -> str:

@@ -55,6 +55,14 @@ def test_evictions_inside_one_call_are_not_taken_for_a_crash_at_one_step(cells):
     assert restart_limits.reached(attempts * 4, None, ()) is None
 
 
+def test_a_call_that_goes_on_finds_no_file_from_after_its_checkpoint(cells):
+    code = HEAD + "result = lib.keeping_each(lambda n: (work(n), time.sleep(0.25)), 24)"
+    job = cells.bundle(code, every="2s")
+    assert job.attempt("1n ...") == LEFT_ON_NOTICE
+    assert job.attempt("1n 5") != 0
+    assert result_in(job.finish()) == str(list(range(24))) and not job.warnings
+
+
 def test_another_python_is_refused_and_the_call_can_be_started_again(cells, monkeypatch):
     job = cells.bundle(
         HEAD + "for n in range(3): pass\nresult = lib.each(work, range(30))", every="0.4s"

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from rigs import long_calls
 from rigs.bundles import result_in
 
 from jupyter_preempt.formats.exits import LEFT_ON_NOTICE
@@ -226,6 +227,21 @@ def test_a_long_call_finds_the_checkpoints_that_it_had_written_elsewhere(cells, 
     """)
     assert result_in(job.finish("1s")) == repr((True, False))
     assert "finds the checkpoints that it had written" in job.warnings[0]
+
+
+def test_a_call_that_goes_on_from_inside_does_not_find_its_later_ones(cells, out):
+    code = """
+def save(number):
+    path = f"{os.environ['OUT']}/{number}.ckpt"
+    found = len(os.listdir(os.environ["OUT"]))
+    open(path, "w").close()
+    os.utime(path, (time.time() + 60,) * 2)  # As if the call had taken that long.
+    work()
+    return found
+result = lib.each(save, range(40))
+"""
+    job = cells.bundle(f"import os\n{long_calls.HEAD}{code}", every="2s")
+    assert result_in(job.finish("1n 5")) == str(list(range(40))) and not job.warnings
 
 
 def test_a_rollback_that_is_killed_goes_on_where_it_was(out, tmp_path, monkeypatch):
