@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any, cast
 
 from ..rewrite.syntax import FRAME
+from ..state import contexts, library_globals
 from ..state.open_files import adapter_of
 from ..state.packing import ATOMS, Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
@@ -39,6 +41,13 @@ class SetUpIsOver(BaseException):
 def is_dropping_the_run() -> bool:
     """Whether `SetUpIsOver` is being raised, so that a `finally` block must be skipped."""
     return sys.exc_info()[0] is SetUpIsOver
+
+
+@contextlib.contextmanager
+def entering_again() -> Iterator[None]:
+    """Wrap a manager's second entry, so that it leaves alone what the checkpoint has put back."""
+    with library_globals.set_aside(), contexts.keeping_restored_values():
+        yield
 
 
 @stored("block.block")
@@ -79,7 +88,8 @@ class Block:
             self.manager = _GeneratorBlock(*self.call)
         attributes = getattr(self.manager, "__dict__", {})
         remembered = {name: value for name, value in attributes.items() if type(value) in ATOMS}
-        value = type(self.manager).__enter__(self.manager)
+        with entering_again():
+            value = type(self.manager).__enter__(self.manager)
         attributes.update(remembered)
         return value
 
@@ -98,9 +108,15 @@ def _has_redirected(manager: Any) -> bool:
     return type(manager) in kinds and getattr(sys, manager._stream) is manager._new_target
 
 
+def _entering_does_nothing(manager: Any) -> bool:
+    code = getattr(getattr(type(manager), "__enter__", None), "__code__", None)
+    return bool(code and code.co_code == (lambda self: self).__code__.co_code)
+
+
 @reduces(Block)
 def _block(packer: Packer, block: Block) -> Any:
-    if not (block.own or block.name.startswith(_HARMLESS) or adapter_of(block.manager)):
+    is_harmless = block.name.startswith(_HARMLESS) or _entering_does_nothing(block.manager)
+    if not (block.own or is_harmless or adapter_of(block.manager)):
         packer.note(
             "warning",
             f"The `with` block at {block.place} ({block.name}) is entered again on resume. If "

@@ -23,7 +23,7 @@ from ..interpreter.bytecode import variables_of
 from ..state.attributes import attributes_of, is_only_attributes
 from ..state.library_watch import is_a_setting
 from ..state.registry import from_notebook, type_name
-from .blocks import Block
+from .blocks import Block, entering_again
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -114,7 +114,7 @@ def _enter_twin(make: Callable[[], Any], enter: Callable[[Any], object]) -> None
     _entering.is_a_twin = True
     try:
         # Some managers refuse to be entered twice. Those keep their effect in what is saved.
-        with contextlib.suppress(Exception, _ActsOutside):
+        with entering_again(), contextlib.suppress(Exception, _ActsOutside):
             _twins.append(make())
             enter(_twins[-1])
     finally:

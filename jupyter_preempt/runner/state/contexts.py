@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import gc
 import sys
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +18,8 @@ from .registry import IN_PLACE, reduces, stored
 from .rng import Stream
 from .sentinels import is_installed
 from .unpacking import Unpacking
+
+_restored: set[contextvars.ContextVar[Any]] = set()
 
 
 def _home_of(value: Any) -> tuple[str, str] | None:
@@ -36,6 +40,18 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
 def _give(variable: contextvars.ContextVar[Any], value: tuple[Any, ...]) -> None:
     if value:
         variable.set(*value)
+        _restored.add(variable)
+
+
+@contextlib.contextmanager
+def keeping_restored_values() -> Iterator[None]:
+    """Undo what the block does to the variables whose values have come from a checkpoint."""
+    values = {variable: _value_of(variable) for variable in _restored}
+    try:
+        yield
+    finally:
+        for variable, value in values.items():
+            _give(variable, value)
 
 
 @reduces(contextvars.ContextVar)

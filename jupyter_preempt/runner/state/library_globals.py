@@ -55,6 +55,8 @@ class _Noted(NamedTuple):
 
 _noted: dict[str, dict[int, _Noted]] = {}  # By package, and then by the holder's id.
 _modules: set[str] = set()
+# By id: each holder that `apply` has changed, with the entries that it had before.
+_displaced: dict[int, tuple[Any, dict[Any, Any]]] = {}
 
 
 def _entries_of(holder: Any) -> Any:
@@ -235,19 +237,51 @@ def apply(changes: list[Any]) -> None:
     """Make these changes to the libraries of this process."""
     for place, added, changed, removed in changes:
         holder = module_global(*place)
+        # What an import has added, it has added here too.
+        wanted = {key: value for key, value in added.items() if key not in _entries_of(holder)}
+        wanted.update(changed)
+        if not issubclass(type(holder), type):
+            wanted.update(dict.fromkeys(removed, _ABSENT))
+        _, earlier = _displaced.setdefault(id(holder), (holder, {}))
+        for key, value in _exchange(holder, wanted).items():
+            earlier.setdefault(key, value)
+
+
+def _exchange(holder: Any, wanted: dict[Any, Any]) -> dict[Any, Any]:
+    """Give a holder these entries, and return those that it had in their place."""
+    entries = _entries_of(holder)
+    had = {key: entries.get(key, _ABSENT) for key in wanted}
+    for key, value in wanted.items():
         if stream := rng.stream_of(holder):
-            stream.set(changed[None])
+            stream.set(value)
         elif type(holder) in (list, set):
-            if None in changed:
-                holder.clear()
-                (holder.extend if type(holder) is list else holder.update)(changed[None])
+            holder.clear()
+            (holder.extend if type(holder) is list else holder.update)(value)
         elif issubclass(type(holder), type):
-            for name, value in {**added, **changed}.items():
-                if name in changed or name not in vars(holder):
-                    type.__setattr__(holder, name, value)
+            if value is not _ABSENT:
+                type.__setattr__(holder, key, value)
+            elif key in entries:
+                type.__delattr__(holder, key)
+        elif value is _ABSENT:
+            entries.pop(key, None)
         else:
-            entries = _entries_of(holder)
-            # What an import has added, it has added here too.
-            entries.update({**{k: v for k, v in added.items() if k not in entries}, **changed})
-            for key in removed:
-                entries.pop(key, None)
+            entries[key] = value
+    return had
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Take back what `apply` has changed, for as long as a `with` block is entered again.
+
+    The checkpoint has that block's effect on these entries, which must not happen to them twice.
+    """
+
+    def exchange_all() -> None:
+        for holder, entries in _displaced.values():
+            entries.update(_exchange(holder, entries))
+
+    exchange_all()
+    try:
+        yield
+    finally:
+        exchange_all()

@@ -15,6 +15,7 @@ SHAPES = {
     "callable": "result = functools.partial(lib.Runner(), work)(items=range(14))",
     "one argument": "result = lib.Model(work, 0).grow(14)",
     "with blocks": "result = lib.in_blocks(work, 14), open('lines').read()",
+    "blocks that add up": "result = lib.in_blocks_that_add_up(work, 14)",
     "try": "result = lib.catching(work, 14)",
     "except": "result = lib.while_handling(work, 14)",
     "own except": "try:\n    1 / 0\nexcept ZeroDivisionError as error:\n    result = [repr(error)]\n"
