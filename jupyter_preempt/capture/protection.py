@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import builtins
 import re
+import sys
 from typing import Any
 
 from ..runner.rewrite import names, statement_points
 from ..runner.rewrite.resumable_body import BodyOutline
+from .modules import imported_by
 
 # Which call is the long one shows only when it runs. Until then, these are named before others.
 _LIKELY = re.compile(
@@ -39,9 +41,12 @@ def _calls_in(plan: BodyOutline) -> dict[str, int]:
     return found
 
 
-def has_a_likely_call(plan: BodyOutline) -> bool:
-    """Whether a call outside the loops is named like long work."""
-    return any(_LIKELY.search(work.rpartition(".")[2]) for work in _calls_in(plan))
+def may_have_a_long_call(plan: BodyOutline, script: ast.Module) -> bool:
+    """Whether a script has any call of a library's, or one that is named like long work."""
+    packages = {name.partition(".")[0] for name in imported_by([script])}
+    uses_a_library = bool(packages - sys.stdlib_module_names)
+    calls = _calls_in(plan)
+    return any(uses_a_library or _LIKELY.search(work.rpartition(".")[2]) for work in calls)
 
 
 def protection(plan: BodyOutline, stops_in_calls: bool) -> str:

@@ -17,7 +17,7 @@ from ..runner.rewrite.reach import Reach
 from ..runner.rewrite.resumable_body import rewrite
 from ..runner.rewrite.sources import Source, Sources
 from .libraries import LibraryNotes
-from .protection import has_a_likely_call, protection
+from .protection import may_have_a_long_call, protection
 from .resume_notes import NO_LOOP, resume_notes
 
 _STARTS_A_PROGRAM = re.compile(r"\bsubprocess\b|\bos\.(system|popen|exec|spawn)")
@@ -68,7 +68,8 @@ def tracking_of(
     plan = rewrite(body, source, reach)
     # A program that it starts may keep its progress in any file, which a resume would take back.
     starts_programs = bool(_STARTS_A_PROGRAM.search(ast.unparse(trees[path])))
-    is_covered = libraries.train or (is_alone and has_a_likely_call(plan) and not starts_programs)
+    is_one_call = is_alone and may_have_a_long_call(plan, trees[path]) and not starts_programs
+    is_covered = libraries.train or is_one_call
     notes = resume_notes(plan, functions, reach, {}, is_covered, is_alone)
     return None if NO_LOOP in notes else Tracking(protection(plan, is_alone), notes)
 

@@ -116,13 +116,13 @@ def test_a_package_in_a_target_folder_is_a_library(folder, elsewhere, monkeypatc
 
 def test_a_script_that_is_one_long_call_resumes_inside_it(folder):
     (folder / "tune.py").write_text(
-        "import random\nfrom slow_library import until as optimize, work\n"
-        "random.seed(1)\nprint('RESULT', optimize(work, 40))"
+        "import random\nfrom slow_library import until, work\n"
+        "random.seed(1)\nprint('RESULT', until(work, 40))"
     )
     job = terminal.succeeds(command("python", "tune.py", every="1s", env=["FATE=2n"]))
     plain = subprocess.check_output([sys.executable, "tune.py"], text=True)
     assert result_in(job.logs()) == result_in(plain) and job.logs().count("WORK") == 40
-    assert len(job.status()["attempts"]) == 2 and "optimize" in record_of(job).protection
+    assert len(job.status()["attempts"]) == 2 and "until" in record_of(job).protection
     (folder / "launch.py").write_text(
         "import subprocess\ndef main(): subprocess.run(['true'])\nmain()"
     )
