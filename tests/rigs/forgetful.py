@@ -4,6 +4,7 @@ import copyreg
 import ctypes
 import os
 import threading
+import weakref
 
 _calls = 0
 
@@ -111,3 +112,57 @@ def apply(kind, value):
 def shuffled(order, shuffle):
     shuffle(order)
     yield from order
+
+
+class _Trace:
+    level = 0
+
+    def __init__(self):
+        self.parents = []
+
+
+TRACE = _Trace()
+
+
+class Traced:
+    """It is good only under the trace that it was made in, as a Flax variable is."""
+
+    def __init__(self):
+        self.trace = weakref.ref(TRACE)
+
+    def __getstate__(self):
+        return {}
+
+    def __setstate__(self, state):
+        self.__init__()
+
+
+class StandsFor:
+    """It hands every question on to a module, also those of pickle."""
+
+    def __init__(self, name):
+        object.__setattr__(self, "name", name)
+
+    def __getattribute__(self, name):
+        return getattr(__import__(object.__getattribute__(self, "name")), name)
+
+
+class Member:
+    """It leaves its world out of its pickle, and counts the looks at that world."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def __getstate__(self):
+        return {}
+
+
+class World:
+    pickled = 0
+
+    def __init__(self):
+        self.places = [[number] for number in range(300)]
+
+    def __reduce__(self):
+        World.pickled += 1
+        return World, (), vars(self)

@@ -89,7 +89,9 @@ def _is_a_store(value: Any) -> bool:
     if not issubclass(kind, _CONTAINERS) or kind.__module__ not in _CONTAINER_MODULES:
         return False
     items = value.values() if hasattr(kind, "values") else value
-    return any(map(_is_of_a_model, list(itertools.islice(items, _LOOKED_AT))))
+    first = list(itertools.islice(items, _LOOKED_AT))
+    first += [part for item in first if type(item) is tuple for part in item[:_LOOKED_AT]]
+    return any(map(_is_of_a_model, first))
 
 
 def _stores_of(owner: _Owner) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,8 @@ from __future__ import annotations
 import copyreg
 import enum
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from ..system.own_code import is_of_the_standard_library
@@ -32,10 +34,12 @@ _METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _TRUSTED = (
     *("jupyter_preempt.", "numpy.", "pandas.", "polars.", "pyarrow.", "datasets.table."),
     *("matplotlib.", "mpl_toolkits.", "jax.", "jaxlib.", "sympy.", "mpmath.", "pytz.", "dateutil."),
+    "numba.core.",
 )
 _DATA = {"int", "float", "bool", "str", "bytes", "NoneType", "list", "tuple", "dict", "set"}
 _DATA |= {"OrderedDict", "deque", "ndarray", "float32", "float64", "int64"}
 _NOTHING = object()
+_LARGE_GRAPH = 200
 # The types whose own pickle has been seen not to load. They are saved by their attributes alone.
 BROKEN: set[type] = set()
 # Those whose left-out attributes have been seen not to load. Their own pickle is used as it is.
@@ -73,9 +77,31 @@ class Carried:
         }
 
 
+@dataclass
+class Graph:
+    """All that one object's left-out attribute leads to, by id, and what that was taken for."""
+
+    objects: dict[int, Any]
+    taken_for: Kind | None = None
+
+
+@dataclass
+class _PassedOver:
+    """The ids of what a look into an attribute need not enter."""
+
+    pickled: set[int]
+    graph: dict[int, Any]
+    has_met_the_graph: bool = False
+
+    def __contains__(self, key: object) -> bool:
+        self.has_met_the_graph |= key in self.graph and key not in self.pickled
+        return key in self.pickled or key in self.graph
+
+
 class _Packer(Protocol):
     packing: Any
     carried: Carried
+    graphs: dict[tuple[type, str], Graph]
 
     def note(self, kind: str, value: Any) -> None: ...
     def why_not(self, value: Any) -> str | None: ...
@@ -107,9 +133,18 @@ def _needs_completing(kind: type) -> bool:
     return has_attributes and has_its_own(kind) and not is_trusted(kind)
 
 
+@by_type
+def _is_a_proxy(kind: type) -> bool:
+    """Whether pickle's questions to such an object may be answered by the one that it stands for."""
+    answers_all = isinstance(kind.__getattribute__, FunctionType)
+    return answers_all and is_only_attributes(kind) and not (has_its_own(kind) or is_trusted(kind))
+
+
 def reduce(packer: _Packer, value: Any, reduce_plainly: Callable[[Any], Any]) -> Any:
     """Reduce an object that has no adapter: by its own pickle, and by what that leaves out."""
     kind = type(value)
+    if _is_a_proxy(kind):
+        return _by_attributes(packer, value)
     if not _needs_completing(kind):
         return reduce_plainly(value)
     if kind in BROKEN:
@@ -188,10 +223,33 @@ def _sort(packer: _Packer, holder: Any, name: str, part: Any, pickled: set[int])
         return Kind.HANDLE if packer.why_not(part) else own
     if own or id(part) in pickled:
         return own
-    is_data, inner = True, set()
-    for label, inside in process_bound.within(str(name), part, pickled):
+    # Where an attribute leads into a large graph, each holder would have all of that tried again.
+    graph = packer.graphs.get((type(holder), name))
+    passed_over = _PassedOver(pickled, graph.objects if graph else {})
+    is_data, inner, met = True, set(), {}
+    for label, inside in process_bound.within(str(name), part, passed_over):
         is_data = is_data and type(inside).__name__ in _DATA
         inner.add(process_bound.kind_of(str(label), inside))
+        met[id(inside)] = inside
+    if graph and passed_over.has_met_the_graph and inner <= {None}:
+        return graph.taken_for
+    if is_data or len(met) < _LARGE_GRAPH:
+        return _sort_by_content(packer, holder, name, pickled, is_data, inner)
+    graph = packer.graphs[type(holder), name] = Graph(met)
+    graph.taken_for = _sort_by_content(packer, holder, name, pickled, is_data, inner)
+    return graph.taken_for
+
+
+def _sort_by_content(
+    packer: _Packer,
+    holder: Any,
+    name: str,
+    pickled: set[int],
+    is_data: bool,
+    inner: set[Kind | None],
+) -> Kind | None:
+    """`inner` has what the parts of the attribute are taken for."""
+    part = attributes_of(holder)[name]
     if Kind.MAPPED in inner:
         return Kind.MAPPED
     if found := next((kind for kind in (Kind.CREDENTIAL, Kind.HANDLE) if kind in inner), None):
@@ -273,17 +331,22 @@ def _set(value: Any, attributes: dict[str, Any]) -> None:
     set_attributes(value, attributes)
 
 
-@stored("pickle.complete")
-def _restore(value: Any, saved: tuple[Any, Any, dict[str, Any], tuple[Any, ...]]) -> None:
-    """Load an object's own state, then give it back the attributes that it had."""
-    state, setter, extra, unlike = saved
-    wanted = {name: part for name, part in _by_name(state).items() if name not in unlike}
+def set_state(value: Any, state: Any, setter: Any) -> None:
+    """Give an object the state from its reduction, as pickle does."""
     if state is not None:
         setter = setter or getattr(type(value), "__setstate__", None)
         if setter:
             setter(value, state)
         else:
             set_attributes(value, _by_name(state))
+
+
+@stored("pickle.complete")
+def _restore(value: Any, saved: tuple[Any, Any, dict[str, Any], tuple[Any, ...]]) -> None:
+    """Load an object's own state, then give it back the attributes that it had."""
+    state, setter, extra, unlike = saved
+    wanted = {name: part for name, part in _by_name(state).items() if name not in unlike}
+    set_state(value, state, setter)
     made = attributes_of(value)
     changed = {name: part for name, part in wanted.items() if made.get(name, _NOTHING) is not part}
     set_attributes(value, {n: p for n, p in changed.items() if n not in made or not is_stale(n, p)})

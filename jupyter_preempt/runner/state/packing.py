@@ -29,6 +29,7 @@ from . import (
     blank_objects,
     memory,
     object_ids,
+    own_containers,
     own_pickles,
     redirection,
     registry,
@@ -116,6 +117,7 @@ class Packer(pickle.Pickler):
         self._being_saved: list[Table] = []
         self._reducers: dict[type, Any] = {}
         self._tried: dict[int, tuple[Any, str | None]] = {}
+        self.graphs: dict[tuple[type, str], own_pickles.Graph] = {}
         self.carried = own_pickles.Carried()
         self._fixed: dict[int, Any] = {
             key: ("stored", name) for key, name in registry.STORED.items()
@@ -347,7 +349,8 @@ class Packer(pickle.Pickler):
         kind = type(example)
         if kind not in self._reducers:
             found = registry.lookup(registry.REDUCERS, kind)
-            self._reducers[kind] = found or (_mended if blank_objects.needs_mending(kind) else None)
+            needs_mending = blank_objects.needs_mending(kind) or own_containers.is_one(kind)
+            self._reducers[kind] = found or (_mended if needs_mending else None)
             self.note("type", kind)
             self.note("example", example)
         return self._reducers[kind]
@@ -357,7 +360,7 @@ class Packer(pickle.Pickler):
         if id(value) not in self._tried:
             self._tried[id(value)] = value, None  # The trial may come to the value's holder again.
             trial = Packer(dataclasses.replace(self.packing, lenient=False, trial=True, blobs={}))
-            trial._tried = self._tried
+            trial._tried, trial.graphs = self._tried, self.graphs
             try:
                 trial.add(value)
             except UnsaveableError as error:
@@ -465,7 +468,12 @@ def reduce_plainly(value: Any) -> Any:
 
 
 def _mended(packer: Packer, value: Any) -> Any:
-    return own_pickles.reduce(packer, value, lambda v: blank_objects.mended(v, reduce_plainly(v)))
+    reduced = own_pickles.reduce(
+        packer, value, lambda v: blank_objects.mended(v, reduce_plainly(v))
+    )
+    if own_containers.is_one(type(value)):
+        return own_containers.with_items_as_they_are(value, reduced)
+    return reduced
 
 
 def why_unsaveable(value: Any, packing: Packing) -> str | None:

@@ -8,7 +8,7 @@ import io
 import mmap
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -104,7 +104,7 @@ def kind_of(name: str, value: Any) -> Kind | None:
     return _kind_of_type(kind)
 
 
-def within(name: str, root: Any, passed_over: Collection[int] = ()) -> Iterator[tuple[str, Any]]:
+def within(name: str, root: Any, passed_over: Container[int] = ()) -> Iterator[tuple[str, Any]]:
     """`root` and all that it holds, each with the name of its attribute or its key.
 
     Code is not entered, and nor are the objects whose ids are `passed_over`.

@@ -21,6 +21,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from . import sentinels
 from .packing import Packer, reduce_plainly
 from .registry import UnsaveableError, reduces, stored, type_name
 
@@ -165,7 +166,18 @@ def _weak(packer: Packer, reference: Any) -> Any:
     target = reference()
     if isinstance(reference, weakref.WeakMethod):
         return (weakref.WeakMethod, (target,)) if target else (_new, ("dead ref",))
-    return _new, ("dead ref",) if target is None else ("ref", target)
+    if target is None:
+        return _new, ("dead ref",)
+    # Nothing would keep a copy of a library's own object alive. Flax refers so to JAX's trace.
+    if not callable(target) and (home := sentinels.home_of(target)):
+        return _weak_to_a_global, home
+    return _new, ("ref", target)
+
+
+@stored("builtin.weak-global")
+def _weak_to_a_global(module: str, name: str) -> Any:
+    target = getattr(importlib.import_module(module), name, None)
+    return _new("dead ref") if target is None else weakref.ref(target)
 
 
 @reduces(weakref.WeakKeyDictionary, weakref.WeakValueDictionary)

@@ -14,6 +14,7 @@ _MODULES = {
     "builtin": ("state.reducers", "builtins"),
     "column": ("state.columns", "builtins"),
     "pickle": ("state.own_pickles", "builtins"),
+    "container": ("state.own_containers", "builtins"),
     "code": ("state.definitions", "builtins"),
     "class": ("state.classes", "builtins"),
     "cache": ("state.caches", "builtins"),

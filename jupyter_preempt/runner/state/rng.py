@@ -1,4 +1,4 @@
-"""Random generators: the global ones of Python, NumPy and torch, and those that are objects."""
+"""Random generators: the global ones of Python, NumPy, Numba and torch, and those that are objects."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..system.import_hooks import when_imported
+from . import numba_random
 
 
 class Stream(NamedTuple):
@@ -109,6 +110,7 @@ _GLOBAL: dict[str, tuple[str, Callable[[], Stream]]] = {
     "python": ("random", lambda: _python(random._inst)),
     "numpy": ("numpy.random", lambda: _numpy(sys.modules["numpy.random"].mtrand._rand)),
     "torch": ("torch", lambda: _torch(sys.modules["torch"].default_generator)),
+    "numba": (numba_random.MODULE, lambda: Stream(numba_random.get, numba_random.restore)),
     "cuda": ("torch", _cuda),
     "mps": ("torch", _mps),
 }

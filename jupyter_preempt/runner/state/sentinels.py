@@ -74,6 +74,25 @@ def of_libraries() -> dict[int, tuple[str, str, Any]]:
     return _among(len(sys.modules))
 
 
+@functools.lru_cache(maxsize=1)
+def _globals_among(modules: int) -> dict[int, tuple[str, str]]:
+    found: dict[int, tuple[str, str]] = {}
+    for name, module in list(sys.modules.items()):
+        is_a_library = type(module) is ModuleType and is_installed(vars(module).get("__file__"))
+        if is_a_library and not name.startswith(("jupyter_preempt", "__")):
+            for attribute, value in list(vars(module).items()):
+                if attribute != "_":
+                    found.setdefault(id(value), (name, attribute))
+    return found
+
+
+def home_of(value: Any) -> tuple[str, str] | None:
+    """The library's module and the name under which it keeps this object, if one does."""
+    home = _globals_among(len(sys.modules)).get(id(value))
+    is_there = home and getattr(sys.modules.get(home[0]), "__dict__", {}).get(home[1]) is value
+    return home if is_there else None
+
+
 def find(module: str, name: str, kind: type) -> Any:
     """A library's sentinel, or a new object of its type if this version has none of that name."""
     with contextlib.suppress(ImportError, AttributeError):

@@ -44,6 +44,7 @@ takes_a_method = Asks(getattr, (numpy.zeros(1), "tofile"))
 defines = Asks(ours("class.source"), (packing.UNPACKING, 1, "home", source(body, "Net"), 0, (), {}))
 has_a_setter = Asks(collections.OrderedDict, (), touch, None, None, shell)
 completes = Asks(dict, (), (touch, shell, {}, ()), None, None, ours("pickle.complete"))
+fills = Asks(dict, (), (touch, shell, []), None, None, ours("container.fill"))
 patches = Asks(ours("builtin.attributes"), (collections.Counter, {"x": 1}))
 views = Asks(ours("builtin.new"), ("view", numpy.zeros(1), "dump"))
 waits = collections.defaultdict(functools.partial(os.system, touch))
@@ -57,7 +58,8 @@ os.makedirs(".git/hooks"); open(".git/hooks/pre-commit", "w").write("boom")
 open("weights.pth", "w").write("numbers")
 """
 ATTACKS = """calls evaluates unpickles starts calls_own_function calls_own_class looks_up goes_round
-takes_a_method defines has_a_setter completes patches views waits finalises maps made_there""".split()  # noqa: SIM905
+takes_a_method defines has_a_setter completes fills patches views waits finalises maps
+made_there""".split()  # noqa: SIM905
 
 ORDINARY = """
 import collections, dataclasses, datetime, enum, math, pathlib

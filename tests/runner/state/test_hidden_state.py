@@ -249,3 +249,20 @@ def test_an_object_that_hides_its_class_does_not_end_the_job(cells):
     """)
     assert result_in(job.finish("2n")) == "[0, 1, 2, 3]"
     assert job.resumed_at and not job.warnings
+
+
+def test_the_generators_of_compiled_numba_code_come_from_the_kernel_and_resume(kernel):
+    pytest.importorskip("numba")
+    kernel.run(
+        """
+        import random, numba, numpy as np
+        @numba.njit
+        def seed(value): np.random.seed(value); random.seed(value)
+        @numba.njit
+        def draw(): return np.random.normal() + random.random()
+        seed(1)
+        result = [draw()]
+    """
+    )
+    job = kernel.assert_same("for i in range(5):\n    result.append(draw()); tick()", fate="2n")
+    assert not job.status()["notes"] and not job.status()["warnings"]

@@ -11,6 +11,7 @@ import torch
 class Store:
     def __init__(self): self.values, self.scales = {}, {}
 STORE, SHELF, UNRELATED = Store(), {}, []
+PAIRS = {}
 class Neuron(torch.nn.Module):
     instances = []
     def __init__(self):
@@ -20,11 +21,12 @@ class Neuron(torch.nn.Module):
 """
 INTERFACE = """
 import torch
-from .stores import SHELF, STORE, UNRELATED, Neuron
+from .stores import PAIRS, SHELF, STORE, UNRELATED, Neuron
 def param(name, scale):
     STORE.values.setdefault(name, torch.ones(1, requires_grad=True))
     return STORE.values[name], STORE.scales.setdefault(name, scale)
 def shelved(name): return SHELF.setdefault(name, torch.ones(1, requires_grad=True))
+def paired(name): return PAIRS.setdefault(name, (torch.ones(1, requires_grad=True), "real"))[0]
 def leak():
     for neuron in Neuron.instances: neuron.charge = neuron.charge / 2
 def clear(): STORE.values, STORE.scales = {}, {}
@@ -35,6 +37,7 @@ for i in range(6):
     weight, scale = keeper.param("w", i)
     weight.data += scale; keeper.shelved("b").data += 1; keeper.leak()
     result.append((weight.item(), keeper.stores.SHELF["b"].item(), neuron.charge.item()))
+    keeper.paired("c").data += 1; result.append(keeper.paired("c").item())
     del weight
     if i == 2: keeper.clear()
     tick()

@@ -1,7 +1,10 @@
 """An object's own pickle is not trusted: what it leaves out is saved too, or is named."""
 
 import pytest
+from rigs import forgetful
 from rigs.bundles import result_in
+
+from jupyter_preempt.runner.state.packing import Packer, Packing
 
 BROKEN_REDUCER = """
 import os
@@ -226,3 +229,56 @@ def test_a_pickle_that_moves_a_counter_to_read_it_changes_nothing(cells):
     """,
         fate="2n 1n",
     )
+
+
+def test_a_container_gets_its_items_back_without_its_own_way_of_adding_them(cells):
+    cells.assert_exact(
+        """
+        import collections
+        class Doubling(dict):
+            def __setitem__(self, key, value): super().__setitem__(key, 2 * value)
+        class Lockable(dict):
+            def __init__(self): self.is_locked = False
+            def __setitem__(self, key, value):
+                assert not self.is_locked; super().__setitem__(key, value)
+        class Recent(collections.OrderedDict):
+            def __init__(self, size): self.size = size
+            def __setitem__(self, key, value):
+                super().__setitem__(key, value)
+                if len(self) > self.size: self.popitem(last=False)
+        class Smoothed(list):
+            def append(self, value): super().append((self[-1] + value) / 2 if self else value)
+            def extend(self, values): [self.append(value) for value in values]
+        class Window(collections.deque):
+            def append(self, value): super().append(-value)
+        made = Doubling(), Lockable(), Recent(2), Smoothed(), Window(maxlen=3)
+        made[1]["itself"] = made[1]
+        for i in range(1, 6):
+            for one in made[:3]: one[i] = i
+            for one in made[3:]: one.append(i)
+            tick()
+        result = repr(made), made[1]["itself"] is made[1]
+    """,
+        fate="3n 1",
+    )
+
+
+def test_a_proxy_and_a_weak_reference_to_a_librarys_object_come_back(cells):
+    job = cells.assert_exact(
+        """
+        import forgetful
+        variable, maths, result = forgetful.Traced(), forgetful.StandsFor("math"), []
+        for i in range(4):
+            result.append((variable.trace() is forgetful.TRACE, maths.sqrt(i))); tick()
+    """,
+        fate="2n",
+    )
+    assert job.resumed_at == [2] and not job.warnings
+
+
+def test_a_graph_that_many_pickles_leave_out_is_tried_once():
+    world = forgetful.World()
+    members = [forgetful.Member([world]) for _ in range(100)]
+    before = forgetful.World.pickled
+    packer = Packer(Packing({})).add(members)
+    assert len(packer.found["added"]) == 100 and forgetful.World.pickled - before == 2

@@ -53,6 +53,7 @@ COLUMNS = {
 _CHECKED = {
     *("builtin.global", "builtin.new", "pickle.complete", "numpy.array", "compiled.again"),
     *("code.function", "code.function-state", "class.source", "class.state"),
+    "container.fill",
 }
 # These functions of libraries call or import what their arguments name.
 _JAX_ARRAY = "jax._src.array._reconstruct_array"
@@ -172,6 +173,9 @@ class Guard:
         state, setter, *rest = saved
         guarded = setter and (lambda *arguments: self.call(unpacking, setter, arguments))
         restore(value, (state, guarded, *rest))
+
+    def _container_fill(self, unpacking: Unpacking, fill: Any, value: Any, saved: Any) -> None:
+        self._pickle_complete(unpacking, fill, value, saved)
 
     def _numpy_array(self, unpacking: Unpacking, make: Any, *arguments: Any) -> Any:
         if sys.modules["numpy"].dtype(arguments[3]).hasobject:
