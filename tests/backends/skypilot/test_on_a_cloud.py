@@ -139,11 +139,11 @@ def test_before_its_key_expires_a_job_saves_and_it_goes_on_with_a_new_one(
 ):
     launch = sky_cloud._launch
 
-    def with_a_short_key(task, clouds):
+    def with_a_short_key(task, roles):
         if "run" in task and not sky_cloud.jobs:
             soon = f'"leave_at": {time.time() + 30}'
             task["run"] = re.sub(r'"leave_at": [\d.]+', soon, task["run"])
-        return launch(task, clouds)
+        return launch(task, roles)
 
     monkeypatch.setattr(sky_cloud, "_launch", with_a_short_key)
     gated.end_in_attempt(2)
@@ -158,12 +158,12 @@ def test_a_machine_that_cannot_reach_its_bucket_is_given_back(sky_cloud, gated, 
     configure('max-unused = "10s"')
     launch = sky_cloud._launch
 
-    def cut_off(task, clouds):
+    def cut_off(task, roles):
         if "run" in task:
             given = json.loads(base64.b64decode(task["secrets"][SECRETS]))
             given["storage"]["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
             task["secrets"][SECRETS] = base64.b64encode(json.dumps(given).encode()).decode()
-        return launch(task, clouds)
+        return launch(task, roles)
 
     monkeypatch.setattr(sky_cloud, "_launch", cut_off)
     job = gated.queue()
