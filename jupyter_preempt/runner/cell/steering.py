@@ -34,6 +34,7 @@ from .patches import Patches
 _LABEL, _LENT = "<the cell>", "<the notebook>"
 _LOOK_EVERY = 0.4
 _ABANDONED_AFTER = 8.0  # The sender touches its request twice a second.
+_TO_FETCH = 5.0
 _MOST_TEXT = 1 << 20
 _PATIENCE = 15.0  # How long a request waits for a job that cannot take a checkpoint.
 
@@ -120,6 +121,15 @@ class Steering:
                 name, f"the job could not be saved after it: {job.obstacle or 'see its log'}"
             )
         self._answer(name, **outcome, step=job.step, number=job.steered - 1)
+        self._wait_until_fetched(name)
+
+    def _wait_until_fetched(self, name: str) -> None:
+        """The cell may have ended the job's loop, and a scheduler ends the sender with the job."""
+        deadline = time.monotonic() + _TO_FETCH
+        while (
+            (self._folder / name).exists() and time.monotonic() < deadline and not self._job.notice
+        ):
+            time.sleep(0.02)
 
     def _all_ranks(self, topic: str, value: Any) -> list[Any]:
         return self._job.coordinator.gather(topic, value) if self._job.coordinator else [value]

@@ -29,6 +29,7 @@ if __name__ == "__main__":
             print(flush=True)
             time.sleep(0.1)
         sys.stdout.buffer.write(reply.read_bytes())
+        sys.stdout.flush()  # Once the request has gone, the job may end, and this with it.
     finally:
         for path in (request, reply):
             with contextlib.suppress(OSError):

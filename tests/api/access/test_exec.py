@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from rigs import terminal
-from rigs.jobs import command, queue
+from rigs.jobs import command, folder_of, queue
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
@@ -42,6 +42,18 @@ def test_a_change_outlives_a_kill_just_after_it_was_acknowledged(backend):
     step = int(said)
     assert rates == [1.0] * step + [2.0] * (len(rates) - step) and rates[-1] == 2.0
     assert [steer["step"] for steer in job.status()["steered"]] == [step, len(rates)]
+
+
+def test_a_job_that_a_cell_ends_waits_until_the_reply_is_fetched():
+    job = queue(TRAINING, every="1h")
+    terminal.reaches(job, 5)
+    request = folder_of(job).layout.exec_requests(1) / "slow.request"
+    request.parent.mkdir(exist_ok=True)
+    request.write_text('{"code": "is_over = True", "summary": "", "loans": {}}')
+    until(request.with_suffix(".reply").exists)
+    terminal.succeeds(job)
+    final = folder_of(job).layout.checkpoints / "final.json"
+    assert final.stat().st_mtime - request.with_suffix(".reply").stat().st_mtime > 4
 
 
 def test_a_cell_whose_attempt_dies_goes_to_the_next_once():
