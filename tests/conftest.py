@@ -123,6 +123,13 @@ def laptop(tmp_path, folder, monkeypatch):
 
 
 @pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """`setup` runs in a login shell. The real home's profile may be slow, as pyenv's is when locked."""
+    (tmp_path / "own home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "own home"))
+
+
+@pytest.fixture
 def cloud(tmp_path, laptop):
     """The default profile rents its pods."""
     with contextlib.closing(Cloud(tmp_path)) as cloud:
