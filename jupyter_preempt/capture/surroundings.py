@@ -57,11 +57,8 @@ def environment(
     }
     typed = set(re.findall(r"\w+", "\n".join(s.text for s in statements if "env" in s.text)))
     if may_be_rented:
-        own = cloud_keys_among([*current, *changed]) - {
-            *named_in(contents.trees),
-            *spec.secret,
-            *spec.env,
-        }
+        named = {*named_in(contents.trees), *spec.secret, *spec.env}
+        own = cloud_keys_among([*current, *changed]) - named
         credentials.withheld = sorted(own & (changed.keys() | typed) & current.keys())
         changed, typed = {n: value for n, value in changed.items() if n not in own}, typed - own
     env = credentials.sift({**changed, **spec.env})
