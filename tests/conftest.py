@@ -125,8 +125,8 @@ def laptop(tmp_path, folder, monkeypatch):
 @pytest.fixture
 def own_home(tmp_path, monkeypatch):
     """`setup` runs in a login shell. The real home's profile may be slow, as pyenv's is when locked."""
-    (tmp_path / "own home").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "own home"))
+    (tmp_path / "laptop").mkdir(exist_ok=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
 
 
 @pytest.fixture

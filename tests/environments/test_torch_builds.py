@@ -264,7 +264,7 @@ def test_a_library_that_only_a_setup_cell_imports_gets_a_torch_for_the_clusters_
 
 @pytest.mark.confined
 @pytest.mark.soak
-def test_a_pod_with_a_v100_gets_a_build_for_it(own_home, cloud, index, tmp_path, monkeypatch):
+def test_a_pod_with_a_v100_gets_a_build_for_it(cloud, index, tmp_path, monkeypatch):
     packages = tmp_path / "kernel/site-packages"
     install(add_models(index), packages)
     install(add_torch(index, "2.13.0+cpu", cuda=None), packages)
