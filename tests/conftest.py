@@ -117,16 +117,10 @@ def login(cluster, tmp_path, folder, laptop, monkeypatch):
 
 @pytest.fixture
 def laptop(tmp_path, folder, monkeypatch):
+    """Also for `setup`, whose login shell would read the real home's profile, which may be slow."""
     for name, value in laptop_environment(tmp_path).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
-
-
-@pytest.fixture
-def own_home(tmp_path, monkeypatch):
-    """`setup` runs in a login shell. The real home's profile may be slow, as pyenv's is when locked."""
-    (tmp_path / "laptop").mkdir(exist_ok=True)
-    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
 
 
 @pytest.fixture

@@ -136,7 +136,7 @@ def test_names_and_paths_stay_text(tmp_path, monkeypatch, folder):
     assert not list(tmp_path.rglob("pwned"))
 
 
-def test_a_setup_line_that_fails_fails_the_job(own_home):
+def test_a_setup_line_that_fails_fails_the_job(laptop):
     configure('setup = ["export A=1", "no-such-module load"]')
     job = queue("x = 1")
     assert job.wait(200) == "failed"

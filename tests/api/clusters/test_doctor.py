@@ -13,7 +13,7 @@ def test_a_real_job_takes_the_whole_path_and_leaves_nothing(backend):
     assert not preempt.jobs()
 
 
-def test_what_is_broken_is_named(own_home):
+def test_what_is_broken_is_named(laptop):
     configure("[profiles.local]", 'setup = ["modul load cuda"]')
     said = terminal.preempt("doctor", "local", status=1)
     assert "did not start" in said and "modul: command not found" in said

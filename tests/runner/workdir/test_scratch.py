@@ -15,7 +15,7 @@ def disk(tmp_path):
 
 
 @pytest.fixture
-def scratch(own_home, backend, disk):
+def scratch(laptop, backend, disk):
     # As on many clusters, the path is another in each attempt.
     configure(
         "scratch = true",
