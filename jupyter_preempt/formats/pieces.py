@@ -15,6 +15,7 @@ from .parallel import in_parallel
 
 PIECE_BYTES = 32 << 20
 _BLOCK = 1 << 20
+_TOO_LARGE_TO_CACHE = 8 << 20
 
 Bytes = Union[bytes, bytearray, memoryview]
 
@@ -69,6 +70,8 @@ class Pieces:
                     if block != view[start : start + _BLOCK]:
                         raise OSError(f"{path} reads back differently than it was written")
             self._verified[path] = _stamp(path)
+            if len(view) >= _TOO_LARGE_TO_CACHE:
+                _drop_from_cache(path)
         return digest
 
     def put_file(self, path: Path, go_on: Callable[[], None] = lambda: None) -> list[str]:
@@ -186,6 +189,17 @@ class Pieces:
         except FileNotFoundError:
             return False
         return True
+
+
+def _drop_from_cache(path: Path) -> None:
+    """Free the memory that caches a synced file.
+
+    Otherwise a large checkpoint pushes the job's data out of the cache. The next piece is also
+    written faster, into the pages that this one has used.
+    """
+    if hasattr(os, "posix_fadvise"):  # macOS has none.
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _stamp(path: Path) -> tuple[int, int]:

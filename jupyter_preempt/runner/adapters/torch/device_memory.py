@@ -16,6 +16,8 @@ from ...state.memory import OWN_PART, OnDevice, Region, checksums_of
 from ...state.registry import DEVICE_WAITS, UnsaveableError
 
 _ROW = 4096  # Words of four bytes.
+# The bytes that are worked on at a time. Their products, twice as large, fit in a device's cache.
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 20, 4 << 20
 _READERS = 8
 
 
@@ -33,18 +35,19 @@ def _weights(device: Any) -> tuple[Any, Any]:
     return both[:_ROW], both[_ROW:]
 
 
-def _checksum(piece: Any, block: int) -> Any:
+def _checksum(piece: Any, scratch: Any) -> Any:
     """The sum of the piece's 32-bit words, each times a random 64-bit weight, in two levels.
 
     Two different contents get the same sum with a chance of about 2**-55, and of 2**-32 at the very
     worst, where they differ only in the highest bits of words. Integers add up exactly in any
-    order, so every device gives the same sum. It takes twice `block` bytes of memory, briefly.
+    order, so every device gives the same sum. `scratch` holds the products of some rows at a time.
     """
     within_rows, of_rows = _weights(piece.device)
     in_rows, in_words = len(piece) // (4 * _ROW) * 4 * _ROW, len(piece) // 4 * 4
+    rows = piece[:in_rows].view(torch.int32).view(-1, _ROW)
     sums = [
-        (piece[at : min(at + block, in_rows)].view(torch.int32).view(-1, _ROW) * within_rows).sum(1)
-        for at in range(0, in_rows, block)
+        scratch[: len(block)].copy_(block).mul_(within_rows).sum(1)
+        for block in rows.split(len(scratch))
     ]
     for rest in (piece[in_rows:in_words].view(torch.int32), piece[in_words:]):
         if len(rest):
@@ -55,12 +58,13 @@ def _checksum(piece: Any, block: int) -> Any:
 
 def sums_of(tensors: Sequence[Any]) -> list[list[bytes]]:
     """A checksum for each piece of each of these tensors of bytes, computed on its own device."""
-    total = sum(map(len, tensors))
-    block = min(max(total >> 26, 1) << 20, PIECE_BYTES)  # A sixty-fourth of them, in whole MB.
+    # The block is small beside the tensors, since the device may be nearly full.
+    block = min(max(sum(map(len, tensors)) // 64, _SMALLEST_BLOCK), _LARGEST_BLOCK)
     found: list[list[bytes]] = [[] for _ in tensors]
     for device in {tensor.device for tensor in tensors}:
+        scratch = torch.empty(block // (4 * _ROW), _ROW, dtype=torch.int64, device=device)
         pieces = [
-            (number, _checksum(piece, 1 << 20 if device.type == "cpu" else block))
+            (number, _checksum(piece, scratch))
             for number, tensor in enumerate(tensors)
             if tensor.device == device
             for piece in tensor.split(PIECE_BYTES)
