@@ -31,18 +31,19 @@ for step in range({SAVES + 1}):
 """
 PEER = f"""
 import torch.distributed.checkpoint as dcp
+writer = dcp.FileSystemWriter("peer", cache_staged_state_dict=True) if KEEPS_ITS_BUFFER else None
 for step in range({SAVES}):
     time.sleep(PAUSE)
     torch._foreach_add_(state, 1024)
     torch.cuda.synchronize()
     began = time.perf_counter()
     named = {{str(number): tensor for number, tensor in enumerate(state)}}
-    saving = dcp.async_save(named, checkpoint_id=f"peer/{{step}}", no_dist=True)
+    saving = dcp.async_save(named, checkpoint_id=f"peer/{{step}}", storage_writer=writer, no_dist=True)
     stall = time.perf_counter() - began
     saving.result()
     print(json.dumps({{"stall": stall, "seconds": time.perf_counter() - began}}))
 """
-# On the simulated GPU this runs on the host's cores, and is most of a save.
+# On the simulated GPU this runs on the host's cores, and is most of a stall.
 CHECKSUM = f"""
 from jupyter_preempt.runner.adapters.torch.device_memory import bytes_of, sums_of
 for step in range({SAVES}):
@@ -57,8 +58,9 @@ def medians(saves: list[dict[str, float]]) -> tuple[float, float]:
     return median(s["stall"] for s in saves[1:]), median(s["seconds"] for s in saves[1:])
 
 
-def of_the_peer() -> list[dict[str, float]]:
-    output = subprocess.check_output([sys.executable, "-c", f"PAUSE = 0.2{STATE}{PEER}"], text=True)
+def of_the_peer(keeps_its_buffer: bool) -> list[dict[str, float]]:
+    code = f"PAUSE, KEEPS_ITS_BUFFER = 0.2, {keeps_its_buffer}{STATE}{PEER}"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
     shutil.rmtree("peer")
     return [json.loads(line) for line in output.splitlines()]
 
@@ -71,7 +73,7 @@ def of_the_checksum() -> float:
 def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
     job = queue(f"CHANGING, PAUSE = {changing}, {pause}{STATE}{OURS}del state", every=1, gpus=1)
     assert job.wait() == "succeeded", job.logs()
-    saves = [event for event in events(job, "checkpoint") if event["name"] != "final"]
+    saves = [event for event in events(job, "checkpoint") if event["bytes"] > 2e9]
     shutil.rmtree(folder_of(job).layout.checkpoints / "pieces")
     return saves[:SAVES]
 
@@ -79,15 +81,14 @@ def of_a_job(changing: int, pause: float) -> list[dict[str, float]]:
 def add_the_simulated_gpu(root: Path) -> None:
     library = shutil.copytree(TESTS / "rigs" / "gpu", root / "site-packages")
     os.environ.update(gpus.environment(), PYTHONPATH=str(library), JUPYTER_PREEMPT_CHECK_GPU="0")
-    # As torch's allocator does on a real GPU, keep the memory that has been freed.
-    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(16 << 30))
 
 
 if __name__ == "__main__":
     with workspace() as root:
         if not gpus.IS_REAL:
             add_the_simulated_gpu(root)
-        peer_stall, peer_seconds = medians(of_the_peer())
+        peer_stall, peer_seconds = medians(of_the_peer(keeps_its_buffer=False))
+        tuned_stall, _ = medians(of_the_peer(keeps_its_buffer=True))
         checksum = of_the_checksum()
         everything = of_a_job(TENSORS, pause=1.2 * peer_seconds)
         stall, seconds = medians(everything)
@@ -95,6 +96,7 @@ if __name__ == "__main__":
     first = everything[0]
     print(f"The first save: a stall of {first['stall']:.2f} s, durable in {first['seconds']:.2f} s")
     print(f"The checksum on the device, which each save includes: {checksum:.3f} s")
+    print(f"The stall of async_save with cache_staged_state_dict: {tuned_stall:.3f} s")
     for what, ours, peer, goal in (
         ("stall", stall, peer_stall, 1),
         ("durable", seconds, peer_seconds, 0.75),
