@@ -26,6 +26,7 @@ from types import (
 from typing import Any
 
 from . import object_ids, rng, set_order
+from .attributes import leaves_of
 from .contexts import attributes_of
 from .definition_state import is_special
 from .definitions import is_constant
@@ -160,7 +161,7 @@ def _is_replaced(value: Any) -> bool:
     """Whether a value is saved whole, as is what holds such a value and cannot be given another."""
     kind = type(value)
     if kind is tuple:
-        return any(map(_is_replaced, value))
+        return any(map(_is_replaced, leaves_of(value)))
     if kind in _HOLDS:
         return any(_is_replaced(getattr(value, name)) for name in _HOLDS[kind])
     return is_saved_whole(kind)
@@ -181,7 +182,7 @@ def _same(one: Any, other: Any) -> bool:
 def _lasts(key: Any) -> bool:
     """Whether a key is the same in another process, which an object or its id is not."""
     if type(key) is tuple:
-        return all(map(_lasts, key))
+        return all(map(_lasts, leaves_of(key)))
     return type(key) in ATOMS and not (type(key) is int and object_ids.may_be_one(key))
 
 

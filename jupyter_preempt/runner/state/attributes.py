@@ -7,7 +7,7 @@ import contextlib
 import copyreg
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -68,6 +68,17 @@ def items_of(value: Any) -> list[Any]:
         if issubclass(kind, base):
             return list(base.__iter__(value))
     return []
+
+
+def leaves_of(value: Any, kinds: tuple[type, ...] = (tuple,)) -> Iterator[Any]:
+    """What nested containers of these kinds hold, at any depth. Any other value gives itself."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if type(value) in kinds:
+            waiting += value
+        else:
+            yield value
 
 
 @by_type

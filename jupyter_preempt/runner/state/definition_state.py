@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import Any
 
 from . import caches, sentinels
+from .attributes import leaves_of
 from .groups import can_change
 
 _CLOSURE, _DEFAULTS, _KEYWORDS, _CACHE = (
@@ -32,7 +33,7 @@ def is_special(name: str) -> bool:
 def is_mutable(value: Any) -> bool:
     """Whether a value can hold state, by itself or as a tuple with such a value in it."""
     if type(value) is tuple:
-        return any(map(is_mutable, value))
+        return any(map(is_mutable, leaves_of(value)))
     is_a_hint = type(value).__module__ in ("typing", "__future__") or _is_a_union(value)
     return can_change(value) and not is_a_hint and id(value) not in sentinels.of_libraries()
 

@@ -17,6 +17,7 @@ from ...formats.errors import PreemptError
 from ..rewrite import names
 from ..rewrite.sources import SOURCES, Source, nested_code
 from . import library_functions
+from .attributes import leaves_of
 from .packing import ATOMS, UNPACKING, Packer
 from .registry import from_notebook, reduces, resolve, stored
 from .unpacking import Purpose, Unpacking
@@ -53,7 +54,7 @@ def is_importable(value: Any) -> bool:
 
 def is_constant(value: Any) -> bool:
     """Whether this is None, a number, a string, bytes, or a tuple of such."""
-    return type(value) in ATOMS or (type(value) is tuple and all(map(is_constant, value)))
+    return ATOMS.issuperset(map(type, leaves_of(value)))
 
 
 def is_code(value: Any) -> bool:

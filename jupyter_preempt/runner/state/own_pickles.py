@@ -101,7 +101,7 @@ class _PassedOver:
 class _Packer(Protocol):
     packing: Any
     carried: Carried
-    graphs: dict[tuple[type, str], Graph]
+    graphs: dict[tuple[str, str], Graph]
 
     def note(self, kind: str, value: Any) -> None: ...
     def why_not(self, value: Any) -> str | None: ...
@@ -224,7 +224,8 @@ def _sort(packer: _Packer, holder: Any, name: str, part: Any, pickled: set[int])
     if own or id(part) in pickled:
         return own
     # Where an attribute leads into a large graph, each holder would have all of that tried again.
-    graph = packer.graphs.get((type(holder), name))
+    place = name_of(type(holder)), name  # A pickle may have given each holder a class of its own.
+    graph = packer.graphs.get(place)
     passed_over = _PassedOver(pickled, graph.objects if graph else {})
     is_data, inner, met = True, set(), {}
     for label, inside in process_bound.within(str(name), part, passed_over):
@@ -234,9 +235,9 @@ def _sort(packer: _Packer, holder: Any, name: str, part: Any, pickled: set[int])
     if graph and passed_over.has_met_the_graph and inner <= {None}:
         return graph.taken_for
     if is_data or len(met) < _LARGE_GRAPH:
-        return _sort_by_content(packer, holder, name, pickled, is_data, inner)
-    graph = packer.graphs[type(holder), name] = Graph(met)
-    graph.taken_for = _sort_by_content(packer, holder, name, pickled, is_data, inner)
+        return _sort_by_content(packer, holder, name, part, pickled, is_data, inner)
+    graph = packer.graphs[place] = Graph(met)
+    graph.taken_for = _sort_by_content(packer, holder, name, part, pickled, is_data, inner)
     return graph.taken_for
 
 
@@ -244,12 +245,12 @@ def _sort_by_content(
     packer: _Packer,
     holder: Any,
     name: str,
+    part: Any,
     pickled: set[int],
     is_data: bool,
     inner: set[Kind | None],
 ) -> Kind | None:
     """`inner` has what the parts of the attribute are taken for."""
-    part = attributes_of(holder)[name]
     if Kind.MAPPED in inner:
         return Kind.MAPPED
     if found := next((kind for kind in (Kind.CREDENTIAL, Kind.HANDLE) if kind in inner), None):

@@ -39,6 +39,7 @@ from . import (
 )
 from .array_batches import ArrayBatch
 from .columns import PICKLED
+from .deep_stack import DeepStack, require_headroom
 from .memory import OWN_PART, Blob, Part, Span
 from .registry import UnsaveableError
 from .tables import SPARE_BITS, Table
@@ -47,6 +48,7 @@ UNPACKING = object()  # Among a reducer's arguments, stands for the `Unpacking` 
 ATOMS = tables.ATOMS
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LONG = 64
+_BETWEEN_DEPTH_CHECKS = 8
 WORK = "\0work\0"  # Stands for the working directory in a saved string.
 UNPACKING_ID, NAMESPACE_ID = "session", "home"  # Stored kinds of persistent id.
 
@@ -116,8 +118,10 @@ class Packer(pickle.Pickler):
         self._next_number = 0
         self._being_saved: list[Table] = []
         self._reducers: dict[type, Any] = {}
+        self._reduced = 0  # How many objects have been.
+        self._deep_stack: DeepStack | None = None  # While pickle runs on one.
         self._tried: dict[int, tuple[Any, str | None]] = {}
-        self.graphs: dict[tuple[type, str], own_pickles.Graph] = {}
+        self.graphs: dict[tuple[str, str], own_pickles.Graph] = {}
         self.carried = own_pickles.Carried()
         self._fixed: dict[int, Any] = {
             key: ("stored", name) for key, name in registry.STORED.items()
@@ -142,7 +146,7 @@ class Packer(pickle.Pickler):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._dump_with_ids(value)
+                self._dump_at_any_depth(value)
                 self._dump_layouts()
         except UnsaveableError:
             raise
@@ -152,12 +156,24 @@ class Packer(pickle.Pickler):
             raise UnsaveableError(f"cannot be pickled ({error})") from None
         return self
 
-    def _dump_with_ids(self, value: Any) -> None:
-        """Pickle a value, and again if it turns out to hold both an object and that object's id."""
-        if self.packing.trial:
-            return self.dump(value)
+    def _dump_at_any_depth(self, value: Any) -> None:
+        """Pickle a value, and again on a deep stack if it turns out to need one."""
         go_back = self._mark()
+        with contextlib.suppress(RecursionError):
+            return self._dump_with_ids(value, go_back)
+        go_back()
+        self._deep_stack = DeepStack()
+        try:
+            self._deep_stack.run(lambda: self._dump_with_ids(value, go_back))
+        finally:
+            self._deep_stack = None
+        return None
+
+    def _dump_with_ids(self, value: Any, go_back: Callable[[], None]) -> None:
+        """Pickle a value, and again if it turns out to hold both an object and that object's id."""
         self.dump(value)
+        if self.packing.trial:
+            return None
         unknown = self.addresses - self._by_id.keys()
         objects = {**self.objects(), **self._rows_of_blobs()} if unknown else {}
         found = {key: objects[key] for key in unknown if key in objects}
@@ -324,6 +340,14 @@ class Packer(pickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        if self._deep_stack:
+            return self._deep_stack.in_the_caller(lambda: self._reduce_or_leave_out(value))
+        self._reduced += 1
+        if self._reduced % _BETWEEN_DEPTH_CHECKS == 0:
+            require_headroom()
+        return self._reduce_or_leave_out(value)
+
+    def _reduce_or_leave_out(self, value: Any) -> Any:
         try:
             return self.reduce(value)
         except UnsaveableError:

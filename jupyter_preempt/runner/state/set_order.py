@@ -19,6 +19,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, Optional
 
+from .attributes import leaves_of
+
 SETS = (set, frozenset)
 # A byte for each slot that says whether it has been used, the hashes in those slots, where `pop`
 # goes on, and the members in order if their hashes do not tell them apart. With no table: only those.
@@ -70,7 +72,7 @@ def is_available() -> bool:
 def is_portable(member: Any) -> bool:
     """Whether a value has the same hash in every process."""
     if type(member) in (tuple, frozenset):
-        return all(map(is_portable, member))
+        return all(map(is_portable, leaves_of(member, (tuple, frozenset))))
     return issubclass(type(member), numbers.Number)
 
 
