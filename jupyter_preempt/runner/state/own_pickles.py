@@ -204,9 +204,14 @@ def _completed(packer: _Packer, value: Any, reduced: Any) -> Any:
 
 @by_type
 def _set_on_loading(kind: type) -> set[str]:
-    """The attributes that a class's `__setstate__` names."""
-    setters: list[Any] = [vars(base).get("__setstate__") for base in kind.__mro__]
-    return {name for one in setters if hasattr(one, "__code__") for name in one.__code__.co_names}
+    """The attributes that a class's `__setstate__` names, also through the properties that it sets."""
+
+    def named_by(functions: list[Any]) -> set[str]:
+        return {n for one in functions if hasattr(one, "__code__") for n in one.__code__.co_names}
+
+    named = named_by([vars(base).get("__setstate__") for base in kind.__mro__])
+    members = [vars(base).get(name) for base in kind.__mro__ for name in named]
+    return named | named_by([member.fset for member in members if type(member) is property])
 
 
 def _by_name(state: Any) -> dict[Any, Any]:
