@@ -240,7 +240,7 @@ class _Capture:
             spec.max_bundle,
             swept,
         )
-        transfer = planner.plan(needs, [*self._setups, *self._library_set_up])
+        transfer = planner.plan(needs, [*self._setups, *self._library_set_up], named_in(self._body))
         contents = Contents(self._source, self._history, self._values, transfer)
         contents.extra_modules = self._set_up_of(contents).modules(contents.trees)
         return contents, LocalModules(contents.imports())
@@ -351,6 +351,7 @@ class _Capture:
         manifest.sys_path = self._search_path(modules, files)
         if spec.gpus:
             self._notes += device_placement.draws_in_training(self._history, self._analysis)
+            self._notes += device_placement.scalers_made_in_training(contents)
         draft.items += unnamed_items(mirror)
         self._notes += credentials.note() + in_place_notes(files, spec) + mirror.notes()
         return Captured(draft, facts)
@@ -407,9 +408,8 @@ class _Capture:
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
         for key, draws in prelude.draws.items():
             draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
-        if contents.transfer.rebuild:
-            outlines = device_placement.outlines(contents)
-            draft.packs["outlines"] = Packer(packing).add(outlines).parts()
+        for key, outlines in device_placement.outlines(contents).items():
+            draft.packs[key] = Packer(packing).add(outlines).parts()
 
     def _pack_clocks(self, draft: Draft, modules: LocalModules, packing: Packing) -> None:
         """Serialize the kernel's clocks, and where its code keeps readings of them, if it does."""

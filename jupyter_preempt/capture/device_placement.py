@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ..formats.bundle import BundleManifest
@@ -44,14 +44,23 @@ def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str
     return list(found.values())
 
 
-def outlines(contents: Contents) -> dict[Any, outline.Outline]:
-    """What a rebuild's inputs were like before the kernel trained them."""
-    known = contents.history.torch.outlines
-    return {
-        k: part
-        for k, part in known.items()
-        if (k if isinstance(k, str) else k[1]) in contents.inputs
-    }
+def outlines(contents: Contents) -> dict[str, Any]:
+    """By pack: what a rebuild's inputs were like before all training, and around each one."""
+    if not (plan := contents.transfer.rebuild):
+        return {}
+
+    def of(wanted: Collection[str], known: dict[Any, outline.Outline]) -> dict[Any, Any]:
+        return {k: part for k, part in known.items() if (k if type(k) is str else k[1]) in wanted}
+
+    packs = {"outlines": of(contents.inputs, contents.history.torch.outlines)}
+    for statement in plan.slice.left_out:
+        around = statement.seen and statement.seen.around
+        wanted = contents.inputs.union(plan.uses[statement][0])
+        packs[f"outlines {statement.index}"] = {
+            "before": of(wanted, around["before"] if around else {}),
+            "after": of(plan.kept_for_now[statement.index], around["after"] if around else {}),
+        }
+    return packs
 
 
 def describe_rebuild(
@@ -113,13 +122,29 @@ def draws_in_training(history: History, analysis: Analysis) -> list[str]:
     for statement, run in reversed(runs):
         if not seeding or run.seeding_after is not seeding:
             break
-        if "torch" in run.drew and analysis.of(statement).trains and not statement.cell.setup:
+        is_left_out = analysis.of(statement).trains and not analysis.can_be_rebuilt(statement)
+        if "torch" in run.drew and is_left_out:
             return [
                 f"The training in {statement.place} is not repeated, and drew random numbers on the "
                 "CPU. If a GPU would have drawn some itself, as for dropout, the job's are not those "
                 "of the whole notebook run there. Seeding again after it settles them."
             ]
     return []
+
+
+def scalers_made_in_training(contents: Contents) -> list[str]:
+    """Warn of a gradient scaler that no statement of the rebuild makes, and that so stays off."""
+    torch, plan = sys.modules.get("torch"), contents.transfer.rebuild
+    if not (torch and plan) or torch.cuda.is_available():
+        return []
+    return [
+        f"`{name}` is made inside the training in {binder.place}, which is not repeated. So its "
+        "GradScaler stays switched off, as it is with no GPU. Make it in a statement of its own."
+        for name in sorted(contents.needed & contents.values.variables.keys())
+        if (binder := contents.history.binder(name)) in plan.slice.left_out
+        if not all(s.is_enabled() for s in _held(contents, name, torch.amp.GradScaler))
+        if not binder.cell.pulled
+    ]
 
 
 def notes(contents: Contents, analysis: Analysis) -> dict[str, str]:

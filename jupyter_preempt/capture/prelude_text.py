@@ -12,12 +12,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..runner.devices.random_states import Draws
 from ..runner.rewrite import names
 from ..runner.rewrite.program import Role, Section
 from ..runner.state.definitions import is_constant
 from ..runner.state.registry import from_notebook
 from ..runner.system import machine
-from .dataflow.dependence import TORCHS_GENERATORS
+from .dataflow.dependence import generators_used_by
 from .dataflow.effects import Analysis
 from .dataflow.rebuilding import RebuildPlan
 from .dataflow.send_or_replay import TransferPlan
@@ -43,14 +44,14 @@ class PreludeText:
         self._transfer = transfer
         self.sections: list[Section] = []
         self.random: dict[str, dict[str, Any]] = {}
-        self.draws: dict[str, dict[str, Any]] = {}  # For `Rebuild.draws`.
+        self.draws: dict[str, Draws] = {}  # For `Rebuild.draws`.
         self.imported: dict[str, str] = {}
         self.defined: dict[str, Statement] = {}
         self.loaded: set[str] = set()
         self._bound: set[str] = set()
         self._last_setup: Statement | None = None
         self._seeding: Seeding | None = None
-        self._last_drawn = -1
+        self._last_drawn: dict[str, int] = {}  # By generator, the index of a rebuild's last draw.
         inputs = transfer.rebuild.slice.from_kernel if transfer.rebuild else set()
         for name in sorted(transfer.main.from_kernel | inputs, key=self._age):
             self._place(name)
@@ -144,7 +145,10 @@ class PreludeText:
             transfer.main, sorted(transfer.main.statements, key=lambda s: s.index), root, at_submit
         )
         self._load_the_rest(transfer.main, Role.STEPS)
-        self._set_random(self._since_setup(at_submit, END), "at the submit")
+        states = self._since_setup(at_submit, END)
+        if at_submit.seeding and isinstance(at_submit.seeding[0], list):
+            states["cuda"] = at_submit.seeding[0]
+        self._set_random(states, "at the submit")
 
     def _load_the_rest(self, chosen: Slice, role: Role) -> None:
         transfer = self._transfer
@@ -209,10 +213,13 @@ class PreludeText:
                     cwd = run.cwd
                     self._step(f"_job.cd({os.path.relpath(cwd, root)!r})", steps)
                 self._set_generators(statement, plan)
+                if plan and statement in plan.uses:
+                    self._step(f"_job.rebuild.uses{plan.uses[statement]!r}", steps)
                 self.sections.append(Section(role, statement.text, statement.label, statement.line))
                 self._bound -= {*statement.binds, *self._analysis.of(statement).rebinds}
             elif plan:
-                self._step(f"_job.rebuild.skip()  # {statement.place} is not repeated.", steps)
+                given = statement.index, statement.place, *plan.uses[statement]
+                self._step(f"_job.rebuild.skip{given!r}  # It is not repeated.", steps)
             if plan:
                 self._keep(plan, statement.index)
         if cwd != at_submit.cwd:
@@ -243,36 +250,39 @@ class PreludeText:
         statement: Statement | None,
         plan: RebuildPlan,
     ) -> None:
-        """Set the random states in a rebuild, where torch's may go on from earlier statements."""
+        """Set the random states in a rebuild, where they may go on from earlier statements."""
         index = statement.index if statement else END
-        is_swept = self._history.draws.get(index, {}).get("torch") is not None
+        swept = {n for n, at in self._history.draws.get(index, {}).items() if at is not None}
+        of_devices = {name: state for name, state in states.items() if name in ("cuda", "mps")}
+        before = {name: state for name, state in states.items() if name not in of_devices}
         on_a_device = bool(
             {"cuda", "mps"} & {*run.drew, *run.random_after.keys() - run.random.keys()}
         )
         may_seed = statement and any("seed" in name for name in self._analysis.of(statement).sets)
-        matters = "torch" in states or on_a_device or may_seed
-        if "torch" in run.random and not is_swept and matters:
-            skips = self._skips_draws_before(index)
-            is_reseeded = run.seeding is not self._seeding
+        if "torch" in run.random.keys() - swept and (on_a_device or may_seed):
+            before["torch"] = run.random["torch"]
+        if before:
+            is_reseeded = "torch" in before and run.seeding is not self._seeding
+            follows_on = {name for name in before if not self._skips_draws(name, index)}
+            if is_reseeded or not run.seeding:
+                follows_on.discard("torch")
             self.draws[key] = {
-                "before": run.random["torch"],
-                "after": run.random_after.get("torch"),
-                "seed": run.seeding[0] if run.seeding and is_reseeded else None,
-                "follows on": bool(run.seeding) and not (is_reseeded or skips),
-                "on a device": on_a_device,
-                "only draws": statement in plan.only_draw,
+                "before": before,
+                "after": {name: run.random_after.get(name) for name in before},
+                "follows_on": sorted(follows_on),
+                "gpu": run.seeding[0] if run.seeding and is_reseeded else None,
+                "on_a_device": on_a_device,
+                "only_draws": statement in plan.only_draw,
             }
-            self._seeding = run.seeding_after
-            self._last_drawn = index
+            self._seeding = run.seeding_after if "torch" in before else self._seeding
+            self._last_drawn.update(dict.fromkeys(before, index))
             self._step(f"_job.rebuild.draws({key!r})", Role.REBUILD)
-        self._set_random(
-            {n: state for n, state in states.items() if n != "torch"}, key, Role.REBUILD
-        )
+        self._set_random(of_devices, key, Role.REBUILD)
 
-    def _skips_draws_before(self, index: int) -> bool:
-        """Whether the rebuild leaves out a statement that drew from torch since its last draw."""
-        between = self._history.statements[self._last_drawn + 1 : index]
-        return any(s.run and TORCHS_GENERATORS.intersection(s.run.drew) for s in between)
+    def _skips_draws(self, generator: str, index: int) -> bool:
+        """Whether the rebuild leaves out a statement that used a generator since its last draw."""
+        between = self._history.statements[self._last_drawn.get(generator, -1) + 1 : index]
+        return any(s.cell.took_random_states or generator in generators_used_by(s) for s in between)
 
     def _since_setup(self, run: Run, index: int) -> dict[str, Any]:
         """The random states to restore.

@@ -139,6 +139,7 @@ def test_training_that_drew_on_the_cpu_is_named_until_the_next_seed(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, SET_UP, TRAIN)
     assert "drew random" not in kernel.submit(TRAIN, "--dry-run --gpus 1").text
+    # After a training, even a look at the gradients is not repeated.
     trial = "nn.Dropout()(model(x)).sum().backward(); opt.zero_grad()"
     kernel.run(trial)
     assert re.search(

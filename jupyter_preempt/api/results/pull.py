@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from ...capture.dataflow.effects import is_trainable
 from ...capture.kernel import recorder
 from ...capture.kernel.history import History
 from ...formats.atomic_files import replacing
@@ -45,6 +46,7 @@ from .fetching import PiecesOnDemand
 from .guarded.guard import Guard
 from .guarded.reports import report, set_aside
 from .guarded.unpacker import GuardedUnpacker
+from .random_states import states_to_go_on_from
 from .source import Source, StoreUnwritableError, in_a_temporary_folder, in_the_store
 
 _TRIES = 10
@@ -59,6 +61,7 @@ class Pulled:
     variables: dict[str, Any] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    random: dict[str, Any] = field(default_factory=dict)  # The states that a model was left with.
 
     def as_text(self, job: str) -> str:
         """List the variables and files for the user."""
@@ -193,8 +196,8 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
     if request.is_guarded and checkpoint.packs:
         guard = Guard(folder.bundle if has_own_code else None)
 
-    def load(space: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
-        unpacking = Unpacking(
+    def unpacking_into(space: dict[str, Any], **how: Any) -> Unpacking:
+        return Unpacking(
             space,
             Purpose.PULL,
             Secrets(source.secrets),
@@ -202,6 +205,9 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
             reader=functools.partial(GuardedUnpacker, guard) if guard else None,
             **how,
         )
+
+    def load(space: dict[str, Any], notes: list[str], **how: Any) -> dict[str, Any]:
+        unpacking = unpacking_into(space, **how)
         if is_final:
             loaded = results.load(checkpoint, pieces, wanted, unpacking)
         elif checkpoint.packs and (names or not folder.bundle.manifest().command):
@@ -232,6 +238,9 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
         has_torch = "torch" in checkpoint.details.get("machine", {"torch": "perhaps"})
         selection = _tensors_needed(load, namespace) if names and has_torch else None
         pulled.variables = load(namespace, pulled.notes, selection=selection)
+        stands_for_the_cell = not names or any(map(is_trainable, pulled.variables.values()))
+        if request.namespace is not None and stands_for_the_cell and "random" in checkpoint.packs:
+            pulled.random = unpacking_into({}).read(pieces, checkpoint.packs["random"])
     return pulled
 
 
@@ -365,7 +374,12 @@ def pull_into(
     """Pull variables into the kernel's namespace, and note that in the kernel's history."""
     pulled = pull(store, job_id, names, recording.shell.user_ns, Path.cwd(), trust)
     recording.shell.user_ns.update(pulled.variables)
-    recording.add(recorder.Cell(recording.number, "", pulled=tuple(pulled.variables)))
+    entry = recorder.Cell(recording.number, "", pulled=tuple(pulled.variables))
+    entry.pulling = recording.torch.pulled(pulled.variables)
+    if states := states_to_go_on_from(pulled.random, store.folder(job_id).bundle):
+        recording.take_random_states(states)
+        entry.took_random_states = True
+    recording.add(entry)
     return pulled
 
 

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 from ...runner.devices import outline
 from ...runner.devices.parts import is_a
+from ...runner.state import device_names
 from ...runner.system import machine
 from ..kernel.history import END, History, Statement
-from .effects import Analysis
+from ..modules import imported_by
+from .effects import Analysis, Effects
+from .written_files import WrittenFiles
 
 Probes = frozenset[str]  # Questions about the machine.
 _NONE: Probes = frozenset()
-TORCHS_GENERATORS = frozenset({"torch", "cuda", "mps"})
 _NEAR = 300
+_KEEPS_A_DEVICE = ("device", "DEVICE", "DEFAULT_DEVICE", "default_device", "_default_device")
+
+
+def generators_used_by(statement: Statement) -> set[str]:
+    """The generators that it has drawn from or seeded. All of torch's count as one."""
+    drew = statement.run.drew if statement.run else ()
+    return {"torch" if name in ("cuda", "mps") else name for name in drew}
 
 
 class Dependence:
@@ -27,17 +37,21 @@ class Dependence:
         self._variables = variables
         self.of: dict[str, Probes] = {}
         self.of_statements: dict[Statement, Probes] = {}
-        # On a GPU, some draws come from another generator, which changes all later draws from the
-        # CPU's. By a statement's index: the earlier ones that have to draw before it, as they would.
+        # On a GPU, some draws come from another generator, or are of another size. That changes all
+        # later ones. By a statement's index: the earlier ones that have to draw before it.
         self.draws_before: dict[int, list[Statement]] = {}
         # Those that set a library up in a way that depends on the machine.
         self.settings: list[Statement] = []
         self._defaults = _NONE  # What the device and the type of a new tensor depend on.
-        self._drawn: list[Statement] = []
+        self.files = WrittenFiles(history, analysis, variables)
+        self._environment: dict[str, Probes] = {}  # By the name of a variable there.
+        self._drawn: dict[str, list[Statement]] = {}  # By generator.
+        self._seeded: set[str] = set()
+        self._placing = _libraries_with_a_device(history)
         self._naming = self._that_name_a_device(variables)
         for statement in history.statements:
             self._follow(statement)
-        self.draws_before[END] = list(self._drawn)
+        self.draws_before[END] = self._drawn_from(self._drawn)
         self.of = {name: probes for name, probes in self.of.items() if probes}
 
     def _that_name_a_device(
@@ -61,29 +75,34 @@ class Dependence:
     def _follow(self, statement: Statement) -> None:
         naming = {name for name in statement.binds if (statement, name) in self._naming}
         if statement.cell.setup:
-            self.draws_before[statement.index] = list(self._drawn)
+            self.draws_before[statement.index] = self._drawn_from(self._drawn)
             self.of.update(dict.fromkeys(statement.binds, _NONE))
         elif statement.is_import or statement.cell.pulled:
+            if statement.cell.took_random_states:
+                self._drawn = {}
             for name in statement.binds:
                 # What is pulled takes the place of a value that the notebook may have placed.
                 earlier = self.of.get(name, _NONE) if statement.cell.pulled else _NONE
                 self.of[name] = earlier | {machine.DEVICES} if name in naming else earlier
         else:
             self._follow_code(statement, names_a_device=bool(naming))
+        self.files.follow(statement, self.of_statements.get(statement, _NONE))
 
     def _follow_code(self, statement: Statement, names_a_device: bool) -> None:
         """Pass what a statement's inputs depend on to the variables that it binds or changes."""
         effects = self._analysis.of(statement)
         read = {r.name for r in statement.reads if not r.within} | effects.through_functions
         found = frozenset(effects.probes).union(*(self.of.get(name, ()) for name in read))
-        if names_a_device:
+        if names_a_device or self._is_placed_by_a_library(statement, read):
             found |= {machine.DEVICES}
+        found |= self.files.read_by(statement)
+        found |= self._through_the_environment(statement, effects, found)
         if not statement.is_definition:
             if found and effects.sets:
                 self.settings.append(statement)
                 if any(name.startswith("set_default_") for name in effects.sets):
                     self._defaults |= found
-            if any(map(self._may_hold_a_tensor, statement.binds)):
+            if self._defaults and any(map(self._may_hold_a_tensor, statement.binds)):
                 found |= self._defaults
         found |= self._through_draws(statement, found)
         self.of_statements[statement] = found
@@ -100,24 +119,75 @@ class Dependence:
         return statement.did_not_bind
 
     def _may_hold_a_tensor(self, name: str) -> bool:
-        if not self._defaults or "torch" not in sys.modules:
+        if "torch" not in sys.modules:
             return False
         kinds = sys.modules["torch"].Tensor, sys.modules["torch"].nn.Module
         parts = outline.near(self._variables.get(name), _NEAR)
         return name not in self._variables or any(is_a(part, kinds) for part in parts)
 
+    def _is_placed_by_a_library(self, statement: Statement, read: set[str]) -> bool:
+        """Whether it makes tensors with a library that has chosen its device as it was imported."""
+        binders = (self._history.binder(name, statement.index) for name in read)
+        if statement.is_definition or self._placing.isdisjoint(binders):
+            return False
+        return any(map(self._may_hold_a_tensor, statement.binds))
+
+    def _through_the_environment(
+        self, statement: Statement, effects: Effects, found: Probes
+    ) -> Probes:
+        """Note the environment variables that it sets by the device. Returns what it reads so."""
+        asked = " ".join(effects.probes)
+        read = _NONE.union(*(of for key, of in self._environment.items() if repr(key) in asked))
+        # Setting one counts as a question about it, which says nothing of the machine.
+        own = {probe for probe in found if "environ" in probe or "getenv" in probe}
+        if effects.environment and (decided_by := (found - own) | read):
+            self._environment.update(dict.fromkeys(effects.environment, decided_by))
+            self.settings.append(statement)
+        return read
+
+    def _drawn_from(self, generators: Iterable[str]) -> list[Statement]:
+        return [statement for name in generators for statement in self._drawn.get(name, ())]
+
     def _through_draws(self, statement: Statement, found: Probes) -> Probes:
-        run = statement.run
-        if not run or not run.seeding_after:  # With no seed, one draw is as good as another.
+        self._note_seeds(statement)
+        used = generators_used_by(statement) & self._seeded  # With no seed, any draw will do.
+        if not self._analysis.can_be_rebuilt(statement):
+            self._drawn.update({name: [] for name in used})  # They go on from the kernel's states.
             return _NONE
-        if run.seeding_after is not run.seeding:
-            self._drawn = []
-        if TORCHS_GENERATORS.isdisjoint(run.drew):
-            return _NONE
-        if self._analysis.why_unrepeatable(statement):
-            self._drawn = []  # The generator goes on from where the kernel's did.
-            return _NONE
-        self.draws_before[statement.index] = earlier = list(self._drawn)
+        self.draws_before[statement.index] = earlier = self._drawn_from(used)
         if earlier or any(map(machine.is_about_devices, found)):
-            self._drawn.append(statement)
+            for name in used:
+                self._drawn.setdefault(name, []).append(statement)
         return frozenset([machine.DEVICES] if earlier else ())
+
+    def _note_seeds(self, statement: Statement) -> None:
+        """torch is seen to be seeded. For the other generators, the name of a call has to say so."""
+        if not (run := statement.run):
+            return
+        others = generators_used_by(statement) - {"torch"}
+        seeded = others if self._analysis.of(statement).seeds else set()
+        self._seeded = (
+            (self._seeded - {"torch"}) | seeded | ({"torch"} if run.seeding_after else set())
+        )
+        if run.seeding_after is not run.seeding:
+            self._drawn["torch"] = []
+        if not statement.binds:  # Otherwise it may have drawn too.
+            self._drawn.update({name: [] for name in seeded})
+
+
+def _libraries_with_a_device(history: History) -> set[Statement]:
+    """The imports of packages that keep a device in a module's variable, as Keras does on torch."""
+    if "torch" not in sys.modules:
+        return set()
+    packages = {
+        name.partition(".")[0]
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and not name.startswith(("torch.", "__main__"))
+        if any(device_names.is_device(vars(module).get(key)) for key in _KEEPS_A_DEVICE)
+    }
+    return {
+        statement
+        for statement in history.statements
+        if statement.is_import
+        if any(name.partition(".")[0] in packages for name in imported_by(statement.nodes))
+    }

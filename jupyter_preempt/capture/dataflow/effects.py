@@ -6,6 +6,7 @@ This is an estimate. What is rebuilt on the strength of it is compared with the 
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ _ONLY_LOOKS = re.compile(
     r"head|tail|info|describe|plot|hist|show|display|summary|keys|items|values|size|mean|sum|max|min"
     r"|sample|value_counts|unique|score|predict\w*|to_\w+|save\w*|tolist|item|get\w*|query"
 )
-_TRAINS = {"backward", "fit", "partial_fit"}
+_FITS = {"fit", "partial_fit"}
 _LONG_LOOP = 30.0
 _ASKS_MACHINE = re.compile(
     r"(.+\.)?(is_available|device_count|cpu_count|process_cpu_count|sched_getaffinity|getenv|gethostname"
@@ -56,7 +57,9 @@ class Effects:
     # that follows a condition or a value.
     sets: set[str] = field(default_factory=set)
     sets_always: set[str] = field(default_factory=set)  # The same, where it follows neither.
+    environment: set[str] = field(default_factory=set)  # The variables that it may set there.
     trains: bool = False
+    fits: bool = False  # It trains by a call such as `fit`, and not by a backward pass of its own.
     seeds: bool = False
     moves_to_cuda: bool = False  # It has a `.cuda()`, which a kernel with no GPU has gone past.
 
@@ -87,6 +90,7 @@ class Analysis:
             changes_model = any(is_trainable(self._namespace.get(n)) for n in effects.mutates)
             effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
             effects.mutates |= self._used_by_threads(statement, effects)
+            effects.mutates |= self._decorating(statement)
             if statement.run:
                 seen = statement.run.seen
                 effects.trains |= seen.trained
@@ -94,6 +98,12 @@ class Analysis:
                 effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
             self._effects[statement.index] = effects
         return self._effects[statement.index]
+
+    def _decorating(self, statement: Statement) -> set[str]:
+        """The variables in its decorators, with which a definition may register itself."""
+        named = names.read_names(statement.decorators)
+        held = {name for name in named if can_change(self._namespace.get(name))}
+        return {name for name in held if not _is_imported(self._history, name, statement.index)}
 
     def _used_by_threads(self, statement: Statement, effects: Effects) -> set[str]:
         """The variables that the threads or processes which a statement starts may go on changing."""
@@ -157,7 +167,7 @@ class Analysis:
             for statement in self._history.statements[start:end]
             if name in statement.binds
             or (
-                not (statement.is_import or statement.is_definition)
+                not (statement.is_import or (statement.is_definition and not statement.decorators))
                 and (
                     name in self.of(statement).rebinds
                     or (changes and name in self.of(statement).mutates)
@@ -173,14 +183,37 @@ class Analysis:
             return f"that would repeat the training in {statement.place}"
         return f"{statement.place} stopped half way, with an error" if statement.failed else None
 
+    def can_be_rebuilt(self, statement: Statement) -> bool:
+        """Whether a rebuild repeats a statement. It also repeats a look at the gradients."""
+        if not self.why_unrepeatable(statement):
+            return True
+        return statement.index < self._first_training and self._only_backpropagates(statement)
+
+    def _only_backpropagates(self, statement: Statement) -> bool:
+        run = statement.run
+        if not run or run.failed or run.seconds > _LONG_LOOP or self.of(statement).fits:
+            return False
+        return run.seen.backward_passes == 1 and not run.seen.stepped
+
+    @functools.cached_property
+    def _first_training(self) -> int:
+        """After it, a loss comes from the kernel, with no graph for a backward pass."""
+        trained = (s for s in self._history.statements if self.of(s).trains and not s.cell.setup)
+        return next((s.index for s in trained if not self._only_backpropagates(s)), END)
+
+
+def _is_imported(history: History, name: str, at: int) -> bool:
+    binder = history.binder(name, at)
+    return bool(binder and binder.is_import)
+
 
 def _is_a_trainers_train(name: str, receiver: ast.expr) -> bool:
     """Tells `trainer.train()` from `model.train()`, which only sets a mode."""
     return name == "train" and "trainer" in ast.unparse(receiver).lower()
 
 
-def _trains(name: str, receiver: ast.expr | None) -> bool:
-    if name in _TRAINS:
+def _fits(name: str, receiver: ast.expr | None) -> bool:
+    if name in _FITS:
         return True
     return _is_a_trainers_train(name, receiver) if receiver else name == "train"
 
@@ -210,6 +243,25 @@ def _settings_in(node: ast.AST) -> list[tuple[str, ast.expr, list[ast.expr]]]:
     if isinstance(call, ast.Call) and _SETS_A_LIBRARY.fullmatch(name := names.callee_name(call)):
         return [(name, call.func, [*call.args, *(word.value for word in call.keywords)])]
     return []
+
+
+def _environment_set_by(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    """The environment variables that a statement sets by name, each with its value."""
+    pairs: list[tuple[ast.expr, Any, ast.expr]] = []
+    if isinstance(node, ast.Assign):
+        targets = [target for target in node.targets if isinstance(target, ast.Subscript)]
+        pairs = [(t.value, getattr(t.slice, "value", None), node.value) for t in targets]
+    elif isinstance(node, ast.Call) and names.callee_name(node) == "update":
+        owner = getattr(node.func, "value", node.func)
+        pairs = [(owner, word.arg, word.value) for word in node.keywords]
+        for table in (given for given in node.args if isinstance(given, ast.Dict)):
+            keys = [getattr(key, "value", None) for key in table.keys]
+            pairs += [(owner, key, value) for key, value in zip(keys, table.values, strict=True)]
+    return [
+        (key, value)
+        for owner, key, value in pairs
+        if isinstance(key, str) and ast.unparse(owner).endswith("environ")
+    ]
 
 
 def _holds(node: ast.AST) -> set[str]:
@@ -309,6 +361,10 @@ class _Walk:
         branches = [n for n in names.in_scope(nodes) if isinstance(n, (ast.If, ast.Try))]
         conditional = set(map(id, names.in_scope(branches)))
         for node in names.in_scope(nodes):
+            for key, value in _environment_set_by(node):
+                if id(node) in conditional or not isinstance(value, ast.Constant):
+                    self.effects.environment.add(key)
+                self.effects.sets_always.add(f"${key}")
             for name, owner, given in _settings_in(node):
                 binder = self._history.binder(names.root_name(owner) or "", self._at)
                 if not (binder and binder.is_import):
@@ -357,7 +413,8 @@ class _Walk:
             return changed
         # A method of the same name may also be a library's, whose code is not known.
         self.handed_on = self.handed_on.union(*map(_holds, [*call.args, *call.keywords]))
-        self.effects.trains |= _trains(name, receiver)
+        self.effects.fits |= _fits(name, receiver)
+        self.effects.trains |= self.effects.fits or name == "backward"
         may_change_anything = self._loosely and discarded and not own
         return changed | self._changed_by_convention(call, receiver, may_change_anything)
 
@@ -393,5 +450,4 @@ class _Walk:
         return changed
 
     def _is_imported(self, node: ast.expr) -> bool:
-        binder = self._history.binder(names.root_name(node) or "", self._at)
-        return bool(binder and binder.is_import)
+        return _is_imported(self._history, names.root_name(node) or "", self._at)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,18 +39,25 @@ class _RebuildSlice(Slice):
         return self._planner.dependence.may_keep(binder)
 
     def _include_for(self, name: str, statement: Statement) -> None:
-        if not self._analysis.why_unrepeatable(statement):
+        if self._analysis.can_be_rebuilt(statement):
             self._include(statement)
             return
         self.left_out[statement].add(name)
+        self._waiting += [(size, statement.index, False) for size in self._sizes_for(statement)]
         if name in statement.binds and name in names.read_names(statement.nodes):
             self._waiting.append((name, statement.index, False))
         if name in self._values.variables and self._planner.can_send(name):
             self._follow(name, statement.index)
 
+    def _sizes_for(self, training: Statement) -> list[str]:
+        """The whole numbers that it has used and that depend on the machine, to be compared."""
+        read = names.read_names(training.nodes) | self._analysis.of(training).through_functions
+        of_the_machine = (read - set(training.binds)) & self._planner.dependence.of.keys()
+        return [name for name in of_the_machine if type(self._values.variables.get(name)) is int]
+
     def _include(self, statement: Statement) -> None:
-        if statement not in self.statements and not self._analysis.why_unrepeatable(statement):
-            super()._include(statement)
+        if statement not in self.statements and self._analysis.can_be_rebuilt(statement):
+            self._add(statement)
 
     def _has_no_history(self, name: str, at: int) -> None:
         """Take the kernel's value. If there is none, what needs it fails on the worker."""
@@ -70,6 +77,8 @@ class RebuildPlan:
     made_by: dict[str, set[Statement]] = field(default_factory=dict)
     depends_on: dict[str, Probes] = field(default_factory=dict)
     sets: set[str] = field(default_factory=set)  # The libraries' settings that it makes anew.
+    # The arguments for `Rebuild.uses`, or for `Rebuild.skip` if the statement is left out.
+    uses: dict[Statement, tuple[list[str], ...]] = field(default_factory=dict)
 
     @property
     def events(self) -> list[Statement]:
@@ -98,6 +107,7 @@ class RebuildPlanner:
     main: Slice
     replayed: Iterable[str]
     send: set[str]
+    named: Collection[str]  # The strings in the submitted cell, which may be paths.
     room: int  # The bytes that inputs may take which only a rebuild needs.
     again: set[str] = field(default_factory=set)
     _admitted: set[str] = field(default_factory=set)
@@ -109,13 +119,17 @@ class RebuildPlanner:
         as_they_are = {name for name in self.send if not self._tensors_in(name)}
         self.again = (depends_on.keys() - as_they_are) | set(self.replayed)
         sets = set().union(*(self.analysis.of(s).sets for s in self.dependence.settings))
-        settings = [*self.dependence.settings, *self._that_always_set(sets)]
+        in_the_environment = {
+            f"${key}" for s in self.dependence.settings for key in self.analysis.of(s).environment
+        }
+        settings = [*self.dependence.settings, *self._that_always_set(sets | in_the_environment)]
         while True:
             rebuilt = _RebuildSlice(self)
             for statement in (*self.history.drawn_before(END), *setups, *settings):
                 rebuilt.include(statement)
             for name in wanted:
                 rebuilt.need(name)
+            self._add_writers(rebuilt)
             only_draw = self._add_draws(rebuilt)
             if not self._close_over_sharing(rebuilt, depends_on):
                 break
@@ -148,6 +162,16 @@ class RebuildPlanner:
         self.room -= inspection.size
         self._admitted.add(name)
         return True
+
+    def _add_writers(self, rebuilt: _RebuildSlice) -> None:
+        """Include the statements that wrote the job's files from what depends on the machine."""
+        files = self.dependence.files
+        while files.may_differ and (
+            more := files.writers_for(self.named, rebuilt.statements, rebuilt.from_kernel)
+            - rebuilt.statements
+        ):
+            for statement in more:
+                rebuilt.include(statement)
 
     def _add_draws(self, rebuilt: _RebuildSlice) -> set[Statement]:
         """Include the statements whose random draws later ones follow on from.
@@ -218,11 +242,15 @@ class RebuildPlanner:
                 inexact |= changed
                 left_out = rebuilt.left_out[statement]
                 plan.kept_for_now[statement.index] = left_out.intersection(sendable)
+                given = (self._read_when_run(statement) - changed) & plan.depends_on.keys()
+                plan.uses[statement] = sorted(given), sorted(changed)
             else:
                 read = self._read_when_run(statement)
                 new = set(statement.binds) - self.dependence.may_keep(statement)
                 sources = {statement}.union(*(made_by[name] for name in read | changed - new))
                 made_by.update(dict.fromkeys(changed, sources))
+                if inexact & read:
+                    plan.uses[statement] = self._uses(statement, inexact, changed, new)
                 inexact = inexact | changed if inexact & read else inexact - new
             inexact |= changed & self.send
             inexact = _keep_finished_groups(plan, statement.index, inexact, mates, last)
@@ -231,6 +259,21 @@ class RebuildPlanner:
                 plan.kept[END].update(group)
         self._drop_unread_stand_ins(plan)
         plan.made_by = {name: made_by[name] for name in rebuilt.made}
+
+    def _uses(
+        self, statement: Statement, inexact: set[str], changed: set[str], new: set[str]
+    ) -> tuple[list[str], ...]:
+        """For a statement that reads what comes from a training: see `trained_values.Uses`."""
+        read = self._read_when_run(statement)
+        changes = changed - (inexact - read - new) - self.send
+        is_of_the_machine = self.analysis.of(statement).probes or any(
+            name in self.dependence.of for name in read - inexact
+        )
+        objects = {
+            name for name in new - read if groups.can_change(self.values.variables.get(name))
+        }
+        sets_up = objects & changes if is_of_the_machine else set()
+        return sorted(inexact & read), sorted(changes), sorted(sets_up)
 
     def _read_when_run(self, statement: Statement) -> set[str]:
         if statement.is_definition:

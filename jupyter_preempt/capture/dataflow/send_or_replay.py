@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...formats.errors import PreemptError
@@ -67,10 +67,12 @@ class TransferPlanner:
         self._replayed.update({n: f"it comes from `{o}`" for n, o in self._swept.items()})
         self._room = room
 
-    def plan(self, needs: Mapping[str, bool], setups: Sequence[Statement]) -> TransferPlan:
+    def plan(
+        self, needs: Mapping[str, bool], setups: Sequence[Statement], named: Collection[str]
+    ) -> TransferPlan:
         """Plan how the job gets its variables.
 
-        `needs` says of each name whether it is surely read.
+        `needs` says of each name whether it is surely read. `named` has the cell's strings.
         """
         wanted = {**needs, **dict.fromkeys(sorted(self._send | self._forced), True)}
         for name in self._forced:
@@ -93,7 +95,7 @@ class TransferPlanner:
                     "it again."
                 ) from None
             if not self._revise(main, wanted):
-                return self._with_rebuild(main, wanted, setups)
+                return self._with_rebuild(main, wanted, setups, named)
 
     def _check_swept(self, wanted: dict[str, bool]) -> None:
         advice = (
@@ -234,7 +236,11 @@ class TransferPlanner:
         return False
 
     def _with_rebuild(
-        self, main: Slice, wanted: Iterable[str], setups: Sequence[Statement]
+        self,
+        main: Slice,
+        wanted: Iterable[str],
+        setups: Sequence[Statement],
+        named: Collection[str],
     ) -> TransferPlan:
         transfer = TransferPlan(main, {n: r for n, r in self._replayed.items() if n in main.made})
         transfer.swept = set(self._swept)
@@ -248,6 +254,7 @@ class TransferPlanner:
             main,
             self._replayed,
             self._send,
+            named,
             room=min(self._large, (self._room - sent) // 2),
         )
         plan = planner.plan(wanted, setups)

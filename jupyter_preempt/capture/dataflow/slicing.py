@@ -135,9 +135,12 @@ class Slice:
     def _include(self, statement: Statement) -> None:
         if statement in self.statements:
             return
-        effects = self._analysis.of(statement)
         if reason := self._analysis.why_unrepeatable(statement):
             raise CannotReplayError(reason)
+        self._add(statement)
+
+    def _add(self, statement: Statement) -> None:
+        effects = self._analysis.of(statement)
         self.statements.add(statement)
         index = statement.index
         direct = {read.name for read in statement.reads if not read.within}

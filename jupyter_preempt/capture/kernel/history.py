@@ -19,7 +19,7 @@ from ...runner.rewrite.syntax import parse_at
 from ...runner.state.variables import assigned_attributes
 from . import translate
 from .recorder import Cell, Recorder, Run
-from .torch_watch import TorchWatch
+from .torch_watch import TorchActivity, TorchWatch
 
 END = sys.maxsize  # The index of the moment of the submit.
 
@@ -51,6 +51,11 @@ class Statement:
         return self.run is not None and self.run.failed
 
     @property
+    def seen(self) -> TorchActivity | None:
+        """What it was seen to do with torch."""
+        return self.run.seen if self.run else self.cell.pulling
+
+    @property
     def is_import(self) -> bool:
         return bool(self.nodes) and all(
             isinstance(n, (ast.Import, ast.ImportFrom)) for n in self.nodes
@@ -59,6 +64,10 @@ class Statement:
     @property
     def is_definition(self) -> bool:
         return len(self.nodes) == 1 and isinstance(self.nodes[0], names.DEFINITIONS)
+
+    @property
+    def decorators(self) -> list[ast.expr]:
+        return getattr(self.nodes[0], "decorator_list", []) if self.is_definition else []
 
     @property
     def is_a_branch(self) -> bool:

@@ -17,7 +17,8 @@ from ...runner.state.definitions import is_code
 from ...runner.state.library_watch import LibraryWatch, is_a_setting
 from .torch_watch import TorchActivity, TorchWatch
 
-Seeding = tuple[int, object]  # See `rng.pending_gpu_seed`.
+# What a GPU's generators would start from: a seed or a pulled job's states. See `rng.pending_gpu_seed`.
+Seeding = tuple[int | list[bytes], object]
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Run:
 
     random: dict[str, Any]  # The generators before it.
     cwd: str
+    began: float = field(default_factory=time.time)
     drew: tuple[str, ...] = ()
     rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
     seconds: float = 0.0
@@ -52,6 +54,8 @@ class Cell:
     first_line: int = 1
     reported: int = 0  # So many of its statements are in an earlier entry.
     pulled: tuple[str, ...] = ()  # Not code: `pull` bound these names.
+    pulling: TorchActivity | None = None
+    took_random_states: bool = False  # That pull did.
     submitted: str = ""  # Not code: the id of a job that was submitted at this point.
 
 
@@ -67,6 +71,7 @@ class Recorder:
     torch: TorchWatch = field(default_factory=TorchWatch)
     go_on_from: tuple[str, str] | None = None  # A cell's id, and the job that its card has chosen.
     _seeding: Seeding | None = None
+    _pending_seed: Seeding | None = None
     _random: dict[str, Any] = field(default_factory=dict)
     _number: int = 0
 
@@ -129,9 +134,19 @@ class Recorder:
     def _latest_seeding(self) -> Seeding | None:
         """Torch's pending GPU seed, as the same object for as long as torch is not seeded again."""
         pending = rng.pending_gpu_seed()
-        if pending != self._seeding:
-            self._seeding = pending
+        if pending != self._pending_seed:
+            self._seeding = self._pending_seed = pending
         return self._seeding
+
+    def take_random_states(self, states: dict[str, Any]) -> None:
+        """Go on from a pulled job's states. A GPU's are kept for the next job, if none is in use."""
+        self._latest_seeding()
+        gpu = None if "cuda" in rng.global_streams() else states.pop("cuda", None)
+        rng.restore(states)
+        if gpu:
+            self._seeding = gpu, object()
+        if self.running and (runs := self.running[-1].runs):  # The pull itself has drawn nothing.
+            runs[-1].random, runs[-1].seeding = self._generators(), self._seeding
 
     def _generators(self) -> dict[str, Any]:
         """Capture the random states. Unchanged ones are shared, so a long session keeps few."""

@@ -111,6 +111,15 @@ def _of_a_tensor(tensor: Any) -> Any:
         has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes() >= 32
         size = min(32, tensor.nbytes) if has_bytes and tensor.is_contiguous() else 0
         start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
-        return id(tensor), tensor._version, tensor.requires_grad, tensor.dtype, start
+        gradient = tensor.grad if tensor.is_leaf else None
+        summed = gradient is not None and (id(gradient), gradient._version)
+        return (
+            id(tensor),
+            tensor._version,
+            tensor.requires_grad,
+            tensor.dtype,
+            start,
+            summed,
+        )
     except RuntimeError:  # It is sparse, or was made in inference mode.
         return id(tensor)

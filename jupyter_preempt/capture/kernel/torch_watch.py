@@ -6,6 +6,7 @@ Nothing here changes what torch does, and nothing keeps a value alive.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dis
 import functools
@@ -22,8 +23,10 @@ from ...runner.adapters.patching import wrap
 from ...runner.devices import classes, outline
 from ...runner.devices.outline import Outline
 from ...runner.devices.parts import is_a
+from ...runner.devices.trained_values import AroundTraining
 from ...runner.rewrite.sources import nested_code
 from ...runner.state import device_names
+from ...runner.state.attributes import leaves_of
 from ...runner.state.registry import from_notebook
 from ...runner.system.import_hooks import when_imported
 from .stamps import Stamps, tensors_of
@@ -39,6 +42,7 @@ _ASK_IN_PASSING = re.compile(
     r"torch\.(optim|utils|random|autograd|serialization|_dynamo|amp\.autocast)"
 )
 _MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
+_MOST_OUTLINED = 8  # Of the trainings, so many of the latest keep their own outlines.
 
 
 @dataclass
@@ -46,10 +50,16 @@ class TorchActivity:
     """What one statement did with torch."""
 
     asked: bool = False  # Which devices there are.
-    trained: bool = False
+    backward_passes: int = 0
+    stepped: bool = False  # An optimizer did.
     placed: set[str] = field(default_factory=set)  # Variables with a module that it moved.
     changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
+    around: AroundTraining | None = None
+
+    @property
+    def trained(self) -> bool:
+        return self.stepped or self.backward_passes > 0
 
 
 @dataclass
@@ -74,6 +84,7 @@ class TorchWatch:
         self._placed_now: set[int] = set()
         self._places: dict[int, tuple[weakref.ref[Any], str, TorchActivity]] = {}
         self._stamps = Stamps()
+        self._outlined: collections.deque[TorchActivity] = collections.deque()
 
     def start(self) -> None:
         """Start watching, as soon as torch is imported."""
@@ -106,10 +117,11 @@ class TorchWatch:
 
     def _stepped(self, *_: Any) -> None:
         if self._is_watching():
-            self._seen.trained = True
+            self._seen.stepped = True
 
     def _backward(self, real: Any, *args: Any, **keywords: Any) -> Any:
-        self._stepped()
+        if self._is_watching():
+            self._seen.backward_passes += 1
         return real(*args, **keywords)
 
     def _to(self, real: Any, module: Any, *args: Any, **keywords: Any) -> Any:
@@ -161,6 +173,8 @@ class TorchWatch:
         mentioned = _names_in(code)
         own = _user_variables(variables)
         runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
+        if mentioned & {"globals", "locals", "vars"}:
+            mentioned |= {text for text in _texts_in(code) if text in own}
         used = _reached_from(mentioned, own)
         watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
@@ -186,6 +200,23 @@ class TorchWatch:
                 if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
             }
         self._keep_outlines(before.outlines if seen.trained else {}, same)
+        if seen.trained:
+            self._outline_around(seen, before.outlines, own)
+
+    def pulled(self, variables: Mapping[str, Any]) -> TorchActivity:
+        """What a pull of these variables has done, which is like a training elsewhere."""
+        seen = TorchActivity()
+        if "torch" in sys.modules:
+            self._outline_around(seen, {}, variables)
+        return seen
+
+    def _outline_around(
+        self, seen: TorchActivity, before: dict[Any, Outline], variables: Mapping[str, Any]
+    ) -> None:
+        seen.around = {"before": before, "after": self._outline(variables)}
+        self._outlined.append(seen)
+        if len(self._outlined) > _MOST_OUTLINED:
+            self._outlined.popleft().around = None
 
     @staticmethod
     def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:
@@ -217,6 +248,11 @@ def _is_own(value: Any) -> bool:
 
 def _names_in(code: CodeType) -> set[str]:
     return {name for part in (code, *nested_code(code)) for name in part.co_names}
+
+
+def _texts_in(code: CodeType) -> set[str]:
+    constants = (one for part in (code, *nested_code(code)) for one in part.co_consts)
+    return {text for one in constants for text in leaves_of(one) if type(text) is str}
 
 
 def _reached_from(mentioned: set[str], variables: Mapping[str, Any]) -> set[str]:

@@ -1,7 +1,8 @@
-"""Finds the parameters that a statement fills with random numbers on a GPU.
+"""Watches what a rebuild's statements do with tensors after a training that it leaves out.
 
-In the kernel the same statement drew from the CPU's generator. So where a model takes the kernel's
-trained numbers, these parameters keep the worker's.
+The kernel's numbers take the place of the worker's at the end. But where such a statement fills a
+parameter with numbers that were drawn on the worker, the kernel had drawn others. Those parameters
+keep the worker's.
 """
 
 from __future__ import annotations
@@ -18,20 +19,42 @@ from .outline import near
 from .parts import is_a
 
 _MOST_PARTS = 100_000
+_COPIES = ("aten::copy_", "aten::clone", "aten::_to_copy")
+
+
+def _storages_in(values: Iterable[Any]) -> set[Any]:
+    tensors = (part for part in near(list(values), _MOST_PARTS) if _is_plain(part))
+    return {tensor.untyped_storage() for tensor in tensors}
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
 
 
 class Drawn(TorchDispatchMode):  # type: ignore[misc]
-    """A context manager that notes the GPU storages which are filled with random numbers in it."""
+    """A context manager that notes the storages which are filled with the worker's random numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, drawn_here: Iterable[Any], from_the_kernel: Iterable[Any]) -> None:
+        """`drawn_here` are values with such numbers, except in what they share with the others."""
         super().__init__()
+        self._sources = weakref.WeakSet(_storages_in(drawn_here) - _storages_in(from_the_kernel))
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_read_numbers = False  # Whether any have been taken out of a tensor.
 
     def __torch_dispatch__(self, call: Any, kinds: Any, args: Any = (), options: Any = None) -> Any:
         result = call(*args, **(options or {}))
-        is_a_draw = torch.Tag.nondeterministic_seeded in call.tags and is_a(result, torch.Tensor)
-        if is_a_draw and result.is_cuda and result.nbytes == result.untyped_storage().nbytes():
-            self._storages.add(result.untyped_storage())
+        if not _is_plain(result):
+            self.has_read_numbers |= type(result) in (bool, int, float)
+            return result
+        is_a_copy = call.name() in _COPIES
+        source: Any = args[call.name() == "aten::copy_"] if is_a_copy else None
+        if _is_plain(source):
+            self.has_read_numbers |= result.is_cpu and not source.is_cpu
+            is_drawn = any(source.untyped_storage() in s for s in (self._sources, self._storages))
+        else:
+            is_drawn = result.is_cuda and torch.Tag.nondeterministic_seeded in call.tags
+        if result.nbytes == result.untyped_storage().nbytes() and (is_drawn or is_a_copy):
+            (self._storages.add if is_drawn else self._storages.discard)(result.untyped_storage())
         return result
 
     @contextlib.contextmanager
@@ -39,9 +62,9 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
         """Keep the drawn parameters in these values as they are, through a merge inside the block."""
         parts = near(list(values), _MOST_PARTS) if self._storages else ()
         own = [
-            (part, part.detach().to("cpu"))
+            (part, part.detach().to("cpu", copy=True))
             for part in parts
-            if is_a(part, torch.nn.Parameter) and part.is_cuda
+            if is_a(part, torch.nn.Parameter) and _is_plain(part)
             if part.untyped_storage() in self._storages
         ]
         yield

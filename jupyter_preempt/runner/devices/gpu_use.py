@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
@@ -20,6 +21,17 @@ from .parts import is_a
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
 _expected: dict[int, tuple[weakref.ref[Any], str, str]] = {}
 _has_backpropagated = False
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """A backward pass in this block is not the job's training."""
+    global _has_backpropagated
+    before, _has_backpropagated = _has_backpropagated, True
+    try:
+        yield
+    finally:
+        _has_backpropagated = before
 
 
 def trained_in(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from ..state import device_names
@@ -20,9 +20,10 @@ from .parts import is_a, length_of, parts_of
 Outline = dict[str, Any]
 
 _NOTHING: Outline = {}
-_MOST_PARTS = 100_000  # Further ones count as changed, so their saved values are kept.
+MOST_PARTS = 100_000  # Further ones count as changed, so their saved values are kept.
 _WIDEST = 5000
 _DEEPEST = 30
+_LONGEST_TEXT = 200
 
 
 def is_setting(value: Any) -> bool:
@@ -40,7 +41,7 @@ def is_array(value: Any) -> bool:
 def summary_of(value: Any) -> Outline:
     """An outline with no parts."""
     if is_setting(value):
-        return {"text": value[:200] if type(value) in (str, bytes) else value}
+        return {"text": value[:_LONGEST_TEXT] if type(value) in (str, bytes) else value}
     if is_array(value):
         is_lazy = "Uninitialized" in type(value).__name__
         return {
@@ -49,6 +50,11 @@ def summary_of(value: Any) -> Outline:
             "of": str(value.dtype),
         }
     return {"kind": type(value).__name__, "size": length_of(value)}
+
+
+def has_its_whole_text(setting: Outline) -> bool:
+    """Whether the outline of a setting holds all of it. A long string is cut."""
+    return type(setting["text"]) not in (str, bytes) or len(setting["text"]) < _LONGEST_TEXT
 
 
 def matches(outline: Outline | None, value: Any) -> bool:
@@ -61,11 +67,14 @@ def matches(outline: Outline | None, value: Any) -> bool:
     return (outline.get("kind"), outline.get("size")) == (summary["kind"], summary["size"])
 
 
-def outline_of(root: Any) -> Outline:
-    """The outline of a value and of its parts, as far as the limits above allow."""
+def outline_of(root: Any, passed_over: Container[int] = ()) -> Outline:
+    """The outline of a value and of its parts, as far as the limits above allow.
+
+    The parts whose ids are `passed_over` get one that matches nothing.
+    """
     found = {id(root): summary_of(root)}
     waiting, count = collections.deque([(root, 0)]), 0
-    while waiting and count < _MOST_PARTS:
+    while waiting and count < MOST_PARTS:
         value, depth = waiting.popleft()
         if depth > _DEEPEST or is_array(value) or (length_of(value) or 0) > _WIDEST:
             continue
@@ -77,7 +86,9 @@ def outline_of(root: Any) -> Outline:
             if is_setting(part):
                 parts[step] = summary_of(part)
                 continue
-            if id(part) not in found:
+            if id(part) in passed_over:
+                found[id(part)] = _NOTHING
+            elif id(part) not in found:
                 found[id(part)] = summary_of(part)
                 waiting.append((part, depth + 1))
             parts[step] = found[id(part)]
@@ -118,7 +129,7 @@ def near(root: Any, most: int, enters: Callable[[Any], bool] = lambda _: True) -
                     waiting.append(part)
 
 
-def devices_named_in(value: Any, most: int = _MOST_PARTS) -> list[Any]:
+def devices_named_in(value: Any, most: int = MOST_PARTS) -> list[Any]:
     """The devices that a value names, and those of its tensors that are not on the CPU."""
     torch, found = sys.modules.get("torch"), []
     for part in near(value, most):

@@ -121,6 +121,7 @@ class Placement:
         self._cast: set[int] = set()
         self._moved_on: set[int] = set()  # Trained tensors that no counterpart has put on the GPU.
         self.chosen: Any = None  # The GPU that the code chooses here, where it had none before.
+        self.keeps_types = False  # The code here has had the last word on each tensor's dtype.
         self.seen: dict[int, str] = {}  # By id: CHOSEN or HOST, where the kernel saw it being put.
 
     def _mark_done(self, tensor: Any) -> Any:
@@ -139,7 +140,8 @@ class Placement:
                 self._does_not_fit(saved, fresh, label)
             return fresh
         # As after `if gpu: model.half()`.
-        is_cast = before is not None and before.get("of") == str(saved.dtype) != str(fresh.dtype)
+        had_this_type = self.keeps_types or (before or {}).get("of") == str(saved.dtype)
+        is_cast = had_this_type and saved.dtype != fresh.dtype
         if is_trained(saved) and is_trained(fresh):
             self._give_numbers(saved, fresh, is_cast)
             return fresh

@@ -15,14 +15,15 @@ from typing import Any
 
 from ...formats.bundle import BundleManifest
 from ...formats.errors import PreemptError
-from ..state import device_names, rng, variables
+from ..state import device_names, variables
 from ..state.fingerprint import fingerprint
 from ..state.packing import Packing
 from ..state.registry import from_notebook
 from ..state.unpacking import Unpacking
 from ..system import machine
-from ..system.import_hooks import when_imported
 from . import classes, outline
+from .random_states import Draws, RandomStates
+from .trained_values import TrainedValues, Uses, other_sizes
 
 PLACED = "<placed>"  # In a pack: pairs of a parameter and where the kernel has seen it being put.
 
@@ -50,11 +51,13 @@ class Rebuild:
         self._remade: set[str] = set()
         self._kept: set[str] = set()
         self._failures: dict[str, str] = {}  # By variable.
-        self._draws: dict[str, Any] | None = None  # Those of the statement that is to run next.
-        self._diverged = False  # torch's CPU generator has left the kernel's states.
+        self._draws: Draws | None = None  # Those of the statement that is to run next.
+        self._uses = Uses()  # The same.
+        self._random = RandomStates()
+        self._trained = TrainedValues()
         self._ahead: set[str] = set()  # These have the work of later statements in them already.
-        self._drew_on_a_device = False
-        self._drawn: Any = None  # What has been drawn on a GPU since the last training.
+        self._drew_other_numbers = False
+        self._drawn: Any = None  # What has been filled with random numbers since the last training.
         self._drawn_anew: set[str] = set()
 
     def begin(self) -> None:
@@ -86,26 +89,30 @@ class Rebuild:
         importlib.import_module("torch").set_default_device(None)
 
     def draws(self, key: str) -> None:
-        """Set torch's generators for the next statement, unless an earlier one has left them here."""
+        """Set the generators for the next statement, unless an earlier one has left them here."""
         self._draws = draws = self._load(f"draws {key}", self._unpacking)
-        if draws["seed"] is not None:
-            when_imported("torch", lambda: sys.modules["torch"].cuda.manual_seed_all(draws["seed"]))
-        self._diverged = self._diverged and draws["follows on"]
-        if not self._diverged:
-            rng.restore({"torch": draws["before"]})
+        self._random.prepare(draws)
+
+    def uses(self, reads: list[str], changes: list[str], sets_up: list[str]) -> None:
+        """Say what the next statement does with variables that come from a training."""
+        self._uses = Uses(reads, changes, sets_up)
 
     def run(self, place: str, binds: Collection[str], execute: Callable[[], None]) -> None:
         """Run one of the notebook's statements. If it fails, `end` takes its values from the kernel."""
         draws, self._draws = self._draws, None
+        uses, self._uses = self._uses, Uses()
         made = [name for name, places in self._manifest.made_by.items() if place in places]
-        if draws and draws["only draws"] and not self._diverged:
+        if draws and draws["only_draws"] and not self._random.differ_for(draws):
+            self._trained.note_statement(uses, exact=False)
             return
+        watch = self._watch() if self._ahead and (draws or uses.reads) else None
         try:
-            with self._watching_draws() if draws and self._ahead else contextlib.nullcontext():
+            with watch or contextlib.nullcontext(), self._outside_the_training(place):
                 execute()
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
                 raise
+            self._trained.note_statement(uses, exact=False)
             changed = self._namespace.keys() & made
             # Such as `add_param_group`, which refuses to be done twice.
             is_done_already = not binds and changed and changed <= self._ahead
@@ -113,33 +120,62 @@ class Rebuild:
                 failure = f"{place} fails on the worker ({type(error).__name__}: {error})"
                 self._note_failure(failure, made, draws)
             return
+        # The tensors have the kernel's final numbers, which may not be those of this moment.
+        self._trained.note_statement(uses, exact=not (watch and watch.has_read_numbers))
         self._remade.update(binds)
-        self._note_draws(place, made, draws)
+        self._note_draws(place, [*made, *binds], draws)
 
-    def _note_failure(self, failure: str, made: list[str], draws: dict[str, Any] | None) -> None:
+    def _outside_the_training(self, place: str) -> contextlib.AbstractContextManager[None]:
+        """A look at the gradients may be on the CPU. A setup cell's training is checked as usual."""
+        if "torch" not in sys.modules or place in self._manifest.essential:
+            return contextlib.nullcontext()
+        from . import gpu_use
+
+        return gpu_use.unchecked()
+
+    def _note_failure(self, failure: str, made: list[str], draws: Draws | None) -> None:
         """Remember the variables that a failed statement makes: `end` takes the kernel's."""
         self._failures = {**dict.fromkeys(made, failure), **self._failures}
-        if draws and (self._diverged or draws["on a device"]):
-            self._unpacking.warn(f"{failure}, so the random numbers after it are others.")
-        self._diverged = False
+        if draws:
+            if self._random.differ_for(draws) or draws["on_a_device"]:
+                self._unpacking.warn(f"{failure}, so the random numbers after it are others.")
+            self._random.forget(draws)
 
-    def _note_draws(self, place: str, made: list[str], draws: dict[str, Any] | None) -> None:
+    def _note_draws(self, place: str, made: list[str], draws: Draws | None) -> None:
         """Remember whether a statement drew other random numbers than it did in the kernel."""
         if draws:
-            self._diverged = rng.capture().get("torch") != draws["after"]
-            if self._diverged or draws["on a device"]:
-                self._drew_on_a_device = True
-        if self._drew_on_a_device or place in self._manifest.unobserved:
+            self._random.compare(draws)
+            if self._random.differ_for(draws) or draws["on_a_device"]:
+                self._drew_other_numbers = True
+        if self._drew_other_numbers or place in self._manifest.unobserved:
             self._drawn_anew.update(made)
 
-    def _watching_draws(self) -> Any:
+    def _watch(self) -> Any:
+        """The watch on tensors for the next statement. None in a job with no torch."""
+        if "torch" not in sys.modules:
+            return None
         from .drawn import Drawn
 
-        self._drawn = self._drawn or Drawn()
+        if not self._drawn:
+            own, theirs = self._drawn_anew - self._trained.from_training, self._ahead | self._kept
+            self._drawn = Drawn(map(self._namespace.get, own), map(self._namespace.get, theirs))
+        self._drawn.has_read_numbers = False
         return self._drawn
 
-    def skip(self) -> None:
-        """Called in place of a statement that has trained, which is not run again."""
+    def skip(self, index: int, place: str, reads: list[str], changes: list[str]) -> None:
+        """Called in place of a statement that has trained, which is not run again.
+
+        `reads` are the variables that it has used and that depend on the machine.
+        """
+        around = self._load(f"outlines {index}", self._unpacking)
+        here = {name: self._namespace[name] for name in self._namespace.keys() & reads}
+        if sizes := other_sizes(here, around["before"]):
+            self._unpacking.warn(
+                f"The training in {place} ran in the kernel and is not repeated, but {sizes[0]}. "
+                "The job goes on from its numbers and its count of steps. To train with the "
+                "worker's settings only, make the model again after it."
+            )
+        self._trained.note_training(around, changes)
         self._drawn = None
 
     def keep(self, *kept: str) -> None:
@@ -152,7 +188,7 @@ class Rebuild:
 
     def keep_for_now(self, *kept: str) -> None:
         """Like `keep`, before statements whose work the kernel's values have in them already."""
-        self._merge(kept)
+        self._merge(kept, rewinds=True)
         self._ahead.update(kept)
 
     def _from_the_kernel(self, wanted: Iterable[str]) -> tuple[dict[Any, Any], dict[int, str]]:
@@ -162,7 +198,7 @@ class Rebuild:
         placed = {id(part): where for pack in loaded for part, where in pack.get(PLACED, ())}
         return {name: pack[name] for pack in loaded for name in wanted if name in pack}, placed
 
-    def _merge(self, kept: Iterable[str], has_outlines: bool = True) -> None:
+    def _merge(self, kept: Iterable[str], has_outlines: bool = True, rewinds: bool = False) -> None:
         namespace, kept = self._namespace, list(kept)
         fresh = {**variables.globals_of(namespace), **variables.of_modules(kept)}
         fresh.update(classes.attributes_in({name: namespace.get(name) for name in kept}))
@@ -174,7 +210,13 @@ class Rebuild:
 
             merge = Merge(self._unpacking.warn, strict=False)
             merge.placement.chosen, merge.placement.seen = self._chosen_gpu(), placed
-            before = self._load("outlines", self._unpacking) if has_outlines else {}
+            if rewinds:
+                self._trained.take_back(saved)
+            before = {}
+            if has_outlines:
+                before = self._trained.outlines(saved, self._load("outlines", self._unpacking))
+                is_set_up_since = not self._trained.is_at_a_training
+                merge.placement.keeps_types = is_set_up_since and bool(self._ahead & {*kept})
             mates = {name for name in kept for name in self._mates_of(name)}
             others = [fresh[name] for name in self._manifest.made_by.keys() & fresh.keys() - mates]
             merge.run(saved, fresh, before, others)

@@ -1,0 +1,217 @@
+"""All that a notebook's statements do by the device reaches the job, also after training or a pull."""
+
+import pytest
+from rigs import gpus
+from rigs.terminal import succeeds
+
+import jupyter_preempt as preempt
+
+pytestmark = pytest.mark.gpu
+
+START = """
+import copy, os, random, numpy as np, torch
+from torch import nn
+torch.manual_seed(0); np.random.seed(0); random.seed(0)
+gpu = torch.cuda.is_available()
+device = torch.device("cuda" if gpu else "cpu")
+batch_size = 8 if gpu else 2
+x = torch.ones(2, 4).to(device)
+def new():
+    return nn.Sequential(nn.Linear(4, 4), nn.Dropout(0), nn.Linear(4, 1)).to(device)
+"""
+
+
+def job_after(kernel, cell):
+    said = kernel.submit(cell, gpus.options()).text
+    return succeeds(preempt.jobs()[0]), said
+
+
+def assert_as_on_the_gpu(kernel, *cells, exactly=True):
+    kernel.run(gpus.START, *cells[:-1])
+    job, _ = job_after(kernel, cells[-1])
+    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(*cells), exactly)
+    assert not job.status()["warnings"]
+
+
+def test_effects_outside_of_variables(new_kernel):
+    registered = """
+model, other = new(), new()
+@model.register_forward_hook
+def doubled(module, args, out):
+    return out * 2
+globals()["other"][1].p = 0.3
+"""
+    environment = """
+os.environ["WHERE"] = device.type
+placed = torch.ones(2).to(os.environ["WHERE"])
+"""
+    files = """
+os.makedirs("cache", exist_ok=True)
+torch.save(torch.arange(batch_size), os.path.join("cache", "rows.pt"))
+np.save("columns.npy", np.arange(batch_size))
+columns = np.load("columns.npy")
+"""
+    draws = """
+noise = np.random.randn(batch_size)
+order = random.sample(range(99), batch_size)
+later = np.random.rand(), random.random()
+"""
+    cell = """
+report(model(x), other[1].p, os.environ["WHERE"], placed.device.type, len(torch.load("cache/rows.pt")),
+       len(columns), later, np.random.rand(), random.random())
+"""
+    assert_as_on_the_gpu(
+        new_kernel(env=gpus.NONE), START, registered, environment, files, draws, cell
+    )
+
+
+def test_a_look_at_the_gradients_is_repeated(new_kernel):
+    look = """
+nn.Linear(4, 1)(torch.ones(4)).backward()
+model = new()
+nn.init.normal_(model[0].weight)
+def attack(x):
+    x = x.clone().requires_grad_()
+    model(x).sum().backward()
+    return (x + x.grad.sign()).detach()
+attacked = attack(x)
+"""
+    cell = "report(model[0].weight, model[0].weight.grad, torch.rand_like(attacked))"
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, look, cell)
+
+
+MODELS = """
+model, other = new(), new()
+nn.init.normal_(other[0].weight)
+first_weights = copy.deepcopy(other.state_dict())
+opt = torch.optim.SGD([*model.parameters(), *other.parameters()], 0.01, momentum=0.9)
+losses = []
+"""
+TRIAL = """
+for step in range(2):
+    opt.zero_grad(); (model(x) + other(x)).sum().backward(); opt.step(); losses.append(step)
+"""
+
+
+def test_settings_after_a_trial_are_the_workers_and_are_applied_once(new_kernel):
+    between = 'opt.param_groups[0]["lr"] *= 0.5\nopt.param_groups[0]["tag"] = batch_size'
+    after = """
+opt.param_groups[0]["lr"] *= batch_size
+schedule = torch.optim.lr_scheduler.LinearLR(opt, total_iters=64 // batch_size)
+model[1].p = 0.5 if gpu else 0.1
+if not gpu:
+    model[0].slow = True
+losses.append(len(losses))
+other.load_state_dict(first_weights)
+"""
+    cell = """
+group = opt.param_groups[0]
+report(group["lr"], group["initial_lr"], group["tag"], schedule.total_iters, model[1].p, losses,
+       hasattr(model[0], "slow"), model[0].weight, other.state_dict(), schedule.optimizer is opt,
+       opt.state[model[0].bias]["momentum_buffer"].device.type)
+"""
+    cells = START, MODELS, TRIAL, between, TRIAL, after, cell
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), *cells, exactly=False)
+
+
+@pytest.mark.soak
+def test_what_was_read_from_earlier_weights_stays_as_it_was_read(new_kernel):
+    after = """
+scores = {"batch size": 2}
+scores["before"] = model(x).sum().item()
+nn.init.zeros_(model[2].weight)
+"""
+    cells = START, MODELS, TRIAL, after, "report(scores, model.state_dict())"
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), *cells, exactly=False)
+
+
+def test_a_job_after_a_pull_goes_on_as_one_notebook_would(new_kernel):
+    made = "dtype = torch.bfloat16 if gpu else torch.float32\nmodel = new().to(dtype)"
+    first = """
+opt = torch.optim.SGD(model.parameters(), 0.01)
+model(torch.rand(2, 4, device=device, dtype=dtype)).sum().backward(); opt.step()
+drawn = torch.rand(1), np.random.rand(), random.random()
+"""
+    after = """
+model[2] = nn.Linear(4, 2).to(device, dtype)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 64 // batch_size)
+"""
+    second = """
+report([str(p.dtype) for p in model.parameters()], model.state_dict(), schedule.T_max,
+       torch.rand(1), torch.rand(1, device=device), np.random.rand(), random.random())
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, made)
+    kernel.run(f"%preempt pull {job_after(kernel, first)[0].id}", after)
+    job, _ = job_after(kernel, second)
+    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(START, made, first, after, second))
+    assert not job.status()["warnings"]
+
+
+@pytest.mark.soak
+def test_the_gpus_generator_goes_on_after_a_pull_with_nothing_to_rebuild(new_kernel):
+    seed, draw = "import torch\ntorch.manual_seed(0)", "report(torch.rand(2, device='cuda'))"
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, seed)
+    kernel.run(f"%preempt pull {job_after(kernel, draw)[0].id}")
+    assert gpus.reported(job_after(kernel, draw)[0].logs()) == gpus.plainly(seed, draw, draw)
+    kernel.run(seed)
+    assert gpus.reported(job_after(kernel, draw)[0].logs()) == gpus.plainly(seed, draw)
+
+
+def test_what_a_trial_has_fixed_for_the_kernels_machine_is_named(new_kernel):
+    trial = """
+model = new()
+def fit():
+    opt, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler(enabled=gpu)
+    for rows in torch.ones(16, 4).to(device).split(batch_size):
+        scaler.scale(model(rows).sum()).backward(); scaler.step(opt); scaler.update()
+    return scaler
+scaler = fit()
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, trial)
+    job, said = job_after(kernel, "report(model(x), scaler.is_enabled())")
+    assert "`scaler` is made inside the training in cell" in said
+    (warning,) = job.status()["warnings"]
+    assert "`batch_size` was 2 there and is 8 here" in warning
+
+
+SECOND_TRAINER = """
+from transformers import Trainer, TrainingArguments
+class Net(nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).sum()}
+model, rows = Net(2, 1), [{"x": torch.ones(2)}] * 8
+trainer = Trainer(model, TrainingArguments("smoke", max_steps=1), train_dataset=rows)
+trainer.train()
+arguments = TrainingArguments("out", per_device_train_batch_size=batch_size, fp16=gpu)
+trainer = Trainer(model, arguments, train_dataset=rows)
+found = trainer.args.per_device_train_batch_size, trainer.args.fp16
+"""
+PREPARED = """
+from accelerate import Accelerator
+model = nn.Linear(4, 1)
+opt = torch.optim.Adam(model.parameters())
+model(torch.ones(4)).backward(); opt.step()
+accelerator = Accelerator(mixed_precision="fp16" if gpu else "no")
+model, opt = accelerator.prepare(model, opt)
+found = opt.scaler is not None, opt.state[model.weight]["exp_avg"].device.type
+"""
+KERAS = """
+os.environ["KERAS_BACKEND"] = "torch"
+import keras
+keras.utils.set_random_seed(0)
+layers = keras.Sequential([keras.Input(shape=(2,)), keras.layers.Dense(1)])
+model = layers.layers[0]
+found = layers(np.ones((1, 2))).device.type
+"""
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "cell", [SECOND_TRAINER, PREPARED, KERAS], ids=["a second Trainer", "Accelerate", "Keras"]
+)
+def test_libraries_that_choose_the_device(cell, new_kernel):
+    last = "report(found, [(p, p.device.type) for p in model.parameters()])"
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, cell, last, exactly=False)
