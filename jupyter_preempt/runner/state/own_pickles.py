@@ -112,6 +112,11 @@ def name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def way_to_pickle(kind: type) -> tuple[Any, ...]:
+    """What decides a type's pickle. It is the same where each object has been given its own class."""
+    return name_of(kind), *(id(getattr(kind, name, None)) for name in _METHODS)
+
+
 @by_type
 def is_trusted(kind: type) -> bool:
     """Whether this type's pickle is known to be complete, and so is used as it is."""

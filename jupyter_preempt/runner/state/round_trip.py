@@ -41,7 +41,7 @@ class RoundTrips:
     """Checks the types in a process's packs, each once."""
 
     def __init__(self) -> None:
-        self._checked: set[type] = set()
+        self._checked: set[Any] = set()
 
     def forget(self) -> None:
         """Let each type be checked again, now that its objects may hold more."""
@@ -53,7 +53,8 @@ class RoundTrips:
         An object that does not load, and can do without its own pickle, is saved without from then
         on, and its `Flaw` has no `problem`.
         """
-        new = {type(v): v for v in examples if type(v) not in self._checked and _is_worth_it(v)}
+        ways = {own_pickles.way_to_pickle(type(value)): value for value in examples}
+        new = {way: v for way, v in ways.items() if way not in self._checked and _is_worth_it(v)}
         if not (new and trial_process.IS_POSSIBLE):
             return None
         self._checked.update(new)
