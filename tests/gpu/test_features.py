@@ -76,7 +76,7 @@ def test_it_resumes_exactly(name, cells):
     cells.assert_exact(START + CASES[name] + END, fate="5n 6n")
 
 
-@pytest.mark.real
+@pytest.mark.soak
 def test_graphed_callables_resume_exactly(cells):
     loop = """
 model = torch.cuda.make_graphed_callables(model, (x,))

@@ -213,5 +213,7 @@ found = layers(np.ones((1, 2))).device.type
     "cell", [SECOND_TRAINER, PREPARED, KERAS], ids=["a second Trainer", "Accelerate", "Keras"]
 )
 def test_libraries_that_choose_the_device(cell, new_kernel):
+    if gpus.IS_REAL and cell is KERAS:
+        pytest.importorskip("keras")
     last = "report(found, [(p, p.device.type) for p in model.parameters()])"
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, cell, last, exactly=False)
