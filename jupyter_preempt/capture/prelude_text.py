@@ -51,6 +51,7 @@ class PreludeText:
         self._bound: set[str] = set()
         self._last_setup: Statement | None = None
         self._seeding: Seeding | None = None
+        self._torch_defaults = "", True
         self._last_drawn: dict[str, int] = {}  # By generator, the index of a rebuild's last draw.
         inputs = transfer.rebuild.slice.from_kernel if transfer.rebuild else set()
         for name in sorted(transfer.main.from_kernel | inputs, key=self._age):
@@ -169,7 +170,11 @@ class PreludeText:
         self._load((n for n in attributes if re.split("[.:]", n)[-1] in plan.sets), role)
         if "set_default_device" in plan.sets:
             self._step("_job.rebuild.forget_the_default_device()", role)
+        appended = (os.path.relpath(path, at_submit.cwd) for path in plan.appended)
+        self._call("rebuild.appended_to", appended, role)
+        self._torch_defaults = at_submit.torch_defaults
         self._replay(plan.slice, plan.events, root, at_submit, plan)
+        self._set_torch_defaults(at_submit, plan)
         self._keep(plan, END)
         self._load_the_rest(plan.slice, role)
         self._set_draws(
@@ -178,6 +183,13 @@ class PreludeText:
         self._step("_job.rebuild.end()", role)
         self._bound = bound
         self._last_setup = None
+
+    def _set_torch_defaults(self, run: Run, plan: RebuildPlan) -> None:
+        """Unless they follow the device, these are as they were at that point in the kernel."""
+        is_decided_there = plan.sets & {"set_default_dtype", "set_default_tensor_type"}
+        if run.torch_defaults != self._torch_defaults and not is_decided_there:
+            self._torch_defaults = run.torch_defaults
+            self._step(f"_job.rebuild.torch_defaults{run.torch_defaults!r}", Role.REBUILD)
 
     def _keep(self, plan: RebuildPlan, index: int) -> None:
         for function, kept in (("keep", plan.kept), ("keep_for_now", plan.kept_for_now)):
@@ -213,6 +225,8 @@ class PreludeText:
                     cwd = run.cwd
                     self._step(f"_job.cd({os.path.relpath(cwd, root)!r})", steps)
                 self._set_generators(statement, plan)
+                if plan and run and not statement.cell.setup:
+                    self._set_torch_defaults(run, plan)
                 if plan and statement in plan.uses:
                     self._step(f"_job.rebuild.uses{plan.uses[statement]!r}", steps)
                 self.sections.append(Section(role, statement.text, statement.label, statement.line))

@@ -14,12 +14,12 @@ from typing import Any
 
 from ...runner.devices.parts import is_a
 from ...runner.rewrite import names
-from ...runner.state import rng
 from ...runner.state.groups import can_change
 from ...runner.state.registry import from_notebook
 from ...runner.system import machine
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
+from .stateful import changes_when_used
 
 _CHANGES_SELF = re.compile(
     r"append|appendleft|extend|insert|pop|popleft|popitem|remove|clear|update|setdefault|add|discard"
@@ -124,7 +124,7 @@ class Analysis:
         effects = walk.effects
         direct = walk.scope(nodes)
         ran = {r.name for r in names.reads(nodes) if not r.within} | effects.through_functions
-        direct |= {name for name in ran if rng.stream_of(self._namespace.get(name))}
+        direct |= {name for name in ran if changes_when_used(self._namespace.get(name))}
         held = self._held_by(direct | effects.mutates, at)
         if effects.trains:  # A trainer holds its data too, but changes only the model.
             held = {name for name in held | ran if is_trainable(self._namespace.get(name))} & (
@@ -141,7 +141,8 @@ class Analysis:
     def _can_change(self, name: str) -> bool:
         value = self._namespace.get(name)
         is_own_class = is_a(value, type) and from_notebook(value)
-        return name not in self._namespace or is_own_class or can_change(value)
+        has_state = can_change(value) or changes_when_used(value)
+        return name not in self._namespace or is_own_class or has_state
 
     def _held_by(self, holders: set[str], at: int) -> set[str]:
         """The variables that these were made from without a copy, as an optimizer from its model."""

@@ -16,6 +16,8 @@ from .dependence import Dependence, Probes
 from .effects import Analysis
 from .slicing import Slice
 
+_A_CHANGED_FILE = "a file"  # Stands among the variables for an input that the worker cannot have.
+
 
 class _RebuildSlice(Slice):
     """A slice that leaves out the statements which cannot be repeated."""
@@ -77,6 +79,7 @@ class RebuildPlan:
     made_by: dict[str, set[Statement]] = field(default_factory=dict)
     depends_on: dict[str, Probes] = field(default_factory=dict)
     sets: set[str] = field(default_factory=set)  # The libraries' settings that it makes anew.
+    appended: set[str] = field(default_factory=set)  # The files that it may append to.
     # The arguments for `Rebuild.uses`, or for `Rebuild.skip` if the statement is left out.
     uses: dict[Statement, tuple[list[str], ...]] = field(default_factory=dict)
 
@@ -130,6 +133,7 @@ class RebuildPlanner:
             for name in wanted:
                 rebuilt.need(name)
             self._add_writers(rebuilt)
+            self._add_environment(rebuilt)
             only_draw = self._add_draws(rebuilt)
             if not self._close_over_sharing(rebuilt, depends_on):
                 break
@@ -137,6 +141,7 @@ class RebuildPlanner:
         if not any(involved) and depends_on.keys().isdisjoint(rebuilt.made):
             return None
         plan = RebuildPlan(rebuilt, only_draw, depends_on=depends_on, sets=sets)
+        plan.appended.update(*map(self.dependence.files.appended_by, rebuilt.statements))
         self._follow_the_numbers(plan)
         return plan
 
@@ -171,6 +176,15 @@ class RebuildPlanner:
             - rebuilt.statements
         ):
             for statement in more:
+                rebuilt.include(statement)
+
+    def _add_environment(self, rebuilt: _RebuildSlice) -> None:
+        """If a statement has read an environment variable that is set later, include its setters."""
+        for reader in list(rebuilt.statements):
+            asked = " ".join(self.analysis.of(reader).probes)
+            later = self.history.statements[reader.index + 1 :] if "env" in asked else []
+            keys = {key for s in later for key in self.analysis.of(s).sets_always if key[0] == "$"}
+            for statement in self._that_always_set({key for key in keys if repr(key[1:]) in asked}):
                 rebuilt.include(statement)
 
     def _add_draws(self, rebuilt: _RebuildSlice) -> set[Statement]:
@@ -249,9 +263,11 @@ class RebuildPlanner:
                 new = set(statement.binds) - self.dependence.may_keep(statement)
                 sources = {statement}.union(*(made_by[name] for name in read | changed - new))
                 made_by.update(dict.fromkeys(changed, sources))
-                if inexact & read:
+                if self.dependence.files.has_read_an_older_file(statement):
+                    plan.uses[statement] = [_A_CHANGED_FILE], sorted(changed), []
+                elif inexact & read:
                     plan.uses[statement] = self._uses(statement, inexact, changed, new)
-                inexact = inexact | changed if inexact & read else inexact - new
+                inexact = inexact | changed if statement in plan.uses else inexact - new
             inexact |= changed & self.send
             inexact = _keep_finished_groups(plan, statement.index, inexact, mates, last)
         for group in mates:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +18,9 @@ from .dependence import Dependence
 from .effects import Analysis
 from .rebuilding import RebuildPlan, RebuildPlanner
 from .slicing import CannotReplayError, Slice
+from .written_files import READS_FILES
 
 LARGE = 512 << 20  # Above this, a value that the worker can read from a file is not sent.
-_READS_FILES = re.compile(
-    r"open|load\w*|read\w*|from_?(file|txt|pretrained)|genfromtxt|imread|\w*(Folder|File)"
-)
 
 
 @dataclass
@@ -152,7 +149,7 @@ class TransferPlanner:
             part for s in self._sources_of(name) for node in s.nodes for part in ast.walk(node)
         ]
         reads = any(
-            isinstance(n, ast.Call) and _READS_FILES.fullmatch(names.callee_name(n)) for n in nodes
+            isinstance(n, ast.Call) and READS_FILES.fullmatch(names.callee_name(n)) for n in nodes
         )
         return "it is large, and the worker can read it" if reads else None
 

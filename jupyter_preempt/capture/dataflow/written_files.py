@@ -1,14 +1,16 @@
-"""Finds the files that the kernel has written from values which depend on the machine.
+"""Follows the files that the kernel's statements write and read, for a rebuild.
 
 A statement is taken for the writer of a file if it names the file, and ran when that was last changed.
-A rebuild repeats it, so that the job has the file as the worker would have written it.
+If it depends on the machine, a rebuild repeats it, so that the job has the worker's version.
 """
 
 from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Collection, Iterable, Mapping
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -17,6 +19,10 @@ from ..files import named_in
 from ..kernel.history import History, Statement
 from .effects import Analysis
 
+READS_FILES = re.compile(
+    r"open|load\w*|read\w*|from_?(file|txt|pretrained)|genfromtxt|imread|\w*(Folder|File)"
+)
+_MODE = re.compile(r"[rwax][bt+]{0,2}")
 _TICK = 0.02  # Seconds. A file's time is taken from a coarser clock.
 
 
@@ -39,10 +45,35 @@ class WrittenFiles:
             self._trained |= changed
             return
         self._trained -= set(statement.binds)
-        if run and depends_on and not statement.is_definition:
+        if run and depends_on and not (statement.is_definition or self.appended_by(statement)):
             for path in self._named_by(statement):
                 if run.began - _TICK <= os.path.getmtime(path) <= run.began + run.seconds + _TICK:
                     self.may_differ.setdefault(path, (statement, depends_on))
+
+    def appended_by(self, statement: Statement) -> set[str]:
+        """The files that it may open for appending."""
+        return self._given_to(statement, _appends)
+
+    def has_read_an_older_file(self, statement: Statement) -> bool:
+        """Whether a file that it reads has been changed since it ran."""
+        if not (run := statement.run) or statement.cell.setup:
+            return False
+        ended, now = run.began + run.seconds + _TICK, time.time()
+        return any(
+            ended < os.path.getmtime(path) <= now for path in self._given_to(statement, _reads)
+        )
+
+    def _given_to(self, statement: Statement, is_wanted: Callable[[ast.Call], bool]) -> set[str]:
+        """The files that some of its calls name, also in the notebook's functions that it uses."""
+        if statement.is_definition:
+            return set()
+        binders = (self._history.binder(name, statement.index) for name in self._read_by(statement))
+        trees = [*statement.nodes, *(b.nodes[0] for b in binders if b and b.is_definition)]
+        nodes = (node for tree in trees for node in ast.walk(tree))
+        calls = [node for node in nodes if isinstance(node, ast.Call) and is_wanted(node)]
+        used = {node.id for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)}
+        texts = _texts_in(calls) | self._texts_of(used)
+        return _files_at(texts, statement.run.cwd if statement.run else os.getcwd())
 
     def read_by(self, statement: Statement) -> frozenset[str]:
         """What the files that this statement names depend on."""
@@ -77,6 +108,20 @@ class WrittenFiles:
             elif (binder := self._history.binder(name)) and binder.is_definition:
                 found |= _texts_in(binder.nodes)
         return found
+
+
+def _modes_of(call: ast.Call) -> set[str]:
+    given = [*call.args, *(word.value for word in call.keywords if word.arg == "mode")]
+    texts = {part.value for part in given if isinstance(part, ast.Constant)}
+    return {text[0] for text in texts if isinstance(text, str) and _MODE.fullmatch(text)}
+
+
+def _appends(call: ast.Call) -> bool:
+    return "a" in _modes_of(call)
+
+
+def _reads(call: ast.Call) -> bool:
+    return bool(READS_FILES.fullmatch(names.callee_name(call))) and _modes_of(call) <= {"r"}
 
 
 def _texts_in(nodes: Iterable[ast.AST]) -> set[str]:

@@ -7,6 +7,7 @@ import dataclasses
 import dis
 import inspect
 import os
+import sys
 import time
 import uuid
 from dataclasses import dataclass, field
@@ -21,6 +22,14 @@ from .torch_watch import TorchActivity, TorchWatch
 Seeding = tuple[int | list[bytes], object]
 
 
+def _torch_defaults() -> tuple[str, bool]:
+    """The dtype of a new tensor, and whether gradients are on."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "get_default_dtype"):
+        return "float32", True
+    return str(torch.get_default_dtype()).removeprefix("torch."), torch.is_grad_enabled()
+
+
 @dataclass
 class Run:
     """One top-level statement's execution."""
@@ -28,6 +37,7 @@ class Run:
     random: dict[str, Any]  # The generators before it.
     cwd: str
     began: float = field(default_factory=time.time)
+    torch_defaults: tuple[str, bool] = field(default_factory=_torch_defaults)
     drew: tuple[str, ...] = ()
     rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
     seconds: float = 0.0

@@ -13,6 +13,7 @@ from ...runner.devices.parts import is_a, length_of
 from ...runner.state import device_names, rng
 
 _NEAR = 300
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Contents(NamedTuple):
@@ -48,7 +49,7 @@ class Stamps:
         """Hash each variable's tensors, and also its other parts if it is in `used`."""
         distinct = {id(holder): holder for found in holders.values() for holder in found}
         with sys.modules["torch"]._C.DisableTorchFunction():
-            of = {key: hash(tuple(map(_of_a_tensor, tensors_of(h)))) for key, h in distinct.items()}
+            of = {key: _of_a_holder(holder) for key, holder in distinct.items()}
             surfaces = {name: _of_the_surface(variables[name]) for name in holders if name in used}
         return {
             name: ([of[id(holder)] for holder in found], surfaces.get(name))
@@ -64,7 +65,8 @@ def _contents_of(value: Any) -> _Contents:
     parts = list(outline.near(value, _NEAR, enters=lambda part: not is_a(part, kinds)))
     holders = [weakref.ref(part) for part in parts if is_a(part, (*kinds, torch.nn.Parameter))]
     has_data = any(is_a(part, torch.Tensor) or device_names.is_device(part) for part in parts[1:])
-    return _Contents(id(value), holders, bool(holders) or has_data)
+    can_remove_a_hook = any(is_a(part, torch.utils.hooks.RemovableHandle) for part in parts)
+    return _Contents(id(value), holders, bool(holders) or has_data or can_remove_a_hook)
 
 
 def tensors_of(holder: Any) -> list[Any]:
@@ -74,16 +76,29 @@ def tensors_of(holder: Any) -> list[Any]:
         return [holder]
     if is_a(holder, torch.optim.Optimizer):
         return [part for group in vars(holder).get("param_groups", ()) for part in group["params"]]
+    tables = [
+        own.get(kind, {}) for own in _modules_in(holder) for kind in ("_parameters", "_buffers")
+    ]
+    return [part for table in tables for part in table.values() if part is not None]
+
+
+def _modules_in(holder: Any) -> list[dict[str, Any]]:
+    """The attributes of a module and of those in it. None of a subclass's code runs."""
     found = []
     waiting = [holder]
     seen = {id(holder)}
-    while waiting:  # Several times as fast as `parameters()`, and none of a subclass's code runs.
-        own = vars(waiting.pop())
-        found += [*own.get("_parameters", {}).values(), *own.get("_buffers", {}).values()]
+    while waiting:  # Several times as fast as `modules()`.
+        found.append(own := vars(waiting.pop()))
         inside = [part for part in own.get("_modules", {}).values() if part is not None]
         waiting += [part for part in inside if id(part) not in seen]
         seen.update(map(id, inside))
-    return [part for part in found if part is not None]
+    return found
+
+
+def _of_a_holder(holder: Any) -> int:
+    """Hash the tensors of a module, an optimizer or a tensor, and the keys of a module's hooks."""
+    hooks = [key for own in _modules_in(holder) for kind in _HOOKS for key in own.get(kind) or ()]
+    return hash((*map(_of_a_tensor, tensors_of(holder)), *hooks))
 
 
 def _of_the_surface(value: Any) -> int:
@@ -113,6 +128,7 @@ def _of_a_tensor(tensor: Any) -> Any:
         start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
         gradient = tensor.grad if tensor.is_leaf else None
         summed = gradient is not None and (id(gradient), gradient._version)
+        hooks = tuple(tensor._backward_hooks or ())
         return (
             id(tensor),
             tensor._version,
@@ -120,6 +136,7 @@ def _of_a_tensor(tensor: Any) -> Any:
             tensor.dtype,
             start,
             summed,
+            hooks,
         )
     except RuntimeError:  # It is sparse, or was made in inference mode.
         return id(tensor)

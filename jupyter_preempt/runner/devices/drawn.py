@@ -40,6 +40,7 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
         self._sources = weakref.WeakSet(_storages_in(drawn_here) - _storages_in(from_the_kernel))
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_read_numbers = False  # Whether any have been taken out of a tensor.
+        self.has_drawn = False
 
     def __torch_dispatch__(self, call: Any, kinds: Any, args: Any = (), options: Any = None) -> Any:
         result = call(*args, **(options or {}))
@@ -53,9 +54,15 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
             is_drawn = any(source.untyped_storage() in s for s in (self._sources, self._storages))
         else:
             is_drawn = result.is_cuda and torch.Tag.nondeterministic_seeded in call.tags
+            self.has_drawn |= is_drawn and "attention" not in call.name()  # It may have no dropout.
         if result.nbytes == result.untyped_storage().nbytes() and (is_drawn or is_a_copy):
             (self._storages.add if is_drawn else self._storages.discard)(result.untyped_storage())
         return result
+
+    def is_partly_drawn(self, value: Any) -> bool:
+        """Whether a new value is a tensor that may mix the GPU's random numbers with others."""
+        is_data = _is_plain(value) and not is_a(value, torch.nn.Parameter)
+        return self.has_drawn and is_data and value.untyped_storage() not in self._storages
 
     @contextlib.contextmanager
     def preserving(self, values: Iterable[Any]) -> Iterator[None]:

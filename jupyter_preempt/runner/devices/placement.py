@@ -122,6 +122,7 @@ class Placement:
         self._moved_on: set[int] = set()  # Trained tensors that no counterpart has put on the GPU.
         self.chosen: Any = None  # The GPU that the code chooses here, where it had none before.
         self.keeps_types = False  # The code here has had the last word on each tensor's dtype.
+        self.takes_hooks = True  # False while statements that may register them are still to run.
         self.seen: dict[int, str] = {}  # By id: CHOSEN or HOST, where the kernel saw it being put.
 
     def _mark_done(self, tensor: Any) -> Any:
@@ -181,7 +182,7 @@ class Placement:
             self._cast.add(id(fresh))
         for name, value in vars(saved).items():
             vars(fresh).setdefault(name, value)
-        for name, hooks in hooks_of(saved).items():
+        for name, hooks in hooks_of(saved).items() if self.takes_hooks else ():
             setattr(fresh, name, getattr(fresh, name) or hooks)
 
     def _gradient_for(self, fresh: Any, saved_gradient: Any, own_gradient: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -53,6 +54,7 @@ class Rebuild:
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: Draws | None = None  # Those of the statement that is to run next.
         self._uses = Uses()  # The same.
+        self._lengths: dict[str, int] = {}
         self._random = RandomStates()
         self._trained = TrainedValues()
         self._ahead: set[str] = set()  # These have the work of later statements in them already.
@@ -88,6 +90,16 @@ class Rebuild:
         """Undo the kernel's default device, so that the statements choose it anew."""
         importlib.import_module("torch").set_default_device(None)
 
+    def torch_defaults(self, dtype: str, has_gradients: bool) -> None:
+        """Set these as they were in the kernel at this point."""
+        torch = importlib.import_module("torch")
+        torch.set_default_dtype(getattr(torch, dtype))
+        torch.set_grad_enabled(has_gradients)
+
+    def appended_to(self, *paths: str) -> None:
+        """The kernel's files have all that the statements append, so `end` cuts that off again."""
+        self._lengths = {os.path.abspath(p): os.path.getsize(p) for p in paths if os.path.isfile(p)}
+
     def draws(self, key: str) -> None:
         """Set the generators for the next statement, unless an earlier one has left them here."""
         self._draws = draws = self._load(f"draws {key}", self._unpacking)
@@ -103,7 +115,7 @@ class Rebuild:
         uses, self._uses = self._uses, Uses()
         made = [name for name, places in self._manifest.made_by.items() if place in places]
         if draws and draws["only_draws"] and not self._random.differ_for(draws):
-            self._trained.note_statement(uses, exact=False)
+            self._trained.note_statement(uses, binds, exact=False)
             return
         watch = self._watch() if self._ahead and (draws or uses.reads) else None
         try:
@@ -112,7 +124,7 @@ class Rebuild:
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
                 raise
-            self._trained.note_statement(uses, exact=False)
+            self._trained.note_statement(uses, binds, exact=False)
             changed = self._namespace.keys() & made
             # Such as `add_param_group`, which refuses to be done twice.
             is_done_already = not binds and changed and changed <= self._ahead
@@ -121,7 +133,14 @@ class Rebuild:
                 self._note_failure(failure, made, draws)
             return
         # The tensors have the kernel's final numbers, which may not be those of this moment.
-        self._trained.note_statement(uses, exact=not (watch and watch.has_read_numbers))
+        self._trained.note_statement(uses, binds, exact=not (watch and watch.has_read_numbers))
+        for name in sorted(self._namespace.keys() & binds & set(uses.changes) & set(made)):
+            if watch and watch.is_partly_drawn(self._namespace[name]):
+                self._unpacking.warn(
+                    f"`{name}` ({place}) is made of trained numbers and of random ones. The job takes "
+                    "it from the kernel, which has drawn on the CPU. To draw on the GPU, make it "
+                    "in the submitted cell."
+                )
         self._remade.update(binds)
         self._note_draws(place, [*made, *binds], draws)
 
@@ -159,7 +178,7 @@ class Rebuild:
         if not self._drawn:
             own, theirs = self._drawn_anew - self._trained.from_training, self._ahead | self._kept
             self._drawn = Drawn(map(self._namespace.get, own), map(self._namespace.get, theirs))
-        self._drawn.has_read_numbers = False
+        self._drawn.has_read_numbers = self._drawn.has_drawn = False
         return self._drawn
 
     def skip(self, index: int, place: str, reads: list[str], changes: list[str]) -> None:
@@ -212,6 +231,7 @@ class Rebuild:
             merge.placement.chosen, merge.placement.seen = self._chosen_gpu(), placed
             if rewinds:
                 self._trained.take_back(saved)
+                merge.placement.takes_hooks = False
             before = {}
             if has_outlines:
                 before = self._trained.outlines(saved, self._load("outlines", self._unpacking))
@@ -246,6 +266,9 @@ class Rebuild:
         """Check the rebuilt variables against the kernel's, and take the kernel's for failed ones."""
         if not self.is_under_way:
             return
+        for path, length in self._lengths.items():
+            if os.path.isfile(path) and os.path.getsize(path) > length:
+                os.truncate(path, length)
         failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
         if failed:
             mates = {mate for name in failed for mate in self._mates_of(name)}

@@ -8,8 +8,10 @@ only such values.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple, TypedDict
 
+from ..state import rng
 from . import outline
 from .outline import Outline
 from .parts import ATTRIBUTE
@@ -40,6 +42,8 @@ class TrainedValues:
     def __init__(self) -> None:
         self.from_training: set[str] = set()  # Also what has been made of those.
         self._in_step: set[str] = set()
+        # Those that were made here from numbers or files which the kernel has changed since.
+        self._of_another_moment: set[str] = set()
         self._were_in_step: set[str] = set()  # When the training began.
         self._training: AroundTraining | None = None  # Until the next statement.
 
@@ -54,7 +58,7 @@ class TrainedValues:
         self._in_step.difference_update(changed)
         self.from_training.update(changed)
 
-    def note_statement(self, uses: Uses, exact: bool) -> None:
+    def note_statement(self, uses: Uses, binds: Collection[str], exact: bool) -> None:
         """A statement has run. It is not `exact` if it has failed, or has read a tensor's numbers."""
         self._training = None
         follows_on = self._in_step.issuperset(uses.reads)
@@ -62,18 +66,25 @@ class TrainedValues:
         self.from_training.update(uses.changes)
         if exact:
             self._in_step.update(uses.changes if follows_on else uses.sets_up)
+        self._of_another_moment -= set(binds)
+        self._of_another_moment |= (set(binds) - set(uses.reads)) & set(
+            uses.changes
+        ) - self._in_step
 
     def take_back(self, saved: dict[Any, Any]) -> None:
         """Undo in the kernel's values what the statements after this training have done."""
         after = self._training["after"] if self._training else {}
         for name in saved.keys() & after.keys():
             value = _unwrapped(saved[name], after[name].get("kind"))
-            if rewind(value, after[name]):
+            if not _hides_its_state(value) and rewind(value, after[name]):
                 saved[name] = value
                 self._in_step.add(name)
 
     def outlines(self, saved: Mapping[Any, Any], common: dict[Any, Outline]) -> dict[Any, Outline]:
         """What a merge is to take for settings. `common` has what no training has seen changed."""
+        common = {
+            name: known for name, known in common.items() if name not in self._of_another_moment
+        }
         if self._training:
             before = self._training["before"]
             return {**common, **{name: before[name] for name in self._were_in_step & before.keys()}}
@@ -81,6 +92,11 @@ class TrainedValues:
         passed_over = set(map(id, outline.near(theirs, outline.MOST_PARTS)))
         own = self._in_step & saved.keys()
         return {**common, **{name: outline.outline_of(saved[name], passed_over) for name in own}}
+
+
+def _hides_its_state(value: Any) -> bool:
+    is_opaque = hasattr(type(value), "__next__") or type(value) is FunctionType
+    return is_opaque or outline.is_array(value) or rng.stream_of(value) is not None
 
 
 def _unwrapped(value: Any, kind: str | None) -> Any:
