@@ -1,5 +1,7 @@
 """All that a notebook's statements do by the device reaches the job, also after training or a pull."""
 
+import re
+
 import pytest
 from rigs import gpus
 from rigs.terminal import succeeds
@@ -168,13 +170,16 @@ def fit():
         scaler.scale(model(rows).sum()).backward(); scaler.step(opt); scaler.update()
     return scaler
 scaler = fit()
+noisy = model(x).detach() + torch.randn(2, 1, device=device)
+nn.init.zeros_(model[2].bias)
 """
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, START, trial)
-    job, said = job_after(kernel, "report(model(x), scaler.is_enabled())")
+    job, said = job_after(kernel, "report(model(x), scaler.is_enabled(), noisy)")
     assert "`scaler` is made inside the training in cell" in said
-    (warning,) = job.status()["warnings"]
-    assert "`batch_size` was 2 there and is 8 here" in warning
+    of_the_size, of_the_noise = job.status()["warnings"]
+    assert "`batch_size` was 2 there and is 8 here" in of_the_size
+    assert of_the_noise.startswith("`noisy` (cell") and "random" in of_the_noise
 
 
 SECOND_TRAINER = """
@@ -217,3 +222,76 @@ def test_libraries_that_choose_the_device(cell, new_kernel):
         pytest.importorskip("keras")
     last = "report(found, [(p, p.device.type) for p in model.parameters()])"
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, cell, last, exactly=False)
+
+
+def test_a_repeated_statement_has_the_state_of_its_own_moment(new_kernel):
+    before = """
+import itertools, json, logging, time
+logging.basicConfig(filename="lines.log", format="%(message)s", force=True)
+def counter():
+    count = 0
+    def add(value):
+        nonlocal count
+        count += 1
+        logging.error("counted")
+        return count
+    return add
+add, numbers, log, calls = counter(), itertools.count(), {}, []
+os.environ["RATE"] = "0.1"
+json.dump(0.5, open("momentum.json", "w"))
+model = new()
+opt = torch.optim.SGD(model.parameters(), float(os.environ["RATE"]))
+other = torch.optim.SGD(model.parameters(), 1, momentum=json.load(open("momentum.json")))
+time.sleep(0.05)  # A file's time is coarse.
+os.environ["RATE"] = "0.01"
+json.dump(0.9, open("momentum.json", "w"))
+torch.set_default_dtype(torch.float64)
+precise = new()
+torch.set_default_dtype(torch.float32)
+handle = precise.register_forward_hook(lambda module, args, out: out * 2)
+handle.remove()
+model.register_forward_hook(lambda *given: calls.append(1))
+first = add(model(x))
+with open("log.csv", "a") as file:
+    log[next(numbers)] = file.write(model(x).device.type[0])
+def step():
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+"""
+    between = """
+log[next(numbers)] = step()
+baseline = model(x).sum().item()
+record = {"baseline": baseline, "batch size": batch_size}
+model[0].weight.register_hook(lambda gradient: gradient * 2)
+step()
+log[next(numbers)] = device.type
+"""
+    cell = """
+report(opt.param_groups[0]["lr"], other.param_groups[0]["momentum"], precise(x.double()), first,
+       add(0), list(log), next(numbers), open("log.csv").read(), open("lines.log").read(), len(calls), record,
+       len(model[0].weight._backward_hooks), model.state_dict())
+"""
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, before, between, cell, exactly=False)
+
+
+def test_graphs_from_the_set_up_do_not_hold_checkpoints_up(new_kernel):
+    """One is never used. The other is used in each step, as a physics-informed net's points are."""
+    made = """
+model, teacher = new(), new()
+targets = teacher(x)
+points = torch.tensor(np.random.rand(8), requires_grad=True).float().view(2, 4).to(device)
+opt = torch.optim.SGD(model.parameters(), 0.01)
+"""
+    cell = """
+for step in range(12):
+    out = model(points)
+    (slope,) = torch.autograd.grad(out.sum(), points, create_graph=True)
+    loss = (out - targets.detach()).square().mean() + slope.square().mean()
+    opt.zero_grad(); loss.backward(); opt.step(); tick()
+report(model.state_dict())
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, made)
+    kernel.submit(cell, f"--every 3 {gpus.options(FATE='8s')}")
+    job = succeeds(preempt.jobs()[0])
+    assert re.search("Resuming from step [1-9]", job.logs()) and not job.status()["warnings"]
+    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(START, made, cell))

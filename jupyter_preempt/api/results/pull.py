@@ -374,7 +374,8 @@ def pull_into(
     """Pull variables into the kernel's namespace, and note that in the kernel's history."""
     pulled = pull(store, job_id, names, recording.shell.user_ns, Path.cwd(), trust)
     recording.shell.user_ns.update(pulled.variables)
-    entry = recorder.Cell(recording.number, "", pulled=tuple(pulled.variables))
+    values = tuple(name for name, value in pulled.variables.items() if not is_a(value, ModuleType))
+    entry = recorder.Cell(recording.number, "", pulled=values)
     entry.pulling = recording.torch.pulled(pulled.variables)
     if states := states_to_go_on_from(pulled.random, store.folder(job_id).bundle):
         recording.take_random_states(states)

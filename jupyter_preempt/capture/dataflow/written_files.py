@@ -23,7 +23,7 @@ READS_FILES = re.compile(
     r"open|load\w*|read\w*|from_?(file|txt|pretrained)|genfromtxt|imread|\w*(Folder|File)"
 )
 _MODE = re.compile(r"[rwax][bt+]{0,2}")
-_TICK = 0.02  # Seconds. A file's time is taken from a coarser clock.
+_TICK = 0.02  # Seconds. A file's time is taken from a coarser clock, which lags behind.
 
 
 class WrittenFiles:
@@ -47,7 +47,7 @@ class WrittenFiles:
         self._trained -= set(statement.binds)
         if run and depends_on and not (statement.is_definition or self.appended_by(statement)):
             for path in self._named_by(statement):
-                if run.began - _TICK <= os.path.getmtime(path) <= run.began + run.seconds + _TICK:
+                if run.began - _TICK <= os.path.getmtime(path) <= run.began + run.seconds:
                     self.may_differ.setdefault(path, (statement, depends_on))
 
     def appended_by(self, statement: Statement) -> set[str]:
@@ -58,7 +58,7 @@ class WrittenFiles:
         """Whether a file that it reads has been changed since it ran."""
         if not (run := statement.run) or statement.cell.setup:
             return False
-        ended, now = run.began + run.seconds + _TICK, time.time()
+        ended, now = run.began + run.seconds, time.time()
         return any(
             ended < os.path.getmtime(path) <= now for path in self._given_to(statement, _reads)
         )

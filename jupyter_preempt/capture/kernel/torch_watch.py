@@ -202,6 +202,13 @@ class TorchWatch:
         self._keep_outlines(before.outlines if seen.trained else {}, same)
         if seen.trained:
             self._outline_around(seen, before.outlines, own)
+            # A hook may have filled a list that the statement does not name.
+            seen.changed |= {
+                name
+                for name in same.keys() & before.outlines.keys()
+                if type(same[name]) in (list, dict)
+                if not outline.matches(before.outlines[name], same[name])
+            }
 
     def pulled(self, variables: Mapping[str, Any]) -> TorchActivity:
         """What a pull of these variables has done, which is like a training elsewhere."""

@@ -173,6 +173,7 @@ class Prelude:
         """Bind variables to the values that the kernel had."""
         for name in wanted:
             variables.bind(self._namespace, name, self._pack(self._manifest.pack_of[name])[name])
+            self.rebuild.note_loaded(name)
         self._unpacking.finish()
 
     def modules(self, *wanted: str) -> None:

@@ -19,6 +19,7 @@ from .outline import near
 from .parts import is_a
 
 _MOST_PARTS = 100_000
+_NEAR = 300
 _COPIES = ("aten::copy_", "aten::clone", "aten::_to_copy")
 
 
@@ -60,9 +61,10 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def is_partly_drawn(self, value: Any) -> bool:
-        """Whether a new value is a tensor that may mix the GPU's random numbers with others."""
-        is_data = _is_plain(value) and not is_a(value, torch.nn.Parameter)
-        return self.has_drawn and is_data and value.untyped_storage() not in self._storages
+        """Whether a new value has data that may mix the GPU's random numbers with others."""
+        parts = near(value, _NEAR, enters=lambda part: not is_a(part, torch.nn.Module))
+        data = [part for part in parts if type(part) is torch.Tensor and _is_plain(part)]
+        return self.has_drawn and any(t.untyped_storage() not in self._storages for t in data)
 
     @contextlib.contextmanager
     def preserving(self, values: Iterable[Any]) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...formats.errors import PreemptError
 from ..adapters.patching import wrap
+from ..adapters.torch import autograd_graphs
 from ..checkpointing import attempt
 from ..rewrite.sources import SOURCES, where
 from . import outline, placement
@@ -20,6 +21,7 @@ from .parts import is_a
 
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
 _expected: dict[int, tuple[weakref.ref[Any], str, str]] = {}
+_left_over: list[Any] = []
 _has_backpropagated = False
 
 
@@ -51,6 +53,12 @@ def updates(optimizer: Any, model: Any) -> bool:
 def expect_on_a_gpu(name: str, value: Any, place: str) -> None:
     """Make it an error to train `value` on the CPU: the skipped statement at `place` may move it."""
     _expected.update({id(part): (weakref.ref(part), name, place) for part in trained_in(value)})
+
+
+def note_left_over(values: Iterable[Any]) -> None:
+    """These values come from the set-up. Their graphs are idle unless the training uses them."""
+    tensors = (part for value in values for part in outline.near(value, 300))
+    _left_over.extend(t.grad_fn for t in tensors if type(t) is torch.Tensor and t.grad_fn)
 
 
 def _leaves_under(root: Any) -> Iterator[Any]:
@@ -100,6 +108,8 @@ def _backward(real: Any, losses: Any, *args: Any, **keywords: Any) -> Any:
     global _has_backpropagated
     if not _has_backpropagated:
         _has_backpropagated = True
+        while _left_over:
+            autograd_graphs.mark_as_idle(_left_over.pop())
         _check_the_device(losses[0] if isinstance(losses, (list, tuple)) else losses)
     return real(losses, *args, **keywords)
 

@@ -83,12 +83,10 @@ def outline_of(root: Any, passed_over: Container[int] = ()) -> Outline:
             if not is_constant(step[1]):
                 continue
             count += 1
-            if is_setting(part):
-                parts[step] = summary_of(part)
+            if id(part) in passed_over or is_setting(part):
+                parts[step] = _NOTHING if id(part) in passed_over else summary_of(part)
                 continue
-            if id(part) in passed_over:
-                found[id(part)] = _NOTHING
-            elif id(part) not in found:
+            if id(part) not in found:
                 found[id(part)] = summary_of(part)
                 waiting.append((part, depth + 1))
             parts[step] = found[id(part)]

@@ -236,6 +236,8 @@ class Placement:
         """Place a saved tensor that has no fresh counterpart."""
         if id(saved) in self._done or not saved.is_cpu or hasattr(type(saved), "to_local"):
             return saved
+        for hooks in () if self.takes_hooks else hooks_of(saved).values():
+            hooks.clear()
         if former := former_device(saved):
             return self._mark_done(self._mover.to(saved, device_names.present(former)))
         may_move = self.chosen is not None and self.seen.get(id(saved)) != HOST

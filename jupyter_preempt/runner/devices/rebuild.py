@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -24,6 +23,7 @@ from ..state.unpacking import Unpacking
 from ..system import machine
 from . import classes, outline
 from .random_states import Draws, RandomStates
+from .records import Records
 from .trained_values import TrainedValues, Uses, other_sizes
 
 PLACED = "<placed>"  # In a pack: pairs of a parameter and where the kernel has seen it being put.
@@ -54,7 +54,7 @@ class Rebuild:
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: Draws | None = None  # Those of the statement that is to run next.
         self._uses = Uses()  # The same.
-        self._lengths: dict[str, int] = {}
+        self._records = Records()
         self._random = RandomStates()
         self._trained = TrainedValues()
         self._ahead: set[str] = set()  # These have the work of later statements in them already.
@@ -72,6 +72,7 @@ class Rebuild:
             print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
             self._unpacking.remade = self._remade
+            self._records.pause_log_files()
 
     def _is_remade(self, definition: Any) -> bool:
         name = definition.__qualname__.partition(".")[0]
@@ -98,7 +99,12 @@ class Rebuild:
 
     def appended_to(self, *paths: str) -> None:
         """The kernel's files have all that the statements append, so `end` cuts that off again."""
-        self._lengths = {os.path.abspath(p): os.path.getsize(p) for p in paths if os.path.isfile(p)}
+        self._records.note_files(paths)
+
+    def note_loaded(self, name: str) -> None:
+        """A variable has been given the kernel's value."""
+        if self.is_under_way and name not in self._manifest.made_by:
+            self._records.note_variable(self._namespace.get(name))
 
     def draws(self, key: str) -> None:
         """Set the generators for the next statement, unless an earlier one has left them here."""
@@ -266,9 +272,7 @@ class Rebuild:
         """Check the rebuilt variables against the kernel's, and take the kernel's for failed ones."""
         if not self.is_under_way:
             return
-        for path, length in self._lengths.items():
-            if os.path.isfile(path) and os.path.getsize(path) > length:
-                os.truncate(path, length)
+        self._records.cut_back()
         failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
         if failed:
             mates = {mate for name in failed for mate in self._mates_of(name)}
@@ -314,6 +318,7 @@ class Rebuild:
     def _check_what_trains(self) -> None:
         from . import gpu_use
 
+        gpu_use.note_left_over(map(self._namespace.get, self._remade))
         for optimizer, (model, place) in self._manifest.optimizers.items():
             if not gpu_use.updates(self._namespace[optimizer], self._namespace[model]):
                 raise PreemptError(

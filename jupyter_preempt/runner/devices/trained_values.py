@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypedDict
 from ..state import rng
 from . import outline
 from .outline import Outline
-from .parts import ATTRIBUTE
+from .parts import ATTRIBUTE, is_a
 from .rewinding import rewind
 
 _NEAR = 100
@@ -44,6 +44,7 @@ class TrainedValues:
         self._in_step: set[str] = set()
         # Those that were made here from numbers or files which the kernel has changed since.
         self._of_another_moment: set[str] = set()
+        self._misled: set[str] = set()  # Those that a statement has changed by one of them.
         self._were_in_step: set[str] = set()  # When the training began.
         self._training: AroundTraining | None = None  # Until the next statement.
 
@@ -62,40 +63,56 @@ class TrainedValues:
         """A statement has run. It is not `exact` if it has failed, or has read a tensor's numbers."""
         self._training = None
         follows_on = self._in_step.issuperset(uses.reads)
+        has_wrong_numbers = not self._of_another_moment.isdisjoint(uses.reads)
         self._in_step.difference_update(uses.changes)
         self.from_training.update(uses.changes)
         if exact:
             self._in_step.update(uses.changes if follows_on else uses.sets_up)
+        made = set(binds).intersection(uses.changes).difference(uses.reads)
         self._of_another_moment -= set(binds)
-        self._of_another_moment |= (set(binds) - set(uses.reads)) & set(
-            uses.changes
-        ) - self._in_step
+        self._misled.update(uses.changes if has_wrong_numbers else ())
+        self._of_another_moment |= made if has_wrong_numbers else made - self._in_step
 
     def take_back(self, saved: dict[Any, Any]) -> None:
         """Undo in the kernel's values what the statements after this training have done."""
         after = self._training["after"] if self._training else {}
         for name in saved.keys() & after.keys():
             value = _unwrapped(saved[name], after[name].get("kind"))
-            if not _hides_its_state(value) and rewind(value, after[name]):
+            if _hides_its_state(value):
+                self._of_another_moment.add(name)
+            elif rewind(value, after[name]):
                 saved[name] = value
                 self._in_step.add(name)
 
     def outlines(self, saved: Mapping[Any, Any], common: dict[Any, Outline]) -> dict[Any, Outline]:
         """What a merge is to take for settings. `common` has what no training has seen changed."""
-        common = {
-            name: known for name, known in common.items() if name not in self._of_another_moment
-        }
+        doubtful = {name for name in self.from_training if self._is_doubtful(name, saved.get(name))}
         if self._training:
             before = self._training["before"]
-            return {**common, **{name: before[name] for name in self._were_in_step & before.keys()}}
+            known = {**common, **{n: before[n] for n in self._were_in_step & before.keys()}}
+            return {name: one for name, one in known.items() if name not in doubtful}
         theirs = [saved[name] for name in saved.keys() & self.from_training - self._in_step]
-        passed_over = set(map(id, outline.near(theirs, outline.MOST_PARTS)))
+        shared = outline.near(theirs, outline.MOST_PARTS)
+        passed_over = {id(part) for part in shared if not outline.is_setting(part)}
+        # A figure that is read out of a model is a float. A setting of the machine rarely is.
+        mixed = outline.near([saved[name] for name in saved.keys() & doubtful], outline.MOST_PARTS)
+        passed_over.update(id(part) for part in mixed if type(part) is float)
+        known = {name: one for name, one in common.items() if name not in doubtful}
         own = self._in_step & saved.keys()
-        return {**common, **{name: outline.outline_of(saved[name], passed_over) for name in own}}
+        return {**known, **{name: outline.outline_of(saved[name], passed_over) for name in own}}
+
+    def _is_doubtful(self, name: str, value: Any) -> bool:
+        """Whether what looks like a setting in this variable may be a wrong figure on the worker."""
+        is_a_misled_record = name in self._misled and is_a(value, (dict, list))
+        return name in self._of_another_moment or is_a_misled_record or _is_an_iterator(value)
+
+
+def _is_an_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__")
 
 
 def _hides_its_state(value: Any) -> bool:
-    is_opaque = hasattr(type(value), "__next__") or type(value) is FunctionType
+    is_opaque = _is_an_iterator(value) or type(value) is FunctionType
     return is_opaque or outline.is_array(value) or rng.stream_of(value) is not None
 
 

@@ -19,6 +19,7 @@ from ...state.registry import VETOES, UnsaveableError
 from .graph_chains import Chain, chain_of
 
 _MARK = "_preempt_cut_off"
+_IDLE = "preempt idle"
 
 
 def chain_for(packer: Packer, tensor: Any) -> Chain | None:
@@ -48,6 +49,13 @@ def cut_off(tensor: Any) -> Any:
     setattr(leaf, _MARK, True)
     with torch.enable_grad():
         return leaf.clone()
+
+
+def mark_as_idle(node: Any) -> None:
+    """No checkpoint waits for this graph, unless a backward pass comes to it."""
+    notes = node.metadata
+    notes[_IDLE] = True
+    node.register_prehook(lambda gradients: notes.update({_IDLE: False}))
 
 
 @functools.cache
@@ -86,6 +94,7 @@ class _Veto:
     def __call__(self, packer: Packer) -> None:
         usable: set[Any] = set()
         graphs = packer.found.get("graph", ()) if packer.packing.backpropagates else ()
+        graphs = [tensor for tensor in graphs if not tensor.grad_fn.metadata.get(_IDLE)]
         for tensor in graphs:
             usable |= _usable_nodes(tensor.grad_fn, usable)
         still_open = not self._used and any(node in usable for node in self._watched)

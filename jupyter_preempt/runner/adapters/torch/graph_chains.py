@@ -16,7 +16,7 @@ import torch
 from ...state.registry import stored
 
 _LONGEST = 8
-_MOST_ELEMENTS = 1 << 16
+_MOST_ELEMENTS = 1 << 22
 
 Operation = tuple[str, str, dict[str, Any]]  # The name in ATen, the overload and the settings.
 
@@ -35,7 +35,7 @@ class Chain(NamedTuple):
             tensor = self.leaf.clone()
             tensor.data.copy_(self.start)
             for operation in self.operations:
-                tensor = _apply(operation, tensor)
+                tensor = _apply(operation, tensor, value.device)
         tensor.data = value
         return tensor
 
@@ -46,8 +46,10 @@ def _saved_fields(node: Any) -> dict[str, Any]:
     return {name.removeprefix("_saved_"): getattr(node, name) for name in names}
 
 
-def _apply(operation: Operation, tensor: Any) -> Any:
+def _apply(operation: Operation, tensor: Any, device: Any) -> Any:
+    """`device` is that of the chain's end. A node of a copy does not say where that went."""
     name, overload, settings = operation
+    settings = {**settings, "device": device} if name == "_to_copy" else settings
     return getattr(getattr(torch.ops.aten, name), overload)(tensor, **settings)
 
 
@@ -66,10 +68,18 @@ def _is_same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other)
 
 
-def _repeat(node: Any, tensor: Any) -> tuple[Operation, Any]:
+def _from_the_output(name: str, node: Any) -> dict[str, Any]:
+    """The settings of a copy or a view, which its node does not keep."""
+    if name == "_to_copy":
+        return {"dtype": node._input_metadata[0].dtype}
+    return {"size": list(node._input_metadata[0].shape)} if name == "view" else {}
+
+
+def _repeat(node: Any, tensor: Any, device: Any) -> tuple[Operation, Any]:
     """Find the operation that makes a node like this from `tensor`. Returns its result too."""
     words = re.findall(r"[A-Z][a-z\d]*", node.name().rpartition("Backward")[0])
     name, fields = "_".join(words).lower(), _saved_fields(node)
+    name = "_to_copy" if name == "to_copy" else name
     overloads = getattr(torch.ops.aten, name)
     for overload in overloads.overloads():
         function = getattr(overloads, overload)
@@ -77,8 +87,9 @@ def _repeat(node: Any, tensor: Any) -> tuple[Operation, Any]:
             continue
         with contextlib.suppress(RuntimeError, TypeError):  # It takes other arguments.
             wanted = fields.keys() & {one.name for one in function._schema.arguments[1:]}
-            operation = name, overload, {key: _as_a_setting(fields[key]) for key in sorted(wanted)}
-            result = _apply(operation, tensor)
+            settings = {key: _as_a_setting(fields[key]) for key in sorted(wanted)}
+            operation = name, overload, _from_the_output(name, node) or settings
+            result = _apply(operation, tensor, device)
             made = getattr(result, "grad_fn", None)
             if type(made) is type(node) and all(
                 _is_same(value, fields[key]) for key, value in _saved_fields(made).items()
@@ -109,7 +120,7 @@ def chain_of(tensor: Any) -> Chain | None:
             with torch.inference_mode(False), torch.enable_grad():
                 result = leaf.detach().clone().requires_grad_()
                 for node in reversed(path):
-                    operation, result = _repeat(node, result)
+                    operation, result = _repeat(node, result, tensor.device)
                     operations.append(operation)
             if _is_same(result, tensor):
                 return Chain(leaf, leaf.detach().clone(), operations)
