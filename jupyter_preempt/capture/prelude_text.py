@@ -18,7 +18,7 @@ from ..runner.rewrite.program import Role, Section
 from ..runner.state.definitions import is_constant
 from ..runner.state.registry import from_notebook
 from ..runner.system import machine
-from .dataflow.dependence import generators_used_by
+from .dataflow.draw_chains import generators_used_by
 from .dataflow.effects import Analysis
 from .dataflow.rebuilding import RebuildPlan
 from .dataflow.send_or_replay import TransferPlan

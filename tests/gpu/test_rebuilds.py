@@ -85,6 +85,7 @@ attacked = attack(x)
 MODELS = """
 model, other = new(), new()
 nn.init.normal_(other[0].weight)
+other.spare = nn.Parameter(torch.ones(1), requires_grad=gpu)
 first_weights = copy.deepcopy(other.state_dict())
 opt = torch.optim.SGD([*model.parameters(), *other.parameters()], 0.01, momentum=0.9)
 losses = []
@@ -103,6 +104,7 @@ schedule = torch.optim.lr_scheduler.LinearLR(opt, total_iters=64 // batch_size)
 model[1].p = 0.5 if gpu else 0.1
 if not gpu:
     model[0].slow = True
+    model[2].requires_grad_(False)
 losses.append(len(losses))
 other.load_state_dict(first_weights)
 """
@@ -110,7 +112,8 @@ other.load_state_dict(first_weights)
 group = opt.param_groups[0]
 report(group["lr"], group["initial_lr"], group["tag"], schedule.total_iters, model[1].p, losses,
        hasattr(model[0], "slow"), model[0].weight, other.state_dict(), schedule.optimizer is opt,
-       opt.state[model[0].bias]["momentum_buffer"].device.type)
+       opt.state[model[0].bias]["momentum_buffer"].device.type,
+       model[2].weight.requires_grad, other.spare.requires_grad)
 """
     cells = START, MODELS, TRIAL, between, TRIAL, after, cell
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), *cells, exactly=False)
@@ -295,3 +298,11 @@ report(model.state_dict())
     job = succeeds(preempt.jobs()[0])
     assert re.search("Resuming from step [1-9]", job.logs()) and not job.status()["warnings"]
     gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(START, made, cell))
+
+
+@pytest.mark.soak
+def test_what_a_setup_cell_adds_to_a_record_stays(new_kernel):
+    made = 'stages = ["kernel"]\nopen("stages.txt", "a").write("kernel")\nmodel = new()'
+    setup = '%%preempt_setup\nstages.append("setup")\nopen("stages.txt", "a").write(" setup")'
+    cell = 'report(stages, open("stages.txt").read(), model(x))'
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, made, setup, cell)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...runner.state import device_names
 from ...runner.system import machine
 from ..kernel.history import END, History, Statement
 from ..modules import imported_by
+from .draw_chains import DrawChains
 from .effects import Analysis, Effects
 from .written_files import WrittenFiles
 
@@ -20,12 +21,6 @@ Probes = frozenset[str]  # Questions about the machine.
 _NONE: Probes = frozenset()
 _NEAR = 300
 _KEEPS_A_DEVICE = ("device", "DEVICE", "DEFAULT_DEVICE", "default_device", "_default_device")
-
-
-def generators_used_by(statement: Statement) -> set[str]:
-    """The generators that it has drawn from or seeded. All of torch's count as one."""
-    drew = statement.run.drew if statement.run else ()
-    return {"torch" if name in ("cuda", "mps") else name for name in drew}
 
 
 class Dependence:
@@ -37,21 +32,17 @@ class Dependence:
         self._variables = variables
         self.of: dict[str, Probes] = {}
         self.of_statements: dict[Statement, Probes] = {}
-        # On a GPU, some draws come from another generator, or are of another size. That changes all
-        # later ones. By a statement's index: the earlier ones that have to draw before it.
-        self.draws_before: dict[int, list[Statement]] = {}
+        self.draws = DrawChains(analysis)
         # Those that set a library up in a way that depends on the machine.
         self.settings: list[Statement] = []
         self._defaults = _NONE  # What the device and the type of a new tensor depend on.
         self.files = WrittenFiles(history, analysis, variables)
         self._environment: dict[str, Probes] = {}  # By the name of a variable there.
-        self._drawn: dict[str, list[Statement]] = {}  # By generator.
-        self._seeded: set[str] = set()
         self._placing = _libraries_with_a_device(history)
         self._naming = self._that_name_a_device(variables)
         for statement in history.statements:
             self._follow(statement)
-        self.draws_before[END] = self._drawn_from(self._drawn)
+        self.draws.wait_for_all(END)
         self.of = {name: probes for name, probes in self.of.items() if probes}
 
     def _that_name_a_device(
@@ -75,11 +66,11 @@ class Dependence:
     def _follow(self, statement: Statement) -> None:
         naming = {name for name in statement.binds if (statement, name) in self._naming}
         if statement.cell.setup:
-            self.draws_before[statement.index] = self._drawn_from(self._drawn)
+            self.draws.wait_for_all(statement.index)
             self.of.update(dict.fromkeys(statement.binds, _NONE))
         elif statement.is_import or statement.cell.pulled:
             if statement.cell.took_random_states:
-                self._drawn = {}
+                self.draws.start_anew()
             for name in statement.binds:
                 # What is pulled takes the place of a value that the notebook may have placed.
                 earlier = self.of.get(name, _NONE) if statement.cell.pulled else _NONE
@@ -104,7 +95,8 @@ class Dependence:
                     self._defaults |= found
             if self._defaults and any(map(self._may_hold_a_tensor, statement.binds)):
                 found |= self._defaults
-        found |= self._through_draws(statement, found)
+        if self.draws.follow(statement, any(map(machine.is_about_devices, found))):
+            found |= {machine.DEVICES}
         self.of_statements[statement] = found
         for name in effects.mutates | effects.rebinds:
             self.of[name] = self.of.get(name, _NONE) | found
@@ -144,35 +136,6 @@ class Dependence:
             self._environment.update(dict.fromkeys(effects.environment, decided_by))
             self.settings.append(statement)
         return read
-
-    def _drawn_from(self, generators: Iterable[str]) -> list[Statement]:
-        return [statement for name in generators for statement in self._drawn.get(name, ())]
-
-    def _through_draws(self, statement: Statement, found: Probes) -> Probes:
-        self._note_seeds(statement)
-        used = generators_used_by(statement) & self._seeded  # With no seed, any draw will do.
-        if not self._analysis.can_be_rebuilt(statement):
-            self._drawn.update({name: [] for name in used})  # They go on from the kernel's states.
-            return _NONE
-        self.draws_before[statement.index] = earlier = self._drawn_from(used)
-        if earlier or any(map(machine.is_about_devices, found)):
-            for name in used:
-                self._drawn.setdefault(name, []).append(statement)
-        return frozenset([machine.DEVICES] if earlier else ())
-
-    def _note_seeds(self, statement: Statement) -> None:
-        """torch is seen to be seeded. For the other generators, the name of a call has to say so."""
-        if not (run := statement.run):
-            return
-        others = generators_used_by(statement) - {"torch"}
-        seeded = others if self._analysis.of(statement).seeds else set()
-        self._seeded = (
-            (self._seeded - {"torch"}) | seeded | ({"torch"} if run.seeding_after else set())
-        )
-        if run.seeding_after is not run.seeding:
-            self._drawn["torch"] = []
-        if not statement.binds:  # Otherwise it may have drawn too.
-            self._drawn.update({name: [] for name in seeded})
 
 
 def _libraries_with_a_device(history: History) -> set[Statement]:

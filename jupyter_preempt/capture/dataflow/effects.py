@@ -19,6 +19,7 @@ from ...runner.state.registry import from_notebook
 from ...runner.system import machine
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
+from .setters import environment_set_by, settings_in
 from .stateful import changes_when_used
 
 _CHANGES_SELF = re.compile(
@@ -42,7 +43,6 @@ _ASKS_MACHINE = re.compile(
 _ASKS_TORCH = re.compile(r"cuda|is_\w*(cuda|gpu|mps|bf16|tf32)\w*")
 # Other libraries' setters may talk to a service, as `mlflow.set_tag` does, and are not repeated.
 _COMPUTES = re.compile(r"\b(torch|jax|keras|tensorflow)\b")
-_SETS_A_LIBRARY = re.compile(r"(set|use|enable|disable)_\w+|update|manual_seed(_all)?")
 
 
 @dataclass
@@ -236,35 +236,6 @@ def _is_given_a_device(call: ast.Call) -> bool:
     return any(getattr(part, "value", None) != "cpu" for part in given)
 
 
-def _settings_in(node: ast.AST) -> list[tuple[str, ast.expr, list[ast.expr]]]:
-    """What a statement such as `a.b = c` or `a.set_b(c)` sets, on what, and to what."""
-    if isinstance(node, ast.Assign):
-        return [(t.attr, t, [node.value]) for t in node.targets if isinstance(t, ast.Attribute)]
-    call = node.value if isinstance(node, ast.Expr) else None
-    if isinstance(call, ast.Call) and _SETS_A_LIBRARY.fullmatch(name := names.callee_name(call)):
-        return [(name, call.func, [*call.args, *(word.value for word in call.keywords)])]
-    return []
-
-
-def _environment_set_by(node: ast.AST) -> list[tuple[str, ast.expr]]:
-    """The environment variables that a statement sets by name, each with its value."""
-    pairs: list[tuple[ast.expr, Any, ast.expr]] = []
-    if isinstance(node, ast.Assign):
-        targets = [target for target in node.targets if isinstance(target, ast.Subscript)]
-        pairs = [(t.value, getattr(t.slice, "value", None), node.value) for t in targets]
-    elif isinstance(node, ast.Call) and names.callee_name(node) == "update":
-        owner = getattr(node.func, "value", node.func)
-        pairs = [(owner, word.arg, word.value) for word in node.keywords]
-        for table in (given for given in node.args if isinstance(given, ast.Dict)):
-            keys = [getattr(key, "value", None) for key in table.keys]
-            pairs += [(owner, key, value) for key, value in zip(keys, table.values, strict=True)]
-    return [
-        (key, value)
-        for owner, key, value in pairs
-        if isinstance(key, str) and ast.unparse(owner).endswith("environ")
-    ]
-
-
 def _holds(node: ast.AST) -> set[str]:
     """The variables whose objects the value of this expression may be, or be part of, or hold."""
     if isinstance(node, ast.Name):
@@ -362,11 +333,11 @@ class _Walk:
         branches = [n for n in names.in_scope(nodes) if isinstance(n, (ast.If, ast.Try))]
         conditional = set(map(id, names.in_scope(branches)))
         for node in names.in_scope(nodes):
-            for key, value in _environment_set_by(node):
+            for key, value in environment_set_by(node):
                 if id(node) in conditional or not isinstance(value, ast.Constant):
                     self.effects.environment.add(key)
                 self.effects.sets_always.add(f"${key}")
-            for name, owner, given in _settings_in(node):
+            for name, owner, given in settings_in(node):
                 binder = self._history.binder(names.root_name(owner) or "", self._at)
                 if not (binder and binder.is_import):
                     continue

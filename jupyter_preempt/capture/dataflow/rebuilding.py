@@ -192,7 +192,7 @@ class RebuildPlanner:
 
         Returns those that need not run while the CPU's generator is as it was in the kernel.
         """
-        draws_before = self.dependence.draws_before
+        draws_before = self.dependence.draws.before
         added: set[Statement] = set()
         while more := {
             earlier

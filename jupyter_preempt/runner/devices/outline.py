@@ -48,6 +48,7 @@ def summary_of(value: Any) -> Outline:
             "kind": "array",
             "size": None if is_lazy else tuple(value.shape),
             "of": str(value.dtype),
+            "learns": getattr(value, "requires_grad", None),
         }
     return {"kind": type(value).__name__, "size": length_of(value)}
 
@@ -99,9 +100,11 @@ def in_common(one: Outline, other: Outline) -> Outline:
 
     def of(first: Outline, second: Outline) -> Outline:
         if (id(first), id(second)) not in both:
-            surface = [{k: v for k, v in side.items() if k != "parts"} for side in (first, second)]
-            common = both[id(first), id(second)] = {}
-            common.update(surface[0] if repr(surface[0]) == repr(surface[1]) else {})
+            common = both[id(first), id(second)] = {
+                key: fact
+                for key, fact in first.items()
+                if key != "parts" and key in second and repr(fact) == repr(second[key])
+            }
             if "parts" in first and "parts" in second:
                 common["parts"] = {
                     step: of(

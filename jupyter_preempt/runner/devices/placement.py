@@ -144,7 +144,10 @@ class Placement:
         had_this_type = self.keeps_types or (before or {}).get("of") == str(saved.dtype)
         is_cast = had_this_type and saved.dtype != fresh.dtype
         if is_trained(saved) and is_trained(fresh):
+            is_a_setting = (before or {}).get("learns") == saved.requires_grad
+            learns = fresh.requires_grad if is_a_setting else saved.requires_grad
             self._give_numbers(saved, fresh, is_cast)
+            fresh.requires_grad = learns
             return fresh
         if self._in_place and self._fill_for_a_graph(saved, fresh, label):
             return fresh

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from ..state.packing import Packing
 from ..state.registry import from_notebook
 from ..state.unpacking import Unpacking
 from ..system import machine
+from ..system.import_hooks import when_imported
 from . import classes, outline
 from .random_states import Draws, RandomStates
 from .records import Records
@@ -72,7 +74,6 @@ class Rebuild:
             print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
             self._unpacking.remade = self._remade
-            self._records.pause_log_files()
 
     def _is_remade(self, definition: Any) -> bool:
         name = definition.__qualname__.partition(".")[0]
@@ -93,18 +94,23 @@ class Rebuild:
 
     def torch_defaults(self, dtype: str, has_gradients: bool) -> None:
         """Set these as they were in the kernel at this point."""
-        torch = importlib.import_module("torch")
-        torch.set_default_dtype(getattr(torch, dtype))
-        torch.set_grad_enabled(has_gradients)
+
+        def apply() -> None:
+            torch = sys.modules["torch"]
+            torch.set_default_dtype(getattr(torch, dtype))
+            torch.set_grad_enabled(has_gradients)
+
+        when_imported("torch", apply)
 
     def appended_to(self, *paths: str) -> None:
-        """The kernel's files have all that the statements append, so `end` cuts that off again."""
-        self._records.note_files(paths)
+        """The kernel's files have all that the statements append, so that is cut off again."""
+        self._records.files = list(map(os.path.abspath, paths))
 
     def note_loaded(self, name: str) -> None:
         """A variable has been given the kernel's value."""
-        if self.is_under_way and name not in self._manifest.made_by:
-            self._records.note_variable(self._namespace.get(name))
+        value = self._namespace.get(name)
+        if self.is_under_way and type(value) is list and name not in self._manifest.made_by:
+            self._records.lists.append(value)
 
     def draws(self, key: str) -> None:
         """Set the generators for the next statement, unless an earlier one has left them here."""
@@ -125,7 +131,7 @@ class Rebuild:
             return
         watch = self._watch() if self._ahead and (draws or uses.reads) else None
         try:
-            with watch or contextlib.nullcontext(), self._outside_the_training(place):
+            with watch or contextlib.nullcontext(), self._as_a_repeat(place):
                 execute()
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
@@ -150,13 +156,17 @@ class Rebuild:
         self._remade.update(binds)
         self._note_draws(place, [*made, *binds], draws)
 
-    def _outside_the_training(self, place: str) -> contextlib.AbstractContextManager[None]:
-        """A look at the gradients may be on the CPU. A setup cell's training is checked as usual."""
-        if "torch" not in sys.modules or place in self._manifest.essential:
-            return contextlib.nullcontext()
-        from . import gpu_use
+    @contextlib.contextmanager
+    def _as_a_repeat(self, place: str) -> Iterator[None]:
+        """A repeat adds to no record, and is not the job's training. A setup cell is no repeat."""
+        with contextlib.ExitStack() as stack:
+            if place not in self._manifest.essential:
+                stack.enter_context(self._records.unchanged())
+                if "torch" in sys.modules:
+                    from . import gpu_use
 
-        return gpu_use.unchecked()
+                    stack.enter_context(gpu_use.unchecked())
+            yield
 
     def _note_failure(self, failure: str, made: list[str], draws: Draws | None) -> None:
         """Remember the variables that a failed statement makes: `end` takes the kernel's."""
@@ -209,6 +219,9 @@ class Rebuild:
         with self._drawn.preserving(values) if self._drawn else contextlib.nullcontext():
             self._merge(kept)
         self._kept.update(kept)
+        self._records.lists += [
+            self._namespace[n] for n in kept if type(self._namespace.get(n)) is list
+        ]
         self._ahead.difference_update(kept)
 
     def keep_for_now(self, *kept: str) -> None:
@@ -272,7 +285,6 @@ class Rebuild:
         """Check the rebuilt variables against the kernel's, and take the kernel's for failed ones."""
         if not self.is_under_way:
             return
-        self._records.cut_back()
         failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
         if failed:
             mates = {mate for name in failed for mate in self._mates_of(name)}
@@ -287,6 +299,7 @@ class Rebuild:
         self._unpacking.made_here = lambda definition: False
         self.is_under_way = False
         self.is_done = True
+        self._records = Records()
         if "torch" in sys.modules:
             self._check_what_trains()
 

@@ -43,8 +43,13 @@ def rewind(value: Any, then: Outline) -> bool:
 def _compare(holder: Any, then: Outline, edits: list[Edit]) -> list[tuple[Any, Outline]]:
     """Add the edits for one object. Returns its parts that are still to be compared."""
     now = outline.summary_of(holder)
+    if now.get("kind") == then.get("kind") == "array":
+        is_switched = {now["learns"], then["learns"]} == {True, False}
+        if is_switched and holder.is_leaf and now["of"] == then["of"]:
+            edits.append(functools.partial(setattr, holder, "requires_grad", then["learns"]))
+        return []
     if "text" in now or "parts" not in then:
-        _require(now.get("kind") == then.get("kind") == "array" or outline.matches(then, holder))
+        _require(outline.matches(then, holder))
         return []
     parts, known = parts_of(holder), then["parts"]
     _require(now["kind"] == then["kind"] and known.keys() <= parts.keys())
