@@ -137,12 +137,13 @@ def scalers_made_in_training(contents: Contents) -> list[str]:
     torch, plan = sys.modules.get("torch"), contents.transfer.rebuild
     if not (torch and plan) or torch.cuda.is_available():
         return []
+    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # It moved in torch 2.3.
     return [
         f"`{name}` is made inside the training in {binder.place}, which is not repeated. So its "
         "GradScaler stays switched off, as it is with no GPU. Make it in a statement of its own."
         for name in sorted(contents.needed & contents.values.variables.keys())
         if (binder := contents.history.binder(name)) in plan.slice.left_out
-        if not all(s.is_enabled() for s in _held(contents, name, torch.amp.GradScaler))
+        if not all(s.is_enabled() for s in _held(contents, name, scaler))
         if not binder.cell.pulled
     ]
 

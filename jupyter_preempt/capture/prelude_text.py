@@ -147,7 +147,7 @@ class PreludeText:
         )
         self._load_the_rest(transfer.main, Role.STEPS)
         states = self._since_setup(at_submit, END)
-        if at_submit.seeding and isinstance(at_submit.seeding[0], list):
+        if "torch" in states and at_submit.seeding and isinstance(at_submit.seeding[0], list):
             states["cuda"] = at_submit.seeding[0]
         self._set_random(states, "at the submit")
 

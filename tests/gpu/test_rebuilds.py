@@ -173,16 +173,15 @@ def fit():
         scaler.scale(model(rows).sum()).backward(); scaler.step(opt); scaler.update()
     return scaler
 scaler = fit()
-noisy = model(x).detach() + torch.randn(2, 1, device=device)
-nn.init.zeros_(model[2].bias)
+model[2].bias.data.add_(0.1 * torch.randn(1, device=device))
 """
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, START, trial)
-    job, said = job_after(kernel, "report(model(x), scaler.is_enabled(), noisy)")
+    job, said = job_after(kernel, "report(model(x), scaler.is_enabled())")
     assert "`scaler` is made inside the training in cell" in said
     of_the_size, of_the_noise = job.status()["warnings"]
     assert "`batch_size` was 2 there and is 8 here" in of_the_size
-    assert of_the_noise.startswith("`noisy` (cell") and "random" in of_the_noise
+    assert of_the_noise.startswith("`model` is made of trained numbers and of random ones")
 
 
 SECOND_TRAINER = """

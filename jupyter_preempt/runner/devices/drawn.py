@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from .outline import near
 from .parts import is_a
 
 _MOST_PARTS = 100_000
-_NEAR = 300
 _COPIES = ("aten::copy_", "aten::clone", "aten::_to_copy")
 
 
@@ -40,11 +40,12 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._sources = weakref.WeakSet(_storages_in(drawn_here) - _storages_in(from_the_kernel))
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._mixed: weakref.WeakSet[Any] = weakref.WeakSet()  # These have any of the GPU's draws.
         self.has_read_numbers = False  # Whether any have been taken out of a tensor.
-        self.has_drawn = False
 
     def __torch_dispatch__(self, call: Any, kinds: Any, args: Any = (), options: Any = None) -> Any:
         result = call(*args, **(options or {}))
+        self._follow_draws(call, args, result)
         if not _is_plain(result):
             self.has_read_numbers |= type(result) in (bool, int, float)
             return result
@@ -55,26 +56,33 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
             is_drawn = any(source.untyped_storage() in s for s in (self._sources, self._storages))
         else:
             is_drawn = result.is_cuda and torch.Tag.nondeterministic_seeded in call.tags
-            self.has_drawn |= is_drawn and "attention" not in call.name()  # It may have no dropout.
         if result.nbytes == result.untyped_storage().nbytes() and (is_drawn or is_a_copy):
             (self._storages.add if is_drawn else self._storages.discard)(result.untyped_storage())
         return result
 
-    def is_partly_drawn(self, value: Any) -> bool:
-        """Whether a new value has data that may mix the GPU's random numbers with others."""
-        parts = near(value, _NEAR, enters=lambda part: not is_a(part, torch.nn.Module))
-        data = [part for part in parts if type(part) is torch.Tensor and _is_plain(part)]
-        return self.has_drawn and any(t.untyped_storage() not in self._storages for t in data)
+    def _follow_draws(self, call: Any, args: Any, result: Any) -> None:
+        # Attention has this tag whether or not it has dropout.
+        draws = torch.Tag.nondeterministic_seeded in call.tags and "attention" not in call.name()
+        given = filter(_is_plain, tree_leaves(args)) if self._mixed else ()
+        follows = any(tensor.untyped_storage() in self._mixed for tensor in given)
+        for tensor in filter(_is_plain, tree_leaves(result)) if draws or follows else ():
+            if follows or tensor.is_cuda:
+                self._mixed.add(tensor.untyped_storage())
+
+    def loses_draws(self, value: Any) -> bool:
+        """Whether a value has numbers from the GPU's draws that `preserving` does not keep."""
+        tensors = filter(_is_plain, near(value, _MOST_PARTS)) if self._mixed else ()
+        return any(t.untyped_storage() in self._mixed and not self._keeps(t) for t in tensors)
+
+    def _keeps(self, tensor: Any) -> bool:
+        return tensor.untyped_storage() in self._storages and is_a(tensor, torch.nn.Parameter)
 
     @contextlib.contextmanager
     def preserving(self, values: Iterable[Any]) -> Iterator[None]:
         """Keep the drawn parameters in these values as they are, through a merge inside the block."""
         parts = near(list(values), _MOST_PARTS) if self._storages else ()
         own = [
-            (part, part.detach().to("cpu", copy=True))
-            for part in parts
-            if is_a(part, torch.nn.Parameter) and _is_plain(part)
-            if part.untyped_storage() in self._storages
+            (p, p.detach().to("cpu", copy=True)) for p in filter(_is_plain, parts) if self._keeps(p)
         ]
         yield
         for parameter, numbers in own:

@@ -146,13 +146,6 @@ class Rebuild:
             return
         # The tensors have the kernel's final numbers, which may not be those of this moment.
         self._trained.note_statement(uses, binds, exact=not (watch and watch.has_read_numbers))
-        for name in sorted(self._namespace.keys() & binds & set(uses.changes) & set(made)):
-            if watch and watch.is_partly_drawn(self._namespace[name]):
-                self._unpacking.warn(
-                    f"`{name}` ({place}) is made of trained numbers and of random ones. The job takes "
-                    "it from the kernel, which has drawn on the CPU. To draw on the GPU, make it "
-                    "in the submitted cell."
-                )
         self._remade.update(binds)
         self._note_draws(place, [*made, *binds], draws)
 
@@ -194,7 +187,7 @@ class Rebuild:
         if not self._drawn:
             own, theirs = self._drawn_anew - self._trained.from_training, self._ahead | self._kept
             self._drawn = Drawn(map(self._namespace.get, own), map(self._namespace.get, theirs))
-        self._drawn.has_read_numbers = self._drawn.has_drawn = False
+        self._drawn.has_read_numbers = False
         return self._drawn
 
     def skip(self, index: int, place: str, reads: list[str], changes: list[str]) -> None:
@@ -215,7 +208,14 @@ class Rebuild:
 
     def keep(self, *kept: str) -> None:
         """Merge the kernel's values of these variables into the ones that were set up here."""
-        values = map(self._namespace.get, kept)
+        values = list(map(self._namespace.get, kept))
+        lost = [n for n, v in zip(kept, values) if self._drawn and self._drawn.loses_draws(v)]
+        if lost:
+            self._unpacking.warn(
+                f"`{lost[0]}` is made of trained numbers and of random ones. The job takes it from "
+                "the kernel, which has drawn on the CPU. To draw on the GPU, move that statement "
+                "into the submitted cell."
+            )
         with self._drawn.preserving(values) if self._drawn else contextlib.nullcontext():
             self._merge(kept)
         self._kept.update(kept)
