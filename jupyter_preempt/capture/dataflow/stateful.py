@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-import io
+import itertools
 import re
 from types import FunctionType
 from typing import Any
@@ -12,16 +12,22 @@ from ...runner.state import rng
 from ...runner.state.registry import from_notebook
 from ...runner.state.variables import values_in
 
+# Others may hold a generator, which `--replay` starts afresh.
+_ITERATORS: tuple[type, ...] = (
+    itertools.count,
+    type(iter([])),
+    type(iter(())),
+    type(iter(range(0))),
+)
 _FILLS = re.compile(r"append|extend|insert|pop|update|setdefault|add")
 
 
 def changes_when_used(value: Any) -> bool:
-    """True for a random generator, an iterator in memory, and a function with state of its own."""
+    """True for a random generator, a plain iterator, and a function with state of its own."""
     kind = type(value)
     if kind is FunctionType:
         return from_notebook(value) and _keeps_state(value)
-    is_an_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
-    return is_an_iterator or rng.stream_of(value) is not None
+    return kind in _ITERATORS or rng.stream_of(value) is not None
 
 
 def _keeps_state(function: FunctionType) -> bool:

@@ -22,6 +22,8 @@ def test_by_age_and_state_with_the_space_that_it_frees(gated, monkeypatch):
     assert {job.name for job in chosen} == {"failed", "big"}
     would = terminal.preempt("rm", "--state", "succeeded", "--dry-run")
     assert len(preempt.jobs()) == 3
-    size = re.search(r"would free ([5-7]\.\d MB)", would)[1]
-    assert f"Freed {size}" in terminal.preempt("rm", "--state", "succeeded")
+    size = re.search(r"would free (\d+\.\d) MB", would)[1]
+    runner = Store().folder(preempt.job("big").id).bundle.runtime.stat().st_size
+    assert abs(float(size) * (1 << 20) - (5 << 20) - runner) < 300_000
+    assert f"Freed {size} MB" in terminal.preempt("rm", "--state", "succeeded")
     assert set(preempt.jobs()) == {active, failed}
