@@ -99,6 +99,10 @@ class Analysis:
             self._effects[statement.index] = effects
         return self._effects[statement.index]
 
+    def read_by(self, statement: Statement) -> set[str]:
+        """The names that a statement may read, also through the functions that it uses."""
+        return names.read_names(statement.nodes) | self.of(statement).through_functions
+
     def _decorating(self, statement: Statement) -> set[str]:
         """The variables in its decorators, with which a definition may register itself."""
         named = names.read_names(statement.decorators)

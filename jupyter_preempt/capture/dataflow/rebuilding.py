@@ -53,7 +53,7 @@ class _RebuildSlice(Slice):
 
     def _sizes_for(self, training: Statement) -> list[str]:
         """The whole numbers that it has used and that depend on the machine, to be compared."""
-        read = names.read_names(training.nodes) | self._analysis.of(training).through_functions
+        read = self._analysis.read_by(training)
         of_the_machine = (read - set(training.binds)) & self._planner.dependence.of.keys()
         return [name for name in of_the_machine if type(self._values.variables.get(name)) is int]
 
@@ -210,7 +210,7 @@ class RebuildPlanner:
 
     def _may_draw_on_a_device(self, statement: Statement) -> bool:
         effects = self.analysis.of(statement)
-        read = names.read_names(statement.nodes) | effects.through_functions
+        read = self.analysis.read_by(statement)
         return bool(effects.probes) or not self.dependence.of.keys().isdisjoint(read)
 
     def _tensors_in(self, name: str, kinds: Callable[[Any], Any] = lambda t: t.Tensor) -> set[int]:
@@ -294,16 +294,14 @@ class RebuildPlanner:
     def _read_when_run(self, statement: Statement) -> set[str]:
         if statement.is_definition:
             return {read.name for read in statement.reads if not read.within}
-        return names.read_names(statement.nodes) | self.analysis.of(statement).through_functions
+        return self.analysis.read_by(statement)
 
     def _drop_unread_stand_ins(self, plan: RebuildPlan) -> None:
         """A value is taken from the kernel for the time being only if a later statement reads it."""
         for index, waiting in plan.kept_for_now.items():
             later = [s for s in plan.slice.statements if s.index > index]
             waiting -= plan.kept[index]
-            waiting &= set().union(
-                *(names.read_names(s.nodes) | self.analysis.of(s).through_functions for s in later)
-            )
+            waiting &= set().union(*(self.analysis.read_by(s) for s in later))
 
     def _last_change(self, name: str) -> int:
         binder = self.history.binder(name)

@@ -93,7 +93,7 @@ class WrittenFiles:
     def _read_by(self, statement: Statement) -> set[str]:
         if statement.is_definition:
             return set()
-        return names.read_names(statement.nodes) | self._analysis.of(statement).through_functions
+        return self._analysis.read_by(statement)
 
     def _named_by(self, statement: Statement) -> set[str]:
         texts = _texts_in(statement.nodes) | self._texts_of(self._read_by(statement))

@@ -16,15 +16,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .outline import near
+from .outline import MOST_PARTS, near
 from .parts import is_a
 
-_MOST_PARTS = 100_000
 _COPIES = ("aten::copy_", "aten::clone", "aten::_to_copy")
 
 
 def _storages_in(values: Iterable[Any]) -> set[Any]:
-    tensors = (part for part in near(list(values), _MOST_PARTS) if _is_plain(part))
+    tensors = (part for part in near(list(values), MOST_PARTS) if _is_plain(part))
     return {tensor.untyped_storage() for tensor in tensors}
 
 
@@ -71,7 +70,7 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
 
     def loses_draws(self, value: Any) -> bool:
         """Whether a value has numbers from the GPU's draws that `preserving` does not keep."""
-        tensors = filter(_is_plain, near(value, _MOST_PARTS)) if self._mixed else ()
+        tensors = filter(_is_plain, near(value, MOST_PARTS)) if self._mixed else ()
         return any(t.untyped_storage() in self._mixed and not self._keeps(t) for t in tensors)
 
     def _keeps(self, tensor: Any) -> bool:
@@ -80,7 +79,7 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
     @contextlib.contextmanager
     def preserving(self, values: Iterable[Any]) -> Iterator[None]:
         """Keep the drawn parameters in these values as they are, through a merge inside the block."""
-        parts = near(list(values), _MOST_PARTS) if self._storages else ()
+        parts = near(list(values), MOST_PARTS) if self._storages else ()
         own = [
             (p, p.detach().to("cpu", copy=True)) for p in filter(_is_plain, parts) if self._keeps(p)
         ]

@@ -54,6 +54,8 @@ def is_importable(value: Any) -> bool:
 
 def is_constant(value: Any) -> bool:
     """Whether this is None, a number, a string, bytes, or a tuple of such."""
+    if type(value) is not tuple:
+        return type(value) in ATOMS
     return ATOMS.issuperset(map(type, leaves_of(value)))
 
 
