@@ -24,7 +24,7 @@ from ..model.suggest import did_you_mean
 from ..runner.cell import process_settings
 from ..runner.cell.prelude import answer
 from ..runner.checkpointing import load_adapters
-from ..runner.devices.rebuild import PLACED
+from ..runner.devices.handover import PLACED
 from ..runner.rewrite import names
 from ..runner.rewrite.clock_flow import ClockFlow
 from ..runner.rewrite.program import Role, Section
@@ -42,6 +42,7 @@ from ..runner.system import machine
 from . import checks, device_placement, lineage, origin, progress, recipe, scripts, surroundings
 from .checks import Code
 from .contents import Contents
+from .credentials import Credentials
 from .dataflow import sweeping
 from .dataflow.effects import Analysis, is_trainable
 from .dataflow.send_or_replay import LARGE, TransferPlan, TransferPlanner
@@ -60,12 +61,13 @@ from .items import (
 from .kernel import translate
 from .kernel.history import History, Statement, star_names
 from .kernel.recorder import Run
-from .kernel.values import Values, is_plain
+from .kernel.values import Values
 from .libraries import LibraryNotes
 from .library_set_up import LibrarySetUp
 from .lineage import EarlierJob
 from .mirror import Mirror
 from .modules import LocalModules, imported_by
+from .plain_values import is_plain
 from .prelude_text import PreludeText
 from .protection import protection
 from .resume_notes import resume_notes, threads_left_behind
@@ -174,6 +176,8 @@ class _Capture:
             contents, modules = self._plan(needs)
         if state := self._module_state(contents, modules):
             contents, modules = self._plan({**needs, **dict.fromkeys(state, False)})
+        while self._drop_snapshots_with_secrets(contents):
+            contents, modules = self._plan({**needs, **dict.fromkeys(state, False)})
         modules.refuse_if_edited()
         if self._influence:
             reaching = {read.name for found in contents.inspections for _, read in found.reads}
@@ -244,6 +248,19 @@ class _Capture:
         contents = Contents(self._source, self._history, self._values, transfer)
         contents.extra_modules = self._set_up_of(contents).modules(contents.trees)
         return contents, LocalModules(contents.imports())
+
+    def _environment(self, contents: Contents) -> tuple[Credentials, dict[str, str | None]]:
+        inherited, may_be_rented = self._request.inherited_secrets, self._request.may_be_rented
+        return surroundings.environment(contents, self._spec, inherited, may_be_rented)
+
+    def _drop_snapshots_with_secrets(self, contents: Contents) -> bool:
+        """True if the plan has used one that holds a secret."""
+        plan = contents.transfer.rebuild
+        if not (plan and plan.handovers.snapshots):
+            return False
+        secrets = Secrets(self._environment(contents)[0].values)
+        dropped = [snapshot.drop_groups_with(secrets) for snapshot in plan.handovers.snapshots]
+        return any(dropped)
 
     def _set_up_of(self, contents: Contents) -> LibrarySetUp:
         return LibrarySetUp(self._history, self._analysis, self._variables, contents.imports())
@@ -328,9 +345,7 @@ class _Capture:
         prelude = PreludeText(self._history, self._analysis, self._values, transfer)
         first = [*map(sweeping.assignment, self._request.swept)]
         prelude.write(files.root, kernel.at_submit, first, contents.extra_modules)
-        credentials, env = surroundings.environment(
-            contents, spec, self._request.inherited_secrets, self._request.may_be_rented
-        )
+        credentials, env = self._environment(contents)
         secrets = Secrets(credentials.values)
         packing = Packing(kernel.namespace, secrets, named=self._values.named(transfer.replayed))
         mirror = Mirror(files, spec, self._request.store)
@@ -408,8 +423,10 @@ class _Capture:
             draft.packs[f"random {key}"] = Packer(packing).add(states).parts()
         for key, draws in prelude.draws.items():
             draft.packs[f"draws {key}"] = Packer(packing).add(draws).parts()
-        for key, outlines in device_placement.outlines(contents).items():
-            draft.packs[key] = Packer(packing).add(outlines).parts()
+        if plan := contents.transfer.rebuild:
+            draft.packs.update(plan.handovers.packs)
+            for key, facts in device_placement.facts_for(plan).items():
+                draft.packs[key] = Packer(packing).add(facts).parts()
 
     def _pack_clocks(self, draft: Draft, modules: LocalModules, packing: Packing) -> None:
         """Serialize the kernel's clocks, and where its code keeps readings of them, if it does."""

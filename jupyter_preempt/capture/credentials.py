@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..formats.errors import PreemptError
 from ..formats.secrets import TOKEN_SHAPE, is_credential
 from ..runner.rewrite import names
+from .plain_values import is_plain
 
 # The user and password in an address, unless they are a template's blanks.
 _IN_A_URL = re.compile(r"\w://([^\s:/@{}$<>]*:(?!%[s(])[^\s/@{}$<>]+)@")
@@ -80,6 +81,10 @@ class Credentials:
             for name, expression in named:
                 if isinstance(expression, ast.Constant):
                     self.scan_value(name, expression.value)
+
+    def scan_variable(self, name: str, value: object) -> None:
+        """Like `scan_value`, and also in the attributes of a config object."""
+        self.scan_value(name, getattr(value, "__dict__", value) if is_plain(value) else value)
 
     def scan_value(self, name: object, value: object) -> None:
         """Find credentials in a variable that is a string or a small dict."""

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from ..formats.bundle import BundleManifest
-from ..runner.devices import outline
 from ..runner.devices.parts import is_a
 from ..runner.state import device_names
 from ..runner.system import machine
@@ -16,7 +15,7 @@ from .dataflow.effects import Analysis
 from .dataflow.rebuilding import RebuildPlan
 from .dataflow.slicing import may_draw
 from .kernel.history import END, History, Statement
-from .kernel.values import is_plain
+from .plain_values import is_plain
 
 
 def _held(contents: Contents, name: str, kind: Any) -> list[Any]:
@@ -44,22 +43,12 @@ def seen_places(contents: Contents, group: Iterable[str]) -> list[tuple[Any, str
     return list(found.values())
 
 
-def outlines(contents: Contents) -> dict[str, Any]:
-    """By pack: what a rebuild's inputs were like before all training, and around each one."""
-    if not (plan := contents.transfer.rebuild):
-        return {}
-
-    def of(wanted: Collection[str], known: dict[Any, outline.Outline]) -> dict[Any, Any]:
-        return {k: part for k, part in known.items() if (k if type(k) is str else k[1]) in wanted}
-
-    packs = {"outlines": of(contents.inputs, contents.history.torch.outlines)}
-    for statement in plan.slice.left_out:
-        around = statement.seen and statement.seen.around
-        wanted = contents.inputs.union(plan.uses[statement][0])
-        packs[f"outlines {statement.index}"] = {
-            "before": of(wanted, around["before"] if around else {}),
-            "after": of(plan.kept_for_now[statement.index], around["after"] if around else {}),
-        }
+def facts_for(plan: RebuildPlan) -> dict[str, Any]:
+    """By pack: what a rebuild is told of each merge, of each training's inputs, and of the folder."""
+    packs: dict[str, Any] = {f"handover {at}": s.handover for at, s in plan.handovers.steps.items()}
+    packs.update({f"newer entries {at}": newer for at, newer in plan.newer_entries.items()})
+    for training, inputs in plan.inputs_of.items():
+        packs[f"inputs {training.index}"] = plan.handovers.outlines_before(training, inputs)
     return packs
 
 
@@ -80,7 +69,8 @@ def describe_rebuild(
     manifest.of_the_machine = sorted(
         name
         for name, probes in transfer.depends_on.items()
-        if is_plain(variables.get(name)) and name not in changed_by_the_cell | plan.all_kept
+        if is_plain(variables.get(name))
+        and name not in changed_by_the_cell | plan.with_the_kernels_numbers
         if not any(map(machine.is_about_devices, probes))
     )
     if sys.modules.get("torch"):
@@ -177,7 +167,7 @@ def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: l
         )
     if statement and places[0][0] == device_names.HOST:
         return f"on the CPU, where {statement.place} puts it"
-    numbers = ", with the kernel's numbers" if name in plan.all_kept else ""
+    numbers = ", with the kernel's numbers" if name in plan.with_the_kernels_numbers else ""
     if statement:
         return f"on the GPU, where {statement.place} puts it{numbers}"
     binder = history.binder(name)

@@ -8,13 +8,14 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..formats.bundle import Bundle, BundleManifest
 from ..formats.pieces import file_digest
 from ..formats.secrets import Secrets
 from ..runner.rewrite import program
 from ..runner.rewrite.program import Section
-from ..runner.state.memory import Part, pieces_of
+from ..runner.state.memory import Blob, Part, pieces_of
 from ..sync.runtime_archive import runtime_archive
 from .files import Files
 from .items import Item
@@ -66,10 +67,15 @@ class Draft:
         folder.mkdir(parents=True, exist_ok=True)
         bundle.runtime.write_bytes(runtime_archive())
         self.mirror.write(bundle)
-        packs = {
-            key: [[bundle.pieces.put(piece) for piece in pieces_of(part)] for part in parts]
-            for key, parts in self.packs.items()
-        }
+        stored: dict[Any, list[str]] = {}  # Snapshots share their large buffers with other packs.
+
+        def digests_of(part: Part) -> list[str]:
+            place = id(part) if isinstance(part, Blob) else (part.address, part.size)
+            if place not in stored:
+                stored[place] = list(map(bundle.pieces.put, pieces_of(part)))
+            return stored[place]
+
+        packs = {key: list(map(digests_of, parts)) for key, parts in self.packs.items()}
         bundle.pieces.sync()
         bundle.program.write_text(self.program, encoding="utf-8")
         hide = self.secrets.hide

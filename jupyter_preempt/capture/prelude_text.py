@@ -175,7 +175,7 @@ class PreludeText:
         self._torch_defaults = at_submit.torch_defaults
         self._replay(plan.slice, plan.events, root, at_submit, plan)
         self._set_torch_defaults(at_submit, plan)
-        self._keep(plan, END)
+        self._hand_over(plan, END)
         self._load_the_rest(plan.slice, role)
         self._set_draws(
             self._since_setup(at_submit, END), "at the end of a rebuild", at_submit, None, plan
@@ -191,11 +191,15 @@ class PreludeText:
             self._torch_defaults = run.torch_defaults
             self._step(f"_job.rebuild.torch_defaults{run.torch_defaults!r}", Role.REBUILD)
 
-    def _keep(self, plan: RebuildPlan, index: int) -> None:
-        for function, kept in (("keep", plan.kept), ("keep_for_now", plan.kept_for_now)):
-            self._call(f"rebuild.{function}", kept.get(index, ()), Role.REBUILD)
-            self.loaded |= kept.get(index, set())
-        self._bound |= plan.kept.get(index, set())
+    def _hand_over(self, plan: RebuildPlan, index: int) -> None:
+        if not (step := plan.handovers.steps.get(index)):
+            return
+        if step.restored or step.handover["unknown"]:
+            self._step(f"_job.rebuild.restore{(index, *sorted(step.restored))!r}", Role.REBUILD)
+        if step.kept:
+            self._step(f"_job.rebuild.keep{(index, *sorted(step.kept))!r}", Role.REBUILD)
+        self.loaded |= step.final_values
+        self._bound |= step.kept
 
     def _constants(self) -> set[str]:
         variables = self._values.variables
@@ -227,17 +231,24 @@ class PreludeText:
                 self._set_generators(statement, plan)
                 if plan and run and not statement.cell.setup:
                     self._set_torch_defaults(run, plan)
-                if plan and statement in plan.uses:
-                    self._step(f"_job.rebuild.uses{plan.uses[statement]!r}", steps)
+                if plan:
+                    self._describe_inputs(statement, plan)
                 self.sections.append(Section(role, statement.text, statement.label, statement.line))
                 self._bound -= {*statement.binds, *self._analysis.of(statement).rebinds}
             elif plan:
-                given = statement.index, statement.place, *plan.uses[statement]
+                given = statement.index, statement.place, plan.inputs_of[statement]
                 self._step(f"_job.rebuild.skip{given!r}  # It is not repeated.", steps)
             if plan:
-                self._keep(plan, statement.index)
+                self._hand_over(plan, statement.index)
         if cwd != at_submit.cwd:
             self._step(f"_job.cd({os.path.relpath(at_submit.cwd, root)!r})", steps)
+
+    def _describe_inputs(self, statement: Statement, plan: RebuildPlan) -> None:
+        """Name what a statement reads that is not as it was in the kernel."""
+        if uses := plan.handovers.uses.get(statement):
+            self._step(f"_job.rebuild.uses{tuple(uses)!r}", Role.REBUILD)
+        if statement.index in plan.newer_entries:
+            self._step(f"_job.rebuild.hide_newer_entries({statement.index})", Role.REBUILD)
 
     def _set_generators(self, statement: Statement, plan: RebuildPlan | None) -> None:
         run = statement.run

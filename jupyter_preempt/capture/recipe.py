@@ -27,7 +27,7 @@ from .credentials import Credentials
 from .dataflow.effects import Analysis
 from .draft import Draft
 from .kernel.history import Statement
-from .kernel.values import is_plain
+from .plain_values import is_plain
 
 _LONGEST_VALUE = 300
 _GIT_SECONDS = 3

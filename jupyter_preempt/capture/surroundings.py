@@ -14,7 +14,6 @@ from ..model.spec import Spec
 from .contents import Contents
 from .credentials import Credentials
 from .files import Files, named_in
-from .kernel.values import is_plain
 from .modules import LocalModules
 
 
@@ -69,8 +68,5 @@ def environment(
     logins = [node for s in statements if "login" in s.text for node in s.nodes]
     credentials.scan_code(logins, logins_only=True)
     for name in sorted(contents.transfer.main.from_kernel | contents.inputs):
-        value = contents.values.variables[name]
-        credentials.scan_value(
-            name, getattr(value, "__dict__", value) if is_plain(value) else value
-        )
+        credentials.scan_variable(name, contents.values.variables[name])
     return credentials, {n: value for n, value in env.items() if n in typed or n in spec.env}

@@ -4,35 +4,12 @@ import re
 
 import pytest
 from rigs import gpus
+from rigs.rebuilds import MODELS, START, TRIAL, assert_as_on_the_gpu, job_after
 from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
 
 pytestmark = pytest.mark.gpu
-
-START = """
-import copy, os, random, numpy as np, torch
-from torch import nn
-torch.manual_seed(0); np.random.seed(0); random.seed(0)
-gpu = torch.cuda.is_available()
-device = torch.device("cuda" if gpu else "cpu")
-batch_size = 8 if gpu else 2
-x = torch.ones(2, 4).to(device)
-def new():
-    return nn.Sequential(nn.Linear(4, 4), nn.Dropout(0), nn.Linear(4, 1)).to(device)
-"""
-
-
-def job_after(kernel, cell):
-    said = kernel.submit(cell, gpus.options()).text
-    return succeeds(preempt.jobs()[0]), said
-
-
-def assert_as_on_the_gpu(kernel, *cells, exactly=True):
-    kernel.run(gpus.START, *cells[:-1])
-    job, _ = job_after(kernel, cells[-1])
-    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(*cells), exactly)
-    assert not job.status()["warnings"]
 
 
 def test_effects_outside_of_variables(new_kernel):
@@ -80,20 +57,6 @@ attacked = attack(x)
 """
     cell = "report(model[0].weight, model[0].weight.grad, torch.rand_like(attacked))"
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, look, cell)
-
-
-MODELS = """
-model, other = new(), new()
-nn.init.normal_(other[0].weight)
-other.spare = nn.Parameter(torch.ones(1), requires_grad=gpu)
-first_weights = copy.deepcopy(other.state_dict())
-opt = torch.optim.SGD([*model.parameters(), *other.parameters()], 0.01, momentum=0.9)
-losses = []
-"""
-TRIAL = """
-for step in range(2):
-    opt.zero_grad(); (model(x) + other(x)).sum().backward(); opt.step(); losses.append(step)
-"""
 
 
 def test_settings_after_a_trial_are_the_workers_and_are_applied_once(new_kernel):
@@ -173,15 +136,13 @@ def fit():
         scaler.scale(model(rows).sum()).backward(); scaler.step(opt); scaler.update()
     return scaler
 scaler = fit()
-model[2].bias.data.add_(0.1 * torch.randn(1, device=device))
 """
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, START, trial)
     job, said = job_after(kernel, "report(model(x), scaler.is_enabled())")
     assert "`scaler` is made inside the training in cell" in said
-    of_the_size, of_the_noise = job.status()["warnings"]
+    (of_the_size,) = job.status()["warnings"]
     assert "`batch_size` was 2 there and is 8 here" in of_the_size
-    assert of_the_noise.startswith("`model` is made of trained numbers and of random ones")
 
 
 SECOND_TRAINER = """

@@ -376,7 +376,7 @@ def pull_into(
     recording.shell.user_ns.update(pulled.variables)
     values = tuple(name for name, value in pulled.variables.items() if not is_a(value, ModuleType))
     entry = recorder.Cell(recording.number, "", pulled=values)
-    entry.pulling = recording.torch.pulled(pulled.variables)
+    entry.pulling = recording.torch.pulled(recording.shell.user_ns, values)
     if states := states_to_go_on_from(pulled.random, store.folder(job_id).bundle):
         recording.take_random_states(states)
         entry.took_random_states = True

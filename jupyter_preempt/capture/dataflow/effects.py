@@ -19,6 +19,7 @@ from ...runner.state.registry import from_notebook
 from ...runner.system import machine
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
+from ..kernel.torch_watch import LONG_LOOP
 from .setters import environment_set_by, settings_in
 from .stateful import changes_when_used
 
@@ -33,7 +34,6 @@ _ONLY_LOOKS = re.compile(
     r"|sample|value_counts|unique|score|predict\w*|to_\w+|save\w*|tolist|item|get\w*|query"
 )
 _FITS = {"fit", "partial_fit"}
-_LONG_LOOP = 30.0
 _ASKS_MACHINE = re.compile(
     r"(.+\.)?(is_available|device_count|cpu_count|process_cpu_count|sched_getaffinity|getenv|gethostname"
     r"|is_bf16_supported|get_device_(name|capability|properties)|current_accelerator|default_backend"
@@ -86,7 +86,7 @@ class Analysis:
         if statement.index not in self._effects:
             effects = self.of_code(statement.nodes, statement.index, loosely=True)
             loops = any(isinstance(node, names.LOOPS) for node in names.in_scope(statement.nodes))
-            slow = statement.run is not None and statement.run.seconds > _LONG_LOOP
+            slow = statement.run is not None and statement.run.seconds > LONG_LOOP
             changes_model = any(is_trainable(self._namespace.get(n)) for n in effects.mutates)
             effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
             effects.mutates |= self._used_by_threads(statement, effects)
@@ -102,6 +102,16 @@ class Analysis:
     def read_by(self, statement: Statement) -> set[str]:
         """The names that a statement may read, also through the functions that it uses."""
         return names.read_names(statement.nodes) | self.of(statement).through_functions
+
+    def read_when_run(self, statement: Statement) -> set[str]:
+        """Like `read_by`, but without the body of a definition."""
+        if statement.is_definition:
+            return {read.name for read in statement.reads if not read.within}
+        return self.read_by(statement)
+
+    def changed_by(self, statement: Statement) -> set[str]:
+        """The names that a statement may bind, or whose objects it may change."""
+        return {*statement.binds, *self.of(statement).mutates, *self.of(statement).rebinds}
 
     def _decorating(self, statement: Statement) -> set[str]:
         """The variables in its decorators, with which a definition may register itself."""
@@ -196,7 +206,7 @@ class Analysis:
 
     def _only_backpropagates(self, statement: Statement) -> bool:
         run = statement.run
-        if not run or run.failed or run.seconds > _LONG_LOOP or self.of(statement).fits:
+        if not run or run.failed or run.seconds > LONG_LOOP or self.of(statement).fits:
             return False
         return run.seen.backward_passes == 1 and not run.seen.stepped
 

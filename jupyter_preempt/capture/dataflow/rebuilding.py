@@ -8,15 +8,14 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...runner.devices.earlier_folder import NewerEntries
 from ...runner.rewrite import names
-from ...runner.state import groups
 from ..kernel.history import END, History, Statement
 from ..kernel.values import Values
 from .dependence import Dependence, Probes
 from .effects import Analysis
+from .handovers import Handovers
 from .slicing import Slice
-
-_A_CHANGED_FILE = "a file"  # Stands among the variables for an input that the worker cannot have.
 
 
 class _RebuildSlice(Slice):
@@ -73,30 +72,30 @@ class RebuildPlan:
 
     slice: _RebuildSlice
     only_draw: set[Statement]  # These matter only for the state that they leave the generator in.
-    # By the index of the statement that they follow: the variables that are taken from the kernel.
-    kept: dict[int, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
-    kept_for_now: dict[int, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
-    made_by: dict[str, set[Statement]] = field(default_factory=dict)
-    depends_on: dict[str, Probes] = field(default_factory=dict)
-    sets: set[str] = field(default_factory=set)  # The libraries' settings that it makes anew.
+    handovers: Handovers
+    made_by: dict[str, set[Statement]]
+    depends_on: dict[str, Probes]
+    sets: set[str]  # The libraries' settings that it makes anew.
     appended: set[str] = field(default_factory=set)  # The files that it may append to.
-    # The arguments for `Rebuild.uses`, or for `Rebuild.skip` if the statement is left out.
-    uses: dict[Statement, tuple[list[str], ...]] = field(default_factory=dict)
+    # For each training, the variables that it has used and that depend on the machine.
+    inputs_of: dict[Statement, list[str]] = field(default_factory=dict)
+    newer_entries: dict[int, NewerEntries] = field(default_factory=dict)  # By a statement's index.
 
     @property
     def events(self) -> list[Statement]:
         """The statements that are replayed or left out, in order."""
-        return sorted({*self.slice.statements, *self.slice.left_out}, key=lambda s: s.index)
+        return self.handovers.events
 
     @property
-    def all_kept(self) -> set[str]:
-        """The variables whose final values come from the kernel."""
-        return set().union(*self.kept.values())
+    def with_the_kernels_numbers(self) -> set[str]:
+        """The variables that are made from a training's results, or are taken from the kernel."""
+        return set().union(*(step.kept | step.restored for step in self.handovers.steps.values()))
 
     @property
     def from_kernel(self) -> set[str]:
         """All variables that have to be sent for the rebuild."""
-        return self.slice.from_kernel.union(self.all_kept, *self.kept_for_now.values())
+        steps = self.handovers.steps.values()
+        return self.slice.from_kernel.union(*(step.final_values for step in steps))
 
 
 @dataclass
@@ -140,9 +139,15 @@ class RebuildPlanner:
         involved = [self.dependence.of_statements.get(s) for s in rebuilt.statements]
         if not any(involved) and depends_on.keys().isdisjoint(rebuilt.made):
             return None
-        plan = RebuildPlan(rebuilt, only_draw, depends_on=depends_on, sets=sets)
+        handovers = Handovers(self, rebuilt, rebuilt.left_out)
+        plan = RebuildPlan(rebuilt, only_draw, handovers, self._made_by(rebuilt), depends_on, sets)
+        for training in rebuilt.left_out:
+            read = self.analysis.read_when_run(training) - self.analysis.changed_by(training)
+            plan.inputs_of[training] = sorted(read & depends_on.keys())
+        for statement in rebuilt.statements:
+            if newer := self.dependence.files.newer_entries(statement):
+                plan.newer_entries[statement.index] = newer
         plan.appended.update(*map(self.dependence.files.appended_by, rebuilt.statements))
-        self._follow_the_numbers(plan)
         return plan
 
     def _that_always_set(self, sets: set[str]) -> list[Statement]:
@@ -167,6 +172,13 @@ class RebuildPlanner:
         self.room -= inspection.size
         self._admitted.add(name)
         return True
+
+    def sent_memory(self) -> set[int]:
+        """The addresses of the buffers that have room in the bundle."""
+        found = (
+            self.values.inspect(n, self.replayed) for n in self.main.from_kernel | self._admitted
+        )
+        return {span.address for inspection in found for span in inspection.packer.spans}
 
     def _add_writers(self, rebuilt: _RebuildSlice) -> None:
         """Include the statements that wrote the job's files from what depends on the machine."""
@@ -240,85 +252,12 @@ class RebuildPlanner:
                 sharing = True
         return sharing
 
-    def _follow_the_numbers(self, plan: RebuildPlan) -> None:
-        """Find what a rebuild cannot make exactly, and when to take it from the kernel instead."""
-        rebuilt = plan.slice
-        involved = {*rebuilt.made, *rebuilt.from_kernel}.union(*rebuilt.left_out.values())
-        sendable = list(filter(self.can_send, sorted(involved)))
-        mates = groups.groups_of(self.values.memory(sendable, self.replayed))
-        last = {name: self._last_change(name) for name in sendable}
+    def _made_by(self, rebuilt: _RebuildSlice) -> dict[str, set[Statement]]:
+        """For each variable that the rebuild makes, all the statements that lead to it."""
         made_by: dict[str, set[Statement]] = collections.defaultdict(set)
-        inexact: set[str] = set()
-        for statement in plan.events:
-            effects = self.analysis.of(statement)
-            changed = {*statement.binds, *effects.mutates, *effects.rebinds}
-            if statement in rebuilt.left_out:
-                inexact |= changed
-                left_out = rebuilt.left_out[statement]
-                plan.kept_for_now[statement.index] = left_out.intersection(sendable)
-                given = (self._read_when_run(statement) - changed) & plan.depends_on.keys()
-                plan.uses[statement] = sorted(given), sorted(changed)
-            else:
-                read = self._read_when_run(statement)
-                new = set(statement.binds) - self.dependence.may_keep(statement)
-                sources = {statement}.union(*(made_by[name] for name in read | changed - new))
-                made_by.update(dict.fromkeys(changed, sources))
-                if self.dependence.files.has_read_an_older_file(statement):
-                    plan.uses[statement] = [_A_CHANGED_FILE], sorted(changed), []
-                elif inexact & read:
-                    plan.uses[statement] = self._uses(statement, inexact, changed, new)
-                inexact = inexact | changed if statement in plan.uses else inexact - new
-            inexact |= changed & self.send
-            inexact = _keep_finished_groups(plan, statement.index, inexact, mates, last)
-        for group in mates:
-            if inexact.intersection(group, rebuilt.made):
-                plan.kept[END].update(group)
-        self._drop_unread_stand_ins(plan)
-        plan.made_by = {name: made_by[name] for name in rebuilt.made}
-
-    def _uses(
-        self, statement: Statement, inexact: set[str], changed: set[str], new: set[str]
-    ) -> tuple[list[str], ...]:
-        """For a statement that reads what comes from a training: see `trained_values.Uses`."""
-        read = self._read_when_run(statement)
-        changes = changed - (inexact - read - new) - self.send
-        is_of_the_machine = self.analysis.of(statement).probes or any(
-            name in self.dependence.of for name in read - inexact
-        )
-        objects = {
-            name for name in new - read if groups.can_change(self.values.variables.get(name))
-        }
-        sets_up = objects & changes if is_of_the_machine else set()
-        return sorted(inexact & read), sorted(changes), sorted(sets_up)
-
-    def _read_when_run(self, statement: Statement) -> set[str]:
-        if statement.is_definition:
-            return {read.name for read in statement.reads if not read.within}
-        return self.analysis.read_by(statement)
-
-    def _drop_unread_stand_ins(self, plan: RebuildPlan) -> None:
-        """A value is taken from the kernel for the time being only if a later statement reads it."""
-        for index, waiting in plan.kept_for_now.items():
-            later = [s for s in plan.slice.statements if s.index > index]
-            waiting -= plan.kept[index]
-            waiting &= set().union(*(self.analysis.read_by(s) for s in later))
-
-    def _last_change(self, name: str) -> int:
-        binder = self.history.binder(name)
-        changers = self.analysis.changers(name, binder.index if binder else 0, END)
-        return changers[-1].index if changers else -1
-
-
-def _keep_finished_groups(
-    plan: RebuildPlan, index: int, inexact: set[str], mates: list[list[str]], last: dict[str, int]
-) -> set[str]:
-    """Take from the kernel each group whose inexact variables have had their last change.
-
-    Returns the variables that are still inexact. `mates` are the groups that share memory.
-    """
-    for group in mates:
-        waiting = inexact.intersection(group)
-        if waiting and all(last[name] <= index for name in waiting):
-            plan.kept[index].update(name for name in group if last[name] <= index)
-            inexact = inexact - waiting
-    return inexact
+        for statement in sorted(rebuilt.statements, key=lambda s: s.index):
+            changed = self.analysis.changed_by(statement)
+            new = set(statement.binds) - self.dependence.may_keep(statement)
+            inputs = self.analysis.read_when_run(statement) | changed - new
+            made_by.update(dict.fromkeys(changed, {statement}.union(*(made_by[n] for n in inputs))))
+        return {name: made_by[name] for name in rebuilt.made}

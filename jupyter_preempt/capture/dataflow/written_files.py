@@ -1,6 +1,7 @@
 """Follows the files that the kernel's statements write and read, for a rebuild.
 
-A statement is taken for the writer of a file if it names the file, and ran when that was last changed.
+A statement is taken for the writer of a file if it opens or names the file, and ran when that was last
+changed. Names count as well, since the kernel does not see what compiled code opens.
 If it depends on the machine, a rebuild repeats it, so that the job has the worker's version.
 """
 
@@ -14,9 +15,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from ...runner.devices.earlier_folder import NewerEntries
 from ...runner.rewrite import names
 from ..files import named_in
+from ..kernel.file_watch import FileActivity, is_data, stamp_of
 from ..kernel.history import History, Statement
+from ..kernel.recorder import Run
+from ..kernel.torch_watch import LONG_LOOP
 from .effects import Analysis
 
 READS_FILES = re.compile(
@@ -39,28 +44,64 @@ class WrittenFiles:
 
     def follow(self, statement: Statement, depends_on: frozenset[str]) -> None:
         """Note what a statement has written. What comes from a training stays as it was written."""
-        effects, run = self._analysis.of(statement), statement.run
-        changed = {*statement.binds, *effects.mutates, *effects.rebinds}
+        run = statement.run
         if not self._analysis.can_be_rebuilt(statement) or self._trained & self._read_by(statement):
-            self._trained |= changed
+            self._trained |= self._analysis.changed_by(statement)
             return
         self._trained -= set(statement.binds)
         if run and depends_on and not (statement.is_definition or self.appended_by(statement)):
             for path in self._named_by(statement):
-                if run.began - _TICK <= os.path.getmtime(path) <= run.began + run.seconds:
+                if _was_last_written_in(run, path):
                     self.may_differ.setdefault(path, (statement, depends_on))
 
     def appended_by(self, statement: Statement) -> set[str]:
         """The files that it may open for appending."""
-        return self._given_to(statement, _appends)
+        return self._given_to(statement, _appends) | _seen_by(statement).appended
 
-    def has_read_an_older_file(self, statement: Statement) -> bool:
-        """Whether a file that it reads has been changed since it ran."""
+    def changed_since_read_by(self, statement: Statement) -> str | None:
+        """A file that it has read and that has changed since, or one that it has listed and is gone."""
         if not (run := statement.run) or statement.cell.setup:
-            return False
+            return None
         ended, now = run.began + run.seconds, time.time()
-        return any(
-            ended < os.path.getmtime(path) <= now for path in self._given_to(statement, _reads)
+        named = self._given_to(statement, _reads) - run.files.read.keys()
+        changed = [path for path in named if ended < os.path.getmtime(path) <= now]
+        for path, stamp in run.files.read.items():
+            is_its_cache = (
+                stamp is None and os.path.isfile(path) and _was_last_written_in(run, path)
+            )
+            changed += [] if is_its_cache or stamp_of(path) == stamp else [path]
+        for folder, listings in run.files.listings.items():
+            gone = set(filter(is_data, listings[0])) - set(_entries_of(folder))
+            if folder not in run.files.made_folders:
+                changed += [os.path.join(folder, name) for name in gone]
+        return os.path.relpath(min(changed), run.cwd) if changed else None
+
+    def newer_entries(self, statement: Statement) -> NewerEntries | None:
+        """The entries that a statement did not find when it looked, and that are there now."""
+        if not (run := statement.run) or statement.cell.setup or statement.is_definition:
+            return None
+
+        def relative(paths: Iterable[str]) -> list[str]:
+            return [os.path.relpath(path, run.cwd) for path in sorted(paths)]
+
+        newer = NewerEntries(unlisted={}, folders=[], files=[])
+        for folder, listings in run.files.listings.items():
+            now = set(_entries_of(folder))
+            if any(lacking := [sorted(now.difference(then)) for then in listings]):
+                newer["unlisted"][os.path.relpath(folder, run.cwd)] = lacking
+        # What a download or a long computation has made stays in sight, so that it is used again.
+        if not run.files.reached_out and run.seconds <= LONG_LOOP:
+            newer["folders"] = relative(filter(os.path.isdir, run.files.made_folders))
+            own = (path for path, (writer, _) in self.may_differ.items() if writer is statement)
+            newer["files"] = relative(path for path in own if self._is_new(path, run))
+        return newer if any(newer.values()) else None
+
+    @staticmethod
+    def _is_new(path: str, run: Run) -> bool:
+        """Whether a file that was written in this run had no earlier content that the run has read."""
+        return os.path.getmtime(path) > run.began and run.files.read.get(path) in (
+            None,
+            stamp_of(path),
         )
 
     def _given_to(self, statement: Statement, is_wanted: Callable[[ast.Call], bool]) -> set[str]:
@@ -97,7 +138,9 @@ class WrittenFiles:
 
     def _named_by(self, statement: Statement) -> set[str]:
         texts = _texts_in(statement.nodes) | self._texts_of(self._read_by(statement))
-        return _files_at(texts, statement.run.cwd if statement.run else os.getcwd())
+        seen = _seen_by(statement)
+        opened = set(filter(os.path.isfile, {*seen.read, *seen.written}))
+        return opened | _files_at(texts, statement.run.cwd if statement.run else os.getcwd())
 
     def _texts_of(self, variables: Iterable[str]) -> set[str]:
         """The values of those that are strings or paths, and the strings in those that are code."""
@@ -108,6 +151,18 @@ class WrittenFiles:
             elif (binder := self._history.binder(name)) and binder.is_definition:
                 found |= _texts_in(binder.nodes)
         return found
+
+
+def _was_last_written_in(run: Run, path: str) -> bool:
+    return run.began - _TICK <= os.path.getmtime(path) <= run.began + run.seconds
+
+
+def _seen_by(statement: Statement) -> FileActivity:
+    return statement.run.files if statement.run else FileActivity()
+
+
+def _entries_of(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
 
 
 def _modes_of(call: ast.Call) -> set[str]:

@@ -16,6 +16,8 @@ from typing import Any
 from ...runner.state import rng
 from ...runner.state.definitions import is_code
 from ...runner.state.library_watch import LibraryWatch, is_a_setting
+from ...runner.system.import_hooks import when_imported
+from .file_watch import FileActivity, FileWatch
 from .torch_watch import TorchActivity, TorchWatch
 
 # What a GPU's generators would start from: a seed or a pulled job's states. See `rng.pending_gpu_seed`.
@@ -47,9 +49,9 @@ class Run:
     seeding: Seeding | None = None
     seeding_after: Seeding | None = None
     seen: TorchActivity = field(default_factory=TorchActivity)
-    set_up: set[str] = field(
-        default_factory=set
-    )  # The libraries in which it has changed something.
+    files: FileActivity = field(default_factory=FileActivity)
+    # The libraries in which it has changed something.
+    set_up: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -79,6 +81,7 @@ class Recorder:
     running: list[Cell] = field(default_factory=list)
     analysis: Any = None  # Kept here by `history`.
     torch: TorchWatch = field(default_factory=TorchWatch)
+    _files: FileWatch = field(default_factory=FileWatch)
     go_on_from: tuple[str, str] | None = None  # A cell's id, and the job that its card has chosen.
     _seeding: Seeding | None = None
     _pending_seed: Seeding | None = None
@@ -95,6 +98,7 @@ class Recorder:
         self.shell.events.register("pre_run_cell", self._before)
         self.shell.events.register("post_run_cell", self._after)
         self.torch.start()
+        when_imported("torch", self._files.install)
         run_code = self.shell.run_code
 
         # IPython has no event for a statement, but runs each one through this method.
@@ -111,8 +115,9 @@ class Recorder:
             watching = (
                 watch.watching() if _may_set_up(code, variables) else contextlib.nullcontext()
             )
-            with self.torch.statement(code, variables, run.seen), watching:
-                run.failed = bool(await run_code(code, *args, **keywords))
+            files = self._files.statement(run.cwd, run.files)
+            with self.torch.statement(code, variables, run.seen), files, watching:
+                run.failed = run.seen.failed = bool(await run_code(code, *args, **keywords))
             run.set_up = watch.changed
             run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
             run.seconds = time.monotonic() - began

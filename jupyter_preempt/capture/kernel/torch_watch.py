@@ -6,29 +6,29 @@ Nothing here changes what torch does, and nothing keeps a value alive.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dis
 import functools
 import inspect
 import re
 import sys
+import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ...runner.adapters.patching import wrap
 from ...runner.devices import classes, outline
 from ...runner.devices.outline import Outline
 from ...runner.devices.parts import is_a
-from ...runner.devices.trained_values import AroundTraining
 from ...runner.rewrite.sources import nested_code
 from ...runner.state import device_names
 from ...runner.state.attributes import leaves_of
 from ...runner.state.registry import from_notebook
 from ...runner.system.import_hooks import when_imported
+from .snapshots import Snapshot, Snapshots
 from .stamps import Stamps, tensors_of
 
 _QUESTIONS = {
@@ -42,7 +42,9 @@ _ASK_IN_PASSING = re.compile(
     r"torch\.(optim|utils|random|autograd|serialization|_dynamo|amp\.autocast)"
 )
 _MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
-_MOST_OUTLINED = 8  # Of the trainings, so many of the latest keep their own outlines.
+# Code with one of these may be taken for a training, even if it has made no step.
+_NAMES_A_TRAINING = {"fit", "partial_fit", "backward", "train"}
+LONG_LOOP = 30.0  # Seconds. So may a loop that takes longer.
 
 
 @dataclass
@@ -55,7 +57,8 @@ class TorchActivity:
     placed: set[str] = field(default_factory=set)  # Variables with a module that it moved.
     changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
-    around: AroundTraining | None = None
+    failed: bool = False
+    snapshot: Snapshot | None = None  # Set if a rebuild may have to leave the statement out.
 
     @property
     def trained(self) -> bool:
@@ -70,6 +73,8 @@ class _Before:
     used: set[str]
     stamps: dict[str, Any]
     outlines: dict[Any, Outline]
+    names_a_training: bool
+    began: float = field(default_factory=time.monotonic)
 
 
 class TorchWatch:
@@ -77,14 +82,12 @@ class TorchWatch:
 
     def __init__(self) -> None:
         self.is_on = False
-        # For each variable that training may have changed, what it was like before all such training.
-        self.outlines: dict[Any, Outline] = {}
         self._seen = TorchActivity()
         self._has_asked = self._is_installed = False
         self._placed_now: set[int] = set()
         self._places: dict[int, tuple[weakref.ref[Any], str, TorchActivity]] = {}
         self._stamps = Stamps()
-        self._outlined: collections.deque[TorchActivity] = collections.deque()
+        self._snapshots = Snapshots(self._placed_in_training)
 
     def start(self) -> None:
         """Start watching, as soon as torch is imported."""
@@ -148,9 +151,15 @@ class TorchWatch:
         """Where a tensor was last moved to, and the activity of the statement that moved it."""
         return self._places[id(tensor)][1:] if id(tensor) in self._places else None
 
+    def _placed_in_training(self, tensor: Any) -> str | None:
+        where, seen = self.place_of(tensor) or (None, None)
+        return (
+            where if seen and (where == device_names.HOST or seen.trained or seen.failed) else None
+        )
+
     @contextlib.contextmanager
     def statement(
-        self, code: CodeType, variables: Mapping[str, Any], seen: TorchActivity
+        self, code: CodeType, variables: dict[str, Any], seen: TorchActivity
     ) -> Iterator[None]:
         """Record in `seen` what the statement in the block does.
 
@@ -168,6 +177,7 @@ class TorchWatch:
             self._seen = outer
             if before:
                 self._compare(before, variables, seen)
+                self._take_a_snapshot(before, variables, seen)
 
     def _look_before(self, code: CodeType, variables: Mapping[str, Any]) -> _Before:
         mentioned = _names_in(code)
@@ -175,13 +185,16 @@ class TorchWatch:
         runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
         if mentioned & {"globals", "locals", "vars"}:
             mentioned |= {text for text in _texts_in(code) if text in own}
-        used = _reached_from(mentioned, own)
+        reached = _reached_from(mentioned, own)
+        used = reached & own.keys()
         watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
         stamps = self._stamps.take(own, watched, used) if may_change else {}
-        may_train = runs_own_code or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
+        is_only_torch = all(_is_of_torch(own[name]) for name in used)
+        may_train = not is_only_torch or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
         outlines = self._outline(own) if self._has_asked and stamps and may_train else {}
-        return _Before({name: id(value) for name, value in own.items()}, used, stamps, outlines)
+        identities = {name: id(value) for name, value in own.items()}
+        return _Before(identities, used, stamps, outlines, bool(reached & _NAMES_A_TRAINING))
 
     def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
         """Note which variables the statement has changed in place, or moved to a device."""
@@ -199,9 +212,7 @@ class TorchWatch:
                 for name, holders in watched.items()
                 if any(id(t) in self._placed_now for h in holders for t in tensors_of(h))
             }
-        self._keep_outlines(before.outlines if seen.trained else {}, same)
         if seen.trained:
-            self._outline_around(seen, before.outlines, own)
             # A hook may have filled a list that the statement does not name.
             seen.changed |= {
                 name
@@ -210,20 +221,30 @@ class TorchWatch:
                 if not outline.matches(before.outlines[name], same[name])
             }
 
-    def pulled(self, variables: Mapping[str, Any]) -> TorchActivity:
+    def _take_a_snapshot(
+        self, before: _Before, namespace: dict[str, Any], seen: TorchActivity
+    ) -> None:
+        is_long = time.monotonic() - before.began > LONG_LOOP
+        may_be_left_out = seen.trained or seen.failed or before.names_a_training or is_long
+        if not (may_be_left_out and self._has_asked):
+            return
+        own = _user_variables(namespace)
+        same = {name for name in own if before.identities.get(name) == id(own[name])}
+        changed = seen.changed | seen.placed | (own.keys() - same)
+        seen.snapshot = self._snapshots.take(namespace, own, changed, before.used)
+        outlines = before.outlines or self._outline(
+            {n: own[n] for n in before.used & same - changed}
+        )
+        seen.snapshot.note_outlines(
+            {key: one for key, one in outlines.items() if classes.variable_of(key) in same}
+        )
+
+    def pulled(self, namespace: dict[str, Any], pulled: Collection[str]) -> TorchActivity:
         """What a pull of these variables has done, which is like a training elsewhere."""
         seen = TorchActivity()
         if "torch" in sys.modules:
-            self._outline_around(seen, {}, variables)
+            seen.snapshot = self._snapshots.take(namespace, _user_variables(namespace), pulled)
         return seen
-
-    def _outline_around(
-        self, seen: TorchActivity, before: dict[Any, Outline], variables: Mapping[str, Any]
-    ) -> None:
-        seen.around = {"before": before, "after": self._outline(variables)}
-        self._outlined.append(seen)
-        if len(self._outlined) > _MOST_OUTLINED:
-            self._outlined.popleft().around = None
 
     @staticmethod
     def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:
@@ -231,16 +252,6 @@ class TorchWatch:
             "parts", {}
         )
         return {step[1]: part for step, part in parts.items()}
-
-    def _keep_outlines(self, before: dict[Any, Outline], same: Mapping[str, Any]) -> None:
-        def is_current(key: Any) -> bool:
-            return (key if isinstance(key, str) else key[1]) in same
-
-        for key in [key for key in self.outlines if not is_current(key)]:
-            del self.outlines[key]
-        for key in filter(is_current, before):
-            earlier = self.outlines.get(key)
-            self.outlines[key] = outline.in_common(earlier, before[key]) if earlier else before[key]
 
 
 def _user_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -253,6 +264,13 @@ def _is_own(value: Any) -> bool:
     return from_notebook(value if is_a(value, (type, FunctionType)) else type(value))
 
 
+def _is_of_torch(value: Any) -> bool:
+    """Whether it is plain data, or a part of torch or NumPy, which start no training unasked."""
+    owner = value if is_a(value, (type, FunctionType)) else type(value)
+    module = value.__name__ if type(value) is ModuleType else owner.__module__
+    return str(module).partition(".")[0] in ("builtins", "numpy", "torch")
+
+
 def _names_in(code: CodeType) -> set[str]:
     return {name for part in (code, *nested_code(code)) for name in part.co_names}
 
@@ -263,18 +281,18 @@ def _texts_in(code: CodeType) -> set[str]:
 
 
 def _reached_from(mentioned: set[str], variables: Mapping[str, Any]) -> set[str]:
-    """These variables, and those that their functions and methods from the notebook mention."""
+    """These names, and those in the notebook's functions and methods that they lead to."""
     waiting = list(mentioned & variables.keys())
-    found = set(waiting)
+    found = set(mentioned)
     while waiting:
         if not _is_own(value := variables[waiting.pop()]):
             continue
         kinds = filter(from_notebook, (value if is_a(value, type) else type(value)).__mro__)
         for part in (value, *(member for kind in kinds for member in vars(kind).values())):
             if is_a(part, FunctionType) and is_a(inner := inspect.unwrap(part), FunctionType):
-                more = (_names_in(inner.__code__) & variables.keys()) - found
+                more = _names_in(inner.__code__) - found
                 found |= more
-                waiting += more
+                waiting += more & variables.keys()
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +12,8 @@ from ...runner.rewrite import names
 from ...runner.rewrite.sources import Source
 from ...runner.state import groups
 from ...runner.state.definitions import global_reads
-from ...runner.state.packing import ATOMS, Packer, Packing
-from ...runner.state.registry import UnsaveableError, from_notebook
+from ...runner.state.packing import Packer, Packing
+from ...runner.state.registry import UnsaveableError
 from .. import progress
 
 
@@ -97,20 +96,3 @@ def _inspect(value: Any, packing: Packing) -> Inspection:
         except UnsaveableError:
             packer = Packer(packing)
         return Inspection(packer, str(error))
-
-
-def is_plain(value: Any, depth: int = 4) -> bool:
-    """Whether this is a setting: numbers and text, perhaps in a container or a config object."""
-    kind = type(value)
-    if kind in ATOMS or kind is range or kind.__module__.startswith("pathlib"):
-        return True
-    torch = sys.modules.get("torch")
-    if torch and kind in (torch.device, torch.dtype):
-        return True
-    if not depth:
-        return False
-    if kind in (list, tuple, set, dict):
-        items = value.values() if kind is dict else value
-        return len(value) <= 1000 and all(is_plain(item, depth - 1) for item in items)
-    is_record = from_notebook(kind) or kind.__name__ in ("Namespace", "SimpleNamespace")
-    return is_record and hasattr(value, "__dict__") and is_plain(vars(value), depth - 1)

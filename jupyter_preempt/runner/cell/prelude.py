@@ -18,6 +18,7 @@ from typing import Any
 from ...formats.bundle import Bundle, BundleManifest
 from ...formats.errors import PreemptError
 from ..background import activities
+from ..devices.handover import PLACED
 from ..devices.rebuild import Rebuild
 from ..flow import runtime
 from ..rewrite import compiler, instrument_calls, names, program, syntax
@@ -155,7 +156,7 @@ class Prelude:
     def _read_pack(self, key: str, unpacking: Unpacking) -> Any:
         unpacker = Unpacker(unpacking, self._bundle.pieces, self._manifest.packs[key])
         loaded = unpacker.load()
-        if CLOCKS in self._manifest.packs and key in self._manifest.pack_of.values():
+        if CLOCKS in self._manifest.packs and type(loaded) is dict and PLACED in loaded:
             self._objects += unpacker.objects()
             self._sent.update({name: id(value) for name, value in loaded.items()})
         return loaded

@@ -21,6 +21,11 @@ def attributes_in(variables: Mapping[str, Any]) -> dict[Any, Any]:
     }
 
 
+def variable_of(key: Any) -> str:
+    """The variable's name, given that or a key of `attributes_in`."""
+    return key if isinstance(key, str) else key[1]
+
+
 def set_attributes(variables: Mapping[str, Any], values: Mapping[Any, Any]) -> None:
     """Write back the attributes under the keys of `attributes_in`. Other keys are ignored."""
     for key, value in values.items():

@@ -31,6 +31,12 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
 
 
+def _masks(call: Any, args: Any) -> bool:
+    """Whether the size of a result follows from numbers. For indexing, that takes a mask."""
+    masks = (part for part in tree_leaves(args[1:]) if _is_plain(part) and part.dtype is torch.bool)
+    return call.name() != "aten::index.Tensor" or next(masks, None) is not None
+
+
 class Drawn(TorchDispatchMode):  # type: ignore[misc]
     """A context manager that notes the storages which are filled with the worker's random numbers."""
 
@@ -45,6 +51,7 @@ class Drawn(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, call: Any, kinds: Any, args: Any = (), options: Any = None) -> Any:
         result = call(*args, **(options or {}))
         self._follow_draws(call, args, result)
+        self.has_read_numbers |= torch.Tag.dynamic_output_shape in call.tags and _masks(call, args)
         if not _is_plain(result):
             self.has_read_numbers |= type(result) in (bool, int, float)
             return result

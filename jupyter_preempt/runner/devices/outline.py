@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..state import device_names
 from ..state.definitions import is_constant
 from ..state.packing import ATOMS
-from .parts import is_a, length_of, parts_of
+from .parts import ATTRIBUTE, is_a, length_of, parts_of
 
 # Its "kind" and "size", and an outline for each of its "parts". A setting has its "text" instead.
 Outline = dict[str, Any]
@@ -24,6 +24,7 @@ MOST_PARTS = 100_000  # Further ones count as changed, so their saved values are
 _WIDEST = 5000
 _DEEPEST = 30
 _LONGEST_TEXT = 200
+_MODE = ATTRIBUTE, "training"  # What `model.eval()` sets.
 
 
 def is_setting(value: Any) -> bool:
@@ -53,11 +54,6 @@ def summary_of(value: Any) -> Outline:
     return {"kind": type(value).__name__, "size": length_of(value)}
 
 
-def has_its_whole_text(setting: Outline) -> bool:
-    """Whether the outline of a setting holds all of it. A long string is cut."""
-    return type(setting["text"]) not in (str, bytes) or len(setting["text"]) < _LONGEST_TEXT
-
-
 def matches(outline: Outline | None, value: Any) -> bool:
     """Whether a value equals its outline in text, or in type and size. Its parts are not compared."""
     if outline is None:
@@ -68,11 +64,8 @@ def matches(outline: Outline | None, value: Any) -> bool:
     return (outline.get("kind"), outline.get("size")) == (summary["kind"], summary["size"])
 
 
-def outline_of(root: Any, passed_over: Container[int] = ()) -> Outline:
-    """The outline of a value and of its parts, as far as the limits above allow.
-
-    The parts whose ids are `passed_over` get one that matches nothing.
-    """
+def outline_of(root: Any) -> Outline:
+    """The outline of a value and of its parts, as far as the limits above allow."""
     found = {id(root): summary_of(root)}
     waiting, count = collections.deque([(root, 0)]), 0
     while waiting and count < MOST_PARTS:
@@ -84,8 +77,8 @@ def outline_of(root: Any, passed_over: Container[int] = ()) -> Outline:
             if not is_constant(step[1]):
                 continue
             count += 1
-            if id(part) in passed_over or is_setting(part):
-                parts[step] = _NOTHING if id(part) in passed_over else summary_of(part)
+            if is_setting(part):
+                parts[step] = summary_of(part)
                 continue
             if id(part) not in found:
                 found[id(part)] = summary_of(part)
@@ -94,27 +87,63 @@ def outline_of(root: Any, passed_over: Container[int] = ()) -> Outline:
     return found[id(root)]
 
 
-def in_common(one: Outline, other: Outline) -> Outline:
-    """An outline that matches only what both do."""
-    both: dict[tuple[int, int], Outline] = {}
+def _facts(outline: Outline) -> dict[str, str]:
+    return {key: repr(fact) for key, fact in outline.items() if key != "parts"}
 
-    def of(first: Outline, second: Outline) -> Outline:
-        if (id(first), id(second)) not in both:
-            common = both[id(first), id(second)] = {
-                key: fact
-                for key, fact in first.items()
-                if key != "parts" and key in second and repr(fact) == repr(second[key])
-            }
-            if "parts" in first and "parts" in second:
-                common["parts"] = {
-                    step: of(
-                        first["parts"].get(step, _NOTHING), second["parts"].get(step, _NOTHING)
-                    )
-                    for step in {**first["parts"], **second["parts"]}
-                }
-        return both[id(first), id(second)]
 
-    return of(one, other)
+def differs(outline: Outline | None, value: Any) -> bool:
+    """Whether a value has other settings or sizes than an outline, apart from devices and modes."""
+    waiting, seen = [(outline or _NOTHING, outline_of(value))], set()
+    while waiting:
+        then, now = waiting.pop()
+        if id(then) in seen or device_names.is_device(now.get("text")):
+            continue
+        seen.add(id(then))
+        if _facts(then) != _facts(now):
+            return True
+        if "parts" in then and "parts" in now:
+            if then["parts"].keys() != now["parts"].keys():
+                return True
+            waiting += [(one, now["parts"][s]) for s, one in then["parts"].items() if s != _MODE]
+    return False
+
+
+def where_equal(known: Outline, one: Outline, other: Outline) -> Outline:
+    """An outline that matches what `known` does, in the places where the other two are equal."""
+    made: dict[int, Outline] = {}
+
+    def of(own: Outline, first: Outline, second: Outline) -> Outline:
+        if id(own) not in made:
+            result = made[id(own)] = dict(own) if _facts(first) == _facts(second) else {}
+            if "parts" in own:
+                earlier, later = first.get("parts", {}), second.get("parts", {})
+                result["parts"] = dict.fromkeys(later.keys() - earlier.keys(), _NOTHING)
+                for step, part in own["parts"].items():
+                    inner = earlier.get(step, _NOTHING), later.get(step, _NOTHING)
+                    result["parts"][step] = of(part, *inner)
+        return made[id(own)]
+
+    return of(known, one, other)
+
+
+def other_sizes(here: Mapping[str, Any], before: Mapping[Any, Outline]) -> list[str]:
+    """Say which whole numbers, lengths and batch sizes are not what a training had in the kernel."""
+    found = []
+    for name in sorted(here.keys() & before.keys()):
+        what, then = _size_in(name, before[name])
+        now = _size_in(name, outline_of(here[name]))[1]
+        if then and now and now != then:  # A count of GPUs or of workers is 0 in the kernel.
+            found.append(f"{what} was {then} there and is {now} here")
+    return found
+
+
+def _size_in(name: str, known: Outline) -> tuple[str, int | None]:
+    what = f"`{name}`"
+    if batch_size := known.get("parts", {}).get((ATTRIBUTE, "batch_size")):
+        what, known = f"`{name}.batch_size`", batch_size
+    if "text" in known:
+        return what, known["text"] if type(known["text"]) is int else None
+    return f"the size of {what}", known.get("size")
 
 
 def near(root: Any, most: int, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:

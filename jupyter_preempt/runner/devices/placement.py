@@ -121,7 +121,6 @@ class Placement:
         self._cast: set[int] = set()
         self._moved_on: set[int] = set()  # Trained tensors that no counterpart has put on the GPU.
         self.chosen: Any = None  # The GPU that the code chooses here, where it had none before.
-        self.keeps_types = False  # The code here has had the last word on each tensor's dtype.
         self.takes_hooks = True  # False while statements that may register them are still to run.
         self.seen: dict[int, str] = {}  # By id: CHOSEN or HOST, where the kernel saw it being put.
 
@@ -141,7 +140,7 @@ class Placement:
                 self._does_not_fit(saved, fresh, label)
             return fresh
         # As after `if gpu: model.half()`.
-        had_this_type = self.keeps_types or (before or {}).get("of") == str(saved.dtype)
+        had_this_type = (before or {}).get("of") == str(saved.dtype)
         is_cast = had_this_type and saved.dtype != fresh.dtype
         if is_trained(saved) and is_trained(fresh):
             is_a_setting = (before or {}).get("learns") == saved.requires_grad

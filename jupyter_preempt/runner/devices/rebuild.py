@@ -11,7 +11,8 @@ import dataclasses
 import importlib
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ...formats.bundle import BundleManifest
@@ -23,12 +24,11 @@ from ..state.registry import from_notebook
 from ..state.unpacking import Unpacking
 from ..system import machine
 from ..system.import_hooks import when_imported
-from . import classes, outline
+from . import classes, earlier_folder, outline
+from .doubts import Doubts, Uses
+from .handover import PLACED, Handover
 from .random_states import Draws, RandomStates
 from .records import Records
-from .trained_values import TrainedValues, Uses, other_sizes
-
-PLACED = "<placed>"  # In a pack: pairs of a parameter and where the kernel has seen it being put.
 
 
 class Rebuild:
@@ -56,10 +56,13 @@ class Rebuild:
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: Draws | None = None  # Those of the statement that is to run next.
         self._uses = Uses()  # The same.
+        self._folder: AbstractContextManager[None] = contextlib.nullcontext()  # The same.
         self._records = Records()
         self._random = RandomStates()
-        self._trained = TrainedValues()
+        self._doubts = Doubts(self._namespace)
+        self._from_training: set[str] = set()  # Also what has been made of those.
         self._ahead: set[str] = set()  # These have the work of later statements in them already.
+        self._last_training = ""  # Its place.
         self._drew_other_numbers = False
         self._drawn: Any = None  # What has been filled with random numbers since the last training.
         self._drawn_anew: set[str] = set()
@@ -117,37 +120,40 @@ class Rebuild:
         self._draws = draws = self._load(f"draws {key}", self._unpacking)
         self._random.prepare(draws)
 
-    def uses(self, reads: list[str], changes: list[str], sets_up: list[str]) -> None:
-        """Say what the next statement does with variables that come from a training."""
-        self._uses = Uses(reads, changes, sets_up)
+    def uses(self, *facts: Any) -> None:
+        """Say which of the next statement's inputs are not as in the kernel: see `Uses`."""
+        self._uses = Uses(*facts)
+
+    def hide_newer_entries(self, index: int) -> None:
+        """Let the next statement see the folder as it did in the kernel."""
+        self._folder = earlier_folder.hiding(self._load(f"newer entries {index}", self._unpacking))
 
     def run(self, place: str, binds: Collection[str], execute: Callable[[], None]) -> None:
         """Run one of the notebook's statements. If it fails, `end` takes its values from the kernel."""
         draws, self._draws = self._draws, None
         uses, self._uses = self._uses, Uses()
+        folder, self._folder = self._folder, contextlib.nullcontext()
         made = [name for name, places in self._manifest.made_by.items() if place in places]
         if draws and draws["only_draws"] and not self._random.differ_for(draws):
-            self._trained.note_statement(uses, binds, exact=False)
             return
         watch = self._watch() if self._ahead and (draws or uses.reads) else None
+        self._doubts.before_statement(uses)
+        cause = uses.changed_file and f"`{uses.changed_file}` has changed since {place} read it"
         try:
-            with watch or contextlib.nullcontext(), self._as_a_repeat(place):
+            with watch or contextlib.nullcontext(), self._as_a_repeat(place), folder:
                 execute()
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
                 raise
-            self._trained.note_statement(uses, binds, exact=False)
-            changed = self._namespace.keys() & made
-            # Such as `add_param_group`, which refuses to be done twice.
-            is_done_already = not binds and changed and changed <= self._ahead
-            if not is_done_already:
-                failure = f"{place} fails on the worker ({type(error).__name__}: {error})"
-                self._note_failure(failure, made, draws)
-            return
-        # The tensors have the kernel's final numbers, which may not be those of this moment.
-        self._trained.note_statement(uses, binds, exact=not (watch and watch.has_read_numbers))
-        self._remade.update(binds)
-        self._note_draws(place, [*made, *binds], draws)
+            cause = f"{place} fails on the worker ({type(error).__name__}: {error})"
+            self._note_failure(cause, made, draws)
+        else:
+            self._remade.update(binds)
+            self._note_draws(place, [*made, *binds], draws)
+        if watch and watch.has_read_numbers:
+            cause = cause or f"{place} has read weights that are too large to be kept as they were"
+        self._doubts.after_statement(uses, binds, cause)
+        self._from_training.update(uses.changes)
 
     @contextlib.contextmanager
     def _as_a_repeat(self, place: str) -> Iterator[None]:
@@ -185,29 +191,37 @@ class Rebuild:
         from .drawn import Drawn
 
         if not self._drawn:
-            own, theirs = self._drawn_anew - self._trained.from_training, self._ahead | self._kept
+            own, theirs = self._drawn_anew - self._from_training, self._ahead | self._kept
             self._drawn = Drawn(map(self._namespace.get, own), map(self._namespace.get, theirs))
         self._drawn.has_read_numbers = False
         return self._drawn
 
-    def skip(self, index: int, place: str, reads: list[str], changes: list[str]) -> None:
+    def skip(self, index: int, place: str, reads: list[str]) -> None:
         """Called in place of a statement that has trained, which is not run again.
 
         `reads` are the variables that it has used and that depend on the machine.
         """
-        around = self._load(f"outlines {index}", self._unpacking)
         here = {name: self._namespace[name] for name in self._namespace.keys() & reads}
-        if sizes := other_sizes(here, around["before"]):
+        if sizes := outline.other_sizes(here, self._load(f"inputs {index}", self._unpacking)):
             self._unpacking.warn(
                 f"The training in {place} ran in the kernel and is not repeated, but {sizes[0]}. "
                 "The job goes on from its numbers and its count of steps. To train with the "
                 "worker's settings only, make the model again after it."
             )
-        self._trained.note_training(around, changes)
+        self._last_training = place
         self._drawn = None
 
-    def keep(self, *kept: str) -> None:
-        """Merge the kernel's values of these variables into the ones that were set up here."""
+    def restore(self, index: int, *restored: str) -> None:
+        """Merge in these variables as they were after the training that has just been left out."""
+        handover: Handover = self._load(f"handover {index}", self._unpacking)
+        self._merge(restored, handover, handover["snapshots"])
+        self._ahead = self._ahead.difference(restored).union(handover["ahead"])
+        for name in handover["unknown"]:
+            cause = f"it has no copy of `{name}` as the training in {self._last_training} left it"
+            self._doubts.add(name, cause)
+
+    def keep(self, index: int, *kept: str) -> None:
+        """Merge the kernel's final values of these variables into the ones that were set up here."""
         values = list(map(self._namespace.get, kept))
         lost = [n for n, v in zip(kept, values) if self._drawn and self._drawn.loses_draws(v)]
         if lost:
@@ -217,53 +231,71 @@ class Rebuild:
                 "into the submitted cell."
             )
         with self._drawn.preserving(values) if self._drawn else contextlib.nullcontext():
-            self._merge(kept)
+            self._merge(kept, self._load(f"handover {index}", self._unpacking))
         self._kept.update(kept)
         self._records.lists += [
             self._namespace[n] for n in kept if type(self._namespace.get(n)) is list
         ]
         self._ahead.difference_update(kept)
 
-    def keep_for_now(self, *kept: str) -> None:
-        """Like `keep`, before statements whose work the kernel's values have in them already."""
-        self._merge(kept, rewinds=True)
-        self._ahead.update(kept)
-
-    def _from_the_kernel(self, wanted: Iterable[str]) -> tuple[dict[Any, Any], dict[int, str]]:
+    def _from_the_kernel(
+        self, wanted: Iterable[str], snapshots: Mapping[str, str] | None = None
+    ) -> dict[Any, Any]:
+        """All variables in the packs that have these, with `PLACED`."""
         unpacking = dataclasses.replace(self._unpacking, on_host="torch" in sys.modules)
-        packs = {self._manifest.pack_of[name]: name for name in wanted}
-        loaded = [self._load(key, unpacking) for key in packs]
-        placed = {id(part): where for pack in loaded for part, where in pack.get(PLACED, ())}
-        return {name: pack[name] for pack in loaded for name in wanted if name in pack}, placed
+        keys = {(snapshots or {}).get(name) or self._manifest.pack_of[name] for name in wanted}
+        found: dict[Any, Any] = {PLACED: []}
+        # The final values come first, so that a snapshot's take their place.
+        for key in sorted(keys, key=lambda key: (key not in self._manifest.pack_of.values(), key)):
+            # Packs name a function by its id, which another one may have had at a snapshot.
+            is_final = key in self._manifest.pack_of.values()
+            pack = self._load(
+                key, unpacking if is_final else dataclasses.replace(unpacking, revived={})
+            )
+            found.update({**pack, PLACED: [*found[PLACED], *pack.get(PLACED, ())]})
+        return found
 
-    def _merge(self, kept: Iterable[str], has_outlines: bool = True, rewinds: bool = False) -> None:
-        namespace, kept = self._namespace, list(kept)
-        fresh = {**variables.globals_of(namespace), **variables.of_modules(kept)}
-        fresh.update(classes.attributes_in({name: namespace.get(name) for name in kept}))
+    def _merge(
+        self,
+        wanted: Collection[str],
+        handover: Handover | None = None,
+        snapshots: Mapping[str, str] | None = None,
+    ) -> None:
+        """With no handover, every setting is the kernel's. With `snapshots`, statements follow."""
+        namespace = self._namespace
+        fresh = {**variables.globals_of(namespace), **variables.of_modules(wanted)}
+        fresh.update(classes.attributes_in({name: namespace.get(name) for name in wanted}))
         with self.sparing_classes():
-            saved, placed = self._from_the_kernel(kept)
+            loaded = self._from_the_kernel(wanted, snapshots)
+            saved = {name: loaded[name] for name in wanted}
             saved.update(classes.attributes_in(saved))
+        before = self._outlines(saved, handover) if handover else {}
         if "torch" in sys.modules:
             from .merge import Merge
 
             merge = Merge(self._unpacking.warn, strict=False)
-            merge.placement.chosen, merge.placement.seen = self._chosen_gpu(), placed
-            if rewinds:
-                self._trained.take_back(saved)
-                merge.placement.takes_hooks = False
-            before = {}
-            if has_outlines:
-                before = self._trained.outlines(saved, self._load("outlines", self._unpacking))
-                is_set_up_since = not self._trained.is_at_a_training
-                merge.placement.keeps_types = is_set_up_since and bool(self._ahead & {*kept})
-            mates = {name for name in kept for name in self._mates_of(name)}
-            others = [fresh[name] for name in self._manifest.made_by.keys() & fresh.keys() - mates]
-            merge.run(saved, fresh, before, others)
+            merge.placement.chosen = self._chosen_gpu()
+            merge.placement.seen = {id(part): where for part, where in loaded[PLACED]}
+            merge.placement.takes_hooks = snapshots is None or snapshots.keys() >= set(wanted)
+            unrelated = self._manifest.made_by.keys() & fresh.keys() - loaded.keys()
+            merge.run(saved, fresh, before, [fresh[name] for name in unrelated])
         for name, value in {**fresh, **saved}.items():
             if isinstance(name, str) and (name in saved or ":" not in name):
                 variables.bind(namespace, name, value)
         classes.set_attributes(namespace, saved)
         self._unpacking.finish()
+
+    def _outlines(self, saved: Mapping[Any, Any], handover: Handover) -> dict[Any, Any]:
+        """For each of the kernel's values, an outline of what the worker is to decide in it."""
+        worked_on = {key for key in saved if classes.variable_of(key) in handover["worked_on"]}
+        untrained = {key: handover["outlines"].get(key) for key in worked_on}
+        others = {key: outline.outline_of(saved[key]) for key in saved.keys() - worked_on}
+        chosen, warnings = self._doubts.settle({**others, **untrained})
+        self._doubts.note_training(untrained)
+        self._from_training.update(handover["worked_on"])
+        for warning in warnings:
+            self._unpacking.warn(warning)
+        return chosen
 
     def _mates_of(self, name: str) -> list[str]:
         packs = self._manifest.pack_of
@@ -288,7 +320,7 @@ class Rebuild:
         failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
         if failed:
             mates = {mate for name in failed for mate in self._mates_of(name)}
-            self._merge(sorted(mates & self._manifest.made_by.keys()), has_outlines=False)
+            self._merge(sorted(mates & self._manifest.made_by.keys()))
             cause, listed = self._failures[failed[0]], "`, `".join(failed)
             self._unpacking.warn(f"{cause}, so the job takes `{listed}` from the kernel.")
         rebuilt = (
@@ -315,12 +347,12 @@ class Rebuild:
         if others := [probe for probe in probes if not machine.is_about_devices(probe)]:
             self._unpacking.warn(f"`{name}` differs from the kernel's, because {others[0]} does.")
         elif not probes:
-            self._merge([name], has_outlines=False)
+            self._merge([name])
         elif "torch" in sys.modules:
             from .compare import take_the_kernels_numbers
 
             with self.sparing_classes():
-                saved = self._from_the_kernel([name])[0][name]
+                saved = self._from_the_kernel([name])[name]
             if take_the_kernels_numbers(saved, self._namespace[name]):
                 self._unpacking.warn(
                     f"The statements that made `{name}` give other numbers on the worker, so the "

@@ -1,0 +1,123 @@
+"""Sees what each of the kernel's statements does in the notebook's folder, also inside a library."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...formats.pieces import file_digest
+
+_REACHES_OUT = {"socket.connect", "subprocess.Popen", "os.system"}
+_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", *_REACHES_OUT}
+_NO_DATA = re.compile(r"(^|/)(\.[^/]|__pycache__|site-packages)|\.(pyc?|ipynb)$")
+_LOOKS_FOR_CODE = ("importlib", "_frozen_importlib", "pkg_resources", "pkgutil", "zipimport")
+_MOST_EVENTS = 1000  # For each statement. A training may open a million files.
+_MOST_NAMES = 100_000
+_LARGEST_HASHED = 64 << 10
+
+
+@dataclass
+class FileActivity:
+    """What one statement did with files. Paths are absolute."""
+
+    read: dict[str, Any] = field(default_factory=dict)  # With `stamp_of` at the first read.
+    written: set[str] = field(default_factory=set)
+    appended: set[str] = field(default_factory=set)
+    listings: dict[str, list[list[str]]] = field(default_factory=dict)  # A folder's, in order.
+    made_folders: list[str] = field(default_factory=list)
+    reached_out: bool = False  # It used the network or another program, as for a download.
+
+
+def stamp_of(path: str) -> Any:
+    """Changes with a file's content. A small one that is written again as it was keeps its stamp."""
+    try:
+        status = os.stat(path)
+        if status.st_size <= _LARGEST_HASHED and os.path.isfile(path):
+            return file_digest(Path(path))
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+class FileWatch:
+    """Fills a `FileActivity` for each statement, from Python's audit events."""
+
+    def __init__(self) -> None:
+        self._seen: FileActivity | None = None
+        self._is_installed = False
+        self._is_noting = threading.local()  # What the hook does has events too.
+        self._folder = ""
+        self._events = self._names = 0
+
+    def install(self) -> None:
+        """Start listening, unless that is done already. An audit hook cannot be removed."""
+        if self._is_installed:
+            return
+        self._is_installed = True
+
+        def hook(event: str, arguments: Any) -> None:
+            if event in _EVENTS and (seen := self._seen) and not vars(self._is_noting):
+                self._is_noting.now = True
+                try:
+                    with contextlib.suppress(OSError, ValueError):
+                        self._note(seen, event, arguments)
+                finally:
+                    del self._is_noting.now
+
+        sys.addaudithook(hook)
+
+    @contextlib.contextmanager
+    def statement(self, folder: str, seen: FileActivity) -> Iterator[None]:
+        """Record in `seen` what the block does below this folder."""
+        outer = self._seen
+        self._seen, self._folder = seen, os.path.join(folder, "")
+        self._events = self._names = 0
+        try:
+            yield
+        finally:
+            self._seen = outer
+
+    def _note(self, seen: FileActivity, event: str, arguments: Any) -> None:
+        if event in _REACHES_OUT:
+            seen.reached_out = True
+            return
+        if self._events >= _MOST_EVENTS or isinstance(arguments[0], int):
+            return
+        path = os.path.abspath(os.fsdecode(arguments[0] or "."))
+        inside = os.path.join(path, "").removeprefix(self._folder)
+        if os.path.isabs(inside) or _NO_DATA.search(inside.removesuffix("/")):
+            return
+        self._events += 1
+        if event == "open":
+            _note_opening(seen, path, flags=arguments[2])
+        elif event == "os.mkdir":
+            seen.made_folders += [] if os.path.lexists(path) else [path]
+        elif self._names < _MOST_NAMES and not _is_called_to_find_code():
+            seen.listings.setdefault(path, []).append(names := os.listdir(path))
+            self._names += len(names)
+
+
+def _note_opening(seen: FileActivity, path: str, flags: int) -> None:
+    if flags & os.O_APPEND:
+        seen.appended.add(path)
+    elif flags & (os.O_WRONLY | os.O_RDWR):
+        seen.written.add(path)
+    elif path not in seen.read and path not in seen.written and not os.path.isdir(path):
+        seen.read[path] = stamp_of(path)
+
+
+def _is_called_to_find_code() -> bool:
+    caller = sys._getframe(3)  # Past `_note` and the hook.
+    return str(caller.f_globals.get("__name__")).startswith(_LOOKS_FOR_CODE)
+
+
+def is_data(name: str) -> bool:
+    """Whether an entry of a folder is neither hidden nor code."""
+    return not _NO_DATA.search(name)
