@@ -8,6 +8,7 @@ from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from .capture.kernel import recorder
+from .capture.kernel.history import History
 from .formats.errors import PreemptError
 
 _CELL_MAGICS = ("%%preempt_submit", "%%preempt_exec")
@@ -114,7 +115,7 @@ def _complete(context: Any) -> Any:
 def load(shell: Any) -> None:
     """Register the magics, the completer and the job card, and start recording what the kernel runs."""
     if recorder.active is None or recorder.active.shell is not shell:
-        recorder.active = recorder.Recorder(shell)
+        recorder.active = recorder.Recorder(shell, History.learn_sources)
     recorder.active.start()
     shell.register_magics(PreemptMagics(shell, recorder.active))
     if _complete not in shell.Completer.custom_matchers:

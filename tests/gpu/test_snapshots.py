@@ -8,6 +8,26 @@ import jupyter_preempt as preempt
 
 pytestmark = pytest.mark.gpu
 
+HELPERS = """%%writefile helpers.py
+import json, os
+def note(record, key, figure):
+    record[key] = key, figure.sum().item()
+def settings(device):
+    return {**json.load(open("rates.json")), "device": device.type}
+def numbered(model):
+    os.makedirs("runs", exist_ok=True)
+    os.mkdir(folder := f"runs/{len(os.listdir('runs'))}")
+    return folder, next(model.parameters()).device.type
+def free_name(device):
+    number = next(n for n in range(9) if not os.path.exists(f"exp{n}"))
+    os.makedirs(f"exp{number}")
+    return number, device.type
+def cached(count):
+    if not os.path.exists("rows.json"):
+        json.dump(list(range(count)), open("rows.json", "w"))
+    return json.load(open("rows.json"))
+"""
+
 
 def test_statements_after_a_trial_work_on_its_numbers(new_kernel):
     between = """
@@ -41,6 +61,27 @@ def test_a_cell_that_is_run_many_times_and_one_that_fails(new_kernel):
     plain = gpus.plainly(START, MODELS, *[again] * 12, after, cell)
     gpus.assert_same(gpus.reported(job.logs()), plain, exactly=False)
     assert not job.status()["warnings"]
+
+
+def test_records_and_data_beside_a_trained_model(new_kernel):
+    """A call changes `stopper` and `record` unseen. `data` is drawn on the GPU, and shares `x`."""
+    made = """
+import itertools, helpers
+class Stopper:
+    calls = 0
+    def __call__(self, figure):
+        self.calls += 1
+stopper, record, numbers, model.x = Stopper(), {}, itertools.count(), x
+def step(number):
+    model(x).sum().backward(); opt.step()
+"""
+    epoch = "step(next(numbers))\nstopper(model(x))\nhelpers.note(record, next(numbers), model(x))"
+    data = "data = [x, torch.rand_like(x)]"
+    cell = (
+        "report(stopper.calls, record, next(numbers), data, data[0] is model.x, model.state_dict())"
+    )
+    cells = HELPERS, START, MODELS, made, epoch, data, epoch, cell
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), *cells, exactly=False)
 
 
 # Each table is more than a snapshot copies.
@@ -112,25 +153,6 @@ assert gone() is None
     assert job.wait(120) == "succeeded"
     stored = [path for path in job._folder.bundle.folder.rglob("*") if path.is_file()]
     assert stored and not any(b"open-sesame" in path.read_bytes() for path in stored)
-
-
-HELPERS = """%%writefile helpers.py
-import json, os
-def settings(device):
-    return {**json.load(open("rates.json")), "device": device.type}
-def numbered(model):
-    os.makedirs("runs", exist_ok=True)
-    os.mkdir(folder := f"runs/{len(os.listdir('runs'))}")
-    return folder, next(model.parameters()).device.type
-def free_name(device):
-    number = next(n for n in range(9) if not os.path.exists(f"exp{n}"))
-    os.makedirs(f"exp{number}")
-    return number, device.type
-def cached(count):
-    if not os.path.exists("rows.json"):
-        json.dump(list(range(count)), open("rows.json", "w"))
-    return json.load(open("rows.json"))
-"""
 
 
 def test_a_repeated_statement_finds_the_folder_as_it_was(new_kernel):

@@ -54,7 +54,7 @@ class Step:
     kept: set[str] = field(default_factory=set)  # As they are now.
     handover: Handover = field(
         default_factory=lambda: Handover(
-            worked_on=[], outlines={}, snapshots={}, ahead=[], unknown=[]
+            worked_on=[], outlines={}, mates=[], snapshots={}, ahead=[], unknown=[]
         )
     )
 
@@ -248,17 +248,19 @@ class Handovers:
 
     def _hand_over(self, step: Step, names: set[str]) -> None:
         """Say what a merge of these variables has to know of the trainings that they bring in."""
+        handover = step.handover
         brings_work = not names.isdisjoint(self._untrained)
-        for name in sorted(names):
-            is_known = name in self._untrained or name in self._sending.send
-            first = self._untrained.pop(name, None)
-            # The training may also have changed, unseen, what shares memory with its results.
-            if brings_work and not is_known and name not in self._changed_since_training:
-                first = self._latest_training
-            outlines = self.outlines_before(first, [name]) if first else {}
-            if is_known or outlines:
-                step.handover["worked_on"].append(name)
-                step.handover["outlines"].update(outlines)
+        for name in sorted(names.difference(handover["worked_on"])):
+            if name in self._untrained or name in self._sending.send:
+                first = self._untrained.pop(name, None)
+                handover["worked_on"].append(name)
+                handover["outlines"].update(self.outlines_before(first, [name]) if first else {})
+            elif name not in self._inexact and name not in handover["ahead"]:
+                handover["mates"].append(name)
+                # The training may have changed its settings unseen, through what holds it.
+                latest = self._latest_training
+                if brings_work and latest and name not in self._changed_since_training:
+                    handover["outlines"].update(self.outlines_before(latest, [name]))
         self._inexact -= names
 
     def outlines_before(self, training: Statement, names: Collection[str]) -> dict[Any, Outline]:

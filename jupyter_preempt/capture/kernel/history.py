@@ -114,16 +114,30 @@ class History:
     def of(cls, recorder: Recorder) -> History:
         """Bring the kernel's history up to date and return it. Each cell is parsed only once."""
         recorder.catch_up()
+        return cls._of_finished_cells(recorder)
+
+    @classmethod
+    def learn_sources(cls, recorder: Recorder) -> None:
+        """Tell `SOURCES` of each definition that has run, up to those in the running statement."""
+        running = cls()
+        running.flags = cls._of_finished_cells(recorder).flags
+        running._read_all(recorder.running)
+
+    @classmethod
+    def _of_finished_cells(cls, recorder: Recorder) -> History:
         history: History = recorder.analysis or cls()
         recorder.analysis = history
         history.torch = recorder.torch
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The kernel has shown any SyntaxWarning already.
-            for cell in recorder.cells[history._cells_read :]:
-                with contextlib.suppress(SyntaxError, ValueError):
-                    history._read(cell)
+        history._read_all(recorder.cells[history._cells_read :])
         history._cells_read = len(recorder.cells)
         return history
+
+    def _read_all(self, cells: list[Cell]) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The kernel has shown any SyntaxWarning already.
+            for cell in cells:
+                with contextlib.suppress(SyntaxError, ValueError):
+                    self._read(cell)
 
     def binder(self, name: str, before: int = END) -> Statement | None:
         """The last statement before this index that may have bound `name`."""

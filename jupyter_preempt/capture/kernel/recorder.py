@@ -1,4 +1,4 @@
-"""Notes what the kernel runs. It is on the path of every cell, so it analyses nothing."""
+"""Notes what the kernel runs. It is on the path of every cell, so it analyses nothing itself."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import os
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +77,7 @@ class Recorder:
     """Hooks into IPython to record each cell, and the random states around each statement."""
 
     shell: Any
+    learn_sources: Callable[[Recorder], None]  # A snapshot saves functions as their source.
     kernel: str = field(default_factory=lambda: uuid.uuid4().hex)
     cells: list[Cell] = field(default_factory=list)  # Those that have finished, in that order.
     running: list[Cell] = field(default_factory=list)
@@ -97,7 +99,7 @@ class Recorder:
         self._number = max(self._number, len(earlier) - 1)
         self.shell.events.register("pre_run_cell", self._before)
         self.shell.events.register("post_run_cell", self._after)
-        self.torch.start()
+        self.torch.start(lambda: self.learn_sources(self))
         when_imported("torch", self._files.install)
         run_code = self.shell.run_code
 

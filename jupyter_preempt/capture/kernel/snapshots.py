@@ -85,6 +85,7 @@ class Snapshots:
     def __init__(self, placed_in_training: Callable[[Any], str | None]) -> None:
         """`placed_in_training` says where a tensor was put, if no repeated statement will say so."""
         self._placed_in_training = placed_in_training
+        self.prepare: Callable[[], None] = lambda: None  # Called before each snapshot.
         self._copies = Copies()
         self._kept: collections.deque[Snapshot] = collections.deque()
 
@@ -100,6 +101,7 @@ class Snapshots:
         states = rng.capture()  # A `__getstate__` may draw numbers.
         # The user's cell must go on whatever happens, as on a device that is full or has failed.
         with contextlib.suppress(Exception):
+            self.prepare()
             snapshot.groups = self._groups(namespace, variables, changed, used)
         rng.restore(states)
         self._kept.append(snapshot)

@@ -14,7 +14,7 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -26,7 +26,9 @@ from ...runner.devices.parts import is_a
 from ...runner.rewrite.sources import nested_code
 from ...runner.state import device_names
 from ...runner.state.attributes import leaves_of
+from ...runner.state.definitions import is_code
 from ...runner.state.registry import from_notebook
+from ...runner.state.sentinels import is_installed
 from ...runner.system.import_hooks import when_imported
 from .snapshots import Snapshot, Snapshots
 from .stamps import Stamps, tensors_of
@@ -89,8 +91,9 @@ class TorchWatch:
         self._stamps = Stamps()
         self._snapshots = Snapshots(self._placed_in_training)
 
-    def start(self) -> None:
+    def start(self, before_a_snapshot: Callable[[], None]) -> None:
         """Start watching, as soon as torch is imported."""
+        self._snapshots.prepare = before_a_snapshot
         self.is_on = True
         if not self._is_installed:
             self._is_installed = True
@@ -182,13 +185,16 @@ class TorchWatch:
     def _look_before(self, code: CodeType, variables: Mapping[str, Any]) -> _Before:
         mentioned = _names_in(code)
         own = _user_variables(variables)
-        runs_own_code = any(_is_own(own[name]) for name in mentioned & own.keys())
+        runs_own_code = any(_is_the_users(own[name]) for name in mentioned & own.keys())
         if mentioned & {"globals", "locals", "vars"}:
             mentioned |= {text for text in _texts_in(code) if text in own}
         reached = _reached_from(mentioned, own)
         used = reached & own.keys()
         watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
+        # The user's code may change a record or an object of its own in any way.
+        records = {n for n in used if runs_own_code and _is_a_record(own[n])} - watched.keys()
+        watched.update({name: [] for name in records})
         stamps = self._stamps.take(own, watched, used) if may_change else {}
         is_only_torch = all(_is_of_torch(own[name]) for name in used)
         may_train = not is_only_torch or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
@@ -202,6 +208,7 @@ class TorchWatch:
         same = {name: own[name] for name in own if before.identities.get(name) == id(own[name])}
         stamps = before.stamps
         watched = self._stamps.holders(same, before.used) if stamps or self._placed_now else {}
+        watched.update({name: [] for name in stamps.keys() & same.keys() - watched.keys()})
         after = self._stamps.take(same, watched, before.used) if stamps else {}
         seen.changed = {
             name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
@@ -225,16 +232,16 @@ class TorchWatch:
         self, before: _Before, namespace: dict[str, Any], seen: TorchActivity
     ) -> None:
         is_long = time.monotonic() - before.began > LONG_LOOP
-        may_be_left_out = seen.trained or seen.failed or before.names_a_training or is_long
-        if not (may_be_left_out and self._has_asked):
+        may_be_left_out = seen.failed or before.names_a_training or is_long
+        if not (seen.trained or (may_be_left_out and self._has_asked)):
             return
         own = _user_variables(namespace)
         same = {name for name in own if before.identities.get(name) == id(own[name])}
         changed = seen.changed | seen.placed | (own.keys() - same)
         seen.snapshot = self._snapshots.take(namespace, own, changed, before.used)
-        outlines = before.outlines or self._outline(
-            {n: own[n] for n in before.used & same - changed}
-        )
+        outlines = before.outlines
+        if seen.failed and not outlines:  # What it has not changed is still as it was before.
+            outlines = self._outline({n: own[n] for n in before.stamps.keys() & same - changed})
         seen.snapshot.note_outlines(
             {key: one for key, one in outlines.items() if classes.variable_of(key) in same}
         )
@@ -264,11 +271,25 @@ def _is_own(value: Any) -> bool:
     return from_notebook(value if is_a(value, (type, FunctionType)) else type(value))
 
 
+def _module_of(value: Any) -> str:
+    """The name of a module, or of the one that defines a function, a class or an object's class."""
+    owner = value if is_a(value, (type, FunctionType)) else type(value)
+    return str(value.__name__ if type(value) is ModuleType else owner.__module__)
+
+
+def _is_the_users(value: Any) -> bool:
+    """Whether its code is the notebook's, or that of a module which is not installed."""
+    file = vars(sys.modules.get(_module_of(value), sys)).get("__file__")
+    return _is_own(value) or (isinstance(file, str) and not is_installed(file))
+
+
+def _is_a_record(value: Any) -> bool:
+    return is_a(value, (list, dict, set)) or (_is_the_users(value) and not is_code(value))
+
+
 def _is_of_torch(value: Any) -> bool:
     """Whether it is plain data, or a part of torch or NumPy, which start no training unasked."""
-    owner = value if is_a(value, (type, FunctionType)) else type(value)
-    module = value.__name__ if type(value) is ModuleType else owner.__module__
-    return str(module).partition(".")[0] in ("builtins", "numpy", "torch")
+    return _module_of(value).partition(".")[0] in ("builtins", "numpy", "torch")
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import torch
 
 from ...formats.errors import PreemptError
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
+from ..adapters.torch.tensors import is_dense
 from ..state import device_names, rng
 from ..state.definitions import is_constant
 from ..state.open_files import adapter_of
@@ -64,7 +65,19 @@ class Merge:
         self._pairs: collections.deque[_Pair] = collections.deque()
         self._by_tensors: collections.deque[_Pair] = collections.deque()  # Their keys come first.
         self._reserved: set[int] = set()
+        self._untouched: set[Any] = set()  # Saved storages that no training has had.
         self._bound: list[tuple[Any, list[Any], str]] = []  # Modules that rely on their parameters.
+
+    def keep_what_only_these_have(self, mates: Collection[str], saved: Mapping[Any, Any]) -> None:
+        """Let the fresh tensors keep their numbers where no other saved variable has their memory."""
+
+        def memory_in(names: Iterable[Any]) -> set[Any]:
+            met = references.replace_within([[saved[n] for n in names]], lambda step, part: part)
+            tensors = (part for part in met.values() if is_a(part, torch.Tensor))
+            return {tensor.untyped_storage() for tensor in tensors if is_dense(tensor)}
+
+        if theirs := memory_in(saved.keys() & mates):
+            self._untouched = theirs - memory_in(saved.keys() - mates)
 
     def run(
         self,
@@ -136,6 +149,8 @@ class Merge:
             return self._settle(saved, fresh, _with_the_state_of(saved, fresh))
         if is_a(saved, (FunctionType, MethodType, type)) or adapter_of(saved):
             return saved
+        if hasattr(type(saved), "__next__") and type(saved) is not type(fresh):
+            return saved  # An outline does not show how far it has got.
         return self._pair_containers(saved, fresh, before, label)
 
     def _pair_containers(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
@@ -161,6 +176,8 @@ class Merge:
     def _pair_tensors(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
         if is_a(saved, SavedShard) or is_sharded(fresh):
             return self._settle(saved, fresh, self.shards.pair(saved, fresh, label))
+        if self._untouched and is_dense(saved) and saved.untyped_storage() in self._untouched:
+            return self._settle(saved, fresh, fresh)
         result = self.placement.pair(saved, fresh, before, label)
         return self._settle(saved, fresh, fresh) if result is fresh else result
 

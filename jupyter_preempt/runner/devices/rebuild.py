@@ -277,6 +277,7 @@ class Rebuild:
             merge.placement.chosen = self._chosen_gpu()
             merge.placement.seen = {id(part): where for part, where in loaded[PLACED]}
             merge.placement.takes_hooks = snapshots is None or snapshots.keys() >= set(wanted)
+            merge.keep_what_only_these_have(handover["mates"] if handover else (), saved)
             unrelated = self._manifest.made_by.keys() & fresh.keys() - loaded.keys()
             merge.run(saved, fresh, before, [fresh[name] for name in unrelated])
         for name, value in {**fresh, **saved}.items():
@@ -288,6 +289,7 @@ class Rebuild:
     def _outlines(self, saved: Mapping[Any, Any], handover: Handover) -> dict[Any, Any]:
         """For each of the kernel's values, an outline of what the worker is to decide in it."""
         worked_on = {key for key in saved if classes.variable_of(key) in handover["worked_on"]}
+        worked_on |= saved.keys() & handover["outlines"].keys()
         untrained = {key: handover["outlines"].get(key) for key in worked_on}
         others = {key: outline.outline_of(saved[key]) for key in saved.keys() - worked_on}
         chosen, warnings = self._doubts.settle({**others, **untrained})
