@@ -9,27 +9,21 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import inspect
 import re
 import sys
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 from ...runner.adapters.patching import wrap
 from ...runner.devices import classes, outline
 from ...runner.devices.outline import Outline
-from ...runner.devices.parts import is_a
-from ...runner.rewrite.sources import nested_code
 from ...runner.state import device_names
-from ...runner.state.attributes import leaves_of
-from ...runner.state.definitions import is_code
-from ...runner.state.registry import from_notebook
-from ...runner.state.sentinels import is_installed
 from ...runner.system.import_hooks import when_imported
+from . import quick_look
 from .snapshots import Snapshot, Snapshots
 from .stamps import Stamps, tensors_of
 
@@ -183,28 +177,34 @@ class TorchWatch:
                 self._take_a_snapshot(before, variables, seen)
 
     def _look_before(self, code: CodeType, variables: Mapping[str, Any]) -> _Before:
-        mentioned = _names_in(code)
-        own = _user_variables(variables)
-        runs_own_code = any(_is_the_users(own[name]) for name in mentioned & own.keys())
+        mentioned = quick_look.names_in(code)
+        own = quick_look.user_variables(variables)
+        runs_own_code = any(quick_look.is_the_users(own[name]) for name in mentioned & own.keys())
         if mentioned & {"globals", "locals", "vars"}:
-            mentioned |= {text for text in _texts_in(code) if text in own}
-        reached = _reached_from(mentioned, own)
+            mentioned |= {text for text in quick_look.texts_in(code) if text in own}
+        reached = quick_look.reached_from(mentioned, own)
         used = reached & own.keys()
         watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
         # The user's code may change a record or an object of its own in any way.
-        records = {n for n in used if runs_own_code and _is_a_record(own[n])} - watched.keys()
+        records = {
+            n for n in used if runs_own_code and quick_look.is_a_record(own[n])
+        } - watched.keys()
         watched.update({name: [] for name in records})
         stamps = self._stamps.take(own, watched, used) if may_change else {}
-        is_only_torch = all(_is_of_torch(own[name]) for name in used)
-        may_train = not is_only_torch or _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned))
+        is_only_torch = all(quick_look.is_of_torch(own[name]) for name in used)
+        may_train = (
+            not is_only_torch
+            or quick_look.has_a_loop(code)
+            or any(map(_MAY_TRAIN.search, mentioned))
+        )
         outlines = self._outline(own) if self._has_asked and stamps and may_train else {}
         identities = {name: id(value) for name, value in own.items()}
         return _Before(identities, used, stamps, outlines, bool(reached & _NAMES_A_TRAINING))
 
     def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
         """Note which variables the statement has changed in place, or moved to a device."""
-        own = _user_variables(variables)
+        own = quick_look.user_variables(variables)
         same = {name: own[name] for name in own if before.identities.get(name) == id(own[name])}
         stamps = before.stamps
         watched = self._stamps.holders(same, before.used) if stamps or self._placed_now else {}
@@ -235,7 +235,7 @@ class TorchWatch:
         may_be_left_out = seen.failed or before.names_a_training or is_long
         if not (seen.trained or (may_be_left_out and self._has_asked)):
             return
-        own = _user_variables(namespace)
+        own = quick_look.user_variables(namespace)
         same = {name for name in own if before.identities.get(name) == id(own[name])}
         changed = seen.changed | seen.placed | (own.keys() - same)
         seen.snapshot = self._snapshots.take(namespace, own, changed, before.used)
@@ -250,7 +250,9 @@ class TorchWatch:
         """What a pull of these variables has done, which is like a training elsewhere."""
         seen = TorchActivity()
         if "torch" in sys.modules:
-            seen.snapshot = self._snapshots.take(namespace, _user_variables(namespace), pulled)
+            seen.snapshot = self._snapshots.take(
+                namespace, quick_look.user_variables(namespace), pulled
+            )
         return seen
 
     @staticmethod
@@ -259,70 +261,6 @@ class TorchWatch:
             "parts", {}
         )
         return {step[1]: part for step, part in parts.items()}
-
-
-def _user_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's variables, without IPython's record of inputs and outputs."""
-    hidden = ("In", "Out", "exit", "quit", "get_ipython")
-    return {n: v for n, v in list(namespace.items()) if n[:1] != "_" and n not in hidden}
-
-
-def _is_own(value: Any) -> bool:
-    return from_notebook(value if is_a(value, (type, FunctionType)) else type(value))
-
-
-def _module_of(value: Any) -> str:
-    """The name of a module, or of the one that defines a function, a class or an object's class."""
-    owner = value if is_a(value, (type, FunctionType)) else type(value)
-    return str(value.__name__ if type(value) is ModuleType else owner.__module__)
-
-
-def _is_the_users(value: Any) -> bool:
-    """Whether its code is the notebook's, or that of a module which is not installed."""
-    file = vars(sys.modules.get(_module_of(value), sys)).get("__file__")
-    return _is_own(value) or (isinstance(file, str) and not is_installed(file))
-
-
-def _is_a_record(value: Any) -> bool:
-    return is_a(value, (list, dict, set)) or (_is_the_users(value) and not is_code(value))
-
-
-def _is_of_torch(value: Any) -> bool:
-    """Whether it is plain data, or a part of torch or NumPy, which start no training unasked."""
-    return _module_of(value).partition(".")[0] in ("builtins", "numpy", "torch")
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return {name for part in (code, *nested_code(code)) for name in part.co_names}
-
-
-def _texts_in(code: CodeType) -> set[str]:
-    constants = (one for part in (code, *nested_code(code)) for one in part.co_consts)
-    return {text for one in constants for text in leaves_of(one) if type(text) is str}
-
-
-def _reached_from(mentioned: set[str], variables: Mapping[str, Any]) -> set[str]:
-    """These names, and those in the notebook's functions and methods that they lead to."""
-    waiting = list(mentioned & variables.keys())
-    found = set(mentioned)
-    while waiting:
-        if not _is_own(value := variables[waiting.pop()]):
-            continue
-        kinds = filter(from_notebook, (value if is_a(value, type) else type(value)).__mro__)
-        for part in (value, *(member for kind in kinds for member in vars(kind).values())):
-            if is_a(part, FunctionType) and is_a(inner := inspect.unwrap(part), FunctionType):
-                more = _names_in(inner.__code__) - found
-                found |= more
-                waiting += more & variables.keys()
-    return found
-
-
-def _has_a_loop(code: CodeType) -> bool:
-    return any(
-        step.opname == "FOR_ITER"
-        or (step.opcode in dis.hasjrel + dis.hasjabs and step.argval < step.offset)
-        for step in dis.get_instructions(code)
-    )
 
 
 def _keeps_the_answer(caller: FrameType) -> bool:

@@ -149,7 +149,7 @@ class Prelude:
 
     def _pack(self, key: str) -> Any:
         if key not in self._loaded:
-            with self.rebuild.sparing_classes():
+            with self.rebuild.values.sparing_classes():
                 self._loaded[key] = self._read_pack(key, self._unpacking)
         return self._loaded[key]
 

@@ -7,26 +7,25 @@ changed comes from the kernel, and is merged into what the statements before it 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ...formats.bundle import BundleManifest
 from ...formats.errors import PreemptError
-from ..state import device_names, variables
 from ..state.fingerprint import fingerprint
 from ..state.packing import Packing
 from ..state.registry import from_notebook
 from ..state.unpacking import Unpacking
 from ..system import machine
 from ..system.import_hooks import when_imported
-from . import classes, earlier_folder, outline
-from .doubts import Doubts, Uses
-from .handover import PLACED, Handover
+from . import earlier_folder, outline
+from .doubts import Uses
+from .handover import Handover
+from .kernel_values import KernelValues
 from .random_states import Draws, RandomStates
 from .records import Records
 
@@ -51,7 +50,7 @@ class Rebuild:
         self._load = load
         self._differing = differing
         self.is_under_way = self.is_done = False
-        self._remade: set[str] = set()
+        self.values = KernelValues(manifest, unpacking, load)
         self._kept: set[str] = set()
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: Draws | None = None  # Those of the statement that is to run next.
@@ -59,9 +58,8 @@ class Rebuild:
         self._folder: AbstractContextManager[None] = contextlib.nullcontext()  # The same.
         self._records = Records()
         self._random = RandomStates()
-        self._doubts = Doubts(self._namespace)
         self._from_training: set[str] = set()  # Also what has been made of those.
-        self._ahead: set[str] = set()  # These have the work of later statements in them already.
+        self._ahead: set[str] = set()  # These have numbers that the kernel had only later.
         self._last_training = ""  # Its place.
         self._drew_other_numbers = False
         self._drawn: Any = None  # What has been filled with random numbers since the last training.
@@ -76,20 +74,11 @@ class Rebuild:
         if self.is_under_way:
             print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
-            self._unpacking.remade = self._remade
+            self._unpacking.remade = self.values.remade
 
     def _is_remade(self, definition: Any) -> bool:
         name = definition.__qualname__.partition(".")[0]
-        return from_notebook(definition) and name in self._remade
-
-    @contextlib.contextmanager
-    def sparing_classes(self) -> Iterator[None]:
-        """Keep the remade classes' attributes, which loading a value would set to the kernel's."""
-        own = classes.attributes_in(
-            {n: self._namespace[n] for n in self._remade & self._namespace.keys()}
-        )
-        yield
-        classes.set_attributes(self._namespace, own)
+        return from_notebook(definition) and name in self.values.remade
 
     def forget_the_default_device(self) -> None:
         """Undo the kernel's default device, so that the statements choose it anew."""
@@ -137,7 +126,7 @@ class Rebuild:
         if draws and draws["only_draws"] and not self._random.differ_for(draws):
             return
         watch = self._watch() if self._ahead and (draws or uses.reads) else None
-        self._doubts.before_statement(uses)
+        self.values.doubts.before_statement(uses)
         cause = uses.changed_file and f"`{uses.changed_file}` has changed since {place} read it"
         try:
             with watch or contextlib.nullcontext(), self._as_a_repeat(place), folder:
@@ -148,11 +137,11 @@ class Rebuild:
             cause = f"{place} fails on the worker ({type(error).__name__}: {error})"
             self._note_failure(cause, made, draws)
         else:
-            self._remade.update(binds)
+            self.values.remade.update(binds)
             self._note_draws(place, [*made, *binds], draws)
         if watch and watch.has_read_numbers:
             cause = cause or f"{place} has read weights that are too large to be kept as they were"
-        self._doubts.after_statement(uses, binds, cause)
+        self.values.doubts.after_statement(uses, binds, cause)
         self._from_training.update(uses.changes)
 
     @contextlib.contextmanager
@@ -213,12 +202,11 @@ class Rebuild:
 
     def restore(self, index: int, *restored: str) -> None:
         """Merge in these variables as they were after the training that has just been left out."""
-        handover: Handover = self._load(f"handover {index}", self._unpacking)
-        self._merge(restored, handover, handover["snapshots"])
-        self._ahead = self._ahead.difference(restored).union(handover["ahead"])
+        handover = self._take_over(index, restored, is_final=False)
+        self._ahead.update(handover["ahead"])
         for name in handover["unknown"]:
             cause = f"it has no copy of `{name}` as the training in {self._last_training} left it"
-            self._doubts.add(name, cause)
+            self.values.doubts.add(name, cause)
 
     def keep(self, index: int, *kept: str) -> None:
         """Merge the kernel's final values of these variables into the ones that were set up here."""
@@ -231,89 +219,20 @@ class Rebuild:
                 "into the submitted cell."
             )
         with self._drawn.preserving(values) if self._drawn else contextlib.nullcontext():
-            self._merge(kept, self._load(f"handover {index}", self._unpacking))
+            self._take_over(index, kept, is_final=True)
         self._kept.update(kept)
         self._records.lists += [
             self._namespace[n] for n in kept if type(self._namespace.get(n)) is list
         ]
-        self._ahead.difference_update(kept)
 
-    def _from_the_kernel(
-        self, wanted: Iterable[str], snapshots: Mapping[str, str] | None = None
-    ) -> dict[Any, Any]:
-        """All variables in the packs that have these, with `PLACED`."""
-        unpacking = dataclasses.replace(self._unpacking, on_host="torch" in sys.modules)
-        keys = {(snapshots or {}).get(name) or self._manifest.pack_of[name] for name in wanted}
-        found: dict[Any, Any] = {PLACED: []}
-        # The final values come first, so that a snapshot's take their place.
-        for key in sorted(keys, key=lambda key: (key not in self._manifest.pack_of.values(), key)):
-            # Packs name a function by its id, which another one may have had at a snapshot.
-            is_final = key in self._manifest.pack_of.values()
-            pack = self._load(
-                key, unpacking if is_final else dataclasses.replace(unpacking, revived={})
-            )
-            found.update({**pack, PLACED: [*found[PLACED], *pack.get(PLACED, ())]})
-        return found
-
-    def _merge(
-        self,
-        wanted: Collection[str],
-        handover: Handover | None = None,
-        snapshots: Mapping[str, str] | None = None,
-    ) -> None:
-        """With no handover, every setting is the kernel's. With `snapshots`, statements follow."""
-        namespace = self._namespace
-        fresh = {**variables.globals_of(namespace), **variables.of_modules(wanted)}
-        fresh.update(classes.attributes_in({name: namespace.get(name) for name in wanted}))
-        with self.sparing_classes():
-            loaded = self._from_the_kernel(wanted, snapshots)
-            saved = {name: loaded[name] for name in wanted}
-            saved.update(classes.attributes_in(saved))
-        before = self._outlines(saved, handover) if handover else {}
-        if "torch" in sys.modules:
-            from .merge import Merge
-
-            merge = Merge(self._unpacking.warn, strict=False)
-            merge.placement.chosen = self._chosen_gpu()
-            merge.placement.seen = {id(part): where for part, where in loaded[PLACED]}
-            merge.placement.takes_hooks = snapshots is None or snapshots.keys() >= set(wanted)
-            merge.keep_what_only_these_have(handover["mates"] if handover else (), saved)
-            unrelated = self._manifest.made_by.keys() & fresh.keys() - loaded.keys()
-            merge.run(saved, fresh, before, [fresh[name] for name in unrelated])
-        for name, value in {**fresh, **saved}.items():
-            if isinstance(name, str) and (name in saved or ":" not in name):
-                variables.bind(namespace, name, value)
-        classes.set_attributes(namespace, saved)
-        self._unpacking.finish()
-
-    def _outlines(self, saved: Mapping[Any, Any], handover: Handover) -> dict[Any, Any]:
-        """For each of the kernel's values, an outline of what the worker is to decide in it."""
-        worked_on = {key for key in saved if classes.variable_of(key) in handover["worked_on"]}
-        worked_on |= saved.keys() & handover["outlines"].keys()
-        untrained = {key: handover["outlines"].get(key) for key in worked_on}
-        others = {key: outline.outline_of(saved[key]) for key in saved.keys() - worked_on}
-        chosen, warnings = self._doubts.settle({**others, **untrained})
-        self._doubts.note_training(untrained)
+    def _take_over(self, index: int, names: Collection[str], is_final: bool) -> Handover:
+        handover: Handover = self._load(f"handover {index}", self._unpacking)
+        for name in self._failures.keys() & names:
+            self.values.doubts.add(name, self._failures[name])
+        self.values.merge(names, handover, is_final)
         self._from_training.update(handover["worked_on"])
-        for warning in warnings:
-            self._unpacking.warn(warning)
-        return chosen
-
-    def _mates_of(self, name: str) -> list[str]:
-        packs = self._manifest.pack_of
-        return [other for other, key in packs.items() if key == packs[name]]
-
-    def _chosen_gpu(self) -> Any:
-        """Where the code puts things here that it put on the CPU in the kernel."""
-        torch = sys.modules["torch"]
-        if not self._manifest.on_the_cpu or not torch.cuda.is_available():
-            return None
-        remade = {name: self._namespace[name] for name in self._remade & self._namespace.keys()}
-        named = outline.devices_named_in(remade)
-        gpus = [device for device in named if device_names.is_accelerator(device)]
-        if named and not gpus:
-            return None
-        return torch.device(gpus[0] if gpus else "cuda")
+        self._ahead.difference_update(names)
+        return handover
 
     def end(self) -> None:
         """Check the rebuilt variables against the kernel's, and take the kernel's for failed ones."""
@@ -321,8 +240,8 @@ class Rebuild:
             return
         failed = sorted(self._failures.keys() & self._manifest.pack_of.keys() - self._kept)
         if failed:
-            mates = {mate for name in failed for mate in self._mates_of(name)}
-            self._merge(sorted(mates & self._manifest.made_by.keys()))
+            mates = {mate for name in failed for mate in self.values.mates_of(name)}
+            self.values.merge(sorted(mates & self._manifest.made_by.keys()))
             cause, listed = self._failures[failed[0]], "`, `".join(failed)
             self._unpacking.warn(f"{cause}, so the job takes `{listed}` from the kernel.")
         rebuilt = (
@@ -349,13 +268,11 @@ class Rebuild:
         if others := [probe for probe in probes if not machine.is_about_devices(probe)]:
             self._unpacking.warn(f"`{name}` differs from the kernel's, because {others[0]} does.")
         elif not probes:
-            self._merge([name])
+            self.values.merge([name])
         elif "torch" in sys.modules:
             from .compare import take_the_kernels_numbers
 
-            with self.sparing_classes():
-                saved = self._from_the_kernel([name])[name]
-            if take_the_kernels_numbers(saved, self._namespace[name]):
+            if take_the_kernels_numbers(self.values.final_value(name), self._namespace[name]):
                 self._unpacking.warn(
                     f"The statements that made `{name}` give other numbers on the worker, so the "
                     "job takes the kernel's. If the worker's are wanted, make it in a "
@@ -365,7 +282,7 @@ class Rebuild:
     def _check_what_trains(self) -> None:
         from . import gpu_use
 
-        gpu_use.note_left_over(map(self._namespace.get, self._remade))
+        gpu_use.note_left_over(map(self._namespace.get, self.values.remade))
         for optimizer, (model, place) in self._manifest.optimizers.items():
             if not gpu_use.updates(self._namespace[optimizer], self._namespace[model]):
                 raise PreemptError(
@@ -373,6 +290,6 @@ class Rebuild:
                     f"`{model}`, so nothing would be learned. Create it after `{model}` is on its "
                     "device, or in the submitted cell."
                 )
-        if self._chosen_gpu() is not None:
+        if self.values.chosen_gpu() is not None:
             for name, place in self._manifest.unseen_moves.items():
                 gpu_use.expect_on_a_gpu(name, self._namespace[name], place)
