@@ -136,14 +136,14 @@ model.table.data.add_(torch.randn(1, device=device))
 def test_a_snapshot_keeps_no_model_alive_and_sends_no_secret(new_kernel):
     before = """
 import gc, weakref
+gc.disable()
 os.environ["PASS"] = "-".join(["open", "sesame"])
 model.login = os.environ["PASS"]
 """
     after = """
 model.login = batch_size
-gone = weakref.ref(other[0].weight)
-del other, opt
-gc.collect()
+gone = weakref.ref(other[0])
+del other
 assert gone() is None
 """
     kernel = new_kernel(env=gpus.NONE)

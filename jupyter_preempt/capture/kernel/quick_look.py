@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import re
 import sys
 from collections.abc import Mapping
 from types import CodeType, FunctionType, ModuleType
@@ -15,6 +16,8 @@ from ...runner.state.attributes import leaves_of
 from ...runner.state.definitions import is_code
 from ...runner.state.registry import from_notebook
 from ...runner.state.sentinels import is_installed
+
+_MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
 
 
 def user_variables(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,9 +47,26 @@ def is_a_record(value: Any) -> bool:
     return is_a(value, (list, dict, set)) or (is_the_users(value) and not is_code(value))
 
 
-def is_of_torch(value: Any) -> bool:
-    """Whether it is plain data, or a part of torch or NumPy, which start no training unasked."""
-    return _module_of(value).partition(".")[0] in ("builtins", "numpy", "torch")
+def may_train(code: CodeType, mentioned: set[str], used: Mapping[str, Any]) -> bool:
+    """Whether a statement may train. It does not if it only calls models, torch and NumPy."""
+    if _has_a_loop(code) or any(map(_MAY_TRAIN.search, mentioned)):
+        return True
+    module = sys.modules["torch"].nn.Module
+    for value in used.values():
+        if is_a(value, module):
+            own = mentioned.intersection(dir(type(value))).difference(dir(module))
+            if own:
+                return True
+        elif _module_of(value).partition(".")[0] not in ("builtins", "numpy", "torch"):
+            return True
+    return False
+
+
+def names_a_training(reached: set[str], variables: Mapping[str, Any]) -> bool:
+    """Whether code with these names may be taken for a training, even if it makes no step."""
+    has_a_trainer = any("trainer" in name.lower() for name in reached)
+    calls_train = "train" in reached and (has_a_trainer or callable(variables.get("train")))
+    return calls_train or not reached.isdisjoint(["fit", "partial_fit", "backward"])
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -76,7 +96,7 @@ def reached_from(mentioned: set[str], variables: Mapping[str, Any]) -> set[str]:
     return found
 
 
-def has_a_loop(code: CodeType) -> bool:
+def _has_a_loop(code: CodeType) -> bool:
     """Whether code jumps back, outside of its functions."""
     return any(
         step.opname == "FOR_ITER"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import pickle
 import sys
 import zlib
@@ -26,6 +27,7 @@ from ...runner.state.definitions import is_code
 from ...runner.state.memory import Blob
 from ...runner.state.packing import Packer, Packing
 from ...runner.state.registry import UnsaveableError, from_notebook
+from ...runner.system.collector import no_collections
 from ..credentials import Credentials
 from .buffers import Buffer, Copies
 
@@ -100,7 +102,7 @@ class Snapshots:
         snapshot = Snapshot()
         states = rng.capture()  # A `__getstate__` may draw numbers.
         # The user's cell must go on whatever happens, as on a device that is full or has failed.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), no_collections():
             self.prepare()
             snapshot.groups = self._groups(namespace, variables, changed, used)
         rng.restore(states)
@@ -117,7 +119,10 @@ class Snapshots:
         used: Collection[str],
     ) -> list[SavedGroup]:
         packing = Packing(namespace, lenient=True)
-        trials = _trials(variables, {*changed, *used}, packing)
+        small = (
+            name for name in used if name in variables and not _is_a_large_table(variables[name])
+        )
+        trials = _trials(variables, {*changed, *small}, packing)
         for name in trials.keys() - set(changed):
             if trials[name].size() > _LARGEST_IF_ONLY_USED:
                 del trials[name]
@@ -172,6 +177,12 @@ class Snapshots:
 
 def _pickled_size(snapshot: Snapshot) -> int:
     return sum(memory.size_of(group.blobs) for group in snapshot.groups)
+
+
+def _is_a_large_table(value: Any) -> bool:
+    """True for a large array, data frame or dataset, which would be slow even to pack on trial."""
+    shape = value.shape if hasattr(type(value), "shape") and not is_code(value) else ()
+    return isinstance(shape, tuple) and math.prod(shape) > _MOST_ITEMS
 
 
 def _is_data(value: Any) -> bool:

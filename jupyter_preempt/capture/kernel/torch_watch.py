@@ -22,6 +22,7 @@ from ...runner.adapters.patching import wrap
 from ...runner.devices import classes, outline
 from ...runner.devices.outline import Outline
 from ...runner.state import device_names
+from ...runner.system.collector import no_collections
 from ...runner.system.import_hooks import when_imported
 from . import quick_look
 from .snapshots import Snapshot, Snapshots
@@ -37,10 +38,7 @@ _QUESTIONS = {
 _ASK_IN_PASSING = re.compile(
     r"torch\.(optim|utils|random|autograd|serialization|_dynamo|amp\.autocast)"
 )
-_MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
-# Code with one of these may be taken for a training, even if it has made no step.
-_NAMES_A_TRAINING = {"fit", "partial_fit", "backward", "train"}
-LONG_LOOP = 30.0  # Seconds. So may a loop that takes longer.
+LONG_LOOP = 30.0  # Seconds. A longer loop that changes a model is taken for a training.
 
 
 @dataclass
@@ -187,20 +185,20 @@ class TorchWatch:
         watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
         # The user's code may change a record or an object of its own in any way.
-        records = {
-            n for n in used if runs_own_code and quick_look.is_a_record(own[n])
-        } - watched.keys()
-        watched.update({name: [] for name in records})
+        records = {name for name in used if runs_own_code and quick_look.is_a_record(own[name])}
+        watched.update({name: [] for name in records - watched.keys()})
         stamps = self._stamps.take(own, watched, used) if may_change else {}
-        is_only_torch = all(quick_look.is_of_torch(own[name]) for name in used)
-        may_train = (
-            not is_only_torch
-            or quick_look.has_a_loop(code)
-            or any(map(_MAY_TRAIN.search, mentioned))
-        )
-        outlines = self._outline(own) if self._has_asked and stamps and may_train else {}
+        outlines = {}
+        if (
+            self._has_asked
+            and stamps
+            and quick_look.may_train(code, mentioned, {n: own[n] for n in used})
+        ):
+            outlines = self._outline(own)
         identities = {name: id(value) for name, value in own.items()}
-        return _Before(identities, used, stamps, outlines, bool(reached & _NAMES_A_TRAINING))
+        return _Before(
+            identities, used, stamps, outlines, quick_look.names_a_training(reached, own)
+        )
 
     def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
         """Note which variables the statement has changed in place, or moved to a device."""
@@ -256,6 +254,7 @@ class TorchWatch:
         return seen
 
     @staticmethod
+    @no_collections()
     def _outline(variables: Mapping[str, Any]) -> dict[Any, Outline]:
         parts = outline.outline_of({**variables, **classes.attributes_in(variables)}).get(
             "parts", {}

@@ -20,6 +20,7 @@ ATTRIBUTE, KEY, ITEM = ".", "key", "item"
 Step = tuple[str, Any]
 
 _SEQUENCES = (list, tuple, collections.deque)
+_CONTAINERS = {*_SEQUENCES, dict, set, collections.OrderedDict}
 _CLOSED = (ModuleType, io.IOBase, logging.Logger, logging.Handler, threading.Thread, enum.Enum)
 _LONG = 64
 
@@ -31,6 +32,8 @@ def is_a(value: Any, kinds: Any) -> bool:
 
 def length_of(value: Any) -> int | None:
     """The length of a built-in container or of a subclass of one. Otherwise None."""
+    if type(value) in _CONTAINERS:
+        return len(value)
     kind: Any = next((kind for kind in (*_SEQUENCES, dict, set) if is_a(value, kind)), None)
     return kind.__len__(value) if kind else None
 
@@ -40,6 +43,8 @@ def parts_of(value: Any) -> dict[Step, Any]:
 
     Long sequences of numbers and text are left out, as is whatever belongs to a library's code.
     """
+    if type(value) in _CONTAINERS and not (value or getattr(value, "__dict__", None)):
+        return {}  # A module has a dozen empty tables of hooks.
     if type(value) in ATOMS or is_a(value, (*_CLOSED, FunctionType)):
         return {}
     if is_a(value, type):

@@ -31,6 +31,7 @@ def by_type(function: Callable[[type], T]) -> Callable[[type], T]:
     return cached
 
 
+@by_type
 def slots_of(kind: type) -> list[str]:
     """The names of the `__slots__` of a class and its bases."""
     names: list[str] = copyreg._slotnames(kind)  # type: ignore[attr-defined]

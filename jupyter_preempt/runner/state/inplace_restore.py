@@ -9,11 +9,9 @@ the old ones by their paths from the roots, and applies the changes.
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
-import gc
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from types import (
     FunctionType,
     ModuleType,
@@ -21,6 +19,7 @@ from types import (
 from typing import Any
 
 from ...formats.errors import PreemptError
+from ..system.collector import no_collections
 from . import instance_caches
 from .anchor_nodes import (
     ATTRIBUTE,
@@ -75,7 +74,7 @@ class Anchor:
         ] = {}  # A glance at each of those that has not changed.
         self._nodes = {id(roots): Node(roots, (), own)}
         self._root = self._nodes[id(roots)]
-        with _no_collections():
+        with no_collections():
             self._walk(own, most)
         self.paths = {
             key: n.path
@@ -219,18 +218,6 @@ class Anchor:
             if ("content", None) in found:
                 self._data.pop(key, None)
         return [_spelled(path) for path, _, _ in changes if self._find(path) is None]
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Hold the garbage collector back, which would look through all the new nodes again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _spelled(path: ObjectPath) -> str:
