@@ -477,6 +477,7 @@ class _Capture:
         if not self._kernel.live:
             manifest.random = {"seed": uuid.uuid4().hex}
         manifest.assigned = sorted(self._history.assigned)
+        manifest.graph_nodes = device_placement.graph_nodes() if self._kernel.live else 0
         manifest.called = process_settings.setters_among(self._history.called)
         manifest.machine = machine.describe() if self._kernel.live else {}
 

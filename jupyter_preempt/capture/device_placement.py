@@ -105,6 +105,13 @@ def _describe_models(
             )
 
 
+def graph_nodes() -> int:
+    """How many nodes autograd has made in this kernel."""
+    if not hasattr(getattr(sys.modules.get("torch"), "autograd", None), "_get_sequence_nr"):
+        return 0
+    return int(sys.modules["torch"].autograd._get_sequence_nr())
+
+
 def draws_in_training(history: History, analysis: Analysis) -> list[str]:
     """Warn if the kernel trained after its last seed, since a GPU may have drawn other numbers."""
     runs = [(statement, statement.run) for statement in history.statements if statement.run]
@@ -113,7 +120,7 @@ def draws_in_training(history: History, analysis: Analysis) -> list[str]:
         if not seeding or run.seeding_after is not seeding:
             break
         is_left_out = analysis.of(statement).trains and not analysis.can_be_rebuilt(statement)
-        if "torch" in run.drew and is_left_out:
+        if run.seen.drew_in_a_step and is_left_out:
             return [
                 f"The training in {statement.place} is not repeated, and drew random numbers on the "
                 "CPU. If a GPU would have drawn some itself, as for dropout, the job's are not those "

@@ -53,6 +53,7 @@ class BundleManifest:
     optimizers: dict[str, list[str]] = field(default_factory=dict)  # Each one's model and place.
     # For a model, the training that was left out although it has a `.cuda()`.
     unseen_moves: dict[str, str] = field(default_factory=dict)
+    graph_nodes: int = 0  # How many autograd had made in the kernel: see `backward_order`.
     ranks_work_together: bool = False
     has_a_rank_for_each_gpu: bool = False
     joins_ranks: bool = False  # It needs the variables that `torchrun` sets, even when it is alone.

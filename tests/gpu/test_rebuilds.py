@@ -266,3 +266,135 @@ def test_what_a_setup_cell_adds_to_a_record_stays(new_kernel):
     setup = '%%preempt_setup\nstages.append("setup")\nopen("stages.txt", "a").write(" setup")'
     cell = 'report(stages, open("stages.txt").read(), model(x))'
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, made, setup, cell)
+
+
+STEPS = """%%writefile steps.py
+import torch
+WIDTH = 1
+class Steps:
+    rate = 0.1
+def layer():
+    return torch.nn.Linear(4, WIDTH)
+"""
+
+
+def test_changes_that_no_assignment_in_the_notebook_shows(new_kernel):
+    """Through a patched class, a module's setting, an alias, a closure and a library's object."""
+    before = """
+import steps, matplotlib.pyplot as plt
+from sklearn.model_selection import ShuffleSplit
+def set_rate(self, rate):
+    self.rate = rate
+setattr(steps.Steps, "set_rate", set_rate)
+own = steps.Steps()
+own.set_rate(0.01 * batch_size)
+steps.WIDTH = 3
+head = steps.layer().to(device)
+steps.WIDTH = 5
+model = new()
+model.append(nn.Linear(1, 4).to(device)).append(head)
+opt = torch.optim.SGD(model.parameters(), 0.01)
+def make_step(scale, where=device):
+    def step(extra=scale):
+        model(x.to(where)).sum().backward(); opt.step()
+        return scale, extra, where.type
+    return step
+step, log = make_step(batch_size), [batch_size]
+splits = ShuffleSplit(1, random_state=np.random.RandomState(0))
+def tried(splits):
+    plt.contourf(model(x).detach().cpu())
+    return model(x).device.type, next(splits.split(range(99)))[1].tolist()
+first = tried(splits)
+"""
+    trial = "log.append(bool(step()))"
+    after = "head.bias.data += torch.randn(3, device=device)"
+    cell = "report(own.rate, steps.WIDTH, first, log, step(), model.state_dict())"
+    cells = STEPS, START, before, trial, after, cell
+    assert_as_on_the_gpu(new_kernel(env={**gpus.NONE, "MPLBACKEND": "agg"}), *cells, exactly=False)
+
+
+def test_a_value_from_code_that_was_edited_since_is_the_kernels(new_kernel):
+    made = "import importlib, steps\nlayer = steps.layer().to(device)"
+    edited = STEPS.replace("Linear(4, WIDTH)", "Linear(4, WIDTH + 1)")
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(
+        gpus.START, STEPS, START, made, "time.sleep(0.05)", edited, "importlib.reload(steps)"
+    )
+    job, _ = job_after(kernel, "report(layer.out_features, layer.weight.device.type)")
+    assert gpus.reported(job.logs())[1] == [1, "cuda"]
+    assert "because `steps.py` has changed since cell" in job.status()["warnings"][0]
+
+
+def test_a_shuffled_trial_and_a_named_pull_raise_no_alarm(new_kernel):
+    trial = """
+for rows in torch.utils.data.DataLoader(torch.ones(4, 4), 2, shuffle=True):
+    model(rows.to(device)).sum().backward(); opt.step()
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, MODELS, trial)
+    job, said = job_after(kernel, "model(x).sum().backward(); opt.step()")
+    assert "drew random numbers" not in said
+    kernel.run(
+        f"%preempt pull {job.id} model", "model(nn.Dropout()(x)).sum().backward(); opt.step()"
+    )
+    _, said = job_after(kernel, "report(model(x), torch.ones(batch_size), nn.ReLU().inplace)")
+    assert "drew random numbers" in said
+
+
+def test_second_order_gradients_are_added_up_in_the_same_order(new_kernel):
+    made = """
+first = new()
+for step in range(300):
+    first(x).sum().backward()
+torch.manual_seed(1)
+layers = nn.Linear(8, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
+critic = nn.Sequential(*layers).to(device)
+opt = torch.optim.Adam(critic.parameters(), 0.01)
+"""
+    cell = """
+for step in range(16):
+    real, fake, mixed = (torch.randn(16, 8, device=device, requires_grad=True) for _ in range(3))
+    loss = critic(real).mean() - critic(fake + 1).mean()
+    (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
+    opt.zero_grad(); (loss + (slope.norm(dim=1) - 1).square().mean()).backward(); opt.step(); tick()
+report(critic.state_dict())
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, made)
+    kernel.submit(cell, f"--every 3 {gpus.options(FATE='8s')}")
+    job = succeeds(preempt.jobs()[0])
+    assert re.search("Resuming from step [1-9]", job.logs())
+    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(START, made, cell))
+
+
+@pytest.mark.soak
+def test_lightning_after_an_earlier_fit(new_kernel):
+    """A model is back on the CPU after `fit`, and a callback still leads to the earlier trainer."""
+    made = """
+import lightning as L
+class Lit(L.LightningModule):
+    def __init__(self):
+        super().__init__(); self.net = nn.Linear(4, 1)
+    def training_step(self, rows, index):
+        tick(); return self.net(rows).square().mean()
+    def validation_step(self, rows, index):
+        self.log("loss", self.net(rows).mean())
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+rows, quiet = torch.utils.data.DataLoader(torch.ones(8, 4), 2), {"enable_progress_bar": False}
+def fitted():
+    L.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, **quiet).fit(one := Lit(), rows)
+    return one
+other, model, best = fitted(), Lit(), L.pytorch.callbacks.ModelCheckpoint()
+trainer = L.Trainer(max_epochs=1, callbacks=[best], **quiet)
+trainer.fit(model, rows)
+loss = trainer.validate(model, rows)[0]["loss"]
+model, trainer = Lit.load_from_checkpoint(best.best_model_path), L.Trainer(max_epochs=4, **quiet)
+"""
+    cell = "trainer.fit(model, rows)\nreport(loss, model.state_dict(), other.device.type)"
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, made)
+    kernel.submit(cell, f"--every 3 {gpus.options(FATE='11')}")
+    job = succeeds(preempt.jobs()[0])
+    assert re.search("Resuming from step [1-9]", job.logs()) and not job.status()["warnings"]
+    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(START, made, cell), exactly=False)

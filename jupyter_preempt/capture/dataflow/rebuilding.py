@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...runner.devices.earlier_folder import NewerEntries
+from ...runner.devices.parts import is_a
 from ...runner.rewrite import names
+from ...runner.state.variables import assigned_attributes
 from ..kernel.history import END, History, Statement
+from ..kernel.quick_look import is_the_users
 from ..kernel.values import Values
 from .dependence import Dependence, Probes
 from .effects import Analysis
@@ -133,6 +136,7 @@ class RebuildPlanner:
                 rebuilt.need(name)
             self._add_writers(rebuilt)
             self._add_environment(rebuilt)
+            self._add_changes_to_modules(rebuilt)
             only_draw = self._add_draws(rebuilt)
             if not self._close_over_sharing(rebuilt, depends_on):
                 break
@@ -198,6 +202,17 @@ class RebuildPlanner:
             keys = {key for s in later for key in self.analysis.of(s).sets_always if key[0] == "$"}
             for statement in self._that_always_set({key for key in keys if repr(key[1:]) in asked}):
                 rebuilt.include(statement)
+
+    def _add_changes_to_modules(self, rebuilt: _RebuildSlice) -> None:
+        """Include what sets something in the user's modules, or patches an imported class."""
+        last = max((statement.index for statement in rebuilt.statements), default=0)
+        for statement in self.history.statements[:last]:
+            targets = () if statement.is_definition else assigned_attributes(statement.nodes)
+            for root in {target.partition(".")[0] for target in targets}:
+                binder = self.history.binder(root, statement.index)
+                value = self.values.variables.get(root)
+                if binder and binder.is_import and (is_the_users(value) or is_a(value, type)):
+                    rebuilt.include(statement)
 
     def _add_draws(self, rebuilt: _RebuildSlice) -> set[Statement]:
         """Include the statements whose random draws later ones follow on from.

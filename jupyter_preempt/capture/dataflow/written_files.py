@@ -20,6 +20,7 @@ from ...runner.rewrite import names
 from ..files import named_in
 from ..kernel.file_watch import FileActivity, is_data, stamp_of
 from ..kernel.history import History, Statement
+from ..kernel.module_code import edited_since
 from ..kernel.recorder import Run
 from ..kernel.torch_watch import LONG_LOOP
 from .effects import Analysis
@@ -65,6 +66,7 @@ class WrittenFiles:
         ended, now = run.began + run.seconds, time.time()
         named = self._given_to(statement, _reads) - run.files.read.keys()
         changed = [path for path in named if ended < os.path.getmtime(path) <= now]
+        changed += edited_since(run.seen.module_code, ended)
         for path, stamp in run.files.read.items():
             is_its_cache = (
                 stamp is None and os.path.isfile(path) and _was_last_written_in(run, path)

@@ -14,6 +14,7 @@ from ...runner.devices.parts import is_a
 from ...runner.rewrite.sources import nested_code
 from ...runner.state.attributes import leaves_of
 from ...runner.state.definitions import is_code
+from ...runner.state.groups import can_change
 from ...runner.state.registry import from_notebook
 from ...runner.state.sentinels import is_installed
 
@@ -45,6 +46,13 @@ def is_the_users(value: Any) -> bool:
 def is_a_record(value: Any) -> bool:
     """Whether it is a container, or an object of one of the user's classes."""
     return is_a(value, (list, dict, set)) or (is_the_users(value) and not is_code(value))
+
+
+def is_a_librarys_object(value: Any) -> bool:
+    """Whether it is one that a call may change, and is no table of data or part of a figure."""
+    package = _module_of(value).partition(".")[0]
+    is_passive = package in ("builtins", "matplotlib") or hasattr(type(value), "shape")
+    return can_change(value) and not (is_passive or is_code(value) or is_the_users(value))
 
 
 def may_train(code: CodeType, mentioned: set[str], used: Mapping[str, Any]) -> bool:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ...runner.devices import outline
-from ...runner.devices.parts import is_a, length_of
+from ...runner.devices.parts import is_a, length_of, parts_of
 from ...runner.state import device_names, rng
 
 _NEAR = 300
+_IS_A_CACHE = re.compile(r"cache|memo|time|_id$", re.IGNORECASE)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -117,13 +119,28 @@ def _of_the_surface(value: Any) -> int:
     return hash(tuple(found))
 
 
+def progress_of(value: Any) -> int:
+    """Hash the counters and generators near a library's object, such as a game's environment.
+
+    Its texts, flags and lengths are left out, since a cache changes those when it is only read.
+    """
+    found = []
+    for part in outline.near(value, _NEAR):
+        if stream := rng.stream_of(part):
+            found.append(repr(stream.get()))
+        elif not is_a(part, (dict, list, tuple)):
+            numbers = (one for one in parts_of(part).items() if type(one[1]) in (int, float))
+            found += [repr(one) for one in numbers if not _IS_A_CACHE.search(str(one[0][1]))]
+    return hash(tuple(found))
+
+
 def _of_a_tensor(tensor: Any) -> Any:
     """Stamp a tensor.
 
     A write through `.data` leaves its version alone, so its first bytes count too.
     """
     try:
-        has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes() >= 32
+        has_bytes = tensor.is_cpu and tensor.data_ptr() and tensor.untyped_storage().nbytes()
         size = min(32, tensor.nbytes) if has_bytes and tensor.is_contiguous() else 0
         start = ctypes.string_at(tensor.data_ptr(), size) if size else b""
         gradient = tensor.grad if tensor.is_leaf else None

@@ -21,12 +21,13 @@ from typing import Any
 from ...runner.adapters.patching import wrap
 from ...runner.devices import classes, outline
 from ...runner.devices.outline import Outline
-from ...runner.state import device_names
+from ...runner.state import device_names, rng
 from ...runner.system.collector import no_collections
 from ...runner.system.import_hooks import when_imported
-from . import quick_look
+from . import module_code, quick_look
+from .module_code import UsedCode
 from .snapshots import Snapshot, Snapshots
-from .stamps import Stamps, tensors_of
+from .stamps import Stamps, progress_of, tensors_of
 
 _QUESTIONS = {
     "cuda": ("is_available", "device_count", "is_bf16_supported", "get_device_properties"),
@@ -51,6 +52,10 @@ class TorchActivity:
     placed: set[str] = field(default_factory=set)  # Variables with a module that it moved.
     changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
+    drew_in_a_step: bool = False  # torch drew random numbers outside of any DataLoader.
+    module_code: UsedCode = field(
+        default_factory=dict
+    )  # What it may have run of the user's modules.
     failed: bool = False
     snapshot: Snapshot | None = None  # Set if a rebuild may have to leave the statement out.
 
@@ -67,6 +72,7 @@ class _Before:
     used: set[str]
     stamps: dict[str, Any]
     outlines: dict[Any, Outline]
+    progress: dict[str, int]  # Of the libraries' objects that it uses along with tensors.
     names_a_training: bool
     began: float = field(default_factory=time.monotonic)
 
@@ -80,6 +86,7 @@ class TorchWatch:
         self._has_asked = self._is_installed = False
         self._placed_now: set[int] = set()
         self._places: dict[int, tuple[weakref.ref[Any], str, TorchActivity]] = {}
+        self._random_state: Any = None  # torch's, until the statement draws outside of a loader.
         self._stamps = Stamps()
         self._snapshots = Snapshots(self._placed_in_training)
 
@@ -100,6 +107,8 @@ class TorchWatch:
             wrap(torch.autograd, "backward", self._backward)
             wrap(torch.nn.Module, "to", self._to)
             wrap(torch.nn.Module, "cpu", self._cpu)
+            wrap(torch.utils.data.DataLoader, "__iter__", self._load_data)
+            wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._load_data)
         for path, questions in _QUESTIONS.items():
             for name in questions:
                 if hasattr(module := sys.modules.get(f"torch.{path}"), name):
@@ -121,6 +130,20 @@ class TorchWatch:
         if self._is_watching():
             self._seen.backward_passes += 1
         return real(*args, **keywords)
+
+    def _load_data(self, real: Any, owner: Any) -> Any:
+        """A loader draws on the CPU on any machine, so its draws are told from the others."""
+        if not (self._is_watching() and self._random_state):
+            return real(owner)
+        self._note_draws()
+        try:
+            return real(owner)
+        finally:
+            self._random_state = self._random_state and rng.global_streams()["torch"].get()
+
+    def _note_draws(self) -> None:
+        if self._random_state and rng.global_streams()["torch"].get() != self._random_state:
+            self._seen.drew_in_a_step, self._random_state = True, None
 
     def _to(self, real: Any, module: Any, *args: Any, **keywords: Any) -> Any:
         result = real(module, *args, **keywords)
@@ -166,10 +189,12 @@ class TorchWatch:
         before = None
         if hasattr(sys.modules.get("torch"), "optim"):
             before = self._look_before(code, variables)
+            self._random_state = rng.global_streams()["torch"].get()
         try:
             yield
         finally:
-            self._seen = outer
+            self._note_draws()
+            self._seen, self._random_state = outer, None
             if before:
                 self._compare(before, variables, seen)
                 self._take_a_snapshot(before, variables, seen)
@@ -182,6 +207,8 @@ class TorchWatch:
             mentioned |= {text for text in quick_look.texts_in(code) if text in own}
         reached = quick_look.reached_from(mentioned, own)
         used = reached & own.keys()
+        if runs_own_code:
+            self._seen.module_code = module_code.used_by(map(own.get, used), reached)
         watched = self._stamps.holders(own, used)
         may_change = runs_own_code or mentioned & watched.keys()
         # The user's code may change a record or an object of its own in any way.
@@ -195,9 +222,13 @@ class TorchWatch:
             and quick_look.may_train(code, mentioned, {n: own[n] for n in used})
         ):
             outlines = self._outline(own)
+        others = used - watched.keys() if self._has_asked and stamps else ()
+        progress = {
+            n: progress_of(own[n]) for n in others if quick_look.is_a_librarys_object(own[n])
+        }
         identities = {name: id(value) for name, value in own.items()}
         return _Before(
-            identities, used, stamps, outlines, quick_look.names_a_training(reached, own)
+            identities, used, stamps, outlines, progress, quick_look.names_a_training(reached, own)
         )
 
     def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
@@ -211,6 +242,8 @@ class TorchWatch:
         seen.changed = {
             name for name in after.keys() & stamps.keys() if after[name] != stamps[name]
         }
+        still = before.progress.keys() & same.keys()
+        seen.changed |= {name for name in still if progress_of(same[name]) != before.progress[name]}
         if self._placed_now:
             seen.placed = {
                 name

@@ -19,6 +19,7 @@ from ..system.import_hooks import when_imported
 from . import library_options
 
 _LOG_FILES = "log files"
+_BACKWARD_ORDER = "backward order"
 _OPTIONS = "options of "  # Before the name of a module.
 
 
@@ -228,10 +229,26 @@ def capture(called: set[str], with_log_files: bool = True) -> dict[str, Any]:
     return state
 
 
+def capture_backward_order(called: set[str]) -> dict[str, Any]:
+    """One more setting for a checkpoint of a job on a GPU: see `backward_order`."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return {}
+    from ..adapters.torch import backward_order
+
+    lead = backward_order.capture(is_expected="grad" in called)
+    return {} if lead is None else {_BACKWARD_ORDER: lead}
+
+
 def restore(state: Mapping[str, Any]) -> None:
     """Apply saved settings. Those of a library that is not loaded yet are applied when it is."""
     for name, value in state.items():
         if name == _LOG_FILES:
+            continue
+        if name == _BACKWARD_ORDER:
+            from ..adapters.torch import backward_order
+
+            backward_order.restore(value)
             continue
         module = _ON_REQUEST[name][0] if name in _ON_REQUEST else name.removeprefix(_OPTIONS)
         when_imported(module, functools.partial(_apply, module, name, value))

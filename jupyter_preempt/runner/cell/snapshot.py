@@ -84,7 +84,10 @@ class ProcessState:
             "modules": modules,
             "unimportable": unimportable,
             "early": {name: get() for name, (get, _) in EARLY.items()},
-            "settings": process_settings.capture(self._called, with_log_files=False),
+            "settings": {
+                **process_settings.capture(self._called, with_log_files=False),
+                **process_settings.capture_backward_order(self._called),
+            },
             "random": rng.capture(),
             "clocks": self._clocks.capture(),
         }

@@ -147,7 +147,8 @@ class Merge:
             return self._pair_modules(saved, fresh, before, label)
         if is_a(saved, torch.Generator) and is_a(fresh, torch.Generator):
             return self._settle(saved, fresh, _with_the_state_of(saved, fresh))
-        if is_a(saved, (FunctionType, MethodType, type)) or adapter_of(saved):
+        is_another_function = type(saved) is FunctionType and not _has_the_code_of(saved, fresh)
+        if is_another_function or is_a(saved, (MethodType, type)) or adapter_of(saved):
             return saved
         if hasattr(type(saved), "__next__") and type(saved) is not type(fresh):
             return saved  # An outline does not show how far it has got.
@@ -223,7 +224,9 @@ class Merge:
         saved, fresh, result = pair.saved, pair.fresh, pair.result
         new, outlines = parts_of(fresh), (pair.before or {}).get("parts")
         if is_a(saved, (list, collections.deque)) and not outline.matches(pair.before, saved):
-            outlines = None  # It has grown, so its first items are a record too, and no settings.
+            # A resume has repeated some steps, which may have written the first items of a record.
+            has_only_grown = is_a(saved, list) and outline.matches(pair.before, fresh)
+            outlines = outlines if has_only_grown and not self._strict else None
         merged = self._merge_saved_parts(pair, new, outlines or {})
         if outlines is not None:  # Add what only this hardware's set-up makes.
             for step, part in new.items():
@@ -260,7 +263,8 @@ class Merge:
                 )
 
     def _name_devices_in(self, holder: Any, flips: bool) -> None:
-        chosen = self.placement.chosen if flips and id(holder) not in self._results else None
+        flips = flips and id(holder) not in self._results and not _is_a_model_on_the_host(holder)
+        chosen = self.placement.chosen if flips else None
         for step, part in parts_of(holder).items():
             other = device_names.here(step[1], part)
             is_the_cpu = device_names.is_device(part) and str(part) == "cpu"
@@ -298,6 +302,19 @@ def _largest_first(saved: Mapping[Any, Any], fresh: Mapping[Any, Any]) -> list[A
         return len(trained), is_a_module, len(optimized.intersection(map(id, trained)))
 
     return sorted(parts, key=size, reverse=True)
+
+
+def _is_a_model_on_the_host(value: Any) -> bool:
+    is_a_model = is_a(value, torch.nn.Module) and "_modules" in vars(value)
+    return is_a_model and {p.device.type for p in torch.nn.Module.parameters(value)} == {"cpu"}
+
+
+def _has_the_code_of(function: FunctionType, other: Any) -> bool:
+    """Whether both were made by one `def`, so that their closures correspond."""
+    if type(other) is not FunctionType:
+        return False
+    one, two = function.__code__, other.__code__
+    return (one.co_name, set(one.co_freevars)) == (two.co_name, set(two.co_freevars))
 
 
 def _is_of_the_hardware(value: Any) -> bool:

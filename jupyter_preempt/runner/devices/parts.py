@@ -15,8 +15,9 @@ from typing import Any
 from ..state.attributes import attributes_of
 from ..state.packing import ATOMS, is_flat
 from ..state.registry import from_notebook
+from ..state.variables import values_in
 
-ATTRIBUTE, KEY, ITEM = ".", "key", "item"
+ATTRIBUTE, KEY, ITEM, CELL = ".", "key", "item", "cell"
 Step = tuple[str, Any]
 
 _SEQUENCES = (list, tuple, collections.deque)
@@ -45,8 +46,10 @@ def parts_of(value: Any) -> dict[Step, Any]:
     """
     if type(value) in _CONTAINERS and not (value or getattr(value, "__dict__", None)):
         return {}  # A module has a dozen empty tables of hooks.
-    if type(value) in ATOMS or is_a(value, (*_CLOSED, FunctionType)):
+    if type(value) in ATOMS or is_a(value, _CLOSED):
         return {}
+    if type(value) is FunctionType:
+        return _captured_by(value)
     if is_a(value, type):
         return _class_attributes(value) if from_notebook(value) else {}
     found: dict[Step, Any] = {(ATTRIBUTE, name): part for name, part in _attributes(value).items()}
@@ -60,6 +63,18 @@ def parts_of(value: Any) -> dict[Step, Any]:
         if len(items) <= _LONG or not is_flat(items):
             found.update({(ITEM, index): part for index, part in enumerate(items)})
     return found
+
+
+def _cells_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+def _captured_by(function: FunctionType) -> dict[Step, Any]:
+    """The closure and the defaults of a function that a call has made, and not an import."""
+    if "<" not in function.__qualname__:
+        return {}
+    found: dict[Step, Any] = {(CELL, n): part for n, part in values_in(_cells_of(function)).items()}
+    return {**found, (ATTRIBUTE, "__defaults__"): function.__defaults__}
 
 
 def _class_attributes(cls: type) -> dict[Step, Any]:
@@ -85,9 +100,11 @@ def put(holder: Any, step: Step, part: Any) -> None:
     elif view == ITEM:
         kind: Any = list if is_a(holder, list) else collections.deque
         kind.__setitem__(holder, key, part)
+    elif view == CELL:
+        _cells_of(holder)[key].cell_contents = part
     elif is_a(holder, type):
         type.__setattr__(holder, key, part)
-    elif type(holder) is CellType or key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+    elif type(holder) in (CellType, FunctionType) or key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
         object.__setattr__(holder, key, part)
     else:
         object.__getattribute__(holder, "__dict__")[key] = part
@@ -98,6 +115,8 @@ def remove(holder: Any, step: Step) -> None:
     view, key = step
     if view == KEY:
         _mapping_kind(holder).__delitem__(holder, key)
+    elif view == CELL:
+        del _cells_of(holder)[key].cell_contents
     elif is_a(holder, type):
         type.__delattr__(holder, key)
     elif key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]

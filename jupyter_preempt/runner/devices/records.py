@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,11 @@ def _log_files() -> list[logging.Handler]:
     return [handler for handler in handlers if isinstance(handler, logging.FileHandler)]
 
 
+def _open_figures() -> set[int]:
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    return set(pyplot.get_fignums()) if pyplot else set()
+
+
 class Records:
     """The files that the statements may append to, and the lists that have come from the kernel."""
 
@@ -32,9 +38,10 @@ class Records:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Cut off what the block adds to them. Loggers write to no file in it."""
+        """Cut off what the block adds to them. It logs to no file, and leaves no figure open."""
         sizes = {path: os.path.getsize(path) for path in self.files if os.path.isfile(path)}
         lengths, handlers = list(map(len, self.lists)), _log_files()
+        figures = _open_figures()
         for handler in handlers:
             handler.addFilter(_no_line)
         try:
@@ -45,5 +52,7 @@ class Records:
             for path, size in sizes.items():
                 if os.path.isfile(path) and os.path.getsize(path) > size:
                     os.truncate(path, size)
+            for number in _open_figures() - figures:
+                sys.modules["matplotlib.pyplot"].close(number)
             for items, length in zip(self.lists, lengths):
                 del items[length:]

@@ -81,6 +81,10 @@ def _run_prelude(cell: CellAttempt) -> list[str]:
         if isinstance(n, ast.Call)
     }
     cell.packing.backpropagates = bool(called & {"backward", "grad"})
+    if "grad" in called and cell.manifest.graph_nodes and "torch" in sys.modules:
+        from ..adapters.torch import backward_order
+
+        backward_order.catch_up_with(cell.manifest.graph_nodes)
     called.update(cell.manifest.called)
     cell.process = snapshot.ProcessState(cell.workdir.cwd, called, cell.warn, cell.clocks)
     return on_devices
@@ -141,9 +145,11 @@ def _note_the_start(cell: CellAttempt, moved: set[str]) -> list[str]:
     memory = device_memory_of(found, cell.packing) if has_devices else {}
     cell.packing.places = Places.in_order(memory)
     rebuilt = cell.manifest.made_by if cell.prelude.rebuild.is_done else {}
-    for name in (
-        (memory.keys() | rebuilt.keys() | moved) & cell.manifest.fingerprints.keys() & found.keys()
-    ):
+    noted = (memory.keys() | rebuilt.keys() | moved) & cell.manifest.fingerprints.keys()
+    if cell.manifest.made_by:  # What only a rebuild needs is no result of the job.
+        results = {*cell.manifest.rebuilt, *cell.settings.swept, *names.bindings(cell.prelude.cell)}
+        noted |= found.keys() - cell.manifest.fingerprints.keys() - results
+    for name in noted & found.keys():
         cell.at_the_start[name] = fingerprint(found[name], cell.packing, quick=True)
     return list(memory)
 

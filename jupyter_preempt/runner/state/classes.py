@@ -32,7 +32,7 @@ from .definitions import (
     same_text,
 )
 from .packing import UNPACKING, Packer
-from .registry import UnsaveableError, from_notebook, reduces, stored
+from .registry import UnsaveableError, from_notebook, reduces, resolve, stored
 from .unpacking import Purpose, Unpacking
 
 _EMPTY = object()
@@ -155,7 +155,10 @@ def _state_in_methods(cls: type, known: Collection[str]) -> dict[str, Any]:
 @reduces(type)
 def _class(packer: Packer, cls: type) -> Any:
     if not from_notebook(cls) and "<locals>" not in cls.__qualname__:
-        packer.note("module", cls.__module__)
+        module = str(cls.__module__)
+        packer.note("module", module)
+        if type(cls.__module__) is not str and is_importable(cls):  # Pickle could not read it back.
+            return resolve("builtin.global"), (module, cls.__qualname__)
         if cls in (type(None), type(...), type(NotImplemented)) or is_importable(cls):
             return NotImplemented
     if reduce := copyreg.dispatch_table.get(type(cls)):  # Its metaclass knows how to make it.

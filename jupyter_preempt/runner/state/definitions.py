@@ -273,7 +273,9 @@ def _set_function_state(function: FunctionType, saved: tuple[Any, ...]) -> None:
     for name, value in taken.items():
         function.__globals__.setdefault(name, value)
     vars(function).update(state["__dict__"])
-    if ("edited", id(function)) not in unpacking.revived and not unpacking.made_here(function):
+    was_there = find_in(function.__globals__, function.__qualname__) is function
+    is_edited = ("edited", id(function)) in unpacking.revived
+    if not (is_edited or (was_there and unpacking.made_here(function))):
         for name, value in state.items():
             if name != "__dict__":
                 setattr(function, name, value)

@@ -109,7 +109,7 @@ class Anchor:
             is_data = len(children) >= _MANY or id(parent) in in_data
             for step, child in children:
                 kind = type(child)
-                if child is CHANGING or id(child) in self._nodes:
+                if child is CHANGING or id(child) in self._nodes or _leads_back(parent, step):
                     continue
                 if not is_saved_whole(kind):
                     node = self._nodes[id(child)] = node_for(child, (*parent.path, step), own)
@@ -222,6 +222,12 @@ class Anchor:
 
 def _spelled(path: ObjectPath) -> str:
     return ".".join(str(key) for _, key in path)
+
+
+def _leads_back(parent: Node, step: tuple[str, Any]) -> bool:
+    """Lightning saves a model without its trainer, so a resume would not find an earlier one there."""
+    bases = type(parent.value).__mro__ if step == (ATTRIBUTE, "_trainer") else ()
+    return any(base.__name__ == "LightningModule" for base in bases)
 
 
 def _has_identity(value: Any) -> bool:

@@ -75,6 +75,7 @@ _MODULES = {
     "accelerate": ("adapters.accelerate_state", "accelerate"),
     "keras": ("adapters.keras_state", "keras"),
     "keras-fit": ("library_loops.keras_fit", None),
+    "plum": ("adapters.plum_functions", "plum"),
     "scipy": ("adapters.scipy_distributions", "scipy.stats"),
     "xgboost": ("adapters.xgboost_state", "xgboost"),
     "lightgbm": ("adapters.lightgbm_state", "lightgbm"),

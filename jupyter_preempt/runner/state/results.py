@@ -51,7 +51,7 @@ def pack(
         )
 
     def has_changed(name: str) -> bool:
-        if name not in before:
+        if name not in before and name not in at_the_start:
             return True
         is_quick = name in at_the_start
         earlier = at_the_start[name] if is_quick else before[name]

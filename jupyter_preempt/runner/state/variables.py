@@ -33,13 +33,9 @@ def globals_of(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def assigned_attributes(trees: Iterable[ast.AST]) -> set[str]:
-    """Every `a.b.c` that this code assigns to."""
-    targets = (
-        ast.unparse(node)
-        for tree in trees
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    )
+    """Every `a.b.c` that this code assigns to, also with `setattr`."""
+    pairs = (pair for tree in trees for pair in own_modules.attributes_set_in(tree))
+    targets = (f"{owner}.{name}" for owner, name in pairs)
     return {target for target in targets if all(map(str.isidentifier, target.split(".")))}
 
 

@@ -183,6 +183,21 @@ def test_the_options_of_libraries_go_to_the_job_and_survive_a_resume(kernel):
     assert not kernel.assert_same(cell, fate="2n").status()["warnings"]
 
 
+def test_a_function_with_multiple_dispatch_goes_to_the_job_and_survives_a_resume(kernel):
+    kernel.run("""
+        import plum
+        def of_a_number(value: int): return value + 1
+        def of_texts(*values: str): return len(values)
+        either = plum.Function(of_a_number).dispatch(of_a_number).dispatch(of_texts)
+    """)
+    cell = """
+        result = []
+        for i in range(4):
+            tick(); result += [either(i), either("a", "b")]
+    """
+    assert not kernel.assert_same(cell, fate="2n").status()["warnings"]
+
+
 def test_what_cannot_be_kept_is_named_at_the_first_checkpoint(cells, folder, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     (folder / "stream.py").write_text("lines = (n for n in range(9))")

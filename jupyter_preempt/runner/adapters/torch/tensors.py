@@ -31,7 +31,7 @@ from ...state.registry import (
 )
 from ...state.unpacking import Purpose, Unpacking
 from ...workdir import append_tracking
-from . import autograd_graphs
+from . import autograd_graphs, backward_order
 from .device_memory import DeviceStorage, bytes_of, fill, sums_of
 
 # The device that a storage on the host was saved from. A pulled one goes back there with a job.
@@ -403,6 +403,7 @@ def _grad_mode_decorator(function: FunctionType) -> Any:
 
 def install() -> None:
     frames.UNWRAPPERS.append(_grad_mode_decorator)
+    backward_order.install()
     save = torch.save
 
     @functools.wraps(save)
