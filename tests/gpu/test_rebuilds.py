@@ -341,22 +341,23 @@ for rows in torch.utils.data.DataLoader(torch.ones(4, 4), 2, shuffle=True):
     assert "drew random numbers" in said
 
 
-def test_second_order_gradients_are_added_up_in_the_same_order(new_kernel):
-    made = """
+@pytest.mark.parametrize("earlier_steps", [0, pytest.param(300, marks=pytest.mark.soak)])
+def test_second_order_gradients_are_added_up_in_the_same_order(earlier_steps, new_kernel):
+    made = f"""
 first = new()
-for step in range(300):
+for step in range({earlier_steps}):
     first(x).sum().backward()
 torch.manual_seed(1)
 layers = nn.Linear(8, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
-critic = nn.Sequential(*layers).to(device)
+critic = nn.Sequential(*layers, nn.Sigmoid()).to(device)
 opt = torch.optim.Adam(critic.parameters(), 0.01)
 """
     cell = """
 for step in range(16):
-    real, fake, mixed = (torch.randn(16, 8, device=device, requires_grad=True) for _ in range(3))
-    loss = critic(real).mean() - critic(fake + 1).mean()
+    mixed = torch.randn(16, 8, device=device, requires_grad=True)
+    loss = critic(torch.randn_like(mixed)).mean() - critic(torch.randn_like(mixed) + 1).mean()
     (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
-    opt.zero_grad(); (loss + (slope.norm(dim=1) - 1).square().mean()).backward(); opt.step(); tick()
+    opt.zero_grad(); (loss + 10 * (slope.norm(dim=1) - 1).pow(2).mean()).backward(); opt.step(); tick()
 report(critic.state_dict())
 """
     kernel = new_kernel(env=gpus.NONE)

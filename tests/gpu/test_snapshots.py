@@ -9,7 +9,7 @@ import jupyter_preempt as preempt
 pytestmark = pytest.mark.gpu
 
 HELPERS = """%%writefile helpers.py
-import json, os
+import json, os, torch
 def note(record, key, figure):
     record[key] = key, figure.sum().item()
 def settings(device):
@@ -22,6 +22,9 @@ def free_name(device):
     number = next(n for n in range(9) if not os.path.exists(f"exp{n}"))
     os.makedirs(f"exp{number}")
     return number, device.type
+def saved(model):
+    torch.save(model.state_dict(), "/".join(["runs", "latest.pt"]))
+    return model
 def cached(count):
     if not os.path.exists("rows.json"):
         json.dump(list(range(count)), open("rows.json", "w"))
@@ -163,8 +166,12 @@ first, second = helpers.numbered(model), helpers.numbered(model)
 third = helpers.numbered(model)
 name = helpers.free_name(device)
 rows = helpers.cached(batch_size)
+helpers.saved(model := new())
+time.sleep(0.05)  # A file's time is coarse.
+torch.save("later", "runs/latest.pt")
 """
-    cell = 'report(first, second, third, name, rows, sorted(os.listdir("runs")))'
+    cell = 'later = torch.load("runs/latest.pt")\n'
+    cell += 'report(first, second, third, name, rows, sorted(os.listdir("runs")), model(x), later)'
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), HELPERS, START, made, cell)
 
 

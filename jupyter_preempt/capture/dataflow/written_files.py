@@ -86,7 +86,9 @@ class WrittenFiles:
         def relative(paths: Iterable[str]) -> list[str]:
             return [os.path.relpath(path, run.cwd) for path in sorted(paths)]
 
-        newer = NewerEntries(unlisted={}, folders=[], files=[])
+        newer = NewerEntries(unlisted={}, folders=[], files=[], rewritten=[])
+        written = filter(os.path.isfile, run.files.written)
+        newer["rewritten"] = relative(p for p in written if not _was_last_written_in(run, p))
         for folder, listings in run.files.listings.items():
             now = set(_entries_of(folder))
             if any(lacking := [sorted(now.difference(then)) for then in listings]):
@@ -95,16 +97,8 @@ class WrittenFiles:
         if not run.files.reached_out and run.seconds <= LONG_LOOP:
             newer["folders"] = relative(filter(os.path.isdir, run.files.made_folders))
             own = (path for path, (writer, _) in self.may_differ.items() if writer is statement)
-            newer["files"] = relative(path for path in own if self._is_new(path, run))
+            newer["files"] = relative(path for path in own if _was_made_in(run, path))
         return newer if any(newer.values()) else None
-
-    @staticmethod
-    def _is_new(path: str, run: Run) -> bool:
-        """Whether a file that was written in this run had no earlier content that the run has read."""
-        return os.path.getmtime(path) > run.began and run.files.read.get(path) in (
-            None,
-            stamp_of(path),
-        )
 
     def _given_to(self, statement: Statement, is_wanted: Callable[[ast.Call], bool]) -> set[str]:
         """The files that some of its calls name, also in the notebook's functions that it uses."""
@@ -157,6 +151,12 @@ class WrittenFiles:
 
 def _was_last_written_in(run: Run, path: str) -> bool:
     return run.began - _TICK <= os.path.getmtime(path) <= run.began + run.seconds
+
+
+def _was_made_in(run: Run, path: str) -> bool:
+    """Whether the run has surely written this file, and has read no earlier content of it."""
+    has_written = path in run.files.written or os.path.getmtime(path) > run.began
+    return has_written and run.files.read.get(path) in (None, stamp_of(path))
 
 
 def _seen_by(statement: Statement) -> FileActivity:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...formats.pieces import file_digest
+from ...runner.adapters.patching import wrap
 
 _REACHES_OUT = {"socket.connect", "subprocess.Popen", "os.system"}
 _EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", *_REACHES_OUT}
@@ -57,7 +58,7 @@ class FileWatch:
         self._events = self._names = 0
 
     def install(self) -> None:
-        """Start listening, unless that is done already. An audit hook cannot be removed."""
+        """Start listening, once torch is imported. An audit hook cannot be removed."""
         if self._is_installed:
             return
         self._is_installed = True
@@ -71,7 +72,16 @@ class FileWatch:
                 finally:
                     del self._is_noting.now
 
+        def save(real: Any, obj: Any, f: Any, *given: Any, **options: Any) -> Any:
+            if isinstance(f, str | os.PathLike):  # torch opens it in C++, which has no event.
+                hook("open", (f, "w", os.O_WRONLY))
+            return real(obj, f, *given, **options)
+
         sys.addaudithook(hook)
+        torch: Any = sys.modules["torch"]
+        if hasattr(torch, "serialization"):  # Or it is something else of that name.
+            wrap(torch.serialization, "save", save)
+            torch.save = torch.serialization.save
 
     @contextlib.contextmanager
     def statement(self, folder: str, seen: FileActivity) -> Iterator[None]:

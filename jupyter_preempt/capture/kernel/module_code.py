@@ -30,9 +30,9 @@ def used_by(values: Iterable[Any], mentioned: set[str]) -> UsedCode:
         if type(value) is ModuleType:
             waiting += _in_a_module(vars(value), names, found)
         elif type(value) is FunctionType:
-            function = inspect.unwrap(value)
+            function = _unwrapped(value)
             key = function.__module__, function.__qualname__
-            if type(function) is FunctionType and not from_notebook(function) and key not in found:
+            if not from_notebook(function) and key not in found:
                 found[key] = function.__code__
                 waiting += _in_a_module(function.__globals__, names_in(function.__code__), found)
         else:
@@ -43,13 +43,18 @@ def used_by(values: Iterable[Any], mentioned: set[str]) -> UsedCode:
     return found
 
 
+def _unwrapped(function: FunctionType) -> FunctionType:
+    inner = inspect.unwrap(function)
+    return inner if type(inner) is FunctionType else function
+
+
 def _in_a_module(
     variables: Mapping[str, Any], names: set[str], found: UsedCode
 ) -> list[tuple[Any, set[str]]]:
     """Add the constants among these names to `found`. Returns the other values that are new."""
     others = []
     for name in variables.keys() & names:
-        key, value = (variables["__name__"], name), variables[name]
+        key, value = (variables.get("__name__", ""), name), variables[name]
         if is_constant(value):
             found[key] = value
         elif type(value) is not ModuleType:
@@ -75,5 +80,7 @@ def edited_since(used: UsedCode, moment: float) -> list[str]:
 def _differ(then: Any, now: Any) -> bool:
     if type(then) is not CodeType:
         return not is_constant(now) or repr(then) != repr(now)
-    code = getattr(inspect.unwrap(now), "__code__", None) if callable(now) else None
-    return code is None or signature(code) != signature(then)
+    function = getattr(now, "__wrapped__", now)  # As under `functools.cache`.
+    if type(function) is not FunctionType:
+        return True
+    return signature(_unwrapped(function).__code__) != signature(then)

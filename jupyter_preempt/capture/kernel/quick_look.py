@@ -39,7 +39,7 @@ def _module_of(value: Any) -> str:
 
 def is_the_users(value: Any) -> bool:
     """Whether its code is the notebook's, or that of a module which is not installed."""
-    file = vars(sys.modules.get(_module_of(value), sys)).get("__file__")
+    file = getattr(sys.modules.get(_module_of(value)), "__dict__", {}).get("__file__")
     return _is_own(value) or (isinstance(file, str) and not is_installed(file))
 
 

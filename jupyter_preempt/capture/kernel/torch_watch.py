@@ -53,9 +53,7 @@ class TorchActivity:
     changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
     drew_in_a_step: bool = False  # torch drew random numbers outside of any DataLoader.
-    module_code: UsedCode = field(
-        default_factory=dict
-    )  # What it may have run of the user's modules.
+    module_code: UsedCode = field(default_factory=dict)  # What it ran of the user's modules.
     failed: bool = False
     snapshot: Snapshot | None = None  # Set if a rebuild may have to leave the statement out.
 

@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
@@ -22,6 +24,7 @@ class NewerEntries(TypedDict):
     unlisted: dict[str, list[list[str]]]  # By folder: the names that each listing of it lacked.
     folders: list[str]  # Those that it has made itself.
     files: list[str]  # The same.
+    rewritten: list[str]  # Files that it has written, and that a later statement has written again.
 
 
 class _Scan:
@@ -91,9 +94,22 @@ class _View:
 
 
 @contextlib.contextmanager
+def _put_back_afterwards(path: str) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copy2(path, folder)
+        try:
+            yield
+        finally:
+            shutil.copy2(copy, path)
+
+
+@contextlib.contextmanager
 def hiding(newer: NewerEntries) -> Iterator[None]:
     """In the block, listings lack these entries, and a folder or file is absent until it is made."""
-    with contextlib.closing(_View(newer)) as view, contextlib.ExitStack() as patches:
+    with contextlib.ExitStack() as stack:
+        for path in filter(os.path.isfile, newer["rewritten"]):
+            stack.enter_context(_put_back_afterwards(_absolute(path)))
+        view = stack.enter_context(contextlib.closing(_View(newer)))
         for name in ("listdir", "scandir", "stat", "mkdir"):
-            patches.enter_context(replaced(os, name, getattr(view, name)))
+            stack.enter_context(replaced(os, name, getattr(view, name)))
         yield
