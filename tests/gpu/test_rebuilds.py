@@ -341,12 +341,12 @@ for rows in torch.utils.data.DataLoader(torch.ones(4, 4), 2, shuffle=True):
     assert "drew random numbers" in said
 
 
-@pytest.mark.parametrize("earlier_steps", [0, pytest.param(300, marks=pytest.mark.soak)])
-def test_second_order_gradients_are_added_up_in_the_same_order(earlier_steps, new_kernel):
-    made = f"""
+@pytest.mark.parametrize("where", ["job", pytest.param("kernel", marks=pytest.mark.soak)])
+def test_second_order_gradients_are_added_up_in_the_same_order(where, new_kernel):
+    """The order follows the steps before, wherever those have run."""
+    earlier = "[first(x).sum().backward() for step in range(300)]"
+    made = """
 first = new()
-for step in range({earlier_steps}):
-    first(x).sum().backward()
 torch.manual_seed(1)
 layers = nn.Linear(8, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)
 critic = nn.Sequential(*layers, nn.Sigmoid()).to(device)
@@ -360,6 +360,7 @@ for step in range(16):
     opt.zero_grad(); (loss + 10 * (slope.norm(dim=1) - 1).pow(2).mean()).backward(); opt.step(); tick()
 report(critic.state_dict())
 """
+    made, cell = (made, earlier + cell) if where == "job" else (made + earlier, cell)
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, START, made)
     kernel.submit(cell, f"--every 3 {gpus.options(FATE='8s')}")
