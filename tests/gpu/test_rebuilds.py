@@ -145,6 +145,16 @@ scaler = fit()
     assert "`batch_size` was 2 there and is 8 here" in of_the_size
 
 
+def test_a_trials_input_that_the_gpu_draws_anew_is_named(new_kernel):
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, MODELS, "x = torch.randn(2, 4, device=device)", TRIAL)
+    (warning,) = job_after(kernel, "report(model(x))")[0].status()["warnings"]
+    assert "It used `x`, which has other random numbers" in warning
+    kernel.submit("model(x); report(x, x.device.type)", f"--send x {gpus.options()}")
+    job, own = succeeds(preempt.jobs()[0]), kernel.run('report(x, "cuda")').text
+    assert gpus.reported(job.logs())[1] == gpus.reported(own)[1] and not job.status()["warnings"]
+
+
 SECOND_TRAINER = """
 from transformers import Trainer, TrainingArguments
 class Net(nn.Linear):
@@ -353,12 +363,14 @@ critic = nn.Sequential(*layers, nn.Sigmoid()).to(device)
 opt = torch.optim.Adam(critic.parameters(), 0.01)
 """
     cell = """
+gradients = []
 for step in range(16):
     mixed = torch.randn(16, 8, device=device, requires_grad=True)
     loss = critic(torch.randn_like(mixed)).mean() - critic(torch.randn_like(mixed) + 1).mean()
     (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
     opt.zero_grad(); (loss + 10 * (slope.norm(dim=1) - 1).pow(2).mean()).backward(); opt.step(); tick()
-report(critic.state_dict())
+    gradients += [p.grad.clone() for p in critic.parameters()]
+report(gradients)
 """
     made, cell = (made, earlier + cell) if where == "job" else (made + earlier, cell)
     kernel = new_kernel(env=gpus.NONE)

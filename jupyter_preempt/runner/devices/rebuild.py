@@ -63,7 +63,8 @@ class Rebuild:
         self._last_training = ""  # Its place.
         self._drew_other_numbers = False
         self._drawn: Any = None  # What has been filled with random numbers since the last training.
-        self._drawn_anew: set[str] = set()
+        self._drawn_anew: set[str] = set()  # These may have other random numbers than the kernel's.
+        self._drawn_otherwise: set[str] = set()  # These surely do.
 
     def begin(self) -> None:
         """If the machine differs, make the sections up to `end` run in place of those after it."""
@@ -138,7 +139,7 @@ class Rebuild:
             self._note_failure(cause, made, draws)
         else:
             self.values.remade.update(binds)
-            self._note_draws(place, [*made, *binds], draws)
+            self._note_draws(place, binds, made, draws)
         if watch and watch.has_read_numbers:
             cause = cause or f"{place} has read weights that are too large to be kept as they were"
         self.values.doubts.after_statement(uses, binds, cause)
@@ -164,14 +165,18 @@ class Rebuild:
                 self._unpacking.warn(f"{failure}, so the random numbers after it are others.")
             self._random.forget(draws)
 
-    def _note_draws(self, place: str, made: list[str], draws: Draws | None) -> None:
+    def _note_draws(
+        self, place: str, binds: Collection[str], made: list[str], draws: Draws | None
+    ) -> None:
         """Remember whether a statement drew other random numbers than it did in the kernel."""
+        self._drawn_otherwise.difference_update(binds)
         if draws:
             self._random.compare(draws)
+            self._drawn_otherwise.update(binds if self._random.differ_for(draws) else ())
             if self._random.differ_for(draws) or draws["on_a_device"]:
                 self._drew_other_numbers = True
         if self._drew_other_numbers or place in self._manifest.unobserved:
-            self._drawn_anew.update(made)
+            self._drawn_anew.update(made, binds)
 
     def _watch(self) -> Any:
         """The watch on tensors for the next statement. None in a job with no torch."""
@@ -196,6 +201,12 @@ class Rebuild:
                 f"The training in {place} ran in the kernel and is not repeated, but {sizes[0]}. "
                 "The job goes on from its numbers and its count of steps. To train with the "
                 "worker's settings only, make the model again after it."
+            )
+        elif drawn := sorted(self._drawn_otherwise.intersection(reads) - self._kept):
+            self._unpacking.warn(
+                f"The training in {place} ran in the kernel and is not repeated. It used "
+                f"`{drawn[0]}`, which has other random numbers on this worker. To keep the "
+                f"kernel's, pass --send {drawn[0]}."
             )
         self._last_training = place
         self._drawn = None
