@@ -63,8 +63,36 @@ def other_cells() -> None:
     report("cost to other cells", ours, f"{plain:.1f} s without it", "1 %", share < 0.01)
 
 
+DEEP_LORA = """
+import peft, torch, transformers
+device = "cuda" if torch.cuda.is_available() else "cpu"
+sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+config = transformers.LlamaConfig(num_hidden_layers=32, **sizes)
+lora = peft.LoraConfig(target_modules="all-linear")
+model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora).to(device)
+opt = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+x = torch.ones(1, 4, dtype=torch.long, device=device)
+def step():
+    opt.zero_grad(); model(x, labels=x).loss.backward(); opt.step()
+"""
+
+
+def training_cells() -> None:
+    """The cost follows the number of modules, so this model has those of a 7B one, but narrow."""
+    times = []
+    for first in ("pass", "%load_ext jupyter_preempt"):
+        kernel = Kernel(".", load=False)
+        kernel.run(first, DEEP_LORA)
+        times.append(median(timed(kernel, "step()") for _ in range(5)))
+        kernel.shut_down()
+    plain, loaded = times
+    figures = f"{loaded - plain:.2f} s for its snapshot", f"{plain:.2f} s for one step without it"
+    report("cost to a cell that trains", *figures, "3 s", loaded - plain < 3)
+
+
 if __name__ == "__main__":
     with workspace():
         loading()
         submitting()
         other_cells()
+        training_cells()
