@@ -8,7 +8,6 @@ from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from .capture.kernel import recorder
-from .capture.kernel.history import History
 from .formats.errors import PreemptError
 
 _CELL_MAGICS = ("%%preempt_submit", "%%preempt_exec")
@@ -112,10 +111,16 @@ def _complete(context: Any) -> Any:
     return {"completions": completions, "suppress": bool(found), "matched_fragment": typed}
 
 
+def _learn_sources(recording: recorder.Recorder) -> None:
+    from .capture.kernel.history import History  # Not at the top, to keep `%load_ext` quick.
+
+    History.learn_sources(recording)
+
+
 def load(shell: Any) -> None:
     """Register the magics, the completer and the job card, and start recording what the kernel runs."""
     if recorder.active is None or recorder.active.shell is not shell:
-        recorder.active = recorder.Recorder(shell, History.learn_sources)
+        recorder.active = recorder.Recorder(shell, _learn_sources)
     recorder.active.start()
     shell.register_magics(PreemptMagics(shell, recorder.active))
     if _complete not in shell.Completer.custom_matchers:

@@ -105,6 +105,10 @@ class Handovers:
         waiting = self._waiting & self._slice.made
         self._keep(END, {name for group in self._groups if waiting & {*group} for name in group})
 
+    @functools.cached_property
+    def _sent_memory(self) -> set[int]:
+        return self._sending.sent_memory()
+
     @property
     def _waiting(self) -> set[str]:
         return self._inexact | self._untrained.keys()
@@ -207,13 +211,12 @@ class Handovers:
         """
         parts: list[Part] = []
         lost: set[Buffer] = set()
-        sent = self._sending.sent_memory()
         for part in group.parts:
             if isinstance(part, Blob):
                 parts.append(part)
                 continue
             live, is_unchanged = part.live(), part.is_unchanged()
-            is_sent = live is not None and live.address in sent
+            is_sent = live is not None and live.address in self._sent_memory
             numbers = part.copy() or (live if is_unchanged else None)
             if numbers and ((is_sent and is_unchanged) or self._has_room_for(part)):
                 parts.append(numbers)

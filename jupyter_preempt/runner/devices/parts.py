@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copyreg
 import enum
 import io
 import logging
@@ -12,7 +11,7 @@ import threading
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from ..state.attributes import attributes_of
+from ..state.attributes import attributes_of, slots_of
 from ..state.packing import ATOMS, is_flat
 from ..state.registry import from_notebook
 from ..state.variables import values_in
@@ -104,7 +103,7 @@ def put(holder: Any, step: Step, part: Any) -> None:
         _cells_of(holder)[key].cell_contents = part
     elif is_a(holder, type):
         type.__setattr__(holder, key, part)
-    elif type(holder) in (CellType, FunctionType) or key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+    elif type(holder) in (CellType, FunctionType) or key in slots_of(type(holder)):
         object.__setattr__(holder, key, part)
     else:
         object.__getattribute__(holder, "__dict__")[key] = part
@@ -119,7 +118,7 @@ def remove(holder: Any, step: Step) -> None:
         del _cells_of(holder)[key].cell_contents
     elif is_a(holder, type):
         type.__delattr__(holder, key)
-    elif key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+    elif key in slots_of(type(holder)):
         object.__delattr__(holder, key)
     else:
         del object.__getattribute__(holder, "__dict__")[key]
