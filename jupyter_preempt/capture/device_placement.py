@@ -47,6 +47,7 @@ def facts_for(plan: RebuildPlan) -> dict[str, Any]:
     """By pack: what a rebuild is told of each merge, of each training's inputs, and of the folder."""
     packs: dict[str, Any] = {f"handover {at}": s.handover for at, s in plan.handovers.steps.items()}
     packs.update({f"newer entries {at}": newer for at, newer in plan.newer_entries.items()})
+    packs.update({f"writes {at}": writes for at, writes in plan.writes.items()})
     for training, inputs in plan.inputs_of.items():
         packs[f"inputs {training.index}"] = plan.handovers.outlines_before(training, inputs)
     return packs

@@ -249,6 +249,8 @@ class PreludeText:
             self._step(f"_job.rebuild.uses{tuple(uses)!r}", Role.REBUILD)
         if statement.index in plan.newer_entries:
             self._step(f"_job.rebuild.hide_newer_entries({statement.index})", Role.REBUILD)
+        if statement.index in plan.writes:
+            self._step(f"_job.rebuild.changes_files({statement.index})", Role.REBUILD)
 
     def _set_generators(self, statement: Statement, plan: RebuildPlan | None) -> None:
         run = statement.run

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...runner.devices.earlier_folder import NewerEntries
 from ...runner.devices.parts import is_a
+from ...runner.devices.repeated_writes import Writes
 from ...runner.rewrite import names
 from ...runner.state.variables import assigned_attributes
 from ..kernel.history import END, History, Statement
@@ -83,6 +84,7 @@ class RebuildPlan:
     # For each training, the variables that it has used and that depend on the machine.
     inputs_of: dict[Statement, list[str]] = field(default_factory=dict)
     newer_entries: dict[int, NewerEntries] = field(default_factory=dict)  # By a statement's index.
+    writes: dict[int, Writes] = field(default_factory=dict)  # The same.
 
     @property
     def events(self) -> list[Statement]:
@@ -148,7 +150,10 @@ class RebuildPlanner:
         for training in rebuilt.left_out:
             read = self.analysis.read_when_run(training) - self.analysis.changed_by(training)
             plan.inputs_of[training] = sorted(read & depends_on.keys())
+        wanted_files = self._wanted_files(rebuilt)
         for statement in rebuilt.statements:
+            if writes := self.dependence.files.writes_of(statement, wanted_files):
+                plan.writes[statement.index] = writes
             if newer := self.dependence.files.newer_entries(statement):
                 plan.newer_entries[statement.index] = newer
         plan.appended.update(*map(self.dependence.files.appended_by, rebuilt.statements))
@@ -186,13 +191,15 @@ class RebuildPlanner:
 
     def _add_writers(self, rebuilt: _RebuildSlice) -> None:
         """Include the statements that wrote the job's files from what depends on the machine."""
-        files = self.dependence.files
-        while files.may_differ and (
-            more := files.writers_for(self.named, rebuilt.statements, rebuilt.from_kernel)
-            - rebuilt.statements
-        ):
+        may_differ = self.dependence.files.may_differ
+        while more := {
+            writer for path in self._wanted_files(rebuilt) for writer in may_differ[path]
+        }.difference(rebuilt.statements):
             for statement in more:
                 rebuilt.include(statement)
+
+    def _wanted_files(self, rebuilt: _RebuildSlice) -> set[str]:
+        return self.dependence.files.wanted_by(self.named, rebuilt.statements, rebuilt.from_kernel)
 
     def _add_environment(self, rebuilt: _RebuildSlice) -> None:
         """If a statement has read an environment variable that is set later, include its setters."""

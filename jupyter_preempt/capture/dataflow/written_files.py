@@ -3,6 +3,7 @@
 A statement is taken for the writer of a file if it opens or names the file, and ran when that was last
 changed. Names count as well, since the kernel does not see what compiled code opens.
 If it depends on the machine, a rebuild repeats it, so that the job has the worker's version.
+In a file that is appended to, each statement is the writer of its own part.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...runner.devices.earlier_folder import NewerEntries
+from ...runner.devices.repeated_writes import FilePart, Writes
 from ...runner.rewrite import names
 from ..files import named_in
 from ..kernel.file_watch import FileActivity, is_data, stamp_of
@@ -40,20 +42,26 @@ class WrittenFiles:
         self._analysis = analysis
         self._variables = variables
         self._trained: set[str] = set()  # Variables with numbers that only the kernel has.
-        # By path: the statement that wrote the file, and what that depends on.
-        self.may_differ: dict[str, tuple[Statement, frozenset[str]]] = {}
+        # By path: the statements that wrote the file, and what each depends on.
+        self.may_differ: dict[str, dict[Statement, frozenset[str]]] = {}
 
     def follow(self, statement: Statement, depends_on: frozenset[str]) -> None:
         """Note what a statement has written. What comes from a training stays as it was written."""
-        run = statement.run
+        run, seen = statement.run, _seen_by(statement)
+        for path in (path for path, start in seen.starts.items() if start is None):
+            self.may_differ.pop(path, None)
         if not self._analysis.can_be_rebuilt(statement) or self._trained & self._read_by(statement):
             self._trained |= self._analysis.changed_by(statement)
             return
         self._trained -= set(statement.binds)
-        if run and depends_on and not (statement.is_definition or self.appended_by(statement)):
-            for path in self._named_by(statement):
-                if _was_last_written_in(run, path):
-                    self.may_differ.setdefault(path, (statement, depends_on))
+        if not (run and depends_on) or statement.is_definition:
+            return
+        parts = _parts_of(statement)
+        for path in parts:
+            self.may_differ.setdefault(path, {})[statement] = depends_on
+        for path in self._named_by(statement) - self.appended_by(statement) - parts.keys():
+            if _was_last_written_in(run, path):
+                self.may_differ.setdefault(path, {statement: depends_on})
 
     def appended_by(self, statement: Statement) -> set[str]:
         """The files that it may open for appending."""
@@ -83,22 +91,35 @@ class WrittenFiles:
         if not (run := statement.run) or statement.cell.setup or statement.is_definition:
             return None
 
-        def relative(paths: Iterable[str]) -> list[str]:
-            return [os.path.relpath(path, run.cwd) for path in sorted(paths)]
-
-        newer = NewerEntries(unlisted={}, folders=[], files=[], rewritten=[])
-        written = filter(os.path.isfile, run.files.written)
-        newer["rewritten"] = relative(p for p in written if not _was_last_written_in(run, p))
+        newer = NewerEntries(unlisted={}, folders=[], files=[])
         for folder, listings in run.files.listings.items():
             now = set(_entries_of(folder))
             if any(lacking := [sorted(now.difference(then)) for then in listings]):
                 newer["unlisted"][os.path.relpath(folder, run.cwd)] = lacking
         # What a download or a long computation has made stays in sight, so that it is used again.
         if not run.files.reached_out and run.seconds <= LONG_LOOP:
-            newer["folders"] = relative(filter(os.path.isdir, run.files.made_folders))
-            own = (path for path, (writer, _) in self.may_differ.items() if writer is statement)
-            newer["files"] = relative(path for path in own if _was_made_in(run, path))
+            newer["folders"] = _relative(filter(os.path.isdir, run.files.made_folders), run)
+            own = self._written_by(statement) - _parts_of(statement).keys()
+            newer["files"] = _relative((path for path in own if _was_made_in(run, path)), run)
         return newer if any(newer.values()) else None
+
+    def writes_of(self, statement: Statement, wanted: Collection[str]) -> Writes | None:
+        """What a statement has changed. Its part of a file is replaced only if that is `wanted`."""
+        run, seen = statement.run, _seen_by(statement)
+        paths = seen.written | seen.appended | seen.removed
+        if not (run and paths) or statement.cell.setup:
+            return None
+        own = self._written_by(statement).intersection(wanted)
+        parts = {path: part for path, part in _parts_of(statement).items() if path in own}
+        written = filter(os.path.isfile, (seen.written | seen.removed) - parts.keys())
+        return Writes(
+            paths=_relative(paths, run),
+            parts={os.path.relpath(path, run.cwd): (*part,) for path, part in parts.items()},
+            put_back=_relative((p for p in written if not _was_last_written_in(run, p)), run),
+        )
+
+    def _written_by(self, statement: Statement) -> set[str]:
+        return {path for path, writers in self.may_differ.items() if statement in writers}
 
     def _given_to(self, statement: Statement, is_wanted: Callable[[ast.Call], bool]) -> set[str]:
         """The files that some of its calls name, also in the notebook's functions that it uses."""
@@ -117,15 +138,21 @@ class WrittenFiles:
         if not self.may_differ or statement.is_definition:
             return frozenset()
         paths = self._named_by(statement) & self.may_differ.keys()
-        return frozenset().union(*(self.may_differ[path][1] for path in paths))
+        return frozenset().union(*(of for path in paths for of in self.may_differ[path].values()))
 
-    def writers_for(
+    def wanted_by(
         self, texts: Collection[str], statements: Iterable[Statement], sent: Iterable[str]
-    ) -> set[Statement]:
-        """The writers of the files that these strings, statements or variables name."""
+    ) -> set[str]:
+        """Those of `may_differ` that these strings, statements or variables name.
+
+        A statement that only appends to a file, as to a log, has no use for its content.
+        """
+        if not self.may_differ:
+            return set()
         paths = _files_at({*texts, *self._texts_of(sent)}, os.getcwd())
-        paths = paths.union(*map(self._named_by, statements))
-        return {self.may_differ[path][0] for path in paths & self.may_differ.keys()}
+        for statement in statements:
+            paths |= self._named_by(statement) - self.appended_by(statement)
+        return paths & self.may_differ.keys()
 
     def _read_by(self, statement: Statement) -> set[str]:
         if statement.is_definition:
@@ -147,6 +174,22 @@ class WrittenFiles:
             elif (binder := self._history.binder(name)) and binder.is_definition:
                 found |= _texts_in(binder.nodes)
         return found
+
+
+def _parts_of(statement: Statement) -> dict[str, FilePart]:
+    """Where its bytes are, in the files that it or a later statement has appended to."""
+    seen, parts = _seen_by(statement), {}
+    for path, addition in seen.additions.items():
+        if addition.end > (addition.start or 0) and addition.is_still_in(path):
+            after = os.path.getsize(path) - addition.end
+            length = None if addition.start is None else addition.end - addition.start
+            if after or path in seen.appended:
+                parts[path] = FilePart(length, after)
+    return parts
+
+
+def _relative(paths: Iterable[str], run: Run) -> list[str]:
+    return [os.path.relpath(path, run.cwd) for path in sorted(paths)]
 
 
 def _was_last_written_in(run: Run, path: str) -> bool:

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +17,34 @@ from ...formats.pieces import file_digest
 from ...runner.adapters.patching import wrap
 
 _REACHES_OUT = {"socket.connect", "subprocess.Popen", "os.system"}
-_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", *_REACHES_OUT}
+_REMOVES = {"os.remove", "os.rename", "shutil.rmtree"}
+_EVENTS = {"open", "os.listdir", "os.scandir", "os.mkdir", *_REMOVES, *_REACHES_OUT}
 _NO_DATA = re.compile(r"(^|/)(\.[^/]|__pycache__|site-packages)|\.(pyc?|ipynb)$")
 _LOOKS_FOR_CODE = ("importlib", "_frozen_importlib", "pkg_resources", "pkgutil", "zipimport")
 _MOST_EVENTS = 1000  # For each statement. A training may open a million files.
 _MOST_NAMES = 100_000
 _LARGEST_HASHED = 64 << 10
+_LAST_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Addition:
+    """The bytes with which a statement has begun a file, or that it has appended to one."""
+
+    start: int | None  # None: it has begun the file.
+    end: int
+    checksum: int  # Of the last bytes before the end.
+
+    @classmethod
+    def up_to(cls, end: int, path: str, start: int | None) -> Addition:
+        """Reads the file for the checksum."""
+        with open(path, "rb") as file:
+            first = file.seek(max(end - _LAST_BYTES, 0))
+            return cls(start, end, zlib.crc32(file.read(end - first)))
+
+    def is_still_in(self, path: str) -> bool:
+        """Whether the file has at most been appended to since."""
+        return os.path.isfile(path) and self == Addition.up_to(self.end, path, self.start)
 
 
 @dataclass
@@ -31,6 +54,10 @@ class FileActivity:
     read: dict[str, Any] = field(default_factory=dict)  # With `stamp_of` at the first read.
     written: set[str] = field(default_factory=set)
     appended: set[str] = field(default_factory=set)
+    # The size from which it has written on. None where it has made the file or emptied it.
+    starts: dict[str, int | None] = field(default_factory=dict)
+    additions: dict[str, Addition] = field(default_factory=dict)
+    removed: set[str] = field(default_factory=set)  # Also both names of what it has renamed.
     listings: dict[str, list[list[str]]] = field(default_factory=dict)  # A folder's, in order.
     made_folders: list[str] = field(default_factory=list)
     reached_out: bool = False  # It used the network or another program, as for a download.
@@ -92,6 +119,11 @@ class FileWatch:
         try:
             yield
         finally:
+            self._seen = None
+            for path in filter(os.path.isfile, seen.starts):
+                with contextlib.suppress(OSError):
+                    size = os.path.getsize(path)
+                    seen.additions[path] = Addition.up_to(size, path, seen.starts[path])
             self._seen = outer
 
     def _note(self, seen: FileActivity, event: str, arguments: Any) -> None:
@@ -107,6 +139,10 @@ class FileWatch:
         self._events += 1
         if event == "open":
             _note_opening(seen, path, flags=arguments[2])
+        elif event in _REMOVES:
+            seen.removed.add(path)
+            if event == "os.rename":
+                seen.removed.add(os.path.abspath(os.fsdecode(arguments[1])))
         elif event == "os.mkdir":
             seen.made_folders += [] if os.path.lexists(path) else [path]
         elif self._names < _MOST_NAMES and not _is_called_to_find_code():
@@ -115,8 +151,11 @@ class FileWatch:
 
 
 def _note_opening(seen: FileActivity, path: str, flags: int) -> None:
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        seen.starts[path] = None
     if flags & os.O_APPEND:
         seen.appended.add(path)
+        seen.starts.setdefault(path, os.path.getsize(path) if os.path.exists(path) else None)
     elif flags & (os.O_WRONLY | os.O_RDWR):
         seen.written.add(path)
     elif path not in seen.read and path not in seen.written and not os.path.isdir(path):

@@ -107,6 +107,8 @@ class CellAttempt(Attempt):
             self.unpacking(Purpose.START),
             self.settings.swept,
         )
+        gather = self.coordinator.gather if self.coordinator else None
+        self.prelude.rebuild.take_part_as(self.rank, gather)
         self.prelude.shell.on_kill = self._leave_if_on_notice
         self._assigned: set[str] = set()
         self.clocks = clocks.JobClocks(self._whole_trees, self.warn)

@@ -10,8 +10,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
@@ -24,7 +22,6 @@ class NewerEntries(TypedDict):
     unlisted: dict[str, list[list[str]]]  # By folder: the names that each listing of it lacked.
     folders: list[str]  # Those that it has made itself.
     files: list[str]  # The same.
-    rewritten: list[str]  # Files that it has written, and that a later statement has written again.
 
 
 class _Scan:
@@ -49,7 +46,8 @@ class _Scan:
         pass
 
 
-def _absolute(path: Any) -> str:
+def absolute(path: Any) -> str:
+    """What a function of `os` is given, as a full path. Empty for a descriptor."""
     return "" if isinstance(path, int) else os.path.abspath(os.fsdecode(path or "."))
 
 
@@ -57,13 +55,13 @@ class _View:
     """Its public methods go around those of `os`."""
 
     def __init__(self, newer: NewerEntries) -> None:
-        self._unlisted = {_absolute(folder): names for folder, names in newer["unlisted"].items()}
-        self._unmade = set(map(_absolute, newer["folders"]))
+        self._unlisted = {absolute(folder): names for folder, names in newer["unlisted"].items()}
+        self._unmade = set(map(absolute, newer["folders"]))
         files = filter(os.path.isfile, newer["files"])
-        self._unwritten = {_absolute(path): os.stat(path).st_mtime_ns for path in files}
+        self._unwritten = {absolute(path): os.stat(path).st_mtime_ns for path in files}
 
     def _hidden_in(self, folder: Any) -> set[str]:
-        listings = self._unlisted.get(_absolute(folder))
+        listings = self._unlisted.get(absolute(folder))
         return set(listings.pop(0)) if listings else set()
 
     def listdir(self, real: Any, path: Any = None) -> list[Any]:
@@ -77,14 +75,14 @@ class _View:
             return _Scan([entry for entry in entries if os.fsdecode(entry.name) not in hidden])
 
     def stat(self, real: Any, path: Any, **options: Any) -> Any:
-        status, full = real(path, **options), _absolute(path)
+        status, full = real(path, **options), absolute(path)
         if full in self._unmade or self._unwritten.get(full) == status.st_mtime_ns:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         return status
 
     def mkdir(self, real: Any, path: Any, *given: Any, **options: Any) -> None:
-        is_hidden = _absolute(path) in self._unmade
-        self._unmade.discard(_absolute(path))
+        is_hidden = absolute(path) in self._unmade
+        self._unmade.discard(absolute(path))
         with contextlib.suppress(FileExistsError) if is_hidden else contextlib.nullcontext():
             real(path, *given, **options)
 
@@ -94,21 +92,9 @@ class _View:
 
 
 @contextlib.contextmanager
-def _put_back_afterwards(path: str) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copy2(path, folder)
-        try:
-            yield
-        finally:
-            shutil.copy2(copy, path)
-
-
-@contextlib.contextmanager
 def hiding(newer: NewerEntries) -> Iterator[None]:
     """In the block, listings lack these entries, and a folder or file is absent until it is made."""
     with contextlib.ExitStack() as stack:
-        for path in filter(os.path.isfile, newer["rewritten"]):
-            stack.enter_context(_put_back_afterwards(_absolute(path)))
         view = stack.enter_context(contextlib.closing(_View(newer)))
         for name in ("listdir", "scandir", "stat", "mkdir"):
             stack.enter_context(replaced(os, name, getattr(view, name)))

@@ -11,7 +11,6 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 from ...formats.bundle import BundleManifest
@@ -22,7 +21,7 @@ from ..state.registry import from_notebook
 from ..state.unpacking import Unpacking
 from ..system import machine
 from ..system.import_hooks import when_imported
-from . import earlier_folder, outline
+from . import earlier_folder, outline, repeated_writes
 from .doubts import Uses
 from .handover import Handover
 from .kernel_values import KernelValues
@@ -55,7 +54,11 @@ class Rebuild:
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: Draws | None = None  # Those of the statement that is to run next.
         self._uses = Uses()  # The same.
-        self._folder: AbstractContextManager[None] = contextlib.nullcontext()  # The same.
+        self._newer_entries: earlier_folder.NewerEntries | None = None  # The same.
+        self._writes: repeated_writes.Writes | None = None  # The same.
+        self._is_the_writer = False
+        self._gather: Callable[[str, Any], list[Any]] = lambda topic, value: [value]
+        self._all_ranks_rebuild = False
         self._records = Records()
         self._random = RandomStates()
         self._from_training: set[str] = set()  # Also what has been made of those.
@@ -66,12 +69,22 @@ class Rebuild:
         self._drawn_anew: set[str] = set()  # These may have other random numbers than the kernel's.
         self._drawn_otherwise: set[str] = set()  # These surely do.
 
+    def take_part_as(self, rank: int, gather: Callable[[str, Any], list[Any]] | None) -> None:
+        """Say that this is one of the job's own processes, and not a child that one has spawned."""
+        self._is_the_writer = rank == 0
+        self._gather = gather or self._gather
+
+    def _meet(self) -> None:
+        if self._all_ranks_rebuild:
+            self._gather("repeated writes", None)
+
     def begin(self) -> None:
         """If the machine differs, make the sections up to `end` run in place of those after it."""
         if "torch" in self._manifest.machine and machine.DEVICES in self._manifest.probes:
             with contextlib.suppress(ImportError):  # The job's own imports will say so.
                 importlib.import_module("torch")
         self.is_under_way = bool(self._differing(self._manifest.probes))
+        self._all_ranks_rebuild = all(self._gather("rebuild", self.is_under_way))
         if self.is_under_way:
             print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
@@ -97,7 +110,8 @@ class Rebuild:
 
     def appended_to(self, *paths: str) -> None:
         """The kernel's files have all that the statements append, so that is cut off again."""
-        self._records.files = list(map(os.path.abspath, paths))
+        if self._is_the_writer:
+            self._records.files = list(map(os.path.abspath, paths))
 
     def note_loaded(self, name: str) -> None:
         """A variable has been given the kernel's value."""
@@ -116,21 +130,28 @@ class Rebuild:
 
     def hide_newer_entries(self, index: int) -> None:
         """Let the next statement see the folder as it did in the kernel."""
-        self._folder = earlier_folder.hiding(self._load(f"newer entries {index}", self._unpacking))
+        self._newer_entries = self._load(f"newer entries {index}", self._unpacking)
+
+    def changes_files(self, index: int) -> None:
+        """Say that the next statement has changed files in the kernel."""
+        self._writes = self._load(f"writes {index}", self._unpacking)
 
     def run(self, place: str, binds: Collection[str], execute: Callable[[], None]) -> None:
         """Run one of the notebook's statements. If it fails, `end` takes its values from the kernel."""
         draws, self._draws = self._draws, None
         uses, self._uses = self._uses, Uses()
-        folder, self._folder = self._folder, contextlib.nullcontext()
+        newer, self._newer_entries = self._newer_entries, None
+        writes, self._writes = self._writes, None
         made = [name for name, places in self._manifest.made_by.items() if place in places]
         if draws and draws["only_draws"] and not self._random.differ_for(draws):
-            return
+            with self._writing(writes and {**writes, "parts": {}}):  # Other ranks may be waiting.
+                return
+        folder = earlier_folder.hiding(newer) if newer else contextlib.nullcontext()
         watch = self._watch() if self._ahead and (draws or uses.reads) else None
         self.values.doubts.before_statement(uses)
         cause = uses.changed_file and f"`{uses.changed_file}` has changed since {place} read it"
         try:
-            with watch or contextlib.nullcontext(), self._as_a_repeat(place), folder:
+            with watch or contextlib.nullcontext(), self._as_a_repeat(place, writes), folder:
                 execute()
         except Exception as error:  # It may need a file or a network that only the kernel has.
             if place in self._manifest.essential:
@@ -145,12 +166,19 @@ class Rebuild:
         self.values.doubts.after_statement(uses, binds, cause)
         self._from_training.update(uses.changes)
 
+    def _writing(self, writes: repeated_writes.Writes | None) -> Any:
+        if not writes:
+            return contextlib.nullcontext()
+        way = repeated_writes.making if self._is_the_writer else repeated_writes.leaving_out
+        return way(writes, self._meet)
+
     @contextlib.contextmanager
-    def _as_a_repeat(self, place: str) -> Iterator[None]:
+    def _as_a_repeat(self, place: str, writes: repeated_writes.Writes | None) -> Iterator[None]:
         """A repeat adds to no record, and is not the job's training. A setup cell is no repeat."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._writing(writes))
             if place not in self._manifest.essential:
-                stack.enter_context(self._records.unchanged())
+                stack.enter_context(self._records.unchanged(writes["parts"] if writes else ()))
                 if "torch" in sys.modules:
                     from . import gpu_use
 

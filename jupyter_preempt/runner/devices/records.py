@@ -10,7 +10,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -37,9 +37,10 @@ class Records:
         self.lists: list[list[Any]] = []
 
     @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def unchanged(self, but_for: Iterable[str]) -> Iterator[None]:
         """Cut off what the block adds to them. It logs to no file, and leaves no figure open."""
-        sizes = {path: os.path.getsize(path) for path in self.files if os.path.isfile(path)}
+        files = set(self.files).difference(map(os.path.abspath, but_for))
+        sizes = {path: os.path.getsize(path) for path in files if os.path.isfile(path)}
         lengths, handlers = list(map(len, self.lists)), _log_files()
         figures = _open_figures()
         for handler in handlers:
