@@ -39,7 +39,17 @@ from ..runner.state.packing import Packer, Packing
 from ..runner.state.round_trip import RoundTrips
 from ..runner.state.unsaved_parts import UnsavedParts
 from ..runner.system import machine
-from . import checks, device_placement, lineage, origin, progress, recipe, scripts, surroundings
+from . import (
+    checks,
+    device_placement,
+    left_out_notes,
+    lineage,
+    origin,
+    progress,
+    recipe,
+    scripts,
+    surroundings,
+)
 from .checks import Code
 from .contents import Contents
 from .credentials import Credentials
@@ -365,7 +375,7 @@ class _Capture:
         device_placement.describe_rebuild(manifest, contents, self._analysis, set(facts.changes))
         manifest.sys_path = self._search_path(modules, files)
         if spec.gpus:
-            self._notes += device_placement.draws_in_training(self._history, self._analysis)
+            self._notes += left_out_notes.notes(contents, self._analysis, self._body)
             self._notes += device_placement.scalers_made_in_training(contents)
         draft.items += unnamed_items(mirror)
         self._notes += credentials.note() + in_place_notes(files, spec) + mirror.notes()

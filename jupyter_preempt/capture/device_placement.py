@@ -14,7 +14,7 @@ from .contents import Contents
 from .dataflow.effects import Analysis
 from .dataflow.rebuilding import RebuildPlan
 from .dataflow.slicing import may_draw
-from .kernel.history import END, History, Statement
+from .kernel.history import END, Statement
 from .plain_values import is_plain
 
 
@@ -111,23 +111,6 @@ def graph_nodes() -> int:
     if not hasattr(getattr(sys.modules.get("torch"), "autograd", None), "_get_sequence_nr"):
         return 0
     return int(sys.modules["torch"].autograd._get_sequence_nr())
-
-
-def draws_in_training(history: History, analysis: Analysis) -> list[str]:
-    """Warn if the kernel trained after its last seed, since a GPU may have drawn other numbers."""
-    runs = [(statement, statement.run) for statement in history.statements if statement.run]
-    seeding = runs[-1][1].seeding_after if runs else None
-    for statement, run in reversed(runs):
-        if not seeding or run.seeding_after is not seeding:
-            break
-        is_left_out = analysis.of(statement).trains and not analysis.can_be_rebuilt(statement)
-        if run.seen.drew_in_a_step and is_left_out:
-            return [
-                f"The training in {statement.place} is not repeated, and drew random numbers on the "
-                "CPU. If a GPU would have drawn some itself, as for dropout, the job's are not those "
-                "of the whole notebook run there. Seeding again after it settles them."
-            ]
-    return []
 
 
 def scalers_made_in_training(contents: Contents) -> list[str]:

@@ -31,6 +31,15 @@ for step in range(6):
     scaler.step(opt); scaler.update()
 model[0].bias.data += scaler.get_scale()
 """,
+    "autocast around the whole loop, which keeps its first casts": """
+opt = torch.optim.SGD(model.parameters(), 0.1)
+with torch.autocast("cuda"):
+    for step in range(8):
+        opt.zero_grad(); (model(x) - x).square().mean().backward()
+        for before_the_step in range(5 if step == 0 else 2):
+            tick()
+        opt.step()
+""",
     "a side stream": """
 opt, side = torch.optim.Adam(model.parameters(), fused=True), torch.cuda.Stream()
 host, ready = torch.zeros(16, 64).pin_memory(), torch.cuda.Event()
@@ -147,3 +156,23 @@ def test_sharded_jax_arrays_keep_their_sharding(cells, monkeypatch):
         fate="3n 3n",
     )
     assert job.output.count("(128, 256)") == 4
+
+
+def test_a_trainer_inside_an_autocast_block_resumes_exactly(cells):
+    code = """
+from transformers import Trainer, TrainerCallback, TrainingArguments
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__(); self.layers = model
+    def forward(self, rows):
+        return {"loss": (self.layers(rows) - rows).square().mean()}
+class Tick(TrainerCallback):
+    def on_step_end(self, *given, **named): tick()
+settings = TrainingArguments(
+    "out", max_steps=12, learning_rate=0.01, save_strategy="no", report_to=[], disable_tqdm=True
+)
+trainer = Trainer(Net(), settings, train_dataset=[{"rows": r} for r in x.cpu()], callbacks=[Tick()])
+with torch.autocast("cuda"):
+    trainer.train()
+"""
+    cells.assert_exact(START + code + END, fate="5n")

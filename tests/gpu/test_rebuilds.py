@@ -145,6 +145,52 @@ scaler = fit()
     assert "`batch_size` was 2 there and is 8 here" in of_the_size
 
 
+def test_a_size_that_has_gone_into_a_trials_loader_is_named(new_kernel):
+    """The job has no use for the loaders, so it does not make them."""
+    trials = """
+from torch.utils.data import DataLoader
+class Settings:
+    pass
+settings, num_workers = Settings(), 2 if gpu else 1
+settings.batch_size = 4 if gpu else 1
+first = DataLoader(torch.ones(8, 4), batch_size)
+second = DataLoader(torch.ones(8, 4), settings.batch_size)
+third = DataLoader(torch.ones(8, 4), 4, num_workers=num_workers)
+for rows in first: model(rows.to(device)).sum().backward(); opt.step()
+for rows in second: model(rows.to(device)).sum().backward(); opt.step()
+for rows in third: model(rows.to(device)).sum().backward(); opt.step()
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, MODELS, trials)
+    first, second = job_after(kernel, "report(model(x))")[0].status()["warnings"]
+    assert "`batch_size` was 2 there and is 8 here" in first
+    assert "`settings.batch_size` was 1 there and is 4 here" in second
+
+
+def test_the_submit_names_what_the_job_builds_on_and_does_not_repeat(new_kernel):
+    def said(cell="model(x), torch.rand(1)"):
+        return kernel.submit(cell, "--dry-run --gpus 1").text
+
+    as_it_ran = r"goes on from the training in cell \d+, line \d+ as it ran in this kernel"
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, MODELS)
+    assert "training in" not in said()
+    kernel.run(TRIAL)
+    assert re.search(as_it_ran, said())
+
+    kernel.run("nn.Dropout()(other(x)).sum().backward(); opt.step()", "model = new()")
+    # The new model's weights were drawn after the dropout, so a seed comes too late for them.
+    assert "drew random numbers" in said("torch.manual_seed(1); model(x)")
+    kernel.run("torch.manual_seed(2); model = new()")
+    assert "training in" not in said()
+    kernel.run("nn.Dropout()(other(x)).sum().backward(); opt.step()")
+    assert "drew random numbers" in said()
+    assert "training in" not in said("torch.manual_seed(1); model(x), torch.rand(1)")
+
+    failed = kernel.collect(kernel.send('for place in ("cpu", "cuda"): torch.rand(1).to(place)'))
+    assert failed.error and "has failed for lack of a GPU" in said()
+
+
 def test_a_trials_input_that_the_gpu_draws_anew_is_named(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, START, MODELS, "x = torch.randn(2, 4, device=device)", TRIAL)

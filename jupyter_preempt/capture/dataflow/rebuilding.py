@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import collections
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...runner.devices.earlier_folder import NewerEntries
-from ...runner.devices.parts import is_a
+from ...runner.devices.outline import is_setting
+from ...runner.devices.parts import ATTRIBUTE, is_a, parts_of
 from ...runner.devices.repeated_writes import Writes
 from ...runner.rewrite import names
 from ...runner.state.variables import assigned_attributes
+from ...runner.system import machine
 from ..kernel.history import END, History, Statement
-from ..kernel.quick_look import is_the_users
+from ..kernel.quick_look import is_a_record, is_the_users
 from ..kernel.values import Values
 from .dependence import Dependence, Probes
 from .effects import Analysis
 from .handovers import Handovers
 from .slicing import Slice
+
+_COUNTS_PROCESSES = re.compile(r"worker|thread|proc|cpu|jobs", re.IGNORECASE)
+
+
+def _is_a_size(value: Any) -> bool:
+    """Whether it is a whole number, or a record of the user's settings that has a batch size."""
+    is_own = is_a_record(value) and all(map(is_setting, parts_of(value).values()))
+    return type(value) is int or (is_own and (ATTRIBUTE, "batch_size") in parts_of(value))
 
 
 class _RebuildSlice(Slice):
@@ -48,17 +59,12 @@ class _RebuildSlice(Slice):
             self._include(statement)
             return
         self.left_out[statement].add(name)
-        self._waiting += [(size, statement.index, False) for size in self._sizes_for(statement)]
+        sizes = self._planner.sizes_for(statement)
+        self._waiting += [(size, statement.index, False) for size in sizes]
         if name in statement.binds and name in names.read_names(statement.nodes):
             self._waiting.append((name, statement.index, False))
         if name in self._values.variables and self._planner.can_send(name):
             self._follow(name, statement.index)
-
-    def _sizes_for(self, training: Statement) -> list[str]:
-        """The whole numbers that it has used and that depend on the machine, to be compared."""
-        read = self._analysis.read_by(training)
-        of_the_machine = (read - set(training.binds)) & self._planner.dependence.of.keys()
-        return [name for name in of_the_machine if type(self._values.variables.get(name)) is int]
 
     def _include(self, statement: Statement) -> None:
         if statement not in self.statements and self._analysis.can_be_rebuilt(statement):
@@ -149,7 +155,7 @@ class RebuildPlanner:
         plan = RebuildPlan(rebuilt, only_draw, handovers, self._made_by(rebuilt), depends_on, sets)
         for training in rebuilt.left_out:
             read = self.analysis.read_when_run(training) - self.analysis.changed_by(training)
-            plan.inputs_of[training] = sorted(read & depends_on.keys())
+            plan.inputs_of[training] = sorted((read & depends_on.keys()) | self.sizes_for(training))
         wanted_files = self._wanted_files(rebuilt)
         for statement in rebuilt.statements:
             if writes := self.dependence.files.writes_of(statement, wanted_files):
@@ -158,6 +164,28 @@ class RebuildPlanner:
                 plan.newer_entries[statement.index] = newer
         plan.appended.update(*map(self.dependence.files.appended_by, rebuilt.statements))
         return plan
+
+    def sizes_for(self, training: Statement) -> set[str]:
+        """The whole numbers and settings that depend on the machine, and that a training has used.
+
+        With them come those that follow the device and have gone into its inputs, as into a loader.
+        """
+        dependent = self.dependence.of
+        read = (self.analysis.read_by(training) - set(training.binds)) & dependent.keys()
+        found, waiting = set(read), list(read)
+        while waiting:
+            if binder := self.history.binder(waiting.pop(), training.index):
+                sources = {
+                    name
+                    for name in self.analysis.read_by(binder) - found
+                    if any(map(machine.is_about_devices, dependent.get(name, ())))
+                    if not _COUNTS_PROCESSES.search(name)
+                    if self.history.binder(name, training.index)
+                    is self.history.binder(name, binder.index)
+                }
+                found |= sources
+                waiting += sources
+        return {name for name in found if _is_a_size(self.values.variables.get(name))}
 
     def _that_always_set(self, sets: set[str]) -> list[Statement]:
         """The statements that make the same settings, and so may undo one. Seeds are left out."""

@@ -33,6 +33,7 @@ class TransferPlan:
     probes: set[str] = field(default_factory=set)  # All that the worker is to be asked.
     rebuild: RebuildPlan | None = None  # What runs in place of `main` where the machine differs.
     swept: set[str] = field(default_factory=set)  # The variables that differ between members.
+    using_devices: set[Statement] = field(default_factory=set)  # Of the whole history.
 
 
 class TransferPlanner:
@@ -242,6 +243,11 @@ class TransferPlanner:
         transfer = TransferPlan(main, {n: r for n, r in self._replayed.items() if n in main.made})
         transfer.swept = set(self._swept)
         dependence = Dependence(self._history, self._analysis, self._values.variables)
+        transfer.using_devices = {
+            statement
+            for statement, probes in dependence.of_statements.items()
+            if any(map(machine.is_about_devices, probes))
+        }
         sent = self._values.size_of(main.from_kernel, self._replayed) if dependence.of else 0
         planner = RebuildPlanner(
             self._history,

@@ -7,6 +7,7 @@ import dataclasses
 import dis
 import inspect
 import os
+import re
 import sys
 import time
 import uuid
@@ -21,6 +22,7 @@ from ...runner.system.import_hooks import when_imported
 from .file_watch import FileActivity, FileWatch
 from .torch_watch import TorchActivity, TorchWatch
 
+_LACKS_A_GPU = re.compile(r"CUDA|NVIDIA|GPU")
 # What a GPU's generators would start from: a seed or a pulled job's states. See `rng.pending_gpu_seed`.
 Seeding = tuple[int | list[bytes], object]
 
@@ -45,6 +47,7 @@ class Run:
     rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
     seconds: float = 0.0
     failed: bool = False
+    failed_on_a_device: bool = False  # Its error speaks of one that the kernel lacks.
     random_after: dict[str, Any] = field(default_factory=dict)
     # What torch had last been seeded with for a GPU that it had not started, before it and after.
     seeding: Seeding | None = None
@@ -120,6 +123,8 @@ class Recorder:
             files = self._files.statement(run.cwd, run.files)
             with self.torch.statement(code, variables, run.seen), files, watching:
                 run.failed = run.seen.failed = bool(await run_code(code, *args, **keywords))
+            error = str(getattr(sys, "last_value", "")) if run.failed else ""
+            run.failed_on_a_device = bool(_LACKS_A_GPU.search(error))
             run.set_up = watch.changed
             run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
             run.seconds = time.monotonic() - began

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 import os
+import sys
 from typing import Any
 
 import numpy
@@ -60,6 +61,9 @@ def _host_memory(array: Any) -> Span | None:
 
 @reduces(numpy.ndarray)
 def _array(packer: Packer, array: Any) -> Any:
+    if type(array) is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+        # Its own pickle copies the data and the mask, and forgets whether the mask is hard.
+        return _revive_masked, (array.view(numpy.ndarray), dict(vars(array)))
     if type(array) not in (numpy.ndarray, numpy.memmap):
         return None
     if array.dtype.hasobject or not array.size or not array.itemsize:
@@ -85,6 +89,13 @@ def _revive(
     if region.users == 1 and not region.home and array.flags.c_contiguous and array.nbytes < _SMALL:
         array = array.copy()  # Only an array that owns its memory can be resized.
     array.flags.writeable = writeable
+    return array
+
+
+@stored("numpy.masked")
+def _revive_masked(data: Any, attributes: dict[str, Any]) -> Any:
+    array = numpy.ndarray.view(data, numpy.ma.MaskedArray)
+    vars(array).update(attributes)
     return array
 
 

@@ -38,7 +38,7 @@ from ..state.registry import (
 from ..state.spare_counters import COUNTERS
 from ..state.temporary_state import TemporaryState
 from ..state.unpacking import Unpacking
-from . import plain_frames
+from . import new_generators, plain_frames
 
 DONE = object()
 _MOST_DRAWS = 8192
@@ -265,8 +265,9 @@ def _generator(packer: Packer, generator: Any) -> Any:
     if plain_frames.stopped and (generator.gi_running or is_library_generator(generator)):
         return plain_frames.reduce_generator(packer, generator)
     if is_library_generator(generator):
-        how = "has not been started" if is_fresh(generator) else "has already been advanced"
-        raise UnsaveableError(f"is or holds a generator that {how}")
+        if is_fresh(generator):
+            return new_generators.reduce(generator)
+        raise UnsaveableError("is or holds a generator that has already been advanced")
     variables = generator.gi_frame.f_locals
     if FRAME in variables:
         return variables[FRAME].reduce_generator()

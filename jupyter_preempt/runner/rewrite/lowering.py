@@ -93,7 +93,7 @@ class Lowering:
             if isinstance(node, ast.Starred):
                 node.value = self.hold(expression("(*items,)", node, items=node.value))
             else:
-                node.value = self.hold(node.value)
+                node.value = self.hold(node.value if node.arg else _unpacked(node.value))
             return node
         if isinstance(node, ast.FormattedValue):
             text = self.hold(ast.copy_location(ast.JoinedStr([node]), node))
@@ -113,6 +113,8 @@ class Lowering:
                 places += [(value, index) for index in range(len(value))]
             else:
                 places.append((vars(node), field))
+        if isinstance(node, ast.NamedExpr):
+            places = [(vars(node), "value")]  # Its target is no value to hold.
         if isinstance(node, ast.Dict):
             places = [(side, i) for i in range(len(node.keys)) for side in (node.keys, node.values)]
         places = [(h, k) for h, k in places if isinstance(h[k], (ast.expr, ast.keyword))]
@@ -120,6 +122,8 @@ class Lowering:
         last = len(places) if hold_all else max(stops, default=-1)
         for number, (holder, key) in enumerate(places[: last + 1]):
             part = self.lower(holder[key])
+            is_unpacked = isinstance(node, ast.Dict) and node.keys[key] is None
+            part = _unpacked(part) if is_unpacked else part
             holder[key] = part if number == last else self.hold(part)
         return node
 
@@ -167,6 +171,11 @@ class Lowering:
 
     def _assign(self, key: str, value: ast.expr) -> ast.stmt:
         return ast.copy_location(ast.Assign([slot(key, self._at, store=True)], value), self._at)
+
+
+def _unpacked(mapping: ast.expr) -> ast.expr:
+    """A copy of what follows `**`, since a later call in the statement may change the mapping."""
+    return ast.copy_location(ast.Dict([None], [mapping]), mapping)
 
 
 def _holds_slice(node: ast.AST) -> bool:

@@ -188,7 +188,7 @@ class _Rewriter:
             node.target, node.value = copy.copy(held), lowering.lower(node.value)
             node.target.ctx = ast.Store()
             return [node, ast.copy_location(ast.Assign([target], held), node)]
-        if type(node).__name__ == "Match" and self._has_point(node.cases):
+        if type(node).__name__ == "Match" and any(self._has_point(c.body) for c in node.cases):
             return self._match(node, lowering)
         parts = {ast.If: "test", ast.For: "iter", ast.Raise: "exc"}.get(type(node))
         if isinstance(node, (ast.Expr, ast.Assign, ast.AnnAssign, ast.Return)):

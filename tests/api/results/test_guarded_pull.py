@@ -101,6 +101,7 @@ table = pd.DataFrame({"n": [1, 2], "s": ["a", "b"], "t": pd.date_range("2020", p
 Row = collections.namedtuple("Row", "state reward")
 buffer = collections.deque(Row(np.full(2, n), float(n)) for n in range(3000))
 others = [Phase.TRAIN, datetime.date(2020, 1, 1), pathlib.Path("a"), collections.Counter("ab")]
+others.append(np.ma.masked_less(np.arange(3.0), 1).harden_mask())
 """
 
 

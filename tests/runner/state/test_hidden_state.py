@@ -281,3 +281,36 @@ def test_the_generators_of_compiled_numba_code_come_from_the_kernel_and_resume(k
     )
     job = kernel.assert_same("for i in range(5):\n    result.append(draw()); tick()", fate="2n")
     assert not job.status()["notes"] and not job.status()["warnings"]
+
+
+def test_a_modules_generator_that_has_not_started_goes_to_the_job(kernel, folder):
+    (folder / "rows.py").write_text(
+        "class Rows:\n"
+        "    def __init__(self): self.items = [1, 2]\n"
+        "    def __iter__(self): return (self.items[n] for n in range(2))\n"
+        "    def scaled(self, by, *more, plus=0, **named):\n"
+        "        for item in (*self.items, *more, *named.values()): yield item * by + plus\n"
+    )
+    kernel.run("import rows, torch\nheld = rows.Rows()\nmodel = torch.nn.Linear(1, 1)")
+    # A training is never replayed, so these can only come by value.
+    kernel.run(
+        "for step in range(1):\n"
+        "    model(torch.ones(1)).backward()\n"
+        "    held.later = iter(held), held.scaled(2, 3, plus=1, last=4), model.parameters()"
+    )
+    cell = "held.items[0] = 5\nfirst, second, third = held.later\n"
+    kernel.submit(cell + "print('RESULT', [*first, *second, next(third) is model.weight])")
+    job = terminal.succeeds(preempt.jobs()[0])
+    assert result_in(job.logs()) == "[5, 2, 11, 5, 7, 9, True]"
+
+
+def test_a_masked_array_keeps_its_hard_mask_and_shares_its_data(cells):
+    code = """
+import numpy as np
+data = np.arange(4.0)
+masked = np.ma.array(data, mask=[1, 0, 0, 0], hard_mask=True)[:3]
+for step in range(3):
+    masked[step] = 9; tick()
+result = data.tolist(), masked.tolist()
+"""
+    cells.assert_exact(code)

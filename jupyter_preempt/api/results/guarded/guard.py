@@ -25,7 +25,15 @@ from .refusals import RefusalError, Refusals, Refused
 # Our stored functions, by what they do. Those that are in no list open, start or replay something.
 _MAKERS = {
     *("builtin.missing", "builtin.blank", "builtin.bind", "builtin.cache", "pickle.blank"),
-    *("code.cell", "numpy.generator", "xgboost.matrix", "jax.array", "jax.device", "jax.mesh"),
+    *(
+        "code.cell",
+        "numpy.generator",
+        "numpy.masked",
+        "xgboost.matrix",
+        "jax.array",
+        "jax.device",
+        "jax.mesh",
+    ),
     *("torch.device", "torch.typed-storage", "torch.storage", "torch.tensor", "torch.view"),
     *("torch.generator", "distributed.group", "distributed.blank", "loader.blank"),
     *("class.new", "cache.content-again", "keras.blank", "keras.key", "scipy.distribution"),

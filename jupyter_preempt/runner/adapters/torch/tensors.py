@@ -31,7 +31,7 @@ from ...state.registry import (
 )
 from ...state.unpacking import Purpose, Unpacking
 from ...workdir import append_tracking
-from . import autograd_graphs, backward_order
+from . import autocast_cache, autograd_graphs, backward_order
 from .device_memory import DeviceStorage, bytes_of, fill, sums_of
 
 # The device that a storage on the host was saved from. A pulled one goes back there with a job.
@@ -220,6 +220,9 @@ def _reduce_tensor(packer: Packer, tensor: Any) -> Any:
         arguments += (type(tensor),)
     elif chain:
         arguments += (None, chain)
+    if cast := autocast_cache.cast_of(tensor):
+        saved = UNPACKING, (grad, hooks, dict(vars(tensor))), cast
+        return _revive_tensor, arguments, saved, None, None, _set_state_and_cast
     state = (grad, hooks, dict(vars(tensor))) if grad is not None or hooks or vars(tensor) else None
     return _revive_tensor, arguments, state, None, None, _set_tensor_state
 
@@ -271,6 +274,14 @@ def _set_tensor_state(tensor: Any, state: Any) -> None:
     vars(tensor).update(attributes)
 
 
+@stored("torch.tensor-state-and-cast")
+def _set_state_and_cast(tensor: Any, saved: Any) -> None:
+    unpacking, state, cast = saved
+    _set_tensor_state(tensor, state)
+    if unpacking.purpose is not Purpose.PULL and not unpacking.on_host:
+        autocast_cache.put_back(tensor, cast)
+
+
 def _in_place(tensor: Any) -> rng.Stream | None:
     is_paged = vars(tensor).get("is_paged")  # It looks like the host's memory, but is not.
 
@@ -285,16 +296,19 @@ def _in_place(tensor: Any) -> rng.Stream | None:
             tensor.grad,
             tensor.requires_grad,
             hooks_of(tensor),
+            *filter(None, [is_dense(tensor) and autocast_cache.cast_of(tensor)]),
         )
 
     def put(saved: Any) -> None:
-        data, grad, requires_grad, hooks = saved
+        data, grad, requires_grad, hooks, *casts = saved
         if is_paged:
             tensor.copy_(data)
         else:  # Not a copy, so that it shares its memory with what it did, such as a `state_dict()`.
             tensor.data = data
         tensor.grad, tensor.requires_grad = grad, requires_grad
         _set_tensor_state(tensor, (None, hooks, {}))
+        for cast in casts:
+            autocast_cache.put_back(tensor, cast)
 
     plain = tensor.is_leaf and not (tensor.is_inference() or torch.nn.parameter.is_lazy(tensor))
     return rng.Stream(get, put) if plain else None
