@@ -160,7 +160,12 @@ def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: l
         return f"on the CPU, where {statement.place} puts it"
     numbers = ", with the kernel's numbers" if name in plan.with_the_kernels_numbers else ""
     if statement:
-        return f"on the GPU, where {statement.place} puts it{numbers}"
+        trained = _trained_in(contents, name)
+        share = "on" if all(map(history.torch.place_of, trained)) else "partly on"
+        asked = " ".join(contents.transfer.depends_on.get(name, ()))
+        if "device_count" in asked:
+            return f"{share} the GPU if {statement.place} puts it there{numbers}"
+        return f"{share} the GPU, where {statement.place} puts it{numbers}"
     binder = history.binder(name)
     changers = analysis.changers(name, binder.index if binder else 0, END)
     repeated = [s for s in changers if s in plan.slice.statements and analysis.of(s).probes]

@@ -22,6 +22,7 @@ from .dataflow.draw_chains import generators_used_by
 from .dataflow.effects import Analysis
 from .dataflow.rebuilding import RebuildPlan
 from .dataflow.send_or_replay import TransferPlan
+from .dataflow.setters import AUTOCAST
 from .dataflow.slicing import Slice
 from .kernel.history import END, History, Statement
 from .kernel.recorder import Run, Seeding
@@ -170,6 +171,8 @@ class PreludeText:
         self._load((n for n in attributes if re.split("[.:]", n)[-1] in plan.sets), role)
         if "set_default_device" in plan.sets:
             self._step("_job.rebuild.forget_the_default_device()", role)
+        if AUTOCAST in plan.sets:
+            self._step("_job.rebuild.forget_autocast()", role)
         appended = (os.path.relpath(path, at_submit.cwd) for path in plan.appended)
         self._call("rebuild.appended_to", appended, role)
         self._torch_defaults = at_submit.torch_defaults

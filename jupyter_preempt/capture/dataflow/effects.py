@@ -20,7 +20,7 @@ from ...runner.system import machine
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
 from ..kernel.torch_watch import LONG_LOOP
-from .setters import environment_set_by, settings_in
+from .setters import AUTOCAST, environment_set_by, settings_in, switches_autocast
 from .stateful import changes_when_used
 
 _CHANGES_SELF = re.compile(
@@ -91,6 +91,9 @@ class Analysis:
             effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
             effects.mutates |= self._used_by_threads(statement, effects)
             effects.mutates |= self._decorating(statement)
+            if switches_autocast(statement.nodes, self._namespace):
+                effects.sets.add(AUTOCAST)
+                effects.probes.add(machine.DEVICES)
             if statement.run:
                 seen = statement.run.seen
                 effects.trains |= seen.trained

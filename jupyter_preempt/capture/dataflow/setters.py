@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...runner.rewrite import names
 
 _SETS_A_LIBRARY = re.compile(r"(set|use|enable|disable)_\w+|update|manual_seed(_all)?")
+AUTOCAST = "autocast"  # Among the names of setters: a block that is entered or left by hand.
+
+
+def switches_autocast(nodes: Sequence[ast.stmt], variables: Mapping[str, Any]) -> bool:
+    """Whether this code calls `__enter__` or `__exit__` on an autocast block."""
+    for node in names.in_scope(nodes):
+        if isinstance(node, ast.Attribute) and node.attr in ("__enter__", "__exit__"):
+            block = variables.get(names.root_name(node) or "")
+            if AUTOCAST in f"{ast.unparse(node)} {type(block).__name__}":
+                return True
+    return False
 
 
 def settings_in(node: ast.AST) -> list[tuple[str, ast.expr, list[ast.expr]]]:

@@ -20,6 +20,7 @@ from ..system import machine
 from .patching import wrap
 
 _SHARED = (state.PartialState, state.AcceleratorState, state.GradientState)
+_PLUGINS = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 
 
 @reduces(
@@ -59,8 +60,10 @@ def _share_again(value: Any, saved: tuple[Unpacking, dict[str, Any], str]) -> No
     own = {}
     if attributes and not isinstance(value, state.GradientState):
         own = dict(vars(state.PartialState(cpu=attributes.get("_cpu", False))))
-        if isinstance(value, state.AcceleratorState):
-            own.pop("distributed_type")  # It may say FSDP here.
+        # A plugin writes its type into `PartialState` too, which each new `AcceleratorState` copies.
+        is_a_plugins = attributes.get("distributed_type") in _PLUGINS
+        if is_a_plugins or isinstance(value, state.AcceleratorState):
+            own.pop("distributed_type")
     vars(value).update({**attributes, **own})
 
 

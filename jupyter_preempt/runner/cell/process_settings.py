@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..adapters import trackers
+from ..adapters import autocast_state, trackers
 from ..state import log_handlers, rng
 from ..system.import_hooks import when_imported
 from . import library_options
@@ -33,6 +33,7 @@ def _torch_get(torch: Any) -> dict[str, Any]:
         "gpu": torch.cuda.current_device() if torch.cuda.is_initialized() else 0,
         "gpu seed": (rng.pending_gpu_seed() or [torch.initial_seed()])[0],
         "next_hook": torch.utils.hooks.RemovableHandle.next_id,
+        "autocast": autocast_state.capture(torch),
     }
 
 
@@ -48,6 +49,7 @@ def _torch_set(torch: Any, state: dict[str, Any]) -> None:
     torch.set_grad_enabled(state["grad"])
     torch.set_default_dtype(getattr(torch, state["dtype"]))
     torch.set_anomaly_enabled(state["anomaly"])
+    autocast_state.restore(torch, state.get("autocast", {}))
     choose_gpu(state)
     if "gpu seed" in state:  # Where CUDA had started, its generators are restored after this.
         torch.cuda.manual_seed_all(state["gpu seed"])

@@ -95,7 +95,7 @@ class ProcessState:
     def as_set_up(self, saved: SavedProcess, keeps_its_draws: bool) -> SavedProcess:
         """For a refit: `saved`, but with the settings that the set-up has chosen for this hardware."""
         own = self.capture()
-        torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed")}
+        torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed", "autocast")}
         settings = {**saved["settings"], "torch": {**saved["settings"]["torch"], **torch}}
         settings.update(
             {key: value for key, value in own["settings"].items() if key.startswith("set_")}

@@ -22,18 +22,22 @@ from .parts import is_a
 _checked: weakref.WeakSet[Any] = weakref.WeakSet()
 _expected: dict[int, tuple[weakref.ref[Any], str, str]] = {}
 _left_over: list[Any] = []
+_idle_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_lines_on_the_cpu: set[str] = set()  # The backward passes there have been looked at.
+_is_checking = True
 _has_backpropagated = False
+_IDLE_STEPS = 3
 
 
 @contextlib.contextmanager
 def unchecked() -> Iterator[None]:
     """A backward pass in this block is not the job's training."""
-    global _has_backpropagated
-    before, _has_backpropagated = _has_backpropagated, True
+    global _is_checking
+    before, _is_checking = _is_checking, False
     try:
         yield
     finally:
-        _has_backpropagated = before
+        _is_checking = before
 
 
 def trained_in(value: Any) -> list[Any]:
@@ -84,10 +88,17 @@ def _users_line() -> str:
     return "its first backward pass"
 
 
-def _check_the_device(loss: Any) -> None:
+def _check_the_device(losses: Any) -> None:
+    """Look at the first backward pass of each line whose loss is on the CPU."""
+    loss = losses[0] if isinstance(losses, (list, tuple)) and losses else losses
     job = attempt.of_this_process()
-    leaves = list(_leaves_under(loss.grad_fn)) if getattr(loss, "grad_fn", None) else []
-    if not job or not leaves or not all(leaf.is_cpu for leaf in [loss, *leaves]):
+    if not (job and (job.settings.gpus or _expected) and torch.is_tensor(loss) and loss.is_cpu):
+        return
+    if _users_line() in _lines_on_the_cpu or loss.grad_fn is None:
+        return
+    _lines_on_the_cpu.add(_users_line())
+    leaves = list(_leaves_under(loss.grad_fn))
+    if not leaves or not all(leaf.is_cpu for leaf in leaves):
         return
     for leaf in leaves:
         if id(leaf) in _expected and _expected[id(leaf)][0]() is leaf:
@@ -104,21 +115,47 @@ def _check_the_device(loss: Any) -> None:
         )
 
 
-def _backward(real: Any, losses: Any, *args: Any, **keywords: Any) -> Any:
+def _backward(real: Any, *args: Any, **keywords: Any) -> Any:
     global _has_backpropagated
-    if not _has_backpropagated:
+    if _is_checking:
         _has_backpropagated = True
         while _left_over:
             autograd_graphs.mark_as_idle(_left_over.pop())
-        _check_the_device(losses[0] if isinstance(losses, (list, tuple)) else losses)
-    return real(losses, *args, **keywords)
+        _check_the_device(args[0] if args else keywords.get("tensors"))
+    return real(*args, **keywords)
+
+
+def _grad(real: Any, *args: Any, **keywords: Any) -> Any:
+    if _is_checking and not torch.compiler.is_compiling():
+        _check_the_device(args[0] if args else keywords.get("outputs"))
+    return real(*args, **keywords)
+
+
+def _check_that_it_learns(optimizer: Any) -> None:
+    """Warn if its first steps after a backward pass all find no gradient."""
+    parameters = (part for group in optimizer.param_groups for part in group["params"])
+    _idle_steps[optimizer] += 1
+    if any(part.grad is not None or not part.requires_grad for part in parameters):
+        del _idle_steps[optimizer]
+    elif _idle_steps[optimizer] == _IDLE_STEPS and (job := attempt.of_this_process()):
+        del _idle_steps[optimizer]
+        job.warn(
+            f"The optimizer at {_users_line()} finds no gradients, so it learns nothing. If its "
+            "model has been made again, make the optimizer again after that."
+        )
 
 
 def _before_a_step(optimizer: Any, args: Any, keywords: Any) -> None:
-    if torch.compiler.is_compiling() or optimizer in _checked:
+    if torch.compiler.is_compiling():
+        return
+    has_a_closure = any(map(callable, (*args[1:], *keywords.values())))
+    if _idle_steps and optimizer in _idle_steps and _has_backpropagated and not has_a_closure:
+        _check_that_it_learns(optimizer)
+    if optimizer in _checked:
         return
     _checked.add(optimizer)
     if type(optimizer).__module__.startswith("torch.optim"):
+        _idle_steps[optimizer] = 0
         # It may have been trained with in the kernel, and its model have been moved by the cell.
         placement.follow_parameters(optimizer, lambda tensor, device, _: tensor.to(device))
     if job := attempt.of_this_process():
@@ -126,6 +163,7 @@ def _before_a_step(optimizer: Any, args: Any, keywords: Any) -> None:
 
 
 def install() -> None:
-    """Check the device at the first backward pass, and each optimizer at its first step."""
+    """Check the device of backward passes, and each optimizer at its first steps."""
     wrap(torch.autograd, "backward", _backward)
+    wrap(torch.autograd, "grad", _grad)
     register_optimizer_step_pre_hook(_before_a_step)

@@ -15,6 +15,7 @@ from typing import Any
 
 from ...formats.bundle import BundleManifest
 from ...formats.errors import PreemptError
+from ..adapters import autocast_state
 from ..state.fingerprint import fingerprint
 from ..state.packing import Packing
 from ..state.registry import from_notebook
@@ -97,6 +98,10 @@ class Rebuild:
     def forget_the_default_device(self) -> None:
         """Undo the kernel's default device, so that the statements choose it anew."""
         importlib.import_module("torch").set_default_device(None)
+
+    def forget_autocast(self) -> None:
+        """Leave the blocks that the kernel has entered by hand, so that the statements enter them."""
+        autocast_state.restore(importlib.import_module("torch"), autocast_state.OFF)
 
     def torch_defaults(self, dtype: str, has_gradients: bool) -> None:
         """Set these as they were in the kernel at this point."""

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any, cast
 
+from ..devices.outline import is_setting
 from ..rewrite.syntax import FRAME
 from ..state import contexts, library_globals
 from ..state.open_files import adapter_of
-from ..state.packing import ATOMS, Packer
+from ..state.packing import Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
 
 # Entering these a second time is known to change nothing that is saved.
@@ -87,7 +88,7 @@ class Block:
         if self.call:
             self.manager = _GeneratorBlock(*self.call)
         attributes = getattr(self.manager, "__dict__", {})
-        remembered = {name: value for name, value in attributes.items() if type(value) in ATOMS}
+        remembered = {name: value for name, value in attributes.items() if is_setting(value)}
         with entering_again():
             value = type(self.manager).__enter__(self.manager)
         attributes.update(remembered)

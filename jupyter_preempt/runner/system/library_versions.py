@@ -22,17 +22,22 @@ _LIGHTNING = {
     "utilities/combined_loader.py": ["_ModeIterator"],
 }
 # For each package and file: classes, functions and methods, with the arguments that they are given.
+# A `|` stands between the places where different versions have a part.
 _NEEDED = {
     "transformers": {
         "trainer.py": [
             *("Trainer.train", "Trainer._inner_training_loop", "Trainer.get_batch_samples"),
             *("Trainer._load_rng_state", "Trainer._load_from_checkpoint"),
             *("Trainer._load_optimizer_and_scheduler", "Trainer.set_initial_training_values"),
+            *("TrainerState", "get_last_checkpoint", "deepspeed_load_checkpoint"),
+            "compare_trainer_and_checkpoint_args|Trainer.compare_trainer_and_checkpoint_args",
         ],
         "trainer_callback.py": [
             "CallbackHandler.on_train_begin(args, state, control)",
             "CallbackHandler.on_log(args, state, control, logs)",
             "TrainerState.save_to_json(json_path)",
+            "TrainerState.compute_steps(args, max_steps)",
+            "TrainerState.init_training_references(trainer, max_steps, epochs, trial)",
         ],
     },
     "lightning": {f"pytorch/{file}": parts for file, parts in _LIGHTNING.items()},
@@ -60,16 +65,22 @@ def misfit(package: str) -> str | None:
         file = Path(spec.origin).parent / name
         tree = ast.parse(file.read_bytes() if file.exists() else "")
         for part in parts:
-            if not _has(tree, part):
-                return part
+            if not any(_has(tree, place) for place in part.split("|")):
+                return part.partition("|")[0]
     return None
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom):
+        return [alias.asname or alias.name for alias in node.names]
+    return [getattr(node, "name", "")]
 
 
 def _has(tree: ast.AST, part: str) -> bool:
     path, is_called, listed = part.rstrip(")").partition("(")
     node = tree
     for name in path.split("."):
-        named = [child for child in getattr(node, "body", ()) if getattr(child, "name", "") == name]
+        named = [child for child in getattr(node, "body", ()) if name in _bound_by(child)]
         if not named:
             return False
         node = named[-1]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import re
 import stat
 import time
@@ -20,11 +21,12 @@ from ..system import completeness
 from .call_marker import CallMarker
 from .checkpoint_context import CheckpointContext
 from .external_checkpoints import ExternalCheckpoints, Shape, age_of, kind_of
-from .file_kinds import LOOKS_LIKE_A_CHECKPOINT
+from .file_kinds import A_LOG, LOOKS_LIKE_A_CHECKPOINT
 from .links import stamp_of
 from .saved_files import Entry
 
 _NOT_WHOLE = re.compile(r"(.*/)?(\.|te?mp[-_]).*|.*[._-](te?mp|part)\b.*", re.I)
+_OF_A_STEP = re.compile(r"(global_?)?(step|epoch|iter(ation)?|snapshot)[-_=]?\d+", re.I)
 
 
 class LibraryCheckpoints(ExternalCheckpoints):
@@ -83,14 +85,17 @@ class LibraryCheckpoints(ExternalCheckpoints):
         found = super()._matches()
         since_ns = (self._since or 0) * 1e9
         named = tuple(f"{item}/" for item in found)
-        for name, status in self._workdir.changes().written.items():
-            is_new = stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named)
-            if (
-                is_new
-                and LOOKS_LIKE_A_CHECKPOINT.fullmatch(name)
-                and not _NOT_WHOLE.fullmatch(name)
-            ):
-                found.setdefault(_item_of(name), {})[name] = stamp_of(status)
+        new = {
+            name: stamp_of(status)
+            for name, status in self._workdir.changes().written.items()
+            if stat.S_ISREG(status.st_mode) and not f"{name}/".startswith(named)
+            if not _NOT_WHOLE.fullmatch(name)
+        }
+        saves = set(filter(LOOKS_LIKE_A_CHECKPOINT.fullmatch, new))
+        folders = {_folder_of(name) for name in saves}
+        for name, stamp in new.items():
+            if name in saves or (_folder_of(name) in folders and not A_LOG.search(name)):
+                found.setdefault(_item_of(name), {})[name] = stamp
         return {item: shape for item, shape in found.items() if age_of(shape) >= since_ns}
 
     def _is_whole(self, item: str, shape: Shape, quiet: float, sure: bool) -> bool:
@@ -143,6 +148,15 @@ def _item_of(name: str) -> str:
     folders = Path(name).parts[:-1]
     for depth in range(1, len(folders) + 1):
         folder = "/".join(folders[:depth])
-        if LOOKS_LIKE_A_CHECKPOINT.fullmatch(folder) and re.search(r"\d", folders[depth - 1]):
+        is_numbered = re.search(r"\d", folders[depth - 1])
+        if is_numbered and LOOKS_LIKE_A_CHECKPOINT.fullmatch(folder):
+            return folder
+        if _OF_A_STEP.fullmatch(folders[depth - 1]):
             return folder
     return name
+
+
+def _folder_of(name: str) -> str:
+    """The files of one save are in this folder. The others there say what the weights are of."""
+    item = _item_of(name)
+    return os.path.dirname(name) if item == name else item

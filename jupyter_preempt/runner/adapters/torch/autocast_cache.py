@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import autocast_state
+
 Cast = tuple[Any, Any]  # Its dtype, and its numbers unless a new cast would have the same.
 
 
@@ -53,8 +55,7 @@ def cast_of(tensor: Any) -> Cast | None:
     """What the cache has for a tensor, if anything."""
     if not (tensor.requires_grad and tensor.dtype is torch.float32 and tensor.is_leaf):
         return None
-    torch.autocast_increment_nesting()
-    if not torch.autocast_decrement_nesting() or not (tensor.is_cuda or tensor.is_cpu):
+    if not autocast_state.depth(torch) or not (tensor.is_cuda or tensor.is_cpu):
         return None
     cast = _look_up(tensor, torch.float16 if tensor.is_cuda else torch.bfloat16)
     if cast is None or cast is tensor:
