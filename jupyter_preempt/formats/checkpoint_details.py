@@ -44,7 +44,8 @@ class LandmarkDetails(TypedDict):
     """Where the job's set-up ends. A resume on other hardware runs the code again up to there."""
 
     at: list[list[str]]  # For each frame: its function's path, and the key of its resume point.
-    loops: dict[str, list[Any]]  # By open loop: its length, and its range as text.
+    # By open loop: its length, and its range as text. By open generator: see `open_generators`.
+    loops: dict[str, list[Any]]
     trains: bool  # Whether training has begun there, so that the landmark moves no more.
 
 

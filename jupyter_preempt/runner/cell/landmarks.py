@@ -18,6 +18,7 @@ from ..flow.frames import Frame, Loop
 from ..state.memory import Blob, Part, data_of
 from ..state.packing import Packer, Packing
 from ..state.variables import values_in
+from . import open_generators
 
 
 def position_of(stack: Sequence[Frame]) -> list[list[str]]:
@@ -42,6 +43,18 @@ def loops_in(frames: Sequence[tuple[str, dict[str, Any]]]) -> dict[str, Loop]:
     return {f"{path} {key}": slot for path, key, slot in slots if type(slot) is Loop}
 
 
+def loaders_in(loops: Mapping[str, Loop]) -> dict[Any, Any]:
+    """The data sets and samplers that these loops read from, which may be in no variable."""
+    from ..adapters.torch import data_loader
+
+    found: dict[Any, Any] = {}
+    for key, loop in loops.items():
+        iterators = filter(data_loader.is_an_iterator, open_generators.behind([loop.iterator]))
+        for number, iterator in enumerate(iterators):
+            found["loop", key, f"loader {number}"] = data_loader.sources_of(iterator)
+    return found
+
+
 def extent_of(loop: Loop) -> list[Any]:
     """A loop's length and range, to tell whether it runs over the same on other hardware."""
     return [loop.length, repr(loop.range)]
@@ -64,10 +77,12 @@ class Landmark:
     @classmethod
     def here(cls, found: Mapping[str, Any], stack: Sequence[Frame], packing: Packing) -> Landmark:
         """Make a landmark of the present position and variables."""
+        slots = [(frame.outline.source.path, frame.slots) for frame in stack]
         values = values_of(found, [(frame.outline.source.path, frame.cells) for frame in stack])
+        values.update(loaders_in(loops_in(slots)))
         parts = outline.outline_of(values).get("parts", {})
         pack = Packer(packing).add({step[1]: part for step, part in parts.items()}).parts()
-        slots = [(frame.outline.source.path, frame.slots) for frame in stack]
         loops = {key: extent_of(loop) for key, loop in loops_in(slots).items()}
+        loops.update(open_generators.under([*loops_in(slots).values(), *values.values()]))
         details: LandmarkDetails = {"at": position_of(stack), "loops": loops, "trains": False}
         return cls(details, [Blob(bytes(data_of(part))) for part in pack])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -92,15 +92,18 @@ class ProcessState:
             "clocks": self._clocks.capture(),
         }
 
-    def as_set_up(self, saved: SavedProcess, keeps_its_draws: bool) -> SavedProcess:
-        """For a refit: `saved`, but with the settings that the set-up has chosen for this hardware."""
+    def as_set_up(self, saved: SavedProcess, own_draws: Collection[str]) -> SavedProcess:
+        """For a refit: `saved`, but with the settings that the set-up has chosen for this hardware.
+
+        The generators that are named in `own_draws` keep the set-up's states too.
+        """
         own = self.capture()
         torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed", "autocast")}
         settings = {**saved["settings"], "torch": {**saved["settings"]["torch"], **torch}}
         settings.update(
             {key: value for key, value in own["settings"].items() if key.startswith("set_")}
         )
-        random = saved["random"] if keeps_its_draws else own["random"]
+        random = {**saved["random"], **{name: own["random"][name] for name in own_draws}}
         env = {**saved["env"], **own["env"]}
         return {
             **saved,

@@ -6,6 +6,7 @@ With half the ranks, a schedule of `epochs * len(loader)` steps is twice as long
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -20,15 +21,24 @@ class Schedule(NamedTuple):
     scheduler: Any
     lengths: list[int]
     functions: list[Any]  # Those of a `LambdaLR`.
+    factor: float | None  # What the first of those last gave.
 
 
 def find_schedules(objects: Iterable[Any], variables: Mapping[Any, Any]) -> list[Schedule]:
     """The schedulers among these objects. `variables` are the globals that their functions read."""
     return [
-        Schedule(one, _lengths_of(one, variables), list(vars(one).get("lr_lambdas", ())))
+        Schedule(
+            one, _lengths_of(one, variables), list(vars(one).get("lr_lambdas", ())), _factor_of(one)
+        )
         for one in objects
         if any(base.__name__ == "LRScheduler" for base in type(one).__mro__)
     ]
+
+
+def _factor_of(scheduler: Any) -> float | None:
+    state = vars(scheduler)
+    is_known = type(scheduler).__name__ == "LambdaLR" and state.get("base_lrs", [0])[0]
+    return float(state["_last_lr"][0] / state["base_lrs"][0]) if is_known else None
 
 
 def _lengths_of(scheduler: Any, variables: Mapping[Any, Any]) -> list[int]:
@@ -62,3 +72,26 @@ def stretch(
                     vars(scheduler)[name] = vars(scheduler)[name] * new // old
             return True
     return False
+
+
+def carry_over(saved: Schedule, fresh: Schedule, ratios: Collection[float]) -> None:
+    """Let a saved scheduler go on as the fresh one would, from the same share of its length.
+
+    A function may have its length from anywhere. So its position is checked by the rate that it gives.
+    """
+    scheduler = saved.scheduler
+    position = vars(scheduler).get("last_epoch", 0)
+    is_stretched = stretch(scheduler, saved.lengths, fresh.lengths, ratios)
+    functions = fresh.functions if is_stretched else vars(scheduler).get("lr_lambdas")
+    if functions and saved.factor is not None:
+        positions = [scheduler.last_epoch, position, *(int(position * ratio) for ratio in ratios)]
+        scheduler.last_epoch = min(positions, key=lambda at: _miss(functions[0], at, saved.factor))
+    if functions:
+        scheduler.lr_lambdas = functions
+
+
+def _miss(function: Any, position: int, factor: float | None) -> float:
+    try:
+        return abs(float(function(position) - factor))
+    except Exception:  # The position may be past the end of a table.
+        return math.inf

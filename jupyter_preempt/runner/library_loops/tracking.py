@@ -377,7 +377,7 @@ class _Tracked(Training):
         cell.opened.move_to_ends()
         process = Unpacker(unpacking, pieces, checkpoint.packs["process now"]).load()
         if refit:
-            process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
+            process = cell.process.as_set_up(process, refit.own_draws())
         else:
             unpacking.home_at = anchor.home_at
         cell.process.prepare(process)

@@ -25,19 +25,21 @@ from ...formats.run_variables import SCRATCH
 from ..adapters.torch import cuda_objects, data_loader
 from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
+from ..cell import open_generators
 from ..cell.cell_attempt import CellAttempt
-from ..cell.landmarks import Landmark, extent_of, loops_in, position_of, values_of
+from ..cell.landmarks import Landmark, extent_of, loaders_in, loops_in, position_of, values_of
 from ..devices import classes, outline, references, schedules
 from ..devices.merge import Merge
 from ..devices.parts import is_a
 from ..flow.blocks import SetUpIsOver
 from ..flow.frames import Frame, Loop
 from ..rewrite.sources import Source
-from ..state import device_names
+from ..state import device_names, rng
 from ..state.reducers import Missing
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE, ranks_of
 from ..workdir import append_tracking
+from . import other_ranks
 
 _REMOVALS = ("os.remove", "shutil.rmtree")
 
@@ -62,6 +64,12 @@ class Refit:
         self._shards: list[SavedShard] = []
         self._wrappers: list[Any] = []
         self.chosen: Any = None
+        gather = cell.coordinator.gather if cell.coordinator else lambda topic, value: [value]
+        self._other_ranks = other_ranks.OtherRanks(cell.rank, self.ranks_before, gather)
+
+    def own_draws(self) -> set[str]:
+        """The global generators that keep the states which the set-up has left them in."""
+        return self._other_ranks.with_their_own_draws(rng.capture())
 
     def set_up(self, code: CodeType) -> None:
         """Run the cell from its start, until `stop_if_set_up` ends that."""
@@ -102,6 +110,7 @@ class Refit:
             found, [(frame.outline.source.path, frame.cells) for frame in stack]
         )
         self._loops = loops_in([(frame.outline.source.path, frame.slots) for frame in stack])
+        self._fresh.update(loaders_in(self._loops))
         if self.change:
             cell.landmark = Landmark.here(found, stack, cell.packing)
             cell.landmark.details["trains"] = bool(landmark and landmark["trains"])
@@ -135,31 +144,38 @@ class Refit:
         frames = [(Source(*source).path, cells) for source, _, cells, _ in saved_frames]
         slots = [(Source(*source).path, slots) for source, _, _, slots in saved_frames]
         values = {**values_of(saved, frames), ("slots",): [own for _, own in slots]}
+        values.update(loaders_in(loops_in(slots)))
         before = {}
         if self.change and LANDMARK in self._packs:
             unpacking = cell.unpacking(Purpose.RESUME)
             before = Unpacker(unpacking, self._pieces, self._packs[LANDMARK]).load()
+        unsent = []
         if self.has_other_ranks:
             self._refuse_unless_data_parallel(loaded)
+            self._refuse_generators_of_other_ranks([*loops_in(slots).values(), *values.values()])
+            self._other_ranks.share_out(values, self._fresh, before)
+        if self.change:
+            unsent = self._mean_of_unsent_gradients(loaded)
         merge = Merge(cell.warn, strict=True, in_place=GRAPHS in self._details)
         merge.placement.chosen = self.chosen = self._chosen_gpu()
-        saved_lengths = {
-            id(one.scheduler): one.lengths for one in schedules.find_schedules(loaded, saved)
+        saved_schedules = {
+            id(one.scheduler): one for one in schedules.find_schedules(loaded, saved)
         }
         fresh_schedules = schedules.find_schedules(outline.near(self._fresh, 100_000), self._fresh)
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
         self.fill_shards(merge.shards, "state")
+        for parameter, gradient in unsent:
+            merge.shards.add_to_the_gradient(parameter, gradient)
         _write_back(values, saved, frames)
         if self.change:
             self.fit_loaders(loaded)
             ratios = [*self._fit_loops(loops_in(slots)), self.ranks_before / cell.ranks]
+            if any(type(value).__name__ == "AcceleratedScheduler" for value in loaded):
+                ratios += [ratio * cell.ranks / self.ranks_before for ratio in (1, *ratios)]
             for fresh in fresh_schedules:
-                scheduler = merge.result(fresh.scheduler)
-                old_lengths = saved_lengths.get(id(scheduler), [])
-                is_stretched = schedules.stretch(scheduler, old_lengths, fresh.lengths, ratios)
-                if is_stretched and fresh.functions:
-                    scheduler.lr_lambdas = fresh.functions
+                if old := saved_schedules.get(id(merge.result(fresh.scheduler))):
+                    schedules.carry_over(old, fresh, ratios)
         self._fresh, self._loops = {}, {}
 
     def _chosen_gpu(self) -> Any:
@@ -173,22 +189,54 @@ class Refit:
             return torch.device(gpus[0])
         return torch.device("cuda") if is_in_a_library else None
 
+    def _load_part_of(self, rank: int, pack: str, anchored: Any = None) -> list[Any]:
+        """Load a pack of an earlier rank to look at it, and note its shards and wrappers anew."""
+        self._shards, self._wrappers, cell = [], [], self._cell
+        looking = Unpacking(dict(cell.namespace), Purpose.PULL, cell.secrets, anchored=anchored)
+        part = part_of(self._whole, rank).packs[pack]
+        unpacker = Unpacker(self.loading(looking), self._pieces, part)
+        unpacker.load()
+        return unpacker.objects()
+
+    def _mean_of_unsent_gradients(self, loaded: list[Any]) -> list[tuple[SavedShard, Any]]:
+        """Give DDP's saved parameters the mean over the earlier ranks. Returns that for the shards."""
+        own = other_ranks.unsent_gradients(loaded, self._wrappers)
+        if not own:
+            return []
+        kept = self._shards, self._wrappers
+        parts = (self._load_part_of(rank, "state") for rank in range(self.ranks_before))
+        means = other_ranks.mean_of(other_ranks.unsent_gradients(p, self._wrappers) for p in parts)
+        self._shards, self._wrappers = kept
+        for (parameter, _), mean in zip(own, means):
+            if not is_a(parameter, SavedShard):
+                parameter.grad = mean
+        return [(one, mean) for (one, _), mean in zip(own, means) if is_a(one, SavedShard)]
+
     def fill_shards(self, shards: Shards, pack: str, anchored: Any = None) -> None:
         """Fill this rank's shards from that pack of each earlier rank. Its own is loaded."""
-        own, cell = list(self._shards), self._cell
+        own = list(self._shards)
 
         def of_rank(rank: int) -> list[SavedShard]:
-            self._shards = []
-            looking = Unpacking(dict(cell.namespace), Purpose.PULL, cell.secrets, anchored=anchored)
-            Unpacker(
-                self.loading(looking), self._pieces, part_of(self._whole, rank).packs[pack]
-            ).load()
+            self._load_part_of(rank, pack, anchored)
             return self._shards
 
         if own:
             others = map(of_rank, range(self.ranks_before))
             shards.fill(own, others if self.has_other_ranks else [own])
         self._shards = []
+
+    def _refuse_generators_of_other_ranks(self, saved: list[Any]) -> None:
+        """Raise if a generator would go on with another rank's share of the data."""
+        if not (self._cell.landmark and LANDMARK in self._details):
+            return
+        then, here = self._details[LANDMARK]["loops"], self._cell.landmark.details["loops"]
+        for key in sorted(open_generators.under(saved).keys() & then.keys() & here.keys()):
+            if then[key] != here[key]:
+                raise PreemptError(
+                    f"Since the checkpoint, {self.change}. `{key.partition(' ')[2]}` is a generator "
+                    "that was started for the earlier ranks, so it would skip or repeat data. "
+                    f"{AS_BEFORE}"
+                )
 
     def _refuse_unless_data_parallel(self, loaded: list[Any]) -> None:
         """Raise if each rank has work of its own, which other ranks would lose or do twice."""
@@ -223,7 +271,7 @@ class Refit:
     def fit_loaders(self, loaded: list[Any]) -> None:
         """Adapt the DataLoader iterators among these objects to this hardware."""
         for value in loaded:
-            data_loader.fit_to_the_hardware(value, has_other_ranks=self.has_other_ranks)
+            data_loader.fit_to_the_hardware(value, self.ranks_before / self._cell.ranks)
 
     def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
         """Move each loop whose length differs on this hardware to the same share of its new length.

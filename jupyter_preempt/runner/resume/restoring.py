@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 _ASKS_FOR_A_GPU = re.compile(r"cuda|(?i:accelerator)|Trainer")
 _OTHER_BATCHES = (
     " A step may now have more or fewer samples. Epochs and schedulers go on at the same share of "
-    "their length, and counters of your own keep their values."
+    "their length. Your own counters keep their values, so a rank's running sum is lost with that "
+    "rank, and a new rank has a copy of another's."
 )
 
 
@@ -66,7 +67,7 @@ def restore(
         refit.set_up(cell.compile(details["reach"]))
         unpacking = refit.loading(unpacking)
         if refit.change:
-            process = cell.process.as_set_up(process, cell.rank < refit.ranks_before)
+            process = cell.process.as_set_up(process, refit.own_draws())
     else:
         _make_room(cell, unpacking, on_devices, details["variables"])
     _note_the_set_up(cell, refit)

@@ -36,6 +36,7 @@ _Single: Any = dataloader._SingleProcessDataLoaderIter
 _Multi: Any = dataloader._MultiProcessingDataLoaderIter
 _worker_loop = _utils.worker._worker_loop
 _LENGTH = "_preempt_length"  # Of the epoch, in batches, when it was saved.
+_ROWS = "_preempt_rows"  # In a batch, at that time.
 # By their loader's id: restored iterators whose epoch was begun by a library's iterator, such as a
 # WebLoader's. The replay of that will begin the epoch again, so they are started only when used.
 _awaiting_a_tape: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -147,7 +148,7 @@ class _Epochs:
 
 @reduces(_Single)
 def _single(packer: Packer, iterator: Any) -> Any:
-    state = {**vars(iterator), _LENGTH: _length_of(iterator._index_sampler)}
+    state = {**vars(iterator), **_sizes_of(iterator._index_sampler)}
     return copyreg.__newobj__, (type(iterator),), state  # type: ignore[attr-defined]
 
 
@@ -182,7 +183,7 @@ def _multi(packer: Packer, iterator: Any) -> Any:
             "replay": None,
             "reports": None,
             "tape": type(None),
-            _LENGTH: _length_of(iterator._index_sampler),
+            **_sizes_of(iterator._index_sampler),
         },
     )
     return _blank, (UNPACKING,), state, None, None, _restart_later
@@ -228,7 +229,9 @@ def _restart(iterator: Any) -> None:
         iterator.__init__(epochs.loader)
         for _ in range(wanted.count):
             next(iterator, None)
-    wanted.check(epochs.samples, "A DataLoader with workers", iterator._preempt_warn)
+        wanted.check(epochs.samples, "A DataLoader with workers", iterator._preempt_warn)
+        for _ in range(vars(epochs).pop("to_skip", 0)):
+            next(iterator, None)
 
 
 def _skip_ahead(iterator: Any, epochs: _Epochs) -> bool:
@@ -306,39 +309,68 @@ def _length_of(sampler: Any) -> int | None:
         return None
 
 
+def _sizes_of(sampler: Any) -> dict[str, Any]:
+    return {_LENGTH: _length_of(sampler), _ROWS: getattr(sampler, "batch_size", 1)}
+
+
 def is_an_iterator(value: Any) -> bool:
     """Whether this is a DataLoader's iterator."""
     return issubclass(type(value), _Base) and "_preempt_workers" not in vars(value)
 
 
-def fit_to_the_hardware(value: Any, has_other_ranks: bool) -> None:
+def sources_of(iterator: Any) -> list[Any]:
+    """The data set and the sampler of an iterator, also of one that has just been loaded."""
+    if saved := vars(iterator).get("_preempt_saved"):
+        return [saved["loader"].dataset, saved["loader"]._index_sampler]
+    return [iterator._dataset, iterator._index_sampler]
+
+
+def fit_to_the_hardware(value: Any, share: float) -> None:
     """If this is an iterator that has just been loaded, let it follow its loader's new settings.
 
-    It goes on at the same share of the epoch. With `has_other_ranks` it does so even if the epoch is as
-    long as before, since this rank's batches may be others.
+    It goes on at the same share of the epoch. `share` is how many times as much of the data a rank now
+    has. Unless that is 1, this rank's batches may be others even if the epoch is as long as before.
     """
     if not is_an_iterator(value):
         return
     has_workers = "_preempt_saved" in vars(value)
     state = value._preempt_saved if has_workers else vars(value)
-    sampler = state["loader"]._index_sampler if has_workers else value._index_sampler
+    loader = state["loader"] if has_workers else value
+    sampler = loader._index_sampler
     if not has_workers:
         value._pin_memory = value._pin_memory and torch.cuda.is_available()
-    old_length, new_length = state.get(_LENGTH), _length_of(sampler)
-    if not (old_length and new_length) or (old_length == new_length and not has_other_ranks):
+    given = state["samples"].count if has_workers else value._num_yielded
+    old_length, sizes = state.get(_LENGTH), _sizes_of(sampler)
+    is_a_stream = loader._dataset_kind == dataloader._DatasetKind.Iterable
+    if is_a_stream and share != 1:
+        done = int(given * share * state.get(_ROWS, sizes[_ROWS]) / sizes[_ROWS])
+    elif old_length and sizes[_LENGTH] and (old_length != sizes[_LENGTH] or share != 1):
+        done = given * sizes[_LENGTH] // old_length
+    else:
         return
-    done = (
-        (state["samples"].count if has_workers else value._num_yielded) * new_length // old_length
-    )
     iterators.give_up(state["sampler" if has_workers else "_sampler_iter"])
     indices = _saveable_indices(sampler, iter(sampler))
-    for _ in range(done):
+    for _ in range(0 if is_a_stream else done):
         next(indices)
     if has_workers:
-        birth = temporary_state.TemporaryState.around(state["loader"])
+        birth = temporary_state.TemporaryState.around(loader)
         state.update(sampler=indices, indices=[], samples=Samples(), birth=birth, progress=None)
+        state["to_skip"] = done if is_a_stream else 0  # Only `_restart` can pass over batches.
     else:
         state.update(_sampler_iter=indices, _num_yielded=done)
+        if is_a_stream:
+            _read_anew(value, done)
+
+
+def _read_anew(iterator: Any, batches: int) -> None:
+    """Start the stream of an iterator with no workers again, and pass over so many batches."""
+    old = iterator._dataset_fetcher
+    iterators.give_up(old.dataset_iter)
+    options = old.auto_collation, old.collate_fn, old.drop_last
+    fetcher = iterator._dataset_fetcher = type(old)(iterator._dataset, *options)
+    with contextlib.suppress(StopIteration):
+        for _ in range(batches):
+            fetcher.fetch(iterator._next_index())
 
 
 def _loop(*arguments: Any) -> None:

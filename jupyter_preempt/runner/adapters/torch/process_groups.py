@@ -104,6 +104,7 @@ def _wrap_again(model: Any, saved: tuple[Unpacking, dict[str, Any], Any]) -> Non
         torch.nn.Module.__init__(model)
         model.module, model.device_ids = attributes["_modules"]["module"], []
         model.training = attributes["training"]
+        model.require_forward_param_sync = attributes.get("require_forward_param_sync", True)
 
 
 @content_of(DistributedDataParallel)

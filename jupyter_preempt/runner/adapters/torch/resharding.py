@@ -114,6 +114,12 @@ class Shards:
             saved.shape, dtype=saved.local.dtype, device_mesh=mesh, placements=placements
         )
 
+    def add_to_the_gradient(self, saved: SavedShard, whole: Any) -> None:
+        """Add this rank's part of a whole gradient to that of a saved shard's target."""
+        target = self._targets[id(saved)]
+        part = self._take(whole, torch.zeros_like(target))
+        target.grad = part if target.grad is None else target.grad + part
+
     def fill(self, own: Sequence[SavedShard], of_each_rank: Iterable[Sequence[SavedShard]]) -> None:
         """Copy into each target what it overlaps of every earlier rank's shard."""
         for shards in of_each_rank:
