@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,19 @@ def test_a_changed_signature_is_named_at_submit(kernel, tmp_path):
     kernel.run(f"import sys; sys.path.insert(0, {str(copy.parent)!r})")
     said = kernel.submit("import lightning\nlightning.Trainer().fit(None)", "--dry-run").text
     assert "lightning has no `_TrainingEpochLoop.on_advance_end(data_fetcher)`" in said
+
+
+def test_a_function_that_the_trainer_imports_by_another_name_is_a_misfit(tmp_path, monkeypatch):
+    real = Path(importlib.util.find_spec("transformers").origin).parent
+    (copy := tmp_path / "transformers").mkdir()
+    for name in ("__init__.py", "trainer_callback.py"):
+        shutil.copy(real / name, copy)
+    name = "compare_trainer_and_checkpoint_args"
+    text = (real / "trainer.py").read_text()
+    (copy / "trainer.py").write_text(text.replace(f"    {name},", f"    {name} as compare,"))
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert library_versions.misfit.__wrapped__("transformers") == name
 
 
 def test_a_librarys_trainer_with_a_loop_of_its_own_is_named(kernel, site_packages):

@@ -69,6 +69,49 @@ def test_a_write_that_neither_a_version_nor_a_gradient_shows_is_saved(cells):
     assert len(large) == 1 and large[0] <= 32 << 20
 
 
+FULL = """
+import torch
+from fate import tick
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(*[torch.nn.Linear(512, 512) for _ in range(12)]).to(device)
+opt = torch.optim.Adam(model.parameters(), foreach=False)
+data = {"rows": (rows := torch.randn(8192, 512).to(device))}
+def step():
+    opt.zero_grad(); model(rows[:2]).sum().backward(); opt.step()
+"""
+STEPS = """
+for number in range(6):
+    step(); tick()
+result = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+print("PEAK", result)
+"""
+
+
+def assert_at_most_a_tenth_more(job, cells):
+    (peak,) = re.findall(r"PEAK (\d+)", succeeds(job).logs())
+    assert 0 < int(peak) <= 1.1 * int(cells.plainly(FULL + STEPS))
+
+
+def test_a_trials_optimizer_state_is_on_the_device_once(new_kernel, cells):
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(FULL, "step(); opt.zero_grad()")
+    kernel.submit(STEPS, gpus.options())
+    assert_at_most_a_tenth_more(preempt.jobs()[0], cells)
+
+
+@pytest.mark.soak
+def test_so_it_is_on_a_resume_from_a_cpu(cells):
+    def env(variables):
+        return [f"{name}={value}" for name, value in variables.items()]
+
+    job = queue(FULL + STEPS, every=2, max_restarts=0, env=env({**gpus.NONE, "FATE": "4s"}))
+    assert job.wait(120) != "succeeded"
+    job.resume(gpus=1, env=env({**gpus.environment(), "FATE": ""}))
+    assert_at_most_a_tenth_more(job, cells)
+    assert "Resuming from step" in job.logs()
+
+
 @pytest.mark.soak
 def test_a_model_from_the_kernel_is_on_the_device_once_after_a_resume(new_kernel):
     kernel = new_kernel(env=gpus.NONE)

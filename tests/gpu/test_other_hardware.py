@@ -1,44 +1,14 @@
 """A job is killed, and resumed with other devices or another number of ranks."""
 
-import re
-
 import pytest
 from rigs import gpus
-from rigs.jobs import command, queue
+from rigs.jobs import command
+from rigs.other_hardware import close, goes_on, hardware, moved, steps_kept
 from rigs.terminal import explains, succeeds
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(500)]
 simulated = gpus.simulated_only
 soak = pytest.mark.soak
-
-
-def hardware(count, fate=""):
-    variables = gpus.environment(count) if count else gpus.NONE
-    variables = {**variables, "JUPYTER_PREEMPT_CHECK_GPU": "0", "FATE": fate}
-    return {"env": [f"{name}={value}" for name, value in variables.items()], "gpus": count}
-
-
-def moved(code, before, after, start=queue):
-    job = start(f"{gpus.START}\n{code}", every=2, max_restarts=0, **hardware(before, "8"))
-    assert job.wait(300) in ("failed", "stopped"), job.logs()
-    job.resume(**hardware(after, "8"), max_restarts=3)
-    return job
-
-
-def goes_on(job):
-    succeeds(job, 400)
-    assert re.search(r"Resuming from step [1-9]", job.logs())
-    (warning,) = job.status()["warnings"]
-    assert "The job goes on, but its result will not have the bits" in warning
-    return gpus.reported(job.logs())[1]
-
-
-def steps_kept(job):
-    return int(re.search(r"Resuming from step (\d+)", job.logs())[1])
-
-
-def close(values):
-    return [pytest.approx(v, rel=1e-3) if type(v) is float else v for v in values]
 
 
 ONE_DEVICE = """

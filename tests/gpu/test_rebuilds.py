@@ -191,6 +191,26 @@ def test_the_submit_names_what_the_job_builds_on_and_does_not_repeat(new_kernel)
     assert failed.error and "has failed for lack of a GPU" in said()
 
 
+@pytest.mark.parametrize("where", ["kernel", pytest.param("cell", marks=pytest.mark.soak)])
+def test_an_autocast_block_that_is_entered_by_hand(where, new_kernel):
+    enter = "block = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)\n"
+    enter += "block.__enter__()\n"
+    cell = """
+for step in range(8):
+    with torch.autocast("cuda", torch.float16):
+        for inner in range(2): tick()
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+report(model(x).float(), str(model(x).dtype), torch.is_autocast_enabled("cpu"))
+"""
+    cells = (START + MODELS + enter, cell) if where == "kernel" else (START + MODELS, enter + cell)
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, cells[0])
+    kernel.submit(cells[1], f"--every 1 {gpus.options(FATE='5n')}")
+    job = succeeds(preempt.jobs()[0])
+    assert "Resuming from step" in job.logs() and not job.status()["warnings"]
+    gpus.assert_same(gpus.reported(job.logs()), gpus.plainly(*cells))
+
+
 def test_a_trials_input_that_the_gpu_draws_anew_is_named(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(gpus.START, START, MODELS, "x = torch.randn(2, 4, device=device)", TRIAL)

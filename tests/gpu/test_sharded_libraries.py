@@ -21,7 +21,7 @@ class Ticks(t.TrainerCallback):
     def on_step_end(self, *args, **options):
         tick()
 arguments = t.TrainingArguments(
-    "out", max_steps=14, learning_rate=1e-2, logging_steps=1, save_strategy="no", report_to=[], {}
+    "out", max_steps=14, learning_rate=1e-2, logging_steps=1, save_steps=5, report_to=[], {}
 )
 trainer = t.Trainer(model, arguments, train_dataset=rows, callbacks=[Ticks()])
 trainer.train()

@@ -5,7 +5,7 @@ import re
 import pytest
 from rigs import gpus
 from rigs.jobs import queue
-from rigs.terminal import explains
+from rigs.terminal import explains, succeeds
 from rigs.waiting import until
 
 import jupyter_preempt as preempt
@@ -33,6 +33,22 @@ def test_training_on_the_cpu_is_said_at_once_and_goes_on():
     assert job.status()["state"] == "running"
 
 
+def test_each_later_waste_is_said_too():
+    code = """
+model.to(device)(torch.ones(4, device=device)).sum().backward(); opt.step(); opt.zero_grad()
+nn.Linear(4, 4)(torch.ones(4)).sum().backward()
+weight = torch.ones(4, requires_grad=True); torch.autograd.grad(weight.sum(), weight)
+stale, model = torch.optim.SGD(model.parameters(), 0.1), nn.Linear(4, 4).to(device)
+for step in range(4):
+    model(torch.ones(4, device=device)).cpu().sum().backward(); stale.step()
+"""
+    env = [f"{name}={value}" for name, value in gpus.environment().items()]
+    job = succeeds(queue(SET_UP.strip() + code, gpus=1, env=env))
+    second_model, by_grad, stale = job.status()["warnings"]
+    assert "on the CPU at cell 1, line 7" in second_model and "CPU at cell 1, line 8" in by_grad
+    assert "optimizer at cell 1, line 11 finds no gradients" in stale
+
+
 def test_a_move_that_only_the_kernels_training_makes_stops_the_job(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     trial = """
@@ -58,6 +74,8 @@ def test_an_optimizer_that_loses_its_model_on_a_gpu_stops_the_job(new_kernel):
 def test_a_dry_run_says_what_will_be_on_the_gpu(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(SET_UP, "_ = model.to(device)\nother = nn.Linear(2, 2)", FOR_EVER.split("\n")[2])
-    said = kernel.submit(FOR_EVER + "print(other)", "--dry-run --gpus 1").text
+    kernel.run("both = [nn.Linear(2, 2), nn.Linear(2, 2).to(device)]")
+    said = kernel.submit(FOR_EVER + "print(other, both)", "--dry-run --gpus 1").text
+    assert re.search(r"both .*partly on the GPU", said)
     assert re.search(r"model .*on the GPU, where cell 3, line 1 puts it, with the kernel's n", said)
     assert re.search(r"other .*on the CPU, unless the cell moves it", said)

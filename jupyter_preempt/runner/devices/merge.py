@@ -92,7 +92,7 @@ class Merge:
         that are known not to be the counterpart of any saved one.
         """
         self._reserved = set(map(id, others))
-        native = references.replace_within([fresh], lambda step, part: part)
+        native = references.replace_within([fresh], self._count_holder)
         for name in _largest_first(saved, fresh):
             label = name if isinstance(name, str) else name[-1]
             saved[name] = self._pair(saved[name], fresh[name], before.get(name), label)
@@ -113,6 +113,11 @@ class Merge:
             if id(holder) not in native and not is_a(holder, tuple):
                 self._name_devices_in(holder, flips=holder is not saved)
         return list(met.values())
+
+    def _count_holder(self, step: Step, part: Any) -> Any:
+        if is_a(part, torch.Tensor) and is_dense(part) and not torch.nn.parameter.is_lazy(part):
+            self.placement.holders[part.untyped_storage()] += 1
+        return part
 
     def result(self, value: Any) -> Any:
         """The object that has taken the place of a saved or fresh one."""

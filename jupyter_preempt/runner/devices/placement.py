@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -14,10 +15,13 @@ from ..adapters.torch.device_memory import bytes_of
 from ..adapters.torch.tensors import CAME_FROM, COMPUTED, hooks_of, is_dense
 from ..state import device_names
 from ..state.device_names import CHOSEN, HOST
+from ..state.memory import OWN_PART
 from . import outline
 from .outline import Outline
 from .parts import is_a
 from .unplaced import Unplaced
+
+_COMPARED_AT_ONCE = 32 << 20  # Bytes.
 
 
 def layout_of(tensor: Any) -> tuple[Any, ...]:
@@ -36,6 +40,11 @@ def former_device(tensor: Any) -> str | None:
     return CAME_FROM.get(tensor.untyped_storage()) if is_dense(tensor) else None
 
 
+def _are_equal(on_a_device: Any, on_the_host: Any) -> bool:
+    pieces = zip(on_a_device.split(_COMPARED_AT_ONCE), on_the_host.split(_COMPARED_AT_ONCE))
+    return all(torch.equal(one.cpu(), other) for one, other in pieces)
+
+
 class Mover:
     """Moves tensors to devices. Those that shared memory go on sharing it on the same device."""
 
@@ -44,13 +53,19 @@ class Mover:
         self._filled: set[Any] = set()
         self._moved: dict[tuple[int, Any], tuple[Any, Any]] = {}
 
-    def fill(self, fresh: Any, saved: Any) -> bool:
-        """Copy all of the saved tensor's memory into the other's. False if they do not correspond."""
+    def fill(self, fresh: Any, saved: Any, may_write: bool = True) -> bool:
+        """Copy all of the saved tensor's memory into the other's. False if they do not correspond.
+
+        Without `may_write`, they correspond only if they are equal already.
+        """
         if not (is_dense(fresh) and is_dense(saved)) or layout_of(fresh) != layout_of(saved):
             return False
         source, target = saved.untyped_storage(), fresh.untyped_storage()
         if (source, fresh.device) not in self._storages and target not in self._filled:
-            bytes_of(target).copy_(bytes_of(source))
+            if may_write:
+                bytes_of(target).copy_(bytes_of(source))
+            elif not _are_equal(bytes_of(target), bytes_of(source)):
+                return False
             self._storages[source, fresh.device] = target
             self._filled.add(target)
         return self._storages.get((source, fresh.device)) is target
@@ -120,6 +135,8 @@ class Placement:
         self._unfit: set[int] = set()
         self._cast: set[int] = set()
         self._moved_on: set[int] = set()  # Trained tensors that no counterpart has put on the GPU.
+        # For the memory of each fresh tensor on a device, how many places refer to it.
+        self.holders: collections.Counter[Any] = collections.Counter()
         self.chosen: Any = None  # The GPU that the code chooses here, where it had none before.
         self.takes_hooks = True  # False while statements that may register them are still to run.
         self.seen: dict[int, str] = {}  # By id: CHOSEN or HOST, where the kernel saw it being put.
@@ -150,8 +167,20 @@ class Placement:
             return fresh
         if self._in_place and self._fill_for_a_graph(saved, fresh, label):
             return fresh
+        if self._reuse(saved, fresh):
+            return fresh
         moved = self._mover.to(saved, fresh.device)
         return self._mark_done(moved.to(fresh.dtype) if is_cast else moved)
+
+    def _reuse(self, saved: Any, fresh: Any) -> bool:
+        """Take the fresh tensor's memory, so that the device need not hold both. True if it did."""
+        is_data = all(
+            type(t) is torch.Tensor and not (t.requires_grad or vars(t)) for t in (saved, fresh)
+        )
+        if not (is_data and is_dense(fresh)) or fresh.is_cpu or fresh.nbytes < OWN_PART:
+            return False
+        # Another holder may be one whose numbers are to stay the fresh ones.
+        return self._mover.fill(fresh, saved, may_write=self.holders[fresh.untyped_storage()] == 1)
 
     def _fill_for_a_graph(self, saved: Any, fresh: Any, label: str) -> bool:
         """Copy into the fresh tensor's memory, if a CUDA graph may use that. Says whether it did."""

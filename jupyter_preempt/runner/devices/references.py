@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import gc
 import weakref
@@ -23,15 +24,7 @@ def replace_within(
     """Replace each part under `roots` by `replace(step, part)`. Returns the objects met, by id."""
     met: dict[int, Any] = {}
     waiting = list(roots)
-
-    def new_for(step: Step, part: Any) -> Any:
-        other = replace(step, part)
-        if other is part and enters(part):
-            other = _rebuilt(part, new_for)
-        if type(other) not in ATOMS:
-            waiting.append(other)
-        return other
-
+    new_for = _Replacer(replace, enters, waiting)
     while waiting:
         holder = waiting.pop()
         if id(holder) not in met and enters(holder):
@@ -39,6 +32,23 @@ def replace_within(
             _replace_in(holder, new_for)
             waiting += _behind(holder)
     return met
+
+
+@dataclasses.dataclass
+class _Replacer:
+    """Not a closure, which would refer to itself and so keep a device's memory until a collection."""
+
+    replace: Replace
+    enters: Callable[[Any], bool]
+    waiting: list[Any]
+
+    def __call__(self, step: Step, part: Any) -> Any:
+        other = self.replace(step, part)
+        if other is part and self.enters(part):
+            other = _rebuilt(part, self)
+        if type(other) not in ATOMS:
+            self.waiting.append(other)
+        return other
 
 
 def _replace_in(holder: Any, new_for: Replace) -> None:

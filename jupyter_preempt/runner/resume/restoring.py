@@ -115,6 +115,8 @@ def restore(
     for node in late:
         exec(compiler.compile_top_level([node], top.outline.source), cell.namespace)
     cell.waiting = stack[1:]
+    if refit:
+        gc.collect()  # What the set-up has made and the merge has dropped may fill the device.
     unpacking.finish()
     if edited:
         _apply_edits(cell, stack, details, changed, code)

@@ -38,6 +38,16 @@ def test_the_library_goes_on_from_its_last(cells, site_packages, name, before, o
     assert result_in(job.finish()) == "4"
 
 
+@pytest.mark.parametrize("place", ["step_{}", "saved"])
+def test_the_files_beside_its_weights_come_back_too(cells, site_packages, place):
+    weights = "        (path.parent / 'model.bin').write_text('numbers')\n        Path(\"out/.new"
+    library = LIBRARY.replace('        Path("out/.new', weights)
+    (site_packages / "by_itself.py").write_text(library)
+    job = cells.bundle(f"import by_itself\nresult = by_itself.train('{place}/meta.json')")
+    assert job.attempt("4") != 0
+    assert result_in(job.finish()) == "4"
+
+
 def test_so_it_does_in_a_script_that_has_a_checkpoint_from_before(folder, site_packages):
     (site_packages / "by_itself.py").write_text(LIBRARY)
     (folder / "train.py").write_text(
