@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import collections
-import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...runner.devices.earlier_folder import NewerEntries
-from ...runner.devices.outline import is_setting
-from ...runner.devices.parts import ATTRIBUTE, is_a, parts_of
+from ...runner.devices.parts import is_a
 from ...runner.devices.repeated_writes import Writes
 from ...runner.rewrite import names
 from ...runner.state.variables import assigned_attributes
-from ...runner.system import machine
 from ..kernel.history import END, History, Statement
-from ..kernel.quick_look import is_a_record, is_the_users
+from ..kernel.quick_look import is_the_users
 from ..kernel.values import Values
+from . import training_sizes
 from .dependence import Dependence, Probes
 from .effects import Analysis
 from .handovers import Handovers
 from .slicing import Slice
-
-_COUNTS_PROCESSES = re.compile(r"worker|thread|proc|cpu|jobs", re.IGNORECASE)
-
-
-def _is_a_size(value: Any) -> bool:
-    """Whether it is a whole number, or a record of the user's settings that has a batch size."""
-    is_own = is_a_record(value) and all(map(is_setting, parts_of(value).values()))
-    return type(value) is int or (is_own and (ATTRIBUTE, "batch_size") in parts_of(value))
 
 
 class _RebuildSlice(Slice):
@@ -166,26 +156,9 @@ class RebuildPlanner:
         return plan
 
     def sizes_for(self, training: Statement) -> set[str]:
-        """The whole numbers and settings that depend on the machine, and that a training has used.
-
-        With them come those that follow the device and have gone into its inputs, as into a loader.
-        """
-        dependent = self.dependence.of
-        read = (self.analysis.read_by(training) - set(training.binds)) & dependent.keys()
-        found, waiting = set(read), list(read)
-        while waiting:
-            if binder := self.history.binder(waiting.pop(), training.index):
-                sources = {
-                    name
-                    for name in self.analysis.read_by(binder) - found
-                    if any(map(machine.is_about_devices, dependent.get(name, ())))
-                    if not _COUNTS_PROCESSES.search(name)
-                    if self.history.binder(name, training.index)
-                    is self.history.binder(name, binder.index)
-                }
-                found |= sources
-                waiting += sources
-        return {name for name in found if _is_a_size(self.values.variables.get(name))}
+        """The variables that the worker compares with those that a training has had."""
+        found = training_sizes.sources(training, self.history, self.analysis, self.dependence.of)
+        return {name for name in found if training_sizes.is_a_size(self.values.variables.get(name))}
 
     def _that_always_set(self, sets: set[str]) -> list[Statement]:
         """The statements that make the same settings, and so may undo one. Seeds are left out."""

@@ -31,6 +31,7 @@ from ..adapters import trackers
 from ..background import saving as background
 from ..checkpointing.attempt import Attempt, CheckpointContent
 from ..checkpointing.rank_coordinator import Moment
+from ..devices.repeated_writes import Writers
 from ..flow import frames, set_up_calls
 from ..flow.frames import Frame, Loop
 from ..flow.helper_calls import HelperCalls
@@ -108,7 +109,7 @@ class CellAttempt(Attempt):
             self.settings.swept,
         )
         gather = self.coordinator.gather if self.coordinator else None
-        self.prelude.rebuild.take_part_as(self.rank, gather)
+        self.prelude.rebuild.writers = Writers(self.rank == 0, gather)
         self.prelude.shell.on_kill = self._leave_if_on_notice
         self._assigned: set[str] = set()
         self.clocks = clocks.JobClocks(self._whole_trees, self.warn)

@@ -45,13 +45,13 @@ def loops_in(frames: Sequence[tuple[str, dict[str, Any]]]) -> dict[str, Loop]:
 
 def loaders_in(loops: Mapping[str, Loop]) -> dict[Any, Any]:
     """The data sets and samplers that these loops read from, which may be in no variable."""
-    from ..adapters.torch import data_loader
+    from ..adapters.torch import loader_shares
 
     found: dict[Any, Any] = {}
     for key, loop in loops.items():
-        iterators = filter(data_loader.is_an_iterator, open_generators.behind([loop.iterator]))
+        iterators = filter(loader_shares.is_an_iterator, open_generators.behind([loop.iterator]))
         for number, iterator in enumerate(iterators):
-            found["loop", key, f"loader {number}"] = data_loader.sources_of(iterator)
+            found["loop", key, f"loader {number}"] = loader_shares.sources_of(iterator)
     return found
 
 

@@ -51,15 +51,13 @@ class Rebuild:
         self._differing = differing
         self.is_under_way = self.is_done = False
         self.values = KernelValues(manifest, unpacking, load)
+        self.writers = repeated_writes.Writers()  # As in a spawned child, unless it is replaced.
         self._kept: set[str] = set()
         self._failures: dict[str, str] = {}  # By variable.
         self._draws: Draws | None = None  # Those of the statement that is to run next.
         self._uses = Uses()  # The same.
         self._newer_entries: earlier_folder.NewerEntries | None = None  # The same.
         self._writes: repeated_writes.Writes | None = None  # The same.
-        self._is_the_writer = False
-        self._gather: Callable[[str, Any], list[Any]] = lambda topic, value: [value]
-        self._all_ranks_rebuild = False
         self._records = Records()
         self._random = RandomStates()
         self._from_training: set[str] = set()  # Also what has been made of those.
@@ -70,22 +68,13 @@ class Rebuild:
         self._drawn_anew: set[str] = set()  # These may have other random numbers than the kernel's.
         self._drawn_otherwise: set[str] = set()  # These surely do.
 
-    def take_part_as(self, rank: int, gather: Callable[[str, Any], list[Any]] | None) -> None:
-        """Say that this is one of the job's own processes, and not a child that one has spawned."""
-        self._is_the_writer = rank == 0
-        self._gather = gather or self._gather
-
-    def _meet(self) -> None:
-        if self._all_ranks_rebuild:
-            self._gather("repeated writes", None)
-
     def begin(self) -> None:
         """If the machine differs, make the sections up to `end` run in place of those after it."""
         if "torch" in self._manifest.machine and machine.DEVICES in self._manifest.probes:
             with contextlib.suppress(ImportError):  # The job's own imports will say so.
                 importlib.import_module("torch")
         self.is_under_way = bool(self._differing(self._manifest.probes))
-        self._all_ranks_rebuild = all(self._gather("rebuild", self.is_under_way))
+        self.writers.agree(self.is_under_way)
         if self.is_under_way:
             print("[preempt] Making again what depends on the machine.", file=sys.__stderr__)
             self._unpacking.made_here = self._is_remade
@@ -115,7 +104,7 @@ class Rebuild:
 
     def appended_to(self, *paths: str) -> None:
         """The kernel's files have all that the statements append, so that is cut off again."""
-        if self._is_the_writer:
+        if self.writers.is_the_one:
             self._records.files = list(map(os.path.abspath, paths))
 
     def note_loaded(self, name: str) -> None:
@@ -149,8 +138,8 @@ class Rebuild:
         writes, self._writes = self._writes, None
         made = [name for name, places in self._manifest.made_by.items() if place in places]
         if draws and draws["only_draws"] and not self._random.differ_for(draws):
-            with self._writing(writes and {**writes, "parts": {}}):  # Other ranks may be waiting.
-                return
+            self.writers.pass_over(writes)
+            return
         folder = earlier_folder.hiding(newer) if newer else contextlib.nullcontext()
         watch = self._watch() if self._ahead and (draws or uses.reads) else None
         self.values.doubts.before_statement(uses)
@@ -171,17 +160,11 @@ class Rebuild:
         self.values.doubts.after_statement(uses, binds, cause)
         self._from_training.update(uses.changes)
 
-    def _writing(self, writes: repeated_writes.Writes | None) -> Any:
-        if not writes:
-            return contextlib.nullcontext()
-        way = repeated_writes.making if self._is_the_writer else repeated_writes.leaving_out
-        return way(writes, self._meet)
-
     @contextlib.contextmanager
     def _as_a_repeat(self, place: str, writes: repeated_writes.Writes | None) -> Iterator[None]:
         """A repeat adds to no record, and is not the job's training. A setup cell is no repeat."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._writing(writes))
+            stack.enter_context(self.writers.writing(writes))
             if place not in self._manifest.essential:
                 stack.enter_context(self._records.unchanged(writes["parts"] if writes else ()))
                 if "torch" in sys.modules:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dataclasses
 import io
 import os
 import shutil
@@ -63,23 +64,6 @@ def _replacing(part: FilePart, path: str) -> Iterator[None]:
         with open(copy, "rb") as kernels, open(path, "ab") as own:
             kernels.seek(end)
             shutil.copyfileobj(kernels, own)
-
-
-@contextlib.contextmanager
-def making(writes: Writes, meet: Callable[[], object]) -> Iterator[None]:
-    """For the one process whose writes count. `meet` waits for the other ranks."""
-    meet()
-    try:
-        with contextlib.ExitStack() as stack:
-            for path in filter(os.path.isfile, writes["put_back"]):
-                stack.enter_context(_put_back_afterwards(absolute(path)))
-            for path in filter(os.path.isfile, writes["parts"]):
-                stack.enter_context(_replacing(FilePart(*writes["parts"][path]), absolute(path)))
-            stack.callback(meet)
-            meet()
-            yield
-    finally:
-        meet()
 
 
 class _Diversion:
@@ -147,14 +131,49 @@ def _diverted(paths: list[str]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def leaving_out(writes: Writes, meet: Callable[[], object]) -> Iterator[None]:
-    """For every other process. It meets the first at the same four points."""
-    meet()
-    meet()
-    try:
-        with _diverted(writes["paths"]):
+@dataclasses.dataclass
+class Writers:
+    """The processes that repeat a statement in one folder. The writes of only one of them count."""
+
+    is_the_one: bool = False
+    gather: Callable[[str, Any], list[Any]] | None = None  # Among the ranks, if there are several.
+
+    def agree(self, rebuilds: bool) -> None:
+        """Say whether this rank repeats the statements. Ranks wait for each other only if all do."""
+        if self.gather and not all(self.gather("rebuild", rebuilds)):
+            self.gather = None
+
+    def _meet(self) -> None:
+        if self.gather:
+            self.gather("repeated writes", None)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        self._meet()
+        try:
             yield
-    finally:
-        meet()
-        meet()
+        finally:
+            self._meet()
+
+    @contextlib.contextmanager
+    def writing(self, writes: Writes | None) -> Iterator[None]:
+        """Around a statement. No rank runs any while the files are made ready or are put back."""
+        if not writes:
+            yield
+            return
+        with self._together(), contextlib.ExitStack() as stack:
+            if self.is_the_one:
+                for path in filter(os.path.isfile, writes["put_back"]):
+                    stack.enter_context(_put_back_afterwards(absolute(path)))
+                for path in filter(os.path.isfile, writes["parts"]):
+                    part = FilePart(*writes["parts"][path])
+                    stack.enter_context(_replacing(part, absolute(path)))
+            else:
+                stack.enter_context(_diverted(writes["paths"]))
+            with self._together():
+                yield
+
+    def pass_over(self, writes: Writes | None) -> None:
+        """In place of `writing`, for a statement that only other ranks may run."""
+        with self.writing(writes and Writes(paths=[], parts={}, put_back=[])):
+            pass

@@ -22,7 +22,7 @@ from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ...formats.run_variables import SCRATCH
-from ..adapters.torch import cuda_objects, data_loader
+from ..adapters.torch import cuda_objects, loader_shares
 from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..cell import open_generators
@@ -271,7 +271,7 @@ class Refit:
     def fit_loaders(self, loaded: list[Any]) -> None:
         """Adapt the DataLoader iterators among these objects to this hardware."""
         for value in loaded:
-            data_loader.fit_to_the_hardware(value, self.ranks_before / self._cell.ranks)
+            loader_shares.fit_to_the_hardware(value, self.ranks_before / self._cell.ranks)
 
     def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
         """Move each loop whose length differs on this hardware to the same share of its new length.
@@ -288,7 +288,7 @@ class Refit:
                 continue
             begun = loop.begun * fresh.length // loop.length
             inside = references.replace_within([loop.iterator], lambda step, part: part).values()
-            if not any(map(data_loader.is_an_iterator, inside)):
+            if not any(map(loader_shares.is_an_iterator, inside)):
                 for _ in range(begun - fresh.begun):
                     next(fresh.iterator, None)
                 loop.iterator, loop.range = fresh.iterator, fresh.range

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
@@ -35,8 +34,8 @@ _Base: Any = dataloader._BaseDataLoaderIter
 _Single: Any = dataloader._SingleProcessDataLoaderIter
 _Multi: Any = dataloader._MultiProcessingDataLoaderIter
 _worker_loop = _utils.worker._worker_loop
-_LENGTH = "_preempt_length"  # Of the epoch, in batches, when it was saved.
-_ROWS = "_preempt_rows"  # In a batch, at that time.
+LENGTH = "_preempt_length"  # Of the epoch, in batches, when it was saved.
+ROWS = "_preempt_rows"  # In a batch, at that time.
 # By their loader's id: restored iterators whose epoch was begun by a library's iterator, such as a
 # WebLoader's. The replay of that will begin the epoch again, so they are started only when used.
 _awaiting_a_tape: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -65,7 +64,8 @@ class _Batches(Iterator[list[Any]]):
         return batch
 
 
-def _saveable_indices(sampler: Any, fresh: Any) -> Any:
+def saveable_indices(sampler: Any, fresh: Any) -> Any:
+    """A sampler's new iterator, in a form that can be saved."""
     if not iterators.is_library_generator(fresh):
         return fresh
     batched = type(sampler) is data.BatchSampler
@@ -148,7 +148,7 @@ class _Epochs:
 
 @reduces(_Single)
 def _single(packer: Packer, iterator: Any) -> Any:
-    state = {**vars(iterator), **_sizes_of(iterator._index_sampler)}
+    state = {**vars(iterator), **sizes_of(iterator._index_sampler)}
     return copyreg.__newobj__, (type(iterator),), state  # type: ignore[attr-defined]
 
 
@@ -183,7 +183,7 @@ def _multi(packer: Packer, iterator: Any) -> Any:
             "replay": None,
             "reports": None,
             "tape": type(None),
-            **_sizes_of(iterator._index_sampler),
+            **sizes_of(iterator._index_sampler),
         },
     )
     return _blank, (UNPACKING,), state, None, None, _restart_later
@@ -309,68 +309,9 @@ def _length_of(sampler: Any) -> int | None:
         return None
 
 
-def _sizes_of(sampler: Any) -> dict[str, Any]:
-    return {_LENGTH: _length_of(sampler), _ROWS: getattr(sampler, "batch_size", 1)}
-
-
-def is_an_iterator(value: Any) -> bool:
-    """Whether this is a DataLoader's iterator."""
-    return issubclass(type(value), _Base) and "_preempt_workers" not in vars(value)
-
-
-def sources_of(iterator: Any) -> list[Any]:
-    """The data set and the sampler of an iterator, also of one that has just been loaded."""
-    if saved := vars(iterator).get("_preempt_saved"):
-        return [saved["loader"].dataset, saved["loader"]._index_sampler]
-    return [iterator._dataset, iterator._index_sampler]
-
-
-def fit_to_the_hardware(value: Any, share: float) -> None:
-    """If this is an iterator that has just been loaded, let it follow its loader's new settings.
-
-    It goes on at the same share of the epoch. `share` is how many times as much of the data a rank now
-    has. Unless that is 1, this rank's batches may be others even if the epoch is as long as before.
-    """
-    if not is_an_iterator(value):
-        return
-    has_workers = "_preempt_saved" in vars(value)
-    state = value._preempt_saved if has_workers else vars(value)
-    loader = state["loader"] if has_workers else value
-    sampler = loader._index_sampler
-    if not has_workers:
-        value._pin_memory = value._pin_memory and torch.cuda.is_available()
-    given = state["samples"].count if has_workers else value._num_yielded
-    old_length, sizes = state.get(_LENGTH), _sizes_of(sampler)
-    is_a_stream = loader._dataset_kind == dataloader._DatasetKind.Iterable
-    if is_a_stream and share != 1:
-        done = int(given * share * state.get(_ROWS, sizes[_ROWS]) / sizes[_ROWS])
-    elif old_length and sizes[_LENGTH] and (old_length != sizes[_LENGTH] or share != 1):
-        done = given * sizes[_LENGTH] // old_length
-    else:
-        return
-    iterators.give_up(state["sampler" if has_workers else "_sampler_iter"])
-    indices = _saveable_indices(sampler, iter(sampler))
-    for _ in range(0 if is_a_stream else done):
-        next(indices)
-    if has_workers:
-        birth = temporary_state.TemporaryState.around(loader)
-        state.update(sampler=indices, indices=[], samples=Samples(), birth=birth, progress=None)
-        state["to_skip"] = done if is_a_stream else 0  # Only `_restart` can pass over batches.
-    else:
-        state.update(_sampler_iter=indices, _num_yielded=done)
-        if is_a_stream:
-            _read_anew(value, done)
-
-
-def _read_anew(iterator: Any, batches: int) -> None:
-    """Start the stream of an iterator with no workers again, and pass over so many batches."""
-    old = iterator._dataset_fetcher
-    iterators.give_up(old.dataset_iter)
-    options = old.auto_collation, old.collate_fn, old.drop_last
-    fetcher = iterator._dataset_fetcher = type(old)(iterator._dataset, *options)
-    with contextlib.suppress(StopIteration):
-        for _ in range(batches):
-            fetcher.fetch(iterator._next_index())
+def sizes_of(sampler: Any) -> dict[str, Any]:
+    """The entries of a saved iterator that say what its epoch was like."""
+    return {LENGTH: _length_of(sampler), ROWS: getattr(sampler, "batch_size", 1)}
 
 
 def _loop(*arguments: Any) -> None:
@@ -399,11 +340,11 @@ def install() -> None:
     def set_sampler(self: Any, fresh: Any) -> None:
         epochs = vars(self).get("_preempt_epochs")
         if epochs is None:
-            vars(self)["_sampler_iter"] = _saveable_indices(self._index_sampler, fresh)
+            vars(self)["_sampler_iter"] = saveable_indices(self._index_sampler, fresh)
             return
         vars(self)["_sampler_iter"] = epochs
         if not vars(self).get("_preempt_restarting"):
-            epochs.sampler = _saveable_indices(self._index_sampler, fresh)
+            epochs.sampler = saveable_indices(self._index_sampler, fresh)
             epochs.indices, epochs.samples, epochs.replay = [], Samples(), None
             epochs.progress = Progress(self._num_workers)
             if "_base_seed" in vars(self):  # The constructor sets the sampler twice.
