@@ -7,11 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, cast
 
-from ..devices.outline import is_setting
 from ..rewrite.syntax import FRAME
 from ..state import contexts, library_globals
 from ..state.open_files import adapter_of
-from ..state.packing import Packer
+from ..state.packing import ATOMS, Packer
 from ..state.registry import from_notebook, reduces, stored, type_name
 
 # Entering these a second time is known to change nothing that is saved.
@@ -88,7 +87,7 @@ class Block:
         if self.call:
             self.manager = _GeneratorBlock(*self.call)
         attributes = getattr(self.manager, "__dict__", {})
-        remembered = {name: value for name, value in attributes.items() if is_setting(value)}
+        remembered = {name: value for name, value in attributes.items() if _is_plain(value)}
         with entering_again():
             value = type(self.manager).__enter__(self.manager)
         attributes.update(remembered)
@@ -101,6 +100,11 @@ class Block:
             _left_open.append(self.manager)
             return False
         return type(self.manager).__exit__(self.manager, *error)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a manager may have remembered this as an earlier setting, as autocast does a dtype."""
+    return type(value) in ATOMS or type_name(value) == "torch.dtype"
 
 
 def _has_redirected(manager: Any) -> bool:
