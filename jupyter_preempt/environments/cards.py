@@ -12,9 +12,9 @@ _CAPABILITIES = {
     r"l4|l40s?|(rtx ?)?40[6-9]0(ti)?|ada": 8.9,
     r"a10g?|a16|a40|(rtx ?)?a[2456][05]00|(rtx ?)?30[6-9]0(ti)?": 8.6,
     r"a100|a800|a30|ampere": 8.0,
-    r"t4|(rtx ?)?20[678]0(ti)?|titan ?rtx|turing": 7.5,
-    r"g?v100s?|titan ?v|volta": 7.0,
-    r"p100|p40?|p[456]000|(gtx ?)?10[678]0(ti)?|titan ?xp|pascal": 6.0,
+    r"t4|rtx ?[4568]000|(rtx ?)?20[678]0(ti)?|titan ?rtx|turing": 7.5,
+    r"g?v100(s|l|d\d+q)?|titan ?v|volta": 7.0,
+    r"p100l?|p40?|p[456]000|(gtx ?)?10[678]0(ti)?|titan ?xp|pascal": 6.0,
     r"m[46]0|titan ?x|maxwell": 5.2,
     r"k80|kepler": 3.7,
 }

@@ -96,7 +96,9 @@ def test_the_cards_that_a_slurm_job_may_get():
     def node(kind, *features):
         return Node("n", True, 8, 8, 1 << 30, 0, [GpuCount(kind, 2, 2)], list(features))
 
-    first = Partition("a", [node("a100_3g.20gb"), node(None, "ib", "V100-32G")], default=True)
+    first = Partition(
+        "a", [node("a100_3g.20gb"), node(None, "ib", "V100-32G"), node("v100l")], default=True
+    )
     cluster = Inventory([first, Partition("b", [node("rtx_2080_ti"), node("mi250")])])
 
     def found(**options):

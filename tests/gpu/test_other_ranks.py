@@ -157,3 +157,50 @@ for step in range(12):
 report(rates)
 """
     assert goes_on(moved(code, 2, 1)) == close(gpus.plainly(code)[1])
+
+
+LIBRARIES = {
+    "Accelerate": """
+import accelerate
+library = accelerate.Accelerator()
+model, opt, loader = library.prepare(model, opt, loader)
+gather = library.gather
+""",
+    "Fabric": """
+import lightning
+library = lightning.Fabric(accelerator="cuda")
+library.launch()
+(model, opt), loader = library.setup(model, opt), library.setup_dataloaders(loader)
+gather = library.all_gather
+""",
+}
+SHUFFLED = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(1, 1)
+opt = torch.optim.SGD(model.parameters(), 0.01)
+loader = torch.utils.data.DataLoader(torch.arange(36), 2, shuffle=True)
+{}
+seen = [[], []]
+for epoch in range(2):
+    for number, rows in enumerate(loader):
+        library.backward(model(rows[:, None].float()).mean()); opt.step(); opt.zero_grad()
+        seen[epoch] += gather(rows).flatten().tolist(); tick()
+report([(len(rows), len(set(rows))) for rows in seen])
+"""
+
+
+@soak
+@pytest.mark.parametrize(
+    ("library", "after"), [("Accelerate", 1), ("Accelerate", 3), ("Fabric", 3)]
+)
+def test_a_shuffled_epoch_has_each_row_once(library, after):
+    job = moved(SHUFFLED.format(LIBRARIES[library]), 2, after, fate="7s")
+    assert goes_on(job) == [36, 36, 36, 36] and steps_kept(job) == 6
+
+
+@soak
+def test_an_epoch_keeps_its_length_where_one_rank_has_another_sampler():
+    job = moved(SHUFFLED.format(LIBRARIES["Fabric"]), 2, 1, fate="7s")
+    count, _, *next_epoch = goes_on(job)
+    assert (count, next_epoch) == (36, [36, 36]) and "repeat or skip" in job.status()["warnings"][0]

@@ -49,6 +49,29 @@ trainer = L.Trainer(max_steps=14, strategy={}, enable_checkpointing=False, logge
 trainer.fit(model, torch.utils.data.DataLoader(torch.randn(80, 4), 8))
 report(losses)
 """
+# An evaluation comes first and last, and leaves the weights of `fully_shard` gathered.
+VALIDATED = (
+    LIGHTNING.replace(
+        "    def configure_optimizers",
+        """    def configure_model(self):
+        torch.distributed.fsdp.fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+    def validation_step(self, x):
+        self.net(x)
+    def configure_optimizers""",
+    )
+    .replace("max_steps=14", "max_epochs=2")
+    .replace("torch.randn(80, 4), 8))", "torch.randn(80, 4), 8), [torch.ones(2, 4)])")
+)
+# A later checkpoint is never the best, so the Trainer ends by loading its first.
+BEST = """eval_strategy="steps", eval_steps=5, load_best_model_at_end=True,
+    metric_for_best_model="step", greater_is_better=False, """
+WITH_A_BEST_MODEL = TRAINER.replace(
+    "trainer = t.Trainer(model, arguments,",
+    """class Trainer(t.Trainer):
+    def evaluate(self, *given, **named):
+        return {{"eval_step": self.state.global_step}}
+trainer = Trainer(model, arguments, eval_dataset=rows,""",
+)
 ZERO = (
     'deepspeed={{"zero_optimization": {{"stage": {}}}, "train_micro_batch_size_per_gpu": "auto"}}'
 )
@@ -60,6 +83,9 @@ CASES = {
     "Lightning, FSDP": LIGHTNING.format(
         "strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})"
     ),
+    "Trainer, ZeRO 2, the best model": WITH_A_BEST_MODEL.format(BEST + ZERO.format(2)),
+    "Lightning, fully_shard": VALIDATED.format(f"strategies.ModelParallelStrategy({RANKS}, 1)"),
+    "Lightning, FSDP, adding up gradients": LIGHTNING.format("'fsdp', accumulate_grad_batches=4"),
     "Lightning, ZeRO 2": LIGHTNING.format("'deepspeed_stage_2'"),
     "Lightning, ZeRO 3": LIGHTNING.format("'deepspeed_stage_3'"),
 }

@@ -32,9 +32,10 @@ from ...runner.devices.outline import near
 from ...runner.devices.parts import is_a
 from ...runner.resume import checkpoint_variables
 from ...runner.resume.checkpoint_variables import CheckpointVariables
-from ...runner.state import results
-from ...runner.state.packing import Packing
+from ...runner.state import groups, results
+from ...runner.state.packing import Packer, Packing
 from ...runner.state.reducers import Missing
+from ...runner.state.registry import UnsaveableError
 from ...runner.state.selection import Selection
 from ...runner.state.unpacking import Purpose, Unpacking
 from ...store.jobs import JobFolder, Store
@@ -249,15 +250,26 @@ def _without_extras(
 ) -> dict[str, Any]:
     """Drop module attributes, and optimizers that came along unasked and replace nothing.
 
+    What only those had tied to the names goes too, such as a trainer's data.
     The kernel also keeps its own `tqdm` and `display`.
     """
-    return {
+    kept = {
         name: value
         for name, value in loaded.items()
         if ":" not in name
         if name in names or not (is_a_stand_in(value) and name in namespace)
         if not names or name in names or name in namespace or not _holds_an_optimizer(value)
     }
+    if not names or len(kept) == len(loaded) or kept.keys() <= set(names):
+        return kept
+    trial = Packing(namespace, lenient=True, trial=True)
+    with contextlib.suppress(UnsaveableError):
+        memory = groups.memory_of({name: Packer(trial).add(kept[name]) for name in kept})
+        sharing = {
+            n for group in groups.groups_of(memory) if set(names) & set(group) for n in group
+        }
+        return {name: value for name, value in kept.items() if name in sharing}
+    return kept
 
 
 def _tensors_needed(

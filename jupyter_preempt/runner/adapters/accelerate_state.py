@@ -94,9 +94,9 @@ class _Batches(Iterator[Any]):
 
     def _watch(self) -> Iterator[Any]:
         self.source = iterators.iterate(self.loader.base_dataloader)
-        return self._read()
+        return self._read_ahead()
 
-    def _read(self) -> Iterator[Any]:
+    def _read_ahead(self) -> Iterator[Any]:
         while True:
             self.ahead = []
             try:
@@ -115,7 +115,7 @@ class _Batches(Iterator[Any]):
         """Start the generator and return its first batch, which on a resume is a blank."""
         loader, resumes = self.loader, self.source is not None
         blanks = [self.blank] * (loader.skip_batches + 1)
-        again = lambda: itertools.chain(blanks, self.ahead, self._read())  # noqa: E731
+        again = lambda: itertools.chain(blanks, self.ahead, self._read_ahead())  # noqa: E731
         vars(loader.base_dataloader)["__iter__"] = again if resumes else self._watch
         # What the start of an epoch does has been done, and is in the checkpoint.
         name, nothing = ("set_epoch", lambda _: None) if self._dispatches else ("rng_types", None)

@@ -14,15 +14,16 @@ from pathlib import Path
 from ...formats.run_settings import RunSettings
 from ..slurm.commands import clean_environment
 
+_LARGER = 4  # Times.
 _SHORTEST_NOTICE = 1.0  # A save that is quicker than this is not worth asking a scheduler about.
 
 
 class Forecast:
     """Predicts the time and the space that checkpoints need, from the writes so far.
 
-    An attempt's first checkpoint also holds what will never change again, such as frozen weights.
-    So where that one is too slow or too large, the next is taken at once, and is judged by what has
-    changed in between, before it is written.
+    An attempt's first checkpoint, or the first of a much larger state, also holds what will never
+    change again, such as frozen weights. So where that one is too slow or too large, the next is taken
+    at once, and is judged by what has changed in between, before it is written.
     """
 
     def __init__(self, settings: RunSettings, folder: Path, warn: Callable[[str], object]) -> None:
@@ -31,6 +32,7 @@ class Forecast:
         self._warn = warn
         self._ranks = settings.ranks * settings.nodes
         self._largest = 0, 0.0  # The bytes and seconds of this rank's largest write so far.
+        self._small_ones = 0  # The checkpoints on the disk that are of a much smaller state.
         self._written = 0
         self._told_of_the_disk = False
         self.misses_notice = False
@@ -42,19 +44,26 @@ class Forecast:
     def _is_too_slow(self, seconds: float) -> bool:
         return seconds > _SHORTEST_NOTICE and seconds > (self._notice or seconds)
 
+    def _is_of_a_larger_state(self, size: int) -> bool:
+        """The time of a small write is mostly what any write takes, and says nothing of a large one."""
+        return size > _LARGER * self._largest[0]
+
     def after_a_write(self, size: int, seconds: float) -> bool:
         """Note what a write cost. Returns whether the next checkpoint is wanted at once."""
+        is_the_first, keep = self._is_of_a_larger_state(size), self._settings.keep
+        self._small_ones = min(self._written, keep) if is_the_first else self._small_ones
+        self._written = 1 if is_the_first else self._written + 1
+        self._small_ones = max(min(self._small_ones, keep - self._written), 0)
         self._largest = max(self._largest, (size, seconds))
-        self._written += 1
-        fills_the_disk = self._settings.keep * size * self._ranks > self._free()
-        return self._written == 1 and (fills_the_disk or self._is_too_slow(seconds))
+        fills_the_disk = keep * size * self._ranks > self._free()
+        return is_the_first and (fills_the_disk or self._is_too_slow(seconds))
 
     def before_a_write(self, size: int, existing: Callable[[], int]) -> None:
         """Warn if writing the `size` bytes that changed on this rank is too slow, or fills the disk.
 
         `existing` counts the checkpoints on the disk.
         """
-        if not (size and self._largest[0]):
+        if not size or self._is_of_a_larger_state(size):
             return
         largest_size, largest_seconds = self._largest
         seconds = largest_seconds * size / largest_size
@@ -70,7 +79,8 @@ class Forecast:
         free, keep = self._free(), self._settings.keep
         if self._told_of_the_disk or free >= keep * whole:
             return
-        fitting = existing() + free // whole - 1  # One more is there while it is being written.
+        # One more is there while it is being written.
+        fitting = existing() - self._small_ones + free // whole - 1
         if fitting < keep:
             self._told_of_the_disk = True
             effect = f"Only {fitting} can be kept" if fitting > 0 else "No new one can be written"

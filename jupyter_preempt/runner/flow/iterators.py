@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -22,7 +23,7 @@ from ..rewrite.syntax import FRAME
 from ..state import bookmarks, rng
 from ..state.bookmarks import Bookmark, Bookmarks
 from ..state.handles import Handles
-from ..state.packing import ATOMS, UNPACKING, Packer
+from ..state.packing import ATOMS, UNPACKING, Packer, Packing
 from ..state.reducers import Onward
 from ..state.registry import (
     CONTENTS,
@@ -46,6 +47,8 @@ _BOOKMARK_EVERY = 64  # Items.
 _PLAIN = frozenset({list, tuple, range, dict, str, bytes, set, enumerate, zip, type({}.items())})
 
 handles: Handles | None = None  # Set while a job runs.
+# While a job runs: `module_generators.rewritten`, whose imports lead back here.
+rewritten: Callable[[Any], Any] = lambda generator: None  # noqa: E731
 _transparent: set[Any] = set()  # The functions and types that gave an iterator which needs no tape.
 
 
@@ -101,6 +104,8 @@ class Tape:
     """
 
     bookmarks: Bookmarks | None = None  # Only if the iterator can skip.
+    has_other_items = False  # Until its replay on other hardware, which so cannot be checked.
+    _is_saved_whole: bool | None = None  # Whether its iterator is, which then needs no replay.
 
     def __init__(self, call: functools.partial[Any], global_draws: float = float("inf")) -> None:
         self.call = call
@@ -115,7 +120,29 @@ class Tape:
         self.iterator: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "iterator": None}
+        return {**vars(self), "iterator": self.iterator if self._is_saved_whole else None}
+
+    def choose_how_to_save(self, packing: Packing) -> None:
+        """A generator from one of the user's modules is saved as it is, unless that would lose a part.
+
+        A replay would run it without the loop's body, whose work it may need.
+        """
+        is_rewritten = type(self.iterator) is GeneratorType and not is_library_generator(
+            self.iterator
+        )
+        if self._is_saved_whole is None and is_rewritten:
+            self._is_saved_whole = False  # It may lead back to this tape.
+            with contextlib.suppress(UnsaveableError):
+                trial = Packer(dataclasses.replace(packing, trial=True, blobs={})).add(
+                    self.iterator
+                )
+                self._is_saved_whole = not any(map(trial.found.get, ("handle", "left out")))
+
+    def fit_to_other_hardware(self, share: float) -> None:
+        """Let the replay go to so many times as many items, which are others than before."""
+        self.samples.count = int(self.samples.count * share)
+        self.draws = {0: self.draws[0]} if 0 in self.draws else {}
+        self.bookmarks, self.has_other_items = None, True
 
     def _streams(self, number: int) -> dict[Any, Any]:
         own = dict(enumerate(map(rng.stream_of, self.birth.generators())))
@@ -182,6 +209,8 @@ class Tape:
                 if (item := self._again(number)) is DONE:
                     break
                 replayed.add(item)
+        if self.has_other_items:
+            self.samples, self.has_other_items = replayed, False
         name = getattr(self.call.func, "__qualname__", "")
         name = type_name(self.call.args[0]) if self.call.func is iter else f"{name}()"
         self.samples.check(replayed, f"The iterator of {name}", warn)
@@ -197,6 +226,12 @@ class Tape:
             tie = seeker and seeker.tie(self.call, self.iterator)
         if tie:
             tie()
+
+    def begin_again(self) -> None:
+        """Before the replay: make the iterator as it was, take its first item, and drop it."""
+        with self._made_again():
+            self._again(0)
+        self.iterator = None
 
     def _again(self, number: int) -> Any:
         for name, state in self.draws.get(number, {}).items():
@@ -226,6 +261,7 @@ class Tape:
 
 @reduces(Tape)
 def _tape(packer: Packer, tape: Tape) -> None:
+    tape.choose_how_to_save(packer.packing)
     if tape.spoiled:
         raise UnsaveableError(tape.spoiled)
 
@@ -244,10 +280,16 @@ def _replay(unpacking: Unpacking, tape: Tape) -> Iterator[Any]:
     return tape.items()
 
 
+def tape_behind(iterator: Any) -> Tape | None:
+    """The tape whose items this iterator gives, if any."""
+    is_taped = type(iterator) is GeneratorType and iterator.gi_code is Tape.items.__code__
+    return inspect.getgeneratorlocals(iterator).get("self") if is_taped else None
+
+
 def give_up(iterator: Any) -> None:
     """Keep a restored iterator from being replayed, because it is not going to be used."""
-    if type(iterator) is GeneratorType and iterator.gi_code is Tape.items.__code__:
-        inspect.getgeneratorlocals(iterator)["self"].iterator = iter(())
+    if tape := tape_behind(iterator):
+        tape.iterator = iter(())
 
 
 @stored("iterator.finished")
@@ -305,10 +347,11 @@ def taped(result: Any, call: functools.partial[Any], tape: Tape | None, any_kind
 
     The tape is a generator, so other kinds of iterator are wrapped only with `any_kind`.
     """
-    if tape is None:
+    if is_library_generator(result) and is_fresh(result):
+        result = rewritten(result) or result
+        return tape.play(result) if tape else result
+    if tape is None or is_library_generator(result):
         return result
-    if is_library_generator(result):
-        return tape.play(result) if is_fresh(result) else result
     if hasattr(type(result), "__next__") and handles and handles.is_foreign(result):
         return tape.play(result) if any_kind else result
     _transparent.add(_maker(call))

@@ -26,7 +26,7 @@ from ..background import saving as background
 from ..cell import display, scripts, snapshot
 from ..cell.cell_attempt import CellAttempt
 from ..checkpointing import load_adapters, run_folders
-from ..flow import iterators
+from ..flow import iterators, module_generators
 from ..long_calls import stops
 from ..resume import stopped_calls
 from ..resume.restoring import restore
@@ -66,6 +66,7 @@ def _run_prelude(cell: CellAttempt) -> list[str]:
     """Bring the process to the kernel's state. Returns the variables that hold device memory."""
     if seed := cell.manifest.random.get("seed"):
         scripts.seed(seed)
+    iterators.rewritten = module_generators.rewritten
     cell.prelude.run()
     cell.handles.adopt(cell.manifest.rebuilt)
     iterators.handles = cell.handles

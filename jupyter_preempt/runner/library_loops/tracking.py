@@ -31,6 +31,7 @@ from ...formats.checkpoint_details import (
 )
 from ...formats.checkpoints import GUIDE, Checkpoint
 from ...formats.errors import PreemptError
+from ..adapters import fsdp_states
 from ..background import activities
 from ..background import saving as background
 from ..background.saving import Background
@@ -152,6 +153,7 @@ class _Tracked(Training):
             "modules": {space["__name__"]: space for space in modules},
         }
         self.model = roots[0]
+        fsdp_states.reshard_all()
         try:
             self._anchor = Anchor(named, lambda f: id(f.__globals__) in spaces, leave)
         except Exception as error:  # Any object may be among the variables.
@@ -245,6 +247,7 @@ class _Tracked(Training):
 
     def _snapshot(self, place: Any, before_saving: Any) -> attempt.CheckpointContent:
         cell = self._cell
+        fsdp_states.reshard_all()
         carried = Packer(cell.packing).add(before_saving() if before_saving else None).parts()
         self._trainings.update_base()
         base = self._trainings.base
@@ -371,6 +374,7 @@ class _Tracked(Training):
         unpacking.anchored, unpacking.places = anchor.resolve, anchor.places
         self._files.resolve_in(unpacking)
         activities.settle()
+        fsdp_states.reshard_all()
         with self._files.letting_go():
             cell.put_files_back(checkpoint, pieces)
         self._set_up = job_files.set_up_in(checkpoint)

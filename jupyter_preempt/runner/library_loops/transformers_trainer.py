@@ -21,7 +21,6 @@ from .tracking import training
 _VERSION = exactness.version_of(transformers)
 _STATE = "trainer_state.json"
 _LOADERS = (
-    "_load_rng_state",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_load_scaler",
@@ -48,6 +47,8 @@ class _Loop:
         self._steps_in_epoch = 1
         self.kept: dict[str, Any] = {"batches": None, "place": 0}
         self._shift = 0  # Steps that are added to the count, as epochs have another length here.
+        # Keeps the Trainer from loading. It ends with the set-up, so that the best model is loaded.
+        self.no_loading = contextlib.ExitStack()
 
     def set_initial_training_values(self, real: Any, args: Any, *more: Any, **keywords: Any) -> Any:
         """On other hardware, a training of so many epochs goes on at the same share of its epoch."""
@@ -77,6 +78,7 @@ class _Loop:
 
     def on_train_begin(self, real: Any, args: Any, state: Any, control: Any) -> Any:
         trainer = self._trainer
+        self.no_loading.close()
         self._run.total = state.max_steps
         self._steps_in_epoch = self._count_steps(args, state)
         self._epoch = state.global_step // self._steps_in_epoch
@@ -145,6 +147,10 @@ def install() -> None:
     Trainer.train = tracked
 
 
+def _nothing(*args: Any, **keywords: Any) -> None:
+    pass
+
+
 def _pretend(trainer: Any, own: Any, loop: _Loop, stack: contextlib.ExitStack) -> str:
     """Make a checkpoint folder for the Trainer to resume from, and turn its loading off.
 
@@ -156,13 +162,14 @@ def _pretend(trainer: Any, own: Any, loop: _Loop, stack: contextlib.ExitStack) -
         os.symlink(os.path.abspath(os.path.join(own, name)), os.path.join(folder, name))
     state = TrainerState.load_from_json(os.path.join(own, _STATE)) if own else TrainerState()
     state.save_to_json(os.path.join(folder, _STATE))
-    # The user's own checkpoint is loaded as usual, but for its random state.
-    for name in ("_load_rng_state",) if own else _LOADERS:
+    stack.enter_context(replaced(type(trainer), "_load_rng_state", _nothing, only=trainer))
+    no_loading = stack.enter_context(loop.no_loading)
+    for name in () if own else _LOADERS:  # The user's own checkpoint is loaded as usual.
         if hasattr(trainer, name):
-            stack.enter_context(replaced(type(trainer), name, lambda *_, **__: None, only=trainer))
+            no_loading.enter_context(replaced(type(trainer), name, _nothing, only=trainer))
     if trainer.is_deepspeed_enabled and not own:
         module = sys.modules[Trainer.__module__]
-        stack.enter_context(replaced(module, "deepspeed_load_checkpoint", lambda *_, **__: None))
+        no_loading.enter_context(replaced(module, "deepspeed_load_checkpoint", _nothing))
     check = "compare_trainer_and_checkpoint_args"
     owner = Trainer if hasattr(Trainer, check) else sys.modules[Trainer.__module__]
     stack.enter_context(replaced(owner, check, loop.count_from_the_checkpoint))

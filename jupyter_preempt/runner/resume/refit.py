@@ -22,6 +22,7 @@ from ...formats.checkpoints import Checkpoint, part_of
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ...formats.run_variables import SCRATCH
+from ..adapters import fsdp_states
 from ..adapters.torch import cuda_objects, loader_shares
 from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
@@ -33,6 +34,7 @@ from ..devices.merge import Merge
 from ..devices.parts import is_a
 from ..flow.blocks import SetUpIsOver
 from ..flow.frames import Frame, Loop
+from ..flow.iterators import Tape
 from ..rewrite.sources import Source
 from ..state import device_names, rng
 from ..state.reducers import Missing
@@ -58,6 +60,7 @@ class Refit:
         self._pieces = pieces
         self.change = change
         self.ranks_before = ranks_of(whole)
+        self.share = self.ranks_before / cell.ranks  # A rank has so many times as much of the data.
         self.has_other_ranks = self.ranks_before != cell.ranks
         self._fresh: dict[Any, Any] = {}
         self._loops: dict[str, Loop] = {}
@@ -105,6 +108,7 @@ class Refit:
                 return
         if cuda_objects.captured < self._details.get(GRAPHS, 0) or is_capturing():
             return
+        fsdp_states.reshard_all()
         found = cell.variables()
         self._fresh = values_of(
             found, [(frame.outline.source.path, frame.cells) for frame in stack]
@@ -162,6 +166,8 @@ class Refit:
             id(one.scheduler): one for one in schedules.find_schedules(loaded, saved)
         }
         fresh_schedules = schedules.find_schedules(outline.near(self._fresh, 100_000), self._fresh)
+        orders = loader_shares.shuffled_orders(loaded) if self.change else {}
+        taped = loader_shares.TapedLoader.among(loaded) if self.change else []
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
         self.fill_shards(merge.shards, "state")
@@ -169,10 +175,12 @@ class Refit:
             merge.shards.add_to_the_gradient(parameter, gradient)
         _write_back(values, saved, frames)
         if self.change:
-            self.fit_loaders(loaded)
-            ratios = [*self._fit_loops(loops_in(slots)), self.ranks_before / cell.ranks]
+            loader_shares.fit_iterators(loaded, self.share, orders)
+            for one in taped:
+                one.fit(self.share)
+            ratios = [*self._fit_loops(loops_in(slots)), self.share]
             if any(type(value).__name__ == "AcceleratedScheduler" for value in loaded):
-                ratios += [ratio * cell.ranks / self.ranks_before for ratio in (1, *ratios)]
+                ratios += [ratio / self.share for ratio in (1, *ratios)]
             for fresh in fresh_schedules:
                 if old := saved_schedules.get(id(merge.result(fresh.scheduler))):
                     schedules.carry_over(old, fresh, ratios)
@@ -268,11 +276,6 @@ class Refit:
                     + (AS_BEFORE if self.change else "Keep it in one variable throughout.")
                 )
 
-    def fit_loaders(self, loaded: list[Any]) -> None:
-        """Adapt the DataLoader iterators among these objects to this hardware."""
-        for value in loaded:
-            loader_shares.fit_to_the_hardware(value, self.ranks_before / self._cell.ranks)
-
     def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
         """Move each loop whose length differs on this hardware to the same share of its new length.
 
@@ -288,13 +291,18 @@ class Refit:
                 continue
             begun = loop.begun * fresh.length // loop.length
             inside = references.replace_within([loop.iterator], lambda step, part: part).values()
-            if not any(map(loader_shares.is_an_iterator, inside)):
+            if not any(map(_goes_on_by_itself, inside)):
                 for _ in range(begun - fresh.begun):
                     next(fresh.iterator, None)
                 loop.iterator, loop.range = fresh.iterator, fresh.range
             ratios.append(fresh.length / loop.length)
             loop.begun, loop.length = begun, fresh.length
         return ratios
+
+
+def _goes_on_by_itself(value: Any) -> bool:
+    """Whether it is an iterator that has been brought to its place on this hardware."""
+    return loader_shares.is_an_iterator(value) or (type(value) is Tape and value.has_other_items)
 
 
 def _write_back(

@@ -10,6 +10,7 @@ import torch
 
 from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
+from ..adapters.torch import loader_shares
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..devices import placement
 from ..devices.merge import Merge
@@ -67,7 +68,7 @@ def apply_on_other_hardware(
     for value in anchor.objects():
         if is_a(value, torch.optim.Optimizer) and "state" in vars(value):
             placement.follow_parameters(value, lambda tensor, device, _: tensor.to(device))
-    refit.fit_loaders(unpacker.objects())
+    loader_shares.fit_iterators(unpacker.objects(), refit.share, {})
 
 
 def _refuse_if_learned(path: ObjectPath, found: dict[Any, Any]) -> None:

@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 _ASKS_FOR_A_GPU = re.compile(r"cuda|(?i:accelerator)|Trainer")
 _OTHER_BATCHES = (
     " A step may now have more or fewer samples. Epochs and schedulers go on at the same share of "
-    "their length. Your own counters keep their values, so a rank's running sum is lost with that "
-    "rank, and a new rank has a copy of another's."
+    "their length, and this epoch may repeat or skip some samples. Your own counters keep their "
+    "values, so a rank's running sum is lost with that rank, and a new rank has a copy of another's."
 )
 
 

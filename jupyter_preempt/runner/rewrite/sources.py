@@ -107,7 +107,8 @@ class Sources:
         for known in self._by_name.get(source.name, ()):
             if known[1:] == source[1:] and known.label.startswith(source.label[:-1]):
                 return known
-        if not source.name.startswith("<"):
+        has_its_file = source.label not in self.modules and os.path.isfile(source.label)
+        if not (source.name.startswith("<") or has_its_file):
             source = source._replace(label=self.show(source.label, source.line, source.text))
         self.learn(source)
         return source

@@ -110,6 +110,15 @@ def _put(value: Any, kind: str, state: Any) -> None:
         target.update(state)
 
 
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) in ATOMS and type(other) in ATOMS and one == other)
+
+
+def _has_the_same_items(one: Any, other: Any) -> bool:
+    one, other = ([*c, *c.values()] if isinstance(c, dict) else c for c in (one, other))
+    return len(one) == len(other) and all(map(_is_same, one, other))
+
+
 @stored("memento.memento")
 class TemporaryState:
     """Shallow copies of some objects' state: attributes, items and random states."""
@@ -125,6 +134,18 @@ class TemporaryState:
     def generators(self) -> list[Any]:
         """The random generators among the objects."""
         return [value for value, kind, _ in self.entries if kind == "random"]
+
+    def forget_what_is_unchanged(self) -> None:
+        """Keep only what has changed since, so that settings which are made anew are not put back."""
+        kept = []
+        for value, kind, state in self.entries:
+            if kind == "attributes":
+                now = _attributes(value)
+                changed = {k: v for k, v in state.items() if not _is_same(now.get(k, now), v)}
+                kept.append((value, "scalars", changed))
+            elif kind not in ("list", "dict") or not _has_the_same_items(value, state):
+                kept.append((value, kind, state))
+        self.entries = kept
 
     def put_back(self) -> None:
         """Give each object its remembered state."""

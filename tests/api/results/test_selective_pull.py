@@ -29,6 +29,11 @@ def test_an_optimizer_comes_only_if_it_is_named_or_the_kernel_has_it(kernel):
     assert kernel.value(holds) == (True, 3)
 
 
+def test_nor_does_the_data_that_only_a_trainer_ties_to_the_model():
+    more = "trainer, layer = {'opt': opt, 'data': other}, [model]"
+    assert sorted(terminal.succeeds(queue(TRAINING + more)).pull("model")) == ["layer", "model"]
+
+
 @pytest.mark.parametrize("ending", ["", "for step in range(2):\n    assert not step"])
 def test_the_pieces_of_other_values_are_not_read(ending):
     job = queue(TRAINING + ending, every=1, max_restarts=0)

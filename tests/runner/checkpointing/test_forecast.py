@@ -1,10 +1,14 @@
 """A state that is too much for the notice or the disk is named at the start."""
 
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 from rigs import terminal
 from rigs.jobs import queue
+
+from jupyter_preempt.runner.checkpointing.forecast import Forecast
 
 SLOW_DISK = """
 import os, time
@@ -33,6 +37,20 @@ def test_only_what_changes_counts_against_the_notice(cells, site_packages, chang
     assert ["an eviction here gives 1 s of notice" in text for text in job.warnings] == [
         True
     ] * is_told
+
+
+def test_a_small_state_before_the_training_says_nothing_about_it(tmp_path, monkeypatch):
+    megabyte, warnings = 1 << 20, []
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=80 * megabyte))
+    settings = SimpleNamespace(ranks=1, nodes=1, keep=3, notice=5)
+    forecast = Forecast(settings, tmp_path, warnings.append)
+    for _ in range(3):
+        forecast.after_a_write(20_000, 0.02)
+    forecast.before_a_write(36 * megabyte, lambda: 3)
+    assert forecast.after_a_write(36 * megabyte, 0.3) and not warnings
+    forecast.before_a_write(36 * megabyte, lambda: 3)
+    (warning,) = warnings
+    assert "Each checkpoint adds 36.0 MB" in warning and "Only 2 can be kept" in warning
 
 
 @pytest.mark.confined

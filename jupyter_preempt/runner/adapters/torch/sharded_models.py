@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from ...state.packing import Packer
 from ...state.registry import COLLECTORS, UnsaveableError, content_of, reduces, stored
+from ..fsdp_states import reshard_all
 from ..patching import wrap
 from ..whole_models import places_of_models
 from . import cuda_objects
@@ -94,6 +95,7 @@ stored("sharded.stream")(cuda_objects.stream_again)
 
 def _gather_fsdp_models(variables: dict[str, Any]) -> None:
     """Replace sharded models and their optimizers, among a job's results, by whole state dicts."""
+    reshard_all()
     places = places_of_models(variables)
     sharded = [holder[key] for holder, key in places if _is_sharded(holder[key])]
     wrappers = [one for reference in _fsdp1_wrappers if (one := reference()) is not None]

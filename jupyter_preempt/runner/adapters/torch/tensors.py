@@ -282,6 +282,15 @@ def _set_state_and_cast(tensor: Any, saved: Any) -> None:
         autocast_cache.put_back(tensor, cast)
 
 
+def _set_gradient(tensor: Any, gradient: Any) -> None:
+    """While it adds up gradients, FSDP gives a shard those of the whole, which torch would refuse."""
+    if gradient is None or (gradient.shape, gradient.dtype) == (tensor.shape, tensor.dtype):
+        tensor.grad = gradient
+    else:
+        own, tensor.data = tensor.data, gradient
+        tensor.grad, tensor.data = gradient, own
+
+
 def _in_place(tensor: Any) -> rng.Stream | None:
     is_paged = vars(tensor).get("is_paged")  # It looks like the host's memory, but is not.
 
@@ -305,7 +314,8 @@ def _in_place(tensor: Any) -> rng.Stream | None:
             tensor.copy_(data)
         else:  # Not a copy, so that it shares its memory with what it did, such as a `state_dict()`.
             tensor.data = data
-        tensor.grad, tensor.requires_grad = grad, requires_grad
+        _set_gradient(tensor, grad)
+        tensor.requires_grad = requires_grad
         _set_tensor_state(tensor, (None, hooks, {}))
         for cast in casts:
             autocast_cache.put_back(tensor, cast)
