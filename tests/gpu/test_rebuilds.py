@@ -375,7 +375,8 @@ def make_step(scale, where=device):
         model(x.to(where)).sum().backward(); opt.step()
         return scale, extra, where.type
     return step
-step, log = make_step(batch_size), [batch_size]
+step = make_step(0.8 if gpu else 0.2)
+log = [batch_size]
 splits = ShuffleSplit(1, random_state=np.random.RandomState(0))
 def tried(splits):
     plt.contourf(model(x).detach().cpu())

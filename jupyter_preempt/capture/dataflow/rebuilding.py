@@ -157,8 +157,8 @@ class RebuildPlanner:
 
     def sizes_for(self, training: Statement) -> set[str]:
         """The variables that the worker compares with those that a training has had."""
-        found = training_sizes.sources(training, self.history, self.analysis, self.dependence.of)
-        return {name for name in found if training_sizes.is_a_size(self.values.variables.get(name))}
+        dependent, variables = self.dependence.of, self.values.variables
+        return training_sizes.used_by(training, self.history, self.analysis, dependent, variables)
 
     def _that_always_set(self, sets: set[str]) -> list[Statement]:
         """The statements that make the same settings, and so may undo one. Seeds are left out."""

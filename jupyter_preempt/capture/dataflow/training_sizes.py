@@ -17,22 +17,28 @@ from .effects import Analysis
 _COUNTS_PROCESSES = re.compile(r"worker|thread|proc|cpu|jobs", re.IGNORECASE)
 
 
-def is_a_size(value: Any) -> bool:
+def _is_a_size(value: Any) -> bool:
     """Whether it is a whole number, or a record of the user's settings that has a batch size."""
     parts = parts_of(value) if is_a_record(value) and hasattr(value, "__dict__") else {}
     is_a_setting = (ATTRIBUTE, "batch_size") in parts and all(map(is_setting, parts.values()))
     return type(value) is int or is_a_setting
 
 
-def sources(
-    training: Statement, history: History, analysis: Analysis, dependent: Mapping[str, Probes]
+def used_by(
+    training: Statement,
+    history: History,
+    analysis: Analysis,
+    dependent: Mapping[str, Probes],
+    variables: Mapping[str, Any],
 ) -> set[str]:
-    """The variables that depend on the machine, and that a training has read.
+    """The sizes that depend on the machine, and that a training has read.
 
     With them come those that follow the device and have gone into its inputs, as into a loader.
     """
     found = (analysis.read_by(training) - set(training.binds)) & dependent.keys()
-    waiting = list(found)
+    # What it only keeps its records in may hold a size too.
+    records = {n for n in analysis.changed_by(training) if type(variables.get(n)) in (list, dict)}
+    waiting = list(found - records)
     while waiting:
         if binder := history.binder(waiting.pop(), training.index):
             more = {
@@ -44,4 +50,4 @@ def sources(
             }
             found |= more
             waiting += more
-    return found
+    return {name for name in found if _is_a_size(variables.get(name))}

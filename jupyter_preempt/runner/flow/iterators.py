@@ -105,7 +105,7 @@ class Tape:
 
     bookmarks: Bookmarks | None = None  # Only if the iterator can skip.
     has_other_items = False  # Until its replay on other hardware, which so cannot be checked.
-    _is_saved_whole: bool | None = None  # Whether its iterator is, which then needs no replay.
+    is_saved_whole: bool | None = None  # Whether its iterator is, which then needs no replay.
 
     def __init__(self, call: functools.partial[Any], global_draws: float = float("inf")) -> None:
         self.call = call
@@ -120,23 +120,21 @@ class Tape:
         self.iterator: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "iterator": self.iterator if self._is_saved_whole else None}
+        return {**vars(self), "iterator": self.iterator if self.is_saved_whole else None}
 
     def choose_how_to_save(self, packing: Packing) -> None:
         """A generator from one of the user's modules is saved as it is, unless that would lose a part.
 
         A replay would run it without the loop's body, whose work it may need.
         """
-        is_rewritten = type(self.iterator) is GeneratorType and not is_library_generator(
-            self.iterator
-        )
-        if self._is_saved_whole is None and is_rewritten:
-            self._is_saved_whole = False  # It may lead back to this tape.
-            with contextlib.suppress(UnsaveableError):
-                trial = Packer(dataclasses.replace(packing, trial=True, blobs={})).add(
-                    self.iterator
-                )
-                self._is_saved_whole = not any(map(trial.found.get, ("handle", "left out")))
+        own = self.iterator
+        if self.is_saved_whole is None and type(own) is GeneratorType:
+            self.is_saved_whole = False  # It may lead back to this tape.
+            if not is_library_generator(own):
+                trial = Packer(dataclasses.replace(packing, trial=True, blobs={}))
+                with contextlib.suppress(UnsaveableError):
+                    found = trial.add(own).found
+                    self.is_saved_whole = not (found.get("handle") or found.get("left out"))
 
     def fit_to_other_hardware(self, share: float) -> None:
         """Let the replay go to so many times as many items, which are others than before."""
@@ -262,7 +260,7 @@ class Tape:
 @reduces(Tape)
 def _tape(packer: Packer, tape: Tape) -> None:
     tape.choose_how_to_save(packer.packing)
-    if tape.spoiled:
+    if tape.spoiled and not tape.is_saved_whole:
         raise UnsaveableError(tape.spoiled)
 
 
@@ -307,9 +305,9 @@ def _generator(packer: Packer, generator: Any) -> Any:
     if plain_frames.stopped and (generator.gi_running or is_library_generator(generator)):
         return plain_frames.reduce_generator(packer, generator)
     if is_library_generator(generator):
-        if is_fresh(generator):
-            return new_generators.reduce(generator)
-        raise UnsaveableError("is or holds a generator that has already been advanced")
+        if not is_fresh(generator):
+            raise UnsaveableError("is or holds a generator that has already been advanced")
+        return new_generators.reduce(packer, generator)
     variables = generator.gi_frame.f_locals
     if FRAME in variables:
         return variables[FRAME].reduce_generator()
@@ -342,13 +340,19 @@ def _maker(call: functools.partial[Any]) -> Any:
     return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))
 
 
+def _has_made(call: functools.partial[Any], generator: Any) -> bool:
+    """Whether the call has made this generator, so that nothing else can hold it."""
+    function = getattr(type(call.args[0]), "__iter__", None) if call.func is iter else call.func
+    return getattr(function, "__code__", None) is generator.gi_code
+
+
 def taped(result: Any, call: functools.partial[Any], tape: Tape | None, any_kind: bool) -> Any:
     """Put `result` behind its tape if it needs one.
 
     The tape is a generator, so other kinds of iterator are wrapped only with `any_kind`.
     """
     if is_library_generator(result) and is_fresh(result):
-        result = rewritten(result) or result
+        result = (_has_made(call, result) and rewritten(result)) or result
         return tape.play(result) if tape else result
     if tape is None or is_library_generator(result):
         return result

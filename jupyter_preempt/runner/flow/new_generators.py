@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ..state.packing import Packer
 from ..state.registry import UnsaveableError, stored
 
 
@@ -26,7 +27,7 @@ def _codes_at(module: ModuleType | None, path: str) -> list[CodeType]:
     return list(_within(function.__code__)) if type(function) is FunctionType else []
 
 
-def reduce(generator: Any) -> Any:
+def reduce(packer: Packer, generator: Any) -> Any:
     """Tell pickle how to make it again, which works on another version of Python too."""
     code, frame = generator.gi_code, generator.gi_frame
     module = sys.modules.get(frame.f_globals.get("__name__"))
@@ -36,7 +37,8 @@ def reduce(generator: Any) -> Any:
     # The variables of a closure are copied, so no other function may be able to change them.
     is_closed = not code.co_freevars or code.co_name == "<genexpr>"
     is_importable = module and module.__name__ != "__main__" and code in namesakes
-    if not (is_importable and is_closed and values.keys() >= set(code.co_freevars)):
+    is_a_result = packer.packing.lenient  # A pull from a rented machine would not start it.
+    if is_a_result or not (is_importable and is_closed and values.keys() >= set(code.co_freevars)):
         raise UnsaveableError("is or holds a generator that has not been started")
     return _make, (module, path, code.co_name, namesakes.index(code), values)
 

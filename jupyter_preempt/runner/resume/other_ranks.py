@@ -7,6 +7,7 @@ data, its random generators, and the gradients that it had not yet sent to the o
 from __future__ import annotations
 
 import collections
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -61,7 +62,9 @@ class OtherRanks:
 
         A new rank goes on from its own seed, unless the set-up seeds it as it does the others.
         """
-        of_each = self._gather("generators", {key: repr(state) for key, state in states.items()})
+        of_each = self._gather(
+            "generators", {key: pickle.dumps(state) for key, state in states.items()}
+        )
         own, copied = of_each[self._rank], of_each[self._rank % self._ranks_before]
         return {key for key in own if own[key] != copied.get(key)}
 

@@ -82,7 +82,7 @@ def _refuse_if_learned(path: ObjectPath, found: dict[Any, Any]) -> None:
 
 
 def _give_numbers(live: Any, content: Any, shards: Shards) -> None:
-    data, gradient, requires_grad, _hooks = content
+    data, gradient, requires_grad, *_ = content
     if is_a(data, SavedShard) or is_sharded(live):
         shards.pair(data, live, "A weight").requires_grad = requires_grad
         live.grad = None if gradient is None else shards.pair(gradient, torch.zeros_like(live), "")

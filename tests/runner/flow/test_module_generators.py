@@ -41,3 +41,12 @@ def test_it_is_not_run_again_without_the_loops_body(
     job = cells.bundle(("import meters" if is_seen_at_the_submit else finding) + CELL)
     assert result_in(job.finish("1n ...")) == cells.plainly(finding + CELL)
     assert len(job.resumed_at) > 5 and not job.warnings
+
+
+def test_one_that_something_else_holds_is_not_copied(cells, folder, monkeypatch):
+    monkeypatch.syspath_prepend(folder)
+    (folder / "held.py").write_text(
+        "def count(): yield from range(3)\nnumbers = count()\ndef get(): return numbers"
+    )
+    job = cells.bundle("import held\nfor first in held.get(): break\nresult = list(held.numbers)")
+    assert result_in(job.finish()) == "[1, 2]"

@@ -56,7 +56,8 @@ def test_the_second_training_of_one_call_keeps_its_place(cells):
 def test_what_cannot_be_saved_is_named(cells):
     job = cells.bundle(
         START
-        + "import os\ndef callback(n):\n    model.walk = os.walk('.')\nresult = model.fit(3, callback)"
+        + "import os\ndef callback(n):\n    model.walk = os.walk('.'); next(model.walk)\n"
+        + "result = model.fit(3, callback)"
     )
     job.finish()
     assert "`Model.walk`" in job.warnings[0]

@@ -70,8 +70,9 @@ def test_the_objects_own_code_runs_where_it_would_and_is_not_blamed_for_the_dept
 
 
 def test_what_cannot_be_saved_is_named_at_any_depth():
-    reason = why_unsaveable(chain(2000, end=(n for n in "ab")), Packing({}))
-    assert reason == why_unsaveable(chain(2, end=(n for n in "ab")), Packing({}))
+    next(begun := (n for n in "ab"))
+    reason = why_unsaveable(chain(2000, end=begun), Packing({}))
+    assert reason == why_unsaveable(chain(2, end=begun), Packing({}))
     assert "generator" in reason
 
 

@@ -207,7 +207,9 @@ def test_what_cannot_be_kept_is_named_at_the_first_checkpoint(cells, folder, mon
         segment = SharedMemory(create=True, size=8)
         class Node: pass
         @functools.cache
-        def walk(n): return os.walk(".") if n else n
+        def walk(n):
+            next(begun := os.walk("."))
+            return begun if n else n
         waiting, unordered = {Node() for _ in range(9)}, {Node() for _ in range(9)}
         for result in range(2):
             waiting.pop(); walk(0); walk(1); next(stream.lines); sorted(id(n) for n in unordered)

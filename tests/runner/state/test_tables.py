@@ -214,6 +214,7 @@ def test_columns_hide_secrets_move_paths_and_refer_to_named_variables():
 def test_one_item_that_cannot_be_saved_is_refused():
     rows = [(n, np.zeros(2)) for n in range(300)]
     rows[200] = 200, (n for n in threading.enumerate())
+    next(rows[200][1])
     with pytest.raises(UnsaveableError, match="generator"):
         Packer(Packing({})).add(rows)
 

@@ -41,6 +41,7 @@ _MAKERS = {
 _SETTERS = {
     *("builtin.attributes", "pickle.attributes", "code.fill", "torch.tensor-state", "cache.refill"),
     *(
+        "torch.tensor-state-and-cast",
         "torch.optimizer-state",
         "compiled.mode",
         "keras.fill",

@@ -19,9 +19,8 @@ from .data_loader import LENGTH, ROWS, saveable_indices, sizes_of
 
 def is_an_iterator(value: Any) -> bool:
     """Whether this is a DataLoader's iterator."""
-    return issubclass(
-        type(value), dataloader._BaseDataLoaderIter
-    ) and "_preempt_workers" not in vars(value)
+    is_one = issubclass(type(value), dataloader._BaseDataLoaderIter)
+    return is_one and "_preempt_workers" not in vars(value)
 
 
 def sources_of(iterator: Any) -> list[Any]:

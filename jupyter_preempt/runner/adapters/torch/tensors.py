@@ -31,6 +31,7 @@ from ...state.registry import (
 )
 from ...state.unpacking import Purpose, Unpacking
 from ...workdir import append_tracking
+from .. import autocast_state
 from . import autocast_cache, autograd_graphs, backward_order
 from .device_memory import DeviceStorage, bytes_of, fill, sums_of
 
@@ -317,7 +318,7 @@ def _in_place(tensor: Any) -> rng.Stream | None:
         _set_gradient(tensor, grad)
         tensor.requires_grad = requires_grad
         _set_tensor_state(tensor, (None, hooks, {}))
-        for cast in casts:
+        for cast in casts if autocast_state.depth(torch) else ():  # A pull is in no such block.
             autocast_cache.put_back(tensor, cast)
 
     plain = tensor.is_leaf and not (tensor.is_inference() or torch.nn.parameter.is_lazy(tensor))
