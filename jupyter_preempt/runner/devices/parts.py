@@ -14,7 +14,7 @@ from typing import Any
 from ..state.attributes import attributes_of, slots_of
 from ..state.packing import ATOMS, is_flat
 from ..state.registry import from_notebook
-from ..state.variables import values_in
+from ..state.variables import closure_of, values_in
 
 ATTRIBUTE, KEY, ITEM, CELL = ".", "key", "item", "cell"
 Step = tuple[str, Any]
@@ -64,15 +64,13 @@ def parts_of(value: Any) -> dict[Step, Any]:
     return found
 
 
-def _cells_of(function: FunctionType) -> dict[str, CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-
-
 def _captured_by(function: FunctionType) -> dict[Step, Any]:
     """The closure and the defaults of a function that a call has made, and not an import."""
     if "<" not in function.__qualname__:
         return {}
-    found: dict[Step, Any] = {(CELL, n): part for n, part in values_in(_cells_of(function)).items()}
+    found: dict[Step, Any] = {
+        (CELL, n): part for n, part in values_in(closure_of(function)).items()
+    }
     return {**found, (ATTRIBUTE, "__defaults__"): function.__defaults__}
 
 
@@ -100,7 +98,7 @@ def put(holder: Any, step: Step, part: Any) -> None:
         kind: Any = list if is_a(holder, list) else collections.deque
         kind.__setitem__(holder, key, part)
     elif view == CELL:
-        _cells_of(holder)[key].cell_contents = part
+        closure_of(holder)[key].cell_contents = part
     elif is_a(holder, type):
         type.__setattr__(holder, key, part)
     elif type(holder) in (CellType, FunctionType) or key in slots_of(type(holder)):
@@ -115,7 +113,7 @@ def remove(holder: Any, step: Step) -> None:
     if view == KEY:
         _mapping_kind(holder).__delitem__(holder, key)
     elif view == CELL:
-        del _cells_of(holder)[key].cell_contents
+        del closure_of(holder)[key].cell_contents
     elif is_a(holder, type):
         type.__delattr__(holder, key)
     elif key in slots_of(type(holder)):

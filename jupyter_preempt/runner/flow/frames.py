@@ -26,6 +26,7 @@ from ..state.packing import UNPACKING, Packer
 from ..state.reducers import Onward
 from ..state.registry import UnsaveableError, from_notebook, reduces, stored
 from ..state.unpacking import Unpacking
+from ..state.variables import closure_of
 from .helper_calls import HelperCalls, may_be_one, name_of
 from .iterators import DONE, finished, iterate
 from .scalars import Scalars
@@ -407,11 +408,6 @@ def frame_for(
     frame = Frame(tracked.plan, namespace, cells, ticks)
     frame.slots["free"] = free
     return frame
-
-
-def closure_of(function: FunctionType) -> dict[str, CellType]:
-    """The cells of a function's closure, by name."""
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
 def bind(

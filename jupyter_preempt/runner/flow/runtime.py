@@ -10,6 +10,7 @@ from typing import Any
 
 from ..rewrite.instrument_calls import Use
 from ..rewrite.sources import FIRST_ITERABLE, SOURCES, Source
+from ..state.variables import closure_of
 from . import frames, iterators
 from .blocks import Block, SetUpIsOver, is_dropping_the_run
 from .gathering import gathered
@@ -71,14 +72,14 @@ def generator(variables: FunctionType) -> Any:
     code = sys._getframe(1).f_code
     source = SOURCES.of(code)
     assert source, code
-    cells = frames.closure_of(variables)
+    cells = closure_of(variables)
     free = frozenset(cells) - frozenset(code.co_cellvars)
     return frames.frame_for(source, free, variables.__globals__, cells, ticks=False).start()
 
 
 def generator_expression(source: tuple[Any, ...], variables: FunctionType, first: Any) -> Any:
     """Start a generator expression, in a form that can be saved. `first` is its outer iterable."""
-    cells = frames.closure_of(variables)
+    cells = closure_of(variables)
     free = frozenset(cells)
     cells[FIRST_ITERABLE] = CellType(iterators.onward(first))
     return frames.frame_for(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType
@@ -23,18 +22,17 @@ from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ...formats.run_variables import SCRATCH
 from ..adapters import fsdp_states
-from ..adapters.torch import cuda_objects, loader_shares
+from ..adapters.torch import cuda_objects
 from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..cell import open_generators
 from ..cell.cell_attempt import CellAttempt
-from ..cell.landmarks import Landmark, extent_of, loaders_in, loops_in, position_of, values_of
-from ..devices import classes, outline, references, schedules
+from ..cell.landmarks import Landmark, loaders_in, loops_in, position_of, values_of
+from ..devices import classes, outline, references
 from ..devices.merge import Merge
 from ..devices.parts import is_a
 from ..flow.blocks import SetUpIsOver
 from ..flow.frames import Frame, Loop
-from ..flow.iterators import Tape
 from ..rewrite.sources import Source
 from ..state import device_names, rng
 from ..state.reducers import Missing
@@ -42,8 +40,8 @@ from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE, ranks_of
 from ..workdir import append_tracking
 from . import other_ranks
-
-_REMOVALS = ("os.remove", "shutil.rmtree")
+from .epoch_shares import EpochShares
+from .removal_guard import RemovalGuard
 
 
 class Refit:
@@ -80,7 +78,7 @@ class Refit:
         print("[preempt] Running the job's set-up again.", file=sys.__stderr__)
         cell.setting_up = self
         append_tracking.diverting = Path(os.environ[SCRATCH])
-        sys.addaudithook(_Removals(cell, time.time()))
+        sys.addaudithook(RemovalGuard(cell))
         begun = cell.trainings.begun
         cell.scalars.due = sys.maxsize  # This run's numbers are not to be charted.
         try:
@@ -162,28 +160,18 @@ class Refit:
             unsent = self._mean_of_unsent_gradients(loaded)
         merge = Merge(cell.warn, strict=True, in_place=GRAPHS in self._details)
         merge.placement.chosen = self.chosen = self._chosen_gpu()
-        saved_schedules = {
-            id(one.scheduler): one for one in schedules.find_schedules(loaded, saved)
-        }
-        fresh_schedules = schedules.find_schedules(outline.near(self._fresh, 100_000), self._fresh)
-        orders = loader_shares.shuffled_orders(loaded) if self.change else {}
-        taped = loader_shares.TapedLoader.among(loaded) if self.change else []
+        epochs = EpochShares(loaded, saved, self._fresh, self.share) if self.change else None
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
         self.fill_shards(merge.shards, "state")
         for parameter, gradient in unsent:
             merge.shards.add_to_the_gradient(parameter, gradient)
         _write_back(values, saved, frames)
-        if self.change:
-            loader_shares.fit_iterators(loaded, self.share, orders)
-            for one in taped:
-                one.fit(self.share)
-            ratios = [*self._fit_loops(loops_in(slots)), self.share]
-            if any(type(value).__name__ == "AcceleratedScheduler" for value in loaded):
-                ratios += [ratio / self.share for ratio in (1, *ratios)]
-            for fresh in fresh_schedules:
-                if old := saved_schedules.get(id(merge.result(fresh.scheduler))):
-                    schedules.carry_over(old, fresh, ratios)
+        if epochs:
+            extents = self._details[LANDMARK]["loops"] if LANDMARK in self._details else {}
+            epochs.fit_loaders()
+            ratios = epochs.fit_loops(loops_in(slots), self._loops, extents)
+            epochs.fit_schedules(merge.result, ratios)
         self._fresh, self._loops = {}, {}
 
     def _chosen_gpu(self) -> Any:
@@ -276,34 +264,6 @@ class Refit:
                     + (AS_BEFORE if self.change else "Keep it in one variable throughout.")
                 )
 
-    def _fit_loops(self, loops: dict[str, Loop]) -> list[float]:
-        """Move each loop whose length differs on this hardware to the same share of its new length.
-
-        Returns how many times longer each of those has become.
-        """
-        extents = self._details[LANDMARK]["loops"] if LANDMARK in self._details else {}
-        ratios = []
-        for key, loop in loops.items():
-            fresh = self._loops.get(key)
-            if not (fresh and extents.get(key) == extent_of(loop) != extent_of(fresh)):
-                continue
-            if not (loop.length and fresh.length):
-                continue
-            begun = loop.begun * fresh.length // loop.length
-            inside = references.replace_within([loop.iterator], lambda step, part: part).values()
-            if not any(map(_goes_on_by_itself, inside)):
-                for _ in range(begun - fresh.begun):
-                    next(fresh.iterator, None)
-                loop.iterator, loop.range = fresh.iterator, fresh.range
-            ratios.append(fresh.length / loop.length)
-            loop.begun, loop.length = begun, fresh.length
-        return ratios
-
-
-def _goes_on_by_itself(value: Any) -> bool:
-    """Whether it is an iterator that has been brought to its place on this hardware."""
-    return loader_shares.is_an_iterator(value) or (type(value) is Tape and value.has_other_items)
-
 
 def _write_back(
     values: dict[Any, Any], variables: dict[str, Any], frames: list[tuple[str, Any]]
@@ -315,24 +275,3 @@ def _write_back(
         for name in cells:
             if ("local", path, name) in values:
                 cells[name].cell_contents = values["local", path, name]
-
-
-class _Removals:
-    """An audit hook that keeps the repeated set-up from deleting earlier attempts' outputs."""
-
-    def __init__(self, cell: CellAttempt, began: float) -> None:
-        self._cell = cell
-        self._began = began
-
-    def __call__(self, event: str, arguments: Any) -> None:
-        if event not in _REMOVALS or not self._cell.setting_up:
-            return
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-        is_relative_to_a_descriptor = arguments[1:] and arguments[1] not in (None, -1)
-        if is_relative_to_a_descriptor or not os.path.exists(path) or path.endswith(".lock"):
-            return
-        if os.path.getmtime(path) < self._began - 1 and not self._cell.workdir.contains(path):
-            raise PreemptError(
-                f"To go on here the job runs its set-up again, and that would delete {path}. Nothing "
-                "is lost. Leave that out of the cell, and submit it with --from."
-            )

@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import CellType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from . import library_functions, library_stores, own_modules
@@ -145,6 +145,11 @@ def holders_of(variables: Iterable[str]) -> list[Any]:
             with contextlib.suppress(AttributeError):
                 found.append(value_at(root, owner) if owner else root)
     return found
+
+
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    """The cells of a function's closure, by name."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
 def values_in(cells: Mapping[str, CellType]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from ...state.registry import (
     stored,
 )
 from ...state.unpacking import Purpose, Unpacking
+from ...state.variables import closure_of
 from ...workdir import append_tracking
 from .. import autocast_state
 from . import autocast_cache, autograd_graphs, backward_order
@@ -420,7 +421,7 @@ def _inference_mode(packer: Packer, mode: Any) -> Any:
 
 def _grad_mode_decorator(function: FunctionType) -> Any:
     """Sees through `@torch.no_grad()` and its kin."""
-    cells = frames.closure_of(function)
+    cells = closure_of(function)
     if function.__code__.co_name == "decorate_context" and set(cells) == {"ctx_factory", "func"}:
         return cells["func"].cell_contents, cells["ctx_factory"].cell_contents
     return None
