@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from rigs import gpus
 from rigs.bundles import result_in
 from rigs.jobs import folder_of, queue
+from rigs.rebuilds import job_after
 from rigs.terminal import succeeds
 
 import jupyter_preempt as preempt
@@ -242,3 +243,22 @@ def test_the_checksum_sees_any_bit_and_any_swap(size, data):
     sums = sums_of([part.to(device) for part in (content, flipped, swapped)])
     assert sums[0] == sums_of([content])[0] != sums[1]
     assert (sums[0] == sums[2]) == content.equal(swapped)
+
+
+def test_a_spawned_worker_that_needs_nothing_of_the_notebook_takes_no_device_memory(new_kernel):
+    module = """%%writefile rows.py
+import torch
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        return torch.cuda.memory_allocated()
+"""
+    cell = """
+loader = torch.utils.data.DataLoader(Rows(), None, num_workers=1, multiprocessing_context="spawn")
+report(list(loader), head.weight.device.type)
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, module, "from rows import Rows" + SET_UP.replace(str(FROZEN), "4096"))
+    job, _ = job_after(kernel, cell)
+    assert gpus.reported(job.logs())[1] == [0, 0, "cuda"]

@@ -68,8 +68,8 @@ class Prelude:
         self.cell_source: Source
         self.cell: list[ast.stmt] = []
 
-    def run(self) -> None:
-        """Run the sections before the cell, and parse the cell into `cell` and `cell_source`."""
+    def prepare(self) -> None:
+        """Make the user's modules ready to be tracked. Call it before `run`."""
         setattr(builtins, syntax.RUNTIME, runtime)
         builtins._job = self  # type: ignore[attr-defined]
         SOURCES.prepare = instrument_calls.prepare
@@ -78,6 +78,9 @@ class Prelude:
             for name in self._manifest.modules
             for node in SOURCES.add_module(os.path.normpath(self._workdir.root / name))
         ]
+
+    def run(self) -> None:
+        """Run the sections before the cell, and parse the cell into `cell` and `cell_source`."""
         if self._manifest.script is not None:
             self._read_script(sys.argv[self._manifest.script :])
             return

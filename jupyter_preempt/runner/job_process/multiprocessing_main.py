@@ -6,6 +6,7 @@ multiprocessing runs this file as `__mp_main__`, and makes its globals the new `
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -22,35 +23,60 @@ from ..flow import frames
 from ..rewrite import compiler, edits
 from ..state.handles import Handles
 from ..state.unpacking import Purpose, Unpacking
+from ..system import machine
 from ..workdir.working_folder import Workdir
 from . import user_api
 
 
-def _definitions() -> dict[str, Any]:
-    sys.modules["__main__"] = notebook = ModuleType("__main__")
-    namespace = vars(notebook)
-    bundle = Bundle(Path(os.environ[BUNDLE]))
-    layout = RunLayout(Path(os.environ[RUN]))
-    manifest = bundle.manifest()
-    settings = RunSettings.read(layout.settings, bundle.settings)
-    secrets = Secrets.from_environment(settings.secrets)
-    # This is all that a rewritten generator asks of the tracker.
-    frames.tracker = SimpleNamespace(step=0, namespace=namespace)
-    unpacking = Unpacking(
-        namespace, Purpose.START, secrets, Handles(namespace), warn=lambda text: None
-    )
-    workdir = Workdir.current(layout, manifest, settings)
-    prelude = Prelude(bundle, manifest, workdir, unpacking, settings.swept)
-    cwd = os.getcwd()
-    user_api.pass_through_tracked_loops()
-    prelude.run()
-    os.chdir(cwd)
-    for node in prelude.cell:
-        if isinstance(node, edits.REDEFINITIONS):
-            with contextlib.suppress(NameError):  # It needs something that the cell computes.
-                prelude.execute(compiler.compile_top_level([node], prelude.cell_source))
-    return {name: value for name, value in namespace.items() if not name.startswith("__")}
+class _Notebook:
+    """The notebook's variables in this process, which are made when the first is needed."""
+
+    def __init__(self) -> None:
+        self._module = ModuleType("__main__")
+        namespace = vars(self._module)
+        bundle = Bundle(Path(os.environ[BUNDLE]))
+        layout = RunLayout(Path(os.environ[RUN]))
+        self.manifest = manifest = bundle.manifest()
+        settings = RunSettings.read(layout.settings, bundle.settings)
+        secrets = Secrets.from_environment(settings.secrets)
+        # This is all that a rewritten generator asks of the tracker.
+        frames.tracker = SimpleNamespace(step=0, namespace=namespace)
+        unpacking = Unpacking(
+            namespace, Purpose.START, secrets, Handles(namespace), warn=lambda text: None
+        )
+        workdir = Workdir.current(layout, manifest, settings)
+        self._prelude = Prelude(bundle, manifest, workdir, unpacking, settings.swept)
+        user_api.pass_through_tracked_loops()
+        self._prelude.prepare()
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Any]:
+        """Runs the job up to its cell, and the cell's definitions."""
+        sys.modules["__main__"] = self._module
+        prelude, cwd = self._prelude, os.getcwd()
+        prelude.run()
+        os.chdir(cwd)
+        for node in prelude.cell:
+            if isinstance(node, edits.REDEFINITIONS):
+                with contextlib.suppress(NameError):  # It needs something that the cell computes.
+                    prelude.execute(compiler.compile_top_level([node], prelude.cell_source))
+        return {name: one for name, one in vars(self._module).items() if not name.startswith("__")}
+
+    def look_up(self, name: str) -> Any:
+        """For the module's `__getattr__`."""
+        if name.startswith("__") or name not in self.variables:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self.variables[name]
+
+
+def _globals() -> dict[str, Any]:
+    notebook = _Notebook()
+    asks_for_devices = any(map(machine.is_about_devices, notebook.manifest.probes))
+    if asks_for_devices and notebook.manifest.script is None:
+        # Or each worker of a DataLoader would put a copy of the model on the GPU.
+        return {"__getattr__": notebook.look_up}
+    return notebook.variables
 
 
 if __name__ == "__mp_main__":
-    globals().update(_definitions())
+    globals().update(_globals())

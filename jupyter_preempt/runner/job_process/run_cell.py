@@ -67,6 +67,7 @@ def _run_prelude(cell: CellAttempt) -> list[str]:
     if seed := cell.manifest.random.get("seed"):
         scripts.seed(seed)
     iterators.rewritten = module_generators.rewritten
+    cell.prelude.prepare()
     cell.prelude.run()
     cell.handles.adopt(cell.manifest.rebuilt)
     iterators.handles = cell.handles
