@@ -23,13 +23,31 @@ with open("settings.txt", "w") as file:
 for step in range(2):
     model(x).sum().backward(); opt.step(); add("settings.txt", [step]); add("rows.csv", ["trained"])
 add("rows.csv", [device.type])
+import csv, json
+config = open("config.json", "w")
+json.dump({"batch size": batch_size}, config)
+config.close()
+table = open("table.csv", "w", newline="")
+table.write("header\\n")
+writer = csv.writer(table)
+writer.writerows([row] for row in range(batch_size))
+for step in range(2):
+    model(x).sum().backward(); opt.step(); writer.writerow(["trained"])
+print(device.type, file=table)
+table.close()
 """
-READ = 'open("rows.csv").read(), open("settings.txt").read()'
+READ = '[open(n).read() for n in ("rows.csv", "settings.txt", "config.json", "table.csv")]'
 
 
 def test_each_statements_part_of_a_file_is_the_workers(new_kernel):
     """The cell runs twice, so that one file is begun anew and the other has all parts twice."""
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, ROWS, ROWS, f"report({READ})")
+
+
+def test_the_cell_goes_on_writing_through_a_file_that_the_kernel_left_open(new_kernel):
+    opened = 'log = open("log.txt", "w")\nprint("batches of", batch_size * 50, file=log)\nlog.write("fixed")'
+    cell = 'log.write("in the job"); log.close()\nreport(open("log.txt").read())'
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, opened, cell)
 
 
 def test_ranks_write_each_part_once(new_kernel):

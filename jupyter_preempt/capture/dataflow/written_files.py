@@ -59,7 +59,8 @@ class WrittenFiles:
         parts = _parts_of(statement)
         for path in parts:
             self.may_differ.setdefault(path, {})[statement] = depends_on
-        for path in self._named_by(statement) - self.appended_by(statement) - parts.keys():
+        in_parts = self.appended_by(statement) | parts.keys() | seen.handles.keys()
+        for path in self._named_by(statement) - in_parts:
             if _was_last_written_in(run, path):
                 self.may_differ.setdefault(path, {statement: depends_on})
 
@@ -112,10 +113,12 @@ class WrittenFiles:
         own = self._written_by(statement).intersection(wanted)
         parts = {path: part for path, part in _parts_of(statement).items() if path in own}
         written = filter(os.path.isfile, (seen.written | seen.removed) - parts.keys())
+        put_back = (p for p in written if p in seen.handles or not _was_last_written_in(run, p))
         return Writes(
             paths=_relative(paths, run),
             parts={os.path.relpath(path, run.cwd): (*part,) for path, part in parts.items()},
-            put_back=_relative((p for p in written if not _was_last_written_in(run, p)), run),
+            put_back=_relative(put_back, run),
+            handles=sorted(seen.handles.values()),
         )
 
     def _written_by(self, statement: Statement) -> set[str]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import sys
 import threading
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,10 +59,19 @@ class FileActivity:
     # The size from which it has written on. None where it has made the file or emptied it.
     starts: dict[str, int | None] = field(default_factory=dict)
     additions: dict[str, Addition] = field(default_factory=dict)
+    # By path, the variable of a file that it has opened and left open, or has written through.
+    handles: dict[str, str] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)  # Also both names of what it has renamed.
     listings: dict[str, list[list[str]]] = field(default_factory=dict)  # A folder's, in order.
     made_folders: list[str] = field(default_factory=list)
     reached_out: bool = False  # It used the network or another program, as for a download.
+
+
+@dataclass
+class _OpenFile:
+    variable: str
+    file: weakref.ref[Any]
+    size: int  # After the latest statement.
 
 
 def stamp_of(path: str) -> Any:
@@ -82,6 +93,7 @@ class FileWatch:
         self._is_installed = False
         self._is_noting = threading.local()  # What the hook does has events too.
         self._folder = ""
+        self._left_open: dict[str, _OpenFile] = {}  # By path.
         self._events = self._names = 0
 
     def install(self) -> None:
@@ -111,8 +123,10 @@ class FileWatch:
             torch.save = torch.serialization.save
 
     @contextlib.contextmanager
-    def statement(self, folder: str, seen: FileActivity) -> Iterator[None]:
-        """Record in `seen` what the block does below this folder."""
+    def statement(
+        self, folder: str, seen: FileActivity, names: Iterable[str], variables: Mapping[str, Any]
+    ) -> Iterator[None]:
+        """Record in `seen` what the block does below this folder. It may bind these names."""
         outer = self._seen
         self._seen, self._folder = seen, os.path.join(folder, "")
         self._events = self._names = 0
@@ -120,11 +134,41 @@ class FileWatch:
             yield
         finally:
             self._seen = None
+            self._note_writes_through_open_files(seen)
+            if seen.starts:
+                self._note_files_left_open(seen, {name: variables.get(name) for name in names})
             for path in filter(os.path.isfile, seen.starts):
                 with contextlib.suppress(OSError):
                     size = os.path.getsize(path)
                     seen.additions[path] = Addition.up_to(size, path, seen.starts[path])
             self._seen = outer
+
+    def _note_files_left_open(self, seen: FileActivity, variables: Mapping[str, Any]) -> None:
+        for name, value in variables.items():
+            raw = value.buffer if type(value) is io.TextIOWrapper else value
+            if type(raw) is not io.BufferedWriter or raw.closed or isinstance(raw.name, int):
+                continue
+            if (path := os.path.abspath(os.fsdecode(raw.name))) in seen.starts:
+                with contextlib.suppress(OSError):
+                    value.flush()
+                    self._left_open[path] = _OpenFile(
+                        name, weakref.ref(value), os.path.getsize(path)
+                    )
+                    seen.handles[path] = name
+
+    def _note_writes_through_open_files(self, seen: FileActivity) -> None:
+        """To write through a file that an earlier statement has opened is to append to it."""
+        for path, known in list(self._left_open.items()):
+            file = known.file()
+            with contextlib.suppress(OSError):
+                if file and not file.closed:
+                    file.flush()
+                else:
+                    del self._left_open[path]
+                before, known.size = known.size, os.path.getsize(path)
+                if known.size > before and path not in seen.starts:
+                    seen.appended.add(path)
+                    seen.starts[path], seen.handles[path] = before, known.variable
 
     def _note(self, seen: FileActivity, event: str, arguments: Any) -> None:
         if event in _REACHES_OUT:

@@ -120,7 +120,7 @@ class Recorder:
             watching = (
                 watch.watching() if _may_set_up(code, variables) else contextlib.nullcontext()
             )
-            files = self._files.statement(run.cwd, run.files)
+            files = self._files.statement(run.cwd, run.files, code.co_names, variables)
             with self.torch.statement(code, variables, run.seen), files, watching:
                 run.failed = run.seen.failed = bool(await run_code(code, *args, **keywords))
             error = str(getattr(sys, "last_value", "")) if run.failed else ""

@@ -7,6 +7,7 @@ changed comes from the kernel, and is merged into what the statements before it 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -163,6 +164,8 @@ class Rebuild:
     @contextlib.contextmanager
     def _as_a_repeat(self, place: str, writes: repeated_writes.Writes | None) -> Iterator[None]:
         """A repeat adds to no record, and is not the job's training. A setup cell is no repeat."""
+        variables = self._unpacking.namespace
+        open_files = functools.partial(repeated_writes.open_files_of, writes, variables)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.writers.writing(writes))
             if place not in self._manifest.essential:
@@ -171,7 +174,10 @@ class Rebuild:
                     from . import gpu_use
 
                     stack.enter_context(gpu_use.unchecked())
+            stack.enter_context(self.writers.appending(open_files))
             yield
+        for file in open_files():  # Later statements' bytes have been put back.
+            file.seek(0, os.SEEK_END)
 
     def _note_failure(self, failure: str, made: list[str], draws: Draws | None) -> None:
         """Remember the variables that a failed statement makes: `end` takes the kernel's."""

@@ -14,7 +14,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from ..adapters.patching import replaced
@@ -34,6 +34,7 @@ class Writes(TypedDict):
     paths: list[str]  # All that it has written, renamed or removed.
     parts: dict[str, tuple[int | None, int]]  # Each is a `FilePart`, which the repeat replaces.
     put_back: list[str]  # Later statements have the last word on these files.
+    handles: list[str]  # The variables of open files that it has made or written through.
 
 
 @contextlib.contextmanager
@@ -64,6 +65,24 @@ def _replacing(part: FilePart, path: str) -> Iterator[None]:
         with open(copy, "rb") as kernels, open(path, "ab") as own:
             kernels.seek(end)
             shutil.copyfileobj(kernels, own)
+
+
+def open_files_of(writes: Writes | None, variables: Mapping[str, Any]) -> list[Any]:
+    """Those of its `handles` that are open now."""
+    values = (variables.get(name) for name in (writes["handles"] if writes else ()))
+    return [value for value in values if isinstance(value, io.IOBase) and not value.closed]
+
+
+@contextlib.contextmanager
+def _going_nowhere(file: Any) -> Iterator[None]:
+    descriptor = file.fileno()
+    with open(os.dup(descriptor), "rb") as real, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+        try:
+            yield
+        finally:
+            if not file.closed:
+                os.dup2(real.fileno(), descriptor)
 
 
 class _Diversion:
@@ -156,6 +175,20 @@ class Writers:
             self._meet()
 
     @contextlib.contextmanager
+    def appending(self, open_files: Callable[[], list[Any]]) -> Iterator[None]:
+        """Inside `writing`: what goes through these files is at their end when the block ends."""
+        with contextlib.ExitStack() as stack:
+            for file in open_files():
+                file.seek(0, os.SEEK_END)
+                if not self.is_the_one:
+                    stack.enter_context(_going_nowhere(file))
+            try:
+                yield
+            finally:
+                for file in open_files():
+                    file.flush()
+
+    @contextlib.contextmanager
     def writing(self, writes: Writes | None) -> Iterator[None]:
         """Around a statement. No rank runs any while the files are made ready or are put back."""
         if not writes:
@@ -175,5 +208,5 @@ class Writers:
 
     def pass_over(self, writes: Writes | None) -> None:
         """In place of `writing`, for a statement that only other ranks may run."""
-        with self.writing(writes and Writes(paths=[], parts={}, put_back=[])):
+        with self.writing(writes and Writes(paths=[], parts={}, put_back=[], handles=[])):
             pass
