@@ -72,12 +72,16 @@ WITH_A_BEST_MODEL = TRAINER.replace(
         return {{"eval_step": self.state.global_step}}
 trainer = Trainer(model, arguments, eval_dataset=rows,""",
 )
+EVALUATED = TRAINER.replace("train_dataset=rows,", "train_dataset=rows, eval_dataset=rows[:16],")
 ZERO = (
     'deepspeed={{"zero_optimization": {{"stage": {}}}, "train_micro_batch_size_per_gpu": "auto"}}'
 )
 CASES = {
     "Trainer, FSDP 2": TRAINER.format('fsdp=True, fsdp_config={"version": 2}'),
     "Trainer, FSDP 1": TRAINER.format('fsdp=True, fsdp_config={"version": 1}'),
+    "Trainer, FSDP 1, evaluated": EVALUATED.format(
+        'fsdp=True, fsdp_config={"version": 1}, eval_strategy="steps", eval_steps=3'
+    ),
     "Trainer, ZeRO 2": TRAINER.format(ZERO.format(2)),
     "Trainer, ZeRO 3": TRAINER.format(ZERO.format(3)),
     "Lightning, FSDP": LIGHTNING.format(

@@ -175,6 +175,25 @@ for i in range(4):
     cells.assert_exact(SETUP + STEP + loop + SUMMARY, fate="1n 2n")
 
 
+def test_a_computed_tensor_keeps_the_memory_that_it_has(cells):
+    """A view stays behind when its parameter gets other `.data`. FSDP then frees that memory."""
+    cells.assert_exact(
+        """
+        import torch
+        weight, other = (torch.nn.Parameter(torch.arange(6.0)) for _ in range(2))
+        left_behind, freed = weight[1:3], other[2:]
+        weight.data, other.data = torch.ones(6), torch.ones(2)
+        freed.untyped_storage().resize_(0)
+        total = weight + other.sum()
+        alias = total.detach()
+        for n in range(6):
+            tick(); alias += 1; weight.data += 1
+        result = left_behind.tolist(), total.tolist(), freed.shape
+        """,
+        fate="4n",
+    )
+
+
 @pytest.mark.soak
 def test_what_is_compiled_stays_compiled(cells):
     cells.assert_exact(

@@ -27,28 +27,35 @@ def chain_for(packer: Packer, tensor: Any) -> Chain | None:
     chain = chain_of(tensor) if packer.packing.backpropagates else None
     taken = packer.found.get("start of a chain", ())
     # With two chains from one leaf, the order in which their gradients are added could change.
-    if chain and not hasattr(chain.leaf, _MARK) and not any(chain.leaf is one for one in taken):
+    if chain and not any(chain.leaf is one for one in taken):
         packer.note("start of a chain", chain.leaf)
         return chain
     packer.note("graph", tensor)
     return None
 
 
-def cut_off(tensor: Any) -> Any:
-    """Make `tensor` look computed, with a graph that raises a clear error if `backward` reaches it."""
+class _CutOff(torch.autograd.Function):  # type: ignore[misc]
+    """Gives a tensor a graph without reading its memory, which may be shared, or freed as by FSDP."""
 
-    def refuse(gradient: Any) -> NoReturn:
+    @staticmethod
+    def forward(context: Any, leaf: Any, boxed: list[Any]) -> Any:
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
         raise PreemptError(
             "backward() reached a tensor that was computed before the job was started or resumed, "
             "and its autograd graph could not be saved. Compute it in the iteration that calls "
             "backward(), or detach() it."
         )
 
-    leaf = tensor.requires_grad_()
-    leaf.register_hook(refuse)
+
+def cut_off(tensor: Any) -> Any:
+    """Make `tensor` look computed, with a graph that raises a clear error if `backward` reaches it."""
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
     setattr(leaf, _MARK, True)
     with torch.enable_grad():
-        return leaf.clone()
+        return _CutOff.apply(leaf, [tensor])  # In a list, autograd does not take it for an input.
 
 
 def mark_as_idle(node: Any) -> None:

@@ -201,6 +201,14 @@ def _tensor(packer: Packer, tensor: Any) -> Any:
         return _reduce_tensor(packer, tensor)
 
 
+def _is_a_view_of_a_leaf(tensor: Any) -> bool:
+    """Not once the leaf has been given other `.data`, as FSDP does. The view keeps the old memory."""
+    base = tensor._base
+    if base is None or not base.is_leaf or base.dtype is not tensor.dtype:
+        return False
+    return base.untyped_storage() is tensor.untyped_storage()
+
+
 def _reduce_tensor(packer: Packer, tensor: Any) -> Any:
     if not is_dense(tensor):
         return None
@@ -211,7 +219,7 @@ def _reduce_tensor(packer: Packer, tensor: Any) -> Any:
     grad = chain = None
     if tensor.grad_fn is None:
         grad = tensor.grad
-    elif tensor._base is not None and tensor._base.is_leaf and tensor._base.dtype is tensor.dtype:
+    elif _is_a_view_of_a_leaf(tensor):
         return _revive_view, (tensor._base, *layout)
     else:
         kind, chain = "computed", autograd_graphs.chain_for(packer, tensor)
