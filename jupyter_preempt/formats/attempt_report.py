@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import signal
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,9 @@ class IdleGpu(NamedTuple):
 
 def _numbers(values: dict[str, Any]) -> dict[str, float]:
     return {name: n for name, n in values.items() if type(n) in (int, float) and 0 <= n < 1e18}
+
+
+_SENT = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
 
 
 @dataclass
@@ -81,6 +85,11 @@ class AttemptReport:
     code: int | None = None
     _offset: int = 0
     _progress: list[tuple[int, float]] = field(default_factory=list)  # Steps, and running times.
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether its process has died of a signal that no scheduler sends, such as SIGSEGV."""
+        return self.exit == KILLED and (self.code or 0) < 0 and self.code not in _SENT
 
     @property
     def running(self) -> bool:

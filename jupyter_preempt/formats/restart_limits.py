@@ -42,10 +42,11 @@ def reached(
 
 
 def _dies_at_one_step(recent: Sequence[AttemptReport]) -> bool:
-    if any(attempt.has_stopped for attempt in recent[1:]):
+    if len(recent) < SAME_STEP_DEATHS or any(attempt.has_stopped for attempt in recent[1:]):
         return False
     steps = {attempt.step if attempt.exit in (None, KILLED) else None for attempt in recent}
-    return len(recent) == SAME_STEP_DEATHS and len(steps) == 1 and None not in steps
+    # Evictions may well come before the first step again and again, if the start is slow.
+    return len(steps) == 1 and (None not in steps or all(each.has_crashed for each in recent))
 
 
 def _saves_nothing_new(recent: Sequence[AttemptReport]) -> bool:

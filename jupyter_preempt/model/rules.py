@@ -373,9 +373,10 @@ def limit_reached(job: JobRecord, attempts: Sequence[AttemptReport]) -> str | No
         case Limit.SAME_STEP:
             last = next(a for a in reversed(attempts) if a.number not in drilled)
             signal = f", by signal {-last.code}" if last.code and last.code < 0 else ""
+            where = "before its first step" if last.step is None else f"after step {last.step}"
             return (
                 f"The job keeps dying at the same step: it was killed {SAME_STEP_DEATHS} times in a "
-                f"row after step {last.step}{signal}. That looks like a crash or a lack of memory, "
+                f"row {where}{signal}. That looks like a crash or a lack of memory, "
                 "not like evictions. See its log, then resume it, or mend the cell and use --from."
             )
         case Limit.FRUITLESS:

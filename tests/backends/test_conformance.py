@@ -82,6 +82,21 @@ def test_a_job_that_keeps_dying_at_one_step_stops_and_says_so():
     assert job.wait(500) == "stopped"
     assert "keeps dying at the same step" in job.status()["message"]
     assert "after step 6, by signal 11" in job.status()["message"]
+    assert 'File "<cell 1>", line 3' in job.logs()
+
+
+@on_backends("local")
+def test_a_job_that_crashes_while_it_resumes_stops_as_soon():
+    job = queue(
+        "import ctypes\nfrom fate import tick\n"
+        "class Frail:\n    def __reduce__(self): return ctypes.string_at, (0,)\n"
+        "frail = Frail()\nfor i in range(9): tick()",
+        every=2,
+        env=["FATE=6s"],
+    )
+    assert job.wait(200) == "stopped"
+    assert "before its first step, by signal 11" in job.status()["message"]
+    assert len(job.status()["attempts"]) == 6
 
 
 @mostly_the_runners

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import signal
 import time
 from collections.abc import Sequence
 from typing import cast
@@ -17,7 +16,6 @@ from ...formats.exits import (
     CRASHED,
     EVICTED,
     FAILED,
-    KILLED,
     MAX_TIME,
     RECHECKED,
     SUCCEEDED,
@@ -48,7 +46,6 @@ from ...model.viewing import note_view
 from ...store.jobs import JobFolder
 from ...store.reports import Reports
 
-_SENT = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
 _LONGEST_VERDICT = 600
 _WORTH_A_WARNING = 60  # Seconds of work at risk.
 _UNRECORDED = "It can be resumed once the supervisor has been able to record its end."
@@ -63,12 +60,7 @@ def _reason(job: JobRecord, attempt: AttemptReport, last_of_launch: bool) -> str
         return ended
     if last_of_launch and not ended and (job.ending or not attempt.exit):
         return None
-    return CRASHED if _has_crashed(attempt) else EVICTED
-
-
-def _has_crashed(attempt: AttemptReport) -> bool:
-    """Whether its process has died of a signal that no scheduler sends, such as SIGSEGV."""
-    return attempt.exit == KILLED and (attempt.code or 0) < 0 and attempt.code not in _SENT
+    return CRASHED if attempt.has_crashed else EVICTED
 
 
 def _attempts(job: JobRecord, attempts: Sequence[AttemptReport]) -> list[AttemptSummary]:

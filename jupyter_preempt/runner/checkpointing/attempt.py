@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import faulthandler
 import math
 import mmap
 import os
@@ -176,6 +177,7 @@ class Attempt:
         _current = self
         self.opened.install()
         stalls.offer_stack(self.layout.attempt(self.number), self.rank)
+        faulthandler.enable(file=2, all_threads=False)  # The log then has the line of a crash.
         load_adapters.install(self.warn)
 
     def warn(self, text: str) -> None:
