@@ -316,7 +316,9 @@ class _Capture:
         stars = [star_names(node) for node in nodes if isinstance(node, ast.ImportFrom)]
         if None not in stars:  # An `import *` of an unknown module may define anything.
             defined = self._defined_on_the_worker(contents).union(*filter(None, stars))
-            self._notes += checks.refuse_undefined(code, self._variables, defined)
+            self._notes += checks.refuse_undefined(
+                code, self._variables, defined, self._history.lacked_a_gpu
+            )
         spec = self._spec
         if not (spec.python or spec.requirements or spec.image or spec.setup or self._setups):
             checks.refuse_missing_modules(self._source.label, self._body)

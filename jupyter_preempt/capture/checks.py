@@ -69,9 +69,15 @@ def _harmless_positions(
 
 
 def refuse_undefined(
-    code: Sequence[Code], variables: Mapping[str, Any], defined: set[str]
+    code: Sequence[Code],
+    variables: Mapping[str, Any],
+    defined: set[str],
+    lacked_a_gpu: Mapping[str, str],
 ) -> list[str]:
-    """Raise if the code reads a name that nothing defines. Returns notes for reads that may not run."""
+    """Raise if the code reads a name that nothing defines. Returns notes for reads that may not run.
+
+    `lacked_a_gpu` has names that a cell would have bound, with the place at which it has failed.
+    """
     nodes = [part for piece in code for top in piece.tree for part in ast.walk(top)]
     assigned = {name for piece in code for name in names.bindings(piece.tree)}
     by_functions = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
@@ -81,8 +87,14 @@ def refuse_undefined(
         missing = _unknown_reads(piece, known, assigned)
         for read in _that_would_fail(missing, piece.tree, variables, assigned | by_functions):
             text = f"`{read.name}` ({where(piece.label, read.node.lineno)}) is not defined."
-            text += did_you_mean(read.name, [*variables, *assigned])
             method = _unused_method_around(read, nodes)
+            if read.name in lacked_a_gpu and not method:
+                raise PreemptError(
+                    f"{text} The code in {lacked_a_gpu[read.name]} has failed for lack of a GPU.\n"
+                    "Put %%preempt_setup at the top of that cell and run it again, so that it runs "
+                    "on the worker. Nothing was queued."
+                )
+            text += did_you_mean(read.name, [*variables, *assigned])
             if not method:
                 raise PreemptError(
                     f"{text}\nRun the cell that defines it first. Nothing was queued."
@@ -117,11 +129,24 @@ def _that_would_fail(
             yield read
 
 
-def _unused_method_around(read: names.Read, nodes: Iterable[ast.AST]) -> str | None:
+def _uses_of_self_in_unrelated_classes(owner: str, nodes: Sequence[ast.AST]) -> set[int]:
+    """The ids of each `self.name` that cannot mean a method of the class `owner`."""
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    in_a_family = names.read_names([base for one in classes for base in one.bases])
+    if owner in in_a_family:
+        return set()
+    unrelated = [one for one in classes if one.name != owner and one.name not in in_a_family]
+    parts = (part for one in unrelated for part in ast.walk(one) if isinstance(part, ast.Attribute))
+    return {id(part) for part in parts if getattr(part.value, "id", None) == "self"}
+
+
+def _unused_method_around(read: names.Read, nodes: Sequence[ast.AST]) -> str | None:
     """The name of the method that has this read, if nothing in the job is seen to call it."""
     if len(read.within) < 2:
         return None
-    method = read.within[1]
+    owner, method = read.within[:2]
+    others = _uses_of_self_in_unrelated_classes(owner, nodes)
+    nodes = [node for node in nodes if id(node) not in others]
     mentioned = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
     is_called = method in mentioned or method == "forward" or method.startswith("__")
     return None if is_called else method

@@ -21,7 +21,7 @@ def notes(contents: Contents, analysis: Analysis, cell: Sequence[ast.stmt]) -> l
     if not torch or torch.cuda.is_available():
         return []
     drew = _whose_draws_count(contents, analysis, cell)
-    used = {*drew, *(plan.slice.left_out if plan else ())}
+    used = {*drew, *contents.transfer.built_on, *(plan.slice.left_out if plan else ())}
     on_a_device = [
         statement
         for statement in sorted(used, key=lambda statement: statement.index)

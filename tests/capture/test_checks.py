@@ -25,6 +25,20 @@ REFUSED = [
 ]
 
 
+def test_a_method_is_not_called_by_an_unrelated_class_that_has_one_of_its_name(kernel):
+    kernel.run("""
+    class Actor:
+        def reset(self): return limit
+    class Critic:
+        def __init__(self): self.reset()
+        def reset(self): pass
+    class Twin(Actor):
+        def __init__(self): self.reset()
+    """)
+    assert "fails if `reset` is called" in kernel.submit("Actor(), Critic()", "--dry-run").text
+    assert "`limit` (cell 2, line 2) is not defined" in kernel.refuses(submitting("Twin()"))
+
+
 def test_mistakes_are_reported_before_anything_is_queued(kernel):
     kernel.run("model = 1\ndef train():\n    return learning_rate")
     for cell, options, message in REFUSED:

@@ -39,6 +39,73 @@ def test_between_a_cpu_and_a_gpu(before, after):
     assert plain[-1] == ("cuda" if after else "cpu")
 
 
+SCALED = """
+import torch
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Linear(4, 4).to(device)
+opt = torch.optim.SGD(model.parameters(), 0.05)
+scaler = torch.amp.GradScaler(enabled=device == "cuda")
+for step, x in enumerate(torch.randn(15, 8, 4).to(device)):
+    scaler.scale((model(x) - x).square().mean()).backward()
+    if step % 5 == 4:
+        scaler.step(opt); scaler.update(); opt.zero_grad()
+    tick()
+report(model.state_dict())
+"""
+SCALED_BY_LIGHTNING = """
+import torch, lightning as L, torchmetrics
+L.seed_everything(0)
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.accuracy = torch.nn.Linear(4, 4), torchmetrics.Accuracy("multiclass", num_classes=4)
+    def training_step(self, x):
+        tick()
+        with torch.autocast(self.device.type, enabled=False):
+            self.accuracy(self.layer(x), x.argmax(1))
+            return (self.layer(x) - x).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.25)
+model = Net()
+L.Trainer(
+    max_epochs=1, accumulate_grad_batches=5, enable_checkpointing=False, logger=False,
+    precision="16-mixed" if torch.cuda.is_available() else "32",
+).fit(model, torch.utils.data.DataLoader(torch.randn(120, 4), 8))
+report(model.state_dict(), model.accuracy.tp)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "before", "after"),
+    [
+        pytest.param(SCALED, 1, 0, id="off"),
+        pytest.param(SCALED, 0, 1, id="on", marks=soak),
+        pytest.param(SCALED_BY_LIGHTNING, 1, 0, id="Lightning, off", marks=soak),
+        pytest.param(SCALED_BY_LIGHTNING, 0, 1, id="Lightning, on"),
+    ],
+)
+def test_a_scaler_is_switched_while_gradients_are_added_up(code, before, after):
+    job = moved(code, before, after, fate="9s")
+    assert goes_on(job) == close(gpus.plainly(code)[1])
+    assert steps_kept(job) % 5
+
+
+def test_a_loop_over_a_tuple_of_models_goes_on_with_this_hardwares():
+    code = """
+import torch
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+first, second = (torch.nn.Linear(4, 1).to(device) for _ in range(2))
+for number, net in enumerate((first, second)):
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    for step in range(10):
+        opt.zero_grad(); net(torch.ones(4, device=device)).square().backward(); opt.step(); tick()
+report(first.weight, second.weight, second.weight.device.type)
+"""
+    assert goes_on(moved(code, 0, 1)) == close(gpus.plainly(code)[1])
+
+
 @soak
 def test_a_script_goes_from_a_cpu_to_a_gpu(folder):
     def start(code, **options):

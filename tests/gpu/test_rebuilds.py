@@ -19,6 +19,9 @@ model, other = new(), new()
 def doubled(module, args, out):
     return out * 2
 globals()["other"][1].p = 0.3
+def wide(): return nn.Linear(4, 9)
+choices = {"network": "wide", "device": device}
+chosen = vars()[choices["network"]]().to(device)
 """
     environment = """
 os.environ["WHERE"] = device.type
@@ -36,7 +39,7 @@ order = random.sample(range(99), batch_size)
 later = np.random.rand(), random.random()
 """
     cell = """
-report(model(x), other[1].p, os.environ["WHERE"], placed.device.type, len(torch.load("cache/rows.pt")),
+report(model(x), chosen(x), other[1].p, os.environ["WHERE"], placed.device.type, len(torch.load("cache/rows.pt")),
        len(columns), later, np.random.rand(), random.random())
 """
     assert_as_on_the_gpu(
@@ -189,6 +192,83 @@ def test_the_submit_names_what_the_job_builds_on_and_does_not_repeat(new_kernel)
 
     failed = kernel.collect(kernel.send('for place in ("cpu", "cuda"): torch.rand(1).to(place)'))
     assert failed.error and "has failed for lack of a GPU" in said()
+
+
+def test_the_submit_names_a_training_that_reaches_the_job_through_a_file(new_kernel):
+    def said(cell):
+        return kernel.submit(cell, "--dry-run --gpus 1").text
+
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, MODELS, TRIAL, 'torch.save(model.state_dict(), "best.pt")')
+    kernel.run("torch.manual_seed(1); fresh = new()")
+    assert "training in" not in said("fresh(x)")
+    assert "goes on from the training in" in said('fresh.load_state_dict(torch.load("best.pt"))')
+    kernel.run('fresh.load_state_dict(torch.load("best.pt"))')
+    assert "goes on from the training in" in said("fresh(x)")
+
+
+def test_a_name_from_a_cell_that_has_failed_for_lack_of_a_gpu(new_kernel):
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START)
+    cell = "model = nn.Linear(4, 1).cuda()\nopt = torch.optim.SGD(model.parameters())"
+    kernel.fails(cell)
+    error = kernel.refuses("%%preempt_submit --gpus 1\nopt.step()")
+    assert "has failed for lack of a GPU" in error and "%%preempt_setup" in error
+    assert_as_on_the_gpu(kernel, START, f"%%preempt_setup\n{cell}", "opt.step(); report(model(x))")
+
+
+def test_what_a_library_does_to_an_object_that_it_is_given(new_kernel, site_packages):
+    """As with the engines, metrics and handlers of Ignite."""
+    (site_packages / "engines.py").write_text("""
+class Engine:
+    def __init__(self, step):
+        self.step, self.handlers, self.mode = step, {"end": []}, "plain"
+    def run(self):
+        return [self.step(), self.mode, *(handler() for handler in self.handlers["end"])]
+class Constant(int):
+    def attach(self, engine):
+        engine.handlers["end"].append(lambda: int(self))
+        return self
+def configure(engine, mode):
+    engine.mode = mode
+""")
+    cell = """
+import engines
+model = new()
+def step():
+    model(x).sum().backward()
+    return model[0].weight.grad
+engine = engines.Engine(step)
+engines.Constant(1).attach(engine)
+kept = engines.Constant(2).attach(engine)
+engines.configure(engine, "fancy")
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    assert_as_on_the_gpu(kernel, START, cell, "report(engine.run())")
+    assert "training in" not in kernel.submit("engine.run()", "--dry-run --gpus 1").text
+
+
+def test_numbers_that_the_worker_only_rounds_otherwise_stay_its_own(new_kernel):
+    """As for a LoRA on a model in bfloat16, and the codes of quantized weights."""
+    cell = """
+adapter = nn.Linear(16, 16).to(device, torch.bfloat16 if gpu else torch.float32).float()
+codes = torch.full([200], 100, dtype=torch.uint8).to(device)
+codes[0] += gpu
+"""
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, cell, "report(adapter.weight, codes)")
+
+
+def test_numbers_that_differ_for_no_known_reason_are_all_the_kernels(new_kernel):
+    cell = """
+layer = nn.LayerNorm(16).to(device)
+layer.weight.data[0] += random.SystemRandom().random() / 1e5
+layer.bias.data[0] = random.SystemRandom().gauss(0, 1)
+"""
+    kernel = new_kernel(env=gpus.NONE)
+    kernel.run(gpus.START, START, cell)
+    job, _ = job_after(kernel, "report(layer.state_dict())")
+    assert gpus.reported(job.logs()) == gpus.reported(kernel.run("report(layer.state_dict())").text)
+    assert "give other numbers on the worker" in job.status()["warnings"][0]
 
 
 @pytest.mark.parametrize("where", ["kernel", pytest.param("cell", marks=pytest.mark.soak)])

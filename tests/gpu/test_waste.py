@@ -49,6 +49,21 @@ for step in range(4):
     assert "optimizer at cell 1, line 11 finds no gradients" in stale
 
 
+def test_an_optimizer_with_only_frozen_weights_is_said_unless_another_learns():
+    code = """
+model.to(device).requires_grad_(False)
+adapter, temperature = nn.Linear(4, 4).to(device), torch.zeros(1, requires_grad=True)
+other, later = torch.optim.SGD(adapter.parameters()), torch.optim.SGD(model.parameters())
+for step in range(4):
+    adapter(model(torch.ones(4, device=device))).sum().backward(); opt.step()
+for step in range(4):
+    temperature.exp().sum().backward(); later.step(); other.step()
+"""
+    env = [f"{name}={value}" for name, value in gpus.environment().items()]
+    (warning,) = succeeds(queue(SET_UP.strip() + code, gpus=1, env=env)).status()["warnings"]
+    assert "optimizer at cell 1, line 10 finds no gradients" in warning
+
+
 def test_a_move_that_only_the_kernels_training_makes_stops_the_job(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     trial = """

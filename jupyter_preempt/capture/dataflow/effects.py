@@ -52,6 +52,8 @@ class Effects:
     mutates: set[str] = field(default_factory=set)  # Variables whose objects it may change.
     rebinds: set[str] = field(default_factory=set)  # Through a function's `global`.
     through_functions: set[str] = field(default_factory=set)  # Read by the functions that it uses.
+    # Given to a library's function whose result is thrown away, and which so is there for its effect.
+    handed_over: set[str] = field(default_factory=set)
     probes: set[str] = field(default_factory=set)  # The questions that it asks of the machine.
     # The setters that it may call on a library, and the attributes that it may assign there, where
     # that follows a condition or a value.
@@ -85,6 +87,7 @@ class Analysis:
         """The effects of a statement that has run, from its text and from what was seen as it ran."""
         if statement.index not in self._effects:
             effects = self.of_code(statement.nodes, statement.index, loosely=True)
+            effects.trains &= effects.fits or not _was_seen_not_to_train(statement)
             loops = any(isinstance(node, names.LOOPS) for node in names.in_scope(statement.nodes))
             slow = statement.run is not None and statement.run.seconds > LONG_LOOP
             changes_model = any(is_trainable(self._namespace.get(n)) for n in effects.mutates)
@@ -97,7 +100,7 @@ class Analysis:
             if statement.run:
                 seen = statement.run.seen
                 effects.trains |= seen.trained
-                effects.mutates |= seen.changed | seen.placed
+                effects.mutates |= seen.changed | seen.placed | seen.touched & effects.handed_over
                 effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
             self._effects[statement.index] = effects
         return self._effects[statement.index]
@@ -218,6 +221,14 @@ class Analysis:
         """After it, a loss comes from the kernel, with no graph for a backward pass."""
         trained = (s for s in self._history.statements if self.of(s).trains and not s.cell.setup)
         return next((s.index for s in trained if not self._only_backpropagates(s)), END)
+
+
+def _was_seen_not_to_train(statement: Statement) -> bool:
+    """Whether torch made no backward pass in it, as where a training step is only handed on."""
+    run = statement.run
+    if not run or run.failed or run.seconds > LONG_LOOP or statement.is_a_branch:
+        return False
+    return run.seen.was_watched and not run.seen.trained
 
 
 def _is_imported(history: History, name: str, at: int) -> bool:
@@ -401,7 +412,10 @@ class _Walk:
         if own and not receiver:
             return changed
         # A method of the same name may also be a library's, whose code is not known.
-        self.handed_on = self.handed_on.union(*map(_holds, [*call.args, *call.keywords]))
+        given = set().union(*map(_holds, [*call.args, *call.keywords]))
+        self.handed_on |= given
+        if discarded and name not in ("print", "display"):
+            self.effects.handed_over |= given
         self.effects.fits |= _fits(name, receiver)
         self.effects.trains |= self.effects.fits or name == "backward"
         may_change_anything = self._loosely and discarded and not own

@@ -34,6 +34,8 @@ class TransferPlan:
     rebuild: RebuildPlan | None = None  # What runs in place of `main` where the machine differs.
     swept: set[str] = field(default_factory=set)  # The variables that differ between members.
     using_devices: set[Statement] = field(default_factory=set)  # Of the whole history.
+    # If one of those has trained: all the statements whose results reach the job.
+    built_on: set[Statement] = field(default_factory=set)
 
 
 class TransferPlanner:
@@ -248,6 +250,8 @@ class TransferPlanner:
             for statement, probes in dependence.of_statements.items()
             if any(map(machine.is_about_devices, probes))
         }
+        if any(self._analysis.of(statement).trains for statement in transfer.using_devices):
+            transfer.built_on = dependence.files.leading_to(main.from_kernel | main.made, named)
         sent = self._values.size_of(main.from_kernel, self._replayed) if dependence.of else 0
         planner = RebuildPlanner(
             self._history,

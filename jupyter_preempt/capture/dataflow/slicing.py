@@ -6,12 +6,15 @@ import ast
 from collections import defaultdict
 from collections.abc import Set
 
+from ...runner.devices import outline
 from ...runner.rewrite import names
 from ...runner.state.registry import from_notebook
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
 from ..kernel.values import Values
 from .effects import Analysis
+
+_NEAR = 300
 
 
 class CannotReplayError(Exception):
@@ -149,6 +152,7 @@ class Slice:
         )
         if not statement.is_definition:
             possible |= {read.name for read in statement.reads}
+            possible |= self._looked_up_by_name(possible)
         self._waiting += [(name, index, True) for name in sorted(direct)]
         self._waiting += [(name, index, False) for name in sorted(possible - direct)]
         if statement.cell.setup or statement.is_definition:  # Its functions are called later.
@@ -156,6 +160,16 @@ class Slice:
         for earlier in self._sets_random_state_for(statement):
             self._include(earlier)
         self._before += self._history.drawn_before(index)
+
+    def _looked_up_by_name(self, read: set[str]) -> set[str]:
+        """The variables that code which reads these may reach, as by `globals()[args.model]`."""
+        if read.isdisjoint(("globals", "locals", "vars")):
+            return set()
+        variables = self._values.variables
+        parts = (
+            p for name in read & variables.keys() for p in outline.near(variables[name], _NEAR)
+        )
+        return {part for part in parts if type(part) is str and part in variables}
 
     def _sets_random_state_for(self, statement: Statement) -> list[Statement]:
         """The earlier statements to replay for a draw whose random state was not recorded."""

@@ -157,6 +157,28 @@ class WrittenFiles:
             paths |= self._named_by(statement) - self.appended_by(statement)
         return paths & self.may_differ.keys()
 
+    def leading_to(self, variables: Collection[str], texts: Collection[str]) -> set[Statement]:
+        """The statements that these variables come from, and the files that these strings name."""
+        needed, found = set(variables), set()
+        named = {*texts, *self._texts_of(variables)}
+        paths = _files_at(named, os.getcwd())
+        folders = tuple(os.path.join(os.path.abspath(text), "") for text in named - {"", "."})
+        for statement in reversed(self._history.statements):
+            has_written = any(path.startswith(folders) for path in _seen_by(statement).written)
+            has_written |= bool(paths) and self._has_written_one_of(paths, statement)
+            if has_written or needed & self._analysis.changed_by(statement):
+                found.add(statement)
+                needed -= set(statement.binds) - statement.may_not_bind
+                needed |= self._analysis.read_when_run(statement)
+                paths |= set() if statement.is_definition else self._named_by(statement)
+        return found
+
+    def _has_written_one_of(self, paths: set[str], statement: Statement) -> bool:
+        if not (run := statement.run) or statement.is_definition:
+            return False
+        written_then = {path for path in paths if _was_last_written_in(run, path)}
+        return bool(written_then and written_then & self._named_by(statement))
+
     def _read_by(self, statement: Statement) -> set[str]:
         if statement.is_definition:
             return set()

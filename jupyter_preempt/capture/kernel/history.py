@@ -101,6 +101,8 @@ class History:
         self.submits: dict[str, int] = {}
         self.assigned: set[str] = set()
         self.called: set[str] = set()
+        # For each name that a cell has not come to bind for lack of a GPU, where that has failed.
+        self.lacked_a_gpu: dict[str, str] = {}
         self.flags = 0
         self.torch = TorchWatch()
         # In a sweep, by a statement's index and then by generator: the index of the statement that
@@ -170,7 +172,8 @@ class History:
             return  # `%%capture` runs its body as a cell of its own; others run no Python here.
         text = translate.to_python(cell.text)
         rows = text.split("\n")
-        for position, node in enumerate(parse_at(text, 1)):
+        nodes = parse_at(text, 1)
+        for position, node in enumerate(nodes):
             run = None
             if cell.runs is not None:
                 if position < cell.reported:
@@ -191,6 +194,9 @@ class History:
                 )
             line = first + cell.first_line - 1
             self._add(cell, line, own, parse_at(own, line), run)
+            if run and run.failed_on_a_device:
+                place = where(f"<cell {cell.number}>", line)
+                self.lacked_a_gpu.update(dict.fromkeys(names.bindings(nodes[position:]), place))
 
     def _add(
         self,

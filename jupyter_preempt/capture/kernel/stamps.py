@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import re
 import sys
 import weakref
 from collections.abc import Collection, Mapping
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from ...runner.devices import outline
@@ -117,6 +119,20 @@ def _of_the_surface(value: Any) -> int:
         else:
             found.append(length_of(part))
     return hash(tuple(found))
+
+
+class Surface(NamedTuple):
+    """A stamp of the parts near a library's object."""
+
+    digest: int
+    functions: int  # How many it holds. A handler or a callback that is registered adds one.
+
+
+def surface_of(value: Any) -> Surface:
+    """Stamp an object that holds no tensor."""
+    parts = outline.near(value, _NEAR)
+    functions = sum(is_a(part, (FunctionType, MethodType, functools.partial)) for part in parts)
+    return Surface(_of_the_surface(value), functions)
 
 
 def progress_of(value: Any) -> int:

@@ -27,7 +27,7 @@ from ...runner.system.import_hooks import when_imported
 from . import module_code, quick_look
 from .module_code import UsedCode
 from .snapshots import Snapshot, Snapshots
-from .stamps import Stamps, progress_of, tensors_of
+from .stamps import Stamps, Surface, progress_of, surface_of, tensors_of
 
 _QUESTIONS = {
     "cuda": ("is_available", "device_count", "is_bf16_supported", "get_device_properties"),
@@ -46,11 +46,13 @@ LONG_LOOP = 30.0  # Seconds. A longer loop that changes a model is taken for a t
 class TorchActivity:
     """What one statement did with torch."""
 
+    was_watched: bool = False  # torch had been imported before it.
     asked: bool = False  # Which devices there are.
     backward_passes: int = 0
     stepped: bool = False  # An optimizer did.
     placed: set[str] = field(default_factory=set)  # Variables with a module that it moved.
     changed: set[str] = field(default_factory=set)  # Variables that it changed in place.
+    touched: set[str] = field(default_factory=set)  # The same, if only in a cache or a flag.
     chose_a_device: bool = False  # It put a module on one that it did not spell out as the CPU.
     drew_in_a_step: bool = False  # torch drew random numbers outside of any DataLoader.
     module_code: UsedCode = field(default_factory=dict)  # What it ran of the user's modules.
@@ -71,6 +73,7 @@ class _Before:
     stamps: dict[str, Any]
     outlines: dict[Any, Outline]
     progress: dict[str, int]  # Of the libraries' objects that it uses along with tensors.
+    surfaces: dict[str, Surface]  # Of all the libraries' objects that it uses.
     names_a_training: bool
     began: float = field(default_factory=time.monotonic)
 
@@ -186,6 +189,7 @@ class TorchWatch:
         self._placed_now = set()
         before = None
         if hasattr(sys.modules.get("torch"), "optim"):
+            seen.was_watched = True
             before = self._look_before(code, variables)
             self._random_state = rng.global_streams()["torch"].get()
         try:
@@ -220,13 +224,16 @@ class TorchWatch:
             and quick_look.may_train(code, mentioned, {n: own[n] for n in used})
         ):
             outlines = self._outline(own)
-        others = used - watched.keys() if self._has_asked and stamps else ()
-        progress = {
-            n: progress_of(own[n]) for n in others if quick_look.is_a_librarys_object(own[n])
-        }
-        identities = {name: id(value) for name, value in own.items()}
+        unwatched = used - watched.keys() if self._has_asked else ()
+        others = {n: own[n] for n in unwatched if quick_look.is_a_librarys_object(own[n])}
         return _Before(
-            identities, used, stamps, outlines, progress, quick_look.names_a_training(reached, own)
+            identities={name: id(value) for name, value in own.items()},
+            used=used,
+            stamps=stamps,
+            outlines=outlines,
+            progress={name: progress_of(value) for name, value in others.items() if stamps},
+            surfaces={name: surface_of(value) for name, value in others.items()},
+            names_a_training=quick_look.names_a_training(reached, own),
         )
 
     def _compare(self, before: _Before, variables: Mapping[str, Any], seen: TorchActivity) -> None:
@@ -242,6 +249,10 @@ class TorchWatch:
         }
         still = before.progress.keys() & same.keys()
         seen.changed |= {name for name in still if progress_of(same[name]) != before.progress[name]}
+        for name in before.surfaces.keys() & same.keys():
+            then, now = before.surfaces[name], surface_of(same[name])
+            if now != then:
+                (seen.touched if now.functions == then.functions else seen.changed).add(name)
         if self._placed_now:
             seen.placed = {
                 name

@@ -14,7 +14,7 @@ from ...formats.checkpoint_details import LANDMARK, LandmarkDetails
 from ...formats.checkpoints import Checkpoint
 from ...formats.pieces import Pieces
 from ..devices import classes, outline
-from ..flow.frames import Frame, Loop
+from ..flow.frames import Frame, Loop, receiver_of_the_call
 from ..state.memory import Blob, Part, data_of
 from ..state.packing import Packer, Packing
 from ..state.variables import values_in
@@ -55,6 +55,15 @@ def loaders_in(loops: Mapping[str, Loop]) -> dict[Any, Any]:
     return found
 
 
+def unnamed_trainers_in(
+    frames: Sequence[tuple[str, dict[str, Any]]], named: Mapping[Any, Any]
+) -> dict[Any, Any]:
+    """The objects that are being called and are in no variable, as in `Trainer().fit(model)`."""
+    known = {id(None), *map(id, named.values())}
+    found = {("call", path, "trainer"): receiver_of_the_call(slots) for path, slots in frames}
+    return {key: value for key, value in found.items() if id(value) not in known}
+
+
 def extent_of(loop: Loop) -> list[Any]:
     """A loop's length and range, to tell whether it runs over the same on other hardware."""
     return [loop.length, repr(loop.range)]
@@ -80,6 +89,7 @@ class Landmark:
         slots = [(frame.outline.source.path, frame.slots) for frame in stack]
         values = values_of(found, [(frame.outline.source.path, frame.cells) for frame in stack])
         values.update(loaders_in(loops_in(slots)))
+        values.update(unnamed_trainers_in(slots, values))
         parts = outline.outline_of(values).get("parts", {})
         pack = Packer(packing).add({step[1]: part for step, part in parts.items()}).parts()
         loops = {key: extent_of(loop) for key, loop in loops_in(slots).items()}

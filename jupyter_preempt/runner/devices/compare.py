@@ -13,6 +13,8 @@ from .parts import is_a, parts_of
 _BLOCK = 1 << 20
 # What was computed on a GPU may have been rounded otherwise. Parameters seldom are.
 _CLOSE_FOR_DATA, _CLOSE_FOR_PARAMETERS = 2e-2, 1e-5
+_CLOSE_IN_16_BITS = 2**-8
+_ENOUGH_NUMBERS = 4
 
 
 def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Any, Any]]:
@@ -33,31 +35,58 @@ def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Any, Any]]:
             waiting.append((one, other.module))
 
 
+def _tolerance(old: Any, new: Any, is_a_parameter: bool) -> float:
+    """By what share of their mean size two blocks may differ through rounding alone."""
+    if new.dtype in (torch.uint8, torch.int8):  # As the codes of quantized numbers.
+        return _CLOSE_FOR_DATA
+    if not (new.is_floating_point() or new.is_complex()):
+        return 0.0
+    if not is_a_parameter:
+        return _CLOSE_FOR_DATA
+    has_few_digits = not new.is_complex() and any(map(_has_been_halved, (old, new)))
+    return _CLOSE_IN_16_BITS if has_few_digits else _CLOSE_FOR_PARAMETERS
+
+
+def _has_been_halved(block: Any) -> bool:
+    """Whether its numbers have been rounded to 16 bits. A few that fit there do not show that."""
+    block = block.float()
+    fits = (torch.equal(block.to(half).float(), block) for half in (torch.bfloat16, torch.float16))
+    return any(fits) and len(block.unique()) >= _ENOUGH_NUMBERS
+
+
 def _is_close(saved: Any, fresh: Any) -> bool:
-    tolerance = _CLOSE_FOR_PARAMETERS if is_a(fresh, torch.nn.Parameter) else _CLOSE_FOR_DATA
+    is_a_parameter = is_a(fresh, torch.nn.Parameter)
+    if is_a_parameter and not (fresh.is_floating_point() or fresh.is_complex()):
+        return (
+            True  # Each device packs quantized weights in its own way. Their scales are compared.
+        )
     blocks = (tensor.detach().reshape(-1).split(_BLOCK) for tensor in (saved, fresh))
     for old, new in zip(*blocks):
         old = old.to(new.device)
         if torch.equal(old, new):
             continue
-        if not (new.is_floating_point() or new.is_complex()):
+        if not (tolerance := _tolerance(old, new, is_a_parameter)):
             return False
+        if not new.is_complex():
+            old, new = old.float(), new.float()
         if (old - new).nan_to_num().abs().mean() > tolerance * old.nan_to_num().abs().mean():
             return False
     return True
 
 
 def take_the_kernels_numbers(saved: Any, fresh: Any) -> bool:
-    """Copy saved tensors into the fresh ones that differ beyond rounding. Says whether any did."""
-    differing = [
+    """If a fresh tensor differs beyond rounding, copy the saved ones in. Says whether one did."""
+    pairs = [
         (one, other)
         for one, other in _pairs(saved, fresh)
         if is_dense(one) and is_dense(other) and type(one) is type(other)
-        if (one.shape, one.dtype) == (other.shape, other.dtype) and not _is_close(one, other)
+        if (one.shape, one.dtype) == (other.shape, other.dtype)
     ]
-    for one, other in differing:
+    if all(_is_close(one, other) for one, other in pairs):
+        return False
+    for one, other in pairs:
         if 0 in other.stride():  # An expanded view cannot be written to.
             other.data = one.detach().to(other.device, copy=True)
         else:
             other.data.copy_(one.detach())
-    return bool(differing)
+    return True

@@ -26,6 +26,7 @@ _idle_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _lines_on_the_cpu: set[str] = set()  # The backward passes there have been looked at.
 _is_checking = True
 _has_backpropagated = False
+_has_learned = False  # Some optimizer has found a gradient.
 _IDLE_STEPS = 3
 
 
@@ -108,7 +109,9 @@ def _check_the_device(losses: Any) -> None:
                 f"which trained it and is not repeated. Put `{name}.to('cuda')` at the top of the "
                 "submitted cell."
             )
-    if job.settings.gpus:
+    # One number beside a model on the GPU, such as a temperature, wastes nothing.
+    is_a_side_line = sum(leaf.numel() for leaf in leaves) == 1 and torch.cuda.is_initialized()
+    if job.settings.gpus and not is_a_side_line:
         job.warn(
             f"The job has a GPU, but trains on the CPU at {_users_line()}. Move the model and its "
             "data with `.to(device)`, or leave out --gpus."
@@ -133,15 +136,20 @@ def _grad(real: Any, *args: Any, **keywords: Any) -> Any:
 
 def _check_that_it_learns(optimizer: Any) -> None:
     """Warn if its first steps after a backward pass all find no gradient."""
-    parameters = (part for group in optimizer.param_groups for part in group["params"])
+    global _has_learned
+    parameters = [part for group in optimizer.param_groups for part in group["params"]]
     _idle_steps[optimizer] += 1
-    if any(part.grad is not None or not part.requires_grad for part in parameters):
+    learns = any(part.grad is not None for part in parameters)
+    _has_learned |= learns
+    # While another part of the model learns, this one may be frozen on purpose.
+    if learns or (_has_learned and not all(part.requires_grad for part in parameters)):
         del _idle_steps[optimizer]
     elif _idle_steps[optimizer] == _IDLE_STEPS and (job := attempt.of_this_process()):
         del _idle_steps[optimizer]
         job.warn(
             f"The optimizer at {_users_line()} finds no gradients, so it learns nothing. If its "
-            "model has been made again, make the optimizer again after that."
+            "model has been made again or given new weights, such as a LoRA's, make the optimizer "
+            "after that."
         )
 
 

@@ -145,6 +145,10 @@ class Placement:
         self._done[id(tensor)] = tensor
         return tensor
 
+    def to(self, saved: Any, device: Any) -> Any:
+        """Put a saved tensor on a device that is known."""
+        return self._mark_done(self._mover.to(saved, device))
+
     def pair(self, saved: Any, fresh: Any, before: Outline | None, label: str) -> Any:
         """Put a saved tensor where its counterpart is. Returns `fresh` if that takes its place."""
         is_lazy = torch.nn.parameter.is_lazy
@@ -253,8 +257,7 @@ class Placement:
             for part in module.modules():
                 for name, buffer in part._buffers.items():
                     if buffer is not None:
-                        moved = self._mover.to(buffer, parameters[0].device)
-                        part._buffers[name] = self._mark_done(moved)
+                        part._buffers[name] = self.to(buffer, parameters[0].device)
 
     def _place_state(self, is_fresh: Any, tensor: Any, device: Any, parameter: Any) -> Any:
         if tensor.device != device or not is_fresh(tensor):
@@ -270,11 +273,11 @@ class Placement:
         for hooks in () if self.takes_hooks else hooks_of(saved).values():
             hooks.clear()
         if former := former_device(saved):
-            return self._mark_done(self._mover.to(saved, device_names.present(former)))
+            return self.to(saved, device_names.present(former))
         may_move = self.chosen is not None and self.seen.get(id(saved)) != HOST
         if may_move and is_trained(saved):
             self._moved_on.add(id(saved))
-            return self._mark_done(self._mover.to(saved, self.chosen))
+            return self.to(saved, self.chosen)
         moved = self._mover.to(saved, saved.device)
         if may_move and type(moved) is torch.Tensor and is_dense(moved) and not moved.requires_grad:
             moved.__class__ = Unplaced

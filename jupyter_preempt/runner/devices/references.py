@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -67,6 +68,23 @@ def _replace_in(holder: Any, new_for: Replace) -> None:
         holder.__setstate__((*state, vars(holder)))  # type: ignore[attr-defined]
     if type(holder) is FunctionType and holder.__defaults__ and not is_importable(holder):
         holder.__defaults__ = new_for(_NO_STEP, holder.__defaults__)
+    if _is_a_plain_iterator(holder):
+        for items in (part for part in gc.get_referents(holder) if type(part) is tuple):
+            _replace_items_in_place(items, new_for)
+
+
+def _replace_items_in_place(items: tuple[Any, ...], new_for: Replace) -> None:
+    """An iterator cannot be given another tuple, as in `for x in tensor` or `for net in (a, b)`."""
+    for index, old in enumerate(items):
+        if type(old) not in ATOMS and (new := new_for((ITEM, index), old)) is not old:
+            address = id(items) + tuple.__basicsize__ + index * tuple.__itemsize__
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
+            ctypes.c_void_p.from_address(address).value = id(new)
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
+
+
+def _is_a_plain_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not type(value).__dictoffset__
 
 
 def _replace_keys(holder: Any, keys: list[Any], new_for: Replace) -> None:
@@ -108,6 +126,6 @@ def _behind(holder: Any) -> list[Any]:
         return [] if is_importable(holder) else [vars(holder), *(holder.__closure__ or ())]
     if type(holder) is MethodType:
         return [holder.__func__]
-    if hasattr(type(holder), "__next__") and not type(holder).__dictoffset__:
+    if _is_a_plain_iterator(holder):
         return [part for part in gc.get_referents(holder) if not is_a(part, ModuleType)]
     return []

@@ -90,6 +90,12 @@ class Loop:
         self.opened = time.time()
 
 
+def receiver_of_the_call(slots: dict[str, Any]) -> Any:
+    """The object whose method a frame is calling in a library, such as a trainer. Or None."""
+    method = getattr(slots.get(_LIBRARY), "func", None)
+    return method.__self__ if type(method) is MethodType else None
+
+
 def _sources(iterable: Any) -> list[Any]:
     """What a loop runs over, behind `enumerate`, `zip` and progress bars."""
     kind = type(iterable)

@@ -27,7 +27,14 @@ from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..cell import open_generators
 from ..cell.cell_attempt import CellAttempt
-from ..cell.landmarks import Landmark, loaders_in, loops_in, position_of, values_of
+from ..cell.landmarks import (
+    Landmark,
+    loaders_in,
+    loops_in,
+    position_of,
+    unnamed_trainers_in,
+    values_of,
+)
 from ..devices import classes, outline, references
 from ..devices.merge import Merge
 from ..devices.parts import is_a
@@ -39,7 +46,7 @@ from ..state.reducers import Missing
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE, ranks_of
 from ..workdir import append_tracking
-from . import other_ranks
+from . import gradient_scale, other_ranks
 from .epoch_shares import EpochShares
 from .removal_guard import RemovalGuard
 
@@ -111,8 +118,10 @@ class Refit:
         self._fresh = values_of(
             found, [(frame.outline.source.path, frame.cells) for frame in stack]
         )
-        self._loops = loops_in([(frame.outline.source.path, frame.slots) for frame in stack])
+        slots = [(frame.outline.source.path, frame.slots) for frame in stack]
+        self._loops = loops_in(slots)
         self._fresh.update(loaders_in(self._loops))
+        self._fresh.update(unnamed_trainers_in(slots, self._fresh))
         if self.change:
             cell.landmark = Landmark.here(found, stack, cell.packing)
             cell.landmark.details["trains"] = bool(landmark and landmark["trains"])
@@ -147,6 +156,7 @@ class Refit:
         slots = [(Source(*source).path, slots) for source, _, _, slots in saved_frames]
         values = {**values_of(saved, frames), ("slots",): [own for _, own in slots]}
         values.update(loaders_in(loops_in(slots)))
+        values.update(unnamed_trainers_in(slots, values))
         before = {}
         if self.change and LANDMARK in self._packs:
             unpacking = cell.unpacking(Purpose.RESUME)
@@ -161,11 +171,13 @@ class Refit:
         merge = Merge(cell.warn, strict=True, in_place=GRAPHS in self._details)
         merge.placement.chosen = self.chosen = self._chosen_gpu()
         epochs = EpochShares(loaded, saved, self._fresh, self.share) if self.change else None
+        scales = gradient_scale.scales_of(gradient_scale.scalers_in(loaded))
         objects = merge.run(values, self._fresh, before)
         self._refuse_what_is_not_set_up(objects)
         self.fill_shards(merge.shards, "state")
         for parameter, gradient in unsent:
             merge.shards.add_to_the_gradient(parameter, gradient)
+        gradient_scale.rescale(scales, objects, cell.warn)
         _write_back(values, saved, frames)
         if epochs:
             extents = self._details[LANDMARK]["loops"] if LANDMARK in self._details else {}

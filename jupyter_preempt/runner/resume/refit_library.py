@@ -12,14 +12,15 @@ from ...formats.errors import PreemptError
 from ...formats.pieces import Pieces
 from ..adapters.torch import loader_shares
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
-from ..devices import placement
+from ..devices import parts, placement
 from ..devices.merge import Merge
-from ..devices.parts import is_a
-from ..state.anchor_nodes import ObjectPath
+from ..devices.parts import is_a, parts_of
+from ..state.anchor_nodes import ATTRIBUTE, ObjectPath
 from ..state.inplace_restore import KIND, Anchor
 from ..state.reducers import Missing
 from ..state.unpacking import Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE
+from . import gradient_scale
 
 if TYPE_CHECKING:
     from .refit import Refit
@@ -48,7 +49,10 @@ def apply_on_other_hardware(
     merge = Merge(unpacking.warn, strict=True)
     merge.placement.chosen = refit.chosen
     changes = []
-    for path, found, spared in unpacker.load():
+    saved = unpacker.load()
+    scalers = [found for _, found, _ in saved if gradient_scale.is_a_scaler(found[KIND])]
+    scales = gradient_scale.scales_of(map(_attributes_in, scalers))
+    for path, found, spared in saved:
         live = find(path)
         if path and is_sharded(find(path[:-1])):  # Its shard, and how that was cut.
             continue
@@ -60,6 +64,7 @@ def apply_on_other_hardware(
         if is_a_tensor:
             _give_numbers(live, found.pop(_CONTENT), merge.shards)
         if not (is_a(live, torch.nn.parallel.DistributedDataParallel) or is_sharded(live)):
+            _place_replaced_tensors(live, found, anchor, merge.placement)
             changes.append((path, found, spared))
     values = {"changes": [found for _, found, _ in changes]}
     merge.run(values, {"set up": anchor.objects()}, {})
@@ -68,7 +73,27 @@ def apply_on_other_hardware(
     for value in anchor.objects():
         if is_a(value, torch.optim.Optimizer) and "state" in vars(value):
             placement.follow_parameters(value, lambda tensor, device, _: tensor.to(device))
+    gradient_scale.rescale(scales, anchor.objects(), unpacking.warn)
     loader_shares.fit_iterators(unpacker.objects(), refit.share, {})
+
+
+def _attributes_in(found: dict[Any, Any]) -> dict[str, Any]:
+    return {name: value for (view, name), value in found.items() if view == ATTRIBUTE}
+
+
+def _place_replaced_tensors(
+    live: Any, found: dict[Any, Any], anchor: Anchor, places: placement.Placement
+) -> None:
+    """Put an attribute's new tensor, such as a metric's sum, on the GPU that the set-up's is on."""
+    for name, saved in _attributes_in(found).items():
+        if (
+            type(saved) is torch.Tensor
+            and not saved.requires_grad
+            and id(saved) not in anchor.paths
+        ):
+            own: Any = parts_of(live).get((parts.ATTRIBUTE, name))
+            if is_a(own, torch.Tensor) and not own.is_cpu:
+                found[ATTRIBUTE, name] = places.to(saved, own.device)
 
 
 def _refuse_if_learned(path: ObjectPath, found: dict[Any, Any]) -> None:
