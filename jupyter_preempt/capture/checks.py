@@ -91,8 +91,8 @@ def refuse_undefined(
             if read.name in lacked_a_gpu and not method:
                 raise PreemptError(
                     f"{text} The code in {lacked_a_gpu[read.name]} has failed for lack of a GPU.\n"
-                    "Put %%preempt_setup at the top of that cell and run it again, so that it runs "
-                    "on the worker. Nothing was queued."
+                    "Put %%preempt_setup at the top of that cell, and of those that need it, and run "
+                    "them again. They then run on the worker. Nothing was queued."
                 )
             text += did_you_mean(read.name, [*variables, *assigned])
             if not method:

@@ -64,6 +64,7 @@ class Net(L.LightningModule):
         tick()
         with torch.autocast(self.device.type, enabled=False):
             self.accuracy(self.layer(x), x.argmax(1))
+            self.log("accuracy", self.accuracy, on_epoch=False, batch_size=8)
             return (self.layer(x) - x).square().mean()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.25)
@@ -190,6 +191,16 @@ def test_a_schedule_ends_with_a_training_that_has_changed_its_length(schedule, b
     code += "report(rates == sorted(set(rates), reverse=True), rates[-1], len(rates))"
     got, kept = goes_on(job := moved(code, before, after)), steps_kept(job)
     assert got == [True, pytest.approx(0), kept + (72 - kept * before) // after]
+
+
+@simulated
+@soak
+def test_a_new_rank_has_on_its_own_gpu_what_the_set_up_has_not_made():
+    code = RANKS.format(wrap=DDP, batch=4, schedule=LINEAR).replace(
+        "        tick()", "        kept.append(x[0]); tick()"
+    )
+    code = f"kept = []\n{code}report(len(torch.stack(kept)) > 1)"
+    assert goes_on(moved(code, 2, 3)) == [True]
 
 
 @simulated

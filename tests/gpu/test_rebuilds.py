@@ -212,8 +212,10 @@ def test_a_name_from_a_cell_that_has_failed_for_lack_of_a_gpu(new_kernel):
     kernel.run(gpus.START, START)
     cell = "model = nn.Linear(4, 1).cuda()\nopt = torch.optim.SGD(model.parameters())"
     kernel.fails(cell)
-    error = kernel.refuses("%%preempt_submit --gpus 1\nopt.step()")
-    assert "has failed for lack of a GPU" in error and "%%preempt_setup" in error
+    kernel.fails("step = opt.step")
+    for use in ("opt.step()", "step()"):
+        error = kernel.refuses(f"%%preempt_submit --gpus 1\n{use}")
+        assert "cell 4, line 1 has failed for lack of a GPU" in error and "%%preempt_setup" in error
     assert_as_on_the_gpu(kernel, START, f"%%preempt_setup\n{cell}", "opt.step(); report(model(x))")
 
 
@@ -248,6 +250,39 @@ engines.configure(engine, "fancy")
     assert "training in" not in kernel.submit("engine.run()", "--dry-run --gpus 1").text
 
 
+@pytest.mark.parametrize(
+    "trial", ["", pytest.param(TRIAL, marks=pytest.mark.soak)], ids=["new", "trained"]
+)
+def test_a_modules_list_of_layers_has_those_that_are_made_again(trial, new_kernel, site_packages):
+    """As snnTorch's, through which it resets its neurons."""
+    (site_packages / "neurons.py").write_text("""
+import torch
+class Neuron(torch.nn.Linear):
+    instances = []
+    def __init__(self):
+        super().__init__(4, 4)
+        Neuron.instances.append(self)
+""")
+    cell = """
+import neurons, chosen
+neurons.Neuron()
+model, other, plain = neurons.Neuron().to(device), new(), neurons.Neuron()
+chosen.choose(other)
+opt, losses = torch.optim.SGD([*model.parameters(), *other.parameters()], 0.01), []
+"""
+    drawn = trial or "nn.init.normal_(model.weight)"
+    last = """
+with torch.no_grad():
+    for layer in (*neurons.Neuron.instances, chosen.MODELS[0][0]):
+        layer.bias += 1
+report(model(x), other(x), plain.bias, len(neurons.Neuron.instances))
+"""
+    module = "%%writefile chosen.py\nMODELS = []\ndef choose(model):\n    MODELS.append(model)"
+    assert_as_on_the_gpu(
+        new_kernel(env=gpus.NONE), module, START, cell, drawn, last, exactly=not trial
+    )
+
+
 def test_numbers_that_the_worker_only_rounds_otherwise_stay_its_own(new_kernel):
     """As for a LoRA on a model in bfloat16, and the codes of quantized weights."""
     cell = """
@@ -256,6 +291,15 @@ codes = torch.full([200], 100, dtype=torch.uint8).to(device)
 codes[0] += gpu
 """
     assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, cell, "report(adapter.weight, codes)")
+
+
+def test_an_optimizer_may_have_its_parameters_in_the_order_of_a_set(new_kernel):
+    cell = """
+model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(12)]).to(device)
+opt = torch.optim.SGD(list(set(model.parameters())), 0.1)
+"""
+    last = "model(x).sum().backward(); opt.step(); report(model.state_dict())"
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), START, cell, last)
 
 
 def test_numbers_that_differ_for_no_known_reason_are_all_the_kernels(new_kernel):

@@ -73,6 +73,14 @@ WITH_A_BEST_MODEL = TRAINER.replace(
 trainer = Trainer(model, arguments, eval_dataset=rows,""",
 )
 EVALUATED = TRAINER.replace("train_dataset=rows,", "train_dataset=rows, eval_dataset=rows[:16],")
+# Under ZeRO 3 such a model is sharded as it is made, and a LoRA's weights when the training begins.
+WITH_A_LORA = TRAINER.replace(
+    "trainer = t.Trainer(model,",
+    """import peft
+base = t.AutoModelForCausalLM.from_config(model.config)
+model = peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True))
+trainer = t.Trainer(model,""",
+)
 ZERO = (
     'deepspeed={{"zero_optimization": {{"stage": {}}}, "train_micro_batch_size_per_gpu": "auto"}}'
 )
@@ -84,6 +92,7 @@ CASES = {
     ),
     "Trainer, ZeRO 2": TRAINER.format(ZERO.format(2)),
     "Trainer, ZeRO 3": TRAINER.format(ZERO.format(3)),
+    "Trainer, ZeRO 3, LoRA": WITH_A_LORA.format(ZERO.format(3)),
     "Lightning, FSDP": LIGHTNING.format(
         "strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})"
     ),

@@ -42,6 +42,7 @@ from ...store.jobs import JobFolder, Store
 from ...store.salvage import Guessed
 from ..lifecycle.refresh import catch_up
 from ..targets.trust import has_been_with_a_stranger
+from . import training_states
 from .artifacts import inside, write_artifacts
 from .fetching import PiecesOnDemand
 from .guarded.guard import Guard
@@ -226,10 +227,13 @@ def _pull_from(source: Source, checkpoint: Checkpoint, pieces: Pieces, request: 
             report(job, set_aside(loaded, guard) | set_aside(space, None), names, notes)
         return _without_extras(loaded, names, namespace)
 
+    with_files = (
+        training_states.left_out_of(checkpoint, job.id, pulled.notes) if names else checkpoint
+    )
     try:
         with writing_to(into, _ELSEWHERE):
             pulled.files += write_artifacts(
-                job, folder, checkpoint, pieces, into, pulled.notes, request.is_guarded
+                job, folder, with_files, pieces, into, pulled.notes, request.is_guarded
             )
     except DiskError as error:
         if not names:  # A note may say where a file of the user's has been moved.

@@ -39,6 +39,7 @@ class Sending(Protocol):
     dependence: Dependence
     replayed: Iterable[str]
     send: set[str]
+    registries: set[str]
     room: int
 
     def can_send(self, name: str) -> bool: ...
@@ -102,8 +103,11 @@ class Handovers:
                 self._follow_repeat(statement)
             self._inexact |= self._analysis.changed_by(statement) & self._sending.send
             self._keep(statement.index, self._finished_at(statement.index))
-        waiting = self._waiting & self._slice.made
+        registries = self._sending.registries.difference(*(s.kept for s in self.steps.values()))
+        waiting = self._waiting & self._slice.made | registries
         self._keep(END, {name for group in self._groups if waiting & {*group} for name in group})
+        for step in self.steps.values():  # With no outline, each keeps all of the kernel's entries.
+            step.handover["outlines"].update(dict.fromkeys(step.kept & self._sending.registries))
 
     @functools.cached_property
     def _sent_memory(self) -> set[int]:

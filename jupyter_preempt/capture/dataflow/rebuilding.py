@@ -113,6 +113,8 @@ class RebuildPlanner:
     named: Collection[str]  # The strings in the submitted cell, which may be paths.
     room: int  # The bytes that inputs may take which only a rebuild needs.
     again: set[str] = field(default_factory=set)
+    # The modules' variables that hold parts of a model which is made again, as a list of all layers.
+    registries: set[str] = field(default_factory=set)
     _admitted: set[str] = field(default_factory=set)
 
     def plan(self, wanted: Iterable[str], setups: Sequence[Statement]) -> RebuildPlan | None:
@@ -267,6 +269,8 @@ class RebuildPlanner:
         remade = {name: movable(name) for name in self.again & depends_on.keys()}
         sharing = False
         for name in sorted(rebuilt.from_kernel - self.again):
+            if ":" in name and any(movable(name) & held for held in remade.values()):
+                self.registries.add(name)
             binder = self.history.binder(name)
             own = movable(name) if binder and not binder.is_import else set()
             for other in (other for other, held in remade.items() if own & held):

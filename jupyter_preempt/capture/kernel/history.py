@@ -194,9 +194,17 @@ class History:
                 )
             line = first + cell.first_line - 1
             self._add(cell, line, own, parse_at(own, line), run)
-            if run and run.failed_on_a_device:
-                place = where(f"<cell {cell.number}>", line)
-                self.lacked_a_gpu.update(dict.fromkeys(names.bindings(nodes[position:]), place))
+            if run and run.failed:
+                self._note_failure(run, where(f"<cell {cell.number}>", line), nodes[position:])
+
+    def _note_failure(self, run: Run, place: str, rest: list[ast.stmt]) -> None:
+        """`rest` is the statement that has failed, and those after it in its cell."""
+        lacking = sorted(
+            names.read_names(rest[:1]) & self.lacked_a_gpu.keys() - self._binders.keys()
+        )
+        if run.failed_on_a_device or lacking:
+            cause = place if run.failed_on_a_device else self.lacked_a_gpu[lacking[0]]
+            self.lacked_a_gpu.update(dict.fromkeys(names.bindings(rest), cause))
 
     def _add(
         self,

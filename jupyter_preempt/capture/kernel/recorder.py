@@ -22,7 +22,7 @@ from ...runner.system.import_hooks import when_imported
 from .file_watch import FileActivity, FileWatch
 from .torch_watch import TorchActivity, TorchWatch
 
-_LACKS_A_GPU = re.compile(r"CUDA|NVIDIA|GPU")
+_LACKS_A_GPU = re.compile(r"CUDA|NVIDIA|GPU", re.IGNORECASE)
 # What a GPU's generators would start from: a seed or a pulled job's states. See `rng.pending_gpu_seed`.
 Seeding = tuple[int | list[bytes], object]
 

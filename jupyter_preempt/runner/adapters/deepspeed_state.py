@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ import deepspeed
 from ..checkpointing import attempt
 from ..state.packing import Packer
 from ..state.reducers import Missing
-from ..state.registry import COLLECTORS, VETOES, UnsaveableError, reduces
+from ..state.registry import COLLECTORS, EARLY, VETOES, UnsaveableError, reduces
 from . import exactness
 from .patching import wrap
 from .whole_models import places_of_models
@@ -69,3 +70,9 @@ def _gather_zero_models(variables: dict[str, Any]) -> None:
 def install() -> None:
     wrap(deepspeed.DeepSpeedEngine, "__init__", _start)
     COLLECTORS.append(_gather_zero_models)
+    # ZeRO 3 numbers each parameter, and a new one must not get the number of one that is restored.
+    numbering = deepspeed.zero.Init
+    EARLY["deepspeed"] = (
+        lambda: numbering.param_id,
+        functools.partial(setattr, numbering, "param_id"),
+    )

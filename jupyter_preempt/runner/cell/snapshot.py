@@ -16,7 +16,16 @@ from ..flow.frames import Frame
 from ..rewrite import edits
 from ..rewrite.compiler import still_read
 from ..rewrite.sources import SOURCES, Source
-from ..state import clocks, log_handlers, open_files, redirection, registry, rng, unsaved_files
+from ..state import (
+    clocks,
+    device_names,
+    log_handlers,
+    open_files,
+    redirection,
+    registry,
+    rng,
+    unsaved_files,
+)
 from ..state.definitions import global_reads
 from ..state.handles import Handles
 from ..state.library_globals import LibraryGlobals
@@ -98,6 +107,7 @@ class ProcessState:
         The generators that are named in `own_draws` keep the set-up's states too.
         """
         own = self.capture()
+        device_names.former_own_gpu = saved["settings"]["torch"].get("gpu")
         torch = {key: own["settings"]["torch"][key] for key in ("gpu", "gpu seed", "autocast")}
         settings = {**saved["settings"], "torch": {**saved["settings"]["torch"], **torch}}
         settings.update(
@@ -131,6 +141,7 @@ class ProcessState:
         """Restore the settings and random states, as the last thing before the job's code goes on."""
         process_settings.restore(saved["settings"])
         rng.restore(saved["random"])
+        device_names.former_own_gpu = None
 
 
 class StatePacker:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..adapters.torch.tensors import is_dense
-from .parts import is_a, parts_of
+from .parts import ITEM, is_a, parts_of
 
 _BLOCK = 1 << 20
 # What was computed on a GPU may have been rounded otherwise. Parameters seldom are.
@@ -27,7 +27,12 @@ def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Any, Any]]:
         if is_a(one, torch.Tensor) and is_a(other, torch.Tensor):
             yield one, other
         elif type(one).__name__ == type(other).__name__:
-            parts = parts_of(other)
+            # An optimizer may list parameters in the order of a set. Their model has them too.
+            parts = {
+                step: part
+                for step, part in parts_of(other).items()
+                if not (step[0] == ITEM and is_a(part, torch.nn.Parameter))
+            }
             waiting += [
                 (part, parts[step]) for step, part in parts_of(one).items() if step in parts
             ]

@@ -15,7 +15,7 @@ class Handover(TypedDict):
     # The variables that bring in the work of a training, or whose numbers `--send` has asked for.
     # In the others, the worker has had the last word on every setting.
     worked_on: list[str]
-    outlines: dict[Any, Outline]  # What the variables were like before that work, where known.
+    outlines: dict[Any, Outline | None]  # What they were like before that work, where known.
     mates: list[str]  # These come along only because they share memory with the others.
     snapshots: dict[str, str]  # The packs of the variables that come from a snapshot.
     ahead: list[str]  # These have tensors whose numbers the kernel has changed since.

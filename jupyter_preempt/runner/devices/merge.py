@@ -292,7 +292,8 @@ def _set_parts(holder: Any, parts: dict[Step, Any]) -> None:
 def _largest_first(saved: Mapping[Any, Any], fresh: Mapping[Any, Any]) -> list[Any]:
     """Order the variables so that a whole is paired before its parts, and a model before a copy.
 
-    A variable such as `layer` may lead to another part of the model on each side.
+    A variable such as `layer` may lead to another part of the model on each side. So may a module's
+    list of all layers, which comes last.
     """
     parts = {name: list(outline.near(saved[name], 20_000)) for name in saved if name in fresh}
     optimizers = [v for found in parts.values() for v in found if is_a(v, torch.optim.Optimizer)]
@@ -300,11 +301,12 @@ def _largest_first(saved: Mapping[Any, Any], fresh: Mapping[Any, Any]) -> list[A
         id(p) for o in optimizers for g in vars(o).get("param_groups", ()) for p in g["params"]
     }
 
-    def size(name: Any) -> tuple[int, bool, int]:
+    def size(name: Any) -> tuple[bool, int, bool, int]:
         tensors = [part for part in parts[name] if is_a(part, (torch.Tensor, SavedShard))]
         trained = [part for part in tensors if is_trained(part)]
         is_a_module = is_a(saved[name], torch.nn.Module)
-        return len(trained), is_a_module, len(optimized.intersection(map(id, trained)))
+        is_own = not (isinstance(name, str) and ":" in name)
+        return is_own, len(trained), is_a_module, len(optimized.intersection(map(id, trained)))
 
     return sorted(parts, key=size, reverse=True)
 

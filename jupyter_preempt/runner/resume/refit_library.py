@@ -64,7 +64,7 @@ def apply_on_other_hardware(
         if is_a_tensor:
             _give_numbers(live, found.pop(_CONTENT), merge.shards)
         if not (is_a(live, torch.nn.parallel.DistributedDataParallel) or is_sharded(live)):
-            _place_replaced_tensors(live, found, anchor, merge.placement)
+            _follow_the_set_ups_devices(live, found, anchor, merge.placement)
             changes.append((path, found, spared))
     values = {"changes": [found for _, found, _ in changes]}
     merge.run(values, {"set up": anchor.objects()}, {})
@@ -81,19 +81,19 @@ def _attributes_in(found: dict[Any, Any]) -> dict[str, Any]:
     return {name: value for (view, name), value in found.items() if view == ATTRIBUTE}
 
 
-def _place_replaced_tensors(
+def _follow_the_set_ups_devices(
     live: Any, found: dict[Any, Any], anchor: Anchor, places: placement.Placement
 ) -> None:
-    """Put an attribute's new tensor, such as a metric's sum, on the GPU that the set-up's is on."""
+    """An attribute that has been given another tensor or device, as a metric's, is placed as here."""
     for name, saved in _attributes_in(found).items():
-        if (
-            type(saved) is torch.Tensor
-            and not saved.requires_grad
-            and id(saved) not in anchor.paths
-        ):
-            own: Any = parts_of(live).get((parts.ATTRIBUTE, name))
-            if is_a(own, torch.Tensor) and not own.is_cpu:
-                found[ATTRIBUTE, name] = places.to(saved, own.device)
+        if type(saved) not in (torch.Tensor, torch.device) or id(saved) in anchor.paths:
+            continue
+        own: Any = parts_of(live).get((parts.ATTRIBUTE, name))
+        if type(saved) is type(own) is torch.device:
+            found[ATTRIBUTE, name] = own
+        is_on_a_gpu = is_a(own, torch.Tensor) and not own.is_cpu
+        if is_on_a_gpu and type(saved) is torch.Tensor and not saved.requires_grad:
+            found[ATTRIBUTE, name] = places.to(saved, own.device)
 
 
 def _refuse_if_learned(path: ObjectPath, found: dict[Any, Any]) -> None:

@@ -13,6 +13,8 @@ CHOSEN, HOST = "chosen", "host"
 _NAME = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 # A string or a number is taken for a device only under such a name: "cuda" may be any text.
 _HOLDS_A_DEVICE = re.compile(r"(^|_)dev(ice)?(_type|_name|_str)?$", re.IGNORECASE)
+# While a checkpoint from other hardware is restored: the GPU that its process had made the current one.
+former_own_gpu: int | None = None
 
 
 def is_device(value: Any) -> bool:
@@ -40,6 +42,8 @@ def present(device: Any) -> Any:
         return torch.device("cpu")
     if device.type != "cuda" or device.index is None:
         return torch.device("cuda")
+    if device.index == former_own_gpu:  # A new rank starts from a copy of another's state.
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cuda", device.index % torch.cuda.device_count())
 
 

@@ -61,3 +61,20 @@ def test_from_another_host_only_its_pieces_are_fetched(backend):
     assert pulled["model"].weight.max().item() == pulled["total"]
     assert WEIGHTS <= fetched() < 1.1 * WEIGHTS
     assert job.pull("opt")["opt"].state and fetched() > 3 * WEIGHTS
+
+
+def test_a_pull_by_name_leaves_a_trainers_large_checkpoints_out(folder, kernel):
+    job = terminal.succeeds(
+        queue("""
+import os
+os.makedirs("out/checkpoint-5"); os.makedirs("out/final")
+for name, size in ("checkpoint-5/optimizer.pt", 101 << 20), ("checkpoint-5/model.bin", 9), ("final/model.bin", 9):
+    with open(f"out/{name}", "wb") as file:
+        file.write(bytes(size))
+model = 1
+""")
+    )
+    assert "out/checkpoint-5. `preempt pull" in kernel.run(f"%preempt pull {job.id} model").text
+    assert [path.name for path in (folder / "out").iterdir()] == ["final"]
+    terminal.preempt("pull", job.id)
+    assert (folder / "out/checkpoint-5/optimizer.pt").stat().st_size == 101 << 20
