@@ -171,4 +171,7 @@ def _where_it_goes(contents: Contents, analysis: Analysis, name: str, tensors: l
     repeated = [s for s in changers if s in plan.slice.statements and analysis.of(s).probes]
     if repeated:
         return f"on the GPU if {repeated[-1].place} puts it there{numbers}"
+    is_a_model = is_a(contents.values.variables[name], sys.modules["torch"].nn.Module)
+    if is_a_model and not any(setting.startswith("set_default_") for setting in plan.sets):
+        return f"on the CPU, unless the cell or a library moves it{numbers}"
     return f"on the device of the tensors that it belongs with{numbers}"

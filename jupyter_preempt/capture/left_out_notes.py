@@ -43,7 +43,8 @@ def notes(contents: Contents, analysis: Analysis, cell: Sequence[ast.stmt]) -> l
         found.append(
             f"The training in {_places(dropped_out)} is not repeated, and drew random numbers on the "
             "CPU. If a GPU would have drawn some itself, as for dropout, the job's are not those "
-            "of the whole notebook run there. Seeding again after it settles them."
+            "of the whole notebook run there. Seeding again after it settles the later ones. What "
+            "it has trained stays the kernel's."
         )
     if others:
         found.append(

@@ -90,7 +90,9 @@ def test_a_dry_run_says_what_will_be_on_the_gpu(new_kernel):
     kernel = new_kernel(env=gpus.NONE)
     kernel.run(SET_UP, "_ = model.to(device)\nother = nn.Linear(2, 2)", FOR_EVER.split("\n")[2])
     kernel.run("both = [nn.Linear(2, 2), nn.Linear(2, 2).to(device)]")
-    said = kernel.submit(FOR_EVER + "print(other, both)", "--dry-run --gpus 1").text
+    kernel.run("wide = nn.Linear(2, len(device))")
+    said = kernel.submit(FOR_EVER + "print(other, both, wide)", "--dry-run --gpus 1").text
+    assert re.search(r"wide .*on the CPU, unless", said)
     assert re.search(r"both .*partly on the GPU", said)
     assert re.search(r"model .*on the GPU, where cell 3, line 1 puts it, with the kernel's n", said)
     assert re.search(r"other .*on the CPU, unless the cell moves it", said)

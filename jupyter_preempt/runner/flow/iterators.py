@@ -15,7 +15,7 @@ import hashlib
 import inspect
 import io
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, ItemsView, Iterator, Sequence, ValuesView
 from types import GeneratorType
 from typing import Any
 
@@ -373,6 +373,8 @@ def iterate(iterable: Any) -> Iterator[Any]:
         return iterator
     if getattr(type(iterable), "__iter__", None) is Sequence.__iter__:
         return _ByIndex(iterable)
+    if type(iterable) in (ItemsView, ValuesView):
+        return _ByKey(iterable._mapping, with_keys=type(iterable) is ItemsView)
     call = functools.partial(iter, iterable)
     tape = tape_for(call)
     return taped(call(), call, tape, any_kind=True)
@@ -399,6 +401,18 @@ class _ByIndex(Iterator[Any]):
             raise StopIteration from None
         self.sequence, self.index = sequence, self.index + 1
         return item
+
+
+@stored("iterator.by-key")
+class _ByKey(Iterator[Any]):
+    """The same for a `Mapping`'s items or values. A replay would find those that the loop has set."""
+
+    def __init__(self, mapping: Any, with_keys: bool) -> None:
+        self.mapping, self.keys, self.with_keys = mapping, iterate(mapping), with_keys
+
+    def __next__(self) -> Any:
+        key = next(self.keys)
+        return (key, self.mapping[key]) if self.with_keys else self.mapping[key]
 
 
 # Python 3.14 cannot pickle the iterators of itertools, so the common ones are stood in for.

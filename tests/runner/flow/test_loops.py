@@ -396,3 +396,19 @@ def test_an_iterator_that_replays_differently_is_reported(cells):
     """)
     job.finish("2n")
     assert any("gave other items" in text for text in job.warnings)
+
+
+def test_a_loop_may_set_the_items_of_the_mapping_that_it_runs_over(cells):
+    """As when each tensor of a tokenizer's batch is moved to the device."""
+    cells.assert_exact(
+        """
+        import collections
+        batch = collections.UserDict(zip("abcdef", range(6)))
+        for key, value in batch.items():
+            tick(); batch[key] = value + 10
+        result = [dict(batch)]
+        for value in batch.values():
+            tick(); batch["a"] += value; result.append(value)
+        """,
+        fate="4n 5n",
+    )
