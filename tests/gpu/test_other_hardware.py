@@ -53,6 +53,9 @@ for step, x in enumerate(torch.randn(15, 8, 4).to(device)):
     tick()
 report(model.state_dict())
 """
+SCALER_UNUSED = SCALED.replace("scaler.scale(", "(").replace(
+    "scaler.step(opt); scaler.update()", "opt.step()"
+)
 SCALED_BY_LIGHTNING = """
 import torch, lightning as L, torchmetrics
 L.seed_everything(0)
@@ -82,6 +85,7 @@ report(model.state_dict(), model.accuracy.tp)
     [
         pytest.param(SCALED, 1, 0, id="off"),
         pytest.param(SCALED, 0, 1, id="on", marks=soak),
+        pytest.param(SCALER_UNUSED, 0, 1, id="unused", marks=soak),
         pytest.param(SCALED_BY_LIGHTNING, 1, 0, id="Lightning, off", marks=soak),
         pytest.param(SCALED_BY_LIGHTNING, 0, 1, id="Lightning, on"),
     ],

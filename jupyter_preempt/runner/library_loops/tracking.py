@@ -39,7 +39,7 @@ from ..cell.cell_attempt import CellAttempt
 from ..cell.trainings import PACKS_OF_A_BASE, Training, Trainings
 from ..checkpointing import attempt, job_files
 from ..checkpointing.rank_coordinator import Moment
-from ..devices import schedules
+from ..devices import gradient_scale, schedules
 from ..flow.scalars import as_number
 from ..state import files_in_place, registry, unsaved_files, variables, written_files
 from ..state.inplace_restore import Anchor
@@ -171,6 +171,7 @@ class _Tracked(Training):
         )
         self._kept_in_place = background.kept_in_place(objects)
         self._trainings.was_sharded = any(type(o).__name__ in _SHARDED_BY for o in objects)
+        self._scalers = gradient_scale.scalers_in(objects)
         self._schedules = schedules.find_schedules(objects, cell.namespace)
         guide = Packer(cell.packing).add(self._anchor.paths_within(self.model)).parts()
         self._guide = [Blob(bytes(data_of(part))) for part in guide]
@@ -266,6 +267,7 @@ class _Tracked(Training):
             "model": self._holder(),
             "total": self.total,
             "schedules": [schedule.lengths for schedule in self._schedules],
+            "scales": gradient_scale.scales_of(self._scalers),
             "is sharded": self._trainings.was_sharded,
             "base": {"step": base.step, "files": base.files} if base else None,
         }
@@ -365,6 +367,14 @@ class _Tracked(Training):
             )
         return changes.objects()
 
+    def _rescale_gradients(self, before: list[float]) -> None:
+        """The library's own scaler has not run a step yet. One in a variable may never do so."""
+        assert self._anchor
+        named = set(map(id, self._cell.namespace.values()))
+        own = [scaler for scaler in self._scalers if id(scaler) not in named]
+        after = gradient_scale.scales_of(self._scalers, about_to_be_used=own)
+        gradient_scale.rescale(self._anchor.objects(), before, after, self.warn)
+
     def _restore(self, name: str, checkpoint: Checkpoint) -> None:
         cell, anchor = self._cell, self._anchor
         assert anchor
@@ -395,6 +405,7 @@ class _Tracked(Training):
             if refit.has_other_ranks and (inside["is sharded"] or self._trainings.was_sharded):
                 raise refit.refusal()
             apply_on_other_hardware(anchor, refit, unpacking, pieces, checkpoint.packs["changes"])
+            self._rescale_gradients(inside["scales"])
             ratios = [self.total / inside["total"]] if self.total and inside["total"] else []
             for schedule, old_lengths in zip(self._schedules, inside["schedules"]):
                 schedules.stretch(schedule.scheduler, old_lengths, schedule.lengths, ratios)

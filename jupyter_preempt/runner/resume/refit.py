@@ -35,7 +35,7 @@ from ..cell.landmarks import (
     unnamed_trainers_in,
     values_of,
 )
-from ..devices import classes, outline, references
+from ..devices import classes, gradient_scale, outline, references
 from ..devices.merge import Merge
 from ..devices.parts import is_a
 from ..flow.blocks import SetUpIsOver
@@ -46,7 +46,7 @@ from ..state.reducers import Missing
 from ..state.unpacking import Purpose, Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE, ranks_of
 from ..workdir import append_tracking
-from . import gradient_scale, other_ranks
+from . import other_ranks
 from .epoch_shares import EpochShares
 from .removal_guard import RemovalGuard
 
@@ -177,7 +177,8 @@ class Refit:
         self.fill_shards(merge.shards, "state")
         for parameter, gradient in unsent:
             merge.shards.add_to_the_gradient(parameter, gradient)
-        gradient_scale.rescale(scales, objects, cell.warn)
+        scales_here = gradient_scale.scales_of(gradient_scale.scalers_in(objects))
+        gradient_scale.rescale(objects, scales, scales_here, cell.warn)
         _write_back(values, saved, frames)
         if epochs:
             extents = self._details[LANDMARK]["loops"] if LANDMARK in self._details else {}

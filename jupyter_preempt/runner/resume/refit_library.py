@@ -20,7 +20,6 @@ from ..state.inplace_restore import KIND, Anchor
 from ..state.reducers import Missing
 from ..state.unpacking import Unpacker, Unpacking
 from ..system.hardware import AS_BEFORE
-from . import gradient_scale
 
 if TYPE_CHECKING:
     from .refit import Refit
@@ -49,10 +48,7 @@ def apply_on_other_hardware(
     merge = Merge(unpacking.warn, strict=True)
     merge.placement.chosen = refit.chosen
     changes = []
-    saved = unpacker.load()
-    scalers = [found for _, found, _ in saved if gradient_scale.is_a_scaler(found[KIND])]
-    scales = gradient_scale.scales_of(map(_attributes_in, scalers))
-    for path, found, spared in saved:
+    for path, found, spared in unpacker.load():
         live = find(path)
         if path and is_sharded(find(path[:-1])):  # Its shard, and how that was cut.
             continue
@@ -73,19 +69,15 @@ def apply_on_other_hardware(
     for value in anchor.objects():
         if is_a(value, torch.optim.Optimizer) and "state" in vars(value):
             placement.follow_parameters(value, lambda tensor, device, _: tensor.to(device))
-    gradient_scale.rescale(scales, anchor.objects(), unpacking.warn)
     loader_shares.fit_iterators(unpacker.objects(), refit.share, {})
-
-
-def _attributes_in(found: dict[Any, Any]) -> dict[str, Any]:
-    return {name: value for (view, name), value in found.items() if view == ATTRIBUTE}
 
 
 def _follow_the_set_ups_devices(
     live: Any, found: dict[Any, Any], anchor: Anchor, places: placement.Placement
 ) -> None:
     """An attribute that has been given another tensor or device, as a metric's, is placed as here."""
-    for name, saved in _attributes_in(found).items():
+    attributes = {name: value for (view, name), value in found.items() if view == ATTRIBUTE}
+    for name, saved in attributes.items():
         if type(saved) not in (torch.Tensor, torch.device) or id(saved) in anchor.paths:
             continue
         own: Any = parts_of(live).get((parts.ATTRIBUTE, name))
