@@ -47,6 +47,23 @@ report(model(x), chosen(x), other[1].p, os.environ["WHERE"], placed.device.type,
     )
 
 
+def test_settings_that_are_set_by_name(new_kernel):
+    """As by nanoGPT's file of settings. `batch_size` and `rate` are given the kernel's values."""
+    file = "%%writefile settings.py\nsteps, batch_size = 3, 2\nkind = str(device) + str(gpu)"
+    cell = """
+steps, width, rate, depth = 40, 16 if gpu else 8, 0.5 if gpu else 0.25, 2 if gpu else 1
+exec(open("settings.py").read())
+steps *= batch_size + gpu
+def apply(chosen):
+    for name, value in chosen.items():
+        globals()[name] = value
+apply({"width": 5})
+globals().update(dict(zip(["rate"], [0.25])))
+"""
+    last = "report(steps, batch_size, kind, width, rate, depth, x.device.type)"
+    assert_as_on_the_gpu(new_kernel(env=gpus.NONE), file, START, cell, last)
+
+
 def test_a_look_at_the_gradients_is_repeated(new_kernel):
     look = """
 nn.Linear(4, 1)(torch.ones(4)).backward()

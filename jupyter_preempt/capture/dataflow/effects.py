@@ -14,12 +14,14 @@ from typing import Any
 
 from ...runner.devices.parts import is_a
 from ...runner.rewrite import names
+from ...runner.state.definitions import is_constant
 from ...runner.state.groups import can_change
 from ...runner.state.registry import from_notebook
 from ...runner.system import machine
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
 from ..kernel.torch_watch import LONG_LOOP
+from . import binding_by_name
 from .setters import AUTOCAST, environment_set_by, settings_in, switches_autocast
 from .stateful import changes_when_used
 
@@ -50,7 +52,7 @@ class Effects:
     """What running some code may change, read, and ask about the machine."""
 
     mutates: set[str] = field(default_factory=set)  # Variables whose objects it may change.
-    rebinds: set[str] = field(default_factory=set)  # Through a function's `global`.
+    rebinds: set[str] = field(default_factory=set)  # Through a function's `global`, or by name.
     through_functions: set[str] = field(default_factory=set)  # Read by the functions that it uses.
     # Given to a library's function whose result is thrown away, and which so is there for its effect.
     handed_over: set[str] = field(default_factory=set)
@@ -94,6 +96,7 @@ class Analysis:
             effects.trains |= bool(statement.cell.pulled) or (loops and slow and changes_model)
             effects.mutates |= self._used_by_threads(statement, effects)
             effects.mutates |= self._decorating(statement)
+            self._add_bindings_by_name(statement, effects)
             if switches_autocast(statement.nodes, self._namespace):
                 effects.sets.add(AUTOCAST)
                 effects.probes.add(machine.DEVICES)
@@ -104,6 +107,19 @@ class Analysis:
                 effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
             self._effects[statement.index] = effects
         return self._effects[statement.index]
+
+    def _add_bindings_by_name(self, statement: Statement, effects: Effects) -> None:
+        """To set a setting to the kernel's value leaves no trace, so it may have set any of them."""
+        effects.rebinds |= statement.run.rebound_by_name if statement.run else set()
+        executes = binding_by_name.executes_text(statement.nodes)
+        if executes or binding_by_name.writes_to_the_namespace(statement.nodes):
+            settings = {
+                name
+                for name, value in self._namespace.items()
+                if is_constant(value) and self._history.binder(name, statement.index)
+            }
+            effects.rebinds |= settings
+            effects.through_functions |= settings if executes else set()
 
     def read_by(self, statement: Statement) -> set[str]:
         """The names that a statement may read, also through the functions that it uses."""

@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...runner.state import rng
-from ...runner.state.definitions import is_code
+from ...runner.state.definitions import is_code, is_constant
 from ...runner.state.library_watch import LibraryWatch, is_a_setting
 from ...runner.system.import_hooks import when_imported
+from . import quick_look
 from .file_watch import FileActivity, FileWatch
 from .torch_watch import TorchActivity, TorchWatch
 
@@ -44,7 +45,9 @@ class Run:
     began: float = field(default_factory=time.time)
     torch_defaults: tuple[str, bool] = field(default_factory=_torch_defaults)
     drew: tuple[str, ...] = ()
-    rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
+    rebound: frozenset[str] = frozenset()  # The names that it has bound to other objects.
+    # Those of them that its code does not have, as through `exec`, `globals()` or `%run`.
+    rebound_by_name: frozenset[str] = frozenset()
     seconds: float = 0.0
     failed: bool = False
     failed_on_a_device: bool = False  # Its error speaks of one that the kernel lacks.
@@ -116,6 +119,7 @@ class Recorder:
             runs.append(run)
             variables = self.shell.user_ns
             before = {name: id(variables.get(name, code)) for name in code.co_names}
+            stamps = _stamps_of(variables) if _may_bind_by_name(code, variables) else None
             watch = LibraryWatch(run.cwd)
             watching = (
                 watch.watching() if _may_set_up(code, variables) else contextlib.nullcontext()
@@ -127,6 +131,9 @@ class Recorder:
             run.failed_on_a_device = bool(_LACKS_A_GPU.search(error))
             run.set_up = watch.changed
             run.rebound = frozenset(n for n in before if id(variables.get(n, code)) != before[n])
+            if stamps is not None:
+                differing = _stamps_of(variables).items() - stamps.items()
+                run.rebound_by_name = frozenset(name for name, _ in differing) - before.keys()
             run.seconds = time.monotonic() - began
             run.random_after = self._generators()
             run.seeding_after = self._latest_seeding()
@@ -212,6 +219,21 @@ class Recorder:
     def catch_up(self) -> None:
         """Record the statements that the running cell has finished so far."""
         self.add(Cell(self.number, ""))
+
+
+def _may_bind_by_name(code: Any, variables: dict[str, Any]) -> bool:
+    if "run_line_magic" in code.co_names:
+        return "run" in code.co_consts
+    reached = quick_look.reached_from(quick_look.names_in(code), variables)
+    return not reached.isdisjoint(("exec", "globals", "locals", "vars"))
+
+
+def _stamps_of(variables: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """A new number may get the address of the one that it replaces, so its hash counts too."""
+    return {
+        name: (id(value), hash(value) if is_constant(value) else 0)
+        for name, value in quick_look.user_variables(variables).items()
+    }
 
 
 def _may_set_up(code: Any, variables: dict[str, Any]) -> bool:
