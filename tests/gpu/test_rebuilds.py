@@ -250,6 +250,8 @@ class Constant(int):
         return self
 def configure(engine, mode):
     engine.mode = mode
+def merge(options, **more):
+    options.update(more)
 """)
     cell = """
 import engines
@@ -261,9 +263,11 @@ engine = engines.Engine(step)
 engines.Constant(1).attach(engine)
 kept = engines.Constant(2).attach(engine)
 engines.configure(engine, "fancy")
+options = {"rows": batch_size, "rate": 1}
+engines.merge(options, rate=2)
 """
     kernel = new_kernel(env=gpus.NONE)
-    assert_as_on_the_gpu(kernel, START, cell, "report(engine.run())")
+    assert_as_on_the_gpu(kernel, START, cell, "report(engine.run(), options)")
     assert "training in" not in kernel.submit("engine.run()", "--dry-run --gpus 1").text
 
 

@@ -122,7 +122,7 @@ def _of_the_surface(value: Any) -> int:
 
 
 class Surface(NamedTuple):
-    """A stamp of the parts near a library's object."""
+    """A stamp of the parts near an object."""
 
     digest: int
     functions: int  # How many it holds. A handler or a callback that is registered adds one.

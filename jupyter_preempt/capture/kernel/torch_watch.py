@@ -73,7 +73,7 @@ class _Before:
     stamps: dict[str, Any]
     outlines: dict[Any, Outline]
     progress: dict[str, int]  # Of the libraries' objects that it uses along with tensors.
-    surfaces: dict[str, Surface]  # Of all the libraries' objects that it uses.
+    surfaces: dict[str, Surface]  # Of the other objects and containers that it uses.
     names_a_training: bool
     began: float = field(default_factory=time.monotonic)
 
@@ -226,13 +226,14 @@ class TorchWatch:
             outlines = self._outline(own)
         unwatched = used - watched.keys() if self._has_asked else ()
         others = {n: own[n] for n in unwatched if quick_look.is_a_librarys_object(own[n])}
+        plain = {name: own[name] for name in unwatched if quick_look.is_a_record(own[name])}
         return _Before(
             identities={name: id(value) for name, value in own.items()},
             used=used,
             stamps=stamps,
             outlines=outlines,
             progress={name: progress_of(value) for name, value in others.items() if stamps},
-            surfaces={name: surface_of(value) for name, value in others.items()},
+            surfaces={name: surface_of(value) for name, value in (others | plain).items()},
             names_a_training=quick_look.names_a_training(reached, own),
         )
 
