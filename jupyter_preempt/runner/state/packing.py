@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -374,6 +375,8 @@ class Packer(pickle.Pickler):
         if kind not in self._reducers:
             found = registry.lookup(registry.REDUCERS, kind)
             needs_mending = blank_objects.needs_mending(kind) or own_containers.is_one(kind)
+            if found and blank_objects.needs_mending(kind):
+                found = functools.partial(_adapted_or_mended, found)
             self._reducers[kind] = found or (_mended if needs_mending else None)
             self.note("type", kind)
             self.note("example", example)
@@ -489,6 +492,12 @@ def reduce_plainly(value: Any) -> Any:
         raise UnsaveableError(
             f"holds a {registry.type_name(value)}, which cannot be pickled"
         ) from None
+
+
+def _adapted_or_mended(adapter: Any, packer: Packer, value: Any) -> Any:
+    """An adapter may leave some of its objects to pickle, as that of torch's modules does."""
+    reduced = adapter(packer, value)
+    return _mended(packer, value) if reduced is None else reduced
 
 
 def _mended(packer: Packer, value: Any) -> Any:

@@ -175,6 +175,24 @@ for i in range(4):
     cells.assert_exact(SETUP + STEP + loop + SUMMARY, fate="1n 2n")
 
 
+def test_a_module_and_an_optimizer_whose_new_needs_an_argument(cells):
+    cells.assert_exact(
+        """
+        import torch
+        class Average(torch.nn.Linear):
+            def __new__(cls, width, height): return super().__new__(cls)
+        class Descent(torch.optim.SGD):
+            def __new__(cls, parameters): return super().__new__(cls)
+        torch.manual_seed(0)
+        model = Average(2, 1); opt = Descent(model.parameters())
+        for n in range(4):
+            tick(); model(torch.ones(2)).backward(); opt.step()
+        result = model.weight.tolist()
+        """,
+        fate="3n",
+    )
+
+
 def test_a_computed_tensor_keeps_the_memory_that_it_has(cells):
     """A view stays behind when its parameter gets other `.data`. FSDP then frees that memory."""
     cells.assert_exact(

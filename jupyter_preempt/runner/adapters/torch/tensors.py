@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import ctypes
 import functools
 import os
@@ -16,7 +15,7 @@ from ...flow import frames
 from ...state import device_names, rng
 from ...state.memory import OWN_PART, Region, Span, view_of
 from ...state.packing import UNPACKING, Packer
-from ...state.reducers import by_reference
+from ...state.reducers import by_attributes, by_reference
 from ...state.registry import (
     GLANCES,
     HOST_MEMORY,
@@ -382,14 +381,7 @@ def _storage_content(storage: Any) -> Any:
 @reduces(torch.optim.Optimizer)
 def _optimizer(packer: Packer, optimizer: Any) -> Any:
     # Its own `__getstate__` drops hooks, and whatever a subclass such as LBFGS keeps.
-    return (
-        copyreg.__newobj__,  # type: ignore[attr-defined]
-        (type(optimizer),),
-        dict(vars(optimizer)),
-        None,
-        None,
-        _set_attributes,
-    )
+    return *by_attributes(optimizer)[:3], None, None, _set_attributes
 
 
 @stored("torch.optimizer-state")
