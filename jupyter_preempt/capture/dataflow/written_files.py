@@ -162,7 +162,8 @@ class WrittenFiles:
         needed, found = set(variables), set()
         named = {*texts, *self._texts_of(variables)}
         paths = _files_at(named, os.getcwd())
-        folders = tuple(os.path.join(os.path.abspath(text), "") for text in named - {"", "."})
+        inside = (text for text in named if text.strip("./") and "\0" not in text)
+        folders = tuple(os.path.join(os.path.abspath(text), "") for text in inside)
         for statement in reversed(self._history.statements):
             has_written = any(path.startswith(folders) for path in _seen_by(statement).written)
             has_written |= bool(paths) and self._has_written_one_of(paths, statement)

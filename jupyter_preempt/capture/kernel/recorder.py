@@ -23,7 +23,7 @@ from . import quick_look
 from .file_watch import FileActivity, FileWatch
 from .torch_watch import TorchActivity, TorchWatch
 
-_LACKS_A_GPU = re.compile(r"CUDA|NVIDIA|GPU", re.IGNORECASE)
+_LACKS_A_GPU = re.compile(r"CUDA|NVIDIA|GPU|bf16/gpu")
 # What a GPU's generators would start from: a seed or a pulled job's states. See `rng.pending_gpu_seed`.
 Seeding = tuple[int | list[bytes], object]
 
@@ -45,8 +45,8 @@ class Run:
     began: float = field(default_factory=time.time)
     torch_defaults: tuple[str, bool] = field(default_factory=_torch_defaults)
     drew: tuple[str, ...] = ()
-    rebound: frozenset[str] = frozenset()  # The names that it has bound to other objects.
-    # Those of them that its code does not have, as through `exec`, `globals()` or `%run`.
+    rebound: frozenset[str] = frozenset()  # The names in it that it has bound to other objects.
+    # Other names that it has bound, as through `exec`, `globals()` or `%run`.
     rebound_by_name: frozenset[str] = frozenset()
     seconds: float = 0.0
     failed: bool = False

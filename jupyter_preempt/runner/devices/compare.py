@@ -59,17 +59,19 @@ def _has_been_halved(block: Any) -> bool:
     return any(fits) and len(block.unique()) >= _ENOUGH_NUMBERS
 
 
-def _is_close(saved: Any, fresh: Any) -> bool:
-    is_a_parameter = is_a(fresh, torch.nn.Parameter)
-    if is_a_parameter and not (fresh.is_floating_point() or fresh.is_complex()):
-        return (
-            True  # Each device packs quantized weights in its own way. Their scales are compared.
-        )
+def _unequal_blocks(saved: Any, fresh: Any) -> Iterator[tuple[Any, Any]]:
     blocks = (tensor.detach().reshape(-1).split(_BLOCK) for tensor in (saved, fresh))
     for old, new in zip(*blocks):
-        old = old.to(new.device)
-        if torch.equal(old, new):
-            continue
+        if not torch.equal(old := old.to(new.device), new):
+            yield old, new
+
+
+def _is_close(saved: Any, fresh: Any) -> bool:
+    is_a_parameter = is_a(fresh, torch.nn.Parameter)
+    # Each device packs quantized weights in its own way. Their scales are compared.
+    if is_a_parameter and not (fresh.is_floating_point() or fresh.is_complex()):
+        return True
+    for old, new in _unequal_blocks(saved, fresh):
         if not (tolerance := _tolerance(old, new, is_a_parameter)):
             return False
         if not new.is_complex():
@@ -90,6 +92,8 @@ def take_the_kernels_numbers(saved: Any, fresh: Any) -> bool:
     if all(_is_close(one, other) for one, other in pairs):
         return False
     for one, other in pairs:
+        if not next(_unequal_blocks(one, other), None):  # Its memory may be read-only.
+            continue
         if 0 in other.stride():  # An expanded view cannot be written to.
             other.data = one.detach().to(other.device, copy=True)
         else:
