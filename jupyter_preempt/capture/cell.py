@@ -70,6 +70,7 @@ from .items import (
 )
 from .kernel import translate
 from .kernel.history import History, Statement, star_names
+from .kernel.quick_look import GIVE_THE_NAMESPACE
 from .kernel.recorder import Run
 from .kernel.values import Values
 from .libraries import LibraryNotes
@@ -233,7 +234,7 @@ class _Capture:
         for read in names.reads(self._body):
             needs[read.name] = needs.get(read.name, False) or read.certain
         possible = names.read_names(translate.hidden_code(self._body))
-        if needs.keys() & {"globals", "locals", "vars"}:
+        if needs.keys() & GIVE_THE_NAMESPACE:
             possible |= named_in(self._body)
         return {**dict.fromkeys(sorted(possible & self._variables.keys()), False), **needs}
 

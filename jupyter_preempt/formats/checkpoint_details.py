@@ -77,7 +77,7 @@ LibraryLoopDetails = TypedDict(
         "model": Optional[list[str]],  # The variable, and perhaps its attribute, with the model.
         "total": Optional[int],  # The loop's length in steps, if known.
         "schedules": list[list[int]],  # The whole numbers in each learning-rate scheduler.
-        "scales": "list[float]",  # Of the GradScalers that are in use.
+        "scales": list[float],  # Of the GradScalers that are in use.
         "is sharded": bool,  # Whether FSDP 1 or DeepSpeed holds the model.
         "base": Optional[BaseDetails],  # None if a resume gets here from the job's start.
     },

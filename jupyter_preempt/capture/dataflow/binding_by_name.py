@@ -6,12 +6,13 @@ import ast
 from collections.abc import Sequence
 
 from ...runner.rewrite import names
+from ..kernel.quick_look import GIVE_THE_NAMESPACE
 
 
 def _is_the_namespace(node: ast.AST) -> bool:
     if not isinstance(node, ast.Call) or node.args:
         return False
-    return getattr(node.func, "id", None) in ("globals", "locals", "vars")
+    return getattr(node.func, "id", None) in GIVE_THE_NAMESPACE
 
 
 def executes_text(nodes: Sequence[ast.AST]) -> bool:

@@ -55,7 +55,7 @@ class Effects:
     rebinds: set[str] = field(default_factory=set)  # Through a function's `global`, or by name.
     through_functions: set[str] = field(default_factory=set)  # Read by the functions that it uses.
     # Given to a library's function whose result is thrown away, and which so is there for its effect.
-    handed_over: set[str] = field(default_factory=set)
+    given_for_an_effect: set[str] = field(default_factory=set)
     probes: set[str] = field(default_factory=set)  # The questions that it asks of the machine.
     # The setters that it may call on a library, and the attributes that it may assign there, where
     # that follows a condition or a value.
@@ -103,7 +103,8 @@ class Analysis:
             if statement.run:
                 seen = statement.run.seen
                 effects.trains |= seen.trained
-                effects.mutates |= seen.changed | seen.placed | seen.touched & effects.handed_over
+                effects.mutates |= seen.changed | seen.placed
+                effects.mutates |= seen.touched & effects.given_for_an_effect
                 effects.probes |= {machine.DEVICES} if seen.asked or seen.chose_a_device else set()
             self._effects[statement.index] = effects
         return self._effects[statement.index]
@@ -431,7 +432,7 @@ class _Walk:
         given = set().union(*map(_holds, [*call.args, *call.keywords]))
         self.handed_on |= given
         if discarded and name not in ("print", "display"):
-            self.effects.handed_over |= given
+            self.effects.given_for_an_effect |= given
         self.effects.fits |= _fits(name, receiver)
         self.effects.trains |= self.effects.fits or name == "backward"
         may_change_anything = self._loosely and discarded and not own

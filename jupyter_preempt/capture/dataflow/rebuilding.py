@@ -267,9 +267,10 @@ class RebuildPlanner:
             return self._tensors_in(name, lambda torch: (torch.nn.Module, torch.nn.Parameter))
 
         remade = {name: movable(name) for name in self.again & depends_on.keys()}
+        in_a_remade_one = set().union(*remade.values())
         sharing = False
         for name in sorted(rebuilt.from_kernel - self.again):
-            if ":" in name and any(movable(name) & held for held in remade.values()):
+            if ":" in name and in_a_remade_one and movable(name) & in_a_remade_one:
                 self.registries.add(name)
             binder = self.history.binder(name)
             own = movable(name) if binder and not binder.is_import else set()

@@ -11,6 +11,7 @@ from ...runner.rewrite import names
 from ...runner.state.registry import from_notebook
 from ..kernel import translate
 from ..kernel.history import END, History, Statement
+from ..kernel.quick_look import GIVE_THE_NAMESPACE
 from ..kernel.values import Values
 from .effects import Analysis
 
@@ -163,7 +164,7 @@ class Slice:
 
     def _looked_up_by_name(self, read: set[str]) -> set[str]:
         """The variables that code which reads these may reach, as by `globals()[args.model]`."""
-        if read.isdisjoint(("globals", "locals", "vars")):
+        if read.isdisjoint(GIVE_THE_NAMESPACE):
             return set()
         variables = self._values.variables
         parts = (

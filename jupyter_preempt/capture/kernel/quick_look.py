@@ -18,6 +18,7 @@ from ...runner.state.groups import can_change
 from ...runner.state.registry import from_notebook
 from ...runner.state.sentinels import is_installed
 
+GIVE_THE_NAMESPACE = frozenset({"globals", "locals", "vars"})
 _MAY_TRAIN = re.compile(r"train|fit|learn|backward|step|run", re.IGNORECASE)
 
 

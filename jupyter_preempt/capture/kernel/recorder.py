@@ -225,7 +225,7 @@ def _may_bind_by_name(code: Any, variables: dict[str, Any]) -> bool:
     if "run_line_magic" in code.co_names:
         return "run" in code.co_consts
     reached = quick_look.reached_from(quick_look.names_in(code), variables)
-    return not reached.isdisjoint(("exec", "globals", "locals", "vars"))
+    return "exec" in reached or bool(reached & quick_look.GIVE_THE_NAMESPACE)
 
 
 def _stamps_of(variables: dict[str, Any]) -> dict[str, tuple[int, int]]:

@@ -54,7 +54,9 @@ class Stamps:
         distinct = {id(holder): holder for found in holders.values() for holder in found}
         with sys.modules["torch"]._C.DisableTorchFunction():
             of = {key: _of_a_holder(holder) for key, holder in distinct.items()}
-            surfaces = {name: _of_the_surface(variables[name]) for name in holders if name in used}
+            surfaces = {
+                name: surface_of(variables[name]).digest for name in holders if name in used
+            }
         return {
             name: ([of[id(holder)] for holder in found], surfaces.get(name))
             for name, found in holders.items()
@@ -105,22 +107,6 @@ def _of_a_holder(holder: Any) -> int:
     return hash((*map(_of_a_tensor, tensors_of(holder)), *hooks))
 
 
-def _of_the_surface(value: Any) -> int:
-    """Hash a value's nearest parts: counters, lengths, plain tensors and generators' states."""
-    tensor = sys.modules["torch"].Tensor
-    found: list[Any] = []
-    for part in outline.near(value, _NEAR):
-        if is_a(part, tensor):
-            found.append(_of_a_tensor(part))
-        elif outline.is_setting(part):
-            found.append(part if part == part else None)  # A NaN's hash is not always the same.
-        elif stream := rng.stream_of(part):
-            found.append(repr(stream.get()))
-        else:
-            found.append(length_of(part))
-    return hash(tuple(found))
-
-
 class Surface(NamedTuple):
     """A stamp of the parts near an object."""
 
@@ -129,10 +115,21 @@ class Surface(NamedTuple):
 
 
 def surface_of(value: Any) -> Surface:
-    """Stamp an object that holds no tensor."""
-    parts = outline.near(value, _NEAR)
+    """Hash a value's nearest parts: counters, lengths, plain tensors and generators' states."""
+    tensor = sys.modules["torch"].Tensor
+    parts = list(outline.near(value, _NEAR))
+    found: list[Any] = []
+    for part in parts:
+        if is_a(part, tensor):
+            found.append(_of_a_tensor(part))
+        elif outline.is_setting(part):
+            found.append(part if part == part else None)  # A NaN's hash is not always the same.
+        elif stream := rng.stream_of(part):
+            found.append(repr(stream.get()))
+        else:
+            found.append(length_of(part))
     functions = sum(is_a(part, (FunctionType, MethodType, functools.partial)) for part in parts)
-    return Surface(_of_the_surface(value), functions)
+    return Surface(hash(tuple(found)), functions)
 
 
 def progress_of(value: Any) -> int:

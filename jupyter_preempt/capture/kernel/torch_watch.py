@@ -205,7 +205,7 @@ class TorchWatch:
         mentioned = quick_look.names_in(code)
         own = quick_look.user_variables(variables)
         runs_own_code = any(quick_look.is_the_users(own[name]) for name in mentioned & own.keys())
-        if mentioned & {"globals", "locals", "vars"}:
+        if mentioned & quick_look.GIVE_THE_NAMESPACE:
             mentioned |= {text for text in quick_look.texts_in(code) if text in own}
         reached = quick_look.reached_from(mentioned, own)
         used = reached & own.keys()

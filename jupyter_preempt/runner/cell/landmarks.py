@@ -43,7 +43,7 @@ def loops_in(frames: Sequence[tuple[str, dict[str, Any]]]) -> dict[str, Loop]:
     return {f"{path} {key}": slot for path, key, slot in slots if type(slot) is Loop}
 
 
-def loaders_in(loops: Mapping[str, Loop]) -> dict[Any, Any]:
+def _loaders_in(loops: Mapping[str, Loop]) -> dict[Any, Any]:
     """The data sets and samplers that these loops read from, which may be in no variable."""
     from ..adapters.torch import loader_shares
 
@@ -55,13 +55,13 @@ def loaders_in(loops: Mapping[str, Loop]) -> dict[Any, Any]:
     return found
 
 
-def unnamed_trainers_in(
-    frames: Sequence[tuple[str, dict[str, Any]]], named: Mapping[Any, Any]
-) -> dict[Any, Any]:
-    """The objects that are being called and are in no variable, as in `Trainer().fit(model)`."""
-    known = {id(None), *map(id, named.values())}
-    found = {("call", path, "trainer"): receiver_of_the_call(slots) for path, slots in frames}
-    return {key: value for key, value in found.items() if id(value) not in known}
+def add_unnamed(values: dict[Any, Any], frames: Sequence[tuple[str, dict[str, Any]]]) -> None:
+    """Add what only the frames' slots may hold: loaders, and a trainer as in `Trainer().fit(model)`."""
+    values.update(_loaders_in(loops_in(frames)))
+    known = {id(None), *map(id, values.values())}
+    for path, slots in frames:
+        if id(trainer := receiver_of_the_call(slots)) not in known:
+            values["call", path, "trainer"] = trainer
 
 
 def extent_of(loop: Loop) -> list[Any]:
@@ -88,8 +88,7 @@ class Landmark:
         """Make a landmark of the present position and variables."""
         slots = [(frame.outline.source.path, frame.slots) for frame in stack]
         values = values_of(found, [(frame.outline.source.path, frame.cells) for frame in stack])
-        values.update(loaders_in(loops_in(slots)))
-        values.update(unnamed_trainers_in(slots, values))
+        add_unnamed(values, slots)
         parts = outline.outline_of(values).get("parts", {})
         pack = Packer(packing).add({step[1]: part for step, part in parts.items()}).parts()
         loops = {key: extent_of(loop) for key, loop in loops_in(slots).items()}

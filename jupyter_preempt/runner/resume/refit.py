@@ -27,14 +27,7 @@ from ..adapters.torch.device_memory import is_capturing
 from ..adapters.torch.resharding import SavedShard, Shards, is_sharded
 from ..cell import open_generators
 from ..cell.cell_attempt import CellAttempt
-from ..cell.landmarks import (
-    Landmark,
-    loaders_in,
-    loops_in,
-    position_of,
-    unnamed_trainers_in,
-    values_of,
-)
+from ..cell.landmarks import Landmark, add_unnamed, loops_in, position_of, values_of
 from ..devices import classes, gradient_scale, outline, references
 from ..devices.merge import Merge
 from ..devices.parts import is_a
@@ -120,8 +113,7 @@ class Refit:
         )
         slots = [(frame.outline.source.path, frame.slots) for frame in stack]
         self._loops = loops_in(slots)
-        self._fresh.update(loaders_in(self._loops))
-        self._fresh.update(unnamed_trainers_in(slots, self._fresh))
+        add_unnamed(self._fresh, slots)
         if self.change:
             cell.landmark = Landmark.here(found, stack, cell.packing)
             cell.landmark.details["trains"] = bool(landmark and landmark["trains"])
@@ -155,8 +147,7 @@ class Refit:
         frames = [(Source(*source).path, cells) for source, _, cells, _ in saved_frames]
         slots = [(Source(*source).path, slots) for source, _, _, slots in saved_frames]
         values = {**values_of(saved, frames), ("slots",): [own for _, own in slots]}
-        values.update(loaders_in(loops_in(slots)))
-        values.update(unnamed_trainers_in(slots, values))
+        add_unnamed(values, slots)
         before = {}
         if self.change and LANDMARK in self._packs:
             unpacking = cell.unpacking(Purpose.RESUME)

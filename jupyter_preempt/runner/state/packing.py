@@ -374,10 +374,9 @@ class Packer(pickle.Pickler):
         kind = type(example)
         if kind not in self._reducers:
             found = registry.lookup(registry.REDUCERS, kind)
-            needs_mending = blank_objects.needs_mending(kind) or own_containers.is_one(kind)
-            if found and blank_objects.needs_mending(kind):
-                found = functools.partial(_adapted_or_mended, found)
-            self._reducers[kind] = found or (_mended if needs_mending else None)
+            if blank_objects.needs_mending(kind):
+                found = functools.partial(_adapted_or_mended, found) if found else _mended
+            self._reducers[kind] = found or (_mended if own_containers.is_one(kind) else None)
             self.note("type", kind)
             self.note("example", example)
         return self._reducers[kind]
